@@ -2,21 +2,20 @@
 
 #![forbid(unsafe_code)]
 
-mod check;
-pub mod cli;
-pub mod cluster;
-mod config;
-mod cycle;
-mod diagnose;
-pub mod explain;
-mod facts;
-pub mod hostlist;
+// A layer imports only from those below it in this list. `tests/e2e/layout.rs` holds them to that.
+mod commands;
+
+mod present;
+
+mod judge;
+
+mod observe;
+
 mod launchers;
-mod manual;
-mod metrics;
-mod predict;
-mod reader;
-pub mod report;
-mod serve;
-pub mod text;
-mod verdict;
+
+mod config;
+
+mod model;
+
+pub use commands::{cli, cluster, explain};
+pub use model::{hostlist, report, text};

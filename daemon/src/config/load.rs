@@ -8,7 +8,7 @@ use config::{Environment, File, FileFormat, Source};
 
 use super::Config;
 use crate::launchers;
-use crate::report::Code;
+use crate::model::report::Code;
 
 pub const DEFAULT_FILE: &str = "/etc/rdma-health/config.toml";
 const MAX_FILE_BYTES: u64 = 1 << 20;

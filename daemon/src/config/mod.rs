@@ -8,9 +8,9 @@ use std::time::Duration;
 use rdma_health_probes::packages::Version;
 use serde::Deserialize;
 
-use crate::hostlist::Hostlist;
 use crate::launchers;
-use crate::report::{Finding, Role};
+use crate::model::hostlist::Hostlist;
+use crate::model::report::{Finding, Role};
 pub use load::DEFAULT_FILE;
 pub use values::{Bytes, Pattern, Trials};
 

@@ -6,9 +6,9 @@ use rdma_health_probes::packages::Version;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
-use crate::hostlist::Hostlist;
-use crate::report::Role;
-use crate::text;
+use crate::model::hostlist::Hostlist;
+use crate::model::report::Role;
+use crate::model::text;
 
 /// Written as `"48MiB"`, or as a number of bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]

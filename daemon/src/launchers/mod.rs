@@ -1,13 +1,14 @@
 //! The ways in which a process gets started on a node. A new one is a line in [`BUILT_IN`],
 //! and a file if it does more to a job's limits than hand down its own.
 
+pub mod predict;
 pub mod sge;
 pub mod slurm;
 pub mod ssh;
 
 use crate::config::{AddedLauncher, Config};
-use crate::predict::{Chains, Job, Node};
-use crate::report::{Bounds, Limit};
+use crate::launchers::predict::{Chains, Job, Node};
+use crate::model::report::{Bounds, Limit};
 
 pub const CURRENT: &str = "current";
 pub const SYSTEMD: &str = "systemd";

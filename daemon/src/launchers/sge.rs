@@ -3,8 +3,8 @@
 use rdma_health_probes::sge::{ExecdParams, Origin, parse_value};
 
 use super::{Kind, Launcher, inheriting};
-use crate::predict::{Chain, Chains, EachChain, Job, Node, Oddity, Remedy};
-use crate::report::{Bounds, Limit, Resource};
+use crate::launchers::predict::{Chain, Chains, EachChain, Job, Node, Oddity, Remedy};
+use crate::model::report::{Bounds, Limit, Resource};
 
 pub const NAME: &str = "sge";
 const UNITS: [&str; 4] =

@@ -4,9 +4,9 @@ use rdma_health_probes::packages::Version;
 use rdma_health_probes::slurm_conf::SlurmConf;
 
 use super::{Kind, Launcher, inheriting};
-use crate::predict::{Chain, Chains, EachChain, Job, Node, Oddity, Remedy, pam};
-use crate::report::{Bounds, Limit, Resource};
-use crate::text;
+use crate::launchers::predict::{Chain, Chains, EachChain, Job, Node, Oddity, Remedy, pam};
+use crate::model::report::{Bounds, Limit, Resource};
+use crate::model::text;
 
 pub const NAME: &str = "slurm";
 /// From here on, a submitter's limit above the hard limit is cut down to it, where it was dropped.

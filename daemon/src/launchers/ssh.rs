@@ -1,7 +1,7 @@
 //! A login over ssh gets sshd's limits, and then what PAM makes of them.
 
 use super::{Kind, Launcher, inheriting};
-use crate::predict::{Chains, EachChain, Job, Node, pam};
+use crate::launchers::predict::{Chains, EachChain, Job, Node, pam};
 
 pub const NAME: &str = "ssh";
 const UNITS: [&str; 4] = ["ssh.service", "sshd.service", "ssh.socket", "sshd.socket"];

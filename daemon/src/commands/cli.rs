@@ -1,0 +1,133 @@
+//! The command line. Each command keeps its own options and `run` in its module.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use rdma_health_probes::{users, verbs};
+
+use crate::commands::serve::WebConfig;
+use crate::config::{Config, DEFAULT_FILE};
+
+/// Why a command could not do its job.
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    /// Wrong usage or configuration: exit status 64.
+    #[error("{0}")]
+    Usage(String),
+    /// Anything else leaves the answer unknown: exit status 3.
+    #[error("{0}")]
+    Other(String),
+}
+
+impl From<std::io::Error> for Failure {
+    fn from(error: std::io::Error) -> Self {
+        Self::Other(error.to_string())
+    }
+}
+
+/// Will an RDMA job launched here get its queues and memory? If not, why, and what is the fix?
+#[derive(Debug, Parser)]
+#[command(name = "rdma-health", version)]
+#[command(
+    after_help = "Exit status: 0 ok, 1 warn, 2 fail, 3 unknown, 64 wrong usage or configuration."
+)]
+pub struct Cli {
+    /// The configuration file [default: /etc/rdma-health/config.toml, if it exists]
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Look at this host once, and say whether an RDMA job would start
+    Check(crate::commands::check::Args),
+    /// Keep looking, and answer over HTTP
+    Serve(crate::commands::serve::Args),
+    /// Compare hosts: drift between peers, and what submit hosts send to compute nodes
+    Cluster(crate::commands::cluster::Args),
+    /// Name the cause of a failed job from its log
+    Explain(crate::commands::explain::Args),
+    /// Print the JSON Schema of the report
+    Schema,
+    /// Validate the configuration, as before a restart
+    CheckConfig {
+        /// Also this file of TLS settings and passwords
+        #[arg(long = "web.config.file", value_name = "FILE")]
+        web_config: Option<PathBuf>,
+    },
+    /// Write the man pages and shell completions
+    Manual(crate::commands::manual::Args),
+    /// Read for the service what only root can; systemd starts this
+    #[command(hide = true)]
+    Reader,
+    #[command(hide = true, name = verbs::CHILD_COMMAND)]
+    TryVerbs { request: String },
+    #[command(hide = true, name = users::CHILD_COMMAND)]
+    LookUpUsers { request: String },
+}
+
+fn run(cli: Cli) -> Result<ExitCode, Failure> {
+    let config = || Config::load(cli.config.as_deref()).map_err(Failure::Usage);
+    match cli.command {
+        Command::Check(args) => return crate::commands::check::run(args, config()?),
+        Command::Serve(args) => return crate::commands::serve::run(args, config()?),
+        Command::Cluster(args) => {
+            return config().and_then(|_| crate::commands::cluster::run(&args));
+        }
+        Command::Explain(args) => {
+            return config().and_then(|_| crate::commands::explain::run(&args));
+        }
+        Command::Manual(args) => return crate::commands::manual::run(args),
+        Command::Schema => print_json(&crate::model::report::Report::json_schema())?,
+        Command::CheckConfig { web_config } => {
+            config()?;
+            web_config.as_deref().map(WebConfig::load).transpose().map_err(Failure::Usage)?;
+            let file = cli.config.unwrap_or_else(|| DEFAULT_FILE.into());
+            let verdict =
+                if file.exists() { "is valid" } else { "is not there, so the defaults apply" };
+            print(&format!("{} {verdict}.\n", file.display()))?;
+        }
+        Command::Reader => crate::commands::reader::run()?,
+        Command::TryVerbs { request } => verbs::perform(&request),
+        Command::LookUpUsers { request } => {
+            print(&users::answer(&request).map_err(|fault| Failure::Other(fault.detail))?)?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Writes to standard output. A reader that has seen enough, such as `head`, is no failure.
+pub fn print(text: &str) -> Result<(), Failure> {
+    match std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+pub fn print_json(value: &impl serde::Serialize) -> Result<(), Failure> {
+    print(&(serde_json::to_string_pretty(value).map_err(std::io::Error::from)? + "\n"))
+}
+
+pub fn main() -> ExitCode {
+    const USAGE: u8 = 64;
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            return ExitCode::from(if error.use_stderr() { USAGE } else { 0 });
+        }
+    };
+    run(cli).unwrap_or_else(|failure| {
+        eprint!("rdma-health: ");
+        for line in failure.to_string().lines() {
+            eprintln!("{}", crate::model::text::printable(line));
+        }
+        ExitCode::from(match failure {
+            Failure::Usage(_) => USAGE,
+            Failure::Other(_) => crate::model::report::Status::Unknown.exit_code(),
+        })
+    })
+}

@@ -1,0 +1,59 @@
+//! The explanation as text for 80 columns. The cause comes last, where a terminal leaves it in view.
+
+use super::conclude::Explanation;
+use super::messages::{Cause, Level};
+use super::scan::Match;
+use crate::commands::cluster::{describe_finding, describe_unread, paragraph};
+use crate::model::text::count;
+
+pub fn text(explanation: &Explanation) -> String {
+    let conclusion = explanation.conclusion.as_ref();
+    let finding = conclusion.and_then(|conclusion| conclusion.finding.as_ref());
+    let mut parts = Vec::new();
+    let mut advised = Vec::new();
+    for entry in &explanation.matches {
+        let mut part = describe(entry);
+        // A finding brings its own fix, and no advice is given twice.
+        if finding.is_none() && entry.level != Level::Context && !advised.contains(&entry.next) {
+            part += &paragraph("  Next: ", "  ", entry.next);
+            advised.push(entry.next);
+        }
+        parts.push(part);
+    }
+    parts.extend(explanation.unread.iter().map(describe_unread));
+    parts.extend(finding.map(describe_finding));
+    parts.push(match conclusion {
+        Some(conclusion) if conclusion.certain || conclusion.cause == Cause::Undetermined => {
+            paragraph("Cause: ", "  ", &conclusion.summary)
+        }
+        Some(conclusion) => paragraph("Likely cause: ", "  ", &conclusion.summary),
+        None => {
+            format!("No known RDMA failure in {}.\n", count(explanation.lines as usize, "line"))
+        }
+    });
+    parts.join("\n")
+}
+
+fn describe(entry: &Match) -> String {
+    let level = match entry.level {
+        Level::Error => "ERROR",
+        Level::Warning => "WARNING",
+        Level::Context => "NOTE",
+    };
+    let mut title = format!("{level} at line {}: {}, step {}", entry.line, entry.stack, entry.step);
+    title.extend(entry.errno.map(|errno| format!(" ({errno})")));
+    if entry.count > 1 {
+        title += &format!(", {} times", entry.count);
+    }
+    if !entry.hosts.is_empty() {
+        let more = if entry.more_hosts { " and more" } else { "" };
+        title += &format!(", on {}{more}", entry.folded_hosts());
+    }
+    if !entry.devices.is_empty() {
+        title += &format!(" ({})", crate::model::hostlist::fold(&entry.devices));
+    }
+    let words = entry.text.split_whitespace().collect::<Vec<_>>().join(" ");
+    paragraph("", "    ", &title)
+        + &paragraph("  > ", "  > ", &words)
+        + &paragraph("  ", "  ", &entry.proves)
+}

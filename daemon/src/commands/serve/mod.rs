@@ -1,0 +1,105 @@
+//! `rdma-health serve`: one thread collects, and another answers from its last report.
+
+mod bind;
+mod connection;
+mod gate;
+mod pool;
+mod question;
+mod reply;
+mod routes;
+mod snapshot;
+mod watchdog;
+mod web;
+mod worker;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::commands::cli::Failure;
+use crate::config::Config;
+use crate::observe::{Collector, Heartbeat, Mode, PathArgs};
+use connection::Server;
+use web::Guard;
+pub use web::WebConfig;
+use worker::Worker;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Where to listen for HTTP; can be repeated
+    #[arg(long = "web.listen-address", value_name = "[HOST]:PORT", default_value = ":10791")]
+    addresses: Vec<bind::Address>,
+    /// Also listen on this Unix socket, which the scheduler hooks use
+    #[arg(long = "web.socket", value_name = "PATH")]
+    socket: Option<PathBuf>,
+    /// TLS and passwords for TCP, in the format of the Prometheus exporter toolkit
+    #[arg(long = "web.config.file", value_name = "FILE")]
+    web_config: Option<PathBuf>,
+    #[command(flatten)]
+    paths: PathArgs,
+}
+
+pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
+    rdma_health_probes::process::use_one_heap();
+    // The journal adds the time.
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
+    let _ = log.without_time().log_internal_errors(false).try_init();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(serve(args, config.into()));
+    let _ = sd_notify::notify(&[NotifyState::Stopping]);
+    // Waits for nothing: a lookup or a trial may never return.
+    runtime.shutdown_background();
+    outcome.map(|()| ExitCode::SUCCESS)
+}
+
+async fn serve(args: Args, config: Arc<Config>) -> Result<(), Failure> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let roots = args.paths.roots()?;
+    let guard = Guard::new(args.web_config).map_err(Failure::Usage)?;
+
+    let cannot_listen = |place: &dyn std::fmt::Display, error| {
+        Failure::Other(format!("cannot listen on {place}: {error}"))
+    };
+    let tcp = args.addresses.iter().map(|at| bind::tcp(at).map_err(|e| cannot_listen(at, e)));
+    let tcp = tcp.collect::<Result<Vec<_>, _>>()?;
+    let (socket, _socket_file) = match &args.socket {
+        Some(path) => Some(bind::unix(path).await.map_err(|e| cannot_listen(&path.display(), e))?),
+        None => None,
+    }
+    .unzip();
+    let scheme = if guard.uses_tls() { "https" } else { "http" };
+    for listener in &tcp {
+        tracing::info!("listening on {scheme}://{}", listener.local_addr()?);
+    }
+    if let Some(path) = &args.socket {
+        tracing::info!("listening on {}", path.display());
+    }
+
+    let heartbeat = Heartbeat::default();
+    heartbeat.beat();
+    let mode = Mode::Daemon { heartbeat: heartbeat.clone() };
+    let mut collector = Collector::new(config.clone(), roots, mode);
+    let directory = collector.directory();
+    let (worker, died) =
+        Worker::start(config.clone(), heartbeat, move |fresh| collector.collect(fresh))?;
+
+    let server = Server::new(routes::router(config, worker.clone(), directory), guard);
+    let mut tasks = tokio::task::JoinSet::new();
+    for listener in tcp {
+        tasks.spawn(server.clone().serve_tcp(listener));
+    }
+    if let Some(listener) = socket {
+        tasks.spawn(server.serve_socket(listener));
+    }
+    tokio::select! {
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+        _ = died => Err(Failure::Other("the cycle has died".into())),
+        _ = tasks.join_next() => Err(Failure::Other("a listener has died".into())),
+        Err(error) = watchdog::feed(&worker) => Err(error.into()),
+    }
+}

@@ -1,0 +1,4 @@
+//! From facts to findings and the verdict. Nothing here reads the host.
+
+pub mod rules;
+pub mod verdict;

@@ -1,0 +1,254 @@
+//! The commands that raise a limit where it was set.
+
+use rdma_health_probes::sge::{ExecdParams, Origin};
+use rdma_health_probes::{Location, limits_conf};
+
+use super::Case;
+use crate::launchers::predict::{Chain, Forecast, PamRemedy, Remedy};
+use crate::launchers::{self, Kind, sge};
+use crate::model::report::{Fix, FixHost, Limit, Resource};
+use crate::model::text::shell_word;
+
+const DROP_IN: &str = "zz-rdma-health.conf";
+/// What fixes raise nofile to. It has no `unlimited` that every program understands.
+const AMPLE_NOFILE: u64 = 131_072;
+
+struct Raise<'a> {
+    case: &'a Case<'a>,
+    forecast: &'a Forecast<'a>,
+    resource: Resource,
+    /// `None` is no limit.
+    target: Option<u64>,
+}
+
+pub fn raise(case: &Case, forecast: &Forecast, resource: Resource, chain: &Chain) -> Fix {
+    let hard = chain.bounds().hard.and_then(Limit::finite).unwrap_or(0);
+    let nofile = AMPLE_NOFILE.max(case.node.config.required_nofile).max(hard);
+    let target = (resource == Resource::Nofile).then_some(nofile);
+    Raise { case, forecast, resource, target }.at(&chain.remedy)
+}
+
+impl Raise<'_> {
+    fn value(&self, no_limit: &str) -> String {
+        self.target.map_or(no_limit.into(), |number| number.to_string())
+    }
+
+    fn at(&self, remedy: &Remedy) -> Fix {
+        match remedy {
+            Remedy::Manager { after } => self.manager(after.as_deref()),
+            Remedy::Unit { unit, after, ulimit } => {
+                self.unit(unit, after.as_deref(), ulimit.as_ref())
+            }
+            Remedy::Process => self.process(),
+            Remedy::Pam(pam) => self.pam(pam),
+            Remedy::ExecdParams => match &self.case.node.facts.execd_params {
+                Some(Ok(params)) => self.execd_params(params),
+                _ => Fix::default(),
+            },
+            Remedy::Submitter => Fix {
+                host: FixHost::Controller,
+                ..Fix::advice(
+                    "Raise `ulimit -l` in the shell that submits the job, or submit with \
+                     --propagate=NONE. PropagateResourceLimitsExcept=MEMLOCK in slurm.conf ends \
+                     this for everyone.",
+                )
+            },
+            Remedy::None => {
+                Fix::advice(format!("Raise it where it is set, to {}.", self.value("unlimited")))
+            }
+        }
+    }
+
+    fn manager(&self, after: Option<&str>) -> Fix {
+        let directory = "/etc/systemd/system.conf.d";
+        let file = drop_in(directory, after);
+        let line = format!("DefaultLimit{}={}", self.resource.constant(), self.value("infinity"));
+        let summary = format!(
+            "Set {line} in {file}, which belongs in the node image. Each service gets it at its \
+             next start."
+        );
+        Fix::advice(summary)
+            .run(format!("mkdir -p {directory}"))
+            .run(append(&file, &["[Manager]", &line]))
+            .run("systemctl daemon-reexec")
+    }
+
+    fn unit(&self, unit: &str, after: Option<&str>, ulimit: Option<&Location>) -> Fix {
+        let line = format!("Limit{}={}", self.resource.constant(), self.value("infinity"));
+        let also = ulimit.map(|at| match at.file.contains("/lib/systemd/") {
+            true => {
+                Fix::advice(format!("Override ExecStart there too, without the ulimit of {at}."))
+            }
+            false => Fix::advice(format!("Raise the ulimit at {at} too.")).run(rewrite_ulimit(
+                self.resource,
+                &self.value("unlimited"),
+                at,
+            )),
+        });
+        in_unit(self.forecast, unit, after, &[&line], also)
+    }
+
+    fn process(&self) -> Fix {
+        let launcher = &self.forecast.launcher;
+        let Some(daemon) = self.forecast.daemon.filter(|_| launcher.name != launchers::CURRENT)
+        else {
+            return Fix::advice(
+                "Raise it with ulimit, or else log in anew: a process keeps the limits that it \
+                 started with.",
+            );
+        };
+        let (pid, resource) = (daemon.process.pid, self.resource.name());
+        let in_place = format!("prlimit --pid {pid} --{resource}={}", self.value("unlimited"));
+        if launcher.kind == Kind::Private {
+            let owner = self.case.owner(daemon.process.uid);
+            let summary = format!(
+                "Have {owner} restart {} (pid {pid}) from a new login, or raise its limit in place.",
+                launcher.name
+            );
+            return Fix::advice(summary).run(in_place);
+        }
+        let next = self.forecast.next_start.as_ref().map(|next| &next[self.resource]);
+        let target = self.target.map_or(Limit::Unlimited, Limit::Finite);
+        let too_low = next.filter(|next| next.bounds().soft.is_some_and(|soft| soft < target));
+        let mut fix = match (too_low, &daemon.unit) {
+            (Some(next), Some(_)) => return self.at(&next.remedy),
+            (None, Some(unit)) if next.is_some_and(|next| next.bounds().soft.is_some()) => {
+                let fix = Fix::advice(format!("Restart {unit}, whose settings are right."));
+                return restarting(self.forecast, fix.run("systemctl daemon-reload"), unit);
+            }
+            (Some(next), None) => without_restart(self.forecast, self.at(&next.remedy), ""),
+            (None, _) => Fix::default(),
+        };
+        fix.summary += "Raise the running daemon's limit in place, and from now on start it as a \
+                        service that sets the limit.";
+        fix.run(in_place)
+    }
+
+    fn pam(&self, pam: &PamRemedy) -> Fix {
+        let file = pam
+            .conf
+            .clone()
+            .unwrap_or_else(|| drop_in(limits_conf::DIRECTORY, pam.after.as_deref()));
+        let (resource, value) = (self.resource.name(), self.value("unlimited"));
+        let mut fix = Fix::advice(format!(
+            "Set {resource} to {value} for {} in {file}, which belongs in the node image. Sessions that \
+             are open keep their old limit.",
+            if pam.soft_domain == "*" { "all" } else { &pam.soft_domain }
+        ));
+        if let Some(at) = &pam.exemption {
+            fix.summary += &format!(" Comment out {at}, which turns pam_limits off.");
+            fix = fix.run(format!("sed -i '{}s/^/#/' {}", at.line, shell_word(&at.file)));
+        }
+        let soft = format!("{} soft {resource} {value}", pam.soft_domain);
+        let hard = format!("{} hard {resource} {value}", pam.hard_domain);
+        match pam.conf {
+            // The file's last line may lack its end.
+            Some(_) => fix.run(append(&file, &["", &soft, &hard])),
+            None => fix
+                .run(format!("mkdir -p {}", limits_conf::DIRECTORY))
+                .run(append(&file, &[&soft, &hard])),
+        }
+    }
+
+    fn execd_params(&self, params: &ExecdParams) -> Fix {
+        let name = sge::parameter(self.resource).map_or("", |(name, _)| name);
+        let setting = format!("H_{name}={}", self.value("infinity"));
+        let is_replaced = |word: &str| {
+            let key = word.split('=').next().unwrap_or_default().to_ascii_uppercase();
+            key.strip_prefix(['S', 'H']).and_then(|key| key.strip_prefix('_')) == Some(name)
+        };
+        let words: Vec<&str> =
+            params.words().filter(|word| !is_replaced(word)).chain([&*setting]).collect();
+        let (object, mut summary) = match &params.origin {
+            Origin::Host(host) => {
+                (host.as_str(), format!("Set {setting} in the execd_params of {host}."))
+            }
+            _ => ("global", format!("Set {setting} in the global execd_params.")),
+        };
+        if params.origin == Origin::Supplied {
+            summary += " Set it in sge.execd_params too.";
+        }
+        // qconf takes the configuration's name from the file's.
+        let object = shell_word(object);
+        let file = format!("\"$dir\"/{object}");
+        let line = shell_word(&format!("execd_params {}", words.join(",")));
+        let fix = Fix::advice(summary).run(format!(
+            "dir=$(mktemp -d) && SGE_SINGLE_LINE=1 qconf -sconf {object} >{file} && \
+             sed -i '/^#/d; /^execd_params/d' {file} && echo {line} >>{file} && qconf -Mconf {file}"
+        ));
+        match self.forecast.daemon.and_then(|daemon| daemon.unit.as_ref()) {
+            Some(unit) if params.administrative_host => restarting(self.forecast, fix, unit),
+            _ => Fix {
+                summary: fix.summary + " sge_execd takes it with its next load report.",
+                host: FixHost::Controller,
+                ..fix
+            },
+        }
+    }
+}
+
+/// Adds lines to a unit through a drop-in, does what `also` does, and puts both into effect.
+pub fn in_unit(
+    forecast: &Forecast,
+    unit: &str,
+    after: Option<&str>,
+    lines: &[&str],
+    also: Option<Fix>,
+) -> Fix {
+    // Each connection of a socket gets a new instance, which reads its template's drop-ins.
+    let owner = match unit.split_once('@') {
+        Some((template, _)) if forecast.daemon.is_none() => format!("{template}@.service"),
+        _ => unit.into(),
+    };
+    let directory = format!("/etc/systemd/system/{owner}.d");
+    let file = drop_in(&directory, after);
+    let summary =
+        format!("Set {} in {file}, which belongs in the node image.", lines.join(" and "));
+    let mut fix = Fix::advice(summary)
+        .run(format!("mkdir -p {}", shell_word(&directory)))
+        .run(append(&file, &[&["[Service]"], lines].concat()));
+    if let Some(also) = also {
+        fix.summary += &format!(" {}", also.summary);
+        fix.commands.extend(also.commands);
+    }
+    fix = fix.run("systemctl daemon-reload");
+    if forecast.daemon.is_none() { fix } else { restarting(forecast, fix, unit) }
+}
+
+fn restarting(forecast: &Forecast, mut fix: Fix, unit: &str) -> Fix {
+    fix.summary += &format!(" {}", forecast.launcher.restart_disturbs);
+    fix.then_restart(format!("systemctl restart {}", shell_word(unit)))
+}
+
+pub fn rewrite_ulimit(resource: Resource, value: &str, at: &Location) -> String {
+    let letter = match resource {
+        Resource::Memlock => 'l',
+        Resource::Nofile => 'n',
+        Resource::Stack => 's',
+        Resource::As => 'v',
+        Resource::Nproc => 'u',
+    };
+    let edit =
+        format!(r#"{}s/( -[SH]*{letter}[SH]*( +-[SH])? +["']?)[^ ;&|"']+/\1{value}/g"#, at.line);
+    format!("sed -i -E {} {}", shell_word(&edit), shell_word(&at.file))
+}
+
+/// The fix for the next start alone. `instead` replaces what it said of the restart.
+pub fn without_restart(forecast: &Forecast, fix: Fix, instead: &str) -> Fix {
+    let summary = fix.summary.replace(forecast.launcher.restart_disturbs, instead);
+    Fix { summary, restart: Vec::new(), ..fix }
+}
+
+/// Drop-ins are read in the order of their names, and the last one wins.
+fn drop_in(directory: &str, after: Option<&str>) -> String {
+    let rival = after.filter(|file| file.contains(".d/")).and_then(|file| file.rsplit('/').next());
+    match rival {
+        Some(rival) if rival > DROP_IN => format!("{directory}/{rival}-rdma-health.conf"),
+        _ => format!("{directory}/{DROP_IN}"),
+    }
+}
+
+pub fn append(file: &str, lines: &[&str]) -> String {
+    let lines: Vec<String> = lines.iter().map(|line| shell_word(line)).collect();
+    format!("printf '%s\\n' {} >>{}", lines.join(" "), shell_word(file))
+}

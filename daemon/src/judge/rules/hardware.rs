@@ -1,0 +1,113 @@
+//! What the cards and their drivers can do, beside what they should.
+
+use rdma_health_probes::devices::TranslationTable;
+
+use super::{Case, fix};
+use crate::model::facts::Device;
+use crate::model::report::{Code, Evidence, Finding, Fix, Scope, Severity};
+use crate::model::text;
+
+pub fn no_devices(case: &Case) -> Finding {
+    let (left_out, filter) = (&case.node.facts.left_out, &case.node.config.devices);
+    if left_out.is_empty() {
+        let summary =
+            "This host has no RDMA device, so its limits harm no RDMA job that runs here.";
+        let advice = "If it should have one, say so with active_ports in its class.";
+        return Finding::new(Code::NoDevices, Severity::Info, Scope::Node, summary)
+            .with_fix(Fix::advice(advice));
+    }
+    // Excluding a device is deliberate. An `include` that matches none is more likely a slip.
+    let is_meant = left_out.iter().all(|name| filter.excludes(name));
+    let summary = format!(
+        "Nothing is checked: the configuration leaves out every device ({}).",
+        left_out.join(", ")
+    );
+    Finding::new(
+        Code::NoDevices,
+        if is_meant { Severity::Info } else { Severity::Warn },
+        Scope::Node,
+        summary,
+    )
+    .with_fix(Fix::advice("Correct devices.include, or list them in devices.exclude."))
+}
+
+pub fn devices(case: &Case) -> Vec<Finding> {
+    let each = |device: &Device| {
+        let table =
+            device.sysfs.translation_table.as_ref().and_then(|it| translation_table(case, it));
+        let name = device.name().to_owned();
+        pcie(device).into_iter().chain(table).map(move |finding| finding.for_device(&name))
+    };
+    case.node.facts.usable_devices().flat_map(each).chain(peer_memory(case)).collect()
+}
+
+fn pcie(device: &Device) -> Option<Finding> {
+    let pci = device.sysfs.pci.as_ref().filter(|_| !device.sysfs.virtual_function)?;
+    let width = pci.width.zip(pci.max_width).filter(|(now, most)| now < most);
+    let speed = pci.speed.zip(pci.max_speed).filter(|(now, most)| now < most);
+    let width = width
+        .map(|(now, most)| Evidence::new("width", format!("x{now}")).expecting(format!("x{most}")));
+    let speed = speed.map(|(now, most)| {
+        Evidence::new("speed", format!("{now} GT/s")).expecting(format!("{most} GT/s"))
+    });
+    width.as_ref().or(speed.as_ref())?;
+    let summary = format!(
+        "The PCIe link of {} is narrower or slower than card and slot allow.",
+        device.name()
+    );
+    let finding = Finding::new(Code::PcieLinkDegraded, Severity::Warn, Scope::Node, summary);
+    let advice = "Reseat the card, and check the slot's settings in the BIOS.";
+    Some(finding.with_evidence(width.into_iter().chain(speed)).with_fix(Fix::advice(advice)))
+}
+
+fn translation_table(case: &Case, table: &TranslationTable) -> Option<Finding> {
+    let memory = case.node.facts.host.memory_bytes.filter(|&memory| table.bytes() < memory)?;
+    let severity =
+        if table.bytes() < case.node.required_memlock { Severity::Fail } else { Severity::Warn };
+    let summary = format!(
+        "The translation table of {} covers {} of the {} of RAM, for all processes together. Past \
+         that, registration fails, and memlock is not the cause.",
+        table.module,
+        text::bytes(table.bytes()),
+        text::bytes(memory)
+    );
+    let segment_bytes = TranslationTable { segments: 1, ..table.clone() }.bytes().max(1);
+    let segments = memory.saturating_mul(2).div_ceil(segment_bytes).next_power_of_two();
+    let option = match table.module {
+        "mlx4_core" => format!("log_num_mtt={}", segments.ilog2()),
+        _ => format!("num_mtt={segments}"),
+    };
+    let file = "/etc/modprobe.d/zz-rdma-health.conf";
+    let fix = Fix::advice(format!(
+        "Size it for twice the RAM in {file}, which belongs in the node image and its initramfs. \
+         It takes effect at the next boot."
+    ));
+    let evidence = Evidence::new(
+        format!("/sys/module/{}/parameters", table.module),
+        text::bytes(table.bytes()),
+    );
+    Some(
+        Finding::new(Code::TranslationTableSmall, severity, Scope::Node, summary)
+            .at_step("mr")
+            .with_evidence([evidence.expecting(text::bytes(memory))])
+            .with_fix(fix.run(fix::append(file, &[&format!("options {} {option}", table.module)]))),
+    )
+}
+
+fn peer_memory(case: &Case) -> Option<Finding> {
+    let host = &case.node.facts.host;
+    let required = case.node.class.filter(|class| class.gpu_peer_memory);
+    let (severity, why) = match required {
+        _ if host.peer_memory => return None,
+        Some(class) => (Severity::Fail, format!("the class {} needs one", class.name)),
+        None if host.nvidia_gpu => {
+            (Severity::Info, "GPU memory registers only through dma-buf".into())
+        }
+        None => return None,
+    };
+    let fix = Fix::advice("Load nvidia_peermem, now and at boot.")
+        .run("modprobe nvidia_peermem")
+        .run(fix::append("/etc/modules-load.d/rdma-health.conf", &["nvidia_peermem"]));
+    let summary = format!("No peer-memory module is loaded, and {why}.");
+    Some(Finding::new(Code::GpuPeerMemoryMissing, severity, Scope::Node, summary).with_fix(fix))
+}

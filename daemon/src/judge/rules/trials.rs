@@ -1,0 +1,151 @@
+//! Trials that failed where no limit of a job explains it, or that gave no answer.
+
+use rdma_health_probes::FaultKind;
+use rdma_health_probes::verbs::{Failure, Outcome, Step};
+
+use super::{Case, access, capacity};
+use crate::launchers::predict::Forecast;
+use crate::model::facts::{Device, Trial};
+use crate::model::report::{Code, Evidence, Finding, Fix, Resource, Scope, Severity};
+use crate::model::text;
+
+pub fn describe(failure: &Failure) -> String {
+    format!("{} failed with {}", step_words(failure.step), failure.errno)
+}
+
+pub fn step_words(step: Step) -> &'static str {
+    match step {
+        Step::List => "listing the devices",
+        Step::Open => "opening the device",
+        Step::Pd => "allocating a PD",
+        Step::Cq => "creating a CQ",
+        Step::Qp => "creating a QP",
+        Step::Map => "mapping a buffer",
+        Step::Mr => "registering an MR",
+    }
+}
+
+/// Under the launcher's limits, on a device that does not fail without them.
+fn failed_trials<'a>(
+    case: &'a Case,
+    forecast: &Forecast,
+) -> impl Iterator<Item = (&'a Trial, &'a Failure)> {
+    let (facts, load) = (case.node.facts, forecast.load(case.node));
+    facts.usable_devices().filter_map(move |device| {
+        let trial = facts.trial(&load?, device.name())?;
+        let fails_anyway = facts.device_trial(device.name()).and_then(Trial::failure);
+        Some((trial, trial.failure().filter(|&failure| fails_anyway != Some(failure))?))
+    })
+}
+
+pub fn first_failure<'a>(case: &'a Case, forecast: &Forecast) -> Option<(&'a str, &'a Failure)> {
+    failed_trials(case, forecast).next().map(|(trial, failure)| (trial.device.as_str(), failure))
+}
+
+pub fn severity(trial: &Trial) -> Severity {
+    if trial.confirmed { Severity::Fail } else { Severity::Warn }
+}
+
+pub fn of_launcher(case: &Case, forecast: &Forecast) -> Vec<Finding> {
+    let unexplained = |(trial, failure): &(&Trial, &Failure)| {
+        !trial.load.memlock.is_below(case.node.required_memlock)
+            && failure.errno != "EMFILE"
+            && failure.step != Step::Map
+            && case.node.facts.device_trial(&trial.device).is_some_and(Trial::passed)
+    };
+    let finding = |(trial, failure): (&Trial, &Failure)| {
+        let summary = format!(
+            "Under the limits of {}, {} on {}; without them the trial passes.",
+            forecast.launcher.name,
+            describe(failure),
+            trial.device
+        );
+        let limits = [Resource::Memlock, Resource::Nofile, Resource::As]
+            .map(|it| Evidence::new(it.name(), text::bounds(it, forecast.job[it].bounds())));
+        let scope =
+            if case.job == Default::default() && trial.idle { Scope::Node } else { Scope::Job };
+        Finding::new(Code::TrialFailed, severity(trial), scope, summary)
+            .for_device(&trial.device)
+            .at_step(failure.step.name())
+            .with_evidence(limits)
+            .with_fix(Fix::advice("Raise whichever of these limits is finite."))
+    };
+    failed_trials(case, forecast).filter(unexplained).map(finding).collect()
+}
+
+pub fn of_devices(case: &Case) -> Vec<Finding> {
+    let facts = case.node.facts;
+    let mut findings: Vec<Finding> =
+        facts.usable_devices().filter_map(|it| refused(case, it)).collect();
+    let interrupted =
+        facts.trials.iter().find(|it| matches!(it.outcome, Outcome::Interrupted { .. }));
+    let without_answer = |trial: &&Trial| match &trial.outcome {
+        Outcome::NotRun(fault) => !matches!(fault.kind, FaultKind::Absent | FaultKind::Skipped),
+        _ => false,
+    };
+    findings.extend(
+        interrupted.or_else(|| facts.trials.iter().find(without_answer)).and_then(unanswered),
+    );
+    findings
+}
+
+fn unanswered(trial: &Trial) -> Option<Finding> {
+    let (step, fault) = match &trial.outcome {
+        Outcome::Interrupted { step, fault } => (Some(*step), fault),
+        Outcome::NotRun(fault) => (None, fault),
+        Outcome::Finished { .. } => return None,
+    };
+    let code = if fault.kind == FaultKind::Timeout { Code::TrialStuck } else { Code::TrialCrashed };
+    let place = step
+        .map_or(String::new(), |step| format!(" while {} on {}", step_words(step), trial.device));
+    let summary = format!("Whether the devices work is unknown: {fault}{place}.");
+    let advice = "Look in the kernel log for the driver, and see whether `ibv_devinfo` answers. A \
+                  device whose firmware hangs needs a reset or a reboot.";
+    let finding = Finding::unknown(code, Scope::Node, summary).with_fix(Fix::advice(advice));
+    Some(match step {
+        Some(step) => finding.for_device(&trial.device).at_step(step.name()),
+        None => finding,
+    })
+}
+
+fn refused(case: &Case, device: &Device) -> Option<Finding> {
+    let facts = case.node.facts;
+    let trial = facts.device_trial(device.name())?;
+    let failure = trial.failure().filter(|_| access::obstacle(case, device).is_none())?;
+    let (name, what) = (device.name(), describe(failure));
+    let severity = severity(trial).max(access::gravest_for(case, device));
+    let own_limit = facts
+        .own_cgroup_limits
+        .iter()
+        .find(|it| it.device == name && capacity::stops_at(it).is_some());
+    let ran_out = ["ENOMEM", "EAGAIN", "ENOSPC", "EBUSY"].contains(&failure.errno.as_str())
+        && !matches!(failure.step, Step::List | Step::Map);
+    let finding = match own_limit.filter(|_| failure.errno == "EAGAIN") {
+        Some(limit) => {
+            let summary = format!(
+                "The trial cannot prove {name}: its own control group is limited by {}.",
+                limit.file
+            );
+            Finding::unknown(Code::TrialFailed, Scope::Node, summary).with_fix(Fix::advice(
+                "Leave the service room for one context and 64 objects on each device.",
+            ))
+        }
+        None if ran_out => capacity::exhausted(case, device, &what, severity, trial.idle),
+        None => {
+            let summary = format!(
+                "On {name}, {what}. The cause is undetermined; limits and access are ruled out."
+            );
+            let advice = "Look in the kernel log for the driver, and compare the versions of \
+                          rdma-core, the driver and the firmware with a node that works.";
+            // A trial that cannot map its own buffer says nothing of the device.
+            let finding = match failure.step {
+                Step::Map => Finding::unknown(Code::TrialFailed, Scope::Node, summary),
+                _ => Finding::new(Code::TrialFailed, severity, Scope::Node, summary),
+            };
+            finding.with_fix(Fix::advice(advice))
+        }
+    };
+    let limit = text::limit(Resource::Memlock, Some(trial.load.memlock));
+    let evidence = Evidence::new(format!("trial under a memlock limit of {limit}"), what);
+    Some(finding.for_device(name).at_step(failure.step.name()).with_evidence([evidence]))
+}

@@ -1,0 +1,150 @@
+//! One host's report as text for 80 columns.
+
+use crate::commands::cluster::{describe_fix, paragraph};
+use crate::model::report::{
+    Device, Finding, Launcher, Report, Resource, Status, Trial, TrialResult,
+};
+use crate::model::text::{self, printable};
+
+const MEMLOCK: Resource = Resource::Memlock;
+
+pub fn text(report: &Report, named: Option<&str>) -> String {
+    let mut out = heading(report, named);
+    let launchers = report.launchers.iter().filter(|it| named.is_none_or(|name| name == it.name));
+    out += &table(
+        ["LAUNCHER", "STATUS", "DAEMON", "JOB MEMLOCK", "TRIAL"],
+        launchers.map(launcher_row),
+    );
+    out += &table(
+        ["DEVICE", "MODEL", "FIRMWARE", "USED", "PORTS"],
+        report.devices.iter().map(device_row),
+    );
+    let mut printed: Vec<&Finding> = Vec::new();
+    for finding in report.findings.iter().filter(|it| named.is_none_or(|name| it.bears_on(name))) {
+        out += "\n";
+        out += &describe(finding, &printed);
+        printed.push(finding);
+    }
+    for source in report.sources.iter().filter(|source| source.state.is_fault()) {
+        let detail = source.detail.as_deref().unwrap_or(source.state.as_str());
+        out += "\n";
+        out += &paragraph("NOT READ ", "  ", &format!("{}: {detail}", source.name));
+    }
+    out
+}
+
+fn heading(report: &Report, named: Option<&str>) -> String {
+    let roles = report.roles.iter().map(|role| role.to_string());
+    let class = report.class.iter().map(|class| format!("class {class}"));
+    let kind = roles.chain(class).collect::<Vec<_>>().join(", ");
+    let mut heading =
+        if kind.is_empty() { report.host.clone() } else { format!("{} ({kind})", report.host) };
+    heading.extend(named.map(|name| format!(", {name}")));
+    heading.extend(report.assumed.user.as_ref().map(|user| format!(", for {user}")));
+    paragraph("", "  ", &format!("{heading}: {}", report.status.as_str().to_uppercase()))
+}
+
+/// The last column wraps.
+fn table(titles: [&str; 5], rows: impl Iterator<Item = [String; 5]>) -> String {
+    let rows = rows.map(|row| row.map(|cell| printable(&cell).into_owned()));
+    let rows: Vec<_> = [titles.map(String::from)].into_iter().chain(rows).collect();
+    if rows.len() == 1 {
+        return String::new();
+    }
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let line = |row: &[String; 5]| {
+        let start: String = (0..4).map(|it| format!("{:1$}  ", row[it], width(it))).collect();
+        paragraph(&start, &" ".repeat(start.chars().count()), &row[4])
+    };
+    ["\n".into()].into_iter().chain(rows.iter().map(line)).collect()
+}
+
+fn launcher_row(launcher: &Launcher) -> [String; 5] {
+    let daemon = match launcher.daemons.first() {
+        Some(daemon) => text::limit(MEMLOCK, daemon.limits.memlock.soft),
+        None => "stopped".into(),
+    };
+    let predicted = !launcher.job.memlock.chain.is_empty();
+    let job = match launcher.sent_memlock() {
+        _ if predicted => text::limit(MEMLOCK, launcher.job.memlock.soft),
+        Some(sent) => format!("sends {}", text::limit(MEMLOCK, Some(sent))),
+        None => "-".into(),
+    };
+    let status = if launcher.in_verdict || !predicted { launcher.status.as_str() } else { "shown" };
+    [launcher.name.clone(), status.into(), daemon, job, trials(&launcher.trials)]
+}
+
+fn trials(trials: &[Trial]) -> String {
+    let passed = trials.iter().filter(|trial| trial.result == TrialResult::Ok).count();
+    let others = || trials.iter().filter(|trial| trial.result != TrialResult::Ok);
+    let Some(trial) = others().find(|it| it.result != TrialResult::Skipped).or(others().next())
+    else {
+        return if passed == 0 {
+            "-".into()
+        } else {
+            format!("ok on {}", text::count(passed, "device"))
+        };
+    };
+    let [step, errno, reason] =
+        [&trial.step, &trial.errno, &trial.reason].map(|it| it.as_deref().unwrap_or("?"));
+    let (device, step) =
+        (&trial.device, if step.len() == 2 { step.to_uppercase() } else { step.into() });
+    match (trial.result, trial.pinned_bytes) {
+        (TrialResult::Fail, Some(pinned @ 1..)) => {
+            format!("{device}: {step} failed after {} ({errno})", text::bytes(pinned))
+        }
+        (TrialResult::Fail, _) => format!("{device}: {step} failed ({errno})"),
+        (TrialResult::Skipped, _) => format!("skipped: {reason}"),
+        (result, _) => format!("{device}: {result} at {step}"),
+    }
+}
+
+fn device_row(device: &Device) -> [String; 5] {
+    let ports = device.ports.iter().map(|port| {
+        let rate =
+            port.rate_gbps.filter(|_| port.state == "active").map(|rate| format!("{rate} Gb/s"));
+        let words = [Some(port.state.clone()), rate, port.link_layer.clone()];
+        words.into_iter().flatten().collect::<Vec<_>>().join(" ")
+    });
+    let or_dash = |text: Option<&String>| text.map_or("-".into(), String::clone);
+    [
+        device.name.clone(),
+        or_dash(device.model.as_ref().or(device.driver.as_ref())),
+        or_dash(device.firmware.as_ref()),
+        if device.usable { "yes" } else { "no" }.into(),
+        Some(ports.collect::<Vec<_>>().join(", "))
+            .filter(|it| !it.is_empty())
+            .unwrap_or("-".into()),
+    ]
+}
+
+fn describe(finding: &Finding, earlier: &[&Finding]) -> String {
+    let title = format!("{} {} ({})", finding.grade().to_uppercase(), finding.code, finding.scope);
+    let mut out = paragraph("", "  ", &format!("{title}: {}", finding.summary));
+    if finding.status() == Status::Ok {
+        return out;
+    }
+    let widths = finding.evidence.iter().map(|it| it.seen.chars().count());
+    let width = widths.filter(|&width| width <= 24).max().unwrap_or(0);
+    for evidence in &finding.evidence {
+        let expected =
+            evidence.expected.as_ref().map_or(String::new(), |it| format!(" (expected: {it})"));
+        let (seen, source) = (printable(&evidence.seen), &evidence.source);
+        out += &if seen.chars().count() <= width {
+            paragraph(
+                &format!("    {seen:width$}  "),
+                &" ".repeat(width + 6),
+                &format!("{source}{expected}"),
+            )
+        } else {
+            paragraph("    ", "      ", &format!("{source}: {seen}{expected}"))
+        };
+    }
+    if let Some(same) =
+        earlier.iter().find(|it| it.fix == finding.fix && !it.fix.commands.is_empty())
+    {
+        return out + &format!("  Fix: as for {} above.\n", same.code);
+    }
+    out + &describe_fix(&finding.fix, "this host")
+}
