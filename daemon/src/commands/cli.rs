@@ -6,8 +6,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use rdma_health_probes::{users, verbs};
 
-use crate::commands::serve::WebConfig;
-use crate::config::{Config, DEFAULT_FILE};
+use crate::config::Config;
 
 /// Why a command could not do its job.
 #[derive(Debug, thiserror::Error)]
@@ -53,11 +52,7 @@ enum Command {
     /// Print the JSON Schema of the report
     Schema,
     /// Validate the configuration, as before a restart
-    CheckConfig {
-        /// Also this file of TLS settings and passwords
-        #[arg(long = "web.config.file", value_name = "FILE")]
-        web_config: Option<PathBuf>,
-    },
+    CheckConfig(crate::commands::check_config::Args),
     /// Write the man pages and shell completions
     Manual(crate::commands::manual::Args),
     /// Read for the service what only root can; systemd starts this
@@ -82,13 +77,8 @@ fn run(cli: Cli) -> Result<ExitCode, Failure> {
         }
         Command::Manual(args) => return crate::commands::manual::run(args),
         Command::Schema => print_json(&crate::model::report::Report::json_schema())?,
-        Command::CheckConfig { web_config } => {
-            config()?;
-            web_config.as_deref().map(WebConfig::load).transpose().map_err(Failure::Usage)?;
-            let file = cli.config.unwrap_or_else(|| DEFAULT_FILE.into());
-            let verdict =
-                if file.exists() { "is valid" } else { "is not there, so the defaults apply" };
-            print(&format!("{} {verdict}.\n", file.display()))?;
+        Command::CheckConfig(args) => {
+            return crate::commands::check_config::run(&args, cli.config.as_deref());
         }
         Command::Reader => crate::commands::reader::run()?,
         Command::TryVerbs { request } => verbs::perform(&request),

@@ -1,6 +1,7 @@
 //! The commands: their arguments, and the wiring of the layers below.
 
 mod check;
+mod check_config;
 pub mod cli;
 pub mod cluster;
 pub mod explain;

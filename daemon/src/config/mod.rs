@@ -1,5 +1,6 @@
 //! The configuration. `docs/configuration.md` and `deploy/config.toml` describe every key.
 
+pub mod hooks;
 mod load;
 mod values;
 

@@ -1,0 +1,1 @@
+//! Checks `hooks.conf`, the settings of the scheduler hooks.
