@@ -2,10 +2,12 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use clap::{Parser, Subcommand};
 use rdma_health_probes::{users, verbs};
 
+use crate::commands::logging;
 use crate::config::Config;
 
 /// Why a command could not do its job.
@@ -65,10 +67,12 @@ enum Command {
 }
 
 fn run(cli: Cli) -> Result<ExitCode, Failure> {
-    let config = || Config::load(cli.config.as_deref()).map_err(Failure::Usage);
+    let file = cli.config.clone();
+    let load = move || Config::load(file.as_deref());
+    let config = || load().map_err(Failure::Usage);
     match cli.command {
         Command::Check(args) => return crate::commands::check::run(args, config()?),
-        Command::Serve(args) => return crate::commands::serve::run(args, config()?),
+        Command::Serve(args) => return crate::commands::serve::run(args, Arc::new(load)),
         Command::Cluster(args) => {
             return config().and_then(|_| crate::commands::cluster::run(&args));
         }
@@ -103,17 +107,26 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<(), Failure> {
 
 pub fn main() -> ExitCode {
     const USAGE: u8 = 64;
+    logging::start();
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
+        Err(error) if error.use_stderr() && logging::stderr_is_journal() => {
+            log::error!("{error}");
+            return ExitCode::from(USAGE);
+        }
         Err(error) => {
             let _ = error.print();
             return ExitCode::from(if error.use_stderr() { USAGE } else { 0 });
         }
     };
     run(cli).unwrap_or_else(|failure| {
-        eprint!("rdma-health: ");
-        for line in failure.to_string().lines() {
-            eprintln!("{}", crate::model::text::printable(line));
+        if logging::stderr_is_journal() {
+            log::error!("{failure}");
+        } else {
+            eprint!("rdma-health: ");
+            for line in failure.to_string().lines() {
+                eprintln!("{}", crate::model::text::printable(line));
+            }
         }
         ExitCode::from(match failure {
             Failure::Usage(_) => USAGE,

@@ -5,6 +5,7 @@ mod check_config;
 pub mod cli;
 pub mod cluster;
 pub mod explain;
+mod logging;
 mod manual;
 mod reader;
 mod serve;

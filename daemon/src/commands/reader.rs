@@ -14,7 +14,7 @@ pub fn run() -> io::Result<()> {
     let (roots, mut reader) = (Roots::live(), Reader::default());
     loop {
         if let Err(error) = reader.answer(&roots, listener.accept()?.0) {
-            eprintln!("a request was not answered: {error}");
+            log::warn!("a request was not answered: {error}");
         }
     }
 }

@@ -35,6 +35,10 @@ impl Guard {
         Self { roots: roots.into(), timeout, heartbeat, worker: None, stuck, sources }
     }
 
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = timeout;
+    }
+
     pub fn read<T: Send + 'static>(
         &mut self,
         source: &'static str,

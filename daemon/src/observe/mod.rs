@@ -139,6 +139,20 @@ impl Collector {
         }
     }
 
+    /// Keeps the devices seen, the reads that are stuck and the results of trials.
+    pub fn reconfigure(&mut self, config: Arc<Config>) {
+        self.guard.set_timeout(config.source_timeout);
+        self.prover.reconfigure(&self.config, &config);
+        // Its cached answers depend on the configuration.
+        self.settings = settings::Settings::new(&config);
+        if config.source_timeout != self.config.source_timeout {
+            self.units = units::Units::new(&config);
+            self.names.1 = helper_runner(&config);
+        }
+        self.may_submit = true;
+        self.config = config;
+    }
+
     pub fn directory(&self) -> Arc<Directory> {
         Directory::new(&self.guard.roots, &self.config).into()
     }

@@ -78,6 +78,13 @@ impl Prover {
         }
     }
 
+    pub fn reconfigure(&mut self, old: &Config, new: &Config) {
+        if new.trial_timeout != old.trial_timeout {
+            self.runner = Runner::new(new.trial_timeout);
+        }
+        self.due = self.due.min(Instant::now() + new.trial_interval);
+    }
+
     pub fn prove(&mut self, cycle: &mut Cycle) {
         cycle.facts.trials_off = match cycle.config.trials {
             _ if !cycle.sysfs_is_live => Some("sysfs is not the live one"),

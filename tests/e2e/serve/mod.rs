@@ -3,5 +3,7 @@
 mod daemon;
 mod lifecycle;
 mod limits;
+mod logging;
+mod reload;
 mod routes;
 mod tls;

@@ -3,10 +3,14 @@
 use std::convert::Infallible;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use axum::Router;
+use axum::http::StatusCode;
 use axum::response::Response;
 use hyper::Request;
 use hyper::body::Incoming;
@@ -18,6 +22,7 @@ use tokio::sync::Semaphore;
 use tower_service::Service;
 
 use super::pool::{Peer, Pool, Ticket};
+use super::reply;
 use super::web::Guard;
 use crate::model::text::printable;
 
@@ -126,7 +131,8 @@ impl Server {
 
     async fn speak_http(&self, stream: impl AsyncRead + AsyncWrite + Unpin, ticket: &Ticket) {
         let service = hyper::service::service_fn(|request| async {
-            Ok::<_, Infallible>(ticket.answering(self.answer(request, ticket.peer)).await)
+            let answer = or_server_error(self.answer(request, ticket.peer));
+            Ok::<_, Infallible>(ticket.answering(answer).await)
         });
         let connection = hyper::server::conn::http1::Builder::new()
             .header_read_timeout(None)
@@ -178,7 +184,46 @@ impl Server {
         let mut last = self.complained_at.lock();
         if last.is_none_or(|at| at.elapsed() >= COMPLAIN_EVERY) {
             *last = Some(Instant::now());
-            tracing::warn!("{}", printable(message));
+            log::warn!("{}", printable(message));
         }
+    }
+}
+
+/// A panic costs one request. Nothing is left half changed, because requests only read the report.
+async fn or_server_error(answer: impl Future<Output = Response>) -> Response {
+    let mut answer = pin!(answer);
+    std::future::poll_fn(|context| {
+        catch_unwind(AssertUnwindSafe(|| answer.as_mut().poll(context))).unwrap_or_else(|_| {
+            Poll::Ready(reply::error(
+                StatusCode::INTERNAL_SERVER_ERROR,
+                "a bug; see the daemon's log",
+            ))
+        })
+    })
+    .await
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::routing::get;
+    use tokio::io::AsyncWriteExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_panic_costs_one_request() {
+        async fn bug() {
+            panic!("a bug in a route");
+        }
+        let router = Router::new().route("/bug", get(bug)).route("/", get(async || "fine"));
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let mut client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        tokio::spawn(Server::new(router, Guard::new(None).unwrap()).serve_tcp(listener));
+
+        let requests = "GET /bug HTTP/1.1\r\n\r\nGET / HTTP/1.1\r\nConnection: close\r\n\r\n";
+        client.write_all(requests.as_bytes()).await.unwrap();
+        let mut answers = String::new();
+        client.read_to_string(&mut answers).await.unwrap();
+        assert!(answers.starts_with("HTTP/1.1 500") && answers.ends_with("fine"), "{answers}");
     }
 }

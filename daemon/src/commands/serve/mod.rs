@@ -5,6 +5,7 @@ mod connection;
 mod gate;
 mod pool;
 mod question;
+mod reload;
 mod reply;
 mod routes;
 mod snapshot;
@@ -16,13 +17,14 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::commands::cli::Failure;
-use crate::config::Config;
 use crate::observe::{Collector, Heartbeat, Mode, PathArgs};
 use connection::Server;
+use reload::{Load, Reloader};
 use web::Guard;
 pub use web::WebConfig;
 use worker::Worker;
@@ -42,24 +44,26 @@ pub struct Args {
     paths: PathArgs,
 }
 
-pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
+/// `load` reads the configuration: at the start, and again on each SIGHUP.
+pub fn run(args: Args, load: Arc<Load>) -> Result<ExitCode, Failure> {
     rdma_health_probes::process::use_one_heap();
-    // The journal adds the time.
-    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
-    let _ = log.without_time().log_internal_errors(false).try_init();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(serve(args, config.into()));
+    let outcome = runtime.block_on(serve(args, load));
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
     // Waits for nothing: a lookup or a trial may never return.
     runtime.shutdown_background();
     outcome.map(|()| ExitCode::SUCCESS)
 }
 
-async fn serve(args: Args, config: Arc<Config>) -> Result<(), Failure> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
+async fn serve(args: Args, load: Arc<Load>) -> Result<(), Failure> {
+    // First, so that a SIGHUP during a slow start is kept for later and does not kill the process.
+    let hangup = signal(SignalKind::hangup())?;
+    let config = Arc::new(load().map_err(Failure::Usage)?);
     let roots = args.paths.roots()?;
     let guard = Guard::new(args.web_config).map_err(Failure::Usage)?;
+    // Only now, so that these can still end a start that hangs on a file.
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
 
     let cannot_listen = |place: &dyn std::fmt::Display, error| {
         Failure::Other(format!("cannot listen on {place}: {error}"))
@@ -73,21 +77,28 @@ async fn serve(args: Args, config: Arc<Config>) -> Result<(), Failure> {
     .unzip();
     let scheme = if guard.uses_tls() { "https" } else { "http" };
     for listener in &tcp {
-        tracing::info!("listening on {scheme}://{}", listener.local_addr()?);
+        log::info!("listening on {scheme}://{}", listener.local_addr()?);
     }
     if let Some(path) = &args.socket {
-        tracing::info!("listening on {}", path.display());
+        log::info!("listening on {}", path.display());
     }
 
     let heartbeat = Heartbeat::default();
     heartbeat.beat();
     let mode = Mode::Daemon { heartbeat: heartbeat.clone() };
     let mut collector = Collector::new(config.clone(), roots, mode);
-    let directory = collector.directory();
-    let (worker, died) =
-        Worker::start(config.clone(), heartbeat, move |fresh| collector.collect(fresh))?;
+    let directory = Arc::new(Mutex::new(collector.directory()));
+    let reader = question::Reader::new(directory.clone());
+    let (worker, died) = Worker::start(config, heartbeat, move |order| {
+        if let Some(config) = order.reloaded {
+            collector.reconfigure(config);
+            *directory.lock() = collector.directory();
+        }
+        collector.collect(order.fresh)
+    })?;
 
-    let server = Server::new(routes::router(config, worker.clone(), directory), guard);
+    let reloader = Arc::new(Reloader::new(load));
+    let server = Server::new(routes::router(worker.clone(), reader, reloader.clone()), guard);
     let mut tasks = tokio::task::JoinSet::new();
     for listener in tcp {
         tasks.spawn(server.clone().serve_tcp(listener));
@@ -98,6 +109,7 @@ async fn serve(args: Args, config: Arc<Config>) -> Result<(), Failure> {
     tokio::select! {
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
+        () = reloader.follow(hangup, &worker) => Err(Failure::Other("signals no longer arrive".into())),
         _ = died => Err(Failure::Other("the cycle has died".into())),
         _ = tasks.join_next() => Err(Failure::Other("a listener has died".into())),
         Err(error) = watchdog::feed(&worker) => Err(error.into()),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::Query;
 use axum::http::{StatusCode, Uri};
+use parking_lot::Mutex;
 use rdma_health_probes::users::User;
 use serde::Deserialize;
 
@@ -44,20 +45,20 @@ impl From<Busy> for Refusal {
 }
 
 pub struct Reader {
-    config: Arc<Config>,
-    directory: Arc<Directory>,
+    /// Replaced at each reload.
+    directory: Arc<Mutex<Arc<Directory>>>,
     /// Apart, so that users' lookups never hold up the prolog's.
     root_lookups: Gate,
     user_lookups: Gate,
 }
 
 impl Reader {
-    pub fn new(config: Arc<Config>, directory: Arc<Directory>) -> Self {
+    pub fn new(directory: Arc<Mutex<Arc<Directory>>>) -> Self {
         let gate = || Gate::new(1, MAX_WAITING_LOOKUPS);
-        Self { config, directory, root_lookups: gate(), user_lookups: gate() }
+        Self { directory, root_lookups: gate(), user_lookups: gate() }
     }
 
-    pub async fn read(&self, uri: &Uri, peer: Peer) -> Result<Asked, Refusal> {
+    pub async fn read(&self, uri: &Uri, peer: Peer, config: &Config) -> Result<Asked, Refusal> {
         let bad = |reason: String| Refusal(StatusCode::BAD_REQUEST, reason);
         let Query(given) =
             Query::<Parameters>::try_from_uri(uri).map_err(|error| bad(error.body_text()))?;
@@ -69,9 +70,7 @@ impl Reader {
             other => return Err(bad(format!("fresh: {other:?} is not 1, 0, true or false"))),
         };
         let launcher = some(given.launcher);
-        if let Some(name) = launcher.as_ref().filter(|name| !self.config.knows_launcher(name)) {
-            return Err(bad(format!("launcher: there is none named {name:?}")));
-        }
+        check_launcher(launcher.as_deref(), config)?;
         let submitter_memlock = some(given.submitter_memlock)
             .map(|limit| text::parse_limit(&limit))
             .transpose()
@@ -83,7 +82,7 @@ impl Reader {
             return Err(forbidden("fresh"));
         }
 
-        let hide_names = matches!(peer, Peer::Tcp(_)) && !self.config.show_names_on_tcp;
+        let hide_names = matches!(peer, Peer::Tcp(_)) && !config.show_names_on_tcp;
         let question = Question { launcher, user: None, submitter_memlock, hide_names };
         let mut asked = Asked { question, fresh, unanswerable: None };
         if let Some(name) = some(given.user) {
@@ -100,7 +99,7 @@ impl Reader {
         let Peer::Socket { uid: caller } = peer else { return Err(not_yours()) };
         let turn =
             if caller == 0 { &self.root_lookups } else { &self.user_lookups }.enter().await?;
-        let (directory, wanted) = (self.directory.clone(), name.clone());
+        let (directory, wanted) = (self.directory.lock().clone(), name.clone());
         let lookup = tokio::task::spawn_blocking(move || {
             let _turn = turn;
             directory.user(&wanted).map_err(|fault| fault.to_string())
@@ -113,6 +112,15 @@ impl Reader {
             Ok(_) => Err(not_yours()),
             Err(fault) => Ok(Err(format!("cannot look up the user {name:?}: {fault}"))),
         }
+    }
+}
+
+pub fn check_launcher(launcher: Option<&str>, config: &Config) -> Result<(), Refusal> {
+    match launcher.filter(|name| !config.knows_launcher(name)) {
+        Some(name) => {
+            Err(Refusal(StatusCode::BAD_REQUEST, format!("launcher: there is none named {name:?}")))
+        }
+        None => Ok(()),
     }
 }
 

@@ -11,29 +11,27 @@ use axum::routing::get;
 use serde::Serialize;
 
 use super::pool::Peer;
-use super::question::{Reader, Refusal};
+use super::question::{Reader, Refusal, check_launcher};
+use super::reload::Reloader;
 use super::reply;
 use super::snapshot::View;
 use super::worker::{Stale, Worker};
-use crate::config::Config;
 use crate::judge::verdict::Answer;
 use crate::model::report::{
     Finding, Launcher, Report, SCHEMA_VERSION, Source, SourceState, Status,
 };
-use crate::observe::Directory;
 use crate::present::metrics;
 use crate::present::page;
 
 struct App {
-    config: Arc<Config>,
     worker: Worker,
     reader: Reader,
+    reloader: Arc<Reloader>,
 }
 
 type Shared = State<Arc<App>>;
 
-pub fn router(config: Arc<Config>, worker: Worker, directory: Arc<Directory>) -> Router {
-    let reader = Reader::new(config.clone(), directory);
+pub fn router(worker: Worker, reader: Reader, reloader: Arc<Reloader>) -> Router {
     Router::new()
         .route("/", get(status_page))
         .route("/healthz", get(healthz))
@@ -42,7 +40,7 @@ pub fn router(config: Arc<Config>, worker: Worker, directory: Arc<Directory>) ->
         .route("/v1/report", get(report))
         .route("/v1/schema", get(schema))
         .fallback(async || reply::error(StatusCode::NOT_FOUND, "no such route; / lists them"))
-        .with_state(Arc::new(App { config, worker, reader }))
+        .with_state(Arc::new(App { worker, reader, reloader }))
 }
 
 impl IntoResponse for Refusal {
@@ -64,7 +62,7 @@ struct Outcome {
 
 impl App {
     async fn ask(&self, uri: &Uri, peer: Peer) -> Result<Outcome, Refusal> {
-        let asked = self.reader.read(uri, peer).await?;
+        let asked = self.reader.read(uri, peer, &self.worker.config()).await?;
         let snapshot = match asked.unanswerable {
             Some(reason) => {
                 let last = self.worker.latest().map_or_else(|stale| stale.last, Some);
@@ -76,6 +74,8 @@ impl App {
         let question = &asked.question;
         let (view, answer, age) = match snapshot {
             Ok(snapshot) => {
+                // A reload may have removed it while this request waited.
+                check_launcher(question.launcher.as_deref(), &snapshot.config)?;
                 let view = snapshot.view(question);
                 let answer = Answer::of(&view.report, question.launcher.as_deref());
                 (view, answer, Some(snapshot.age()))
@@ -130,9 +130,10 @@ async fn metrics(State(app): Shared) -> Response {
         Err(Stale { last, .. }) => {
             let view = last.as_ref().map(|last| last.public());
             let report = view.as_ref().map(|view| &view.report);
-            (metrics::render_stale(report, &app.config).into(), last)
+            (metrics::render_stale(report, &app.worker.config()).into(), last)
         }
     };
+    let text = [&text, app.reloader.metric().as_bytes()].concat();
     aged(reply::with(StatusCode::OK, reply::METRICS, text), snapshot.map(|it| it.age()))
 }
 
@@ -157,7 +158,7 @@ async fn status_page(
 ) -> Result<Response, Refusal> {
     let Outcome { view, answer, age, .. } = app.ask(&uri, peer).await?;
     let mut response =
-        reply::with(StatusCode::OK, reply::HTML, view.page(&answer, app.config.interval));
+        reply::with(StatusCode::OK, reply::HTML, view.page(&answer, app.worker.config().interval));
     let policy = HeaderValue::from_static(page::POLICY);
     response.headers_mut().insert(header::CONTENT_SECURITY_POLICY, policy);
     Ok(aged(response, age))

@@ -20,7 +20,7 @@ type ViewKey = (Option<String>, bool);
 
 pub struct Snapshot {
     facts: Facts,
-    config: Arc<Config>,
+    pub config: Arc<Config>,
     taken: Instant,
     /// Bounded by the launchers that the configuration knows.
     views: Mutex<BTreeMap<ViewKey, Arc<View>>>,

@@ -28,7 +28,7 @@ pub async fn feed(worker: &Worker) -> io::Result<()> {
         if worker.is_alive() {
             let _ = sd_notify::notify(&[NotifyState::Watchdog]);
         } else {
-            tracing::error!("the cycle is stuck; leaving the watchdog to restart the service");
+            log::error!("the cycle is stuck; leaving the watchdog to restart the service");
         }
     }
 }

@@ -14,6 +14,7 @@ use super::snapshot::Snapshot;
 use crate::config::Config;
 use crate::judge::verdict::Answer;
 use crate::model::facts::Facts;
+use crate::model::report::Status;
 use crate::observe::Heartbeat;
 
 /// How many callers can wait for the next fresh run.
@@ -21,16 +22,36 @@ const MAX_FRESH_CALLERS: usize = 32;
 /// From the start of one fresh run to that of the next. A storm must not keep the firmware busy.
 const FRESH_GAP: Duration = Duration::from_secs(1);
 
-type Latest = Arc<Mutex<Option<Arc<Snapshot>>>>;
 type Caller = oneshot::Sender<Arc<Snapshot>>;
+
+/// What the next cycle is to do.
+pub struct Order {
+    pub fresh: bool,
+    /// The configuration to use from this cycle on, if it was reloaded.
+    pub reloaded: Option<Arc<Config>>,
+}
+
+/// Shared by the cycle's thread and the requests.
+struct State {
+    latest: Option<Arc<Snapshot>>,
+    /// Changes together with `latest`, so that no request names a launcher that the report lacks.
+    config: Arc<Config>,
+    /// Loaded, and waiting for the next cycle.
+    reloaded: Option<Arc<Config>>,
+    stuck_after: Duration,
+}
+
+/// The longest that a living cycle goes without a heartbeat, with a margin.
+fn stuck_after(config: &Config) -> Duration {
+    config.interval + 2 * config.source_timeout.max(config.trial_timeout)
+}
 
 #[derive(Clone)]
 pub struct Worker {
-    latest: Latest,
-    callers: SyncSender<Caller>,
+    state: Arc<Mutex<State>>,
+    /// Starts a cycle at once: a fresh one for a caller, and an ordinary one for `None`.
+    wake: SyncSender<Option<Caller>>,
     heartbeat: Heartbeat,
-    /// The longest that a living cycle goes without a heartbeat, with a margin.
-    stuck_after: Duration,
 }
 
 /// Why there is no report to answer from.
@@ -44,20 +65,18 @@ impl Worker {
     pub fn start(
         config: Arc<Config>,
         heartbeat: Heartbeat,
-        collect: impl FnMut(bool) -> Facts + Send + 'static,
+        collect: impl FnMut(Order) -> Facts + Send + 'static,
     ) -> io::Result<(Self, oneshot::Receiver<()>)> {
-        let (callers, queue) = mpsc::sync_channel(MAX_FRESH_CALLERS);
-        let stuck_after = config.interval + 2 * config.source_timeout.max(config.trial_timeout);
-        let worker =
-            Self { latest: Latest::default(), callers, heartbeat: heartbeat.clone(), stuck_after };
-        let thread = Thread {
-            config,
-            heartbeat,
-            queue,
-            latest: worker.latest.clone(),
-            cycles: 0,
-            logged: None,
+        let (wake, queue) = mpsc::sync_channel(MAX_FRESH_CALLERS);
+        let state = State {
+            latest: None,
+            stuck_after: stuck_after(&config),
+            config: config.clone(),
+            reloaded: None,
         };
+        let state = Arc::new(Mutex::new(state));
+        let worker = Self { state: state.clone(), wake, heartbeat: heartbeat.clone() };
+        let thread = Thread { config, heartbeat, queue, state, cycles: 0, logged: None };
         let (lives, died) = oneshot::channel();
         std::thread::Builder::new().name("cycle".into()).spawn(move || {
             let _lives = lives;
@@ -66,18 +85,38 @@ impl Worker {
         Ok((worker, died))
     }
 
+    /// The configuration of the latest report.
+    pub fn config(&self) -> Arc<Config> {
+        self.state.lock().config.clone()
+    }
+
+    /// Runs a cycle with it as soon as the current one has ended.
+    pub fn reconfigure(&self, config: Arc<Config>) {
+        if self.state.lock().reloaded.replace(config).is_none() {
+            // A full queue wakes the thread as well.
+            let _ = self.wake.try_send(None);
+        }
+    }
+
+    fn stuck_after(&self) -> Duration {
+        self.state.lock().stuck_after
+    }
+
     pub fn is_alive(&self) -> bool {
-        self.heartbeat.age() <= self.stuck_after
+        self.heartbeat.age() <= self.stuck_after()
     }
 
     pub fn latest(&self) -> Result<Arc<Snapshot>, Stale> {
-        let last = self.latest.lock().clone();
+        let (last, stuck_after) = {
+            let state = self.state.lock();
+            (state.latest.clone(), state.stuck_after)
+        };
         let reason = match &last {
             _ if !self.is_alive() => {
                 format!("the cycle has been stuck for {} s", self.heartbeat.age().as_secs())
             }
             None => "the first cycle has not finished yet".into(),
-            Some(last) if last.age() > 2 * self.stuck_after => {
+            Some(last) if last.age() > 2 * stuck_after => {
                 format!("the last cycle finished {} s ago", last.age().as_secs())
             }
             Some(last) => return Ok(last.clone()),
@@ -91,12 +130,12 @@ impl Worker {
             return Ok(self.latest());
         }
         let (caller, answer) = oneshot::channel();
-        self.callers.try_send(caller).map_err(|_| Busy)?;
-        Ok(match tokio::time::timeout(FRESH_GAP + 2 * self.stuck_after, answer).await {
+        self.wake.try_send(Some(caller)).map_err(|_| Busy)?;
+        Ok(match tokio::time::timeout(FRESH_GAP + 2 * self.stuck_after(), answer).await {
             Ok(Ok(snapshot)) => Ok(snapshot),
             _ => Err(Stale {
                 reason: "the fresh cycle has not finished".into(),
-                last: self.latest.lock().clone(),
+                last: self.state.lock().latest.clone(),
             }),
         })
     }
@@ -105,52 +144,74 @@ impl Worker {
 struct Thread {
     config: Arc<Config>,
     heartbeat: Heartbeat,
-    queue: Receiver<Caller>,
-    latest: Latest,
+    queue: Receiver<Option<Caller>>,
+    state: Arc<Mutex<State>>,
     cycles: u64,
     /// The verdict that the log last told of.
     logged: Option<Answer>,
 }
 
 impl Thread {
-    fn run(mut self, mut collect: impl FnMut(bool) -> Facts) {
-        let interval = self.config.interval;
-        self.publish(collect(false));
+    fn run(mut self, mut collect: impl FnMut(Order) -> Facts) {
+        self.publish(collect(Order { fresh: false, reloaded: None }));
         let _ = sd_notify::notify(&[NotifyState::Ready]);
 
-        // Nodes that boot together do not stay in step.
-        let mut due = Instant::now() + interval.mul_f64(fastrand::f64());
+        let mut due = self.some_time_in_the_interval();
         let mut fresh_from = Instant::now();
         loop {
             let mut callers = Vec::new();
             match self.queue.recv_timeout(due.saturating_duration_since(Instant::now())) {
-                Ok(first) => {
+                Ok(None) => self.heartbeat.beat(),
+                Ok(Some(first)) => {
                     self.heartbeat.beat();
                     std::thread::sleep(fresh_from.saturating_duration_since(Instant::now()));
                     fresh_from = Instant::now() + FRESH_GAP;
                     callers.push(first);
-                    callers.extend(self.queue.try_iter());
+                    callers.extend(self.queue.try_iter().flatten());
                 }
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
-            let snapshot = self.publish(collect(!callers.is_empty()));
+            let reloaded = self.adopt_reloaded();
+            let order = Order { fresh: !callers.is_empty(), reloaded: reloaded.clone() };
+            let snapshot = self.publish(collect(order));
+            if reloaded.is_some() {
+                log::info!("reloaded the configuration");
+                due = self.some_time_in_the_interval();
+            }
             for caller in callers {
                 let _ = caller.send(snapshot.clone());
             }
             // Cycles that a slow one has overrun are not made up for.
-            let now = Instant::now();
+            let (now, interval) = (Instant::now(), self.config.interval);
             if due <= now {
                 due = if due + interval > now { due + interval } else { now + interval };
             }
         }
     }
 
+    /// Nodes that boot or reload together do not stay in step.
+    fn some_time_in_the_interval(&self) -> Instant {
+        Instant::now() + self.config.interval.mul_f64(fastrand::f64())
+    }
+
+    fn adopt_reloaded(&mut self) -> Option<Arc<Config>> {
+        let mut state = self.state.lock();
+        self.config = state.reloaded.take()?;
+        // The old report is served while the new timeouts apply, so allow for both.
+        state.stuck_after = state.stuck_after.max(stuck_after(&self.config));
+        Some(self.config.clone())
+    }
+
     fn publish(&mut self, facts: Facts) -> Arc<Snapshot> {
         self.cycles += 1;
         let snapshot = Arc::new(Snapshot::new(facts, self.config.clone(), self.cycles));
         self.heartbeat.beat();
-        let _freed_outside_the_lock = self.latest.lock().replace(snapshot.clone());
+        let _freed_outside_the_lock = {
+            let mut state = self.state.lock();
+            (state.config, state.stuck_after) = (self.config.clone(), stuck_after(&self.config));
+            state.latest.replace(snapshot.clone())
+        };
 
         let answer = Answer::of(&snapshot.public().report, None);
         if self
@@ -159,11 +220,19 @@ impl Thread {
             .is_none_or(|old| (old.status, &old.codes) != (answer.status, &answer.codes))
         {
             let line = answer.line();
-            tracing::info!("{}", line.trim_end());
+            log::log!(level(answer.status), "{line}");
             let _ = sd_notify::notify(&[NotifyState::Status(line.trim_end())]);
             self.logged = Some(answer);
         }
         snapshot
+    }
+}
+
+fn level(status: Status) -> log::Level {
+    match status {
+        Status::Fail => log::Level::Error,
+        Status::Warn | Status::Unknown => log::Level::Warn,
+        Status::Ok => log::Level::Info,
     }
 }
 
@@ -179,20 +248,24 @@ mod tests {
         finish: mpsc::Sender<()>,
     }
 
-    fn stepped(interval: Duration) -> Stepped {
-        let config = Config {
+    fn config(interval: Duration) -> Arc<Config> {
+        Arc::new(Config {
             interval,
             source_timeout: interval,
             trial_timeout: interval,
             ..Config::default()
-        };
+        })
+    }
+
+    fn stepped(interval: Duration) -> Stepped {
         let ((start, started), (finish, finished)) = (mpsc::channel(), mpsc::channel());
-        let collect = move |fresh| {
-            start.send(fresh).unwrap();
+        let collect = move |order: Order| {
+            start.send(order.fresh).unwrap();
             finished.recv().expect("the test lets the cycle die");
             Facts::default()
         };
-        let (worker, died) = Worker::start(config.into(), Heartbeat::default(), collect).unwrap();
+        let (worker, died) =
+            Worker::start(config(interval), Heartbeat::default(), collect).unwrap();
         Stepped { worker, died, started, finish }
     }
 
@@ -238,6 +311,23 @@ mod tests {
         assert!(matches!(cycle.worker.fresh().await, Ok(Err(_))));
         cycle.finish.send(()).unwrap();
         until(|| cycle.worker.latest().is_ok()).await;
+    }
+
+    #[tokio::test]
+    async fn a_reload_runs_an_ordinary_cycle_and_moves_the_stuck_threshold() {
+        let (long, short) = (Duration::from_secs(100_000_000), Duration::from_millis(20));
+        let cycle = stepped(long);
+        assert_eq!(cycle.started.recv(), Ok(false));
+        cycle.worker.reconfigure(config(long / 2));
+        cycle.worker.reconfigure(config(short));
+        cycle.finish.send(()).unwrap();
+        assert_eq!(cycle.started.recv(), Ok(false));
+        assert_eq!((cycle.worker.config().interval, cycle.worker.stuck_after()), (long, 3 * long));
+
+        cycle.finish.send(()).unwrap();
+        assert_eq!(cycle.started.recv(), Ok(false));
+        assert_eq!(cycle.worker.config().interval, short);
+        until(|| !cycle.worker.is_alive()).await;
     }
 
     #[tokio::test]

@@ -114,8 +114,8 @@ impl Loaded {
         let error = read.map(|new| self.config = new.into()).err();
         match &error {
             _ if error == self.error => {}
-            Some(error) => tracing::warn!("keeping the web configuration: {}", printable(error)),
-            None => tracing::info!("the web configuration loads again"),
+            Some(error) => log::error!("keeping the web configuration: {}", printable(error)),
+            None => log::info!("the web configuration loads again"),
         }
         (self.error, self.read_at) = (error, Some(Instant::now()));
     }
