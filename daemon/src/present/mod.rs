@@ -1,5 +1,9 @@
 //! A report as text, metrics or a page. No view works out a verdict.
 
+pub mod cluster;
+pub mod fix_text;
 pub mod metrics;
 pub mod page;
 pub mod report_text;
+mod table;
+pub mod wrap;

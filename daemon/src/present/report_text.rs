@@ -1,6 +1,8 @@
 //! One host's report as text for 80 columns.
 
-use crate::commands::cluster::{describe_fix, paragraph};
+use super::fix_text::describe_fix;
+use super::table::{self, Cell};
+use super::wrap::paragraph;
 use crate::model::report::{
     Device, Finding, Launcher, Report, Resource, Status, Trial, TrialResult,
 };
@@ -44,20 +46,12 @@ fn heading(report: &Report, named: Option<&str>) -> String {
     paragraph("", "  ", &format!("{heading}: {}", report.status.as_str().to_uppercase()))
 }
 
-/// The last column wraps.
+/// Empty where there are no rows.
 fn table(titles: [&str; 5], rows: impl Iterator<Item = [String; 5]>) -> String {
-    let rows = rows.map(|row| row.map(|cell| printable(&cell).into_owned()));
-    let rows: Vec<_> = [titles.map(String::from)].into_iter().chain(rows).collect();
-    if rows.len() == 1 {
-        return String::new();
+    match &table::draw(titles, rows.map(|row| row.map(Cell::text)))[..] {
+        [_heading] => String::new(),
+        drawn => format!("\n{}", drawn.concat()),
     }
-    let width =
-        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let line = |row: &[String; 5]| {
-        let start: String = (0..4).map(|it| format!("{:1$}  ", row[it], width(it))).collect();
-        paragraph(&start, &" ".repeat(start.chars().count()), &row[4])
-    };
-    ["\n".into()].into_iter().chain(rows.iter().map(line)).collect()
 }
 
 fn launcher_row(launcher: &Launcher) -> [String; 5] {

@@ -36,7 +36,8 @@ pub struct Client {
 pub fn authorization(user: &str, password_file: &Path) -> Result<String, String> {
     let content = std::fs::read_to_string(password_file)
         .map_err(|error| format!("{}: {error}", password_file.display()))?;
-    let password = content.lines().next().unwrap_or_default();
+    let password =
+        content.trim_start_matches('\u{feff}').split(['\r', '\n']).next().unwrap_or_default();
     Ok(format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}"))))
 }
 

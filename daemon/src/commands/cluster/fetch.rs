@@ -10,10 +10,11 @@ use rustix::process::{Resource, getrlimit};
 use tokio::task::JoinSet;
 
 use super::client::{self, Client};
-use super::summary::{Summary, Tally};
+use super::summary::Tally;
 use super::target::{self, Target};
 use super::tls;
 use crate::commands::cli::Failure;
+use crate::present::cluster::Summary;
 
 /// How hosts are reached.
 #[derive(Debug, clap::Args)]

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::summary::{ClusterFinding, Hosts, Names};
+use super::summary::Names;
 use crate::model::report::{Finding, Limit, Report, Resource, Scope, Severity};
 use crate::model::text;
+use crate::present::cluster::{ClusterFinding, Hosts};
 
 /// What equal findings share. Their words are compared without the numbers in them, or process
 /// ids and counts would make each host's finding its own; the memlock limit is compared apart.

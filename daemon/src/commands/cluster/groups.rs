@@ -3,44 +3,10 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
-use serde::Serialize;
-
 use super::settings::{self, Settings};
-use super::summary::{Hosts, Names};
-use crate::model::report::{Report, Role, Status};
-
-/// Hosts that share these are peers.
-#[derive(Debug, PartialEq, Eq, Hash, Serialize)]
-pub struct Peers {
-    pub cluster: Option<String>,
-    pub roles: Vec<Role>,
-    pub class: Option<String>,
-}
-
-/// Peers that agree in their status and in every setting.
-#[derive(Debug, Serialize)]
-pub struct Group {
-    pub hosts: Hosts,
-    #[serde(flatten)]
-    pub peers: Peers,
-    pub status: Status,
-    /// Where the status is unknown, the sources that could not be read.
-    pub unreadable: Vec<String>,
-    pub usable_devices: Option<usize>,
-    #[serde(skip)]
-    pub headline: Vec<String>,
-    pub settings: Settings,
-    pub differences: Vec<Difference>,
-}
-
-#[derive(Debug, PartialEq, Eq, Serialize)]
-pub struct Difference {
-    pub setting: String,
-    pub value: String,
-    /// The commonest value among the peers, and how many have it.
-    pub usual: String,
-    pub usual_count: usize,
-}
+use super::summary::Names;
+use crate::model::report::{Report, Status};
+use crate::present::cluster::{Difference, Group, Hosts, Peers};
 
 #[derive(PartialEq, Eq, Hash)]
 struct Profile {

@@ -8,7 +8,6 @@ mod fetch;
 mod findings;
 mod groups;
 mod propagation;
-mod render;
 mod settings;
 mod summary;
 mod target;
@@ -17,10 +16,13 @@ mod tls;
 use std::process::ExitCode;
 
 pub use fetch::{Options, survey};
-pub use render::{describe_finding, describe_fix, describe_unread, paragraph};
-pub use summary::{ClusterFinding, Hosts, Summary, Unread};
 
 use crate::commands::cli::{self, Failure};
+use crate::present::cluster::text::text;
+pub use crate::present::cluster::text::{describe_finding, describe_unread};
+pub use crate::present::cluster::{ClusterFinding, Hosts, Summary, Unread};
+pub use crate::present::fix_text::describe_fix;
+pub use crate::present::wrap::paragraph;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -40,7 +42,7 @@ pub fn run(args: &Args) -> Result<ExitCode, Failure> {
     if args.json {
         cli::print_json(&summary)?;
     } else {
-        cli::print(&render::text(&summary))?;
+        cli::print(&text(&summary))?;
     }
     Ok(summary.status.exit_code().into())
 }

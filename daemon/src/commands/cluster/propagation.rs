@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::findings::Findings;
-use super::summary::{ClusterFinding, Hosts, Names};
+use super::summary::Names;
 use crate::model::report::{
     Code, Evidence, Finding, Fix, FixHost, Launcher, Limit, Report, Resource, Scope, Severity,
 };
 use crate::model::text;
+use crate::present::cluster::{ClusterFinding, Hosts};
 
 const SLURM: &str = "slurm";
 const OWN_CODES: [Code; 2] = [Code::SlurmPropagatesLowMemlock, Code::SlurmPropagatesLimitedMemlock];

@@ -1,64 +1,12 @@
-//! What the reports come to. `Summary` is what `--json` prints.
+//! Reduces the reports, as they arrive, to their summary.
 
 use std::collections::{BTreeMap, HashSet};
 
-use serde::Serialize;
-use serde::ser::SerializeStruct;
-
 use super::findings::Findings;
-use super::groups::{Group, Groups};
+use super::groups::Groups;
 use super::propagation::Propagation;
-use crate::model::hostlist;
-use crate::model::report::{Finding, Limit, Report, SCHEMA_VERSION, Status};
-
-#[derive(Debug, Serialize)]
-pub struct Summary {
-    pub schema: u32,
-    pub status: Status,
-    /// By cluster; submit hosts first, and among peers the largest group first.
-    pub groups: Vec<Group>,
-    /// The gravest first.
-    pub findings: Vec<ClusterFinding>,
-    pub unread: Vec<Unread>,
-}
-
-/// A finding that one or more hosts share.
-#[derive(Clone, Debug, Serialize)]
-pub struct ClusterFinding {
-    #[serde(flatten)]
-    pub finding: Finding,
-    pub cluster: Option<String>,
-    /// The hosts that have the fault. Figures and process ids are those of the first.
-    pub hosts: Hosts,
-    /// The compute nodes on which a submit host's fault takes effect.
-    pub affected: Hosts,
-    /// What a job can pin, for a finding about memlock.
-    pub memlock: Option<Limit>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Unread {
-    pub hosts: Hosts,
-    pub reason: String,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Hosts(pub Vec<String>);
-
-impl Hosts {
-    pub fn folded(&self) -> String {
-        hostlist::fold(&self.0)
-    }
-}
-
-impl Serialize for Hosts {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut hosts = serializer.serialize_struct("Hosts", 2)?;
-        hosts.serialize_field("list", &self.folded())?;
-        hosts.serialize_field("count", &self.0.len())?;
-        hosts.end()
-    }
-}
+use crate::model::report::{Report, SCHEMA_VERSION, Status};
+use crate::present::cluster::{Hosts, Summary, Unread};
 
 /// The hosts' names, by the index of their target.
 pub struct Names(Vec<String>);

@@ -1,6 +1,7 @@
 //! From reports to the summary, with no network.
 
-use super::summary::{Summary, Tally};
+use super::Summary;
+use super::summary::Tally;
 use crate::model::report::*;
 
 pub const KIB_64: Limit = Limit::Finite(64 << 10);
@@ -165,7 +166,7 @@ fn a_stale_report_is_unknown_says_why_and_fails_nothing() {
     });
     let summary = summarize([stale, node("n1")]);
     assert_eq!((summary.status, findings(&summary)), (Status::Unknown, vec![]));
-    assert!(super::render::text(&summary).contains("? not known: cycle (timeout)"));
+    assert!(super::text(&summary).contains("? not known: cycle (timeout)"));
 }
 
 #[test]
@@ -279,8 +280,7 @@ fn text_fits_80_columns_and_a_peers_words_stay_text() {
     });
     let scattered = (0..300).map(|number| node(&format!("n{:04}", number * 3)));
     let drifted = changed(node("n9"), |r| r.devices[0].firmware = Some(hostile.into()));
-    let text =
-        super::render::text(&summarize(scattered.chain([head("head", KIB_64), odd, drifted])));
+    let text = super::text(&summarize(scattered.chain([head("head", KIB_64), odd, drifted])));
     for line in text.lines() {
         assert!(line.len() <= 80 && line.bytes().all(|b| (b' '..=b'~').contains(&b)), "{line:?}");
     }

@@ -12,13 +12,6 @@ use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 use tokio_rustls::TlsConnector;
 
-/// Debian's, RHEL's and SUSE's.
-const SYSTEM_BUNDLES: [&str; 3] = [
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-];
-
 #[derive(Debug, clap::Args)]
 #[group(id = "tls_options")]
 pub struct Options {
@@ -52,10 +45,11 @@ impl Options {
     }
 
     pub fn connector(&self) -> Result<TlsConnector, String> {
-        let system_bundle = || SYSTEM_BUNDLES.into_iter().map(Path::new).find(|path| path.exists());
-        let ca_file = self.ca_file.as_deref().or_else(system_bundle);
-        let ca_file = ca_file.ok_or("this system has no CA bundle: give --tls.ca-file")?;
-        let verifier = Arc::new(Verifier::trusting(ca_file)?);
+        let verifier = Arc::new(match &self.ca_file {
+            Some(file) => Verifier::trusting(certificates(file)?)
+                .map_err(|error| format!("{}: {error}", file.display()))?,
+            None => Verifier::trusting(system_certificates()?)?,
+        });
         let builder = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .map_err(|error| error.to_string())?
@@ -64,7 +58,7 @@ impl Options {
         let mut config = match self.cert_file.as_ref().zip(self.key_file.as_ref()) {
             None => builder.with_no_client_auth(),
             Some((cert_file, key_file)) => {
-                let key = PrivateKeyDer::from_pem_file(key_file)
+                let key = PrivateKeyDer::from_pem_slice(&read_pem(key_file)?)
                     .map_err(|error| format!("{}: no private key: {error}", key_file.display()))?;
                 builder
                     .with_client_auth_cert(certificates(cert_file)?, key)
@@ -82,8 +76,24 @@ fn provider() -> Arc<CryptoProvider> {
     ring::default_provider().into()
 }
 
+/// Some of the system's files may be closed to this user; the others are still trusted.
+fn system_certificates() -> Result<Vec<CertificateDer<'static>>, String> {
+    let found = rustls_native_certs::load_native_certs();
+    if found.certs.is_empty() {
+        let cause = found.errors.first().map_or_else(String::new, |error| format!(" ({error})"));
+        return Err(format!("this system has no CA certificates{cause}: give --tls.ca-file"));
+    }
+    Ok(found.certs)
+}
+
+/// Without byte-order marks, of which a bundle that `cat` made has one for each of its parts.
+fn read_pem(path: &Path) -> Result<Vec<u8>, String> {
+    let bytes = std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
+    Ok(String::from_utf8_lossy(&bytes).replace('\u{feff}', "").into_bytes())
+}
+
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
-    match CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
+    match CertificateDer::pem_slice_iter(&read_pem(path)?).collect::<Result<Vec<_>, _>>() {
         Ok(found) if found.is_empty() => Err(format!("{}: no PEM certificate", path.display())),
         found => found.map_err(|error| format!("{}: {error}", path.display())),
     }
@@ -99,12 +109,11 @@ struct Verifier {
 }
 
 impl Verifier {
-    fn trusting(ca_file: &Path) -> Result<Self, String> {
-        let trusted = certificates(ca_file)?;
+    fn trusting(trusted: Vec<CertificateDer<'static>>) -> Result<Self, String> {
         let mut roots = rustls::RootCertStore::empty();
         roots.add_parsable_certificates(trusted.iter().cloned());
         let webpki = WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build();
-        Ok(Self { webpki: webpki.map_err(|e| format!("{}: {e}", ca_file.display()))?, trusted })
+        Ok(Self { webpki: webpki.map_err(|error| error.to_string())?, trusted })
     }
 }
 

@@ -3,8 +3,9 @@
 use super::conclude::Explanation;
 use super::messages::{Cause, Level};
 use super::scan::Match;
-use crate::commands::cluster::{describe_finding, describe_unread, paragraph};
 use crate::model::text::count;
+use crate::present::cluster::text::{describe_finding, describe_unread};
+use crate::present::wrap::paragraph;
 
 pub fn text(explanation: &Explanation) -> String {
     let conclusion = explanation.conclusion.as_ref();

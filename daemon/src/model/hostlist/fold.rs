@@ -77,7 +77,7 @@ fn join(texts: &[String], row: &[Number]) -> String {
     let mut pattern = texts[0].clone();
     for (index, ((_, number), text)) in row.iter().zip(&texts[1..]).enumerate() {
         let ends_name = index + 1 == row.len() && text.is_empty() && !pattern.ends_with(':');
-        // Slurm 22.05 takes no text after the last bracket: `r[1-2]n[5]`, but not `r[1-2]n5`.
+        // scontrol 22.05 takes no text after the last bracket: `r[1-2]n[5]`, but not `r[1-2]n5`.
         if ends_name && pattern.contains('[') && !number.starts_with('[') {
             pattern += &format!("[{number}]");
         } else {

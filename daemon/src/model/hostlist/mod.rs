@@ -1,4 +1,5 @@
-//! Slurm-style hostlists: `head,n[004-008,010]`, `rack[1-2]n[01-16]`.
+//! Hostlists, as `scontrol show hostnames` reads them (`hostlist_create` in hostlist.c):
+//! `head,n[004-008,010]`, `rack[1-2]n[01-16]`.
 
 mod fold;
 

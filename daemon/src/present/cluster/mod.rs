@@ -1,0 +1,93 @@
+//! Many hosts side by side: what `cluster --json` prints, and the same as `text`.
+
+pub mod text;
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde::ser::SerializeStruct;
+
+use crate::model::hostlist;
+use crate::model::report::{Finding, Limit, Role, Status};
+
+#[derive(Debug, Serialize)]
+pub struct Summary {
+    pub schema: u32,
+    pub status: Status,
+    /// By cluster; submit hosts first, and among peers the largest group first.
+    pub groups: Vec<Group>,
+    /// The gravest first.
+    pub findings: Vec<ClusterFinding>,
+    pub unread: Vec<Unread>,
+}
+
+/// A finding that one or more hosts share.
+#[derive(Clone, Debug, Serialize)]
+pub struct ClusterFinding {
+    #[serde(flatten)]
+    pub finding: Finding,
+    pub cluster: Option<String>,
+    /// The hosts that have the fault. Figures and process ids are those of the first.
+    pub hosts: Hosts,
+    /// The compute nodes on which a submit host's fault takes effect.
+    pub affected: Hosts,
+    /// What a job can pin, for a finding about memlock.
+    pub memlock: Option<Limit>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Unread {
+    pub hosts: Hosts,
+    pub reason: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Hosts(pub Vec<String>);
+
+impl Hosts {
+    pub fn folded(&self) -> String {
+        hostlist::fold(&self.0)
+    }
+}
+
+impl Serialize for Hosts {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut hosts = serializer.serialize_struct("Hosts", 2)?;
+        hosts.serialize_field("list", &self.folded())?;
+        hosts.serialize_field("count", &self.0.len())?;
+        hosts.end()
+    }
+}
+
+/// Hosts that share these are peers.
+#[derive(Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Peers {
+    pub cluster: Option<String>,
+    pub roles: Vec<Role>,
+    pub class: Option<String>,
+}
+
+/// Peers that agree in their status and in every setting.
+#[derive(Debug, Serialize)]
+pub struct Group {
+    pub hosts: Hosts,
+    #[serde(flatten)]
+    pub peers: Peers,
+    pub status: Status,
+    /// Where the status is unknown, the sources that could not be read.
+    pub unreadable: Vec<String>,
+    pub usable_devices: Option<usize>,
+    #[serde(skip)]
+    pub headline: Vec<String>,
+    pub settings: BTreeMap<String, String>,
+    pub differences: Vec<Difference>,
+}
+
+#[derive(Debug, PartialEq, Eq, Serialize)]
+pub struct Difference {
+    pub setting: String,
+    pub value: String,
+    /// The commonest value among the peers, and how many have it.
+    pub usual: String,
+    pub usual_count: usize,
+}
