@@ -1,5 +1,6 @@
 //! `rdma-health cluster` against stand-in hosts on loopback.
 
+mod saved;
 mod tls;
 
 use std::io::{BufRead, BufReader, Read, Write};
@@ -145,13 +146,16 @@ fn wrong_usage_is_refused_before_any_host_is_asked() {
 }
 
 #[test]
-fn a_directory_of_reports_loads_however_an_editor_saved_them() {
-    let directory = tempfile::tempdir().unwrap();
-    let save = |name, text: String| std::fs::write(directory.path().join(name), text).unwrap();
-    save("a.json", report("n1"));
-    save("b.json", format!("\u{feff}{}\r\n", report("n2").replace(',', ",\r\n\t")));
-    save("notes.txt", "not a report".into());
-    let summary = summary(&[directory.path().to_str().unwrap()]);
+fn a_password_file_may_come_from_windows() {
+    let address = host(|mut stream| {
+        // admin:secret
+        let is_right = read_request(&mut stream).contains("Basic YWRtaW46c2VjcmV0\n");
+        let status = if is_right { "200 OK" } else { "401 Unauthorized" };
+        stream.write_all(response(status, &report("n1")).as_bytes()).unwrap();
+    });
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "\u{feff}secret\r\n").unwrap();
+    let file = file.path().to_str().unwrap();
+    let summary = summary(&[&address, "--auth.user=admin", "--auth.password-file", file]);
     assert_eq!(summary["status"], "ok");
-    assert_eq!(summary["groups"][0]["hosts"]["list"], "n[1-2]");
 }

@@ -58,3 +58,21 @@ fn a_self_signed_certificate_must_be_trusted_current_and_for_that_name() {
     let (address, own) = self_signed("nodes.example", 4000);
     assert_eq!(refusal(&address, &own, &["--tls.server-name", "nodes.example"]), None);
 }
+
+#[test]
+fn a_bundle_may_come_from_windows() {
+    let (_, other) = self_signed("other.example", 4000);
+    let (address, own) = self_signed("127.0.0.1", 4000);
+    let bundle = format!("\u{feff}{other}\u{feff}{own}").replace('\n', "\r\n");
+    assert_eq!(refusal(&address, &bundle, &[]), None);
+}
+
+#[test]
+fn the_systems_certificates_are_trusted_by_default() {
+    let (address, own) = self_signed("127.0.0.1", 4000);
+    let bundle = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&bundle, own).unwrap();
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_rdma-health"));
+    command.env("SSL_CERT_FILE", bundle.path()).args(["cluster", "--tls", &address]);
+    assert_eq!(command.output().unwrap().status.code(), Some(0));
+}

@@ -11,19 +11,17 @@ use hyper::header::{ACCEPT, AUTHORIZATION, CONNECTION, HOST};
 use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
-use serde::Deserialize;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-use super::target::{Address, Target};
-use super::tls;
-use crate::model::report::{Report, SCHEMA_VERSION};
+use super::target::{Address, Target, host_hint};
+use super::{parse, tls};
+use crate::model::report::Report;
 use crate::model::text;
 
 /// A host with 128 devices reports about a tenth of this.
 const MAX_REPORT_BYTES: u64 = 2 << 20;
-const MAX_HOST_BYTES: usize = 255;
 
 pub struct Client {
     /// `None` where no target uses TLS.
@@ -43,10 +41,13 @@ pub fn authorization(user: &str, password_file: &Path) -> Result<String, String>
 
 impl Client {
     pub async fn read(&self, target: &Target) -> Result<Report, String> {
-        parse(&match target {
-            Target::Daemon(address) => self.download(address).await?,
-            Target::File(path) => load(path.clone()).await?,
-        })
+        match target {
+            Target::Daemon(address) => parse::report(&self.download(address).await?),
+            Target::File(path) => {
+                let report = load(path.clone()).await.and_then(|json| parse::report(&json));
+                report.map_err(|reason| reason + host_hint(path))
+            }
+        }
     }
 
     async fn download(&self, address: &Address) -> Result<Vec<u8>, String> {
@@ -138,27 +139,4 @@ async fn load(path: PathBuf) -> Result<Vec<u8>, String> {
     let json = tokio::task::spawn_blocking(read).await.unwrap_or_else(|error| Err(error.into()));
     let json = json.map_err(|error| format!("cannot read: {error}"))?;
     within_limit(json.len() as u64).map(|()| json)
-}
-
-fn parse(json: &[u8]) -> Result<Report, String> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        schema: u32,
-    }
-    let other_schema =
-        |schema| format!("its report has schema {schema}; this version reads {SCHEMA_VERSION}");
-    // Checking the text at once is faster than checking each string in it.
-    let json = str::from_utf8(json).map_err(|_| "not an rdma-health report: not UTF-8 text")?;
-    let json = json.trim_start_matches('\u{feff}');
-    match serde_json::from_str::<Report>(json) {
-        Ok(report) if report.schema != SCHEMA_VERSION => Err(other_schema(report.schema)),
-        Ok(report) if !(1..=MAX_HOST_BYTES).contains(&report.host.len()) => {
-            Err("not an rdma-health report: it has no usable host name".into())
-        }
-        Ok(report) => Ok(report),
-        Err(error) => Err(match serde_json::from_str(json) {
-            Ok(Versioned { schema }) if schema != SCHEMA_VERSION => other_schema(schema),
-            _ => format!("not an rdma-health report: {:.200}", error.to_string()),
-        }),
-    }
 }

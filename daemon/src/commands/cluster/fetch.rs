@@ -4,28 +4,32 @@ use std::io::IsTerminal;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use rustix::process::{Resource, getrlimit};
 use tokio::task::JoinSet;
 
 use super::client::{self, Client};
 use super::summary::Tally;
-use super::target::{self, Target};
+use super::target::{self, Target, Targets};
 use super::tls;
 use crate::commands::cli::Failure;
-use crate::present::cluster::Summary;
+use crate::present::cluster::{Summary, Survey};
 
 /// How hosts are reached.
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Reaching the hosts")]
 pub struct Options {
     /// How long one host may take
-    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = deadline)]
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = duration)]
     timeout: Duration,
     /// How many hosts are asked at once
     #[arg(long, value_name = "N", default_value = "128")]
     parallel: NonZeroUsize,
+    /// Reports older than this are named, and make the status unknown
+    /// [default: those older than 1h are named, and change no status]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    max_age: Option<Duration>,
     #[command(flatten)]
     tls: tls::Options,
     /// The user for basic authentication
@@ -37,10 +41,12 @@ pub struct Options {
 }
 
 /// A bare number is seconds.
-fn deadline(text: &str) -> Result<Duration, String> {
+fn duration(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let duration = seconds.or_else(|| humantime::parse_duration(text).ok());
-    duration.filter(|d| !d.is_zero()).ok_or_else(|| "expected a time such as 5s or 500ms".into())
+    duration
+        .filter(|d| !d.is_zero())
+        .ok_or_else(|| "expected a time such as 5s, 500ms or 2d".into())
 }
 
 impl Options {
@@ -65,13 +71,21 @@ impl Options {
 
 /// Reads every target and compares them.
 pub fn survey(words: &[String], options: &Options) -> Result<Summary, Failure> {
-    let targets = target::parse(words, options.tls.wanted()).map_err(Failure::Usage)?;
+    survey_with_caveats(words, options).map(|survey| survey.summary)
+}
+
+pub fn survey_with_caveats(words: &[String], options: &Options) -> Result<Survey, Failure> {
+    let Targets { list: targets, passed_over } =
+        target::parse(words, options.tls.wanted()).map_err(Failure::Usage)?;
     let client = options.client(&targets).map_err(Failure::Usage)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let tally = runtime.block_on(read_all(&targets, Arc::new(client), options));
     // A name lookup that outlived its deadline is not waited for.
     runtime.shutdown_background();
-    Ok(tally?.finish(|index| targets[index].label()))
+    let label = |index: usize| targets[index].label();
+    let mut survey = tally?.finish(label, SystemTime::now(), options.max_age);
+    survey.caveats.passed_over = passed_over.iter().map(|it| it.display().to_string()).collect();
+    Ok(survey)
 }
 
 async fn read_all(

@@ -1,14 +1,15 @@
-//! The hosts' own findings, each kept once.
+//! The hosts' own findings: each fault once, with each of its fixes once.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::summary::Names;
-use crate::model::report::{Finding, Limit, Report, Resource, Scope, Severity};
+use crate::model::report::{Finding, Fix, Limit, Report, Resource, Scope, Severity};
 use crate::model::text;
 use crate::present::cluster::{ClusterFinding, Hosts};
 
-/// What equal findings share. Their words are compared without the numbers in them, or process
-/// ids and counts would make each host's finding its own; the memlock limit is compared apart.
+/// What makes findings one fault. Summaries are compared without their numbers, or process ids
+/// and counts would make each host's fault its own; a limit that fails is compared apart.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Identity {
     cluster: Option<String>,
@@ -26,8 +27,10 @@ struct Shared {
     members: Vec<usize>,
 }
 
+/// Only hosts whose fixes are the same to the letter share one: a pid, a line number or a device's
+/// name means something else on another host.
 #[derive(Default)]
-pub struct Findings(BTreeMap<Identity, Shared>);
+pub struct Findings(BTreeMap<Identity, HashMap<Fix, Shared>>);
 
 impl Findings {
     pub fn add(&mut self, index: usize, report: &Report) {
@@ -43,11 +46,11 @@ impl Findings {
                 limit: limit
                     .filter(|_| finding.severity == Severity::Fail)
                     .map(|(resource, limit)| text::limit(resource, Some(limit))),
-                words: words(finding, &report.host),
+                words: without_numbers(&finding.summary.replace(&report.host, "")),
             };
             let memlock = limit.filter(|(resource, _)| *resource == Resource::Memlock);
             let example = || (index, finding.clone(), memlock.map(|(_, limit)| limit));
-            let shared = self.0.entry(identity);
+            let shared = self.0.entry(identity).or_default().entry(finding.fix.clone());
             let shared = shared.or_insert_with(|| Shared { example: example(), members: vec![] });
             if index < shared.example.0 {
                 shared.example = example();
@@ -57,21 +60,35 @@ impl Findings {
     }
 
     /// Drops a finding where every host that has it is among `members`.
-    pub fn remove(&mut self, code: &str, members: &BTreeSet<usize>) {
-        self.0.retain(|identity, shared| {
-            identity.code != code || !shared.members.iter().all(|index| members.contains(index))
-        });
+    pub fn remove(&mut self, code: &str, launcher: &str, members: &BTreeSet<usize>) {
+        for (identity, by_fix) in &mut self.0 {
+            if identity.code == code && identity.subject[0].as_deref() == Some(launcher) {
+                by_fix.retain(|_, shared| !shared.members.iter().all(|it| members.contains(it)));
+            }
+        }
+        self.0.retain(|_, by_fix| !by_fix.is_empty());
     }
 
-    pub fn finish(self, names: &Names) -> impl Iterator<Item = ClusterFinding> {
-        self.0.into_iter().map(|(identity, Shared { example: (_, finding, memlock), members })| {
-            ClusterFinding {
+    /// For each fault, one finding for each fix, the commonest first.
+    pub fn finish(self, names: &Names) -> impl Iterator<Item = Vec<ClusterFinding>> {
+        self.0.into_iter().map(|(identity, by_fix)| {
+            let mut all: Vec<Shared> = by_fix.into_values().collect();
+            all.sort_by_cached_key(|Shared { example: (first, finding, _), members }| {
+                (
+                    Reverse(members.len()),
+                    *first,
+                    finding.fix.summary.clone(),
+                    finding.fix.commands.clone(),
+                )
+            });
+            let named = |Shared { example: (_, finding, memlock), members }| ClusterFinding {
                 finding,
-                cluster: identity.cluster,
+                cluster: identity.cluster.clone(),
                 hosts: names.of(members),
                 affected: Hosts::default(),
                 memlock,
-            }
+            };
+            all.into_iter().map(named).collect()
         })
     }
 }
@@ -86,12 +103,6 @@ fn limit_at_fault(finding: &Finding, report: &Report) -> Option<(Resource, Limit
     Some((resource, prediction.soft.or(prediction.hard)?))
 }
 
-fn words(finding: &Finding, host: &str) -> String {
-    let fix = &finding.fix;
-    let texts = [&finding.summary, &fix.summary].into_iter().chain(&fix.commands);
-    let mut words = String::new();
-    for text in texts.chain(&fix.restart) {
-        words.extend(text.replace(host, "").chars().filter(|&c| !c.is_ascii_digit() && c != '.'));
-    }
-    words
+fn without_numbers(text: &str) -> String {
+    text.chars().filter(|&c| !c.is_ascii_digit() && c != '.').collect()
 }

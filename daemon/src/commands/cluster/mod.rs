@@ -1,13 +1,17 @@
 //! `rdma-health cluster`: reads many hosts' reports, and shows what no single host can see.
 //!
 //! A report is reduced as it arrives and then dropped, so that memory follows the number of
-//! distinct groups and findings. Of each host only its name is kept.
+//! distinct groups and findings. Of each host only its name and date are kept.
 
+mod age;
 mod client;
 mod fetch;
 mod findings;
+mod folder;
 mod groups;
-mod propagation;
+pub(super) mod packing;
+mod parse;
+pub(super) mod propagation;
 mod settings;
 mod summary;
 mod target;
@@ -15,6 +19,7 @@ mod tls;
 
 use std::process::ExitCode;
 
+pub(super) use fetch::survey_with_caveats;
 pub use fetch::{Options, survey};
 
 use crate::commands::cli::{self, Failure};
@@ -26,8 +31,9 @@ pub use crate::present::wrap::paragraph;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A hostlist (head,n[004-008], with an optional :port), a URL, a saved report
-    /// (a name with a slash or ending in .json) or a directory of them
+    /// A hostlist (head,n[004-008], with an optional :port), a URL, a saved report or a
+    /// directory of them. A file or directory that exists wins over a host of its name:
+    /// write NAME:10791 for the host
     #[arg(required = true, value_name = "TARGET")]
     targets: Vec<String>,
     /// Print JSON
@@ -38,13 +44,13 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode, Failure> {
-    let summary = survey(&args.targets, &args.options)?;
+    let survey = survey_with_caveats(&args.targets, &args.options)?;
     if args.json {
-        cli::print_json(&summary)?;
+        cli::print_json(&survey)?;
     } else {
-        cli::print(&text(&summary))?;
+        cli::print(&text(&survey))?;
     }
-    Ok(summary.status.exit_code().into())
+    Ok(survey.summary.status.exit_code().into())
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Joins submit hosts with compute nodes: what a job sent from here gets there.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::findings::Findings;
 use super::summary::Names;
@@ -10,20 +10,33 @@ use crate::model::report::{
 use crate::model::text;
 use crate::present::cluster::{ClusterFinding, Hosts};
 
-const SLURM: &str = "slurm";
-const OWN_CODES: [Code; 2] = [Code::SlurmPropagatesLowMemlock, Code::SlurmPropagatesLimitedMemlock];
+// All that this file knows of particular launchers.
+pub const SENDS_TOO_LITTLE: Code = Code::SlurmPropagatesLowMemlock;
+pub const SENDS_A_LIMIT: Code = Code::SlurmPropagatesLimitedMemlock;
+const WHERE_NODES_ACCEPT_IT: &str = "slurm.conf on the compute nodes";
 
+/// For a submit host that offers no fix of its own.
+fn stop_propagation() -> Fix {
+    let advice = "Set PropagateResourceLimitsExcept=MEMLOCK in every copy of slurm.conf.";
+    Fix { host: FixHost::Controller, ..Fix::advice(advice).then_restart("scontrol reconfigure") }
+}
+
+const OWN_CODES: [Code; 2] = [SENDS_TOO_LITTLE, SENDS_A_LIMIT];
+
+/// By the names of the cluster and of the launcher.
 #[derive(Default)]
-pub struct Propagation(BTreeMap<Option<String>, Cluster>);
+pub struct Propagation(BTreeMap<(Option<String>, String), Cluster>);
 
 #[derive(Default)]
 struct Cluster {
-    /// By the limit as it is shown, and by the fix.
-    senders: BTreeMap<(String, Vec<String>), Senders>,
+    /// By the limit as it is shown, and by the hosts' own finding.
+    senders: HashMap<(String, Option<CodeSeverityAndFix>), Senders>,
     /// Compute nodes that take the submitter's limit: by the bytes that their jobs need,
     /// and then by their hard limit.
     receivers: BTreeMap<u64, BTreeMap<Limit, Vec<usize>>>,
 }
+
+type CodeSeverityAndFix = (String, Severity, Fix);
 
 struct Senders {
     /// The first target among the members: its limit, and what it says of that itself.
@@ -35,47 +48,69 @@ impl Propagation {
     pub fn add(&mut self, index: usize, report: &Report) {
         // A daemon whose cycle is stuck serves what it last saw, from which nothing follows.
         let is_stale = report.sources.iter().any(|s| s.name == "cycle" && s.state.is_fault());
-        let Some(slurm) = report.launcher(SLURM).filter(|_| !is_stale) else { return };
-        let cluster = self.0.entry(report.cluster.clone()).or_default();
-        cluster.add_sender(index, report, slurm);
-        let job = &slurm.job.memlock;
-        if let Some(required) = report.required_memlock
-            && job.from_submitter
-            && report.devices.iter().any(|device| device.usable)
-        {
-            // Whatever an unknown hard limit is, a job gets no more than what was sent.
-            let hard = job.hard.unwrap_or(Limit::Unlimited);
-            cluster.receivers.entry(required).or_default().entry(hard).or_default().push(index);
+        for launcher in report.launchers.iter().filter(|it| it.propagation.is_some() && !is_stale) {
+            let cluster =
+                self.0.entry((report.cluster.clone(), launcher.name.clone())).or_default();
+            cluster.add_sender(index, report, launcher);
+            cluster.add_receiver(index, report, launcher);
         }
     }
 
     /// The joined findings. Each takes the place, in `own`, of what its submit hosts said alone.
     pub fn join(self, names: &Names, own: &mut Findings) -> Vec<ClusterFinding> {
         let mut joined = Vec::new();
-        let mut replaced = BTreeSet::new();
-        for (name, mut cluster) in self.0 {
-            for senders in std::mem::take(&mut cluster.senders).into_values() {
-                if let Some(finding) = cluster.join(&senders, names) {
+        let mut replaced = BTreeMap::<String, BTreeSet<usize>>::new();
+        for ((name, launcher), mut cluster) in self.0 {
+            let mut all: Vec<_> = std::mem::take(&mut cluster.senders).into_values().collect();
+            all.sort_by_key(|senders| senders.example.0);
+            for senders in all {
+                if let Some(finding) = cluster.join(&senders, &launcher, names) {
                     joined.push(ClusterFinding { cluster: name.clone(), ..finding });
-                    replaced.extend(senders.members);
+                    replaced.entry(launcher.clone()).or_default().extend(senders.members);
                 }
             }
         }
-        for code in OWN_CODES {
-            own.remove(code.as_str(), &replaced);
+        for (launcher, members) in &replaced {
+            for code in OWN_CODES {
+                own.remove(code.as_str(), launcher, members);
+            }
         }
         joined
     }
 }
 
 impl Cluster {
-    fn add_sender(&mut self, index: usize, report: &Report, slurm: &Launcher) {
-        let Some(sent) = slurm.sent_memlock().and_then(Limit::finite) else { return };
-        let is_own = |finding: &&Finding| OWN_CODES.iter().any(|c| c.as_str() == finding.code);
-        let own = report.findings.iter().find(is_own);
-        let commands = own.map(|own| own.fix.commands.clone()).unwrap_or_default();
+    fn add_receiver(&mut self, index: usize, report: &Report, launcher: &Launcher) {
+        let job = &launcher.job.memlock;
+        if let Some(required) = report.required_memlock
+            && launcher.in_verdict
+            && job.from_submitter
+            && report.devices.iter().any(|device| device.usable)
+        {
+            // Whatever an unknown hard limit is, a job gets no more than what was sent.
+            let hard = job.hard.unwrap_or(Limit::Unlimited);
+            self.receivers.entry(required).or_default().entry(hard).or_default().push(index);
+        }
+    }
+
+    fn add_sender(&mut self, index: usize, report: &Report, launcher: &Launcher) {
+        let Some(sent) = launcher.sent_memlock().and_then(Limit::finite) else { return };
+        let own = report.findings.iter().find(|finding| {
+            finding.bears_on(&launcher.name)
+                && OWN_CODES.iter().any(|it| it.as_str() == finding.code)
+        });
+        let is_settled = match own {
+            // One user's limit is no fault of the host's.
+            Some(own) => own.scope != Scope::Submit,
+            // The host could see the fault alone, so its silence is the site's choice.
+            None => report.required_memlock.is_some_and(|required| sent < required),
+        };
+        if is_settled {
+            return;
+        }
+        let verdict = own.map(|own| (own.code.clone(), own.severity, own.fix.clone()));
         let example = || (index, sent, own.cloned());
-        let senders = self.senders.entry((text::bytes(sent), commands));
+        let senders = self.senders.entry((text::bytes(sent), verdict));
         let senders = senders.or_insert_with(|| Senders { example: example(), members: vec![] });
         if index < senders.example.0 {
             senders.example = example();
@@ -93,16 +128,20 @@ impl Cluster {
         lowered.filter(|(_, nodes)| !nodes.is_empty())
     }
 
-    fn join(&self, senders: &Senders, names: &Names) -> Option<ClusterFinding> {
+    fn join(&self, senders: &Senders, launcher: &str, names: &Names) -> Option<ClusterFinding> {
         let (_, sent, own) = &senders.example;
         let (starved, served): (Vec<_>, Vec<_>) =
             self.lowered_by(*sent).partition(|(required, _)| sent < required);
+        let said_too_little = own.as_ref().filter(|own| own.code == SENDS_TOO_LITTLE.as_str());
         let (code, severity, nodes) = match own {
-            _ if !starved.is_empty() => (Code::SlurmPropagatesLowMemlock, Severity::Fail, starved),
-            Some(own) if own.severity == Severity::Warn => {
-                (Code::SlurmPropagatesLimitedMemlock, Severity::Warn, served)
-            }
-            // A submit host that fails by its own measure may know of nodes that were not asked.
+            // A host that saw the fault itself has weighed it, and may know who is spared.
+            _ if !starved.is_empty() => (
+                SENDS_TOO_LITTLE,
+                said_too_little.map_or(Severity::Fail, |own| own.severity),
+                starved,
+            ),
+            Some(own) if said_too_little.is_none() => (SENDS_A_LIMIT, own.severity, served),
+            // A submit host that sends too little by its own measure may know of other nodes.
             _ => return None,
         };
         let (least, most) = (nodes.first()?.0, nodes.last()?.0);
@@ -113,27 +152,26 @@ impl Cluster {
         };
         let hosts = names.of(senders.members.clone());
         let affected: Hosts = names.of(nodes.into_iter().flat_map(|(_, nodes)| nodes).collect());
-        let summary = format!(
-            "jobs submitted from {} get {} on {}, where they need {}{needed}{}.",
+        let get = format!(
+            "jobs submitted from {} get {} on {}",
             hosts.folded(),
             text::bytes(*sent),
-            affected.folded(),
-            if severity == Severity::Fail { "" } else { "at least " },
-            if severity == Severity::Fail { "" } else { " and may want more" },
+            affected.folded()
         );
-        let taken = Evidence::new("slurm.conf on the compute nodes", "MEMLOCK is propagated");
+        let summary = match said_too_little {
+            Some(own) if severity != Severity::Fail => {
+                format!("some {get}, where they need {needed}. {}", own.summary)
+            }
+            _ if code == SENDS_TOO_LITTLE => format!("{get}, where they need {needed}."),
+            _ => format!("{get}, where they need at least {needed} and may want more."),
+        };
+        let taken = Evidence::new(WHERE_NODES_ACCEPT_IT, "MEMLOCK is propagated");
         let finding = Finding::new(code, severity, Scope::Submit, summary)
-            .for_launcher(SLURM)
+            .for_launcher(launcher)
             .for_resource(Resource::Memlock)
             .with_evidence(own.iter().flat_map(|own| own.evidence.clone()).chain([taken]))
             .with_fix(own.as_ref().map_or_else(stop_propagation, |own| own.fix.clone()));
         let memlock = Some(Limit::Finite(*sent));
         Some(ClusterFinding { finding, cluster: None, hosts, affected, memlock })
     }
-}
-
-/// For a submit host that sees nothing wrong with its own limit, and so offers no fix.
-fn stop_propagation() -> Fix {
-    let advice = "Set PropagateResourceLimitsExcept=MEMLOCK in every copy of slurm.conf.";
-    Fix { host: FixHost::Controller, ..Fix::advice(advice).then_restart("scontrol reconfigure") }
 }

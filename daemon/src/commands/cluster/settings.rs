@@ -9,6 +9,7 @@ use crate::model::text;
 
 pub type Settings = BTreeMap<String, String>;
 
+// All that this file knows of particular launchers.
 const SCHEDULERS: [&str; 4] = ["slurm", "sge", "pbs", "lsf"];
 /// These are somebody's own processes, and say nothing about the host.
 const PRIVATE_LAUNCHERS: [&str; 2] = ["mpd", "current"];
@@ -89,11 +90,17 @@ fn bounds_text(resource: Resource, bounds: Bounds, memory: Option<u64>) -> Optio
 
 /// A limit that follows the host's RAM is named by its rule, which peers do share.
 fn limit_text(resource: Resource, limit: Option<Limit>, memory: Option<u64>) -> String {
+    let limit = limit.map(|it| it.finite().map_or(it, |raw| Limit::from_raw(as_double(raw))));
     match (resource, limit.and_then(Limit::finite).zip(memory)) {
         (Resource::Memlock, Some((bytes, ram))) if is_eighth(bytes, ram) => "RAM/8".into(),
         (Resource::Nproc, Some((count, ram))) if is_kernel_nproc(count, ram) => "by RAM".into(),
         _ => text::limit(resource, limit),
     }
+}
+
+/// Digits past a double's precision are lost in jq, and are no difference between hosts.
+fn as_double(number: u64) -> u64 {
+    number as f64 as u64
 }
 
 /// systemd rounds to pages, of up to 64 KiB, and MemTotal moves a little after PID 1 has started.
@@ -134,7 +141,7 @@ fn add_models(settings: &mut Settings, devices: &[Device]) {
             firmware.entry(model(device)).or_default().insert(version);
         }
         for (cap, value) in &device.caps {
-            caps.entry((model(device), cap)).or_default().insert(value);
+            caps.entry((model(device), cap)).or_default().insert(as_double(*value));
         }
     }
     settings.extend(firmware.into_iter().map(|(m, all)| (format!("{m} firmware"), listed(all))));

@@ -1,12 +1,16 @@
 //! Reduces the reports, as they arrive, to their summary.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
+use std::time::{Duration, SystemTime};
 
+use super::age::Ages;
 use super::findings::Findings;
 use super::groups::Groups;
 use super::propagation::Propagation;
-use crate::model::report::{Report, SCHEMA_VERSION, Status};
-use crate::present::cluster::{Hosts, Summary, Unread};
+use crate::judge::across_hosts::{self, Comparison};
+use crate::model::report::{Report, SCHEMA_VERSION};
+use crate::present::cluster::{Caveats, Hosts, Summary, Survey, Unread};
 
 /// The hosts' names, by the index of their target.
 pub struct Names(Vec<String>);
@@ -24,6 +28,7 @@ impl Names {
 #[derive(Default)]
 pub struct Tally {
     names: Vec<String>,
+    ages: Ages,
     groups: Groups,
     findings: Findings,
     propagation: Propagation,
@@ -36,6 +41,7 @@ impl Tally {
     }
 
     pub fn add(&mut self, index: usize, report: Report) {
+        self.ages.add(index, &report.collected_at);
         self.groups.add(index, &report);
         self.propagation.add(index, &report);
         self.findings.add(index, &report);
@@ -47,7 +53,13 @@ impl Tally {
     }
 
     /// `label` names a target that gave no name, or one that another host of its cluster has too.
-    pub fn finish(mut self, label: impl Fn(usize) -> String) -> Summary {
+    /// Old reports bear on the status only where `max_age` is given.
+    pub fn finish(
+        mut self,
+        label: impl Fn(usize) -> String,
+        now: SystemTime,
+        max_age: Option<Duration>,
+    ) -> Survey {
         let mut nameless: Vec<usize> = self.unread.values().flatten().copied().collect();
         for members in self.groups.members_by_cluster() {
             let mut taken = HashSet::new();
@@ -58,20 +70,36 @@ impl Tally {
         }
         let names = Names(self.names);
 
-        let mut findings = self.propagation.join(&names, &mut self.findings);
-        let joined = findings.iter().map(|joined| joined.finding.severity.status());
+        let joined = self.propagation.join(&names, &mut self.findings);
         let groups = self.groups.finish(&names);
-        let status = joined
-            .chain(groups.iter().map(|group| group.status))
-            .chain(groups.iter().filter(|g| !g.differences.is_empty()).map(|_| Status::Warn))
-            .chain(self.unread.keys().map(|_| Status::Unknown))
-            .fold(Status::Ok, Status::worst);
-        findings.extend(self.findings.finish(&names));
-        findings.sort_by_key(|shared| {
-            (shared.finding.severity, shared.finding.scope, usize::MAX - shared.hosts.0.len())
+        let old = self.ages.old(now, max_age, &names);
+        let added = Comparison {
+            findings: joined.iter().map(|joined| &joined.finding).collect(),
+            has_drift: groups.iter().any(|group| !group.differences.is_empty()),
+            has_gaps: !self.unread.is_empty() || (max_age.is_some() && !old.is_empty()),
+        };
+        let status = across_hosts::status(groups.iter().map(|group| group.status), &added);
+
+        let joined = joined.into_iter().map(|finding| vec![finding]);
+        let mut faults: Vec<_> = joined.chain(self.findings.finish(&names)).collect();
+        faults.sort_by_cached_key(|by_fix| {
+            let hosts: usize = by_fix.iter().map(|shared| shared.hosts.0.len()).sum();
+            (by_fix[0].finding.severity, by_fix[0].finding.scope, Reverse(hosts))
         });
+        let fault_sizes = faults.iter().map(Vec::len).collect();
+        let findings = faults.into_iter().flatten().collect();
         let unread = self.unread.into_iter();
         let unread = unread.map(|(reason, members)| Unread { hosts: names.of(members), reason });
-        Summary { schema: SCHEMA_VERSION, status, groups, findings, unread: unread.collect() }
+        Survey {
+            summary: Summary {
+                schema: SCHEMA_VERSION,
+                status,
+                groups,
+                findings,
+                unread: unread.collect(),
+            },
+            caveats: Caveats { old, passed_over: Vec::new() },
+            fault_sizes,
+        }
     }
 }

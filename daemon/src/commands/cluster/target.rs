@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use hyper::Uri;
 
+use super::folder;
 use crate::model::hostlist::{Hostlist, MAX_HOSTS};
 
 const DEFAULT_PORT: u16 = 10791;
@@ -49,25 +50,56 @@ impl Target {
     }
 }
 
-/// Every target once, sorted. `tls` is for hostlists; a URL says so itself.
-pub fn parse(words: &[String], tls: bool) -> Result<Vec<Target>, String> {
-    let mut targets = Vec::new();
+#[derive(Debug, Default)]
+pub struct Targets {
+    /// Each once, sorted.
+    pub list: Vec<Target>,
+    /// The files in folders that hold no report.
+    pub passed_over: Vec<PathBuf>,
+}
+
+/// `tls` is for hostlists; a URL says so itself.
+pub fn parse(words: &[String], tls: bool) -> Result<Targets, String> {
+    let Targets { mut list, mut passed_over } = Targets::default();
     for word in words {
+        let path = Path::new(word);
         if word.contains("://") {
-            targets.push(Target::Daemon(url(word)?));
-        } else if word.contains('/') || word.ends_with(".json") || word == "." {
-            targets.extend(files(Path::new(word))?.into_iter().map(Target::File));
+            list.push(Target::Daemon(url(word)?));
+        } else if path.is_dir() {
+            let found = folder::contents(path)?;
+            if found.reports.is_empty() {
+                return Err(format!(
+                    "{word} holds no .json file or other report{}",
+                    host_hint(path)
+                ));
+            }
+            list.extend(found.reports.into_iter().map(Target::File));
+            passed_over.extend(found.passed_over);
+        } else if is_spelled_as_path(path) || path.symlink_metadata().is_ok() {
+            list.push(Target::File(path.into()));
         } else {
             let refused = |error| format!("{word:.60}: {error}");
-            targets.extend(hosts(word, tls).map_err(refused)?.into_iter().map(Target::Daemon));
+            list.extend(hosts(word, tls).map_err(refused)?.into_iter().map(Target::Daemon));
         }
-        if targets.len() as u64 > MAX_HOSTS {
+        if list.len() as u64 > MAX_HOSTS {
             return Err(format!("the targets name more than {MAX_HOSTS} hosts"));
         }
     }
-    targets.sort_unstable();
-    targets.dedup();
-    Ok(targets)
+    list.sort_unstable();
+    list.dedup();
+    passed_over.sort_unstable();
+    passed_over.dedup();
+    Ok(Targets { list, passed_over })
+}
+
+fn is_spelled_as_path(path: &Path) -> bool {
+    let word = path.to_string_lossy().to_lowercase();
+    word.contains('/') || word.ends_with(".json") || word.starts_with('.')
+}
+
+/// Ends the message about a file or folder whose name could have meant a host.
+pub fn host_hint(path: &Path) -> &'static str {
+    if is_spelled_as_path(path) { "" } else { "; for the host of that name, write NAME:10791" }
 }
 
 fn port(text: &str) -> Result<u16, String> {
@@ -110,26 +142,13 @@ fn url(word: &str) -> Result<Address, String> {
     Ok(Address { host: host.into(), port, tls, path: (path != REPORT_PATH).then(|| path.into()) })
 }
 
-fn files(path: &Path) -> Result<Vec<PathBuf>, String> {
-    if !path.is_dir() {
-        return Ok(vec![path.into()]);
-    }
-    let listed = path.read_dir().and_then(|entries| entries.map(|e| Ok(e?.path())).collect());
-    let mut found: Vec<PathBuf> = listed.map_err(|error| format!("{}: {error}", path.display()))?;
-    found.retain(|file| file.extension().is_some_and(|extension| extension == "json"));
-    if found.is_empty() {
-        return Err(format!("{} holds no .json file", path.display()));
-    }
-    Ok(found)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn labels(words: &str) -> Result<String, String> {
         let words: Vec<String> = words.split(' ').map(String::from).collect();
-        Ok(parse(&words, false)?.iter().map(Target::label).collect::<Vec<_>>().join(" "))
+        Ok(parse(&words, false)?.list.iter().map(Target::label).collect::<Vec<_>>().join(" "))
     }
 
     #[test]

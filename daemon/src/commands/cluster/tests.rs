@@ -1,9 +1,13 @@
 //! From reports to the summary, with no network.
 
+use std::time::Duration;
+
 use super::Summary;
 use super::summary::Tally;
 use crate::model::report::*;
+use crate::present::cluster::Survey;
 
+const NOW: &str = "2030-06-01T12:00:00Z";
 pub const KIB_64: Limit = Limit::Finite(64 << 10);
 
 fn prediction(limit: Limit, from_submitter: bool) -> Prediction {
@@ -17,6 +21,7 @@ fn host(name: &str, role: Role) -> Report {
         host: name.into(),
         cluster: Some("alpha".into()),
         roles: vec![role],
+        collected_at: NOW.into(),
         status: Status::Ok,
         required_memlock: Some(48 << 20),
         memory_bytes: Some(256 << 30),
@@ -81,11 +86,15 @@ pub fn starved(name: &str, limit: Limit, pid: u32) -> Report {
 }
 
 pub fn summarize(reports: impl IntoIterator<Item = Report>) -> Summary {
+    survey(reports, None).summary
+}
+
+fn survey(reports: impl IntoIterator<Item = Report>, max_age: Option<Duration>) -> Survey {
     let reports: Vec<Report> = reports.into_iter().collect();
     let mut tally = Tally::new(reports.len());
     // Backwards, for hosts answer in any order.
     reports.into_iter().enumerate().rev().for_each(|(index, report)| tally.add(index, report));
-    tally.finish(|index| format!("target{index}"))
+    tally.finish(|index| format!("target{index}"), humantime::parse_rfc3339(NOW).unwrap(), max_age)
 }
 
 fn changed(mut report: Report, change: impl FnOnce(&mut Report)) -> Report {
@@ -164,9 +173,9 @@ fn a_stale_report_is_unknown_says_why_and_fails_nothing() {
         let state = SourceState::Timeout;
         r.sources.push(Source { name: "cycle".into(), state, ..Source::default() });
     });
-    let summary = summarize([stale, node("n1")]);
-    assert_eq!((summary.status, findings(&summary)), (Status::Unknown, vec![]));
-    assert!(super::text(&summary).contains("? not known: cycle (timeout)"));
+    let survey = survey([stale, node("n1")], None);
+    assert_eq!((survey.summary.status, findings(&survey.summary)), (Status::Unknown, vec![]));
+    assert!(super::text(&survey).contains("? not known: cycle (timeout)"));
 }
 
 #[test]
@@ -280,9 +289,121 @@ fn text_fits_80_columns_and_a_peers_words_stay_text() {
     });
     let scattered = (0..300).map(|number| node(&format!("n{:04}", number * 3)));
     let drifted = changed(node("n9"), |r| r.devices[0].firmware = Some(hostile.into()));
-    let text = super::text(&summarize(scattered.chain([head("head", KIB_64), odd, drifted])));
+    let text = super::text(&survey(scattered.chain([head("head", KIB_64), odd, drifted]), None));
     for line in text.lines() {
         assert!(line.len() <= 80 && line.bytes().all(|b| (b' '..=b'~').contains(&b)), "{line:?}");
     }
     assert!(text.contains("0897") && text.contains("! MT4129 firmware: \\u{1b}[2J"), "{text}");
+}
+
+#[test]
+fn a_submit_hosts_own_word_on_a_fault_that_it_can_see_stands() {
+    let low =
+        |change: fn(&mut Report)| summarize([changed(head("head", KIB_64), change), node("n1")]);
+    let warns = low(|r| (r.status, r.findings[0].severity) = (Status::Warn, Severity::Warn));
+    assert_eq!(findings(&warns), ["warn slurm_propagates_low_memlock head n1"]);
+    assert!(warns.findings[0].finding.summary.ends_with("It sends little."));
+    assert_eq!(warns.status, Status::Warn);
+
+    let silent = low(|r| (r.status, r.findings) = (Status::Ok, vec![]));
+    assert_eq!((silent.status, findings(&silent)), (Status::Ok, vec![]));
+    let one_user = low(|r| (r.status, r.findings[0].scope) = (Status::Ok, Scope::Job));
+    assert_eq!(one_user.status, Status::Ok);
+}
+
+#[test]
+fn a_silenced_warning_does_not_hide_what_only_the_nodes_show() {
+    let silent = || {
+        let stock = head("head", Limit::Finite(256 << 20));
+        Report { status: Status::Ok, findings: vec![], ..stock }
+    };
+    assert_eq!(summarize([silent(), node("n1")]).status, Status::Ok);
+    let gpu = changed(node("gpu1"), |r| r.required_memlock = Some(384 << 20));
+    let summary = summarize([silent(), gpu]);
+    assert_eq!(findings(&summary), ["fail slurm_propagates_low_memlock head gpu1"]);
+    assert_eq!(summary.status, Status::Fail);
+}
+
+#[test]
+fn a_limit_travels_only_within_one_launcher() {
+    let other = changed(node("n2"), |r| r.launchers[0].name = "other".into());
+    let summary = summarize([head("head", KIB_64), node("n1"), other]);
+    assert_eq!(findings(&summary), ["fail slurm_propagates_low_memlock head n1"]);
+}
+
+#[test]
+fn each_host_is_offered_its_own_fix_and_a_thousand_fixes_are_one_paragraph() {
+    let fixes: [fn(u32) -> Fix; 3] = [
+        |number| Fix::advice("Raise it.").run(format!("prlimit --pid {number}")),
+        |number| Fix::advice("Restart it.").then_restart(format!("restart daemon@{number}")),
+        |number| Fix::advice(format!("Edit line {number}.")),
+    ];
+    for fix in fixes {
+        let own =
+            |at| changed(starved(&format!("n{at}"), KIB_64, at), |r| r.findings[0].fix = fix(at));
+        let survey = survey((1000..2000).map(own), None);
+        assert_eq!(survey.summary.findings.len(), 1000);
+        for (at, shared) in (1000..).zip(&survey.summary.findings) {
+            assert_eq!((shared.hosts.folded(), &shared.finding.fix), (format!("n{at}"), &fix(at)));
+        }
+        let text = super::text(&survey);
+        assert!(
+            text.contains("memlock_low on n[1000-1999]") && text.lines().count() < 30,
+            "{text}"
+        );
+        assert!(text.contains("For n1001 only") && text.contains("For n[1003-1999] the"), "{text}");
+
+        let own = |at| changed(head(&format!("h{at}"), KIB_64), |r| r.findings[0].fix = fix(at));
+        let joined = summarize([own(1), own(2), node("n1")]).findings;
+        assert_eq!(
+            joined.into_iter().map(|it| it.finding.fix).collect::<Vec<_>>(),
+            [fix(1), fix(2)]
+        );
+    }
+}
+
+#[test]
+fn rounding_to_a_double_is_no_drift() {
+    let with =
+        |name, cap| changed(node(name), |r| r.devices[0].caps = [("page".into(), cap)].into());
+    let pair = [with("n1", 0xffff_ffff_ffff_f000), with("n2", 18_446_744_073_709_548_000)];
+    assert_eq!(summarize(pair).groups.len(), 1);
+}
+
+#[test]
+fn old_reports_are_named_and_count_only_against_a_limit_that_was_given() {
+    let dated = |name, at: &str| Report { collected_at: at.into(), ..node(name) };
+    let reports = || {
+        [
+            dated("n1", "2030-06-01T11:30:00Z"),
+            dated("n2", "2027-01-01T00:00:00Z"),
+            dated("n3", "2027-01-02T00:00:00Z"),
+        ]
+    };
+    let noted = survey(reports(), None);
+    let text = super::text(&noted).replace("\n  ", " ");
+    assert!(text.starts_with("3 hosts: OK (3 ok, 2 from old reports)"), "{text}");
+    let note = "OLD n[2-3]: the report is 3 years old (2027-01-01T00:00:00Z), 3 years older than";
+    assert!(text.contains(note), "{text}");
+    for (limit, status, old) in
+        [("10y", Status::Ok, 0), ("1h", Status::Unknown, 1), ("1m", Status::Unknown, 2)]
+    {
+        let survey = survey(reports(), humantime::parse_duration(limit).ok());
+        assert_eq!((survey.summary.status, survey.caveats.old.len()), (status, old), "{limit}");
+    }
+
+    let odd = survey([node("n1"), dated("n2", "2099-01-01T00:00:00Z"), dated("n3", "")], None);
+    let text = super::text(&odd);
+    assert!(text.contains("n2: dated 2099-01-01T00:00:00Z, 68 years ahead"), "{text}");
+    assert!(
+        text.contains("n3: the report has no readable date") && !text.contains("OLD"),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_huge_value_does_not_flood_the_text() {
+    let huge = changed(node("n3"), |r| r.devices[0].firmware = Some("2 ".repeat(35_000)));
+    let odd = changed(node("n4"), |r| r.class = Some("c".repeat(70_000)));
+    assert!(super::text(&survey([node("n1"), node("n2"), huge, odd], None)).len() < 3000);
 }

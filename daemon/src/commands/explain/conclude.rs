@@ -6,8 +6,9 @@ use serde::Serialize;
 
 use super::messages::{Cause, Level};
 use super::scan::{Match, Scan};
+use crate::commands::cluster::propagation::{SENDS_A_LIMIT, SENDS_TOO_LITTLE};
 use crate::commands::cluster::{ClusterFinding, Hosts, Summary, Unread};
-use crate::model::report::{Code, Resource, SCHEMA_VERSION, Scope, Severity, Status};
+use crate::model::report::{Code, Finding, Resource, SCHEMA_VERSION, Scope, Severity, Status};
 use crate::model::text;
 
 /// What `--json` prints.
@@ -126,7 +127,7 @@ fn short(hosts: &Hosts) -> impl Iterator<Item = String> {
 fn bears_on(shared: &ClusterFinding, hosts: &HashSet<String>, any_read: bool) -> bool {
     let from_afar = shared.finding.scope == Scope::Submit;
     let reached = if from_afar { &shared.affected } else { &shared.hosts };
-    let is_joined = cause_of(&shared.finding.code) == Some(Cause::Memlock) && any_read;
+    let is_joined = cause_of(&shared.finding) == Some(Cause::Memlock) && any_read;
     hosts.is_empty()
         || (from_afar && !is_joined)
         || short(reached).any(|host| hosts.contains(&host))
@@ -134,11 +135,11 @@ fn bears_on(shared: &ClusterFinding, hosts: &HashSet<String>, any_read: bool) ->
 
 fn fit(entry: &Match, shared: &ClusterFinding) -> Option<Conclusion> {
     let finding = &shared.finding;
-    let cause = cause_of(&finding.code).filter(|cause| entry.suspects.contains(cause))?;
+    let cause = cause_of(finding).filter(|cause| entry.suspects.contains(cause))?;
     let proved = entry.cause == cause;
     let shown = |limit| text::limit(Resource::Memlock, limit);
     let is = |code: Code| finding.code == code.as_str();
-    let is_limited = is(Code::MemlockLimited) || is(Code::SlurmPropagatesLimitedMemlock);
+    let is_limited = is(Code::MemlockLimited) || is(SENDS_A_LIMIT);
     let certain = match entry.memlock {
         // The report gives the limit of an ordinary user, not of the one whom this is about.
         _ if is(Code::MemlockLowForSomeUsers) => false,
@@ -149,8 +150,7 @@ fn fit(entry: &Match, shared: &ClusterFinding) -> Option<Conclusion> {
         _ => proved && cause != Cause::Memlock && !entry.hosts.is_empty(),
     };
     let hosts = shared.hosts.folded();
-    let summary = if is(Code::SlurmPropagatesLowMemlock) || is(Code::SlurmPropagatesLimitedMemlock)
-    {
+    let summary = if is(SENDS_TOO_LITTLE) || is(SENDS_A_LIMIT) {
         format!("{hosts}'s {} was propagated.", shown(shared.memlock))
     } else {
         format!("{} on {hosts}. {}", finding.code, finding.summary)
@@ -158,16 +158,16 @@ fn fit(entry: &Match, shared: &ClusterFinding) -> Option<Conclusion> {
     Some(Conclusion { cause, certain, summary, finding: Some(shared.clone()) })
 }
 
-fn cause_of(code: &str) -> Option<Cause> {
+fn cause_of(finding: &Finding) -> Option<Cause> {
     use Code::*;
-    Some(match Code::ALL.iter().find(|known| known.as_str() == code)? {
-        MemlockLow
-        | MemlockLimited
-        | MemlockLowForSomeUsers
-        | SlurmPropagatesLowMemlock
-        | SlurmPropagatesLimitedMemlock
-        | SubmitShellMemlockLow => Cause::Memlock,
-        NofileLow | SlurmPropagatesLowNofile => Cause::Nofile,
+    let about_nofile = finding.resource.as_deref() == Some(Resource::Nofile.name());
+    Some(match *Code::ALL.iter().find(|known| known.as_str() == finding.code)? {
+        MemlockLow | MemlockLimited | MemlockLowForSomeUsers | SubmitShellMemlockLow => {
+            Cause::Memlock
+        }
+        code if code == SENDS_TOO_LITTLE || code == SENDS_A_LIMIT => Cause::Memlock,
+        NofileLow => Cause::Nofile,
+        _ if finding.scope == Scope::Submit && about_nofile => Cause::Nofile,
         AddressSpaceLow => Cause::AddressSpace,
         DeviceExhausted
         | DeviceNearlyFull

@@ -21,6 +21,7 @@ pub use scan::{Match, Scan, scan};
 
 use crate::commands::cli::{self, Failure};
 use crate::commands::cluster;
+use crate::present::cluster::Caveats;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -36,22 +37,32 @@ pub struct Args {
     options: cluster::Options,
 }
 
+#[derive(serde::Serialize)]
+struct Printed<'a> {
+    #[serde(flatten)]
+    explanation: &'a Explanation,
+    #[serde(flatten)]
+    caveats: &'a Caveats,
+}
+
 pub fn run(args: &Args) -> Result<ExitCode, Failure> {
     let path = args.file.as_deref().filter(|&path| path != Path::new("-"));
     let name = path.map_or_else(|| "standard input".into(), Path::to_string_lossy);
     let log = open(path).map_err(|error| Failure::Usage(format!("{name}: {error}")))?;
     // Before the log, so that a wrong target is refused at once.
-    let survey = (!args.cluster.is_empty()).then(|| cluster::survey(&args.cluster, &args.options));
-    let summary = survey.transpose()?;
+    let survey = (!args.cluster.is_empty())
+        .then(|| cluster::survey_with_caveats(&args.cluster, &args.options));
+    let (summary, caveats) = survey.transpose()?.map(|it| (it.summary, it.caveats)).unzip();
+    let caveats = caveats.unwrap_or_default();
     let scan = scan(log).map_err(|error| Failure::Other(format!("{name}: {error}")))?;
     if scan.lines == 0 && args.file.is_none() && summary.is_some() {
         return Err(Failure::Usage(format!("{name} is empty: name a log, before --cluster")));
     }
     let explanation = conclude(scan, summary);
     if args.json {
-        cli::print_json(&explanation)?;
+        cli::print_json(&Printed { explanation: &explanation, caveats: &caveats })?;
     } else {
-        cli::print(&render::text(&explanation))?;
+        cli::print(&render::text(&explanation, &caveats))?;
     }
     Ok(explanation.status.exit_code().into())
 }

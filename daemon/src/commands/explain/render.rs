@@ -4,10 +4,11 @@ use super::conclude::Explanation;
 use super::messages::{Cause, Level};
 use super::scan::Match;
 use crate::model::text::count;
-use crate::present::cluster::text::{describe_finding, describe_unread};
+use crate::present::cluster::Caveats;
+use crate::present::cluster::text::{describe_caveats, describe_finding, describe_unread};
 use crate::present::wrap::paragraph;
 
-pub fn text(explanation: &Explanation) -> String {
+pub fn text(explanation: &Explanation, caveats: &Caveats) -> String {
     let conclusion = explanation.conclusion.as_ref();
     let finding = conclusion.and_then(|conclusion| conclusion.finding.as_ref());
     let mut parts = Vec::new();
@@ -22,6 +23,7 @@ pub fn text(explanation: &Explanation) -> String {
         parts.push(part);
     }
     parts.extend(explanation.unread.iter().map(describe_unread));
+    parts.extend(describe_caveats(caveats));
     parts.extend(finding.map(describe_finding));
     parts.push(match conclusion {
         Some(conclusion) if conclusion.certain || conclusion.cause == Cause::Undetermined => {

@@ -184,7 +184,7 @@ proptest! {
             let [a, b] = ends.map(|end| end.index(line.len() + 1));
             log.extend([&line.as_bytes()[a.min(b) / 4..a.max(b)], &junk].concat());
         }
-        let text = render::text(&conclude(scan(&log[..]).unwrap(), None));
+        let text = render::text(&conclude(scan(&log[..]).unwrap(), None), &Default::default());
         prop_assert!(!text.contains(|c: char| c.is_control() && c != '\n'));
     }
 }

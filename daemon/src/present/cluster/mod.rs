@@ -10,6 +10,39 @@ use serde::ser::SerializeStruct;
 use crate::model::hostlist;
 use crate::model::report::{Finding, Limit, Role, Status};
 
+/// All that `cluster` prints.
+#[derive(Debug, Serialize)]
+pub struct Survey {
+    #[serde(flatten)]
+    pub summary: Summary,
+    #[serde(flatten)]
+    pub caveats: Caveats,
+    /// The lengths of the runs of `summary.findings` that are one fault with several fixes.
+    #[serde(skip)]
+    pub fault_sizes: Vec<usize>,
+}
+
+/// What a reader should know of the reports behind a summary.
+#[derive(Debug, Default, Serialize)]
+pub struct Caveats {
+    /// The oldest first.
+    pub old: Vec<OldReports>,
+    /// The files in folders that hold no report.
+    pub passed_over: Vec<String>,
+}
+
+/// Reports of about the same age. The figures are those of the oldest.
+#[derive(Debug, Serialize)]
+pub struct OldReports {
+    pub hosts: Hosts,
+    /// `null` where the report has no readable date.
+    pub collected_at: Option<String>,
+    /// Negative for a date in the future.
+    pub age_seconds: Option<i64>,
+    /// `null` unless it is old beside the other reports too.
+    pub behind_newest_seconds: Option<i64>,
+}
+
 #[derive(Debug, Serialize)]
 pub struct Summary {
     pub schema: u32,
@@ -27,7 +60,7 @@ pub struct ClusterFinding {
     #[serde(flatten)]
     pub finding: Finding,
     pub cluster: Option<String>,
-    /// The hosts that have the fault. Figures and process ids are those of the first.
+    /// The hosts that have the fault. The fix is that of each; figures are those of the first.
     pub hosts: Hosts,
     /// The compute nodes on which a submit host's fault takes effect.
     pub affected: Hosts,

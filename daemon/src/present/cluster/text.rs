@@ -1,6 +1,7 @@
 //! The summary as text for 80 columns.
 
-use super::{ClusterFinding, Difference, Group, Summary, Unread};
+use super::{Caveats, ClusterFinding, Difference, Group, OldReports, Summary, Survey, Unread};
+use crate::model::hostlist;
 use crate::model::report::Status;
 use crate::model::text::count;
 use crate::present::fix_text::describe_fix;
@@ -8,9 +9,11 @@ use crate::present::table::{self, Cell};
 use crate::present::wrap::{clipped, paragraph};
 
 const DIFFERENCES_SHOWN: usize = 8;
+const FIXES_SHOWN: usize = 3;
+const FILES_SHOWN: usize = 5;
 
-pub fn text(summary: &Summary) -> String {
-    let mut out = verdict(summary);
+pub fn text(Survey { summary, caveats, fault_sizes }: &Survey) -> String {
+    let mut out = verdict(summary, caveats);
     for groups in summary.groups.chunk_by(|a, b| a.peers.cluster == b.peers.cluster) {
         out += "\n";
         if let Some(cluster) = &groups[0].peers.cluster {
@@ -18,29 +21,81 @@ pub fn text(summary: &Summary) -> String {
         }
         out += &table(groups);
     }
-    for shared in &summary.findings {
-        out += "\n";
-        out += &describe_finding(shared);
+    let mut findings = &summary.findings[..];
+    for &size in fault_sizes {
+        if let Some([first, others @ ..]) = findings.split_off(..size) {
+            out += "\n";
+            out += &describe_fault(first, others);
+        }
     }
     for unread in &summary.unread {
         out += "\n";
         out += &describe_unread(unread);
     }
+    for note in describe_caveats(caveats) {
+        out += "\n";
+        out += &note;
+    }
     out
+}
+
+/// One paragraph each.
+pub fn describe_caveats(Caveats { old, passed_over }: &Caveats) -> Vec<String> {
+    let mut notes: Vec<String> = old.iter().map(describe_old).collect();
+    if !passed_over.is_empty() {
+        let (shown, others) = passed_over.split_at(passed_over.len().min(FILES_SHOWN));
+        let more =
+            if others.is_empty() { "".into() } else { format!(" and {} more", others.len()) };
+        let text = format!("{}{more}: not a report", shown.join(", "));
+        notes.push(paragraph("PASSED OVER ", "  ", &text));
+    }
+    notes
+}
+
+fn describe_old(old: &OldReports) -> String {
+    let (label, mut text) = match old.age_seconds.zip(old.collected_at.as_ref()) {
+        None => ("AGE UNKNOWN ", "the report has no readable date".into()),
+        Some((age @ ..0, at)) => {
+            ("AGE UNKNOWN ", format!("dated {at}, {} ahead of this host's clock", rough_age(age)))
+        }
+        Some((age, at)) => ("OLD ", format!("the report is {} old ({at})", rough_age(age))),
+    };
+    let behind = old.behind_newest_seconds.map(rough_age);
+    text.extend(behind.map(|behind| format!(", {behind} older than the newest")));
+    paragraph(label, "  ", &format!("{}: {text}", old.hosts.folded()))
+}
+
+/// In its largest unit, rounded down, and without its sign.
+pub fn rough_age(seconds: i64) -> String {
+    const UNITS: [(u64, &str); 5] = [
+        (31_536_000, "year"),
+        (2_592_000, "month"),
+        (86_400, "day"),
+        (3600, "hour"),
+        (60, "minute"),
+    ];
+    let seconds = seconds.unsigned_abs();
+    let (size, unit) = UNITS.into_iter().find(|unit| seconds >= unit.0).unwrap_or((1, "second"));
+    count((seconds / size) as usize, unit)
 }
 
 pub fn describe_unread(Unread { hosts, reason }: &Unread) -> String {
     paragraph("NOT READ ", "  ", &format!("{}: {reason}", hosts.folded()))
 }
 
-fn verdict(summary: &Summary) -> String {
+fn verdict(summary: &Summary, caveats: &Caveats) -> String {
     let hosts = |wanted: &dyn Fn(&Group) -> bool| {
         summary.groups.iter().filter(|g| wanted(g)).map(|g| g.hosts.0.len()).sum::<usize>()
     };
     let unread = summary.unread.iter().map(|unread| unread.hosts.0.len()).sum();
     let statuses = [Status::Fail, Status::Warn, Status::Unknown, Status::Ok];
     let counts = statuses.map(|status| (hosts(&|g| g.status == status), status.as_str()));
-    let others = [(unread, "not read"), (hosts(&|g| !g.differences.is_empty()), "unlike peers")];
+    let old = caveats.old.iter().filter(|old| old.age_seconds >= Some(0));
+    let others = [
+        (unread, "not read"),
+        (hosts(&|g| !g.differences.is_empty()), "unlike peers"),
+        (old.map(|old| old.hosts.0.len()).sum(), "from old reports"),
+    ];
     let counts = counts.into_iter().chain(others).filter(|&(number, _)| number > 0);
     let counts: Vec<_> = counts.map(|(number, what)| format!("{number} {what}")).collect();
     let total = count(hosts(&|_| true) + unread, "host");
@@ -89,15 +144,20 @@ fn differences(all: &[Difference]) -> String {
 
 /// The finding with its hosts, its evidence and its fix. A command is never wrapped.
 pub fn describe_finding(shared: &ClusterFinding) -> String {
-    let ClusterFinding { finding, hosts, .. } = shared;
-    let severity = finding.grade().to_uppercase();
-    let mut out =
-        paragraph("", "    ", &format!("{severity} {} on {}", finding.code, hosts.folded()));
+    describe_fault(shared, &[])
+}
+
+/// `others` are the same fault on hosts that need another fix.
+fn describe_fault(first: &ClusterFinding, others: &[ClusterFinding]) -> String {
+    let finding = &first.finding;
+    let hosts: Vec<_> = [first].into_iter().chain(others).flat_map(|it| &it.hosts.0).collect();
+    let (severity, list) = (finding.grade().to_uppercase(), hostlist::fold(&hosts));
+    let mut out = paragraph("", "    ", &format!("{severity} {} on {list}", finding.code));
     out += &paragraph("  ", "  ", &finding.summary);
     if finding.status() == Status::Ok {
         return out;
     }
-    if let [first, _, ..] = &hosts.0[..] {
+    if let [first, _, ..] = &hosts[..] {
         out += &paragraph("  ", "  ", &format!("Figures and process ids are those of {first}."));
     }
     for evidence in &finding.evidence {
@@ -106,5 +166,18 @@ pub fn describe_finding(shared: &ClusterFinding) -> String {
             format!("{}: {}{}", evidence.source, evidence.seen, expected.unwrap_or_default());
         out += &paragraph("    ", "      ", &text);
     }
-    out + &describe_fix(&finding.fix, &hosts.folded())
+    if others.is_empty() {
+        return out + &describe_fix(&finding.fix, &list);
+    }
+    let (shown, hidden) = others.split_at(others.len().min(FIXES_SHOWN - 1));
+    for ClusterFinding { finding, hosts, .. } in [first].into_iter().chain(shown) {
+        out += &paragraph("  ", "  ", &format!("For {} only:", hosts.folded()));
+        out += &describe_fix(&finding.fix, &hosts.folded());
+    }
+    if !hidden.is_empty() {
+        let list = hostlist::fold(hidden.iter().flat_map(|it| &it.hosts.0));
+        let advice = "see --json, or run `rdma-health check` there";
+        out += &paragraph("  ", "  ", &format!("For {list} the fix differs again: {advice}."));
+    }
+    out
 }
