@@ -9,6 +9,7 @@
 %global use_source_date_epoch_as_buildtime 1
 %global clamp_mtime_to_source_date_epoch 1
 %global units rdma-health.service rdma-health-reader.socket rdma-health-reader.service
+%global drop_ins /usr/lib/systemd/system/rdma-health.service.d
 
 Name: rdma-health
 Version: %{crate_version}
@@ -39,6 +40,22 @@ if [ "$1" -eq 1 ]; then
     systemctl --no-reload --quiet preset rdma-health.service || :
 fi
 
+%triggerin -- systemd < 240
+# This or the next runs whenever systemd or this package is installed or upgraded.
+mkdir -p %{drop_ins}
+ln -sf /usr/share/rdma-health/systemd-239.conf %{drop_ins}/
+if [ -d /run/systemd/system ]; then
+    systemctl daemon-reload || :
+fi
+
+%triggerin -- systemd >= 240
+if [ -L %{drop_ins}/systemd-239.conf ]; then
+    rm %{drop_ins}/systemd-239.conf
+    if [ -d /run/systemd/system ]; then
+        systemctl daemon-reload || :
+    fi
+fi
+
 %preun
 if [ "$1" -eq 0 ]; then
     systemctl --no-reload --quiet disable rdma-health.service rdma-health-reader.socket || :
@@ -49,7 +66,7 @@ fi
 
 %postun
 if [ "$1" -eq 0 ]; then
-    rm -rf /run/rdma-health
+    rm -rf /run/rdma-health /var/lib/rdma-health %{drop_ins}
 fi
 if [ -d /run/systemd/system ]; then
     systemctl daemon-reload || :
