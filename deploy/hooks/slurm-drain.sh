@@ -14,7 +14,7 @@ slurm() {
 read_node() {
     rows=$(slurm sinfo --all --noheader --Node --nodes="$node" --format='%R|%T|%E')
     if [ -z "$rows" ]; then
-        log "sinfo says nothing of $node"
+        warn "sinfo says nothing of $node"
         return 1
     fi
     node_partitions=$(printf '%s\n' "$rows" | cut -d'|' -f1)
@@ -23,13 +23,18 @@ read_node() {
     node_state=${row%%|*} node_reason=${row#*|}
 }
 
+# A node that is also down reads "drained" too: slurm_protocol_defs.c, node_state_string.
 is_drained() {
     case $node_state in drain*) return 0 ;; esac
     return 1
 }
 
+has_our_reason() {
+    [ "${node_reason#"$mark "}" != "$node_reason" ]
+}
+
 is_ours() {
-    case $node_reason in "$mark "*) is_drained ;; *) return 1 ;; esac
+    has_our_reason && is_drained
 }
 
 # Whether this many more drains of ours would stay within the cap.
@@ -41,22 +46,29 @@ has_room_for() {
 }
 
 may_drain() {
-    if [ "$node_reason" != none ]; then
-        log "not draining $node, which has another's reason: $verdict"
+    if has_our_reason; then
+        warn "not draining $node, which is already $node_state: $verdict"
+        return 1
+    elif [ "$node_reason" != none ]; then
+        warn "not draining $node, which has another's reason: $verdict"
         return 1
     elif ! has_room_for 1; then
-        log "not draining $node, as that could exceed MAX_DRAINED=$MAX_DRAINED: $verdict"
+        warn "not draining $node, as that could exceed MAX_DRAINED=$MAX_DRAINED: $verdict"
         return 1
     fi
 }
 
 set_drain() {
-    slurm scontrol update NodeName="$node" State=DRAIN Reason="$mark $verdict"
+    slurm scontrol update NodeName="$node" State=DRAIN Reason="$mark $verdict" && return
+    warn "scontrol failed to drain $node for: $verdict"
+    return 1
 }
 
 # RESUME would also bring up a node that is down, and cancel a reboot.
 undrain() {
-    slurm scontrol update NodeName="$node" State=UNDRAIN
+    slurm scontrol update NodeName="$node" State=UNDRAIN && return
+    warn "$node stays drained, as scontrol failed to undrain it"
+    return 1
 }
 
 # drain PARTITIONS, after read_node. Succeeds if the node ends up drained by this call.
@@ -71,10 +83,10 @@ drain() {
     read_node && may_drain && set_drain || return 1
     # Nodes that fail together all find room. Each counts again, and steps back if there is none.
     if ! has_room_for 0; then
-        read_node && is_ours && undrain
-        log "not draining $node, as that could exceed MAX_DRAINED=$MAX_DRAINED: $verdict"
+        read_node && is_ours && undrain &&
+            warn "took back the drain of $node, as it could exceed MAX_DRAINED=$MAX_DRAINED: $verdict"
         return 1
     fi
-    log "drained $node: $verdict"
+    warn "drained $node: $verdict"
     return 0
 }

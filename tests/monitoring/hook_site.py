@@ -1,17 +1,23 @@
 """What the hooks run against here: a mock of the daemon's socket, and a stand-in for Slurm."""
 
+import os
 import resource
 import shutil
 import socketserver
 import subprocess
+import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
+import pytest
+
 HERE = Path(__file__).parent
 HOOKS = HERE.parents[1] / "deploy/hooks"
 HANG = (0, "")
+# What /bin/sh is on Debian, and on RHEL.
+SHELLS = {"dash": ["/bin/dash"], "bash": ["/bin/bash", "--posix"]}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -75,6 +81,11 @@ class Site:
     def log(self) -> str:
         return (self.root / "log").read_text()
 
+    def warnings(self) -> list[str]:
+        """The messages that `journalctl -p warning` would show, less the hook's name."""
+        lines = [line for line in self.log().splitlines() if " -p user.warning -- " in line]
+        return [line.split(": ", 1)[1] for line in lines]
+
     def start(self, hook: str | Path, *, memlock: int | None = None, **env: str):
         """With no PATH, as Slurm runs a prolog."""
         job = {"SLURMD_NODENAME": "n1", "SLURM_JOB_ID": "7", "SLURM_JOB_PARTITION": "batch"}
@@ -93,3 +104,12 @@ class Site:
         with self.start(hook, **options) as process:
             output, _ = process.communicate(stdin, timeout=25)
         return process.returncode, output
+
+
+@pytest.fixture(name="site", params=SHELLS)
+def site_fixture(request):
+    # pytest's own directories can be too long a path for a socket.
+    with tempfile.TemporaryDirectory() as root:
+        made = Site(Path(root), SHELLS[request.param], os.environ.get("HOOKS_TEST_CURL"))
+        yield made
+        made.stop_daemon()

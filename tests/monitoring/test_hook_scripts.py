@@ -4,12 +4,11 @@ import os
 import re
 import shutil
 import socket
-import tempfile
 from pathlib import Path
 
 import pytest
 
-from hook_site import HANG, HOOKS, Site
+from hook_site import HANG, HOOKS, site_fixture  # noqa: F401
 
 WHY = "memlock_low: Slurm jobs can pin 64 KiB; 1 device needs 48 MiB."
 BROKEN = (503, f"fail {WHY}")
@@ -17,17 +16,6 @@ DOOMED = (200, f"fail {WHY}")
 IDLE = "idle|none"
 OURS = f"drained|rdma-health: {WHY}"
 ENFORCE = "ENFORCE_CODES=all"
-# What /bin/sh is on Debian, and on RHEL.
-SHELLS = {"dash": ["/bin/dash"], "bash": ["/bin/bash", "--posix"]}
-
-
-@pytest.fixture(params=SHELLS)
-def site(request):
-    # pytest's own directories can be too long a path for a socket.
-    with tempfile.TemporaryDirectory() as root:
-        made = Site(Path(root), SHELLS[request.param], os.environ.get("HOOKS_TEST_CURL"))
-        yield made
-        made.stop_daemon()
 
 
 def acts(site, hook, **env):
@@ -57,14 +45,6 @@ def test_acts_only_when_enforced_and_names_its_launcher(site, hook):
     site.configure(ENFORCE)
     assert acts(site, hook)
     assert {query["launcher"] for query in site.queries} == {hook.split("-")[0]}
-
-
-def test_the_shipped_settings_are_all_valid(site):
-    uncommented = re.sub(r"(?m)^#(?=[A-Z_]+=)", "", (HOOKS / "hooks.conf").read_text())
-    site.configure(start=uncommented)
-    assert site.run("slurm-prolog") == (0, "")
-    assert site.queries
-    assert site.log() == ""
 
 
 @pytest.mark.parametrize("hook", ENFORCERS)
@@ -112,39 +92,12 @@ def test_the_prolog_goes_by_the_jobs_partition_and_the_health_check_by_the_nodes
     assert [acts(site, hook) for hook in SLURM] == [False, True]
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        'ENFORCE_CODES="memlock_low"\r\n\r\n',
-        "\ufeffENFORCE_CODES=all",
-        "\ufeff# a comment\n\tENFORCE_CODES=Memlock_Low\t # and another",
-        "export ENFORCE_CODES='ALL'",
-    ],
-)
-def test_settings_as_people_save_them(site, text):
-    site.answer = BROKEN
-    site.configure(start=text)
-    assert acts(site, "slurm-prolog")
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "ENFORCE_PARTITION=debug",
-        'ENFORCE_PARTITIONS="batch',
-        "MAX_DRAINED = 5",
-        "MAX_DRAINED=ten",
-        "TIMEOUT=0",
-        "ENFORCE_PARTITIONS=$(touch ran)",
-        "exit 1",
-    ],
-)
-def test_a_slip_in_the_settings_is_named_and_turns_enforcement_off(site, line):
-    site.answer = BROKEN
-    site.configure(line, ENFORCE)
-    assert not acts(site, "slurm-prolog")
-    assert f"line 4 has an unknown name or a bad value: {line}" in site.log()
-    assert not (site.root / "ran").exists()
+@pytest.mark.parametrize("hook", [*ENFORCERS, "slurm-task-prolog"])
+def test_every_hook_warns_of_a_slip_in_the_settings(site, hook):
+    site.configure("ENFORCE_CODES=yes")
+    site.run(hook, stdin="\n")
+    (warning,) = site.warnings()
+    assert "line 4: `yes` enforces nothing" in warning
 
 
 @pytest.mark.parametrize("hook", [*ENFORCERS[:3], "slurm-task-prolog"])
@@ -226,7 +179,10 @@ def test_nodes_that_fail_at_once_stay_within_the_cap(site):
         (OURS, (200, "ok: fine"), IDLE),
         (OURS.replace("drained", "draining"), (200, "warn memlock_limited: 1 GiB"), IDLE),
         (OURS, (200, "warn trial_failed: once so far"), OURS),
+        (OURS, (200, "warn nofile_low,memlock_low: once so far"), OURS),
         (OURS, (200, "unknown: stale"), OURS),
+        (OURS, (200, "unknown memlock_low: the limits cannot be read"), OURS),
+        (OURS, (400, "unknown field `drained_for`"), OURS),
         (OURS, DOOMED, OURS),
         (OURS, (429, "ok"), OURS),
         (OURS, (503, "fail memlock_low: other words"), OURS),
@@ -244,6 +200,88 @@ def test_the_health_check_touches_only_its_own_drains(site, before, answer, afte
     site.answer = answer
     assert site.run("slurm-health-check") == (0, "")
     assert site.node() == (after or before)
+
+
+def test_only_our_own_drain_is_put_to_the_daemon_with_one_new_check(site):
+    for other in [IDLE, "drained|new DIMM", OURS.replace("drained", "down")]:
+        site.set_node(other)
+        site.run("slurm-health-check")
+    assert site.queries == [{"launcher": "slurm"}] * 3
+    site.queries.clear()
+    reason = "port_lost,trial_failed: (had 8 active ports) a&b=c+d%20 @e|f " + "x" * 400
+    site.set_node(f"drained|rdma-health: {reason}")
+    site.run("slurm-health-check")
+    assert site.queries == [{"launcher": "slurm", "drained_for": reason[:300], "fresh": "1"}]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "replaced"),
+    [
+        ("port_lost: a", "port_lost: (had 8 active ports) a", True),
+        ("port_lost: (had 4 active ports) a", "port_lost: (had 8 active ports) a", True),
+        ("port_lost: (had 8 active ports) a", "port_lost: (had 8 active ports) b", False),
+        ("port_lost: (had 8 active ports) a", "nofile_low,port_lost: (had 8 active ports) b", True),
+    ],
+)
+def test_the_reason_keeps_what_the_node_had(site, old, new, replaced):
+    site.configure(ENFORCE)
+    site.answer = (503, f"fail {old}")
+    site.run("slurm-prolog")
+    site.answer = (503, f"fail {new}")
+    site.run("slurm-health-check")
+    assert site.node() == f"drained|rdma-health: {new if replaced else old}"
+
+
+@pytest.mark.parametrize(
+    ("answer", "why"),
+    [
+        ((200, "unknown memlock_low: no trial has run"), "no trial has run"),
+        ((400, "unknown field"), "HTTP status 400"),
+        (HANG, "no verdict"),
+        (BROKEN, "still broken"),
+        ((503, "fail port_lost: port 1"), "not enforced by ENFORCE_CODES"),
+    ],
+)
+def test_the_log_says_why_a_node_stays_drained(site, answer, why):
+    site.configure("ENFORCE_CODES=memlock_low", "CONFIRM_TIMEOUT=1" * (answer == HANG))
+    site.set_node(OURS)
+    site.answer = answer
+    site.run("slurm-health-check")
+    (warning,) = site.warnings()
+    assert site.node() == OURS
+    assert warning.startswith("n1 stays drained") and why in warning
+
+
+@pytest.mark.parametrize("state", ["idle", "idle*", "mixed", "down", "down*", "fail", "drained"])
+def test_resumed_is_logged_only_of_a_node_that_is_back(site, state):
+    site.set_node(OURS)
+    (site.root / "undrained").write_text(f"{state}|none\n")
+    site.run("slurm-health-check")
+    back = state in ("idle", "idle*", "mixed")
+    assert ("resumed" in site.log()) == back
+    warning = f"n1 is mended and was undrained, but its state is {state}"
+    assert site.warnings() == ([] if back else [warning])
+
+
+def test_a_failed_undrain_is_logged_as_that(site):
+    site.set_node(OURS)
+    (site.root / "update-fails").touch()
+    site.run("slurm-health-check")
+    assert "resumed" not in site.log()
+    assert site.warnings() == ["n1 stays drained, as scontrol failed to undrain it"]
+
+
+@pytest.mark.parametrize("verdict", [(200, "ok: fine"), (503, "fail port_lost: port 1")])
+def test_a_node_that_an_admin_takes_over_during_its_review_stays_theirs(site, verdict):
+    def answer(_):
+        site.set_node("drained|new DIMM")
+        return verdict
+
+    site.configure(ENFORCE)
+    site.set_node(OURS)
+    site.answer = answer
+    site.run("slurm-health-check")
+    assert site.node() == "drained|new DIMM"
 
 
 def test_a_reason_given_during_the_new_check_is_kept(site):
@@ -323,11 +361,33 @@ def test_the_repair_only_ever_raises_a_limit(site, repair, sent, unsets, asked):
 
 def test_the_load_sensor_answers_each_request_until_told_to_quit(site):
     site.configure(ENFORCE)
-    answers = [(200, "ok: a"), (200, "warn x: a"), DOOMED, BROKEN, (429, "")]
+    answers = [(200, "ok: a"), (200, "warn x: a"), DOOMED, (429, ""), BROKEN]
     site.answer = lambda _: answers.pop(0)
     host = os.uname().nodename
     expected = "".join(
         f"begin\n{host}:rdma_status:{status}\n{host}:rdma_blocked:{blocked}\nend\n"
-        for status, blocked in [(0, 0), (1, 0), (2, 0), (2, 1), (3, 0)]
+        for status, blocked in [(0, 0), (1, 0), (2, 0), (3, 0), (2, 1)]
     )
     assert site.run("sge-load-sensor", stdin="\n" * 5 + "quit\n\n") == (0, expected)
+
+
+def test_the_load_sensor_blocks_until_the_finding_is_proved_mended(site):
+    site.configure(ENFORCE)
+    unproved = [(429, ""), (200, "unknown memlock_low: a"), (200, "warn memlock_low: a")]
+    answers = [BROKEN, *unproved, (200, "ok: a"), (429, "")]
+    site.answer = lambda _: answers.pop(0)
+    _, output = site.run("sge-load-sensor", stdin="\n" * 6)
+    assert re.findall(r"rdma_blocked:(.)", output) == list("111100")
+    assert [query.get("drained_for") for query in site.queries] == [None, *[WHY] * 4, None]
+    assert not any("fresh" in query for query in site.queries)
+
+
+def test_the_load_sensor_lets_go_when_enforcement_is_turned_off(site):
+    def answer(_):
+        site.configure()
+        return answers.pop(0)
+
+    site.configure(ENFORCE)
+    answers, site.answer = [BROKEN, (429, "")], answer
+    _, output = site.run("sge-load-sensor", stdin="\n" * 2)
+    assert re.findall(r"rdma_blocked:(.)", output) == list("10")

@@ -1,24 +1,121 @@
 //! `rdma-health check-config`: finds mistakes in the settings before a restart or a hook does.
 
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use crate::commands::cli::{Failure, print};
 use crate::commands::serve::WebConfig;
+use crate::config::hooks::{self, HookSettings, NamedPath, PathKind};
 use crate::config::{Config, DEFAULT_FILE};
+use crate::model::text::printable;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// Also this file of TLS settings and passwords
     #[arg(long = "web.config.file", value_name = "FILE")]
     web_config: Option<PathBuf>,
+    /// The scheduler hooks' settings [default: hooks.conf beside the configuration, if it exists]
+    #[arg(long, value_name = "FILE")]
+    hooks: Option<PathBuf>,
+    /// Leave out the hooks' settings, which the daemon does not read
+    #[arg(long, conflicts_with = "hooks")]
+    no_hooks: bool,
+}
+
+/// Every file is checked, whatever is wrong with another.
+#[derive(Default)]
+struct Outcome {
+    remarks: Vec<String>,
+    problems: Vec<String>,
 }
 
 pub fn run(args: &Args, named: Option<&Path>) -> Result<ExitCode, Failure> {
-    Config::load(named).map_err(Failure::Usage)?;
-    args.web_config.as_deref().map(WebConfig::load).transpose().map_err(Failure::Usage)?;
     let file = named.unwrap_or(Path::new(DEFAULT_FILE));
-    let verdict = if file.exists() { "is valid" } else { "is not there, so the defaults apply" };
-    print(&format!("{} {verdict}.\n", file.display()))?;
-    Ok(ExitCode::SUCCESS)
+    let mut outcome = Outcome::default();
+    match Config::load(named) {
+        Ok(_) if file.exists() => outcome.remark(file, "is valid"),
+        Ok(_) => outcome.remark(file, "is not there, so the defaults apply"),
+        Err(problem) => outcome.problems.push(problem),
+    }
+    outcome.problems.extend(args.web_config.as_deref().and_then(|it| WebConfig::load(it).err()));
+
+    let beside = file.with_file_name(hooks::FILE_NAME);
+    let absent = beside.symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound);
+    match &args.hooks {
+        Some(named) => outcome.check_hooks(named),
+        None if args.no_hooks || absent => {}
+        None => outcome.check_hooks(&beside),
+    }
+
+    for remark in &outcome.remarks {
+        print(&format!("{}\n", printable(remark)))?;
+    }
+    if outcome.problems.is_empty() {
+        Ok(ExitCode::SUCCESS)
+    } else {
+        Err(Failure::Usage(outcome.problems.join("\n")))
+    }
+}
+
+impl Outcome {
+    fn remark(&mut self, file: &Path, remark: &str) {
+        self.remarks.push(format!("{} {remark}.", file.display()));
+    }
+
+    fn problem(&mut self, file: &Path, problem: &str) {
+        self.problems.push(format!("{}: {problem}", file.display()));
+    }
+
+    fn check_hooks(&mut self, file: &Path) {
+        let settings = match read_hooks(file) {
+            Ok(bytes) => HookSettings::parse(&bytes),
+            Err(error) => return self.problem(file, &error.to_string()),
+        };
+        let problems_before = self.problems.len();
+        settings.problems.iter().for_each(|problem| self.problem(file, problem));
+        for NamedPath { line, path, kind } in settings.paths() {
+            let shown = path.display();
+            // The socket is there only while the daemon runs.
+            if kind == PathKind::Socket && !path.exists() && path.parent().is_some_and(Path::is_dir)
+            {
+                self.remark(
+                    file,
+                    &format!("names {shown} on line {line}, where nothing listens now"),
+                );
+            } else if let Err(error) = check_path(&path, kind) {
+                self.problem(file, &format!("line {line}: {shown}: {error}"));
+            }
+        }
+        if self.problems.len() == problems_before {
+            self.remark(file, "is valid");
+        }
+        if file.metadata().is_ok_and(|it| it.permissions().mode() & 0o004 == 0) {
+            self.remark(
+                file,
+                "is not readable by all, so hooks that run as a job's user ignore it",
+            );
+        }
+    }
+}
+
+fn read_hooks(file: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(file)?.take(hooks::MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > hooks::MAX_FILE_BYTES {
+        return Err(io::Error::other("is larger than 1 MiB; enforcement is off"));
+    }
+    Ok(bytes)
+}
+
+fn check_path(path: &Path, kind: PathKind) -> io::Result<()> {
+    let found = path.metadata()?.file_type();
+    let (fits, otherwise) = match kind {
+        PathKind::Directory => (found.is_dir(), "not a directory"),
+        PathKind::File => (found.is_file(), "not a file"),
+        PathKind::Socket => (found.is_socket(), "not a socket"),
+    };
+    if fits { Ok(()) } else { Err(io::Error::other(otherwise)) }
 }
