@@ -1,6 +1,6 @@
 # What all hooks share: their settings, the log, and asking the daemon.
 # shellcheck shell=sh
-# shellcheck disable=SC2034 # the hooks read what is set here
+# shellcheck disable=SC2034,SC2154 # variables are shared with settings.sh and the hooks
 
 # Some hooks inherit a job's environment, whose libraries may not suit the system's curl.
 unset LD_LIBRARY_PATH LD_PRELOAD
@@ -10,7 +10,8 @@ set -f
 newline='
 '
 
-# shellcheck source=SCRIPTDIR/settings.sh disable=SC2154 # each hook sets $hook to its own path
+# Each hook sets $hook to its own path.
+# shellcheck source=SCRIPTDIR/settings.sh
 . "${hook%/*}/settings.sh"
 
 log() {
@@ -82,6 +83,8 @@ proves_mended() {
 enforced() {
     exemption='not enforced by ENFORCE_CODES'
     selects "$ENFORCE_CODES" "$codes" || return 1
-    exemption='not enforced by ENFORCE_PARTITIONS'
-    selects "$ENFORCE_PARTITIONS" "$1"
+    selects "$ENFORCE_PARTITIONS" "$1" && return
+    exemption="not enforced by ENFORCE_PARTITIONS on line $partitions_line, which lacks the exact"
+    exemption="$exemption name $(printf %s "$1" | tr '\n' /)"
+    return 1
 }

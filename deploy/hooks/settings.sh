@@ -17,6 +17,7 @@ source_unreadable submit_shell_memlock_low too_few_active_ports translation_tabl
 trial_crashed trial_failed trial_stuck uverbs_missing
 '
 max_settings_bytes=1048576
+max_settings_lines=1000
 max_problems=10
 
 # load_settings [FILE]
@@ -56,6 +57,10 @@ read_settings() {
     # shellcheck disable=SC2086 # one argument for each line
     set -- $numbered
     IFS=$blanks
+    if [ $# -gt "$max_settings_lines" ]; then
+        refuse "has more than $max_settings_lines lines that are not comments"
+        return
+    fi
     for line; do
         line_number=${line%%:*} setting=${line#*:}
         place="line $line_number: "
@@ -105,6 +110,7 @@ find_typography() {
 }
 
 refuse_setting() {
+    [ "$settings_usable" = yes ] || [ "$problem_count" -lt "$max_problems" ] || return 0
     describe "$setting" "$1"
     refuse "$described"
 }
@@ -232,7 +238,7 @@ is_finding_code() {
 }
 
 take_partitions() {
-    ENFORCE_PARTITIONS=$value
+    ENFORCE_PARTITIONS=$value partitions_line=$line_number
     case $value in
     *[![:blank:],]*) for_each_word check_partition ;;
     *) doubt "$setting" 'enforces nowhere; write all, or names' ;;

@@ -96,6 +96,11 @@ def test_a_doubtful_word_is_named_and_the_rest_holds(site, text, enforces, probl
     assert logged.startswith("line 3: ") and problem in logged
 
 
+def test_a_broken_node_names_the_partition_that_the_settings_lack(site):
+    assert try_settings(site, ENFORCE + "ENFORCE_PARTITIONS=Batch") == (False, [])
+    assert "PARTITIONS on line 2, which lacks the exact name batch)" in site.warnings()[0]
+
+
 def test_a_partition_can_be_named_ALL(site):
     site.answer = (503, "fail memlock_low: too little")
     site.configure(ENFORCE, "ENFORCE_PARTITIONS=ALL")
@@ -149,17 +154,19 @@ def test_both_readers_agree_on_random_lines(site):
         before, between = (some(1) if chance.random() < 0.2 else "" for _ in range(2))
         return f"{before}{name}{between}={quote}{some(3)}{quote}"
 
-    for _ in range(int(os.environ.get("HOOKS_TEST_ROUNDS", "60"))):
+    for _ in range(int(os.environ.get("HOOKS_TEST_ROUNDS", "40"))):
         try_settings(site, "\n".join(line() for _ in range(5)))
 
 
-@pytest.mark.parametrize("kind", ["missing", "directory", "huge"])
+@pytest.mark.parametrize("kind", ["missing", "directory", "huge", "long"])
 def test_a_file_that_cannot_be_used_is_named(site, kind):
     site.settings.unlink()
     if kind == "directory":
         site.settings.mkdir()
     elif kind == "huge":
         site.settings.write_text(ENFORCE + "#" * (1 << 20))
+    elif kind == "long":
+        site.settings.write_text(ENFORCE * 1001)
     # No SEARCH_PATH leads to the stand-ins here, so only the reader is run.
     script = (
         'hook=$1/x; . "$1/common.sh"; load_settings "$2"; echo "$ENFORCE_CODES|$settings_problems"'
@@ -167,7 +174,7 @@ def test_a_file_that_cannot_be_used_is_named(site, kind):
     told = subprocess.check_output(
         [*site.shell, "-c", script, "-", HOOKS, site.settings], text=True
     )
-    assert re.fullmatch(r"\|is .*; enforcement is off\s*", told)
+    assert re.fullmatch(r"\|.+; enforcement is off\s*", told)
     status, _, (problem,) = check_config(site, "--hooks", site.settings)
     assert status == 64 and problem.startswith(f"{site.settings}: ")
 

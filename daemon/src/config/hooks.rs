@@ -14,6 +14,7 @@ use crate::model::report::Code;
 
 pub const FILE_NAME: &str = "hooks.conf";
 pub const MAX_FILE_BYTES: u64 = 1 << 20;
+const MAX_SETTING_LINES: usize = 1000;
 const MAX_PROBLEMS: usize = 10;
 const DEFAULT_SEARCH_PATH: &[u8] = b"/usr/local/bin";
 const DEFAULT_SOCKET: &[u8] = b"/run/rdma-health/http.sock";
@@ -35,7 +36,7 @@ pub struct NamedPath {
 
 #[derive(Default)]
 pub struct HookSettings {
-    /// What the hooks would log, each as `line N: cause`.
+    /// What the hooks would log.
     pub problems: Vec<String>,
     /// The line and the value in force, by name.
     given: BTreeMap<String, (usize, Vec<u8>)>,
@@ -50,16 +51,18 @@ impl HookSettings {
         let lines = text
             .split(|&byte| byte == b'\n')
             .flat_map(|line| trim_end(line, |byte| byte == b'\r').split(|&byte| byte == b'\r'));
+        let numbered: Vec<_> =
+            (1..).zip(lines.map(bare_setting)).filter(|(_, setting)| !setting.is_empty()).collect();
         let mut settings = Self::default();
-        for line in lines {
-            settings.line += 1;
-            let setting = &line[..memchr::memchr(b'#', line).unwrap_or(line.len())];
-            // A byte order mark goes with the blanks in front.
-            let setting = trim_start(setting, |byte| !byte.is_ascii_graphic());
-            let setting = trim_end(setting, |byte| b" \t\x0b\x0c".contains(&byte));
-            if !setting.is_empty()
-                && let Err(cause) = settings.take_setting(setting)
-            {
+        if numbered.len() > MAX_SETTING_LINES {
+            settings.problems.push(format!(
+                "has more than {MAX_SETTING_LINES} lines that are not comments; enforcement is off"
+            ));
+            return settings;
+        }
+        for (line, setting) in numbered {
+            settings.line = line;
+            if let Err(cause) = settings.take_setting(setting) {
                 settings.refuse(setting, cause);
             }
         }
@@ -195,6 +198,13 @@ impl HookSettings {
         }
         self.refused = true;
     }
+}
+
+/// A line without its comment and the blanks around it. A byte order mark goes with those in front.
+fn bare_setting(line: &[u8]) -> &[u8] {
+    let setting = &line[..memchr::memchr(b'#', line).unwrap_or(line.len())];
+    let setting = trim_start(setting, |byte| !byte.is_ascii_graphic());
+    trim_end(setting, |byte| b" \t\x0b\x0c".contains(&byte))
 }
 
 /// A character that a word processor put in the text is the likelier cause, so it wins.
