@@ -7,7 +7,9 @@ use std::time::Duration;
 use axum::http::{HeaderMap, HeaderName, HeaderValue};
 use serde::Deserialize;
 
+use super::saved;
 use super::tls::{Tls, TlsSection};
+use super::yaml::Flag;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -21,7 +23,9 @@ struct File {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct HttpSection {
-    http2: Option<bool>,
+    /// Has no effect: HTTP/2 is never offered, and clients then speak HTTP/1.1.
+    #[serde(rename = "http2")]
+    _http2: Option<Flag>,
     headers: Option<BTreeMap<String, String>>,
 }
 
@@ -42,45 +46,44 @@ pub struct WebConfig {
     pub(super) users: BTreeMap<String, String>,
     pub(super) headers: HeaderMap,
     pub(super) rate_limit: Option<RateLimit>,
+    /// Settings that the toolkit accepts, and that do less than they seem to.
+    pub(super) warnings: Vec<String>,
 }
 
 impl WebConfig {
     /// Reads the file, and the certificates and key that it names.
     pub fn load(path: &Path) -> Result<Self, String> {
-        std::fs::read_to_string(path)
-            .map_err(|error| error.to_string())
-            .and_then(|text| Self::parse(&text, path.parent().unwrap_or(path)))
+        Self::parse(&saved::read(path)?, path.parent().unwrap_or(path))
             .map_err(|error| format!("{}: {error}", path.display()))
     }
 
     fn parse(text: &str, directory: &Path) -> Result<Self, String> {
-        let file: Option<File> = serde_yaml_ng::from_str(text.trim_start_matches('\u{feff}'))
-            .map_err(|error| error.to_string())?;
+        let file: Option<File> =
+            serde_yaml_ng::from_str(text).map_err(|error| error.to_string())?;
         let file = file.unwrap_or_default();
 
         let http = file.http_server_config.unwrap_or_default();
-        if http.http2 == Some(true) {
-            return Err("http_server_config.http2: HTTP/2 is not supported; \
-                        set it to false or leave it out"
-                .into());
-        }
-        let users = file.basic_auth_users.unwrap_or_default();
+        let mut users = file.basic_auth_users.unwrap_or_default();
+        // A YAML block leaves a line end after the hash.
+        users.values_mut().for_each(|hash| *hash = hash.trim().into());
         if let Some((name, _)) = users.iter().find(|(_, hash)| !is_bcrypt(hash)) {
             return Err(format!(
                 "basic_auth_users.{name}: not a bcrypt hash; `htpasswd -nBC 10 {name}` makes one"
             ));
         }
         let rate_limit = file.rate_limit.filter(|limit| !limit.interval.is_zero());
+        let mut warnings = Vec::new();
         if rate_limit.is_some_and(|limit| limit.burst == 0) {
-            return Err("rate_limit.burst: 0 would refuse every request".into());
+            warnings.push("rate_limit: with a burst of 0, every request on TCP is refused".into());
         }
-        let tls = file.tls_server_config.unwrap_or_default().build(directory);
+        let tls = file.tls_server_config.unwrap_or_default().build(directory, &mut warnings);
         Ok(Self {
             tls: tls.map_err(|error| format!("tls_server_config.{error}"))?,
             users,
             headers: headers(http.headers.unwrap_or_default())
                 .map_err(|error| format!("http_server_config.headers.{error}"))?,
             rate_limit,
+            warnings,
         })
     }
 }
@@ -125,9 +128,10 @@ mod tests {
     #[test]
     fn empty_files_and_empty_sections_protect_nothing() {
         let commented = "tls_server_config:\n  # cert_file: a\nbasic_auth_users:\nrate_limit: ~\n";
-        let blank = "tls_server_config: {cert_file: ''}\nrate_limit: {interval: 0, burst: 0}";
+        let blank = "tls_server_config: {cert_file: '', key: ~, cipher_suites: null}\nrate_limit: {interval: 0, burst: 0}";
         for text in ["", "# nothing\n", "---\n", commented, blank] {
             let config = parse(text).unwrap();
+            assert!(config.warnings.is_empty(), "{text}");
             assert!(config.tls.is_none() && config.users.is_empty() && config.rate_limit.is_none());
         }
     }
@@ -136,7 +140,7 @@ mod tests {
     fn a_file_saved_on_windows_reads_the_same() {
         let hash = bcrypt::hash_with_salt("secret", 4, [7; 16]).unwrap().to_string();
         let text = format!(
-            "\u{feff}basic_auth_users:\r\n  prom: {hash}  # scraper\r\n\r\nhttp_server_config:\r\n  \
+            "basic_auth_users:\r\n  prom: {hash}  # scraper\r\n\r\nhttp_server_config:\r\n  \
              http2: false\r\n  headers:\r\n    X-Frame-Options: deny\r\n"
         );
         let config = parse(&text).unwrap();
@@ -145,26 +149,42 @@ mod tests {
     }
 
     #[test]
+    fn what_does_less_than_it_seems_to_is_a_warning() {
+        for (text, expected) in [
+            ("rate_limit: {interval: 1s}", "every request"),
+            ("tls_server_config: {min_version: TLS13}", "TLS is off"),
+        ] {
+            let warnings = parse(text).unwrap().warnings;
+            assert!(warnings.len() == 1 && warnings[0].contains(expected), "{warnings:?}");
+        }
+    }
+
+    #[test]
     fn what_is_not_supported_is_an_error_that_names_it() {
         let cases = [
             ("basic_auth_user: {}", "unknown field `basic_auth_user`"),
             ("basic_auth_users: {prom: plain}", "basic_auth_users.prom: not a bcrypt hash"),
-            ("http_server_config: {http2: true}", "http2"),
+            ("http_server_config: {http2: maybe}", "not true or false"),
             ("http_server_config: {headers: {Server: x}}", "headers.Server"),
             ("http_server_config: {headers: {X-Frame-Options: allow}}", "deny or sameorigin"),
-            ("rate_limit: {interval: 1s}", "rate_limit.burst"),
             ("rate_limit: {interval: soon, burst: 1}", "rate_limit.interval"),
             ("tls_server_config: {certfile: a}", "unknown field `certfile`"),
             ("tls_server_config: {key_file: a}", "cert_file: missing"),
             ("tls_server_config: {cert_file: a, key_file: b}", "/nonexistent/a"),
-            ("tls_server_config: {cert: a, cert_file: a}", "not both"),
-            ("tls_server_config: {min_version: TLS13}", "cert_file: missing"),
-            ("tls_server_config: {min_version: TLS10}", "min_version"),
-            ("tls_server_config: {min_version: TLS13, max_version: TLS12}", "above max_version"),
-            ("tls_server_config: {curve_preferences: [CurveP521]}", "CurveP521"),
-            ("tls_server_config: {cipher_suites: [TLS_RSA_WITH_AES_128_CBC_SHA]}", "CBC_SHA"),
-            ("tls_server_config: {client_auth_type: RequireAnyClientCert}", "client_auth_type"),
-            ("tls_server_config: {client_auth_type: VerifyClientCertIfGiven}", "client_ca_file"),
+            ("tls_server_config: {cert: a, key: b}", "cert: no certificate in PEM form"),
+            ("tls_server_config: {cert: a, cert_file: b}", "/nonexistent/b"),
+            ("tls_server_config: {cert_file: /dev/zero}", "larger than 4 MiB"),
+            ("tls_server_config: {min_version: TLS9}", "min_version"),
+            ("tls_server_config: {cert: a, max_version: TLS11}", "max_version: nothing below"),
+            ("tls_server_config: {cert: a, min_version: TLS13, max_version: TLS12}", "above max"),
+            ("tls_server_config: {cert: a, curve_preferences: [CurveP521]}", "CurveP521"),
+            ("tls_server_config: {cert: a, cipher_suites: [TLS_RC4]}", "TLS_RC4 is unknown"),
+            (
+                "tls_server_config: {cert: a, max_version: TLS12, cipher_suites: [TLS_RSA_WITH_AES_128_CBC_SHA]}",
+                "cipher_suites: none is supported",
+            ),
+            ("tls_server_config: {client_auth_type: Verify}", "client_auth_type: Verify is not"),
+            ("tls_server_config: {client_auth_type: RequireAnyClientCert}", "cert_file: missing"),
             ("tls_server_config: {client_ca: a}", "client_auth_type"),
             ("tls_server_config: {client_allowed_sans: [a]}", "RequireAndVerifyClientCert"),
             ("tls_server_config:\n\tcert_file: a", "line 2"),

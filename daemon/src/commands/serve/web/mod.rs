@@ -1,8 +1,12 @@
 //! TLS, passwords and the rate limit of the TCP listeners, following their file as it changes.
 
+mod certificate;
+mod clients;
 mod file;
 mod password;
+mod saved;
 mod tls;
+mod yaml;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -41,6 +45,7 @@ struct Loaded {
 impl Guard {
     pub fn new(path: Option<PathBuf>) -> Result<Self, String> {
         let config = path.as_deref().map(WebConfig::load).transpose()?.unwrap_or_default();
+        config.log_warnings();
         let loaded = Loaded { config: config.into(), read_at: Some(Instant::now()), error: None };
         Ok(Self {
             path,
@@ -60,8 +65,9 @@ impl Guard {
         {
             let (path, loaded) = (path.clone(), self.loaded.clone());
             let reading = tokio::task::spawn_blocking(move || {
-                let read = WebConfig::load(&path);
-                loaded.lock().replace(read);
+                // `replace` must run even after a panic, or the files would never be read again.
+                let read = std::panic::catch_unwind(|| WebConfig::load(&path));
+                loaded.lock().replace(read.unwrap_or_else(|_| Err("reading it panicked".into())));
             });
             let _ = tokio::time::timeout(RELOAD_PATIENCE, reading).await;
         }
@@ -90,24 +96,36 @@ impl Guard {
 }
 
 impl WebConfig {
+    fn log_warnings(&self) {
+        for warning in &self.warnings {
+            log::warn!("web configuration: {warning}");
+        }
+    }
+
     pub(super) fn add_headers(&self, response: &mut Response) {
         response.headers_mut().extend(self.headers.clone());
     }
 }
 
 impl Loaded {
-    /// A file that is caught half written is often valid, and must not open the door.
+    /// A file that is caught half written is often valid, and must not let more clients in.
     fn replace(&mut self, read: Result<WebConfig, String>) {
         let old = &self.config;
-        let client_check = |config: &WebConfig| config.tls.as_ref().map(tls::Tls::client_check);
         let read = read.and_then(|new| {
             if new.tls.is_some() != old.tls.is_some() {
                 Err("turning TLS on or off takes a restart".into())
             } else if new.users.is_empty() && !old.users.is_empty()
-                || client_check(&new) < client_check(old)
+                || new
+                    .tls
+                    .as_ref()
+                    .zip(old.tls.as_ref())
+                    .is_some_and(|(new, old)| new.asks_less_than(old))
             {
-                Err("turning authentication off takes a restart".into())
+                Err("turning authentication off or weakening it takes a restart".into())
             } else {
+                if new.warnings != old.warnings {
+                    new.log_warnings();
+                }
                 Ok(new)
             }
         });
