@@ -136,7 +136,8 @@ fn tcp_needs_tls_and_a_password_and_the_socket_neither() {
         assert_eq!((reply.status, reply.body.as_str()), (401, "error: wrong or no credentials\n"));
         assert!(reply.header("www-authenticate").unwrap().starts_with("Basic"));
     }
-    assert!(get(daemon.tcp(), "/metrics", &basic("prom:secret")).is_err());
+    let plain = get(daemon.tcp(), "/metrics", &basic("prom:secret")).unwrap();
+    assert_eq!((plain.status, plain.body.as_str()), (400, "error: this port speaks HTTPS\n"));
     assert_eq!(daemon.local("/metrics").status, 200);
 }
 

@@ -72,6 +72,7 @@ pub struct Verifier {
     pub requires_certificate: bool,
     /// With `None`, any certificate will do, as long as the client has its key.
     pub authorities: Option<Arc<Authorities>>,
+    pub allowed_sans: Option<Vec<String>>,
     /// Tells a client which of its certificates to send.
     pub hints: Vec<DistinguishedName>,
     pub algorithms: WebPkiSupportedAlgorithms,
@@ -93,6 +94,12 @@ impl ClientCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
         let client = EndEntityCert::try_from(der).map_err(refusal)?;
+        if let Some(allowed) = &self.allowed_sans
+            && !Certificate::parse(der)
+                .is_some_and(|it| allowed.iter().any(|san| it.has_alternative_name(san)))
+        {
+            return Err(other("it has none of client_allowed_sans".into()).into());
+        }
         let Some(authorities) = &self.authorities else {
             return Ok(ClientCertVerified::assertion());
         };
@@ -148,7 +155,6 @@ impl ClientCertVerifier for Verifier {
 
 /// Chooses the alert that the client gets, and the words in the log.
 fn refusal(error: webpki::Error) -> Error {
-    let other = |reason: String| CertificateError::Other(OtherError(Arc::from(Box::from(reason))));
     Error::InvalidCertificate(match error {
         webpki::Error::UnknownIssuer => CertificateError::UnknownIssuer,
         webpki::Error::CertExpired { .. } => CertificateError::Expired,
@@ -158,4 +164,8 @@ fn refusal(error: webpki::Error) -> Error {
         }
         error => other(error.to_string()),
     })
+}
+
+fn other(reason: String) -> CertificateError {
+    CertificateError::Other(OtherError(Arc::from(Box::from(reason))))
 }

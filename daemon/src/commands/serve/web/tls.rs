@@ -11,14 +11,16 @@ use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{NoClientAuth, NoServerSessionStorage};
 use rustls::{ServerConfig, SupportedProtocolVersion, version};
 use serde::Deserialize;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use super::certificate::Certificate;
 use super::clients::{Authorities, Verifier};
 use super::saved;
 use super::yaml::{Flag, or_empty};
+
+const USE_HTTPS: &[u8] = b"HTTP/1.0 400 Bad Request\r\n\r\nerror: this port speaks HTTPS\n";
 
 /// What Go's `tls.CipherSuites` lists or has listed, and rustls lacks.
 const LEGACY_SUITES: [&str; 8] = [
@@ -98,29 +100,26 @@ pub struct Tls {
     acceptor: TlsAcceptor,
     /// `None` if a client gets in without a certificate.
     required_issuer: Option<Issuer>,
-    allowed_sans: Option<Vec<String>>,
+    checks_names: bool,
 }
 
 impl Tls {
     /// Whether one of the checks that `old` makes of clients is gone or weaker.
     pub fn asks_less_than(&self, old: &Self) -> bool {
-        self.required_issuer < old.required_issuer
-            || self.allowed_sans.is_none() && old.allowed_sans.is_some()
+        self.required_issuer < old.required_issuer || old.checks_names && !self.checks_names
     }
 
-    pub async fn accept(&self, stream: TcpStream) -> io::Result<TlsStream<TcpStream>> {
-        let stream = self.acceptor.accept(stream).await?;
-        if let Some(allowed) = &self.allowed_sans {
-            let der = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-            let certificate = der.and_then(|der| Certificate::parse(der));
-            if !certificate.is_some_and(|it| allowed.iter().any(|san| it.has_alternative_name(san)))
-            {
-                return Err(io::Error::other(
-                    "it has no certificate with one of client_allowed_sans",
-                ));
-            }
+    pub async fn accept(&self, mut stream: TcpStream) -> io::Result<TlsStream<TcpStream>> {
+        // A method starts with a capital letter, and no TLS record does.
+        let mut first = [0];
+        stream.peek(&mut first).await?;
+        if first[0].is_ascii_uppercase() {
+            // Closing with the request unread would reset the connection.
+            let _request = stream.read(&mut [0; 4096]).await?;
+            stream.write_all(USE_HTTPS).await?;
+            return Err(io::Error::other("it spoke plain HTTP"));
         }
-        Ok(stream)
+        self.acceptor.accept(stream).await
     }
 }
 
@@ -160,7 +159,7 @@ impl TlsSection {
         Ok(Some(Tls {
             acceptor: Arc::new(config).into(),
             required_issuer,
-            allowed_sans: self.client_allowed_sans,
+            checks_names: self.client_allowed_sans.is_some(),
         }))
     }
 
@@ -291,6 +290,7 @@ impl TlsSection {
         let listed = listed.as_ref().map(Pem::authorities).transpose()?;
         Ok(Arc::new(Verifier {
             requires_certificate: policy.requires,
+            allowed_sans: self.client_allowed_sans.clone(),
             hints: listed.iter().flat_map(Authorities::subjects).collect(),
             authorities: policy
                 .verifies
