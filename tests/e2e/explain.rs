@@ -32,6 +32,13 @@ fn a_log_that_cannot_be_read_is_not_pronounced_clean() {
     for (args, input, cause) in [
         (&[][..], &b"\x1f\x8b\x08\0"[..], "zcat"),
         (&[], b"\xff\xfeC\0o\0", "UTF-16"),
+        (&[], b"BZh11AY&SY", "bzcat"),
+        (&[], b"\x04\x22\x4d\x18", "lz4cat"),
+        (&[], b"PK\x03\x04", "unzip"),
+        (&[], b"\x78\x9c\x03\x11\xf2\x05", "not text"),
+        (&[], b"done\n\x1f\x8b\x08\0", "line 2 it is compressed"),
+        (&[], b"See attached.\n\nH4sIAAAAAAAAA8tIzcnJ5wIA\n", "base64 -d"),
+        (&[], b"begin 644 job.log\n", "uudecode"),
         (&["no-such.log"], b"", "no-such.log: No such file"),
         (&["daemon"], b"", "Is a directory"),
     ] {

@@ -5,7 +5,7 @@ const UTF_32: &str = "UTF-32: pipe it through iconv -f UTF-32 -t UTF-8";
 
 /// The first that fits counts.
 const SIGNATURES: [(&[u8], &str); 17] = [
-    (b"\x1f\x8b", "compressed: pipe it through zcat"),
+    (b"\x1f\x8b\x08", "compressed: pipe it through zcat"),
     (b"\x1f\x9d", "compressed: pipe it through zcat"),
     (b"\x28\xb5\x2f\xfd", "compressed: pipe it through zstdcat"),
     (b"\x50\x2a\x4d\x18", "compressed: pipe it through zstdcat"),
@@ -30,6 +30,12 @@ pub fn of(start: &[u8]) -> Option<&'static str> {
         return Some("compressed: pipe it through bzcat");
     }
     SIGNATURES.iter().find(|(magic, _)| start.starts_with(magic)).map(|(_, advice)| *advice)
+}
+
+/// For data within a log, where there are so many places that short signatures turn up by chance.
+pub fn is_compressed(start: &[u8]) -> bool {
+    !matches!(start, [0xfe | 0xff | 0, ..] | [0x1f, 0x9d, ..] | [0x5d, 0, 0, ..])
+        && of(start).is_some()
 }
 
 /// For what has no signature at its start, and may yet hold some readable text.

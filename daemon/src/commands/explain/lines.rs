@@ -2,7 +2,11 @@
 
 use std::io::{self, BufRead, Read};
 
-const ESCAPE: u8 = 0x1b;
+use super::attachment::Attachment;
+use super::clean::clean;
+use super::envelope::{self, Envelope};
+use crate::commands::cluster::packing;
+
 /// A longer line is given in pieces.
 const PIECE_BYTES: usize = 64 << 10;
 /// More than any message is long, so that each lies whole in one piece.
@@ -13,49 +17,104 @@ pub struct Line<'a> {
     pub bytes: &'a [u8],
     /// What starts from here on is given again in the next piece.
     pub own_length: usize,
+    /// The host that the logger's record names.
+    pub host: Option<&'a str>,
 }
 
-/// Visits each line without its colour codes, and returns how many there were. A carriage return
-/// parts a line as it does on a terminal, but the parts keep the number that `grep -n` gives.
-pub fn for_each(mut log: impl BufRead, mut visit: impl FnMut(Line)) -> io::Result<u64> {
-    let mut buffer = Vec::new();
-    let mut number = 0;
+#[derive(Default)]
+pub struct Coverage {
+    pub lines: u64,
+    /// The first line that could not be searched, and why.
+    pub gap: Option<(u64, &'static str)>,
+}
+
+/// Visits each line as its program wrote it. Lines keep the number that `grep -n` gives.
+pub fn for_each(mut log: impl BufRead, mut visit: impl FnMut(Line)) -> io::Result<Coverage> {
+    let mut coverage = Coverage::default();
+    let mut attachment = Attachment::default();
+    let (mut piece, mut text) = (Vec::new(), Vec::new());
+    // `text` holds the start of a line whose end has not come yet. It began at `number`.
+    let (mut number, mut was_cut) = (0, false);
     loop {
-        let continued = !buffer.is_empty();
-        let read = log.by_ref().take(PIECE_BYTES as u64).read_until(b'\n', &mut buffer)?;
-        if buffer.is_empty() {
-            return Ok(number);
+        piece.clear();
+        let read = log.by_ref().take(PIECE_BYTES as u64).read_until(b'\n', &mut piece)?;
+        if read == 0 {
+            attachment.close();
+            give(&mut attachment.decoded, false, coverage.lines, None, &mut visit);
+            give(&mut text, false, number, None, &mut visit);
+            return Ok(coverage);
         }
-        number += u64::from(!continued);
-        let is_cut = read == PIECE_BYTES && !buffer.ends_with(b"\n");
-        strip_colours(&mut buffer);
-        let own_length = buffer.len().saturating_sub(if is_cut { OVERLAP_BYTES } else { 0 });
-        let mut start = 0;
-        for end in memchr::memchr_iter(b'\r', &buffer).chain([buffer.len()]) {
-            let bytes = buffer[start..end].trim_ascii_end();
-            if !bytes.is_empty() {
-                visit(Line { number, bytes, own_length: own_length.saturating_sub(start) });
-            }
-            start = end + 1;
+        let is_cut = read == PIECE_BYTES && !piece.ends_with(b"\n");
+        let starts_line = !std::mem::replace(&mut was_cut, is_cut);
+        coverage.lines += u64::from(starts_line);
+
+        let is_base64 = text.is_empty() && attachment.take(&piece);
+        let gap =
+            unsearchable(&piece).filter(|_| starts_line).or(attachment.was_compressed.then_some(
+                "it is compressed data in base64: decode it with base64 -d, and unpack that",
+            ));
+        coverage.gap = coverage.gap.or(gap.map(|gap| (coverage.lines, gap)));
+        let decoded = &mut attachment.decoded;
+        if let Some(end) = memchr::memrchr(b'\n', decoded) {
+            give(&mut decoded.drain(..=end).collect(), false, coverage.lines, None, &mut visit);
         }
-        buffer.drain(..own_length);
+        if decoded.len() > PIECE_BYTES {
+            give(decoded, true, coverage.lines, None, &mut visit);
+        }
+        if is_base64 {
+            continue;
+        }
+
+        let is_whole = starts_line && !is_cut;
+        let envelope = if is_whole { envelope::open(&mut piece) } else { Envelope::default() };
+        if text.is_empty() {
+            number = coverage.lines;
+        }
+        text.append(&mut piece);
+        let goes_on = is_cut || envelope.is_partial;
+        if !goes_on || text.len() >= PIECE_BYTES {
+            give(&mut text, goes_on, number, envelope.host.as_deref(), &mut visit);
+        }
     }
 }
 
-/// Removes each `ESC [`, up to and with the letter that ends it.
-fn strip_colours(bytes: &mut Vec<u8>) {
-    let Some(first) = memchr::memchr(ESCAPE, bytes) else { return };
-    let (mut read, mut kept) = (first, first);
-    while read < bytes.len() {
-        if let [ESCAPE, b'[', rest @ ..] = &bytes[read..]
-            && let Some(length) = rest.iter().position(|byte| !(0x20..0x40).contains(byte))
-            && rest[length].is_ascii_alphabetic()
-        {
-            read += length + 3;
-        } else {
-            bytes[kept] = bytes[read];
-            (read, kept) = (read + 1, kept + 1);
-        }
+fn unsearchable(line: &[u8]) -> Option<&'static str> {
+    match line {
+        [
+            b'b',
+            b'e',
+            b'g',
+            b'i',
+            b'n',
+            b' ',
+            b'0'..=b'7',
+            b'0'..=b'7',
+            b'0'..=b'7',
+            b' ',
+            name @ ..,
+        ] if !name.contains(&b' ') => Some("it is uuencoded: decode it with uudecode"),
+        _ => packing::is_compressed(line).then_some("it is compressed: unpack that part"),
     }
-    bytes.truncate(kept);
+}
+
+/// Empties `text`, but for the overlap where the line goes on. A carriage return parts a line, as
+/// it does on a terminal.
+fn give(
+    text: &mut Vec<u8>,
+    goes_on: bool,
+    number: u64,
+    host: Option<&str>,
+    visit: &mut impl FnMut(Line),
+) {
+    clean(text);
+    let own_length = text.len().saturating_sub(if goes_on { OVERLAP_BYTES } else { 0 });
+    let mut start = 0;
+    for end in memchr::memchr2_iter(b'\r', b'\n', text).chain([text.len()]) {
+        let bytes = text[start..end].trim_ascii_end();
+        if !bytes.is_empty() {
+            visit(Line { number, bytes, own_length: own_length.saturating_sub(start), host });
+        }
+        start = end + 1;
+    }
+    text.drain(..own_length);
 }

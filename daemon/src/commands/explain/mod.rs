@@ -2,17 +2,23 @@
 //!
 //! `lines` streams the log, `recognise` finds the `messages` in it, `reason` says what each one
 //! proves, `scan` folds the repeats, and `conclude` weighs them against the cluster's reports.
+//! `envelope`, `attachment`, `clean` and `rejoin` undo what was done to the log on its way here.
 
+mod attachment;
+mod clean;
 mod conclude;
+mod envelope;
 mod lines;
 mod messages;
+mod origin;
 mod reason;
 mod recognise;
+mod rejoin;
 mod render;
 mod scan;
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Cursor, Read};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -20,7 +26,7 @@ pub use conclude::{Conclusion, Explanation, conclude};
 pub use scan::{Match, Scan, scan};
 
 use crate::commands::cli::{self, Failure};
-use crate::commands::cluster;
+use crate::commands::cluster::{self, packing};
 use crate::present::cluster::Caveats;
 
 #[derive(Debug, clap::Args)]
@@ -48,13 +54,22 @@ struct Printed<'a> {
 pub fn run(args: &Args) -> Result<ExitCode, Failure> {
     let path = args.file.as_deref().filter(|&path| path != Path::new("-"));
     let name = path.map_or_else(|| "standard input".into(), Path::to_string_lossy);
-    let log = open(path).map_err(|error| Failure::Usage(format!("{name}: {error}")))?;
+    let (log, doubt) = open(path).map_err(|error| Failure::Usage(format!("{name}: {error}")))?;
     // Before the log, so that a wrong target is refused at once.
     let survey = (!args.cluster.is_empty())
         .then(|| cluster::survey_with_caveats(&args.cluster, &args.options));
     let (summary, caveats) = survey.transpose()?.map(|it| (it.summary, it.caveats)).unzip();
     let caveats = caveats.unwrap_or_default();
-    let scan = scan(log).map_err(|error| Failure::Other(format!("{name}: {error}")))?;
+    let (scan, gap) =
+        scan::scan_with_gap(log).map_err(|error| Failure::Other(format!("{name}: {error}")))?;
+    let has_failure = scan.matches.iter().any(|entry| entry.level == messages::Level::Error);
+    match doubt.map(|doubt| format!("it is {doubt}")).or(gap) {
+        Some(why) if scan.matches.is_empty() => {
+            return Err(Failure::Usage(format!("{name}: {why}")));
+        }
+        Some(why) if !has_failure => eprintln!("rdma-health: not all was searched: {why}"),
+        _ => {}
+    }
     if scan.lines == 0 && args.file.is_none() && summary.is_some() {
         return Err(Failure::Usage(format!("{name} is empty: name a log, before --cluster")));
     }
@@ -67,29 +82,23 @@ pub fn run(args: &Args) -> Result<ExitCode, Failure> {
     Ok(explanation.status.exit_code().into())
 }
 
-/// Refuses what would otherwise be read to its end and pronounced clean.
-fn open(path: Option<&Path>) -> std::io::Result<impl BufRead + use<>> {
-    const NOT_TEXT: [(&[u8], &str); 6] = [
-        (b"\x1f\x8b", "compressed: pipe it through zcat"),
-        (b"\x28\xb5\x2f\xfd", "compressed: pipe it through zstdcat"),
-        (b"\xfd7zXZ", "compressed: pipe it through xzcat"),
-        (b"BZh91AY", "compressed: pipe it through bzcat"),
-        (b"\xff\xfe", "UTF-16: pipe it through iconv -f UTF-16 -t UTF-8"),
-        (b"\xfe\xff", "UTF-16: pipe it through iconv -f UTF-16 -t UTF-8"),
-    ];
-    let source: Box<dyn Read> = match path {
+/// Refuses what is certainly not text. Where it only seems so, also returns what it seems to be.
+fn open(path: Option<&Path>) -> std::io::Result<(impl BufRead + use<>, Option<&'static str>)> {
+    const SAMPLE_BYTES: u64 = 4096;
+    let mut source: Box<dyn Read> = match path {
         Some(path) => Box::new(File::open(path)?),
         None if std::io::IsTerminal::is_terminal(&std::io::stdin()) => {
             return Err(std::io::Error::other("it is a terminal: name a log, before --cluster"));
         }
         None => Box::new(std::io::stdin()),
     };
-    let mut log = BufReader::with_capacity(64 << 10, source);
-    let start = log.fill_buf()?;
-    match NOT_TEXT.iter().find(|(magic, _)| start.starts_with(magic)) {
-        Some((_, advice)) => Err(std::io::Error::other(format!("it is {advice}"))),
-        None => Ok(log),
+    let mut start = Vec::new();
+    source.by_ref().take(SAMPLE_BYTES).read_to_end(&mut start)?;
+    if let Some(advice) = packing::of(&start) {
+        return Err(std::io::Error::other(format!("it is {advice}")));
     }
+    let doubt = packing::suspected(&start);
+    Ok((BufReader::with_capacity(64 << 10, Cursor::new(start).chain(source)), doubt))
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@ use aho_corasick::{AhoCorasick, AhoCorasickKind};
 
 use super::lines::Line;
 use super::messages::{self, Cause, Form, Level, Message, Stack, Step};
+use super::origin::{device, host, is_host_name};
 use crate::model::report::Limit;
 
 /// How far a message's prefix and its details can be from its needle.
@@ -54,20 +55,39 @@ static NEEDLES: LazyLock<AhoCorasick> = LazyLock::new(|| {
     built.expect("the needles are few and short")
 });
 
+pub fn has_needle(bytes: &[u8]) -> bool {
+    NEEDLES.is_match(bytes)
+}
+
 pub fn recognise(line: &Line) -> Option<Sighting> {
+    find(line, 0, false)
+}
+
+/// For lines that were joined on a guess. The needle must begin at `start` or later.
+pub fn recognise_rejoined(line: &Line, start: usize) -> Option<Sighting> {
+    find(line, start, true)
+}
+
+fn find(line: &Line, start: usize, is_rejoined: bool) -> Option<Sighting> {
     let hits = NEEDLES.find_overlapping_iter(line.bytes);
-    let hits = hits.filter(|hit| hit.start() < line.own_length);
+    let hits = hits.filter(|hit| (start..line.own_length).contains(&hit.start()));
     let mut hits: Vec<_> = hits.take(NEEDLES_PER_LINE).collect();
     hits.sort_by_key(|hit| (hit.start(), usize::MAX - hit.len()));
     hits.into_iter().find_map(|hit| {
         let before = &line.bytes[hit.start().saturating_sub(REACH_BYTES)..hit.start()];
         let after = &line.bytes[hit.end()..line.bytes.len().min(hit.end() + REACH_BYTES)];
         let [before, after] = [before, after].map(String::from_utf8_lossy);
-        read(line.number, messages::ALL[hit.pattern()], &before, &after)
+        read(line, messages::ALL[hit.pattern()], &before, &after, is_rejoined)
     })
 }
 
-fn read(line: u64, mut message: Message, before: &str, after: &str) -> Option<Sighting> {
+fn read(
+    line: &Line,
+    mut message: Message,
+    before: &str,
+    after: &str,
+    is_rejoined: bool,
+) -> Option<Sighting> {
     let text = format!("{before}{}{after}", message.needle);
     if !text.contains(message.with) {
         return None;
@@ -75,7 +95,7 @@ fn read(line: u64, mut message: Message, before: &str, after: &str) -> Option<Si
     let errno = errno(after);
     let (signed_by, level) = signature(before);
     match message.form {
-        Form::Call if !call_failed(before, after, errno) => return None,
+        Form::Call if !call_failed(before, after, errno.is_some() && !is_rejoined) => return None,
         // libfabric's own words, which programs pass on without its prefix.
         Form::Call if signed_by.is_none() && after.starts_with(": ") && after.ends_with(')') => {
             message.stack = Stack::Libfabric;
@@ -91,12 +111,12 @@ fn read(line: u64, mut message: Message, before: &str, after: &str) -> Option<Si
         message.cause = Cause::GpuMemory;
     }
     Some(Sighting {
-        line,
+        line: line.number,
         message,
         errno,
         memlock: stated_memlock(&message, after).map(Limit::from_raw),
         length: ["length=", "size="].iter().find_map(|key| number_after(after, key)),
-        host: host(before).map(String::from),
+        host: host(before).or(line.host.filter(|name| is_host_name(name))).map(String::from),
         device: device(&text).map(String::from),
         text: text.trim().into(),
     })
@@ -124,7 +144,7 @@ fn signature(before: &str) -> (Option<Stack>, Option<Level>) {
 }
 
 /// Tells a report of a failure from a backtrace, a symbol table or quoted source code.
-fn call_failed(before: &str, after: &str, errno: Option<&str>) -> bool {
+fn call_failed(before: &str, after: &str, has_errno: bool) -> bool {
     let is_name = |c: char| c.is_ascii_alphanumeric() || c == '_';
     if before.ends_with(is_name) || before.ends_with("(\"") || before.ends_with(", \"") {
         return false;
@@ -132,7 +152,9 @@ fn call_failed(before: &str, after: &str, errno: Option<&str>) -> bool {
     let rest = after.trim_start_matches(is_name);
     let arguments_end = rest.strip_prefix('(').and_then(|rest| rest.split_once(')'));
     let rest = arguments_end.map_or(rest, |(_, rest)| rest).trim_start_matches([' ', ':']);
-    errno.is_some() || rest.starts_with("failed")
+    has_errno
+        || rest.starts_with("failed")
+        || ERRNOS.iter().any(|(.., words)| rest.starts_with(words))
 }
 
 fn errno(text: &str) -> Option<&'static str> {
@@ -164,45 +186,6 @@ fn stated_memlock(message: &Message, after: &str) -> Option<u64> {
     // A line that was cut short may have lost digits too.
     let advice = after.split_once("(ulimit -l)")?.1.split_once(" kbytes")?.0;
     Some(number_after(advice, "(current: ")?.saturating_mul(1024))
-}
-
-fn is_host_name(name: &str) -> bool {
-    const SOURCE_FILES: [&str; 8] = [".c", ".cc", ".cpp", ".cu", ".h", ".hpp", ".inl", ".py"];
-    name.len() <= 253
-        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c))
-        && name.chars().any(|c| c.is_ascii_alphabetic() && c != 'T')
-        && !SOURCE_FILES.iter().any(|extension| name.ends_with(extension))
-        && !["libfabric", "pid", "rank", "line"].contains(&name)
-}
-
-/// From `[n004:3916:0]`, `n004:3916:3917`, `[n004:mpi_rank_0]`, `n004:rank3` or `n004:UCM:`,
-/// the last of them where a launcher has put a label of its own first; else from pdsh's `n004: `.
-fn host(before: &str) -> Option<&str> {
-    const PROCESS_MARKS: [&str; 6] = ["mpi_rank", "rank", "pid", "UCM:", "SCM:", "CMA:"];
-    let words = before.rsplit([' ', '\t', '[', ']', '>']).map(|word| word.trim_start_matches(':'));
-    let beside_process = words.filter_map(|word| word.split_once(':')).find(|(name, rest)| {
-        let is_pid = rest.starts_with(|c: char| c.is_ascii_digit());
-        is_host_name(name) && (is_pid || PROCESS_MARKS.iter().any(|mark| rest.starts_with(mark)))
-    });
-    let labelled = || {
-        before.split_once(": ").filter(|(name, _)| {
-            is_host_name(name) && name.contains(char::is_numeric) && !name.starts_with("rank")
-        })
-    };
-    let (name, _) = beside_process.or_else(labelled)?;
-    (device(name) != Some(name)).then_some(name)
-}
-
-fn device(text: &str) -> Option<&str> {
-    const DRIVERS: [&str; 11] = [
-        "mlx5_", "mlx4_", "mthca", "hfi1_", "qib", "rxe", "siw", "efa_", "irdma", "bnxt_re",
-        "uverbs",
-    ];
-    text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').find(|word| {
-        let unit = DRIVERS.iter().find_map(|driver| word.strip_prefix(driver));
-        unit.is_some_and(|unit| unit.trim_start_matches("bond_").parse::<u16>().is_ok())
-    })
 }
 
 impl Sighting {

@@ -5,10 +5,11 @@ use std::io::{self, BufRead};
 
 use serde::Serialize;
 
-use super::lines;
+use super::lines::{self, Coverage, Line};
 use super::messages::{Cause, Form, Level, Stack, Step};
 use super::reason;
-use super::recognise::{Sighting, recognise};
+use super::recognise::Sighting;
+use super::rejoin::Rejoiner;
 use crate::model::hostlist;
 use crate::model::report::Limit;
 
@@ -60,24 +61,32 @@ impl Match {
 }
 
 pub fn scan(log: impl BufRead) -> io::Result<Scan> {
+    scan_with_gap(log).map(|(scan, _)| scan)
+}
+
+/// Also says where a part of the log could not be searched, and why.
+pub fn scan_with_gap(log: impl BufRead) -> io::Result<(Scan, Option<String>)> {
     let mut folded = Folded::default();
     let mut help: Option<Sighting> = None;
-    let lines = lines::for_each(log, |line| {
-        match recognise(&line) {
+    let mut visit = |line: &Line, sighting: Option<Sighting>| {
+        match sighting {
             Some(sighting) if matches!(sighting.message.form, Form::Help) => {
                 folded.extend(help.replace(sighting));
             }
             Some(sighting) => folded.extend([sighting]),
-            None => folded.extend(help.take_if(|help| !help.read_help_line(&line))),
+            None => folded.extend(help.take_if(|help| !help.read_help_line(line))),
         };
-    })?;
+    };
+    let mut rejoiner = Rejoiner::default();
+    let Coverage { lines, gap } = lines::for_each(log, |line| rejoiner.push(line, &mut visit))?;
+    rejoiner.finish(&mut visit);
     folded.extend(help);
     let mut matches: Vec<Match> = folded.entries.into_values().collect();
     matches.sort_by_key(|entry| entry.line);
     if matches.iter().all(|entry| entry.level == Level::Context) {
         matches.clear();
     }
-    Ok(Scan { lines, matches })
+    Ok((Scan { lines, matches }, gap.map(|(line, why)| format!("from line {line} {why}"))))
 }
 
 /// All but the limit come from short lists, so that no log can make the entries many.

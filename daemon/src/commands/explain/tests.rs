@@ -1,5 +1,7 @@
+use base64::prelude::{BASE64_STANDARD, Engine};
 use proptest::collection::vec;
 use proptest::prelude::*;
+use serde_json::json;
 
 use super::messages::{Cause, Level, Step};
 use super::{Conclusion, Match, conclude, render, scan};
@@ -155,6 +157,119 @@ fn a_finding_is_blamed_only_on_its_own_hosts_and_for_what_it_can_cause() {
     assert_eq!(code("n1: No IB devices found"), None);
     let unasked = conclusion("n9: Couldn't allocate MR", vec![starved("n1", KIB_64, 7)]);
     assert!(unasked.summary.ends_with("There is no report from n9."), "{}", unasked.summary);
+}
+
+#[test]
+fn a_loggers_wrapping_changes_no_verdict_and_no_host() {
+    let wrappings: [fn(&str) -> String; 19] = [
+        |line| format!("\u{feff}{line}"),
+        |line| format!("\x1b]0;title\x07\x1b(B\x1b[m{line}"),
+        |line| format!("#033[31m{line}#033[0m"),
+        |line| line.chars().flat_map(|c| [c, '\0']).collect(),
+        |line| line.replace('\'', "&#39;").replace('<', "&lt;").replace('>', "&gt;"),
+        |line| json!({"log": format!("\x1b[31m{line}\x1b[0m\n"), "stream": "stderr"}).to_string(),
+        |line| format!("a-json.log:3:{}", json!({"log": line})),
+        |line| json!({"MESSAGE": line.as_bytes()}).to_string(),
+        |line| json!({"textPayload": format!("starting\n\x1b[1m{line}\n")}).to_string(),
+        |line| format!("2026-01-31T10:00:00.1Z stderr F {line}"),
+        |line| {
+            format!(
+                "2026-01-31T10:00:00Z stdout P {}\n2026-01-31T10:00:01Z stdout F {}",
+                &line[..15],
+                &line[15..]
+            )
+        },
+        |line| format!("slurm-4711.out:12:{line}"),
+        |line| format!("logs/job.o4711:{line}"),
+        |line| format!("slurm-4711.out-12-{line}"),
+        |line| format!("12:{line}"),
+        |line| format!("> > {line}"),
+        |line| format!("MESSAGE={line}"),
+        |line| BASE64_STANDARD.encode(line),
+        |line| {
+            format!(
+                "Subject: help\n\n{}\n--end\n",
+                folded(&BASE64_STANDARD.encode(line), 76, "\r\n")
+            )
+        },
+    ];
+    for (expected, line) in samples() {
+        let quoted_printable = folded(&line.replace('=', "=3D"), 75, "=\r\n");
+        for log in wrappings.iter().map(|wrap| wrap(line)).chain([quoted_printable]) {
+            assert_eq!(verdicts(&log), [expected], "{log}");
+        }
+    }
+}
+
+fn folded(text: &str, column: usize, line_end: &str) -> String {
+    let lines: Vec<_> = text.as_bytes().chunks(column).map(String::from_utf8_lossy).collect();
+    lines.join(line_end)
+}
+
+#[test]
+fn the_journal_names_the_host_where_the_message_does_not() {
+    for (log, host) in [
+        ("Jan 31 10:00:00 n7 bench[12]: Couldn't allocate MR", "n7"),
+        ("2026-01-31T10:00:00+0000 n7 bench[12]: Couldn't allocate MR", "n7"),
+        ("Sat 2026-01-31 10:00:00 UTC n7 bench[12]: Couldn't allocate MR", "n7"),
+        (r#"{"MESSAGE": "Couldn't allocate MR", "_HOSTNAME": "n7"}"#, "n7"),
+        ("Jan 31 10:00:00 head pdsh[12]: n7: Couldn't allocate MR", "n7"),
+        ("Jan 31 10:00:00 head srun[12]: n7:1:1 NCCL WARN Call to ibv_reg_mr failed", "n7"),
+        ("joblog:n7:1:1 NCCL WARN Call to ibv_reg_mr failed", "n7"),
+        ("joblog:12:n7:1:1 NCCL WARN Call to ibv_reg_mr failed", "n7"),
+        ("joblog:12:Couldn't allocate MR", ""),
+        ("10:00:00 ERROR main[12]: Couldn't allocate MR", ""),
+    ] {
+        assert_eq!(matches(log)[0].folded_hosts(), host, "{log}");
+    }
+}
+
+#[test]
+fn a_wrapped_message_is_found_at_any_width() {
+    let mut missed = Vec::new();
+    for (_, line) in samples() {
+        for width in 60..=132 {
+            let options = textwrap::Options::new(width).break_words(false);
+            let by_words =
+                textwrap::fill(line, options.word_splitter(textwrap::WordSplitter::NoHyphenation));
+            let logs = [by_words, folded(line, width, "\n")];
+            missed.extend(logs.into_iter().filter(|log| matches(log).is_empty()));
+        }
+    }
+    assert_eq!(missed, [""; 0]);
+}
+
+#[test]
+fn a_wrapped_message_keeps_its_host_error_and_limit() {
+    let nccl = "n1:41233:41390 [3] misc/ibvwrap.cc:190 NCCL WARN Call to ibv_reg_mr failed with error Bad address";
+    for line in [nccl, ucx("n1", 64).trim()] {
+        let details = |log: &str| {
+            matches(log)
+                .iter()
+                .map(|m| (m.folded_hosts(), m.errno, m.memlock, m.count))
+                .collect::<Vec<_>>()
+        };
+        for width in [50, 60, 72, 76, 80, 100] {
+            let quoted = textwrap::indent(&textwrap::fill(line, width), "> ");
+            for log in [textwrap::fill(line, width), quoted, folded(line, width, "\n")] {
+                assert_eq!(details(&log), details(line), "{log}");
+            }
+        }
+    }
+}
+
+#[test]
+fn neighbouring_lines_are_not_taken_for_one_message() {
+    for clean in [
+        "#3  0x00007f5a in ibv_reg_mr () from /lib/libibverbs.so.1\nmalloc: Cannot allocate memory",
+        "checking whether the library has ibv_create_cq... yes\nit says No such file or directory",
+    ] {
+        assert_eq!(verdicts(clean), [""; 0]);
+    }
+    let log = "n1:1:1 [0] NCCL INFO comm 0x55 rank 0 nranks 2 - Init COMPLETE\n\
+               rdma_setup_startup_ring(431).................: cannot create cq\nrm: Permission denied";
+    let found = matches(log);
+    assert_eq!((found[0].errno, found[0].hosts.len()), (None, 0));
 }
 
 proptest! {

@@ -1,0 +1,80 @@
+//! Takes a program's line out of the record that a logger or a mail program made of it.
+
+use memchr::memmem;
+use serde::Deserialize;
+
+/// Docker's json-file driver parts a line at this length (`defaultBufSize` in its copier.go).
+const DOCKER_PART_BYTES: usize = 16 << 10;
+/// Quoted-printable breaks a line at 76 columns or a little before (RFC 2045, 6.7).
+const SOFT_BREAK_COLUMNS: std::ops::RangeInclusive<usize> = 60..=77;
+
+#[derive(Default)]
+pub struct Envelope {
+    /// Where the logger says that the line was written.
+    pub host: Option<String>,
+    /// Whether the next record holds more of the same line.
+    pub is_partial: bool,
+}
+
+/// Leaves only the message in `record`.
+pub fn open(record: &mut Vec<u8>) -> Envelope {
+    json(record).or_else(|| cri(record)).or_else(|| quoted_printable(record)).unwrap_or_default()
+}
+
+/// Docker's, and those of `journalctl -o json`. Other JSON is read as text, with its escapes undone.
+fn json(record: &mut Vec<u8>) -> Option<Envelope> {
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Message {
+        Text(String),
+        /// The journal's form for a message with control characters.
+        Bytes(Vec<u8>),
+    }
+    #[derive(Deserialize)]
+    struct Record {
+        #[serde(alias = "MESSAGE")]
+        log: Message,
+        #[serde(rename = "_HOSTNAME")]
+        host: Option<String>,
+    }
+    let object = &record[memchr::memchr(b'{', record)?..];
+    memmem::find(object, b"\"log\"").or_else(|| memmem::find(object, b"\"MESSAGE\""))?;
+    // What stands before the object may be grep's label, but no message of its own.
+    if record[..record.len() - object.len()].contains(&b' ') {
+        return None;
+    }
+    let Record { log, host } = serde_json::from_slice(object).ok()?;
+    *record = match log {
+        Message::Text(text) => text.into_bytes(),
+        Message::Bytes(bytes) => bytes,
+    };
+    let is_partial = record.len() >= DOCKER_PART_BYTES && !record.ends_with(b"\n");
+    Some(Envelope { host, is_partial })
+}
+
+/// `TIME stderr F message`, with `P` for a part of a line (`parseCRILog` in Kubernetes).
+fn cri(record: &mut Vec<u8>) -> Option<Envelope> {
+    record.first().filter(|byte| byte.is_ascii_digit())?;
+    let mut fields = record.splitn(4, |&byte| byte == b' ');
+    let (Some(_), Some(b"stdout" | b"stderr"), Some(tag @ (b"F" | b"P")), Some(message)) =
+        (fields.next(), fields.next(), fields.next(), fields.next())
+    else {
+        return None;
+    };
+    let is_partial = tag == b"P";
+    *record = message.strip_suffix(b"\n").unwrap_or(message).to_vec();
+    Some(Envelope { host: None, is_partial })
+}
+
+fn quoted_printable(record: &mut Vec<u8>) -> Option<Envelope> {
+    let line = record.trim_ascii_end();
+    let is_partial =
+        SOFT_BREAK_COLUMNS.contains(&line.len()) && line.ends_with(b"=") && !line.ends_with(b"==");
+    let length = line.len();
+    if is_partial {
+        record.truncate(length - 1);
+    } else if line.ends_with(b"=20") && !line.ends_with(b"errno=20") {
+        record.truncate(length - 3);
+    }
+    Some(Envelope { host: None, is_partial })
+}

@@ -1,0 +1,211 @@
+//! Recognises messages that a mail program or a terminal has wrapped over several lines.
+//!
+//! Each line is read alone first. Its neighbours are joined to it only where they look like the
+//! rest of it, and the result counts only where it says more.
+
+use std::collections::VecDeque;
+
+use super::lines::Line;
+use super::messages::Stack;
+use super::recognise::{Sighting, has_needle, recognise, recognise_rejoined};
+
+/// The widths at which text is taken to be wrapped.
+const NARROWEST: usize = 40;
+const WIDEST: usize = 300;
+/// The lines that the longest message takes before its needle and after it.
+const LINES_BEHIND: usize = 2;
+const LINES_AHEAD: usize = 6;
+const LONGEST_NEEDLE: usize = 64;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Break {
+    /// As in a mail.
+    BetweenWords,
+    /// As on a terminal.
+    AtColumn,
+}
+
+struct Held {
+    number: u64,
+    bytes: Vec<u8>,
+    host: Option<String>,
+    has_needle: bool,
+}
+
+impl Held {
+    fn line(&self) -> Line<'_> {
+        let (number, host) = (self.number, self.host.as_deref());
+        Line { number, bytes: &self.bytes, own_length: self.bytes.len(), host }
+    }
+}
+
+/// Holds a few lines back, each of which may run on into the next.
+#[derive(Default)]
+pub struct Rejoiner {
+    /// Lines that were passed on, in which no message began.
+    behind: Vec<Held>,
+    waiting: VecDeque<Held>,
+    widest_seen: usize,
+}
+
+impl Rejoiner {
+    /// `visit` gets every line in order, with the message that begins in it.
+    pub fn push(&mut self, line: Line, visit: &mut impl FnMut(&Line, Option<Sighting>)) {
+        let Line { number, bytes, own_length, host } = line;
+        self.widest_seen = self.widest_seen.max(bytes.len());
+        let is_short = bytes.len() <= WIDEST.min(own_length);
+        let runs_on = |last: &Held| {
+            number <= last.number + 1 && is_full(&last.bytes, bytes, NARROWEST.max(bytes.len()))
+        };
+        if !is_short || !self.waiting.back().is_some_and(runs_on) {
+            self.finish(visit);
+        }
+        if !is_short {
+            return visit(&line, recognise(&line));
+        }
+        let (has_needle, host) = (has_needle(bytes), host.map(String::from));
+        self.waiting.push_back(Held { number, bytes: bytes.into(), host, has_needle });
+        if self.waiting.len() > LINES_AHEAD {
+            self.pass_on(visit);
+        }
+    }
+
+    pub fn finish(&mut self, visit: &mut impl FnMut(&Line, Option<Sighting>)) {
+        while !self.waiting.is_empty() {
+            self.pass_on(visit);
+        }
+        self.behind.clear();
+    }
+
+    fn pass_on(&mut self, visit: &mut impl FnMut(&Line, Option<Sighting>)) {
+        let Some(held) = self.waiting.pop_front() else { return };
+        if opens_message(first_word(&held.bytes)) {
+            self.behind.clear();
+        }
+        let sighting = self.sighting(&held);
+        let found = sighting.is_some();
+        visit(&held.line(), sighting);
+        if found {
+            self.behind.clear();
+        } else {
+            self.behind.drain(..self.behind.len().saturating_sub(LINES_BEHIND - 1));
+            self.behind.push(held);
+        }
+    }
+
+    fn sighting(&self, held: &Held) -> Option<Sighting> {
+        if !held.has_needle && !self.waiting.front().is_some_and(|next| parts_needle(held, next)) {
+            return None;
+        }
+        let mut best = held.has_needle.then(|| recognise(&held.line())).flatten();
+        // A message that stands alone takes in more only where no line so far has been wider.
+        let width = if best.is_some() { self.widest_seen } else { 0 };
+        let lacks_host = best.as_ref().is_none_or(|alone| alone.host.is_none());
+        let details = |it: &Sighting| {
+            [it.errno.is_some(), it.memlock.is_some(), it.host.is_some()]
+                .map(u8::from)
+                .iter()
+                .sum::<u8>()
+        };
+        for how in [Break::BetweenWords, Break::AtColumn] {
+            for behind in [&[][..], &self.behind].into_iter().take(1 + usize::from(lacks_host)) {
+                let Some((text, start)) = self.joined(behind, held, how, width) else { continue };
+                // With the space after it, at which a needle may begin.
+                let line =
+                    Line { bytes: &text, own_length: start + held.bytes.len() + 1, ..held.line() };
+                let joined = recognise_rejoined(&line, start)
+                    .filter(|joined| behind.is_empty() || needs_its_prefix(joined));
+                if joined.as_ref().map(details) > best.as_ref().map(details) {
+                    best = joined;
+                }
+            }
+        }
+        best
+    }
+
+    /// The text, and where `held` starts in it. `None` where no line could be joined to it.
+    fn joined(
+        &self,
+        behind: &[Held],
+        held: &Held,
+        how: Break,
+        width: usize,
+    ) -> Option<(Vec<u8>, usize)> {
+        let ahead = self.waiting.iter().take_while(|next| !next.has_needle);
+        let mut lines = behind.iter().chain([held]).chain(ahead).map(|it| &it.bytes[..]);
+        let column = lines.clone().take(behind.len() + 2).map(<[u8]>::len).fold(width, usize::max);
+        let mut last = lines.next()?;
+        let (mut text, mut start, mut joins) = (Vec::new(), 0, 0);
+        for next in lines {
+            let (glue, rest) = match how {
+                Break::BetweenWords if is_full(last, next, width) => (1, unquoted(next)),
+                // Spaces at the end of a line have been trimmed.
+                Break::AtColumn if (column.saturating_sub(2)..=column).contains(&last.len()) => {
+                    (column - last.len(), next)
+                }
+                _ => break,
+            };
+            let word_start = last.rsplit(|&byte| byte == b' ').next().filter(|_| glue == 0);
+            let word = [word_start.unwrap_or_default(), first_word(rest)].concat();
+            let is_within_needle = has_needle(&word) || (joins == behind.len() && !held.has_needle);
+            if joins >= behind.len() && opens_message(&word) && !is_within_needle {
+                break;
+            }
+            if joins == 0 {
+                text.extend(last);
+            }
+            text.resize(text.len() + glue, b' ');
+            joins += 1;
+            if joins == behind.len() {
+                start = text.len();
+            }
+            text.extend(rest);
+            last = next;
+        }
+        (joins >= behind.len().max(1)).then_some((text, start))
+    }
+}
+
+/// Whether the next line's first word would not have fitted on this one.
+fn is_full(line: &[u8], next: &[u8], width: usize) -> bool {
+    line.len() + 1 + first_word(next).len() >= width
+}
+
+fn unquoted(line: &[u8]) -> &[u8] {
+    &line[line.iter().take_while(|byte| b"> \t".contains(byte)).count()..]
+}
+
+fn first_word(line: &[u8]) -> &[u8] {
+    unquoted(line).split(|&byte| byte == b' ').next().unwrap_or_default()
+}
+
+/// Whether a word is such as messages start with: `[rank3]`, `#4`, `malloc:`, `n1:77:78`.
+fn opens_message(word: &[u8]) -> bool {
+    const WITHIN_MESSAGES: [&[u8]; 5] = [b"failed:", b"error:", b"errno:", b"):", b">:"];
+    match word {
+        [b'[' | b'#', ..] => true,
+        [b'(', ..] | [b':'] => false,
+        [.., b':'] => !WITHIN_MESSAGES.iter().any(|end| word.ends_with(end)),
+        _ => word.iter().filter(|&&byte| byte == b':').count() > 1,
+    }
+}
+
+fn parts_needle(held: &Held, next: &Held) -> bool {
+    if matches!(next.bytes[0], b'[' | b'#') {
+        return false;
+    }
+    let end = &held.bytes[held.bytes.len().saturating_sub(LONGEST_NEEDLE)..];
+    let start = &next.bytes[..next.bytes.len().min(LONGEST_NEEDLE)];
+    has_needle(&[end, b" ", unquoted(start)].concat())
+        || (held.bytes.len() >= next.bytes.len() && has_needle(&[end, start].concat()))
+}
+
+/// UCX and NCCL start each line with its host, and some messages need words before their needle.
+/// Any other message could only take what is another's from the lines before it.
+fn needs_its_prefix(sighting: &Sighting) -> bool {
+    let signatures = ["UCX ", "NCCL "].map(|mark| sighting.text.matches(mark).count());
+    match sighting.message.stack {
+        Stack::Ucx | Stack::Nccl => signatures.iter().sum::<usize>() <= 1,
+        _ => !sighting.message.with.is_empty() && sighting.host.is_none(),
+    }
+}
