@@ -395,10 +395,7 @@ fn old_reports_are_named_and_count_only_against_a_limit_that_was_given() {
     let odd = survey([node("n1"), dated("n2", "2099-01-01T00:00:00Z"), dated("n3", "")], None);
     let text = super::text(&odd);
     assert!(text.contains("n2: dated 2099-01-01T00:00:00Z, 68 years ahead"), "{text}");
-    assert!(
-        text.contains("n3: the report has no readable date") && !text.contains("OLD"),
-        "{text}"
-    );
+    assert!(text.contains("n3: the report has no date in UTC") && !text.contains("OLD"), "{text}");
 }
 
 #[test]

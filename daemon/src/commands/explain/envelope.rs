@@ -3,6 +3,8 @@
 use memchr::memmem;
 use serde::Deserialize;
 
+use super::recognise::has_needle;
+
 /// Docker's json-file driver parts a line at this length (`defaultBufSize` in its copier.go).
 const DOCKER_PART_BYTES: usize = 16 << 10;
 /// Quoted-printable breaks a line at 76 columns or a little before (RFC 2045, 6.7).
@@ -44,10 +46,15 @@ fn json(record: &mut Vec<u8>) -> Option<Envelope> {
         return None;
     }
     let Record { log, host } = serde_json::from_slice(object).ok()?;
-    *record = match log {
+    let message = match log {
         Message::Text(text) => text.into_bytes(),
         Message::Bytes(bytes) => bytes,
     };
+    // A program's own JSON may have the error in another field.
+    if !has_needle(&message) && has_needle(object) {
+        return None;
+    }
+    *record = message;
     let is_partial = record.len() >= DOCKER_PART_BYTES && !record.ends_with(b"\n");
     Some(Envelope { host, is_partial })
 }

@@ -13,7 +13,7 @@ use super::recognise::{Sighting, has_needle, recognise, recognise_rejoined};
 const NARROWEST: usize = 40;
 const WIDEST: usize = 300;
 /// The lines that the longest message takes before its needle and after it.
-const LINES_BEHIND: usize = 2;
+const LINES_BEHIND: usize = 3;
 const LINES_AHEAD: usize = 6;
 const LONGEST_NEEDLE: usize = 64;
 
@@ -94,7 +94,7 @@ impl Rejoiner {
     }
 
     fn sighting(&self, held: &Held) -> Option<Sighting> {
-        if !held.has_needle && !self.waiting.front().is_some_and(|next| parts_needle(held, next)) {
+        if !held.has_needle && !self.starts_a_needle(held) {
             return None;
         }
         let mut best = held.has_needle.then(|| recognise(&held.line())).flatten();
@@ -121,6 +121,26 @@ impl Rejoiner {
             }
         }
         best
+    }
+
+    /// Whether a needle may begin in `held` and end in a later line.
+    fn starts_a_needle(&self, held: &Held) -> bool {
+        let Some(next) = self.waiting.front().filter(|next| !matches!(next.bytes[0], b'[' | b'#'))
+        else {
+            return false;
+        };
+        let end = &held.bytes[held.bytes.len().saturating_sub(LONGEST_NEEDLE)..];
+        let spans = |glue: &[u8], strip: fn(&[u8]) -> &[u8]| {
+            let limit = end.len() + LONGEST_NEEDLE;
+            let mut text = Vec::with_capacity(limit + 1);
+            text.extend(end);
+            for line in self.waiting.iter().take(2).map(|it| strip(&it.bytes)) {
+                text.extend(glue);
+                text.extend(&line[..line.len().min(limit.saturating_sub(text.len()))]);
+            }
+            has_needle(&text)
+        };
+        spans(b" ", unquoted) || (held.bytes.len() >= next.bytes.len() && spans(b"", |line| line))
     }
 
     /// The text, and where `held` starts in it. `None` where no line could be joined to it.
@@ -188,16 +208,6 @@ fn opens_message(word: &[u8]) -> bool {
         [.., b':'] => !WITHIN_MESSAGES.iter().any(|end| word.ends_with(end)),
         _ => word.iter().filter(|&&byte| byte == b':').count() > 1,
     }
-}
-
-fn parts_needle(held: &Held, next: &Held) -> bool {
-    if matches!(next.bytes[0], b'[' | b'#') {
-        return false;
-    }
-    let end = &held.bytes[held.bytes.len().saturating_sub(LONGEST_NEEDLE)..];
-    let start = &next.bytes[..next.bytes.len().min(LONGEST_NEEDLE)];
-    has_needle(&[end, b" ", unquoted(start)].concat())
-        || (held.bytes.len() >= next.bytes.len() && has_needle(&[end, start].concat()))
 }
 
 /// UCX and NCCL start each line with its host, and some messages need words before their needle.

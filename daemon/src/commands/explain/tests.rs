@@ -161,7 +161,7 @@ fn a_finding_is_blamed_only_on_its_own_hosts_and_for_what_it_can_cause() {
 
 #[test]
 fn a_loggers_wrapping_changes_no_verdict_and_no_host() {
-    let wrappings: [fn(&str) -> String; 19] = [
+    let wrappings: [fn(&str) -> String; 20] = [
         |line| format!("\u{feff}{line}"),
         |line| format!("\x1b]0;title\x07\x1b(B\x1b[m{line}"),
         |line| format!("#033[31m{line}#033[0m"),
@@ -169,6 +169,7 @@ fn a_loggers_wrapping_changes_no_verdict_and_no_host() {
         |line| line.replace('\'', "&#39;").replace('<', "&lt;").replace('>', "&gt;"),
         |line| json!({"log": format!("\x1b[31m{line}\x1b[0m\n"), "stream": "stderr"}).to_string(),
         |line| format!("a-json.log:3:{}", json!({"log": line})),
+        |line| json!({"log": "failed", "why": format!("because\n{line}\n")}).to_string(),
         |line| json!({"MESSAGE": line.as_bytes()}).to_string(),
         |line| json!({"textPayload": format!("starting\n\x1b[1m{line}\n")}).to_string(),
         |line| format!("2026-01-31T10:00:00.1Z stderr F {line}"),
@@ -228,7 +229,7 @@ fn the_journal_names_the_host_where_the_message_does_not() {
 fn a_wrapped_message_is_found_at_any_width() {
     let mut missed = Vec::new();
     for (_, line) in samples() {
-        for width in 60..=132 {
+        for width in 40..=132 {
             let options = textwrap::Options::new(width).break_words(false);
             let by_words =
                 textwrap::fill(line, options.word_splitter(textwrap::WordSplitter::NoHyphenation));

@@ -54,7 +54,7 @@ pub fn describe_caveats(Caveats { old, passed_over }: &Caveats) -> Vec<String> {
 
 fn describe_old(old: &OldReports) -> String {
     let (label, mut text) = match old.age_seconds.zip(old.collected_at.as_ref()) {
-        None => ("AGE UNKNOWN ", "the report has no readable date".into()),
+        None => ("AGE UNKNOWN ", "the report has no date in UTC".into()),
         Some((age @ ..0, at)) => {
             ("AGE UNKNOWN ", format!("dated {at}, {} ahead of this host's clock", rough_age(age)))
         }
