@@ -1,0 +1,15 @@
+import pytest
+
+import hosts
+
+
+@pytest.fixture(params=hosts.KINDS)
+def host(request, tmp_path):
+    """Each kind of host in turn."""
+    return hosts.make(request.param, tmp_path)
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    """One host of each kind."""
+    return [hosts.make(kind, tmp_path) for kind in hosts.KINDS]
