@@ -5,8 +5,7 @@ import json
 import pytest
 
 from harness.changes import FORGET_DEVICES, add_devices, apply_fix, limits_conf
-from harness.jobs import MIB, VERBS_JOB, Job, hold, run_job
-from harness.node import wait_for
+from harness.jobs import MIB, VERBS_JOB, Job, hold, hold_in_slurm, run_job
 from harness.reports import alarms, bounds, finding, findings, named, node_failures
 
 SERVICES = "/sys/fs/cgroup/system.slice"
@@ -234,14 +233,7 @@ def test_a_job_close_to_its_limit(lab, resource, options, limits):
 
 
 def test_a_running_slurm_job_is_described(lab):
-    lab.head.change(":", undo="scancel --user alice")
-    job_id = lab.head.login(
-        f"sbatch --parsable -o /tmp/held --wrap '{VERBS_JOB} --hold'"
-    ).stdout.strip()
-    lab.node.change(":", undo="rm -f /tmp/held; while pidof verbs-job; do sleep 0.2; done")
-    wait_for(lambda: lab.node.run("test -s /tmp/held", check=False).returncode == 0, "the job")
-    job = Job.parse(lab.node.run("cat /tmp/held"))
-
+    job_id, job = hold_in_slurm(lab)
     report = lab.node.report()
     (seen,) = report["jobs"]
     assert (seen["pid"], seen["user"]) == (job.pid, "alice")

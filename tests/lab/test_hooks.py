@@ -1,35 +1,17 @@
 """The scheduler hooks, run by the real schedulers, set up as docs/schedulers.md says."""
 
-import io
 import re
 import shlex
-import tarfile
 
+from harness.hooks import HOOKS, drain_reason, install_hooks, settings
 from harness.jobs import VERBS_JOB, run_job
 from harness.node import wait_for
 from harness.paths import CHECKOUT
 
-HOOKS = "/usr/libexec/rdma-health"
 PROLOGS = f"Prolog={HOOKS}/slurm-prolog\nTaskProlog={HOOKS}/slurm-task-prolog\n"
 HEALTH_CHECK = f"HealthCheckProgram={HOOKS}/slurm-health-check\nHealthCheckInterval=5\n"
 ENFORCE = "ENFORCE_CODES=memlock_low"
 WARNING = "rdma-health: RDMA will fail in this job on n001: memlock_low"
-
-
-def install_hooks(node):
-    """Unless the package has."""
-    archive = io.BytesIO()
-    with tarfile.open(fileobj=archive, mode="w") as tar:
-        tar.add(CHECKOUT / "deploy/hooks", ".")
-    if node.run(f"test -d {HOOKS}", check=False).returncode:
-        node.change(f"mkdir {HOOKS}", undo=f"rm -r {HOOKS}")
-        node.run(f"tar -xC {HOOKS}", stdin=archive.getvalue())
-
-
-def settings(node, *lines):
-    # An emulated guest on a busy host can miss the default deadlines.
-    lines = ["TIMEOUT=20", "CONFIRM_TIMEOUT=40", *lines, ""]
-    node.write("/etc/rdma-health/hooks.conf", "\n".join(lines))
 
 
 def add_to_slurm(lab, lines):
@@ -48,10 +30,6 @@ def set_up_slurm(lab, lines):
 def slurmd_memlock(lab, limit):
     lab.node.drop_in("slurmd", f"LimitMEMLOCK={limit}")
     lab.node.report()
-
-
-def drain_reason(lab):
-    return lab.head.out("sinfo --noheader --states=drain --format=%E")
 
 
 def logs(node, action):

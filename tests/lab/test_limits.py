@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
 from harness.changes import add_devices, apply_fix, execd_params, limits_conf
-from harness.jobs import KIB, MIB, VERBS_JOB, Job, run_job
+from harness.jobs import KIB, MIB, SERVICE_MEMLOCK, VERBS_JOB, Job, run_job
+from harness.predictions import assert_predicted, job_and_report
 from harness.reports import (
-    RESOURCES,
     UNLIMITED,
     alarms,
     bounds,
@@ -20,12 +20,17 @@ from harness.reports import (
 )
 
 PID_1 = "PID 1's"  # An eighth of the guest's memory.
+# What a login gets when limits.conf is silent. Up to Debian 12, pam_limits first resets every
+# limit to PID 1's. Debian 13's leaves what sshd has.
+LOGIN_MEMLOCK = {11: PID_1, 12: PID_1, 13: SERVICE_MEMLOCK[13]}
 NOT_PROPAGATED = "PropagateResourceLimitsExcept=MEMLOCK"
 ABOVE_I64 = 18446744073708503040
 
 
 @dataclass
 class Case:
+    """`memlock` and `code` may be dictionaries by release."""
+
     launcher: str
     set_up: Callable
     memlock: object
@@ -36,6 +41,10 @@ class Case:
     mentions: tuple = ()
     user: str | None = None
     """Whom the service is asked about. The job is alice's unless this names another."""
+
+    def on(self, release):
+        by_release = {name: v[release] for name, v in vars(self).items() if isinstance(v, dict)}
+        return replace(self, **by_release)
 
 
 def pam(*lines):
@@ -55,13 +64,16 @@ def slurmd(memlock, *slurm_conf):
     return set_up
 
 
-def slurmd_with_pam(node):
-    limits_conf(node)
-    node.write("/etc/pam.d/slurm", "auth required pam_permit.so\nsession required pam_limits.so\n")
-    node.run("""
-        printf 'UsePAM=1\\nPropagateResourceLimits=NONE\\n' >>/etc/slurm/slurm.conf
-        systemctl restart slurmd
-    """)
+def slurmd_with_pam(*lines):
+    def set_up(node):
+        limits_conf(node, *lines)
+        node.run("""
+            printf '%s\\n' 'auth required pam_permit.so' 'session required pam_limits.so' >/etc/pam.d/slurm
+            printf '%s\\n' UsePAM=1 PropagateResourceLimits=NONE >>/etc/slurm/slurm.conf
+            systemctl restart slurmd
+        """)
+
+    return set_up
 
 
 def start_slurmd_by_hand(node, memlock):
@@ -93,14 +105,17 @@ def execd(cluster_wide=None, this_host=None):
 
 
 LOW = "memlock_low"
+LIMITED = "memlock_limited"
 CASES = {
     "C1": Case("slurm", slurmd("64K"), 64 * KIB, LOW, mentions=("slurmd.service",)),
-    "C2": Case("sge", execd(), 8 * MIB, LOW, mentions=("limits.conf", "gridengine-exec.service")),
-    "stock-debian": Case("ssh", pam(), PID_1, "memlock_limited"),
+    "C2": Case(
+        "sge", execd(), SERVICE_MEMLOCK, LOW, mentions=("limits.conf", "gridengine-exec.service")
+    ),
+    "stock-debian": Case("ssh", pam(), LOGIN_MEMLOCK, {11: LIMITED, 12: LIMITED, 13: LOW}),
     "only-soft": Case(
         "ssh",
         pam("* soft memlock unlimited"),
-        PID_1,
+        LOGIN_MEMLOCK,
         "setting_has_no_effect",
         mentions=("limits.conf:1",),
     ),
@@ -129,14 +144,27 @@ CASES = {
     ),
     "suffix-k": Case("ssh", pam("* - memlock 64k"), 64 * KIB, LOW),
     "suffix-G": Case("ssh", pam("* - memlock 64G"), 64 * KIB, "setting_misread", mentions=("64G",)),
-    "capital-and-crlf": Case("ssh", pam("* - memlock Unlimited\r"), UNLIMITED),
+    "capital": Case("ssh", pam("* - memlock Unlimited"), UNLIMITED),
+    # PAM 1.7 takes the CR for a part of the word, and drops the line.
+    "capital-and-crlf": Case(
+        "ssh",
+        pam("* - memlock Unlimited\r"),
+        {11: UNLIMITED, 12: UNLIMITED, 13: LOGIN_MEMLOCK[13]},
+        {11: None, 12: None, 13: LOW},
+    ),
     "minus-one-and-comment": Case("ssh", pam("* - memlock -1 # for MPI"), UNLIMITED),
-    "wildcard-skips-root": Case("ssh", pam("* - memlock unlimited"), PID_1, user="root"),
-    "sshd-without-pam": Case("ssh", sshd_without_pam, 8 * MIB, LOW, mentions=("UsePAM",)),
+    "wildcard-skips-root": Case("ssh", pam("* - memlock unlimited"), LOGIN_MEMLOCK, user="root"),
+    "sshd-without-pam": Case("ssh", sshd_without_pam, SERVICE_MEMLOCK, LOW, mentions=("UsePAM",)),
     "slurmd-low-soft": Case(
         "slurm", slurmd("64K:infinity", NOT_PROPAGATED), (64 * KIB, UNLIMITED), LOW
     ),
-    "slurmd-pam-lowers": Case("slurm", slurmd_with_pam, PID_1, "memlock_limited"),
+    "slurmd-pam-lowers": Case(
+        "slurm",
+        slurmd_with_pam(),
+        {11: PID_1, 12: PID_1, 13: UNLIMITED},
+        {11: LIMITED, 12: LIMITED, 13: None},
+    ),
+    "slurmd-pam-limits-conf": Case("slurm", slurmd_with_pam("* - memlock 64"), 64 * KIB, LOW),
     "slurmd-above-i64": Case("slurm", set_live_slurmd(ABOVE_I64), UNLIMITED),
     "slurmd-not-restarted": Case("slurm", set_live_slurmd(64 * KIB), 64 * KIB, LOW),
     "slurmd-by-hand-low": Case(
@@ -153,47 +181,10 @@ CASES = {
     ),
     "sge-infinity": Case("sge", execd("H_MEMORYLOCKED=infinity"), UNLIMITED),
     "sge-host-over-global": Case(
-        "sge", execd("H_MEMORYLOCKED=infinity", "H_MEMORYLOCKED=64M"), 64 * MIB, "memlock_limited"
+        "sge", execd("H_MEMORYLOCKED=infinity", "H_MEMORYLOCKED=64M"), 64 * MIB, LIMITED
     ),
-    "sge-decimal-soft": Case("sge", execd("S_MEMORYLOCKED=64m"), 64_000_000, "memlock_limited"),
+    "sge-decimal-soft": Case("sge", execd("S_MEMORYLOCKED=64m"), 64_000_000, LIMITED),
 }
-
-
-def assert_predicted(launcher, job):
-    """All five limits. The service is told only of a submitter's memlock, not of its other limits."""
-    predicted, real = {}, {}
-    for resource in RESOURCES:
-        hard_only = resource != "memlock" and launcher["job"][resource]["from_submitter"]
-        predicted[resource] = bounds(launcher["job"][resource])[hard_only:]
-        real[resource] = bounds(job.limits[resource])[hard_only:]
-    if launcher["name"] == "sge":  # Each queue and job sets these two, so they must be unknown.
-        real |= {"stack": (None, None), "as": (None, None)}
-    assert predicted == real
-
-
-def assert_verdict_is_the_jobs_fate(launcher, job):
-    assert launcher["status"] in (("ok", "warn") if job.passed else ("fail",)), job.output
-
-
-def assert_trial_is_the_jobs_fate(launcher, job):
-    failed = [(t["step"], t["errno"]) for t in launcher["trials"] if t["result"] != "ok"]
-    assert launcher["trials"]
-    assert failed[:1] == ([] if job.passed else [(job.step, job.errno)])
-
-
-def job_and_report(lab, launcher, user=None, **query):
-    """Runs a job, and returns it with a report that agrees with it."""
-    job = run_job(lab, launcher, user=user or "alice")
-    report = lab.node.report(launcher=launcher, user=user, **query)
-    assert_predicted(named(report["launchers"], launcher), job)
-    assert_verdict_is_the_jobs_fate(named(report["launchers"], launcher), job)
-    tried = report
-    if user or query:  # The service starts no trial for one user's or submitter's limit.
-        given = {"launcher": launcher, "user": user, **query}
-        options = " ".join(f"--{k.replace('_', '-')} {v}" for k, v in given.items() if v)
-        tried = json.loads(lab.node.run(f"rdma-health check --json {options}", check=False).stdout)
-    assert_trial_is_the_jobs_fate(named(tried["launchers"], launcher), job)
-    return job, report
 
 
 def expected_memlock(node, memlock):
@@ -202,8 +193,23 @@ def expected_memlock(node, memlock):
     return memlock if isinstance(memlock, tuple) else (memlock, memlock)
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_prediction_verdict_and_fix(lab, case):
+SLICE = [
+    "C1",
+    "C2",
+    "stock-debian",
+    "suffix-G",
+    "capital-and-crlf",
+    "sshd-without-pam",
+    "slurmd-low-soft",
+    "slurmd-pam-lowers",
+]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slice] * (name in SLICE)) for name in CASES]
+)
+def test_prediction_verdict_and_fix(lab, name):
+    case = CASES[name].on(lab.release)
     case.set_up(lab.node)
     job, report = job_and_report(lab, case.launcher, case.user)
     assert bounds(job.limits["memlock"]) == expected_memlock(lab.node, case.memlock)
@@ -227,6 +233,7 @@ def test_prediction_verdict_and_fix(lab, case):
     assert not findings(report, code=case.code, launcher=case.launcher), alarms(report)
 
 
+@pytest.mark.slice
 def test_C3_a_submitters_limit_fails_the_head_and_not_the_node(lab):
     limits_conf(lab.head, "* - memlock 64")
     job, _ = job_and_report(lab, "slurm", submitter_memlock=64 * KIB)
@@ -244,6 +251,38 @@ def test_C3_a_submitters_limit_fails_the_head_and_not_the_node(lab):
     apply_fix(lab, lab.head, found)
     assert run_job(lab, "slurm").passed
     assert not findings(lab.head.report(), code=found["code"])
+
+
+@pytest.mark.slice
+def test_a_uid_range_lifts_the_limit_for_every_ordinary_user(lab):
+    limits_conf(lab.node, "* - memlock 64", "1000: - memlock unlimited")
+    job, _ = job_and_report(lab, "ssh", "alice")
+    assert job.passed and bounds(job.limits["memlock"]) == (UNLIMITED, UNLIMITED)
+    report = lab.node.report()
+    assert report["status"] in ("ok", "warn"), alarms(report)
+    assert lab.node.get("/v1/check?launcher=ssh")[0] == 200
+
+
+def test_a_pam_stack_that_denies_slurm_its_session(lab):
+    lab.head.change(":", undo="scontrol update NodeName=n001 State=RESUME 2>/dev/null || :")
+    lab.node.write(
+        "/etc/pam.d/other", "auth required pam_permit.so\nsession required pam_deny.so\n"
+    )
+    lab.node.run("""
+        rm -f /etc/pam.d/slurm
+        echo UsePAM=1 >>/etc/slurm/slurm.conf
+        systemctl restart slurmd
+    """)
+    denied = lab.head.login("srun --immediate=60 echo started", check=False)
+    assert "started" not in denied.stdout  # Slurm 20.11's srun exits with 0 all the same.
+    assert "pam_open_session" in lab.node.out("tail -n 30 /var/log/slurm/slurmd.log")
+
+    report = lab.node.report(launcher="slurm")
+    assert report["status"] == "fail"
+    apply_fix(lab, lab.node, finding(report, "session_denied", launcher="slurm", severity="fail"))
+    job, report = job_and_report(lab, "slurm")
+    assert job.passed
+    assert not findings(report, code="session_denied"), alarms(report)
 
 
 def test_an_old_shell_on_the_head_is_found(lab):
@@ -314,7 +353,10 @@ def test_C5a_a_buffer_is_charged_once_per_device(lab):
 
 def test_grid_engine_does_not_know_the_word_unlimited(lab):
     execd("H_MEMORYLOCKED=unlimited")(lab.node)
-    assert run_job(lab, "sge").limits["memlock"]["hard"] not in (UNLIMITED, 8 * MIB)
+    assert run_job(lab, "sge").limits["memlock"]["hard"] not in (
+        UNLIMITED,
+        SERVICE_MEMLOCK[lab.release],
+    )
     report = lab.node.report(launcher="sge")
     assert report["status"] == "warn"
     assert bounds(named(report["launchers"], "sge")["job"]["memlock"]) == (None, None)

@@ -104,10 +104,6 @@ def test_libibverbs_is_only_recommended_and_settings_are_kept(deb, rpm):
     assert re.findall(r"^cn (.*)", flags, re.MULTILINE) == [CONFIG, HOOKS_CONFIG]
 
 
-def main_pid(node):
-    return node.out("systemctl show --value --property MainPID rdma-health")
-
-
 def test_an_upgrade_keeps_the_edits_and_a_purge_leaves_nothing(lab, deb, tmp_path):
     tree, node = tmp_path / "tree", lab.node
     output("dpkg-deb", "--raw-extract", deb, tree)
@@ -119,9 +115,9 @@ def test_an_upgrade_keeps_the_edits_and_a_purge_leaves_nothing(lab, deb, tmp_pat
     node.write("/tmp/next.deb", tmp_path / "next.deb")
     node.change(f"echo 'cluster = \"edited\"' >{CONFIG}", undo=REINSTALL)
 
-    before = main_pid(node)
+    before = node.main_pid()
     node.run("dpkg --install /tmp/next.deb")
-    assert main_pid(node) not in (before, "0")
+    assert node.main_pid() not in (before, 0)
     assert node.report(fresh=False)["cluster"] == "edited"
     assert node.out(f"tail -n 1 {HOOKS_CONFIG}") == "# new in this version"
     assert "/run/rdma-health" in node.out(OUR_FILES).split()
@@ -148,10 +144,10 @@ def test_the_rpms_files_and_scriptlets_make_a_working_service(lab, rpm, rpm_payl
     node.run("systemctl enable --now rdma-health")
     assert node.report(fresh=False)["status"] == "ok"
 
-    before = main_pid(node)
+    before = node.main_pid()
     for tag, versions_left in (("POSTIN", 2), ("PREUN", 1), ("POSTUN", 1)):
         scriptlet(tag, versions_left)
-    assert main_pid(node) not in (before, "0")
+    assert node.main_pid() not in (before, 0)
 
     scriptlet("PREUN", 0)
     files = output("rpm", "-qpl", rpm).split()

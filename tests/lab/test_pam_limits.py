@@ -1,7 +1,7 @@
 """The ssh prediction against the real pam_limits, on generated limits.conf and limits.d.
 
-Runs on the host, which is far quicker than a guest, in namespaces with an /etc, a PID 1 and an
-sshd of their own.
+Runs on the host, which is far quicker than a guest: in a chroot of the release's packages, with
+an /etc, a PID 1 and an sshd of its own.
 """
 
 import json
@@ -9,7 +9,9 @@ import random
 import shutil
 import subprocess
 
-from harness import install
+import pytest
+
+from harness import debian, install
 from harness.reports import RESOURCES, bounds, named
 
 SETS = 400
@@ -50,14 +52,22 @@ DROP_INS = ["10-a.conf", "9-b.conf", "Z.conf", "a.conf", "ignored.conf.bak", ".h
 # Each step lowers limits, so that PID 1's, sshd's and a file's values are all told apart.
 PID_1 = "--memlock=49152:65536 --nofile=2000:4000 --stack=8388608:16777216 --nproc=3000:4000"
 SSHD = "--memlock=16384:32768 --nofile=1500:3000 --stack=4194304:12582912 --nproc=2500:3500"
+ENTER = """
+mount --bind . "$1/mnt"
+mount --bind etc "$1/etc"
+mount --rbind /dev "$1/dev"
+mount --rbind /sys "$1/sys"
+mount -t proc proc "$1/proc"
+exec chroot "$@"
+"""
 DRIVER = f"""
-mount --bind etc /etc
+cd /mnt
 prlimit {SSHD} ./sshd infinity &
 for set in sets/*; do
     ln -sfn "$PWD/$set/security" /etc/security
     read -r user <$set/user
     prlimit {SSHD} ./pam-session $user >$set/real
-    "$1" check --json --launcher ssh --user $user >$set/report || [ $? -le 3 ]
+    ./rdma-health check --json --launcher ssh --user $user >$set/report || [ $? -le 3 ]
 done
 """
 
@@ -102,7 +112,9 @@ def write_tree(root, files):
         (root / name).write_text(text)
 
 
-def test_predictions_equal_what_pam_limits_sets(tmp_path):
+@pytest.mark.slice
+def test_predictions_equal_what_pam_limits_sets(tmp_path, release):
+    root = debian.root(release)
     rng = random.Random(SEED)
     sets = [(rng.choice(USERS), limits_files(rng)) for _ in range(SETS)]
     for number, (user, files) in enumerate(sets):
@@ -110,14 +122,18 @@ def test_predictions_equal_what_pam_limits_sets(tmp_path):
         write_tree(tmp_path / f"sets/{number}", {"user": f"{user}\n"})
     write_tree(tmp_path / "etc", ETC)
     for name in ("os-release", "debian_version"):
-        shutil.copy(f"/etc/{name}", tmp_path / "etc")
-    shutil.copy("/bin/sleep", tmp_path / "sshd")
-    session = tmp_path / "pam-session"
-    session.write_bytes(install.compile_program("pam-session.c", "-rdynamic", "-lpam"))
-    session.chmod(0o755)
+        shutil.copy(root / "etc" / name, tmp_path / "etc")
+    programs = {
+        "sshd": (root / "bin/sleep").read_bytes(),
+        "pam-session": install.compile_program(release, "pam-session.c", "-rdynamic -lpam"),
+        "rdma-health": install.binary(),
+    }
+    for name, program in programs.items():
+        (tmp_path / name).write_bytes(program)
+        (tmp_path / name).chmod(0o755)
 
-    namespaces = ["unshare", "--mount", "--pid", "--fork", "--mount-proc"]
-    driver = ["prlimit", *PID_1.split(), "sh", "-ec", DRIVER, "sh", install.binary()]
+    namespaces = ["unshare", "--mount", "--pid", "--fork", "sh", "-ec", ENTER, "sh", root]
+    driver = ["prlimit", *PID_1.split(), "sh", "-ec", DRIVER]
     subprocess.run([*namespaces, *driver], cwd=tmp_path, check=True, timeout=600)
 
     wrong, outcomes = [], set()

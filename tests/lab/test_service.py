@@ -9,8 +9,8 @@ import jsonschema
 import pytest
 
 from harness.changes import limits_conf
-from harness.jobs import KIB, MIB, hold, run_job
-from harness.node import SOCKET
+from harness.jobs import KIB, MIB, SERVICE_MEMLOCK, hold, run_job
+from harness.node import CONFIG, SOCKET, wait_for
 from harness.reports import UNLIMITED, alarms, bounds, named, node_failures
 
 MAIN_PID = "$(systemctl show --value -p MainPID rdma-health)"
@@ -87,7 +87,7 @@ def test_sigterm_stops_it_cleanly(lab):
 def test_sshd_config_that_only_root_can_read(lab):
     lab.node.write("/etc/ssh/sshd_config.d/lab.conf", "UsePAM no\n", mode=0o600)
     lab.node.run("chmod 600 /etc/ssh/sshd_config; chmod 700 /etc/ssh/sshd_config.d")
-    assert job_memlock(lab.node.report(), "ssh") == (8 * MIB, 8 * MIB)
+    assert job_memlock(lab.node.report(), "ssh") == (SERVICE_MEMLOCK[lab.release],) * 2
     lab.node.run("rm /etc/ssh/sshd_config.d/lab.conf")
     assert job_memlock(lab.node.report(), "ssh") == (UNLIMITED, UNLIMITED)
 
@@ -158,3 +158,51 @@ def test_where_qconf_refuses_this_host_the_configuration_supplies_execd_params(l
 
     lab.node.configure('[sge]\nexecd_params = "H_MEMORYLOCKED=64M"\n')
     assert job_memlock(lab.node.report(), "sge") == (64 * MIB, 64 * MIB)
+
+
+def test_a_restarted_slurmd_is_seen_in_the_next_cycle(lab):
+    node = lab.node
+    node.drop_in("slurmd", "LimitMEMLOCK=64K", restart=False)
+    node.configure('interval = "3s"\n')
+    assert job_memlock(node.report(fresh=False), "slurm") == (UNLIMITED, UNLIMITED)
+    # Held still, so that no cycle falls between the two slurmds and notices the gap.
+    service = node.main_pid()
+    node.change(
+        f"kill -STOP {service}; systemctl restart slurmd; kill -CONT {service}",
+        undo=f"kill -CONT {service}",
+    )
+    node.wait_for_cycles(2)  # The first may have begun before the restart.
+    report = node.report(fresh=False)
+    daemons = named(report["launchers"], "slurm")["daemons"]
+    assert [daemon["pid"] for daemon in daemons] == [node.main_pid("slurmd")]
+    real = bounds(run_job(lab, "slurm").limits["memlock"])
+    assert job_memlock(report, "slurm") == real == (64 * KIB, 64 * KIB)
+
+
+@pytest.mark.parametrize(
+    "reload", ["systemctl reload rdma-health", f"kill -HUP {MAIN_PID}"], ids=["systemctl", "sighup"]
+)
+def test_a_reload_takes_a_good_configuration_and_refuses_a_bad_one(lab, reload):
+    node, pid = lab.node, lab.node.main_pid()
+    node.write(CONFIG, 'cluster = "good"\n')
+    node.run(reload)
+    wait_for(lambda: node.report()["cluster"] == "good", "the new configuration")
+    assert node.main_pid() == pid
+
+    log = node.journal("-u rdma-health")
+    node.write(CONFIG, 'cluster = "bad"\nintervall = "1m"\n')
+    node.run(reload, check=False)
+    wait_for(lambda: "intervall" in log(), "the log to name the bad key")
+    report = node.report()
+    assert (report["cluster"], node.main_pid()) == ("good", pid)
+    assert not node_failures(report)
+
+
+def test_a_failing_verdict_is_logged_as_a_warning_or_worse(lab):
+    lab.node.report()
+    warnings = lab.node.journal("-p warning -u rdma-health")
+    lab.node.change(
+        f"prlimit --pid $(pidof slurmd) --memlock={64 * KIB}", undo="systemctl stop slurmd"
+    )
+    assert lab.node.report()["status"] == "fail"
+    wait_for(lambda: "memlock_low" in warnings(), "a warning in the journal", seconds=30)

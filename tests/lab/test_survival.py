@@ -200,12 +200,6 @@ def test_a_name_lookup_that_never_answers(lab):
     wait_for(lambda: node.get(f"{PROLOG}&user=alice")[1].startswith("ok"), "the recovery")
 
 
-def cycles(node):
-    return int(
-        re.search(r"^rdma_health_cycles_total (\d+)", node.get("/metrics")[1], re.MULTILINE)[1]
-    )
-
-
 @pytest.mark.parametrize("days", [400, -400])
 def test_a_step_of_the_wall_clock_changes_no_verdict(lab, days):
     node = lab.node
@@ -213,9 +207,8 @@ def test_a_step_of_the_wall_clock_changes_no_verdict(lab, days):
     before = node.get("/v1/check")
     step = "date -s @$(date -d '{} seconds' +%s.%N)"
     node.change(step.format(days * 86400), undo=step.format(-days * 86400))
-    first = cycles(node)
     assert node.get("/v1/check") == before and before[1].startswith("ok")
-    wait_for(lambda: cycles(node) >= first + 2, "two more cycles", seconds=30)
+    node.wait_for_cycles(2)
     assert node.get("/v1/check") == before and node.get("/healthz")[0] == 200
     trial = named(node.report(fresh=False)["launchers"], "slurm")["trials"][0]
     assert trial["result"] == "ok" and trial["age_seconds"] < 300

@@ -1,12 +1,11 @@
 """Trials leave nothing behind, and survive a libibverbs that hangs, crashes or refuses."""
 
 import errno
-import json
 
 import pytest
 
 from harness.install import FAULTY_VERBS_DIRECTORY
-from harness.jobs import hold
+from harness.jobs import VERBS_JOB, Job, next_pd_number
 from harness.reports import alarms, finding, named, node_failures
 
 SERVICE_PROCESSES = "cat /sys/fs/cgroup/system.slice/rdma-health.service/cgroup.procs"
@@ -21,14 +20,6 @@ STEPS = {
 }
 
 
-def newest_pd_number(node):
-    """The kernel numbers PDs in sequence, which counts trials without the service's word for it."""
-    job = hold(node, "--pin 0")
-    pds = json.loads(node.out("rdma -j resource show pd"))
-    node.restore()
-    return next(pd["pdn"] for pd in pds if pd.get("pid") == job.pid)
-
-
 def test_200_trials_leave_no_object_descriptor_or_child(lab):
     node = lab.head
 
@@ -39,10 +30,10 @@ def test_200_trials_leave_no_object_descriptor_or_child(lab):
         """)
 
     node.report()
-    first, before = newest_pd_number(node), held()
+    first, before = next_pd_number(node), held()
     asked = "'http://localhost/v1/check?fresh=1#[1-200]'"
     node.run(f"curl -fsS --unix-socket /run/rdma-health/http.sock {asked}", timeout=900)
-    assert newest_pd_number(node) - first > 200
+    assert next_pd_number(node) - first > 200
     assert held() == before
 
 
@@ -112,3 +103,20 @@ class TestFaultyLibrary:
         assert self.trial(report) == ("fail", STEPS[call], error)
         finding(report, code, severity="fail", scope="node", step=STEPS[call])
         assert not [f for f in report["findings"] if "memlock" in f["code"]]
+
+    def test_a_device_with_few_memory_regions_passes(self, node):
+        def job(regions):
+            command = f"LD_LIBRARY_PATH={FAULTY_VERBS_DIRECTORY} {VERBS_JOB} --mrs {regions}"
+            return Job.parse(node.login(command, check=False))
+
+        node.run("echo max_mr 8 >/run/faulty-verbs")
+        assert job(8).passed
+        one_too_many = job(9)
+        assert (one_too_many.step, one_too_many.errno) == ("mr", "ENOMEM")
+
+        report = node.report()
+        assert named(report["devices"], "rxe0")["caps"]["max_mr"] == 8
+        assert self.trial(report) == ("ok", None, None)
+        (trial,) = named(report["launchers"], "ssh")["trials"]
+        assert trial["pinned_bytes"] >= report["required_memlock"]
+        assert not alarms(report)

@@ -1,10 +1,13 @@
 """Changes to the lab that several cases make."""
 
+from .jobs import FROM_PROFILE
 from .machines import Lab
 from .node import Json, Node
 
-# The service remembers devices and ports across restarts. The restore starts it again.
-FORGET_DEVICES = "systemctl stop rdma-health; rm -f /run/rdma-health/seen.json"
+# The service remembers devices and ports across stops and reboots. The restore starts it again.
+FORGET_DEVICES = (
+    "systemctl stop rdma-health; rm -f /run/rdma-health/seen.json /var/lib/rdma-health/seen.json"
+)
 
 
 def limits_conf(node: Node, *lines: str) -> None:
@@ -54,4 +57,4 @@ def apply_fix(lab: Lab, here: Node, finding: Json) -> None:
     assert commands, f"{finding['code']} has no commands: {fix['summary']}"
     host = {"here": here, "controller": lab.head}[fix["where"]]
     for command in commands:
-        host.run(command)
+        host.run(f"{FROM_PROFILE}{command}")

@@ -3,15 +3,16 @@
 import functools
 import io
 import os
+import shutil
 import subprocess
 import tarfile
 import tempfile
 from pathlib import Path
 
-from .image import digest
+from . import debian
 from .machines import Lab
 from .node import CONFIG, Node
-from .paths import CACHE, CHECKOUT, LAB
+from .paths import CHECKOUT, LAB
 
 FAULTY_VERBS_DIRECTORY = "/usr/local/lib/faulty-verbs"
 PACKAGE = "/var/lib/lab/rdma-health.deb"
@@ -28,7 +29,8 @@ REMOVE = """
 systemctl disable --quiet --now rdma-health.service rdma-health-reader.socket 2>/dev/null || true
 systemctl stop rdma-health-reader.service 2>/dev/null || true
 dpkg --purge rdma-health >/dev/null 2>&1 || true
-rm -rf /usr/bin/rdma-health /lib/systemd/system/rdma-health* /etc/rdma-health
+rm -rf /usr/bin/rdma-health /usr/lib/systemd/system/rdma-health* /etc/rdma-health
+rm -rf /run/rdma-health /var/lib/rdma-health
 """
 START = f"""
 install -D -m 644 /var/lib/lab/config.toml {CONFIG}
@@ -38,23 +40,28 @@ systemctl restart rdma-health.service || {{ journalctl -n 30 -u rdma-health >&2;
 """
 
 
-def compile_program(source: str, *flags: str) -> bytes:
-    path = LAB / "programs" / source
-    built = CACHE / "programs" / f"{path.stem}-{digest([path.read_bytes(), repr(flags).encode()])}"
-    if not built.exists():
-        built.parent.mkdir(parents=True, exist_ok=True)
-        warnings = ["-Wall", "-Wextra", "-Werror"]
-        command = ["cc", "-O2", "-D_GNU_SOURCE", *warnings, "-o", str(built), source, *flags]
-        subprocess.run(command, cwd=path.parent, check=True)
-    return built.read_bytes()
+def compile_program(release: int, source: str, flags: str) -> bytes:
+    """With the release's own compiler and libraries, since the host's glibc may be newer."""
+    root = debian.root(release)
+    with tempfile.TemporaryDirectory(dir=root / "tmp") as scratch:
+        shutil.copytree(LAB / "programs", scratch, dirs_exist_ok=True)
+        command = f"gcc -O2 -D_GNU_SOURCE -Wall -Wextra -Werror -o built {source} {flags}"
+        debian.chroot(root, "sh", "-c", f"cd /tmp/{Path(scratch).name} && {command}")
+        return Path(scratch, "built").read_bytes()
 
 
-def binary() -> Path:
-    """The product: LAB_BINARY, or else a build of this checkout."""
-    if given := os.environ.get("LAB_BINARY"):
-        return Path(given).resolve()
-    subprocess.run(["cargo", "build", "--quiet", "--bin", "rdma-health"], cwd=CHECKOUT, check=True)
-    return CHECKOUT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/rdma-health"
+def binary() -> bytes:
+    """The product's program: from LAB_DEB, or LAB_BINARY, or else a build of this checkout."""
+    if package := os.environ.get("LAB_DEB"):
+        payload = subprocess.check_output(["dpkg-deb", "--fsys-tarfile", package])
+        return subprocess.check_output(["tar", "-xO", "./usr/bin/rdma-health"], input=payload)
+    if not (path := os.environ.get("LAB_BINARY")):
+        build = ["cargo", "build", "--quiet", "--bin", "rdma-health"]
+        subprocess.run(build, cwd=CHECKOUT, check=True)
+        path = CHECKOUT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/rdma-health"
+    with tempfile.NamedTemporaryFile() as stripped:
+        subprocess.run(["strip", "-o", stripped.name, path], check=True)
+        return Path(stripped.name).read_bytes()
 
 
 @functools.cache
@@ -62,9 +69,7 @@ def product() -> tuple[dict[str, bytes], str]:
     """The product's files by their path in a guest, and the script that installs them."""
     if package := os.environ.get("LAB_DEB"):
         return {PACKAGE: Path(package).read_bytes()}, f"dpkg --install {PACKAGE} >/dev/null"
-    with tempfile.NamedTemporaryFile() as stripped:
-        subprocess.run(["strip", "-o", stripped.name, binary()], check=True)
-        files = {"/usr/bin/rdma-health": Path(stripped.name).read_bytes()}
+    files = {"/usr/bin/rdma-health": binary()}
     for source, target in (("systemd", "systemd/system"), ("sysusers", "sysusers.d")):
         for path in sorted((CHECKOUT / "deploy" / source).iterdir()):
             files[f"/usr/lib/{target}/{path.name}"] = path.read_bytes()
@@ -87,12 +92,12 @@ def install(lab: Lab, *, force: bool = False, with_product: bool = True) -> None
     files, script = product() if with_product else ({}, "")
     files = dict(files)
     files["/var/lib/lab/config.toml"] = (LAB / "guest/config.toml").read_bytes()
-    files["/usr/local/bin/verbs-job"] = compile_program("verbs-job.c", "-libverbs")
+    files["/usr/local/bin/verbs-job"] = compile_program(lab.release, "verbs-job.c", "-libverbs")
     files[f"{FAULTY_VERBS_DIRECTORY}/libibverbs.so.1"] = compile_program(
-        "faulty-verbs.c", "-shared", "-fPIC", "-Wl,--version-script=faulty-verbs.map"
+        lab.release, "faulty-verbs.c", "-shared -fPIC -Wl,--version-script=faulty-verbs.map -ldl"
     )
     payload = archive(files)
-    stamp = digest([payload, Path(__file__).read_bytes()])
+    stamp = debian.digest([payload, Path(__file__).read_bytes()])
 
     def install_on(node: Node) -> None:
         installed = node.out("cat /var/lib/lab/installed 2>/dev/null || true")

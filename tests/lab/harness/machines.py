@@ -46,6 +46,8 @@ class Lab:
     head: Node
     node: Node
     """The compute node, n001."""
+    release: int
+    """Of Debian."""
 
     def each(self, action: Callable[[Node], object]) -> None:
         """Does something on both guests at once."""
@@ -80,7 +82,8 @@ def qemu_pid(name: str) -> int | None:
 def running() -> Lab | None:
     if not NODES_FILE.exists() or not all(map(qemu_pid, NAMES)):
         return None
-    return Lab(*(Node(**fields) for fields in json.loads(NODES_FILE.read_text())))
+    saved = json.loads(NODES_FILE.read_text())
+    return Lab(Node(**saved["head"]), Node(**saved["node"]), saved["release"])
 
 
 def free_ports(count: int) -> list[int]:
@@ -98,7 +101,7 @@ def boot(node: Node, disk: Path, link: str) -> None:
     # With `norandmaps`, QEMU reuses its translations of a program: starting one is 3 times faster.
     kernel_options = (
         "console=ttyS0 quiet norandmaps mitigations=off apparmor=0 audit=0 init_on_alloc=0 "
-        f"cryptomgr.notests net.ifnames=0 systemd.hostname={node.name}"
+        f"panic=-1 cryptomgr.notests net.ifnames=0 systemd.hostname={node.name}"
     )
     options = {
         "-accel": "tcg",
@@ -115,7 +118,7 @@ def boot(node: Node, disk: Path, link: str) -> None:
     }
     subprocess.run(
         [
-            *("qemu-system-x86_64", "-nodefaults", "-daemonize"),
+            *("qemu-system-x86_64", "-nodefaults", "-daemonize", "-no-reboot"),
             *(word for option in options.items() for word in option),
             *("-nic", f"user,model=virtio-net-pci,restrict=on,{hostfwd}"),
             *("-nic", f"socket,model=virtio-net-pci,mac={mac},{link}"),
@@ -126,11 +129,14 @@ def boot(node: Node, disk: Path, link: str) -> None:
 
 
 def connect(node: Node) -> None:
-    wait_for(
-        lambda: node.run("true", check=False).returncode == 0,
-        f"{node.name} to boot (see {STATE}/{node.name}.console)",
-        seconds=400,
-    )
+    console = f"see {STATE}/{node.name}.console"
+
+    def answers() -> bool:
+        if not qemu_pid(node.name):
+            raise RuntimeError(f"{node.name} died as it booted: {console}")
+        return node.run("true", check=False).returncode == 0
+
+    wait_for(answers, f"{node.name} to boot ({console})", seconds=400)
     node.run(f"""
         systemctl is-system-running --wait >/dev/null || systemctl --failed >&2
         ip address add 10.0.0.{NAMES.index(node.name) + 1}/24 dev eth1
@@ -141,13 +147,21 @@ def connect(node: Node) -> None:
     """)
 
 
-def up() -> Lab:
-    disk = image.build()
+def up(release: int) -> Lab:
+    """Boots the lab, unless it is up already."""
+    if lab := running():
+        if lab.release != release:
+            raise SystemExit(
+                f"the lab is up with Debian {lab.release}, not {release}: "
+                f"give --release {lab.release}, or stop it with tests/lab/run down"
+            )
+        return lab
+    disk = image.build(release)
     down()
     STATE.mkdir(mode=0o700, parents=True)
     shutil.copy(disk / "key", STATE / "key")
     link, *ports = free_ports(7)
-    lab = Lab(Node(NAMES[0], *ports[:3]), Node(NAMES[1], *ports[3:]))
+    lab = Lab(Node(NAMES[0], *ports[:3]), Node(NAMES[1], *ports[3:]), release)
     try:
         boot(lab.head, disk, f"listen=127.0.0.1:{link}")
         boot(lab.node, disk, f"connect=127.0.0.1:{link}")
@@ -158,7 +172,7 @@ def up() -> Lab:
     except BaseException:
         down(keep_logs=True)
         raise
-    NODES_FILE.write_text(json.dumps([asdict(lab.head), asdict(lab.node)]))
+    NODES_FILE.write_text(json.dumps(asdict(lab)))
     return lab
 
 

@@ -1,6 +1,7 @@
 """One guest: running commands in it, changing it, and asking its service."""
 
 import json
+import re
 import shlex
 import subprocess
 import time
@@ -60,7 +61,7 @@ class Node:
         self, script: str, *, stdin: bytes = b"", check: bool = True, timeout: float = 180
     ) -> subprocess.CompletedProcess[str]:
         """Runs a script as root, under `set -e`."""
-        script = f"export PATH=/usr/local/bin:/usr/sbin:/usr/bin; set -e\n{script}"
+        script = f"export PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin; set -e\n{script}"
         return self._finish([*self.control(), script], stdin, check, timeout)
 
     def out(self, script: str) -> str:
@@ -130,6 +131,23 @@ class Node:
             raise CommandError(f"{self.name}: /v1/report gave {status}: {body}")
         report: Json = json.loads(body)
         return report
+
+    def main_pid(self, unit: str = "rdma-health") -> int:
+        return int(self.out(f"systemctl show --value --property MainPID {unit}"))
+
+    def cycles(self) -> int:
+        """How many cycles the service has finished."""
+        metrics = self.get("/metrics")[1]
+        return int(re.findall(r"^rdma_health_cycles_total (\d+)", metrics, re.MULTILINE)[0])
+
+    def wait_for_cycles(self, count: int) -> None:
+        last = self.cycles() + count
+        wait_for(lambda: self.cycles() >= last, f"{count} more cycles", seconds=60 + 10 * count)
+
+    def journal(self, selection: str) -> Callable[[], str]:
+        """Gives a function that tells what has been logged from now on, as journalctl selects it."""
+        now = self.out("date +%s.%6N")
+        return lambda: self.out(f"journalctl -q -o cat {selection} --since=@{now}")
 
     def restore(self, *, check: bool = True) -> None:
         """Undoes everything since the baseline."""

@@ -2,9 +2,11 @@
  *
  * /run/faulty-verbs, read at each call, holds `CALL ACTION`: CALL is a name without `ibv_`,
  * ACTION is `hang`, `crash` or an errno's number. Without the file, nothing is faulty.
+ * `max_mr N` instead makes a device that reports this cap, and holds each process to it.
  */
 #include <dlfcn.h>
 #include <errno.h>
+#include <infiniband/verbs.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,7 +18,8 @@
 /* No call below takes more than five arguments, and all are integers or pointers. */
 typedef long (*verb)(long, long, long, long, long);
 
-static int injected_errno(const char *call)
+/* Hangs or crashes if the file says so of this name. Otherwise returns its number, or 0. */
+static int injected(const char *name)
 {
 	char faulty[32], action[32];
 	FILE *file = fopen("/run/faulty-verbs", "r");
@@ -25,7 +28,7 @@ static int injected_errno(const char *call)
 		return 0;
 	int fields = fscanf(file, "%31s %31s", faulty, action);
 	fclose(file);
-	if (fields != 2 || strcmp(faulty, call))
+	if (fields != 2 || strcmp(faulty, name))
 		return 0;
 	if (!strcmp(action, "crash"))
 		raise(SIGSEGV), abort();
@@ -48,21 +51,43 @@ static long forward(const char *symbol, long a, long b, long c, long d, long e)
 	return result;
 }
 
-#define VERB(call, on_failure)                                       \
-	long ibv_##call(long a, long b, long c, long d, long e)      \
-	{                                                            \
-		int error = injected_errno(#call);                   \
-		if (!error)                                          \
-			return forward("ibv_" #call, a, b, c, d, e); \
-		errno = error;                                       \
-		return on_failure;                                   \
+static long query_within_cap(const char *symbol, long a, long attributes, long c, long d, long e)
+{
+	int cap = injected("max_mr");
+	long error = forward(symbol, a, attributes, c, d, e);
+
+	if (cap && !error)
+		((struct ibv_device_attr *)attributes)->max_mr = cap;
+	return error;
+}
+
+static long register_within_cap(const char *symbol, long a, long b, long c, long d, long e)
+{
+	static int registered;
+	int cap = injected("max_mr");
+
+	if (cap && ++registered > cap)
+		return errno = ENOMEM, 0;
+	return forward(symbol, a, b, c, d, e);
+}
+
+/* The asm label exports each under the real name, which verbs.h declares with other types. */
+#define VERB(call, on_failure, proceed)                                       \
+	long faulty_##call(long, long, long, long, long) asm("ibv_" #call);   \
+	long faulty_##call(long a, long b, long c, long d, long e)            \
+	{                                                                     \
+		int error = injected(#call);                                  \
+		if (!error)                                                   \
+			return proceed("ibv_" #call, a, b, c, d, e);          \
+		errno = error;                                                \
+		return on_failure;                                            \
 	}
 
-VERB(get_device_list, 0)
-VERB(get_device_name, 0)
-VERB(open_device, 0)
-VERB(query_device, error)
-VERB(alloc_pd, 0)
-VERB(create_cq, 0)
-VERB(create_qp, 0)
-VERB(reg_mr, 0)
+VERB(get_device_list, 0, forward)
+VERB(get_device_name, 0, forward)
+VERB(open_device, 0, forward)
+VERB(query_device, error, query_within_cap)
+VERB(alloc_pd, 0, forward)
+VERB(create_cq, 0, forward)
+VERB(create_qp, 0, forward)
+VERB(reg_mr, 0, register_within_cap)

@@ -7,6 +7,7 @@
  *   --device NAME  use only this device
  *   --cqe N        entries of the CQ (default 4096)
  *   --qps N        QPs on each device (default 1)
+ *   --mrs N        how many times to register the buffer on each device (default 1)
  *   --fds N        further descriptors to open
  *   --maps N       further mappings to make
  *   --hold         after success, keep everything until killed
@@ -22,7 +23,7 @@
 #include <unistd.h>
 
 static size_t pin = 48 << 20;
-static long cqe = 4096, qps = 1, fds, maps;
+static long cqe = 4096, qps = 1, mrs = 1, fds, maps;
 static const char *only_device;
 static int hold, devices_done;
 
@@ -64,11 +65,22 @@ static void report(const char *step, const char *device, const char *error)
 	fflush(stdout);
 }
 
+/* Debian 11's glibc has no strerrorname_np. */
+static const char *errno_name(void)
+{
+#define NAMED(name) case name: return #name
+	switch (errno) {
+	NAMED(EACCES); NAMED(EAGAIN); NAMED(EFAULT); NAMED(EINVAL); NAMED(EIO); NAMED(EMFILE);
+	NAMED(ENODEV); NAMED(ENOENT); NAMED(ENOMEM); NAMED(ENOSPC); NAMED(ENOSYS); NAMED(EPERM);
+	default: return strerror(errno);
+	}
+}
+
 static void need(int success, const char *step, const char *device)
 {
 	if (success)
 		return;
-	report(step, device, strerrorname_np(errno));
+	report(step, device, errno_name());
 	exit(1);
 }
 
@@ -96,7 +108,8 @@ static void start_on(struct ibv_device *device)
 		if (!buffer)
 			buffer = mmap(NULL, pin, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 		need(buffer != MAP_FAILED, "buffer", name);
-		need(ibv_reg_mr(pd, buffer, pin, IBV_ACCESS_LOCAL_WRITE) != NULL, "mr", name);
+		for (long i = 0; i < mrs; i++)
+			need(ibv_reg_mr(pd, buffer, pin, IBV_ACCESS_LOCAL_WRITE) != NULL, "mr", name);
 	}
 	devices_done++;
 }
@@ -107,7 +120,8 @@ static void parse_options(int argc, char **argv)
 		{ "pin", required_argument, NULL, 'p' }, { "device", required_argument, NULL, 'd' },
 		{ "cqe", required_argument, NULL, 'c' }, { "qps", required_argument, NULL, 'q' },
 		{ "fds", required_argument, NULL, 'f' }, { "maps", required_argument, NULL, 'm' },
-		{ "hold", no_argument, NULL, 'h' },      { 0 },
+		{ "mrs", required_argument, NULL, 'r' }, { "hold", no_argument, NULL, 'h' },
+		{ 0 },
 	};
 
 	for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
@@ -116,6 +130,7 @@ static void parse_options(int argc, char **argv)
 		case 'd': only_device = optarg; break;
 		case 'c': cqe = atol(optarg); break;
 		case 'q': qps = atol(optarg); break;
+		case 'r': mrs = atol(optarg); break;
 		case 'f': fds = atol(optarg); break;
 		case 'm': maps = atol(optarg); break;
 		case 'h': hold = 1; break;
