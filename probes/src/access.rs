@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 
-use crate::root::{attribute, list};
-use crate::{Fault, Optional, Reading, Roots};
+use crate::root::list;
+use crate::{Fault, Optional, Reading, Roots, attribute};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Uverbs {
@@ -26,9 +26,12 @@ pub struct Node {
 /// By the name of the RDMA device. One that has no entry cannot be used from user space.
 pub fn read(roots: &Roots) -> Reading<BTreeMap<String, Uverbs>> {
     let class = roots.sysfs.join("class/infiniband_verbs");
-    let entries = list(&class).map_err(|error| Fault::io(class.display(), &error)).optional()?;
-    let uverbs = |entry: &String| {
-        let device = attribute(class.join(entry).join("ibdev"))?;
+    let mut found = BTreeMap::new();
+    for entry in list(&class).optional()?.unwrap_or_default() {
+        // The class also holds a file, `abi_version`.
+        let Some(device) = attribute::lines(&class.join(&entry).join("ibdev")).optional()? else {
+            continue;
+        };
         let path = format!("/dev/infiniband/{entry}");
         let real = roots.rootfs.resolve(&path);
         let node = real.metadata().map_err(|error| Fault::io(&path, &error)).map(|metadata| Node {
@@ -38,7 +41,8 @@ pub fn read(roots: &Roots) -> Reading<BTreeMap<String, Uverbs>> {
             has_acl: rustix::fs::getxattr(&real, "system.posix_acl_access", &mut [0_u8; 0][..])
                 .is_ok(),
         });
-        Some((device, Uverbs { path, numbers: attribute(class.join(entry).join("dev")), node }))
-    };
-    Ok(entries.iter().flatten().filter_map(uverbs).collect())
+        let numbers = attribute::value(&class.join(&entry).join("dev")).optional()?;
+        found.insert(device.trim().into(), Uverbs { path, numbers, node });
+    }
+    Ok(found)
 }

@@ -2,10 +2,7 @@
 
 use std::path::Path;
 
-use procfs::{FromRead, ProcessCGroups};
-
-use crate::root::read_text;
-use crate::{Fault, Optional, Reading};
+use crate::{Fault, Optional, Reading, attribute};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Membership {
@@ -18,18 +15,20 @@ pub struct Membership {
 }
 
 impl Membership {
-    pub(crate) fn read(process_directory: &Path) -> Self {
-        let groups = ProcessCGroups::from_file(process_directory.join("cgroup"))
-            .map_or(Vec::new(), |all| all.0);
-        let path = |controller: &str| {
-            let v1 =
-                groups.iter().find(|group| group.controllers.iter().any(|name| name == controller));
-            v1.or_else(|| groups.iter().find(|group| group.hierarchy == 0))
-                .map(|group| group.pathname.clone())
+    /// From the lines `ID:CONTROLLERS:PATH` of a process's `cgroup`. Version 2 has the id 0.
+    pub(crate) fn parse(text: &str) -> Self {
+        let groups = || {
+            text.lines().filter_map(|line| {
+                let (id, rest) = line.split_once(':')?;
+                rest.split_once(':').map(|(controllers, path)| (id, controllers, path))
+            })
         };
-        let slurm_paths = groups.iter().filter(|group| group.pathname.contains("slurm"));
-        let slurm_job = slurm_paths
-            .flat_map(|group| group.pathname.split('/'))
+        let path = |controller: &str| {
+            let v1 = groups().find(|group| group.1.split(',').any(|name| name == controller));
+            v1.or_else(|| groups().find(|group| group.0 == "0")).map(|group| group.2.to_owned())
+        };
+        let slurm_job = (groups().filter(|group| group.2.contains("slurm")))
+            .flat_map(|group| group.2.split('/'))
             .find_map(|part| part.strip_prefix("job_")?.parse::<u64>().ok());
         Self {
             systemd: path("name=systemd"),
@@ -57,26 +56,39 @@ pub struct RdmaLimit {
     pub current: u64,
 }
 
-pub fn is_unified(sysfs: &Path) -> bool {
-    sysfs.join("fs/cgroup/cgroup.controllers").exists()
+/// Whether the host uses version 2 alone.
+pub fn uses_version_2(sysfs: &Path) -> Reading<bool> {
+    attribute::exists(&sysfs.join("fs/cgroup/cgroup.controllers"))
 }
 
-/// The limits on a group and on its ancestors, all of which the kernel enforces.
+/// As [`uses_version_2`], with a fault taken for no.
+pub fn is_unified(sysfs: &Path) -> bool {
+    uses_version_2(sysfs) == Ok(true)
+}
+
+/// The limits on a group and on its ancestors, all of which the kernel enforces
+/// (kernel/cgroup/rdma.c, rdmacg_try_charge).
 pub fn rdma_limits(sysfs: &Path, group: &str) -> Reading<Vec<RdmaLimit>> {
-    let mount = if sysfs.join("fs/cgroup/rdma").is_dir() && !is_unified(sysfs) {
-        "fs/cgroup/rdma"
-    } else {
-        "fs/cgroup"
-    };
+    let is_version_1 = !uses_version_2(sysfs)? && attribute::exists(&sysfs.join("fs/cgroup/rdma"))?;
+    let mount = if is_version_1 { "fs/cgroup/rdma" } else { "fs/cgroup" };
     let mut limits = Vec::new();
     for ancestor in Path::new(group.trim_start_matches('/')).ancestors() {
         let directory = Path::new(mount).join(ancestor);
         let shown = |name| Path::new("/sys").join(&directory).join(name).display().to_string();
-        let read = |name| {
-            let text = read_text(&sysfs.join(&directory).join(name));
-            text.map_err(|error| Fault::io(shown(name), &error)).optional()
+        let read = |name| match attribute::text(&sysfs.join(&directory).join(name)).optional()? {
+            Some(text) if !text.is_empty() && !text.ends_with('\n') => {
+                Err(Fault::malformed(shown(name), "cut short"))
+            }
+            text => Ok(text),
         };
         let Some(max) = read("rdma.max")? else { continue };
+        // The kernel writes a line for every device that it has.
+        if max.is_empty() && crate::devices::names(sysfs).is_ok_and(|names| !names.is_empty()) {
+            return Err(Fault::malformed(shown("rdma.max"), "lists no device"));
+        }
+        if entries(&max).next().is_none() {
+            continue;
+        }
         let current = read("rdma.current")?.unwrap_or_default();
         for (device, key, max) in entries(&max) {
             let used = entries(&current).find(|entry| (entry.0, entry.1) == (device, key));
@@ -130,8 +142,7 @@ mod tests {
     #[test]
     fn version_1_names_the_service_and_the_job() {
         let text = "5:rdma:/\n3:cpuset:/slurm/uid_7/job_42/step_0\n1:name=systemd:/system.slice/slurmd.service\n";
-        let (directory, _) = tree(&[("cgroup", text)]);
-        let groups = Membership::read(directory.path());
+        let groups = Membership::parse(text);
         assert_eq!(groups.service(), Some("slurmd.service"));
         assert_eq!((groups.rdma.as_deref(), groups.slurm_job.as_deref()), (Some("/"), Some("42")));
     }

@@ -2,11 +2,12 @@
 //!
 //! Each file is read alone, and only what is needed: even a port's state can be a call to firmware.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::root::{attribute, list, number, read_text};
-use crate::{Fault, Reading};
+use rustix::io::Errno;
+
+use crate::root::{list, read_text};
+use crate::{Fault, FaultKind, Optional, Reading, attribute};
 
 const MELLANOX: &str = "0x15b3";
 
@@ -93,129 +94,196 @@ fn directory(sysfs: &Path, name: &str) -> PathBuf {
 
 /// Touches no device.
 pub fn names(sysfs: &Path) -> Reading<Vec<String>> {
-    let class = sysfs.join("class/infiniband");
-    list(&class).map_err(|error| Fault::io(class.display(), &error))
+    list(&sysfs.join("class/infiniband"))
+}
+
+/// A device, as far as it could be read.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Inspection {
+    pub device: Device,
+    /// The first of the files on which a verdict rests that could not be read.
+    pub unread: Option<Fault>,
+}
+
+/// As [`inspect`], without saying what could not be read.
+pub fn read(sysfs: &Path, name: &str) -> Reading<Device> {
+    Ok(inspect(sysfs, name)?.device)
 }
 
 /// Absent if the device has just gone.
-pub fn read(sysfs: &Path, name: &str) -> Reading<Device> {
+pub fn inspect(sysfs: &Path, name: &str) -> Reading<Inspection> {
     let directory = directory(sysfs, name);
-    fs::metadata(&directory).map_err(|error| Fault::io(directory.display(), &error))?;
-    let text = |file: &str| attribute(directory.join(file));
-    let parent = directory.join("device");
-    let driver = link_name(&parent.join("driver"));
-    // iWARP runs over Ethernet too, but has no use for GIDs.
-    let iwarp = text("node_type").is_some_and(|kind| kind.contains("RNIC"));
-    let mut numbers: Vec<u32> = list(&directory.join("ports"))
-        .iter()
-        .flatten()
-        .filter_map(|port| port.parse().ok())
-        .collect();
-    numbers.sort_unstable();
-    Ok(Device {
-        name: name.into(),
-        firmware: text("fw_ver"),
-        model: text("hca_type")
-            .or_else(|| Some(format!("{}:{}", text("device/vendor")?, text("device/device")?))),
-        board_id: text("board_id"),
-        node_guid: text("node_guid"),
-        description: text("node_desc"),
-        pci: pci(&parent),
-        virtual_function: parent.join("physfn").symlink_metadata().is_ok(),
-        free_contexts: number(directory.join("nfreectxts")),
-        translation_table: translation_table(sysfs, driver.as_deref().unwrap_or(name)),
-        ports: numbers.into_iter().map(|number| port(&directory, number, iwarp)).collect(),
-        // Software devices have no parent in sysfs, and are told by the netdev that they name.
-        driver: driver
-            .or_else(|| text("parent").map(|_| if iwarp { "siw" } else { "rdma_rxe" }.into())),
-    })
-}
-
-fn link_name(link: &Path) -> Option<String> {
-    Some(fs::read_link(link).ok()?.file_name()?.to_string_lossy().into_owned())
-}
-
-fn port(device: &Path, number_: u32, iwarp: bool) -> Port {
-    let directory = device.join(format!("ports/{number_}"));
-    // Such as `4: ACTIVE`.
-    let word = |file: &str| {
-        let text = attribute(directory.join(file))?;
-        Some(text.rsplit(':').next()?.split_whitespace().next()?.to_lowercase())
-    };
-    let mut port = Port {
-        number: number_,
-        state: word("state"),
-        physical_state: word("phys_state"),
-        link_layer: word("link_layer"),
-        rate_gbps: number(directory.join("rate")).filter(|rate: &f64| rate.is_finite()),
-        has_gid: None,
-    };
-    if port.is_active() && port.link_layer.as_deref() == Some("ethernet") && !iwarp {
-        port.has_gid = has_gid(&directory.join("gids"));
+    let mut gaps = Gaps::default();
+    let device = gaps.device(sysfs, &directory, name);
+    // Checked last, so that a device that went meanwhile does not seem to have lost its ports.
+    if !attribute::exists(&directory)? {
+        return Err(FaultKind::Absent.because(format!("{name} has gone")));
     }
-    port
+    Ok(Inspection { device, unread: gaps.0 })
 }
 
-/// An unset entry reads as zeros, or fails with EINVAL.
-fn has_gid(table: &Path) -> Option<bool> {
-    let mut answer = None;
-    for index in 0..1024 {
-        match read_text(&table.join(index.to_string())) {
-            Ok(gid) if gid.contains(|c: char| c.is_ascii_hexdigit() && c != '0') => {
-                return Some(true);
-            }
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => break,
-            Err(error) if error.kind() != std::io::ErrorKind::InvalidInput => return None,
-            _ => answer = Some(false),
+/// A value that is only shown, so that it may as well be missing as unreadable.
+fn label(path: PathBuf) -> Option<String> {
+    attribute::value(&path).ok()
+}
+
+/// Reads what a verdict rests on, and keeps the first fault.
+#[derive(Default)]
+struct Gaps(Option<Fault>);
+
+impl Gaps {
+    /// `None` for what is absent, and for a fault.
+    fn keep<T>(&mut self, reading: Reading<T>) -> Option<T> {
+        reading.optional().unwrap_or_else(|fault| {
+            self.0.get_or_insert(fault);
+            None
+        })
+    }
+
+    fn device(&mut self, sysfs: &Path, directory: &Path, name: &str) -> Device {
+        let label = |file: &str| label(directory.join(file));
+        let parent = directory.join("device");
+        let driver = self.keep(attribute::link_name(&parent.join("driver"))).flatten();
+        // iWARP runs over Ethernet too, but has no use for GIDs.
+        let node_type = self.keep(word(&directory.join("node_type"), &["ca", "rnic"]));
+        let iwarp = node_type.as_deref() == Some("rnic");
+        let numbers = self.keep(port_numbers(directory)).unwrap_or_default();
+        Device {
+            name: name.into(),
+            firmware: label("fw_ver"),
+            model: label("hca_type").or_else(|| {
+                Some(format!("{}:{}", label("device/vendor")?, label("device/device")?))
+            }),
+            board_id: label("board_id"),
+            node_guid: label("node_guid"),
+            description: label("node_desc"),
+            pci: self.pci(&parent),
+            virtual_function: self.keep(is_virtual_function(&parent)) == Some(true),
+            free_contexts: self.keep(attribute::number(&directory.join("nfreectxts"))),
+            translation_table: self.translation_table(sysfs, driver.as_deref().unwrap_or(name)),
+            ports: numbers.into_iter().map(|number| self.port(directory, number, iwarp)).collect(),
+            // Software devices have no parent in sysfs, and are told by the netdev that they name.
+            driver: driver
+                .or_else(|| label("parent").map(|_| if iwarp { "siw" } else { "rdma_rxe" }.into())),
         }
     }
-    answer
-}
 
-fn pci(parent: &Path) -> Option<Pci> {
-    fn lower<T: PartialOrd + std::str::FromStr>(parent: &Path, file: &str) -> Option<T> {
-        let own: T = number(parent.join(file))?;
-        Some(number(parent.join("..").join(file)).filter(|above| *above < own).unwrap_or(own))
+    /// The words are those of core/sysfs.c: state_show and link_layer_show.
+    fn port(&mut self, device: &Path, number: u32, iwarp: bool) -> Port {
+        const STATES: [&str; 6] = ["nop", "down", "init", "armed", "active", "active_defer"];
+        let directory = device.join(format!("ports/{number}"));
+        let rate = label(directory.join("rate"));
+        let rate = rate.as_ref().and_then(|rate| rate.split_once(" Gb")?.0.parse::<f64>().ok());
+        let mut port = Port {
+            number,
+            state: self.keep(word(&directory.join("state"), &STATES).map_err(Fault::required)),
+            physical_state: word(&directory.join("phys_state"), &[]).ok(),
+            link_layer: self.keep(word(&directory.join("link_layer"), &["infiniband", "ethernet"])),
+            rate_gbps: rate.filter(|rate| rate.is_finite()),
+            has_gid: None,
+        };
+        if port.is_active() && port.link_layer.as_deref() == Some("ethernet") && !iwarp {
+            port.has_gid = self.keep(has_gid(&directory.join("gids")));
+        }
+        port
     }
-    Some(Pci {
-        address: link_name(parent).filter(|name| name.contains(':'))?,
-        mellanox: attribute(parent.join("vendor")).is_some_and(|vendor| vendor == MELLANOX),
+
+    fn pci(&mut self, parent: &Path) -> Option<Pci> {
+        fn lower<T: PartialOrd + std::str::FromStr>(parent: &Path, file: &str) -> Option<T> {
+            let own: T = attribute::number(&parent.join(file)).ok()?;
+            let above = attribute::number(&parent.join("..").join(file)).optional().ok()?;
+            Some(above.filter(|above| *above < own).unwrap_or(own))
+        }
         // Virtual functions report a width of 0, or of 63 in a guest.
-        width: number(parent.join("current_link_width")).filter(|width| (1..=32).contains(width)),
-        max_width: lower(parent, "max_link_width").filter(|width| (1..=32).contains(width)),
-        speed: number(parent.join("current_link_speed")),
-        max_speed: lower(parent, "max_link_speed"),
-    })
+        let is_real = |width: &u32| (1..=32).contains(width);
+        Some(Pci {
+            address: self.keep(attribute::link_name(parent))?.filter(|name| name.contains(':'))?,
+            mellanox: self.keep(word(&parent.join("vendor"), &[MELLANOX])).as_deref()
+                == Some(MELLANOX),
+            width: attribute::number(&parent.join("current_link_width")).ok().filter(is_real),
+            max_width: lower(parent, "max_link_width").filter(is_real),
+            speed: attribute::number(&parent.join("current_link_speed")).ok(),
+            max_speed: lower(parent, "max_link_speed"),
+        })
+    }
+
+    fn translation_table(&mut self, sysfs: &Path, driver: &str) -> Option<TranslationTable> {
+        let module = [("mlx4", "mlx4_core"), ("mthca", "ib_mthca")]
+            .into_iter()
+            .find(|(family, _)| driver.contains(family))?
+            .1;
+        let mut parameter = |name: &str| {
+            self.keep(attribute::number::<u32>(
+                &sysfs.join(format!("module/{module}/parameters/{name}")),
+            ))
+        };
+        // Absent or 0, the driver sizes the table for twice the RAM.
+        let segments = match module {
+            "mlx4_core" => power_of_two(parameter("log_num_mtt").filter(|&log| log > 0)?),
+            _ => parameter("num_mtt")
+                .filter(|&count| count > 0)?
+                .saturating_sub(parameter("fmr_reserved_mtts").unwrap_or(0))
+                .into(),
+        };
+        Some(TranslationTable {
+            module,
+            segments,
+            log_entries_per_segment: parameter("log_mtts_per_seg")?,
+            page_bytes: rustix::param::page_size() as u64,
+        })
+    }
 }
 
-fn translation_table(sysfs: &Path, driver: &str) -> Option<TranslationTable> {
-    let module = [("mlx4", "mlx4_core"), ("mthca", "ib_mthca")]
-        .into_iter()
-        .find(|(family, _)| driver.contains(family))?
-        .1;
-    let parameter =
-        |name: &str| number::<u32>(sysfs.join(format!("module/{module}/parameters/{name}")));
-    // Absent or 0, the driver sizes the table for twice the RAM.
-    let segments = match module {
-        "mlx4_core" => power_of_two(parameter("log_num_mtt").filter(|&log| log > 0)?),
-        _ => parameter("num_mtt")
-            .filter(|&count| count > 0)?
-            .saturating_sub(parameter("fmr_reserved_mtts").unwrap_or(0))
-            .into(),
-    };
-    let log_entries_per_segment = parameter("log_mtts_per_seg")?;
-    Some(TranslationTable {
-        module,
-        segments,
-        log_entries_per_segment,
-        page_bytes: rustix::param::page_size() as u64,
-    })
+/// The word of a value such as `4: ACTIVE`, in lower case. One that is only the start of one of the
+/// `usual` words has been cut short.
+fn word(path: &Path, usual: &[&str]) -> Reading<String> {
+    let value = attribute::value(path)?.to_lowercase();
+    let after_number = value.rsplit(':').next().filter(|_| value.parse::<u32>().is_err());
+    let word = after_number.and_then(|text| text.split_whitespace().next());
+    let is_whole =
+        |word: &&str| usual.contains(word) || !usual.iter().any(|it| it.starts_with(word));
+    word.filter(is_whole).map(Into::into).ok_or_else(|| attribute::cut_short(path))
+}
+
+/// Every device has a port.
+fn port_numbers(device: &Path) -> Reading<Vec<u32>> {
+    let directory = device.join("ports");
+    let names = list(&directory).map_err(Fault::required)?;
+    let mut numbers: Vec<u32> = names.iter().filter_map(|name| name.parse().ok()).collect();
+    numbers.sort_unstable();
+    if numbers.is_empty() {
+        return Err(Fault::malformed(directory.display(), "lists no port"));
+    }
+    Ok(numbers)
+}
+
+/// In a saved tree the link may lead nowhere.
+fn is_virtual_function(parent: &Path) -> Reading<bool> {
+    let link = parent.join("physfn");
+    link.symlink_metadata().map(|_| true).map_err(|error| Fault::io(link.display(), &error))
+}
+
+/// Absent if there is no table. An unset entry reads as zeros, or on older kernels fails.
+fn has_gid(table: &Path) -> Reading<bool> {
+    const GID_CHARACTERS: usize = 39;
+    for index in 0..1024 {
+        let entry = table.join(index.to_string());
+        match read_text(&entry).map_err(|error| (Errno::from_io_error(&error), error)) {
+            Ok(gid) if gid.contains(|c: char| c.is_ascii_hexdigit() && c != '0') => {
+                return Ok(true);
+            }
+            Ok(gid) if gid.len() < GID_CHARACTERS => return Err(attribute::cut_short(&entry)),
+            Ok(_) | Err((Some(Errno::INVAL | Errno::AGAIN | Errno::NODATA), _)) => {}
+            Err((Some(Errno::NOENT), _)) if index > 0 => break,
+            Err((_, error)) => return Err(Fault::io(entry.display(), &error)),
+        }
+    }
+    Ok(false)
 }
 
 /// Whether the device's product data mark it as managing an NVLink switch. Only root may read them.
 pub fn manages_switch(sysfs: &Path, name: &str) -> Reading<bool> {
     let file = directory(sysfs, name).join("device/vpd");
-    read_text(&file)
-        .map(|data| data.contains("SMDL=SW_MNG"))
-        .map_err(|error| Fault::io(file.display(), &error))
+    Ok(attribute::text(&file)?.contains("SMDL=SW_MNG"))
 }

@@ -47,6 +47,12 @@ impl Fault {
         FaultKind::Malformed.because(format!("{subject}: {problem}"))
     }
 
+    /// For what must be there: its absence is then a fault like any other.
+    #[must_use]
+    pub fn required(self) -> Self {
+        if self.is_absent() { FaultKind::Unreadable.because(self.detail) } else { self }
+    }
+
     pub fn is_absent(&self) -> bool {
         self.kind == FaultKind::Absent
     }

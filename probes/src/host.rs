@@ -1,45 +1,57 @@
-//! Facts about the host as a whole. Each is read alone, and is `None` if it cannot be.
+//! Facts about the host as a whole. Each is read alone, so that it also fails alone.
 
-use crate::Roots;
-use crate::root::{attribute, list, number};
+use crate::root::list;
+use crate::{Fault, Optional, Reading, Roots, attribute};
 
-#[derive(Clone, Debug, Default)]
-pub struct Host {
-    pub name: String,
-    pub uptime_seconds: Option<f64>,
-    pub memory_bytes: Option<u64>,
-    /// `fs.nr_open`, the ceiling of any nofile limit.
-    pub nr_open: Option<u64>,
-    pub max_map_count: Option<u64>,
-    pub nvidia_gpu: bool,
-    /// Whether a module is loaded through which GPU memory can be registered.
-    pub peer_memory: bool,
+pub use crate::released::host::*;
+
+/// The host's name without its domain. A saved copy may have only `/etc/hostname`.
+pub fn short_name(roots: &Roots) -> Reading<String> {
+    let name = match attribute::lines(&roots.procfs.join("sys/kernel/hostname")).optional()? {
+        Some(name) => name,
+        None => attribute::value(&roots.rootfs.resolve("/etc/hostname"))?,
+    };
+    Ok(name.trim().split('.').next().unwrap_or_default().into())
 }
 
-/// The kernel's name for the host, without its domain.
-pub fn name(roots: &Roots) -> String {
-    let name = attribute(roots.procfs.join("sys/kernel/hostname"))
-        .or_else(|| attribute(roots.rootfs.resolve("/etc/hostname")))
-        .unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into_owned());
-    name.split('.').next().unwrap_or_default().into()
+pub fn uptime_seconds(roots: &Roots) -> Reading<f64> {
+    attribute::number(&roots.procfs.join("uptime"))
 }
 
-pub fn read(roots: &Roots) -> Host {
-    let loaded = |module: &str| roots.sysfs.join("module").join(module).exists();
-    let memory_kib = attribute(roots.procfs.join("meminfo")).and_then(|text| {
-        text.lines().find_map(|line| {
-            line.strip_prefix("MemTotal:")?.split_whitespace().next()?.parse::<u64>().ok()
-        })
-    });
-    Host {
-        name: name(roots),
-        uptime_seconds: number(roots.procfs.join("uptime")),
-        memory_bytes: memory_kib.and_then(|kib| kib.checked_mul(1024)),
-        nr_open: number(roots.procfs.join("sys/fs/nr_open")),
-        max_map_count: number(roots.procfs.join("sys/vm/max_map_count")),
-        nvidia_gpu: loaded("nvidia") || roots.procfs.join("driver/nvidia").exists(),
-        peer_memory: ["nvidia_peermem", "nv_peer_mem", "efa_nv_peermem"].into_iter().any(loaded)
-            || list(&roots.sysfs.join("kernel/mm/memory_peers"))
-                .is_ok_and(|peers| !peers.is_empty()),
+pub fn memory_bytes(roots: &Roots) -> Reading<u64> {
+    let file = roots.procfs.join("meminfo");
+    let total = |line: &str| {
+        let kib = line.strip_prefix("MemTotal:")?.strip_suffix("kB")?.trim();
+        kib.parse::<u64>().ok()?.checked_mul(1024)
+    };
+    let bytes = attribute::text(&file)?.lines().find_map(total);
+    bytes.ok_or_else(|| Fault::malformed(file.display(), "no MemTotal"))
+}
+
+/// `fs.nr_open`, the ceiling of any nofile limit.
+pub fn nr_open(roots: &Roots) -> Reading<u64> {
+    attribute::number(&roots.procfs.join("sys/fs/nr_open"))
+}
+
+pub fn max_map_count(roots: &Roots) -> Reading<u64> {
+    attribute::number(&roots.procfs.join("sys/vm/max_map_count"))
+}
+
+fn is_loaded(roots: &Roots, module: &str) -> Reading<bool> {
+    attribute::exists(&roots.sysfs.join("module").join(module))
+}
+
+pub fn has_nvidia_gpu(roots: &Roots) -> Reading<bool> {
+    Ok(is_loaded(roots, "nvidia")? || attribute::exists(&roots.procfs.join("driver/nvidia"))?)
+}
+
+/// Whether a module is loaded through which GPU memory can be registered.
+pub fn has_peer_memory(roots: &Roots) -> Reading<bool> {
+    for module in ["nvidia_peermem", "nv_peer_mem", "efa_nv_peermem"] {
+        if is_loaded(roots, module)? {
+            return Ok(true);
+        }
     }
+    let peers = list(&roots.sysfs.join("kernel/mm/memory_peers")).optional()?;
+    Ok(peers.is_some_and(|peers| !peers.is_empty()))
 }

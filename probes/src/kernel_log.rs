@@ -10,8 +10,7 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::root::number;
-use crate::{Fault, Reading, Roots};
+use crate::{Fault, Reading, Roots, host};
 
 const PATH: &str = "/dev/kmsg";
 /// A refusal older than this no longer says anything about the device.
@@ -45,7 +44,7 @@ impl KernelLog {
             *self = Self::default();
             Fault::io(PATH, &error)
         })?;
-        let now = number::<f64>(roots.procfs.join("uptime")).unwrap_or(0.0) as u64;
+        let now = host::uptime_seconds(roots)? as u64;
         self.recent.retain(|refusal| refusal.seconds + WINDOW_SECONDS > now);
         let mut folded: Vec<Refusal> = Vec::new();
         for refusal in &self.recent {

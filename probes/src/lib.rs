@@ -3,6 +3,7 @@
 #![deny(unsafe_code)]
 
 pub mod access;
+mod attribute;
 pub mod cgroup;
 pub mod child;
 pub mod devices;
@@ -19,8 +20,10 @@ pub mod pam;
 pub mod process;
 pub mod processes;
 pub mod reader;
+mod released;
 mod root;
 pub mod sge;
+pub mod shell;
 pub mod slurm_conf;
 pub mod sshd;
 pub mod start_script;

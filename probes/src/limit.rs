@@ -124,7 +124,7 @@ impl Resource {
         }
     }
 
-    /// The name after `RLIMIT_`, which systemd and Slurm use too.
+    /// The name after `RLIMIT_`, which systemd and the schedulers use too.
     pub const fn constant(self) -> &'static str {
         match self {
             Self::Memlock => "MEMLOCK",

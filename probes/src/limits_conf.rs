@@ -1,4 +1,5 @@
-//! limits.conf and limits.d, line by line, as pam_limits reads them.
+//! limits.conf and limits.d, line by line, as pam_limits reads them (pam_limits.c,
+//! parse_config_file and process_limit).
 
 use serde::{Deserialize, Serialize};
 

@@ -82,25 +82,36 @@ impl Netlink {
         Ok(summaries)
     }
 
-    /// Whether a device is visible in one network namespace only.
+    /// Whether a device is visible in one network namespace only. It never is before Linux 5.2.
+    pub fn is_exclusive(&mut self) -> Reading<bool> {
+        let mut exclusive = false;
+        let each = |message: &[u8]| exclusive = find(message, NETNS_MODE) == Some(&[0]);
+        match self.request(SYS_GET, false, None, each) {
+            Err(error) if !is_unknown_command(&error) => Err(fault(error)),
+            _ => Ok(exclusive),
+        }
+    }
+
+    /// As [`Self::is_exclusive`], with `None` for a fault.
     pub fn namespaces_exclusive(&mut self) -> Option<bool> {
-        let mut exclusive = None;
-        self.request(SYS_GET, false, None, |message| {
-            exclusive = find(message, NETNS_MODE).map(|mode| mode == [0])
-        })
-        .ok()?;
-        exclusive
+        self.is_exclusive().ok()
     }
 
     /// Objects of one kind by the thread that made them. The list streams past, so its length costs no memory.
     /// Unlike a summary this calls the driver: each QP is queried, which can mean a firmware command.
+    /// Absent if the kernel cannot list that kind, or the device has gone.
     pub fn owners(&mut self, device_index: u32, kind: Kind) -> Reading<BTreeMap<u32, u64>> {
         let mut counts = BTreeMap::new();
-        self.request(kind.command, true, Some(device_index), |message| {
+        let listed = self.request(kind.command, true, Some(device_index), |message| {
             owners(message, kind).for_each(|thread| *counts.entry(thread).or_default() += 1);
-        })
-        .map_err(fault)?;
-        Ok(counts)
+        });
+        match listed {
+            Ok(()) => Ok(counts),
+            Err(error) if is_unknown_command(&error) => {
+                Err(FaultKind::Absent.because(format!("the kernel lists no {}", kind.name)))
+            }
+            Err(error) => Err(fault(error)),
+        }
     }
 
     fn request(
@@ -145,6 +156,11 @@ impl Netlink {
             }
         }
     }
+}
+
+/// The answer to a command that is newer than the kernel: core/netlink.c, rdma_nl_rcv_msg.
+fn is_unknown_command(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::INVAL | Errno::OPNOTSUPP))
 }
 
 fn fault(error: io::Error) -> Fault {

@@ -1,12 +1,13 @@
-//! The versions of PAM and Slurm, on which their rules depend.
+//! The versions of installed programs, on which some of their rules depend.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::process::Command;
 use std::time::SystemTime;
 
-use crate::Root;
 use crate::child::Runner;
+pub use crate::released::packages::*;
+use crate::{Fault, FaultKind, Optional, Reading, Root};
 
 const DPKG_STATUS: &str = "/var/lib/dpkg/status";
 
@@ -27,37 +28,38 @@ impl Version {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Packages {
-    /// Whether PAM carries Debian's patches.
+/// What decides how pam_limits behaves.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct PamBuild {
+    /// Whether it carries Debian's patches.
     pub debian: bool,
-    pub pam: Option<Version>,
-    pub slurm: Option<Version>,
+    /// `None` on a distribution that we do not know.
+    pub version: Option<Version>,
 }
 
-/// Changes when [`read`] would.
-pub fn stamp(root: &Root) -> Option<SystemTime> {
-    root.resolve(DPKG_STATUS).metadata().and_then(|metadata| metadata.modified()).ok()
+/// When a package was last installed or removed. Absent without dpkg.
+pub fn changed_at(root: &Root) -> Reading<SystemTime> {
+    let modified = root.resolve(DPKG_STATUS).metadata().and_then(|metadata| metadata.modified());
+    modified.map_err(|error| Fault::io(DPKG_STATUS, &error))
 }
 
-pub fn read(root: &Root) -> Packages {
-    let [pam, slurm] = dpkg_versions(root, ["libpam-modules", "slurmd"]);
-    let release = root
-        .read_first(["/etc/os-release", "/usr/lib/os-release"])
-        .ok()
-        .flatten()
-        .unwrap_or_default()
-        .0;
+pub fn pam_build(root: &Root) -> Reading<PamBuild> {
+    if let Some(version) = installed(root, "libpam-modules").optional()? {
+        return Ok(PamBuild { debian: true, version: Some(version) });
+    }
+    let release = root.read_first(["/etc/os-release", "/usr/lib/os-release"])?;
+    let release = release.map(|(text, _)| text).unwrap_or_default();
     let field = |key: &str| {
         let value = release.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('='));
         value.unwrap_or_default().trim().trim_matches(['"', '\''])
     };
     let is =
         |name: &str| field("ID") == name || field("ID_LIKE").split(' ').any(|like| like == name);
-    let debian_version = root.read("/etc/debian_version").ok();
+    let debian_version = root.read("/etc/debian_version").optional()?;
     let number =
         Version::parse(field("VERSION_ID")).or_else(|| Version::parse(debian_version.as_deref()?));
-    let debian = pam.is_some() || is("debian") || debian_version.is_some();
+    let debian = is("debian") || debian_version.is_some();
     // Without a package database, the release tells which PAM it shipped.
     let shipped = number.and_then(|Version(major, minor, _)| match major {
         ..=21 if is("ubuntu") => Some(Version(1, 3, 1)),
@@ -71,29 +73,32 @@ pub fn read(root: &Root) -> Packages {
         9 => Some(Version(1, 5, 1)),
         _ => Some(Version(1, 6, 1)),
     });
-    Packages { debian, pam: pam.or(shipped), slurm }
+    Ok(PamBuild { debian, version: shipped })
 }
 
-fn dpkg_versions<const N: usize>(root: &Root, packages: [&str; N]) -> [Option<Version>; N] {
-    let mut versions = [None; N];
-    let Ok(file) = File::open(root.resolve(DPKG_STATUS)) else { return versions };
-    let mut wanted = None;
-    for line in BufReader::new(file).split(b'\n').map_while(Result::ok) {
+/// The version that dpkg has installed. Absent if it has none, or there is no dpkg.
+pub fn installed(root: &Root, package: &str) -> Reading<Version> {
+    let fault = |error| Fault::io(DPKG_STATUS, &error);
+    let mut is_wanted = false;
+    for line in BufReader::new(File::open(root.resolve(DPKG_STATUS)).map_err(fault)?).split(b'\n') {
+        let line = line.map_err(fault)?;
         if let Some(name) = line.strip_prefix(b"Package: ") {
-            wanted = packages.iter().position(|package| package.as_bytes() == name);
+            is_wanted = name == package.as_bytes();
         } else if line.starts_with(b"Status: ") && !line.ends_with(b" installed") {
-            wanted = None;
-        } else if let (Some(index), Some(version)) = (wanted, line.strip_prefix(b"Version: ")) {
-            versions[index] = Version::parse(&String::from_utf8_lossy(version));
+            is_wanted = false;
+        } else if let Some(version) = line.strip_prefix(b"Version: ").filter(|_| is_wanted) {
+            let version = Version::parse(&String::from_utf8_lossy(version));
+            return version.ok_or_else(|| Fault::malformed(DPKG_STATUS, "a version is no number"));
         }
     }
-    versions
+    Err(FaultKind::Absent.because(format!("{package} is not installed")))
 }
 
-/// What `slurmd -V` says. It is looked for on our own path, never where a process claims to live.
-pub fn slurmd_version(runner: &Runner) -> Option<Version> {
-    let output = runner.output("slurmd -V", Command::new("slurmd").arg("-V")).ok()?;
-    Version::parse(output.split_whitespace().nth(1)?)
+/// The second word of what `program -V` prints.
+pub fn printed_version(runner: &Runner, program: &str) -> Reading<Version> {
+    let output = runner.output(program, Command::new(program).arg("-V"))?;
+    let version = output.split_whitespace().nth(1).and_then(Version::parse);
+    version.ok_or_else(|| Fault::malformed(program, "-V printed no version"))
 }
 
 #[cfg(test)]
@@ -103,14 +108,15 @@ mod tests {
 
     #[test]
     fn the_package_database_beats_the_release() {
-        let status = "Package: slurmd\nStatus: deinstall ok config-files\nVersion: 20.11.7\n\n\
+        let status = "Package: removed\nStatus: deinstall ok config-files\nVersion: 20.11.7\n\n\
                       Package: libpam-modules\nStatus: install ok installed\nVersion: 1.7.0-5\n";
         let (_directory, root) =
             tree(&[(DPKG_STATUS, status), ("/etc/os-release", "ID=debian\nVERSION_ID=\"12\"\n")]);
         assert_eq!(
-            read(&root),
-            Packages { debian: true, pam: Some(Version(1, 7, 0)), slurm: None }
+            pam_build(&root),
+            Ok(PamBuild { debian: true, version: Some(Version(1, 7, 0)) })
         );
+        assert!(installed(&root, "removed").unwrap_err().is_absent());
     }
 
     #[test]
@@ -126,7 +132,7 @@ mod tests {
             ("ID=arch", false, None),
         ] {
             let (_directory, root) = tree(&[("/etc/os-release", release)]);
-            assert_eq!(read(&root), Packages { debian, pam, slurm: None }, "{release}");
+            assert_eq!(pam_build(&root), Ok(PamBuild { debian, version: pam }), "{release}");
         }
     }
 }

@@ -26,6 +26,17 @@ pub struct LimitsCall {
     pub entries: Vec<Entry>,
 }
 
+/// A service's stack, and whether a session can be opened at all.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Session {
+    pub stack: Stack,
+    /// False where neither the service's file nor `other` has a session line.
+    pub is_configured: bool,
+    /// A pam_deny that every session reaches.
+    pub denied_at: Option<Location>,
+}
+
 struct Module {
     at: Location,
     control: String,
@@ -39,20 +50,27 @@ enum Item {
 }
 
 pub fn read(root: &Root, service: &str) -> Reading<Stack> {
+    Ok(read_session(root, service)?.stack)
+}
+
+/// `other` stands in for a service that has no session line: pam_handlers.c, and
+/// pam_dispatch.c, _pam_dispatch.
+pub fn read_session(root: &Root, service: &str) -> Reading<Session> {
     if service.contains('/') {
         return Err(Fault::malformed(service, "not the name of a PAM service"));
     }
-    let mut stack = Stack { file: format!("/etc/pam.d/{service}"), ..Stack::default() };
+    let mut session = Session::default();
+    session.stack.file = format!("/etc/pam.d/{service}");
     for name in [&service.to_lowercase(), "other"] {
         if let Some((file, items)) = load(root, name, &mut Includes::default())?
             && !items.is_empty()
         {
-            stack.file = file;
-            walk(root, &items, None, &mut stack)?;
+            (session.stack.file, session.is_configured) = (file, true);
+            walk(root, &items, None, &mut session)?;
             break;
         }
     }
-    Ok(stack)
+    Ok(session)
 }
 
 fn load(root: &Root, name: &str, includes: &mut Includes) -> Reading<Option<(String, Vec<Item>)>> {
@@ -139,11 +157,13 @@ impl Module {
     }
 }
 
+/// Follows the jumps of pam_dispatch.c, _pam_dispatch_aux. `outer_doubt` is a module that may skip
+/// all of `items`.
 fn walk(
     root: &Root,
     items: &[Item],
     outer_doubt: Option<&Location>,
-    stack: &mut Stack,
+    session: &mut Session,
 ) -> Reading<()> {
     let mut skipped_until = 0;
     let mut doubt: Option<(usize, &Location)> = None;
@@ -155,11 +175,16 @@ fn walk(
             doubt.filter(|&(until, _)| index < until).map(|(_, at)| at).or(outer_doubt);
         let module = match item {
             Item::Substack(items) => {
-                walk(root, items, depends_on, stack)?;
+                walk(root, items, depends_on, session)?;
                 continue;
             }
             Item::Module(module) => module,
         };
+        let is_binding = matches!(module.control.as_str(), "required" | "requisite");
+        if module.name == "pam_deny.so" && is_binding && depends_on.is_none() {
+            session.denied_at.get_or_insert(module.at.clone());
+        }
+        let stack = &mut session.stack;
         stack.systemd |= module.name == "pam_systemd.so";
         if module.name == "pam_limits.so" {
             let conf = module.options.iter().rev().find_map(|option| option.strip_prefix("conf="));
@@ -238,6 +263,20 @@ mod tests {
             ),
         ] {
             assert_eq!(calls(sshd, common).unwrap(), expected, "{sshd}");
+        }
+    }
+
+    #[test]
+    fn a_session_is_denied_only_where_nothing_can_skip_pam_deny() {
+        for (lines, denied) in [
+            ("session required pam_deny.so", true),
+            ("session required pam_limits.so\nsession requisite pam_deny.so", true),
+            ("session [default=1] pam_permit.so\nsession requisite pam_deny.so", false),
+            ("session sufficient pam_sss.so\nsession required pam_deny.so", false),
+            ("session optional pam_deny.so\nsession required pam_unix.so", false),
+        ] {
+            let (_directory, root) = tree(&[("/etc/pam.d/other", lines)]);
+            assert_eq!(read_session(&root, "sshd").unwrap().denied_at.is_some(), denied, "{lines}");
         }
     }
 

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::kernel_log::KernelLog;
-use crate::{Fault, FaultKind, Reading, Roots, devices, holders, pam, processes, sshd};
+use crate::{Fault, FaultKind, Optional, Reading, Roots, devices, holders, pam, processes, sshd};
 
 pub const SOCKET: &str = "/run/rdma-health-reader.sock";
 const MAX_REQUEST_BYTES: u64 = 4096;
@@ -32,6 +32,8 @@ pub enum Request {
     Usage { pids: Vec<u32> },
     /// A boolean.
     ManagesSwitch { device: String },
+    /// [`pam::Session`].
+    PamSession { service: String },
 }
 
 /// Asks the reader where reading it ourselves was denied. Without a reader the denial stands.
@@ -62,14 +64,14 @@ pub fn usage(roots: &Roots, pids: &[u32]) -> Reading<BTreeMap<u32, holders::Usag
     for &pid in pids {
         match holders::usage(&roots.procfs, pid) {
             Ok(used) => drop(usage.insert(pid, used)),
-            // A process that is exiting belongs to root, so a denial tells something only of one that runs.
-            Err(fault)
-                if fault.kind == FaultKind::Denied
-                    && processes::read(&roots.procfs, pid).is_some() =>
-            {
-                return Err(fault);
+            // The files of a process that is exiting belong to root, so a fault tells something
+            // only of one that still runs.
+            Err(fault) if fault.is_absent() => {}
+            Err(fault) => {
+                if processes::inspect(&roots.procfs, pid).optional()?.is_some() {
+                    return Err(fault);
+                }
             }
-            Err(_) => {}
         }
     }
     Ok(usage)
@@ -88,13 +90,19 @@ impl Reader {
         let answer =
             match serde_json::from_reader(io::BufReader::new((&stream).take(MAX_REQUEST_BYTES)))? {
                 Request::Sshd { listener } => {
-                    let listener = listener.and_then(|pid| processes::read(&roots.procfs, pid));
-                    let listener = listener.filter(|process| {
-                        process.uid == 0 && !process.contained && sshd::is_listener(process)
+                    let listener = listener.map(|pid| processes::inspect(&roots.procfs, pid));
+                    let settings = listener.transpose().map_err(Fault::required).and_then(|it| {
+                        let listener = it.filter(|process| {
+                            process.uid == 0 && !process.contained && sshd::is_listener(process)
+                        });
+                        sshd::read(&roots.rootfs, listener.as_ref())
                     });
-                    serde_json::to_vec(&sshd::read(&roots.rootfs, listener.as_ref()))
+                    serde_json::to_vec(&settings)
                 }
                 Request::Pam { service } => serde_json::to_vec(&pam::read(&roots.rootfs, &service)),
+                Request::PamSession { service } => {
+                    serde_json::to_vec(&pam::read_session(&roots.rootfs, &service))
+                }
                 Request::KernelLog => serde_json::to_vec(&self.kernel_log.refusals(roots)),
                 Request::Usage { pids } => serde_json::to_vec(&usage(roots, &pids)),
                 Request::ManagesSwitch { device } => {
@@ -102,7 +110,8 @@ impl Reader {
                         Ok(names) if names.contains(&device) => {
                             devices::manages_switch(&roots.sysfs, &device)
                         }
-                        _ => Err(Fault::io(device, &io::ErrorKind::NotFound.into())),
+                        Ok(_) => Err(Fault::io(device, &io::ErrorKind::NotFound.into())),
+                        Err(fault) => Err(fault),
                     })
                 }
             };

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Fault, Optional, Reading};
 
-/// The slurm.conf of a very large cluster has a few hundred KiB.
+/// A scheduler's configuration for a very large cluster has a few hundred KiB.
 const MAX_FILE_BYTES: u64 = 8 << 20;
 /// As sshd and PAM allow.
 const MAX_INCLUDE_DEPTH: usize = 16;
@@ -92,6 +92,13 @@ impl Root {
         }
     }
 
+    /// Whether there is such a file. One that cannot be looked for is a fault.
+    pub fn has(&self, path: &str) -> Reading<bool> {
+        let found = self.resolve(path).metadata().map_err(|error| Fault::io(path, &error));
+        Ok(found.optional()?.is_some())
+    }
+
+    /// As [`Self::has`], with a fault taken for no.
     pub fn exists(&self, path: &str) -> bool {
         self.resolve(path).exists()
     }
@@ -127,9 +134,7 @@ impl Root {
                     deeper.push(format!("{parent}/{part}"));
                     continue;
                 };
-                let listing =
-                    list(&self.resolve(parent)).map_err(|error| Fault::io(parent, &error));
-                let names = listing.optional()?.unwrap_or_default();
+                let names = list(&self.resolve(parent)).optional()?.unwrap_or_default();
                 let matching = names.iter().filter(|name| wildcard.matches_with(name, options));
                 deeper.extend(matching.map(|name| format!("{parent}/{name}")));
             }
@@ -191,21 +196,11 @@ pub(crate) fn read_text(path: &Path) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// A one-line file of sysfs or procfs, if it can be read and is not empty.
-pub(crate) fn attribute(path: impl AsRef<Path>) -> Option<String> {
-    Some(read_text(path.as_ref()).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
-}
-
-/// The number with which an attribute begins: 400 of `400 Gb/sec (4X NDR)`.
-pub(crate) fn number<T: std::str::FromStr>(path: impl AsRef<Path>) -> Option<T> {
-    attribute(path)?.split_whitespace().next()?.parse().ok()
-}
-
 /// The names in a directory, in byte order.
-pub(crate) fn list(directory: &Path) -> io::Result<Vec<String>> {
-    let names =
-        fs::read_dir(directory)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
-    let mut names = names.collect::<io::Result<Vec<_>>>()?;
+pub(crate) fn list(directory: &Path) -> Reading<Vec<String>> {
+    let name = |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into());
+    let names = fs::read_dir(directory).and_then(|entries| entries.map(name).collect());
+    let mut names: Vec<String> = names.map_err(|error| Fault::io(directory.display(), &error))?;
     names.sort();
     Ok(names)
 }
@@ -254,10 +249,10 @@ mod tests {
 
     #[test]
     fn links_stay_inside_the_root() {
-        let (directory, root) = tree(&[("/spool/cache/slurm.conf", "inside")]);
+        let (directory, root) = tree(&[("/spool/cache/site.conf", "inside")]);
         symlink("/spool/cache", directory.path().join("conf")).unwrap();
         symlink("loop", directory.path().join("loop")).unwrap();
-        assert_eq!(root.read("/conf/slurm.conf").unwrap(), "inside");
+        assert_eq!(root.read("/conf/site.conf").unwrap(), "inside");
         assert!(root.read("/../../etc/passwd").unwrap_err().is_absent());
         assert!(root.read("/loop").is_err());
     }

@@ -6,7 +6,8 @@ use crate::child::Runner;
 use crate::limit::Limit;
 use crate::processes::Process;
 use crate::root::join_continued;
-use crate::{FaultKind, Reading, Root};
+use crate::shell::{Scanner, Script, Variables};
+use crate::{Fault, FaultKind, Reading, Root};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Installation {
@@ -49,7 +50,7 @@ impl ExecdParams {
     }
 }
 
-/// A number as Grid Engine reads it. `None` for what it does not understand, such as `unlimited`.
+/// A number as Grid Engine reads it (sge_parse_num_val.c). `None` for what it does not understand, such as `unlimited`.
 pub fn parse_value(text: &str) -> Option<Limit> {
     if text.eq_ignore_ascii_case("infinity") {
         return Some(Limit::Unlimited);
@@ -79,21 +80,57 @@ pub fn parse_value(text: &str) -> Option<Limit> {
     Some(Limit::from_raw((number * unit) as u64))
 }
 
-/// The first place with a cell that names its master: `named`, beside sge_execd, or a usual one.
+/// As [`search`], for one cell alone, and with a fault taken for none.
 pub fn find(
     root: &Root,
     execd: Option<&Process>,
     named: Option<&str>,
     cell: &str,
 ) -> Option<Installation> {
+    search(root, execd, named, Some(cell)).ok()
+}
+
+/// The first place with a cell that names its master: `named`, beside sge_execd, or a usual one.
+/// With no `cell` given, it is `default`, or else the only one there.
+pub fn search(
+    root: &Root,
+    execd: Option<&Process>,
+    named: Option<&str>,
+    cell: Option<&str>,
+) -> Reading<Installation> {
     let beside = execd.and_then(|execd| Some(execd.words.first()?.rsplit_once("/bin/")?.0));
     let usual = ["/var/lib/gridengine", "/opt/sge", "/opt/gridengine", "/usr/share/gridengine"];
-    let found = named
-        .into_iter()
-        .chain(beside)
-        .chain(usual)
-        .find(|path| root.exists(&format!("{path}/{cell}/common/act_qmaster")))?;
-    Some(Installation { root: found.into(), cell: cell.into() })
+    for place in named.into_iter().chain(beside).chain(usual) {
+        let mut cells = Vec::new();
+        for file in root.glob(&format!("{place}/{}/common/act_qmaster", cell.unwrap_or("*")))? {
+            if root.has(&file)? {
+                cells.extend(file.rsplit('/').nth(2).map(String::from));
+            }
+        }
+        if cells.iter().any(|cell| cell == "default") {
+            cells = vec!["default".into()];
+        }
+        match &cells[..] {
+            [] => {}
+            [cell] => return Ok(Installation { root: place.into(), cell: cell.clone() }),
+            _ => return Err(Fault::malformed(place, "has several cells; sge.cell can name one")),
+        }
+    }
+    Err(FaultKind::Absent.because("no Grid Engine cell was found; sge.root can name it"))
+}
+
+/// The ports that the installer wrote into the cell's settings.sh. Without them, clients look in
+/// /etc/services.
+fn ports(root: &Root, installation: &Installation) -> Reading<Variables> {
+    let mut scanner =
+        Scanner { root, script: Script::default(), follows_sourced: false, argument: None };
+    scanner.file(&format!("{}/{}/common/settings.sh", installation.root, installation.cell))?;
+    let mut variables = scanner.script.variables;
+    variables.retain(|name, value| {
+        ["SGE_QMASTER_PORT", "SGE_EXECD_PORT"].contains(&name.as_str())
+            && value.parse::<u16>().is_ok()
+    });
+    Ok(variables)
 }
 
 /// Asks the master through `qconf`.
@@ -103,6 +140,7 @@ pub fn execd_params(
     installation: &Installation,
     host: &str,
 ) -> Reading<ExecdParams> {
+    let ports = ports(root, installation)?;
     let sge_root = root.resolve(&installation.root);
     let qconf = |arguments: &[&str]| {
         // Debian has it on the path; an installation of Grid Engine's own keeps it by architecture.
@@ -112,13 +150,11 @@ pub fn execd_params(
         let mut command = Command::new(own.unwrap_or_else(|| "qconf".into()));
         command
             .args(arguments)
+            .envs(&ports)
             .env("SGE_ROOT", &sge_root)
             .env("SGE_CELL", &installation.cell)
             .env("SGE_SINGLE_LINE", "1");
-        runner.output("qconf", &mut command).map_err(|fault| match fault.kind {
-            FaultKind::Absent => FaultKind::Unreadable.because(fault.detail),
-            _ => fault,
-        })
+        runner.output("qconf", &mut command).map_err(Fault::required)
     };
     let local = match qconf(&["-sconf", host]) {
         Err(fault) if fault.detail.contains("not defined") => None,
@@ -126,7 +162,14 @@ pub fn execd_params(
     };
     let (text, origin) = match local {
         Some(text) => (text, Origin::Host(host.into())),
-        None => (params_line(&qconf(&["-sconf", "global"])?).unwrap_or_default(), Origin::Global),
+        None => {
+            // The global configuration has every key, if only with the value `none`.
+            let text = params_line(&qconf(&["-sconf", "global"])?);
+            (
+                text.ok_or_else(|| Fault::malformed("qconf", "it shows no execd_params"))?,
+                Origin::Global,
+            )
+        }
     };
     // Only a fix to this string needs to know, and the list is long on a large cluster.
     let administrative_host = text.to_uppercase().contains("_MEMORYLOCKED")

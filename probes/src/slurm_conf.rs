@@ -1,4 +1,4 @@
-//! slurm.conf: found and parsed as Slurm does, for the keys that bear on limits.
+//! slurm.conf, parsed as in Slurm's src/common/parse_config.c, for the keys that bear on limits.
 
 use std::path::Path;
 
@@ -9,7 +9,7 @@ use crate::{Fault, FaultKind, Location, Optional, Reading, Root};
 /// Where slurmd links what it fetched from the controller.
 pub const CONFIGLESS: &str = "/run/slurm/conf/slurm.conf";
 /// The built-in paths of the usual builds.
-const BUILT_IN: [&str; 3] =
+pub const BUILT_IN: [&str; 3] =
     ["/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/usr/local/etc/slurm.conf"];
 pub const RESOURCES: [&str; 10] =
     ["CPU", "FSIZE", "DATA", "STACK", "CORE", "RSS", "NPROC", "NOFILE", "MEMLOCK", "AS"];
@@ -36,7 +36,8 @@ pub struct SlurmConf {
     pub propagated: Vec<&'static str>,
 }
 
-/// `named` is what stands in for `$SLURM_CONF`.
+/// Reads the file that a slurmd with this command line is likely to read. `named` stands in for
+/// `$SLURM_CONF`.
 pub fn read(root: &Root, slurmd: Option<&Process>, named: Option<&str>) -> Reading<SlurmConf> {
     let words = slurmd.map_or(&[][..], |slurmd| &slurmd.words);
     let option = slurmd.and_then(|slurmd| slurmd.option_values('f', "bcCDGhMsvVZ").pop());
@@ -51,10 +52,23 @@ pub fn read(root: &Root, slurmd: Option<&Process>, named: Option<&str>) -> Readi
             .map(|prefix| format!("{prefix}/etc/slurm.conf"));
         beside.into_iter().chain(BUILT_IN.map(Into::into)).chain([CONFIGLESS.into()]).collect()
     };
+    read_first(root, &files, &mut |_| {})
+}
+
+/// The pairs of a line that defines nodes, a set of them or a partition.
+pub type Definition<'a> = [(&'a str, &'a str)];
+
+/// Reads the first of `files` that exists, and shows each of its definitions to `visit`.
+pub fn read_first(
+    root: &Root,
+    files: &[String],
+    visit: &mut dyn FnMut(&Definition),
+) -> Reading<SlurmConf> {
     let missing = || FaultKind::Absent.because(format!("no slurm.conf at {}", files.join(", ")));
-    let (text, file) = root.read_first(&files)?.ok_or_else(missing)?;
+    let (text, file) = root.read_first(files)?.ok_or_else(missing)?;
     let mut parser = Parser {
         root,
+        visit,
         includes: Includes::default(),
         conf: SlurmConf { file: file.clone(), ..SlurmConf::default() },
     };
@@ -71,6 +85,7 @@ pub fn read(root: &Root, slurmd: Option<&Process>, named: Option<&str>) -> Readi
     Ok(conf)
 }
 
+/// src/common/slurm_rlimits_info.c, parse_rlimits.
 fn resource_list(value: &Value) -> Reading<Vec<&'static str>> {
     let resource = |word: &str| {
         let name = word.strip_prefix("RLIMIT_").unwrap_or(word);
@@ -93,6 +108,7 @@ fn resource_list(value: &Value) -> Reading<Vec<&'static str>> {
 
 struct Parser<'a> {
     root: &'a Root,
+    visit: &'a mut dyn FnMut(&Definition),
     includes: Includes,
     conf: SlurmConf,
 }
@@ -107,6 +123,7 @@ impl Parser<'_> {
                 Some((word, name)) if word.eq_ignore_ascii_case("include") => {
                     self.include(name, &at())?
                 }
+                _ if is_definition(&line) => (self.visit)(&pairs(&line).collect::<Vec<_>>()),
                 _ => pairs(&line).try_for_each(|(key, value)| self.set(key, value, at))?,
             }
         }
@@ -171,6 +188,11 @@ fn without_comment(line: &str) -> &str {
         starts_comment
     });
     &line[..end.unwrap_or(line.len())]
+}
+
+fn is_definition(line: &str) -> bool {
+    let kinds = ["NodeName", "NodeSet", "PartitionName"];
+    pairs(line).next().is_some_and(|(key, _)| kinds.iter().any(|it| it.eq_ignore_ascii_case(key)))
 }
 
 fn unescape(line: &str) -> String {

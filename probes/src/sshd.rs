@@ -32,11 +32,25 @@ pub fn read(root: &Root, listener: Option<&Process>) -> Reading<Settings> {
     let missing = || FaultKind::Absent.because(format!("{}: no such file", files[0]));
     let (text, file) = root.read_first(&files)?.ok_or_else(missing)?;
     let mut parser = Parser { root, includes: Includes::default(), settings: Settings::default() };
-    for (keyword, arguments) in options('o').into_iter().filter_map(split) {
-        parser.set(&keyword, &arguments, None)?;
+    for line in listener.map_or(Vec::new(), option_lines) {
+        if let Some((keyword, arguments)) = split(&line) {
+            parser.set(&keyword, &arguments, None)?;
+        }
     }
     parser.file(&file, &text)?;
     Ok(Settings { file, ..parser.settings })
+}
+
+/// The lines of configuration given with `-o`, which sshd reads before its file (sshd.c, main).
+/// A process title does not show where an argument ends, so each runs up to the next option.
+fn option_lines(listener: &Process) -> Vec<String> {
+    let arguments = listener.words.split(|word| word == "[listener]").next().unwrap_or_default();
+    let options = arguments.chunk_by(|_, next| !next.starts_with('-'));
+    let line = |words: &[String]| {
+        let option = words[0].strip_prefix('-')?.trim_start_matches(|c| SWITCHES.contains(c));
+        Some(format!("{} {}", option.strip_prefix('o')?, words[1..].join(" ")))
+    };
+    options.filter_map(line).collect()
 }
 
 struct Parser<'a> {
@@ -75,7 +89,7 @@ impl Parser<'_> {
         Ok(())
     }
 
-    /// The first value of a keyword wins.
+    /// The first value of a keyword wins: servconf.c, process_server_config_line_depth.
     fn set(&mut self, keyword: &str, arguments: &[String], at: Option<Location>) -> Reading<()> {
         let value = arguments.first().map_or("", String::as_str);
         match keyword {
@@ -132,6 +146,12 @@ mod tests {
             ("Include d/*.conf\nUsePAM yes", "Match User x\n X11Forwarding no", "sshd", Some(true)),
             ("Match User x\nInclude d/*.conf", "UsePAM yes", "sshd", None),
             ("UsePAM yes", "", "sshd: /usr/sbin/sshd -D -oUsePAM=no [listener]", Some(false)),
+            (
+                "UsePAM no",
+                "",
+                "sshd: sshd -o Port 2 -Do UsePAM = yes [listener] 0 of 1",
+                Some(true),
+            ),
             ("UsePAM yes", "UsePAM no", "/usr/sbin/sshd -Df /etc/ssh/d/a.conf", Some(false)),
         ] {
             assert_eq!(use_pam(main, drop_in, title), Ok(expected), "{main}");

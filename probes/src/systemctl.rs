@@ -1,6 +1,7 @@
 //! What the running systemd has loaded, through `systemctl show`.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::SystemTime;
 
@@ -33,8 +34,14 @@ pub fn reload_stamp(root: &Root) -> Option<SystemTime> {
     root.resolve("/run/systemd/generator").metadata().and_then(|metadata| metadata.modified()).ok()
 }
 
+/// Changes with every start of the unit.
+pub fn invocation(root: &Root, unit: &str) -> Option<PathBuf> {
+    root.resolve("/run/systemd/units").join(format!("invocation:{unit}")).read_link().ok()
+}
+
 pub fn read(root: &Root, runner: &Runner, units: &[String]) -> Reading<Manager> {
-    if !root.exists("/run/systemd/system") {
+    // As sd_booted(3) tells.
+    if !root.has("/run/systemd/system")? {
         return Err(FaultKind::Absent.because("systemd is not running"));
     }
     let show = |prefix: &str, others: &str, units: &[String]| {
@@ -54,7 +61,7 @@ pub fn read(root: &Root, runner: &Runner, units: &[String]) -> Reading<Manager> 
                 format!("unix:path={}", root.resolve("/run/dbus/system_bus_socket").display());
             command.env("SYSTEMCTL_FORCE_BUS", "1").env("DBUS_SYSTEM_BUS_ADDRESS", bus);
         }
-        runner.output("systemctl", &mut command)
+        runner.output("systemctl", &mut command).map_err(Fault::required)
     };
     let defaults = limits(&show("DefaultLimit", "Version", &[])?, "DefaultLimit");
     if units.is_empty() {
@@ -67,10 +74,15 @@ pub fn read(root: &Root, runner: &Runner, units: &[String]) -> Reading<Manager> 
     )?;
     // One paragraph for each unit, in the order asked.
     let paragraphs: Vec<_> = shown.trim().split("\n\n").collect();
-    if paragraphs.len() != units.len() {
+    let is_whole = |text: &&str| !property(text, "LoadState").is_empty();
+    if paragraphs.len() != units.len() || !paragraphs.iter().all(is_whole) {
         return Err(Fault::malformed(
             "systemctl",
-            format!("{} answers for {} units", paragraphs.len(), units.len()),
+            format!(
+                "{} answers for {} units",
+                paragraphs.iter().copied().filter(is_whole).count(),
+                units.len()
+            ),
         ));
     }
     let loaded =

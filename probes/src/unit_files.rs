@@ -1,9 +1,10 @@
 //! systemd's units and system.conf as they stand on disk: what a reboot would load.
 
 use crate::limit::{Bounds, Limit, Resource};
+pub use crate::released::unit_files::*;
 use crate::root::join_continued;
-use crate::start_script::{self, Ulimit};
-use crate::{Location, Optional, Reading, Root};
+use crate::shell::{self, Script, Variables};
+use crate::{Fault, FaultKind, Location, Optional, Reading, Root, start_script};
 
 /// The unit search path; an earlier directory shadows a later one.
 const DIRECTORIES: [&str; 8] = [
@@ -27,14 +28,17 @@ pub struct LimitSetting {
     pub at: Location,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct UnitFiles {
+/// A unit's files. What they only refer to can be unreadable while the rest is known.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Service {
     /// In the order in which systemd applies them.
     pub settings: Vec<LimitSetting>,
-    /// What the start command does to its limits afterwards.
-    pub ulimits: Vec<Ulimit>,
-    /// `SLURM_CONF` in the unit's environment.
-    pub slurm_conf: Option<String>,
+    /// The words of `ExecStart`, before variables are put in.
+    pub command: Vec<String>,
+    pub environment: Reading<Variables>,
+    /// What the start command does before it runs the daemon.
+    pub script: Reading<Script>,
     /// Where `PrivateDevices` is turned on, which hides `/dev/infiniband`.
     pub private_devices: Option<Location>,
     /// Where its control group is closed to devices, unless uverbs is among those allowed.
@@ -43,62 +47,130 @@ pub struct UnitFiles {
     pub wanted: bool,
 }
 
-/// The file of a unit, or of its template.
-pub fn fragment(root: &Root, unit: &str) -> Option<String> {
-    let names = std::iter::once(unit.to_owned()).chain(template(unit));
-    names
-        .flat_map(|name| DIRECTORIES.map(|directory| format!("{directory}/{name}")))
-        .find(|path| root.exists(path))
+impl Service {
+    /// The start command as systemd runs it (env-util.c, replace_env_argv): a word that is just
+    /// `$NAME` becomes the words of that variable.
+    pub fn command_line(&self) -> Reading<Vec<String>> {
+        let mut words = Vec::new();
+        for word in &self.command {
+            if !word.contains('$') {
+                words.push(word.clone());
+                continue;
+            }
+            let variables = self.environment.as_ref().map_err(Fault::clone)?;
+            match word.strip_prefix('$').filter(|name| !name.starts_with('{')) {
+                Some(name) => words.extend(
+                    variables.get(name).and_then(|it| shlex::split(it)).unwrap_or_default(),
+                ),
+                None => words.push(shell::expand(word, variables)),
+            }
+        }
+        Ok(words)
+    }
+}
+
+/// Absent if there is no such unit.
+pub fn read(root: &Root, unit: &str) -> Reading<Service> {
+    read_from(root, unit, &find(root, unit)?)
+}
+
+/// The file of a unit, or else of its template.
+pub(crate) fn find(root: &Root, unit: &str) -> Reading<String> {
+    for name in std::iter::once(unit.to_owned()).chain(template(unit)) {
+        for path in DIRECTORIES.map(|directory| format!("{directory}/{name}")) {
+            if root.has(&path)? {
+                return Ok(path);
+            }
+        }
+    }
+    Err(FaultKind::Absent.because(format!("there is no {unit}")))
 }
 
 fn template(unit: &str) -> Option<String> {
     Some(format!("{}@.{}", unit.split_once('@')?.0, unit.rsplit_once('.')?.1))
 }
 
-pub fn read_unit(root: &Root, unit: &str, fragment: &str) -> Reading<UnitFiles> {
+pub(crate) fn read_from(root: &Root, unit: &str, fragment: &str) -> Reading<Service> {
     let names: Vec<String> =
         std::iter::once(unit.to_owned()).chain(template(unit)).chain(["service".into()]).collect();
     let drop_ins = root.drop_ins(
         names.iter().flat_map(|name| DIRECTORIES.map(|directory| format!("{directory}/{name}.d"))),
     )?;
-    let mut files = UnitFiles::default();
+    let (mut settings, mut private_devices) = (Vec::new(), None);
     let (mut start, mut policy, mut allowed) = (None, None, Vec::new());
+    let (mut variables, mut variable_files) = (Vec::new(), Vec::new());
     for (key, value, at) in assignments(root, fragment, &drop_ins, "[Service]")? {
         match key.as_str() {
             "ExecStart" => start = Some((value, at)),
             "PrivateDevices" => {
                 let words = ["1", "yes", "y", "true", "t", "on"];
-                files.private_devices =
-                    words.contains(&value.to_lowercase().as_str()).then_some(at);
+                private_devices = words.contains(&value.to_lowercase().as_str()).then_some(at);
             }
             "DevicePolicy" => policy = matches!(value.as_str(), "closed" | "strict").then_some(at),
+            // An empty value takes back the earlier ones.
             "DeviceAllow" if value.is_empty() => allowed.clear(),
             "DeviceAllow" => allowed.push((value, at)),
-            "Environment" => files.slurm_conf = slurm_conf(&value).or(files.slurm_conf),
-            "EnvironmentFile" => {
-                let text = root.read(value.trim_start_matches('-')).unwrap_or_default();
-                files.slurm_conf = text.lines().rev().find_map(slurm_conf).or(files.slurm_conf);
-            }
-            _ => files.settings.extend(limit_setting("Limit", &key, &value, at)),
+            "Environment" if value.is_empty() => variables.clear(),
+            "Environment" => variables.extend(shlex::split(&value).unwrap_or_default()),
+            "EnvironmentFile" if value.is_empty() => variable_files.clear(),
+            "EnvironmentFile" => variable_files.push(value),
+            _ => settings.extend(limit_setting("Limit", &key, &value, at)),
         }
     }
     // Under the default policy, one allowed device shuts out the others.
     let is_uverbs = |rule: &str| {
         ["uverbs", "char-infiniband", "char-231", "char-*"].iter().any(|name| rule.contains(name))
     };
-    if !allowed.iter().any(|(rule, _)| is_uverbs(rule)) {
-        files.closed_to_uverbs = policy.or(allowed.pop().map(|(_, at)| at));
+    let is_open = allowed.iter().any(|(rule, _)| is_uverbs(rule));
+    let command = start
+        .as_ref()
+        .and_then(|(line, _)| shlex::split(line.trim_start_matches(['-', '@', '+', '!', ':'])));
+    let command = command.unwrap_or_default();
+    Ok(Service {
+        settings,
+        environment: environment(root, &variables, &variable_files),
+        script: start
+            .map_or(Ok(Script::default()), |(_, at)| start_script::of_command(root, &command, &at)),
+        command,
+        private_devices,
+        closed_to_uverbs: policy.or(allowed.pop().map(|(_, at)| at)).filter(|_| !is_open),
+        wanted: is_wanted(root, unit)?,
+    })
+}
+
+fn is_wanted(root: &Root, unit: &str) -> Reading<bool> {
+    for target in ["multi-user", "sockets"] {
+        for directory in ["/etc/systemd/system", "/run/systemd/generator.late"] {
+            let link = root.resolve(format!("{directory}/{target}.target.wants")).join(unit);
+            let found = link.symlink_metadata().map_err(|error| Fault::io(link.display(), &error));
+            if found.optional()?.is_some() {
+                return Ok(true);
+            }
+        }
     }
-    files.ulimits =
-        start.map_or(Vec::new(), |(command, at)| start_script::ulimits(root, &command, &at));
-    let wants = ["multi-user", "sockets"].into_iter().flat_map(|target| {
-        ["/etc/systemd/system", "/run/systemd/generator.late"]
-            .map(|directory| format!("{directory}/{target}.target.wants"))
-    });
-    files.wanted = wants
-        .into_iter()
-        .any(|directory| root.resolve(directory).join(unit).symlink_metadata().is_ok());
-    Ok(files)
+    Ok(false)
+}
+
+/// Files override `Environment=`, wherever the lines stand: systemd.exec(5). Their form is that of
+/// env-file.c, parse_env_file_internal, which knows no `export` and no comment behind a value.
+fn environment(root: &Root, assignments: &[String], files: &[String]) -> Reading<Variables> {
+    let pairs = assignments.iter().filter_map(|assignment| assignment.split_once('='));
+    let mut variables: Variables = pairs.map(|(name, value)| (name.into(), value.into())).collect();
+    for pattern in files {
+        for file in root.glob(pattern.trim_start_matches('-'))? {
+            let Some(text) = root.read(&file).optional()? else { continue };
+            let lines = text.lines().map(str::trim).filter(|line| !line.starts_with(['#', ';']));
+            for (_, line) in join_continued(lines.enumerate(), "") {
+                let Some((name, value)) = line.split_once('=') else { continue };
+                let value = value.trim();
+                let unquoted = ['"', '\'']
+                    .iter()
+                    .find_map(|&quote| value.strip_prefix(quote)?.strip_suffix(quote));
+                variables.insert(name.trim().into(), unquoted.unwrap_or(value).into());
+            }
+        }
+    }
+    Ok(variables)
 }
 
 /// The `DefaultLimit` settings of system.conf and its drop-ins.
@@ -143,13 +215,6 @@ fn assignments(
     Ok(found)
 }
 
-fn slurm_conf(assignments: &str) -> Option<String> {
-    shlex::split(assignments.trim())?
-        .iter()
-        .find_map(|word| word.strip_prefix("SLURM_CONF="))
-        .map(Into::into)
-}
-
 /// Also for a key that only looks like a limit's, which systemd ignores.
 fn limit_setting(prefix: &str, key: &str, value: &str, at: Location) -> Option<LimitSetting> {
     let name = |resource: &Resource| format!("{prefix}{}", resource.constant());
@@ -165,7 +230,7 @@ fn limit_setting(prefix: &str, key: &str, value: &str, at: Location) -> Option<L
     })
 }
 
-/// `value` or `soft:hard`. systemd refuses `unlimited`, and a soft limit above the hard one.
+/// `value` or `soft:hard`, as in rlimit-util.c, rlimit_parse. systemd refuses `unlimited`, and a soft limit above the hard one.
 fn parse_bounds(resource: Resource, text: &str) -> Option<Bounds> {
     let parse = |text: &str| {
         let (number, suffix) = text
@@ -210,17 +275,14 @@ mod tests {
     #[test]
     fn drop_ins_follow_the_unit_in_order_of_name() {
         let (_directory, root) = tree(&[
-            (
-                "/lib/systemd/system/a.service",
-                "[Service]\r\nLimitMEMLOCK = infinity\r\nEnvironment=\"SLURM_CONF=/x\" A=b\r\n",
-            ),
+            ("/lib/systemd/system/a.service", "[Service]\r\nLimitMEMLOCK = infinity\r\n"),
             (
                 "/etc/systemd/system/a.service.d/2.conf",
                 "LimitMEMLOCK=1M\n[Service]\n;LimitAS=1\nLimitMemlock=2M\n",
             ),
             ("/lib/systemd/system/service.d/1.conf", "[Service]\nLimitMEMLOCK=64K\n"),
         ]);
-        let files = read_unit(&root, "a.service", &fragment(&root, "a.service").unwrap()).unwrap();
+        let files = read(&root, "a.service").unwrap();
         let seen: Vec<_> = files
             .settings
             .iter()
@@ -232,6 +294,18 @@ mod tests {
             ("LimitMEMLOCK=1M (outside [Service])", false),
             ("LimitMemlock=2M", false),
         ];
-        assert_eq!((seen, files.slurm_conf.as_deref()), (expected.to_vec(), Some("/x")));
+        assert_eq!(seen, expected);
+    }
+
+    #[test]
+    fn environment_files_override_the_unit_and_fill_in_the_command() {
+        let unit = "[Service]\nEnvironmentFile=-/etc/default/a\nEnvironment=\"B=unit\" C=kept\n\
+                    EnvironmentFile=-/none\nExecStart=/a $OPTIONS $UNSET ${B}/${C}\n";
+        let (_directory, root) = tree(&[
+            ("/lib/systemd/system/a.service", unit),
+            ("/etc/default/a", "#B=old\r\nOPTIONS = \"-f 'x y'\"\r\nB=file\nexport C=ignored\n"),
+        ]);
+        let command = read(&root, "a.service").unwrap().command_line().unwrap();
+        assert_eq!(command, ["/a", "-f", "x y", "file/kept"]);
     }
 }

@@ -7,7 +7,7 @@ use nix::errno::Errno;
 
 use super::abi::{QPT_RC, QPT_UD};
 use super::library::{Buffer, Device, Verbs};
-use super::{Event, Failure, Load, Request, Step, Target};
+use super::{Caps, Event, Failure, Load, Request, Step, Target};
 use crate::limit::Resource;
 use crate::{Fault, FaultKind, Reading, process, processes};
 
@@ -131,8 +131,7 @@ impl Rank {
             .map_or_else(|| Buffer::map(load.bytes_per_device.max(page) as usize), Ok)?;
         self.begin(target, Step::Mr);
         let buffer = self.buffer.insert(buffer);
-        // The kernel charges every registration, also of the same pages.
-        let chunk = (load.bytes_per_device / 64).clamp(1 << 20, 2 << 20) / page * page;
+        let chunk = chunk_bytes(load.bytes_per_device, &attributes.caps(), page);
         let mut left = load.bytes_per_device.saturating_sub(queue_bytes) / page * page;
         while left > 0 {
             let length = left.min(chunk);
@@ -144,7 +143,37 @@ impl Rank {
     }
 }
 
+/// How much one registration covers. The kernel charges each, also of the same pages, so many small
+/// ones prove a limit with little memory. They take a quarter of the device's MRs at most.
+fn chunk_bytes(total: u64, caps: &Caps, page: u64) -> u64 {
+    let cap = |name: &str| caps.get(name).copied().filter(|&cap| cap > 0).unwrap_or(u64::MAX);
+    let small = (total / 64).clamp(1 << 20, 2 << 20);
+    let few_enough = total.div_ceil((cap("max_mr") / 4).max(1)).next_multiple_of(page);
+    (small.max(few_enough).min(cap("max_mr_size")) / page).max(1) * page
+}
+
 /// The counter that the kernel holds against the limit.
 fn kernel_pinned_bytes() -> Option<u64> {
     processes::read(Path::new("/proc"), std::process::id())?.pinned_bytes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn registrations_are_small_unless_the_device_has_few_mrs() {
+        const MIB: u64 = 1 << 20;
+        for (total, max_mr, max_mr_size, expected) in [
+            (48 * MIB, 1 << 24, u64::MAX, MIB),
+            (1024 * MIB, 1 << 24, u64::MAX, 2 * MIB),
+            (1024 * MIB, 256, u64::MAX, 16 * MIB),
+            (48 * MIB, 1, u64::MAX, 48 * MIB),
+            (48 * MIB, 0, 0, MIB),
+            (48 * MIB, 1 << 24, 65536, 65536),
+        ] {
+            let caps = [("max_mr".into(), max_mr), ("max_mr_size".into(), max_mr_size)].into();
+            assert_eq!(chunk_bytes(total, &caps, 4096), expected, "{total} of {max_mr}");
+        }
+    }
 }

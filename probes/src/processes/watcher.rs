@@ -1,0 +1,280 @@
+//! Finds processes by name without reading every process each time.
+//!
+//! The kernel hands out pids in rising order, so whatever has started since the last search has a
+//! pid between the last one handed out then and the last one handed out now.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use rustix::fs::{Mode, OFlags, RawDir};
+use rustix::io::Errno;
+
+use super::{Process, inspect, same_name};
+use crate::{Fault, FaultKind, Reading, attribute};
+
+const FLAGS: OFlags = OFlags::RDONLY.union(OFlags::CLOEXEC);
+/// For the old process that renames itself, or runs a daemon, after it has left `lingering`.
+const FULL_SEARCH_EVERY: Duration = Duration::from_secs(3600);
+/// Half of the smallest usual `pid_max`. After this many forks, the pids may have come full circle.
+const FORKS_OF_A_LAP: u64 = 16_384;
+/// Past this, listing the processes costs less than trying pids that are mostly gone.
+const MAX_PIDS_TRIED: u32 = 2048;
+const MAX_LINGERING: usize = 64;
+
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Found {
+    /// Those with a wanted name, by pid.
+    pub processes: Vec<Process>,
+    /// Why one with such a name may be missing.
+    pub unread: Option<Fault>,
+}
+
+/// How far the kernel had got in starting processes.
+#[derive(Clone, Copy)]
+struct Mark {
+    last_pid: u32,
+    forks: u64,
+}
+
+impl Mark {
+    /// `None` for a saved copy, and for the procfs of another pid namespace than ours.
+    fn now(procfs: &Path) -> Option<Self> {
+        let own = attribute::link_name(&procfs.join("self")).ok()??;
+        let is_live = rustix::fs::statfs(procfs).ok()?.f_type == rustix::fs::PROC_SUPER_MAGIC;
+        if !is_live || own != std::process::id().to_string() {
+            return None;
+        }
+        let last_pid = attribute::number(&procfs.join("sys/kernel/ns_last_pid")).ok()?;
+        let stat = attribute::text(&procfs.join("stat")).ok()?;
+        let forks = stat.lines().rev().find_map(|line| line.strip_prefix("processes "))?;
+        Some(Self { last_pid, forks: forks.parse().ok()? })
+    }
+}
+
+/// What one search leaves for the next.
+struct Memory {
+    names: Vec<String>,
+    full_search_at: Instant,
+    /// Of the last two searches. A new process is looked at twice, for it gets its name only
+    /// after the fork.
+    marks: [Mark; 2],
+    found: Vec<u32>,
+    /// Root's newest other processes. A start script can wait for long before it runs the daemon.
+    lingering: VecDeque<u32>,
+}
+
+#[derive(Default)]
+pub struct Watcher {
+    memory: Option<Memory>,
+    names_read: usize,
+}
+
+impl Watcher {
+    /// Has the next search look at every process.
+    pub fn forget(&mut self) {
+        self.memory = None;
+    }
+
+    /// How many processes the last search read the name of.
+    pub fn names_read(&self) -> usize {
+        self.names_read
+    }
+
+    pub fn find(&mut self, procfs: &Path, names: &[String]) -> Reading<Found> {
+        let fault = |errno: Errno| Fault::io(procfs.display(), &errno.into());
+        let directory =
+            rustix::fs::open(procfs, FLAGS | OFlags::DIRECTORY, Mode::empty()).map_err(fault)?;
+        if procfs.join("self").is_symlink() && !attribute::exists(&procfs.join("1"))? {
+            let detail = format!("{} hides other users' processes (hidepid)", procfs.display());
+            return Err(FaultKind::Denied.because(detail));
+        }
+        let mark = Mark::now(procfs);
+        let earlier = self.memory.take().zip(mark).filter(|(memory, now)| {
+            memory.names == names
+                && memory.full_search_at.elapsed() < FULL_SEARCH_EVERY
+                && now.forks.wrapping_sub(memory.marks[0].forks) < FORKS_OF_A_LAP
+        });
+        let pids = match &earlier {
+            Some((memory, now)) => memory.candidates(&directory, *now),
+            None => listed(&directory, |_| true),
+        };
+
+        let mut search = Search { procfs, names, found: Found::default(), roots: VecDeque::new() };
+        self.names_read = 0;
+        for pid in pids.map_err(fault)? {
+            self.names_read += usize::from(search.look_at(&directory, pid));
+        }
+        let Search { mut found, roots, .. } = search;
+        found.processes.sort_by_key(|process| process.pid);
+        found.processes.dedup_by_key(|process| process.pid);
+
+        let earlier = earlier.map(|(memory, _)| memory);
+        self.memory = mark.filter(|_| found.unread.is_none()).map(|now| Memory {
+            names: names.into(),
+            full_search_at: earlier.as_ref().map_or_else(Instant::now, |it| it.full_search_at),
+            marks: [earlier.map_or(now, |it| it.marks[1]), now],
+            found: found.processes.iter().map(|process| process.pid).collect(),
+            lingering: roots,
+        });
+        Ok(found)
+    }
+}
+
+impl Memory {
+    /// The pids that can have a wanted name now, the newest last.
+    fn candidates(&self, directory: &OwnedFd, now: Mark) -> Result<Vec<u32>, Errno> {
+        let (from, to) = (self.marks[0].last_pid, now.last_pid);
+        let new: Vec<u32> = match to.checked_sub(from) {
+            Some(..=MAX_PIDS_TRIED) => (from + 1..=to).collect(),
+            Some(_) => listed(directory, |pid| from < pid && pid <= to)?,
+            None => listed(directory, |pid| from < pid || pid <= to)?,
+        };
+        let mut seen = BTreeSet::new();
+        let all = self.found.iter().chain(&self.lingering).copied().chain(new);
+        Ok(all.filter(|&pid| seen.insert(pid)).collect())
+    }
+}
+
+fn listed(directory: &OwnedFd, is_wanted: impl Fn(u32) -> bool) -> Result<Vec<u32>, Errno> {
+    let mut buffer = Vec::with_capacity(16 << 10);
+    let mut entries = RawDir::new(directory, buffer.spare_capacity_mut());
+    let mut pids = Vec::new();
+    while let Some(entry) = entries.next() {
+        let pid = entry?.file_name().to_str().ok().and_then(|name| name.parse().ok());
+        pids.extend(pid.filter(|&pid| is_wanted(pid)));
+    }
+    Ok(pids)
+}
+
+struct Search<'a> {
+    procfs: &'a Path,
+    names: &'a [String],
+    found: Found,
+    /// The last few of root's processes that have another name.
+    roots: VecDeque<u32>,
+}
+
+impl Search<'_> {
+    /// Returns whether there is such a process.
+    fn look_at(&mut self, directory: &OwnedFd, pid: u32) -> bool {
+        let path = format!("{pid}/comm");
+        let mut buffer = [0; 80];
+        let read = rustix::fs::openat(directory, &path, FLAGS, Mode::empty())
+            .and_then(|file| Ok((rustix::io::read(&file, &mut buffer)?, file)));
+        let (comm, file) = match read {
+            Ok((length, file)) => (&buffer[..length], file),
+            Err(Errno::NOENT | Errno::SRCH) => return false,
+            Err(errno) => {
+                self.found.unread =
+                    Some(Fault::io(self.procfs.join(path).display(), &errno.into()));
+                return true;
+            }
+        };
+        let name = comm.strip_suffix(b"\n").unwrap_or(comm);
+        if self.names.iter().any(|wanted| same_name(name, wanted)) {
+            match inspect(self.procfs, pid) {
+                // Any thread can be opened by its id, and may have another name than its process.
+                Ok(process) if process.pid == pid => self.found.processes.push(process),
+                Err(fault) if !fault.is_absent() => self.found.unread = Some(fault),
+                _ => {}
+            }
+        } else if name == comm && self.names.iter().any(|it| it.as_bytes().starts_with(name)) {
+            self.found.unread = Some(attribute::cut_short(&self.procfs.join(path)));
+        } else if !name.starts_with(b"kworker/")
+            && rustix::fs::fstat(file).is_ok_and(|file| file.st_uid == 0)
+        {
+            if self.roots.len() == MAX_LINGERING {
+                self.roots.pop_front();
+            }
+            self.roots.push_back(pid);
+        }
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Write};
+    use std::process::{Child, Command, Stdio};
+
+    use super::*;
+
+    /// A shell that takes on each line of its input as its name.
+    struct Chameleon(Child);
+
+    impl Chameleon {
+        fn start() -> Self {
+            let script = "while read -r name; do printf %s \"$name\" >/proc/$$/comm; echo; done";
+            let mut shell = Command::new("sh");
+            shell.args(["-c", script]).stdin(Stdio::piped()).stdout(Stdio::piped());
+            Self(shell.spawn().unwrap())
+        }
+
+        fn rename(&mut self, name: &str) {
+            writeln!(self.0.stdin.as_mut().unwrap(), "{name}").unwrap();
+            BufReader::new(self.0.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+        }
+    }
+
+    impl Drop for Chameleon {
+        fn drop(&mut self) {
+            drop(self.0.stdin.take());
+            self.0.wait().unwrap();
+        }
+    }
+
+    fn find(watcher: &mut Watcher, name: &str) -> Vec<u32> {
+        let found = watcher.find(Path::new("/proc"), &[name.into()]).unwrap();
+        found.processes.iter().map(|process| process.pid).collect()
+    }
+
+    #[test]
+    fn a_restarted_daemon_is_found_in_the_next_search_which_passes_old_processes_by() {
+        const CROWD: usize = 300;
+        let name = format!("restart{}", std::process::id());
+        let _crowd: Vec<_> = (0..CROWD).map(|_| Chameleon::start()).collect();
+        let mut watcher = Watcher::default();
+        assert_eq!(find(&mut watcher, &name), [0; 0]);
+        assert!(watcher.names_read() > CROWD);
+
+        for _restart in 0..3 {
+            let mut daemon = Chameleon::start();
+            daemon.rename(&name);
+            assert_eq!(find(&mut watcher, &name), [daemon.0.id()]);
+            assert!(watcher.names_read() < CROWD, "{} names were read", watcher.names_read());
+        }
+        assert_eq!(find(&mut watcher, &name), [0; 0]);
+    }
+
+    #[test]
+    fn a_process_that_gets_its_name_after_one_search_is_found_in_the_next() {
+        let name = format!("late{}", std::process::id());
+        let mut watcher = Watcher::default();
+        find(&mut watcher, &name);
+        let mut script = Chameleon::start();
+        assert_eq!(find(&mut watcher, &name), [0; 0]);
+        script.rename(&name);
+        assert_eq!(find(&mut watcher, &name), [script.0.id()]);
+    }
+
+    #[test]
+    fn pids_that_have_wrapped_around_are_candidates() {
+        let (directory, _) =
+            crate::root::tree(&["5/comm", "20/comm", "90/comm"].map(|it| (it, "")));
+        let mark = |last_pid| Mark { last_pid, forks: 0 };
+        let memory = Memory {
+            names: Vec::new(),
+            full_search_at: Instant::now(),
+            marks: [mark(80); 2],
+            found: Vec::new(),
+            lingering: VecDeque::new(),
+        };
+        let directory = rustix::fs::open(directory.path(), FLAGS, Mode::empty()).unwrap();
+        let mut candidates = memory.candidates(&directory, mark(10)).unwrap();
+        candidates.sort_unstable();
+        assert_eq!(candidates, [5, 90]);
+    }
+}
