@@ -9,6 +9,8 @@ mod present;
 
 mod judge;
 
+mod prove;
+
 mod observe;
 
 mod launchers;

@@ -35,6 +35,12 @@ impl Runner {
         Self { timeout, undying: Arc::default() }
     }
 
+    /// A runner that shares this one's memory of a child that would not die.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { timeout, undying: self.undying.clone() }
+    }
+
     /// This very program with one of its hidden commands, even after its file was replaced.
     pub fn own_program(hidden_command: &str) -> Command {
         let mut command = Command::new("/proc/self/exe");

@@ -35,7 +35,8 @@ pub struct Setting {
     pub resource: Resource,
     /// The fourth word.
     pub value: String,
-    /// Whether more words follow, which PAM takes as part of the value from 1.6.0.
+    /// Whether more words follow, which PAM takes as part of the value from 1.6.0: pam_limits.c,
+    /// split. In a [`crate::pam::Stack`], a carriage return counts as such a word, as it does there.
     pub trailing_words: bool,
 }
 
@@ -120,6 +121,14 @@ impl<'a> Domain<'a> {
 
 /// The entries in the order in which pam_limits meets them. `only` is its `conf=` option.
 pub fn read(root: &Root, only: Option<&str>) -> Reading<Vec<Entry>> {
+    read_with(root, only, parse)
+}
+
+pub(crate) fn read_with(
+    root: &Root,
+    only: Option<&str>,
+    parse: fn(&str, &str) -> Vec<Entry>,
+) -> Reading<Vec<Entry>> {
     if let Some(file) = only {
         let text = root.read(file).optional()?;
         let text = text.ok_or_else(|| {
@@ -137,6 +146,15 @@ pub fn read(root: &Root, only: Option<&str>) -> Reading<Vec<Entry>> {
 
 /// The lines that bear on our five resources.
 pub fn parse(file: &str, text: &str) -> Vec<Entry> {
+    parse_lines(file, text.lines())
+}
+
+/// As [`parse`], with the carriage return of a CRLF left on its line.
+pub(crate) fn parse_verbatim(file: &str, text: &str) -> Vec<Entry> {
+    parse_lines(file, text.split('\n'))
+}
+
+fn parse_lines<'a>(file: &str, lines: impl Iterator<Item = &'a str>) -> Vec<Entry> {
     let entry = |(index, line): (usize, &str)| {
         let line = line.split(['#', '\0']).next()?;
         // C's isspace, which counts the vertical tab, and no Unicode.
@@ -148,13 +166,15 @@ pub fn parse(file: &str, text: &str) -> Vec<Entry> {
                 .contains("memlock")
                 .then(|| Action::Skipped { text: rest.join(" ") })
         };
-        let action = Domain::parse(domain).and_then(|_| action(rest)).or_else(skipped)?;
+        let ends_oddly = line.trim_end_matches([' ', '\t']).ends_with(is_space);
+        let action =
+            Domain::parse(domain).and_then(|_| action(rest, ends_oddly)).or_else(skipped)?;
         Some(Entry { at: Location::new(file, index), domain: (*domain).into(), action })
     };
-    text.lines().enumerate().filter_map(entry).collect()
+    lines.enumerate().filter_map(entry).collect()
 }
 
-fn action(words: &[&str]) -> Option<Action> {
+fn action(words: &[&str], ends_oddly: bool) -> Option<Action> {
     match words {
         [kind] if kind.starts_with('-') => Some(Action::Exempt),
         [kind, item, value, trailing @ ..] => {
@@ -166,7 +186,7 @@ fn action(words: &[&str]) -> Option<Action> {
                     .into_iter()
                     .find(|resource| item.eq_ignore_ascii_case(resource.name()))?,
                 value: (*value).into(),
-                trailing_words: !trailing.is_empty(),
+                trailing_words: !trailing.is_empty() || ends_oddly,
             };
             ((setting.soft || setting.hard) && setting.limit().is_some())
                 .then_some(Action::Set(setting))

@@ -193,7 +193,7 @@ fn walk(
                 conf: conf.map(Into::into),
                 set_all: module.options.iter().any(|option| option == "set_all"),
                 depends_on: depends_on.cloned(),
-                entries: limits_conf::read(root, conf)?,
+                entries: limits_conf::read_with(root, conf, limits_conf::parse_verbatim)?,
             });
         }
         let (distance, certain) = module.skips();

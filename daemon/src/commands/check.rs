@@ -4,12 +4,13 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use crate::commands::cli::{self, Failure};
+use crate::commands::cycle::{Collector, PathArgs};
 use crate::config::Config;
-use crate::judge::verdict::{self, Question};
+use crate::judge::{self, Question};
 use crate::launchers;
 use crate::model::report::Limit;
 use crate::model::text;
-use crate::observe::{Collector, Directory, Mode, PathArgs};
+use crate::observe::Directory;
 use crate::present::report_text;
 
 #[derive(Debug, clap::Args)]
@@ -17,25 +18,32 @@ pub struct Args {
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
-    /// Judge this launcher alone: slurm, sge, ssh, pbs, lsf, mpd, containerd, docker, systemd,
-    /// current (this shell), or one that the configuration adds
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", help = launcher_help())]
     launcher: Option<String>,
-    /// Predict for this user [default: one whom only wildcard rules match]
+    /// Predict for this user [default: one whom only the rules for everyone match]
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
-    /// The limit of the shell that submits the Slurm job, such as 65536 or 64KiB
+    /// The limit of the shell that submits the job, such as 65536 or 64KiB
     #[arg(long, value_name = "BYTES|unlimited", value_parser = text::parse_limit)]
     submitter_memlock: Option<Limit>,
     #[command(flatten)]
     paths: PathArgs,
 }
 
+fn launcher_help() -> String {
+    let name = |profile: launchers::Profile| match profile.kind {
+        launchers::Kind::Caller => format!("{} (this shell)", profile.name),
+        _ => profile.name.into(),
+    };
+    let names: Vec<String> = launchers::built_in().map(name).collect();
+    format!("Judge this launcher alone: {}, or one that the configuration adds", names.join(", "))
+}
+
 pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
     let config = Arc::new(config);
     let roots = args.paths.roots()?;
     if let Some(name) = &args.launcher {
-        let known: Vec<&str> = launchers::all(&config).map(|launcher| launcher.name).collect();
+        let known: Vec<&str> = launchers::all(&config).map(|listed| listed.profile.name).collect();
         if !known.contains(&name.as_str()) {
             let known = known.join(", ");
             return Err(Failure::Usage(format!("--launcher: {name:?} is not one of {known}")));
@@ -51,10 +59,10 @@ pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
         launcher: args.launcher,
         user: args.user.map(look_up).transpose()?,
         submitter_memlock: args.submitter_memlock,
-        hide_names: false,
+        ..Question::default()
     };
-    let facts = Collector::new(config.clone(), roots, Mode::Once(question.clone())).collect(true);
-    let report = verdict::evaluate(&facts, &config, &question);
+    let observation = Collector::new(config.clone(), roots, None).collect(true, &question);
+    let report = judge::evaluate(&observation, &config, &question).report;
     if args.json {
         cli::print_json(&report)?;
     } else {

@@ -8,9 +8,11 @@ use std::process::ExitCode;
 
 use crate::commands::cli::{Failure, print};
 use crate::commands::serve::WebConfig;
+use crate::config::DEFAULT_FILE;
 use crate::config::hooks::{self, HookSettings, NamedPath, PathKind};
-use crate::config::{Config, DEFAULT_FILE};
+use crate::launchers;
 use crate::model::text::printable;
+use crate::observe::history::SERVICE_DIRECTORIES;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -35,9 +37,8 @@ struct Outcome {
 pub fn run(args: &Args, named: Option<&Path>) -> Result<ExitCode, Failure> {
     let file = named.unwrap_or(Path::new(DEFAULT_FILE));
     let mut outcome = Outcome::default();
-    match Config::load(named) {
-        Ok(_) if file.exists() => outcome.remark(file, "is valid"),
-        Ok(_) => outcome.remark(file, "is not there, so the defaults apply"),
+    match launchers::load_config(named).and_then(|config| launchers::named_paths(&config)) {
+        Ok(paths) => outcome.check_config(file, &paths),
         Err(problem) => outcome.problems.push(problem),
     }
     outcome.problems.extend(args.web_config.as_deref().and_then(|it| WebConfig::load(it).err()));
@@ -69,6 +70,25 @@ impl Outcome {
         self.problems.push(format!("{}: {problem}", file.display()));
     }
 
+    fn check_config(&mut self, file: &Path, paths: &[(&str, String, PathKind)]) {
+        for (table, path, kind) in paths {
+            if !path.starts_with('/') {
+                self.problem(
+                    file,
+                    &format!("[{table}] names {path}, which is not an absolute path"),
+                );
+            } else if let Err(error) = check_path(Path::new(path), *kind) {
+                self.problem(file, &format!("[{table}] names {path}: {error}"));
+            }
+        }
+        if self.problems.is_empty() {
+            self.remark(
+                file,
+                if file.exists() { "is valid" } else { "is not there, so the defaults apply" },
+            );
+        }
+    }
+
     fn check_hooks(&mut self, file: &Path) {
         let settings = match read_hooks(file) {
             Ok(bytes) => HookSettings::parse(&bytes),
@@ -78,9 +98,11 @@ impl Outcome {
         settings.problems.iter().for_each(|problem| self.problem(file, problem));
         for NamedPath { line, path, kind } in settings.paths() {
             let shown = path.display();
-            // The socket is there only while the daemon runs.
-            if kind == PathKind::Socket && !path.exists() && path.parent().is_some_and(Path::is_dir)
-            {
+            // The socket and its usual folder are there only while the daemon runs.
+            let may_come = |folder: &Path| {
+                folder.is_dir() || SERVICE_DIRECTORIES.map(Path::new).contains(&folder)
+            };
+            if kind == PathKind::Socket && !path.exists() && path.parent().is_some_and(may_come) {
                 self.remark(
                     file,
                     &format!("names {shown} on line {line}, where nothing listens now"),

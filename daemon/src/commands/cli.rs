@@ -8,7 +8,7 @@ use clap::{Parser, Subcommand};
 use rdma_health_probes::{users, verbs};
 
 use crate::commands::logging;
-use crate::config::Config;
+use crate::launchers;
 
 /// Why a command could not do its job.
 #[derive(Debug, thiserror::Error)]
@@ -51,6 +51,8 @@ enum Command {
     Cluster(crate::commands::cluster::Args),
     /// Name the cause of a failed job from its log
     Explain(crate::commands::explain::Args),
+    /// Accept that a device or its port is gone on purpose
+    Forget(crate::commands::forget::Args),
     /// Print the JSON Schema of the report
     Schema,
     /// Validate the configuration, as before a restart
@@ -68,7 +70,7 @@ enum Command {
 
 fn run(cli: Cli) -> Result<ExitCode, Failure> {
     let file = cli.config.clone();
-    let load = move || Config::load(file.as_deref());
+    let load = move || launchers::load_config(file.as_deref());
     let config = || load().map_err(Failure::Usage);
     match cli.command {
         Command::Check(args) => return crate::commands::check::run(args, config()?),
@@ -79,6 +81,7 @@ fn run(cli: Cli) -> Result<ExitCode, Failure> {
         Command::Explain(args) => {
             return config().and_then(|_| crate::commands::explain::run(&args));
         }
+        Command::Forget(args) => return crate::commands::forget::run(&args),
         Command::Manual(args) => return crate::commands::manual::run(args),
         Command::Schema => print_json(&crate::model::report::Report::json_schema())?,
         Command::CheckConfig(args) => {
@@ -119,7 +122,9 @@ pub fn main() -> ExitCode {
             return ExitCode::from(if error.use_stderr() { USAGE } else { 0 });
         }
     };
-    run(cli).unwrap_or_else(|failure| {
+    // The panic has been logged. Its own exit status would be none of ours.
+    let crashed = |_| Err(Failure::Other("an internal error left the answer unknown".into()));
+    std::panic::catch_unwind(|| run(cli)).unwrap_or_else(crashed).unwrap_or_else(|failure| {
         if logging::stderr_is_journal() {
             log::error!("{failure}");
         } else {

@@ -1,5 +1,6 @@
 //! Reads the file and the environment, and refuses what cannot be meant.
 
+use std::ffi::OsString;
 use std::io::{ErrorKind, Read};
 use std::path::Path;
 use std::time::Duration;
@@ -7,16 +8,22 @@ use std::time::Duration;
 use config::{Environment, File, FileFormat, Source};
 
 use super::Config;
-use crate::launchers;
 use crate::model::report::Code;
 
 pub const DEFAULT_FILE: &str = "/etc/rdma-health/config.toml";
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const LISTS: [&str; 4] = ["roles", "job_launchers", "devices.include", "devices.exclude"];
 
+/// What the layer above adds to the configuration.
+pub struct Extension {
+    /// The names of the tables that it reads itself.
+    pub sections: Vec<&'static str>,
+    pub check: fn(&Config) -> Result<(), String>,
+}
+
 impl Config {
     /// A file that was named must exist; the default one need not.
-    pub fn load(named: Option<&Path>) -> Result<Self, String> {
+    pub fn load(named: Option<&Path>, extension: &Extension) -> Result<Self, String> {
         let file = named.unwrap_or(Path::new(DEFAULT_FILE));
         let in_file = |problem: String| format!("{}: {problem}", file.display());
         let mut text = String::new();
@@ -31,34 +38,47 @@ impl Config {
             Ok(_) => {}
         }
         // The file alone first, so that an error says where it is.
-        Self::parse(&text, None).map_err(in_file)?;
-        Self::parse(&text, Some(environment())).map_err(|problem| {
-            let names = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
-            let ours: Vec<_> = names.filter(|name| name.starts_with("RDMA_HEALTH_")).collect();
-            format!("{}: {problem}", ours.join(" or "))
-        })
+        Self::parse(&text, [], extension).map_err(in_file)?;
+        let text_of = |text: OsString| text.to_string_lossy().into_owned();
+        let variables = std::env::vars_os().map(|(name, value)| (text_of(name), text_of(value)));
+        let ours: Vec<_> = variables.filter(|(name, _)| is_setting(name)).collect();
+        let names = ours.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(" or ");
+        Self::parse(&text, ours, extension).map_err(|problem| format!("{names}: {problem}"))
     }
 
-    pub(super) fn parse(toml: &str, environment: Option<Environment>) -> Result<Self, String> {
+    /// `variables` override the file.
+    pub fn parse(
+        toml: &str,
+        variables: impl IntoIterator<Item = (String, String)>,
+        extension: &Extension,
+    ) -> Result<Self, String> {
+        let environment = Environment::with_prefix("RDMA_HEALTH")
+            .prefix_separator("_")
+            .separator("__")
+            .ignore_empty(true)
+            .source(Some(variables.into_iter().collect()));
         let mut builder =
             config::Config::builder().add_source(File::from_str(toml, FileFormat::Toml));
-        if let Some(environment) = environment {
-            // The crate splits lists only where it also turns "007" into 7.
-            let variables = environment.collect().map_err(|error| error.to_string())?;
-            builder = builder.add_source(environment);
-            for (key, value) in variables.iter().filter(|(key, _)| LISTS.contains(&key.as_str())) {
-                let items: Vec<_> =
-                    value.to_string().split(',').map(|it| it.trim().to_owned()).collect();
-                builder = builder.set_override(key, items).map_err(|error| error.to_string())?;
-            }
+        // The crate splits lists only where it also turns "007" into 7.
+        let variables = environment.collect().map_err(|error| error.to_string())?;
+        builder = builder.add_source(environment);
+        for (key, value) in variables.iter().filter(|(key, _)| LISTS.contains(&key.as_str())) {
+            let items: Vec<_> =
+                value.to_string().split(',').map(|it| it.trim().to_owned()).collect();
+            builder = builder.set_override(key, items).map_err(|error| error.to_string())?;
         }
-        let config: Self =
-            builder.build().and_then(config::Config::try_deserialize).map_err(|error| {
-                let lists = "expected a list, written as key = [...] or under [[key]],";
-                error.to_string().replace("expected a sequence", lists)
-            })?;
+        let describe = |error: config::ConfigError| {
+            let lists = "expected a list, written as key = [...] or under [[key]],";
+            error.to_string().replace("expected a sequence", lists)
+        };
+        let mut table = builder.build().and_then(|it| it.cache.into_table()).map_err(describe)?;
+        let take = |name: &&str| table.remove_entry(*name);
+        let sections = extension.sections.iter().filter_map(take).collect();
+        let config = config::Value::new(None, table).try_deserialize().map_err(describe)?;
+        let config = Self { sections, ..config };
         config.check_values()?;
         config.check_names()?;
+        (extension.check)(&config)?;
         Ok(config)
     }
 
@@ -86,8 +106,6 @@ impl Config {
             require(is_word(&added.name, "_-"), || {
                 about("use letters, digits, _ and - in a name")
             })?;
-            let namesakes = launchers::all(self).filter(|other| other.name == added.name).count();
-            require(namesakes == 1, || about("there is one of that name already"))?;
             require(added.process.is_some() || added.unit.is_some(), || {
                 about("give its process, its unit or both")
             })?;
@@ -99,17 +117,10 @@ impl Config {
                 about("unit must be a name that ends in .service")
             })?;
         }
-        let known = |key: &str, name: &String| {
-            require(launchers::all(self).any(|launcher| launcher.name == name), || {
-                format!("{key}: there is no launcher named {name:?}")
-            })
-        };
-        self.job_launchers.iter().try_for_each(|name| known("job_launchers", name))?;
         for silence in &self.silences {
             let narrowed =
                 silence.code.is_some() || silence.launcher.is_some() || silence.device.is_some();
             require(narrowed, || "silence: give a code, a launcher or a device".into())?;
-            silence.launcher.iter().try_for_each(|name| known("silence", name))?;
             if let Some(code) = &silence.code {
                 require(Code::ALL.iter().any(|known| known.as_str() == code), || {
                     format!("silence: there is no finding with the code {code:?}")
@@ -120,8 +131,14 @@ impl Config {
     }
 }
 
-pub(super) fn environment() -> Environment {
-    Environment::with_prefix("RDMA_HEALTH").prefix_separator("_").separator("__").ignore_empty(true)
+/// Kubernetes gives every pod variables such as `RDMA_HEALTH_SERVICE_HOST` and
+/// `RDMA_HEALTH_METRICS_PORT_80_TCP` for each Service whose name begins like ours
+/// (pkg/kubelet/envvars). No key of ours has either word.
+fn is_setting(variable: &str) -> bool {
+    let variable = variable.to_ascii_uppercase();
+    variable.strip_prefix("RDMA_HEALTH_").is_some_and(|key| {
+        !key.ends_with("SERVICE_HOST") && !key.split('_').any(|word| word == "PORT")
+    })
 }
 
 fn is_word(text: &str, punctuation: &str) -> bool {

@@ -4,16 +4,16 @@ pub mod hooks;
 mod load;
 mod values;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rdma_health_probes::packages::Version;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
-use crate::launchers;
 use crate::model::hostlist::Hostlist;
 use crate::model::report::{Finding, Role};
-pub use load::DEFAULT_FILE;
-pub use values::{Bytes, Pattern, Trials};
+pub use load::{DEFAULT_FILE, Extension};
+pub use values::{Bytes, Pattern, Trials, version};
 
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -38,8 +38,9 @@ pub struct Config {
     pub job_launchers: Vec<String>,
     pub show_names_on_tcp: bool,
     pub devices: Devices,
-    pub slurm: Slurm,
-    pub sge: Sge,
+    /// The tables that belong to launchers, by name.
+    #[serde(skip)]
+    sections: BTreeMap<String, config::Value>,
     #[serde(rename = "launcher")]
     pub launchers: Vec<AddedLauncher>,
     #[serde(rename = "class")]
@@ -65,8 +66,7 @@ impl Default for Config {
             job_launchers: Vec::new(),
             show_names_on_tcp: false,
             devices: Devices::default(),
-            slurm: Slurm::default(),
-            sge: Sge::default(),
+            sections: BTreeMap::new(),
             launchers: Vec::new(),
             classes: Vec::new(),
             silences: Vec::new(),
@@ -75,9 +75,25 @@ impl Default for Config {
 }
 
 impl Config {
-    /// Whether the daemon can be asked about it. `current` is for `check` alone.
-    pub fn knows_launcher(&self, name: &str) -> bool {
-        name != launchers::CURRENT && launchers::all(self).any(|launcher| launcher.name == name)
+    pub fn has_section(&self, name: &str) -> bool {
+        self.sections.contains_key(name)
+    }
+
+    /// A launcher's table, or the defaults if there is none.
+    pub fn section<T: DeserializeOwned + Default>(&self, name: &str) -> Result<T, String> {
+        let table = self.sections.get(name).cloned();
+        table.map_or(Ok(T::default()), |it| it.try_deserialize().map_err(|error| error.to_string()))
+    }
+
+    /// For a table that was checked as the configuration was loaded.
+    pub fn checked_section<T: DeserializeOwned + Default>(&self, name: &str) -> T {
+        self.section(name).expect("loading has checked every table")
+    }
+
+    /// The roles that the host's class gives, or else those given for all hosts.
+    pub fn declared_roles(&self, host: Option<&String>) -> Option<&Vec<Role>> {
+        let class = host.and_then(|host| self.class_of(host));
+        class.and_then(|class| class.roles.as_ref()).or(self.roles.as_ref())
     }
 
     /// The first class that lists the host.
@@ -89,7 +105,7 @@ impl Config {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Devices {
-    /// Empty is all.
+    /// An empty list includes every device.
     pub include: Vec<Pattern>,
     pub exclude: Vec<Pattern>,
 }
@@ -105,29 +121,13 @@ impl Devices {
     }
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Slurm {
-    pub conf: Option<String>,
-    #[serde(deserialize_with = "values::version")]
-    pub version: Option<Version>,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Sge {
-    pub root: Option<String>,
-    pub cell: Option<String>,
-    pub execd_params: Option<String>,
-}
-
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct AddedLauncher {
     pub name: String,
     pub process: Option<String>,
     pub unit: Option<String>,
-    /// Whether users run it themselves, as they do mpd.
+    /// Whether users run it for themselves, so that not only root's processes count.
     #[serde(default)]
     pub any_user: bool,
 }
@@ -171,6 +171,3 @@ impl Silence {
             })
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -1,5 +1,87 @@
-//! From facts to findings and the verdict. Nothing here reads the host.
+//! From an observation and a question to findings and the verdict. Nothing here reads the host.
 
 pub mod across_hosts;
-pub mod rules;
-pub mod verdict;
+pub mod codes;
+mod describe;
+mod mended;
+mod rules;
+mod verdict;
+
+use rdma_health_probes::users::User;
+
+use crate::config::Config;
+use crate::launchers::Observation;
+use crate::launchers::predict::{self, Job, Node};
+use crate::model::report::{Limit, Report, SCHEMA_VERSION, Source, SourceState, Status};
+use rules::Case;
+pub use verdict::Verdict;
+
+/// The job that is asked about, and what the asker may see.
+#[derive(Clone, Debug, Default)]
+pub struct Question {
+    pub launcher: Option<String>,
+    pub user: Option<User>,
+    pub submitter_memlock: Option<Limit>,
+    /// The earlier verdict for which the node was taken out of service, without its status.
+    pub drained_for: Option<String>,
+    pub hide_names: bool,
+}
+
+impl Question {
+    pub fn job(&self) -> Job<'_> {
+        Job { user: self.user.as_ref(), submitter_memlock: self.submitter_memlock }
+    }
+}
+
+/// The report's status is always that of the verdict.
+#[derive(Clone, Debug)]
+pub struct Judgement {
+    pub report: Report,
+    pub verdict: Verdict,
+}
+
+pub fn evaluate(observation: &Observation, config: &Config, question: &Question) -> Judgement {
+    let node = Node::new(observation, config);
+    let (named, job) = (question.launcher.as_deref(), question.job());
+    let forecasts = predict::forecasts(&node, &job, named);
+    let case = Case { node: &node, forecasts: &forecasts, job, hide_names: question.hide_names };
+    let diagnosis = rules::diagnose(&case);
+    let asked = named.and_then(|name| case.forecast(name));
+    let bearing = diagnosis.bearing_on(asked);
+    let verdict = mended::verdict(&case, asked, &bearing, question.drained_for.as_deref());
+    let launchers = forecasts.iter().map(|forecast| {
+        let is_asked = named == Some(forecast.profile.name);
+        let status = || Verdict::of(&diagnosis.bearing_on(Some(forecast))).status;
+        describe::launcher(&case, forecast, if is_asked { verdict.status } else { status() }, named)
+    });
+    let report = Report {
+        status: verdict.status,
+        launchers: launchers.collect(),
+        findings: diagnosis.into_shown(),
+        ..describe::host(observation, &case)
+    };
+    Judgement { verdict: verdict.or_summary(|| describe::all_is_well(&report, named)), report }
+}
+
+impl Judgement {
+    /// For when `source` keeps a question from being answered. What was `last` seen stays in the
+    /// report, and what was concluded from it goes.
+    pub fn withheld(last: Option<Report>, host: String, source: &str, reason: String) -> Self {
+        let mut report =
+            last.unwrap_or(Report { schema: SCHEMA_VERSION, host, ..Report::default() });
+        report.status = Status::Unknown;
+        report.launchers.iter_mut().for_each(|launcher| launcher.status = Status::Unknown);
+        report.findings.clear();
+        report.sources.retain(|known| known.name != source);
+        report.sources.push(Source {
+            name: source.into(),
+            state: SourceState::Timeout,
+            seconds: 0.0,
+            detail: Some(reason.clone()),
+        });
+        Self { report, verdict: Verdict::unknown(reason) }
+    }
+}
+
+#[cfg(test)]
+pub mod tests;

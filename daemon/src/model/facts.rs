@@ -1,159 +1,166 @@
-//! Everything that one cycle read. Prediction and diagnosis are pure functions of it.
+//! What one cycle read of the host, apart from the launchers' own files.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, SystemTime};
 
 use rdma_health_probes::access::Uverbs;
 use rdma_health_probes::cgroup::RdmaLimit;
-use rdma_health_probes::holders::{SchedulerJob, Usage};
-use rdma_health_probes::host::Host;
+use rdma_health_probes::holders::Usage;
 use rdma_health_probes::kernel_log::Refusal;
 use rdma_health_probes::netlink::Counts;
-use rdma_health_probes::packages::Packages;
+use rdma_health_probes::packages::PamBuild;
 use rdma_health_probes::processes::Process;
-use rdma_health_probes::sge::ExecdParams;
-use rdma_health_probes::slurm_conf::SlurmConf;
-use rdma_health_probes::start_script::Ulimit;
+use rdma_health_probes::shell::Script;
 use rdma_health_probes::systemctl::LoadedUnit;
-use rdma_health_probes::unit_files::{LimitSetting, UnitFiles};
-use rdma_health_probes::verbs::{Caps, Failure, Load, Outcome};
-use rdma_health_probes::{Fault, Reading, devices, pam, sshd};
-use serde::{Deserialize, Serialize};
+use rdma_health_probes::unit_files::{LimitSetting, Service};
+use rdma_health_probes::verbs::{Caps, Load};
+use rdma_health_probes::{Fault, devices};
 
-use crate::launchers::{slurm, ssh};
-use crate::model::report::{Bounds, Holder, Limits, Source};
+use super::reading::Reading;
+use super::report::{Bounds, Holder, Limits};
+use super::seen::Seen;
+use super::trial::Trial;
 
-/// An `Option<Reading>` is `None` where there was no reason to read.
-#[derive(Clone, Debug, Default)]
+/// Lower ids belong to the system's own accounts: `UID_MIN` in login.defs(5).
+pub const FIRST_USER_ID: u32 = 1000;
+pub const NOBODY: u32 = 65534;
+
+#[derive(Clone, Debug)]
 pub struct Facts {
-    pub collected_at: Option<SystemTime>,
     pub host: Host,
-    pub packages: Packages,
-    pub sources: Vec<Source>,
-
-    /// Why the daemons could not be looked for.
-    pub processes_fault: Option<Fault>,
-    pub init: Option<Process>,
+    pub processes: Processes,
     pub systemd: Systemd,
-    /// Those of which there is any trace.
-    pub launchers: Vec<Launcher>,
-    pub sshd: Option<Reading<sshd::Settings>>,
-    pub sshd_pam: Option<Reading<pam::Stack>>,
-    pub slurm_conf: Option<Reading<SlurmConf>>,
-    pub slurm_pam: Option<Reading<pam::Stack>>,
-    pub sge_installed: bool,
-    pub execd_params: Option<Reading<ExecdParams>>,
-    /// Users' shells, on a submit host.
-    pub shells: Vec<Process>,
-    /// What the system's profiles may do to them.
-    pub profile_ulimits: Vec<Ulimit>,
-
-    pub devices: Vec<Device>,
-    /// Those that the configuration leaves out.
-    pub left_out: Vec<String>,
-    /// Why `devices` may lack some.
-    pub devices_fault: Option<Fault>,
-    /// What jobs could use at some time since boot, by device.
-    pub seen: BTreeMap<String, SeenDevice>,
-    pub namespaces_exclusive: bool,
-    pub refusals: Vec<Refusal>,
+    /// What the system's profiles do in a login shell. Absent where no job is submitted.
+    pub profiles: Reading<Script>,
+    pub hardware: Hardware,
+    /// The processes that hold RDMA objects.
     pub jobs: Vec<Job>,
     pub user_names: BTreeMap<u32, String>,
-
-    pub trials: Vec<Trial>,
-    /// Why there are no trials at all.
-    pub trials_off: Option<&'static str>,
-    /// The limits of our own control group, which bind the trials.
-    pub own_cgroup_limits: Vec<RdmaLimit>,
+    pub proof: Proof,
 }
 
-impl Facts {
-    pub fn launcher(&self, name: &str) -> Option<&Launcher> {
-        self.launchers.iter().find(|launcher| launcher.name == name)
-    }
+#[derive(Clone, Debug)]
+pub struct Host {
+    pub name: Reading<String>,
+    pub uptime_seconds: Reading<f64>,
+    pub memory_bytes: Reading<u64>,
+    /// `fs.nr_open`, the ceiling of any nofile limit.
+    pub nr_open: Reading<u64>,
+    pub max_map_count: Reading<u64>,
+    pub nvidia_gpu: Reading<bool>,
+    /// Whether a module is loaded through which GPU memory can be registered.
+    pub peer_memory: Reading<bool>,
+    pub pam: Reading<PamBuild>,
+}
 
-    /// Whether there is one, readable or not.
-    pub fn has_slurm_conf(&self) -> bool {
-        self.slurm_conf.as_ref().is_some_and(|conf| !conf.as_ref().is_err_and(Fault::is_absent))
-    }
+#[derive(Clone, Debug)]
+pub struct Processes {
+    /// Those that have the name of a launcher's daemon or of a shell, by pid.
+    pub named: Vec<Process>,
+    /// Why `named` may lack some.
+    pub unread: Option<Fault>,
+    pub init: Reading<Process>,
+    /// The process of `check` itself. Absent in the daemon.
+    pub caller: Reading<Process>,
+}
 
-    /// Whether its jobs get a control group outside that of its unit.
-    pub fn moves_jobs(&self, launcher: &str) -> bool {
-        match launcher {
-            ssh::NAME => self.sshd_pam.iter().flatten().any(|stack| stack.systemd),
-            slurm::NAME => self.slurm_conf.iter().flatten().any(|conf| conf.job_cgroups),
-            _ => false,
-        }
-    }
+impl Processes {
+    pub const SHELLS: [&str; 8] =
+        ["bash", "zsh", "tcsh", "csh", "ksh", "fish", "tmux: server", "screen"];
 
-    pub fn usable_devices(&self) -> impl Iterator<Item = &Device> {
+    /// The shells of people who are logged in to the host itself.
+    pub fn shells(&self) -> impl Iterator<Item = &Process> {
+        self.named.iter().filter(|it| {
+            it.uid >= FIRST_USER_ID
+                && it.uid != NOBODY
+                && !it.contained
+                && Self::SHELLS.iter().any(|name| it.is_named(name))
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Systemd {
+    /// What the running manager gives a service by default. Absent under another init.
+    pub defaults: Reading<Limits>,
+    /// The `DefaultLimit` lines of system.conf and its drop-ins.
+    pub default_settings: Reading<Vec<LimitSetting>>,
+    /// The launchers' units that exist, or may.
+    pub units: BTreeMap<String, Unit>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Unit {
+    pub files: Reading<Service>,
+    pub loaded: Reading<LoadedUnit>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Hardware {
+    pub devices: Vec<Device>,
+    /// The names of the devices that the configuration leaves out.
+    pub left_out: Vec<String>,
+    /// Why `devices` may lack a device, a port or something that a verdict needs of one.
+    pub unread: Option<Fault>,
+    /// The devices and ports that jobs could use at some time.
+    pub seen: Seen,
+    /// Why `seen` may lack some.
+    pub seen_unread: Option<Fault>,
+    /// Whether each device is known to be visible in one network namespace only.
+    pub namespaces_exclusive: bool,
+    /// Why the objects in use and their holders are not known.
+    pub census_unread: Option<Fault>,
+    /// What firmware has lately refused, as far as the kernel log could be read.
+    pub refusals: Vec<Refusal>,
+}
+
+impl Hardware {
+    pub fn usable(&self) -> impl Iterator<Item = &Device> {
         self.devices.iter().filter(|device| device.usable)
     }
 
-    pub fn trial(&self, load: &Load, device: &str) -> Option<&Trial> {
-        self.trials.iter().find(|trial| trial.device == device && trial.load == *load)
+    pub fn device(&self, name: &str) -> Option<&Device> {
+        self.devices.iter().find(|device| device.name() == name)
     }
 
-    /// The trial that no limit of a job held back: what the device itself can give.
-    pub fn device_trial(&self, device: &str) -> Option<&Trial> {
-        self.trials.iter().find(|trial| trial.unhindered && trial.device == device)
+    /// The ports of every device that could carry jobs.
+    pub fn ports(&self) -> impl Iterator<Item = (&Device, &devices::Port)> {
+        let devices = self.devices.iter().filter(|device| !device.management);
+        devices.flat_map(|device| device.sysfs.ports.iter().map(move |port| (device, port)))
     }
-}
 
-#[derive(Clone, Debug, Default)]
-pub struct Systemd {
-    /// Of the running manager.
-    pub defaults: Limits,
-    /// In system.conf and its drop-ins.
-    pub default_settings: Vec<LimitSetting>,
-    pub units: BTreeMap<String, Unit>,
-    /// Why the manager or a file could not be read.
-    pub fault: Option<Fault>,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Unit {
-    pub files: Option<UnitFiles>,
-    pub loaded: Option<LoadedUnit>,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Launcher {
-    pub name: String,
-    pub daemons: Vec<Daemon>,
-    /// The service that would start it.
-    pub unit: Option<String>,
-    /// Whether it starts at boot or on a connection.
-    pub enabled: bool,
-    /// Those on the path of its jobs.
-    pub cgroup_limits: Vec<RdmaLimit>,
-}
-
-impl Launcher {
-    pub fn is_in_use(&self) -> bool {
-        self.enabled || !self.daemons.is_empty()
+    pub fn active_ports(&self) -> impl Iterator<Item = (&Device, &devices::Port)> {
+        self.ports().filter(|(device, port)| device.usable && port.is_active())
     }
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Daemon {
-    pub process: Process,
-    /// `None` if it was started by hand.
-    pub unit: Option<String>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Device {
     pub sysfs: devices::Device,
+    /// Whether it manages an NVLink switch, and so carries no jobs.
     pub management: bool,
+    /// Why it may not be a device for jobs after all. It can then fail no node.
+    pub doubt: Option<Fault>,
+    /// Whether jobs are expected to use it.
     pub usable: bool,
     pub access: Access,
     pub caps: Caps,
     pub in_use: Counts,
-    /// Those with the most objects first.
+    /// The processes that hold the most objects, in that order.
     pub holders: Vec<Holder>,
-    /// Whether jobs hold it, as against system services; `None` if that cannot be told.
-    pub held: Option<bool>,
+    pub holding: Holding,
+}
+
+/// Who uses a device. Ordered by how much a trial must keep out of the way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Holding {
+    /// Nobody, or only the system's services, such as a subnet manager or a file system.
+    Idle,
+    #[default]
+    Unknown,
+    /// A process that may be a job started by hand, or a daemon that never lets go.
+    Unscheduled,
+    /// A scheduler's job.
+    Job,
 }
 
 impl Device {
@@ -172,34 +179,35 @@ impl Device {
     }
 }
 
+/// The way from a program to a device.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Access {
+    /// sysfs is a saved copy, which says nothing of /dev.
     #[default]
     NotChecked,
+    Unread(Fault),
     NoUverbs,
     /// sysfs shows it, but it belongs to another network namespace.
     OtherNamespace,
     Through(Uverbs),
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct SeenDevice {
-    pub node_guid: Option<String>,
-    pub pci_address: Option<String>,
-    /// The ports that were active, and whether each is InfiniBand.
-    pub ports: BTreeMap<u32, bool>,
-}
-
 #[derive(Clone, Debug, Default)]
 pub struct Job {
     pub process: Process,
-    pub scheduled: Option<SchedulerJob>,
+    pub scheduled: Option<Scheduled>,
     pub usage: Option<Usage>,
     /// Summed over the devices.
     pub objects: Counts,
     /// How often its objects have grown in number without once shrinking.
     pub rises: u32,
+}
+
+/// The scheduler's job that a process belongs to.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Scheduled {
+    pub launcher: String,
+    pub id: Option<String>,
 }
 
 /// How much of one finite limit a process has used.
@@ -219,10 +227,11 @@ impl Job {
     pub fn uses(&self, host: &Host) -> impl Iterator<Item = Use> + use<> {
         let Process { limits, pinned_bytes, ipc_lock, .. } = &self.process;
         let finite = |bounds: Bounds| bounds.soft?.finite();
+        let max_map_count = host.max_map_count.for_display().copied();
         let all = [
             ("memlock", *pinned_bytes, finite(limits.memlock).filter(|_| !ipc_lock)),
             ("nofile", self.usage.map(|usage| usage.open_files), finite(limits.nofile)),
-            ("max_map_count", self.usage.map(|usage| usage.mappings), host.max_map_count),
+            ("max_map_count", self.usage.map(|usage| usage.mappings), max_map_count),
         ];
         all.into_iter().filter_map(|(resource, amount, limit)| {
             Some(Use { resource, amount: amount?, limit: limit? })
@@ -230,29 +239,25 @@ impl Job {
     }
 }
 
-#[derive(Clone, Debug)]
-pub struct Trial {
-    pub load: Load,
-    /// Whether this load is the one that stands for the device itself.
-    pub unhindered: bool,
-    pub device: String,
-    pub outcome: Outcome,
-    pub age: Duration,
-    /// Whether a failure is to be believed: in the daemon, once it has repeated.
-    pub confirmed: bool,
-    /// Whether no job held the device at the time.
-    pub idle: bool,
+/// The last trial of each load on each device.
+#[derive(Clone, Debug, Default)]
+pub struct Proof {
+    pub trials: Vec<Trial>,
+    /// Why there are no trials at all.
+    pub off: Option<&'static str>,
+    /// The limits of our own control group, which bind the trials.
+    pub own_cgroup_limits: Vec<RdmaLimit>,
+    /// Why `own_cgroup_limits` may lack some.
+    pub own_cgroup_unread: Option<Fault>,
 }
 
-impl Trial {
-    pub fn failure(&self) -> Option<&Failure> {
-        match &self.outcome {
-            Outcome::Finished { failure, .. } => failure.as_ref(),
-            _ => None,
-        }
+impl Proof {
+    pub fn under(&self, load: &Load, device: &str) -> Option<&Trial> {
+        self.trials.iter().find(|trial| trial.device == device && trial.load == *load)
     }
 
-    pub fn passed(&self) -> bool {
-        matches!(self.outcome, Outcome::Finished { failure: None, .. })
+    /// The trial that no limit of a job held back: what the device itself can give.
+    pub fn of_device(&self, device: &str) -> Option<&Trial> {
+        self.trials.iter().find(|trial| trial.unhindered && trial.device == device)
     }
 }

@@ -1,6 +1,11 @@
 //! The values that all layers share.
 
+pub mod chain;
+pub mod environment;
 pub mod facts;
 pub mod hostlist;
+pub mod reading;
 pub mod report;
+pub mod seen;
 pub mod text;
+pub mod trial;

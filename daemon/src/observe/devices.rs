@@ -6,11 +6,12 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rdma_health_probes::kernel_log::KernelLog;
 use rdma_health_probes::reader::{self, Request};
-use rdma_health_probes::{FaultKind, Optional, access, cgroup, devices, processes};
+use rdma_health_probes::{Fault, access, devices};
 
-use super::Cycle;
-use crate::launchers::{slurm, ssh};
-use crate::model::facts::{Access, Device, Facts, Launcher};
+use super::guard::Guard;
+use crate::config::Config;
+use crate::model::facts::{Access, Device, Hardware};
+use crate::model::reading::Reading;
 
 #[derive(Default)]
 pub struct Devices {
@@ -20,78 +21,91 @@ pub struct Devices {
 }
 
 impl Devices {
-    pub fn read(&mut self, cycle: &mut Cycle) {
-        let names = cycle.guard.read("sysfs", |roots| devices::names(&roots.sysfs)).optional();
-        let names =
-            names.map_err(|fault| cycle.facts.devices_fault = Some(fault)).unwrap_or_default();
+    pub fn read(&mut self, guard: &mut Guard, config: &Config) -> Hardware {
+        let mut hardware = Hardware::default();
+        let names = match guard.sources().read("sysfs", |roots| devices::names(&roots.sysfs)) {
+            Reading::Value(names) => names,
+            Reading::Absent(_) => return hardware,
+            Reading::Fault(fault) => return Hardware { unread: Some(fault), ..hardware },
+        };
         let admitted: Vec<String>;
-        (admitted, cycle.facts.left_out) =
-            names.into_iter().flatten().partition(|name| cycle.config.devices.admits(name));
+        (admitted, hardware.left_out) = names.into_iter().partition(|it| config.devices.admits(it));
         for name in admitted {
             let owned = name.clone();
-            match cycle
-                .guard
-                .read_part("sysfs", &name, move |roots| devices::read(&roots.sysfs, &owned))
-                .optional()
-            {
-                Ok(found) => cycle
-                    .facts
-                    .devices
-                    .extend(found.map(|sysfs| Device { sysfs, ..Device::default() })),
-                Err(fault) => cycle.facts.devices_fault = Some(fault),
+            let read =
+                move |roots: &rdma_health_probes::Roots| devices::inspect(&roots.sysfs, &owned);
+            match guard.sources().read_part("sysfs", &name, read) {
+                Reading::Value(devices::Inspection { device, unread, .. }) => {
+                    hardware.devices.push(Device {
+                        sysfs: device,
+                        doubt: unread,
+                        ..Device::default()
+                    });
+                }
+                Reading::Absent(_) => {}
+                Reading::Fault(fault) => hardware.unread = Some(fault),
             }
         }
-        self.find_management(cycle);
-        mark_usable(&mut cycle.facts.devices);
-        note_unread_ports(cycle);
-        if cycle.sysfs_is_live && !cycle.facts.devices.is_empty() {
-            read_access(cycle);
+        let gaps: Vec<_> = hardware.devices.iter().map(|device| device.doubt.clone()).collect();
+        self.find_management(guard, &mut hardware.devices);
+        let for_jobs = hardware.devices.iter().zip(gaps).filter(|(device, _)| !device.management);
+        if let Some(gap) = for_jobs.into_iter().find_map(|(_, gap)| gap) {
+            guard.ledger.note_gap("sysfs", &gap);
+            hardware.unread.get_or_insert(gap);
+        }
+        mark_usable(&mut hardware.devices);
+
+        let is_live = guard.roots.sysfs_is_live();
+        if is_live && !hardware.devices.is_empty() {
+            read_access(guard, &mut hardware.devices);
         }
         let is_mellanox =
             |it: &Device| it.sysfs.driver.as_ref().is_some_and(|it| it.starts_with("mlx"));
-        let roots = &cycle.guard.roots;
         // The live kernel's log says nothing of a copied tree.
-        if cycle.facts.devices.iter().any(is_mellanox)
-            && cycle.sysfs_is_live == roots.rootfs.is_live()
-        {
+        if hardware.devices.iter().any(is_mellanox) && is_live == guard.roots.rootfs.is_live() {
             let log = self.kernel_log.clone();
-            let refusals = cycle.guard.read("kernel_log", move |roots| {
+            let refusals = guard.sources().read("kernel_log", move |roots| {
                 reader::or_ask(log.lock().refusals(roots), roots, || Request::KernelLog)
             });
-            cycle.facts.refusals = refusals.unwrap_or_default();
+            hardware.refusals.extend(refusals.for_display().into_iter().flatten().cloned());
         }
+        hardware
     }
 
-    fn find_management(&mut self, cycle: &mut Cycle) {
+    fn find_management(&mut self, guard: &mut Guard, all: &mut [Device]) {
         let address = |device: &Device| {
             let pci = device
                 .sysfs
                 .pci
                 .as_ref()
-                .filter(|pci| pci.mellanox && !device.sysfs.virtual_function);
+                .filter(|it| it.mellanox && !device.sysfs.virtual_function);
             pci.map(|pci| pci.address.clone())
         };
-        for device in &cycle.facts.devices {
+        // By card, since only some functions of such a card carry the mark.
+        let mut unread = BTreeMap::<String, Fault>::new();
+        for device in all.iter() {
             let Some(address) = address(device).filter(|it| !self.manages_switch.contains_key(it))
             else {
+                let pci = device.sysfs.pci.as_ref().zip(device.doubt.clone());
+                unread.extend(pci.map(|(pci, gap)| (devices::card(&pci.address).into(), gap)));
                 continue;
             };
             let name = device.name().to_owned();
-            let answer = cycle.guard.read_part("pci_data", device.name(), move |roots| {
+            let answer = guard.sources().read_part("pci_data", device.name(), move |roots| {
                 let request = || Request::ManagesSwitch { device: name.clone() };
                 reader::or_ask(devices::manages_switch(&roots.sysfs, &name), roots, request)
             });
-            match answer {
-                Err(fault) if matches!(fault.kind, FaultKind::Denied | FaultKind::Timeout) => {}
-                answer => drop(self.manages_switch.insert(address, answer.unwrap_or(false))),
+            match answer.optional() {
+                Ok(marked) => drop(self.manages_switch.insert(address, marked == Some(&true))),
+                Err(fault) => drop(unread.insert(devices::card(&address).into(), fault.clone())),
             }
         }
-        // Only some functions of such a card carry the mark.
         let marked: Vec<_> =
             self.manages_switch.iter().filter(|it| *it.1).map(|it| devices::card(it.0)).collect();
-        for device in &mut cycle.facts.devices {
-            device.management =
-                address(device).is_some_and(|address| marked.contains(&devices::card(&address)));
+        for device in all {
+            let Some(address) = address(device) else { continue };
+            device.management = marked.contains(&devices::card(&address));
+            device.doubt = device.doubt.take().or(unread.get(devices::card(&address)).cloned());
         }
     }
 }
@@ -107,53 +121,14 @@ fn mark_usable(devices: &mut [Device]) {
     }
 }
 
-/// A port without a state may be the one that jobs need.
-fn note_unread_ports(cycle: &mut Cycle) {
-    let is_unread =
-        |it: &&Device| !it.management && it.sysfs.ports.iter().any(|port| port.state.is_none());
-    if let Some(device) = cycle.facts.devices.iter().find(is_unread) {
-        let fault = FaultKind::Unreadable
-            .because(format!("a port of {} has no readable state", device.name()));
-        cycle.guard.note("sysfs", Some(&fault), Default::default());
-        cycle.facts.devices_fault.get_or_insert(fault);
-    }
-}
-
-fn read_access(cycle: &mut Cycle) {
-    let Ok(mut uverbs) = cycle.guard.read("uverbs", access::read) else { return };
-    for device in &mut cycle.facts.devices {
-        device.access = uverbs.remove(device.name()).map_or(Access::NoUverbs, Access::Through);
-    }
-}
-
-/// The control group under which a launcher's jobs start.
-fn job_cgroup(facts: &Facts, launcher: &Launcher, unified: bool) -> Option<String> {
-    let is_moved = unified && facts.moves_jobs(&launcher.name);
-    match launcher.name.as_str() {
-        ssh::NAME if is_moved => Some("/user.slice".into()),
-        slurm::NAME if is_moved => Some("/system.slice/slurmstepd.scope".into()),
-        _ => launcher.daemons.first()?.process.cgroup.rdma.clone(),
-    }
-}
-
-pub fn read_cgroups(cycle: &mut Cycle) {
-    if cycle.facts.usable_devices().next().is_none() {
-        return;
-    }
-    let unified = cgroup::is_unified(&cycle.guard.roots.sysfs);
-    let groups: Vec<_> =
-        cycle.facts.launchers.iter().map(|it| job_cgroup(&cycle.facts, it, unified)).collect();
-    let limits = cycle.guard.read("cgroup", move |roots| {
-        let own =
-            processes::read("/proc".as_ref(), std::process::id()).and_then(|it| it.cgroup.rdma);
-        let read = |group: Option<String>| {
-            group.map_or(Ok(Vec::new()), |it| cgroup::rdma_limits(&roots.sysfs, &it))
+fn read_access(guard: &mut Guard, devices: &mut [Device]) {
+    let uverbs = guard.sources().read("uverbs", access::read).into_result();
+    for device in devices {
+        device.access = match &uverbs {
+            Ok(uverbs) => {
+                uverbs.get(device.name()).cloned().map_or(Access::NoUverbs, Access::Through)
+            }
+            Err(fault) => Access::Unread(fault.clone()),
         };
-        Ok((read(own)?, groups.into_iter().map(read).collect::<Result<Vec<_>, _>>()?))
-    });
-    let (own, of_launchers) = limits.unwrap_or_default();
-    cycle.facts.own_cgroup_limits = own;
-    for (launcher, limits) in cycle.facts.launchers.iter_mut().zip(of_launchers) {
-        launcher.cgroup_limits = limits;
     }
 }

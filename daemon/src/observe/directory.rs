@@ -1,4 +1,4 @@
-//! Users by name and by id, remembered so as to spare the name service.
+//! Users by name, remembered so as to spare the name service.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -8,8 +8,7 @@ use rdma_health_probes::child::Runner;
 use rdma_health_probes::users::{self, User};
 use rdma_health_probes::{Reading, Root, Roots};
 
-use super::cache::LIFETIME;
-use super::guard::Guard;
+use super::guard::LIFETIME;
 use crate::config::Config;
 
 const MAX_REMEMBERED: usize = 1024;
@@ -42,35 +41,5 @@ impl Directory {
         }
         users.insert(name.into(), (found.clone(), Instant::now() + lifetime));
         found
-    }
-}
-
-/// The names of the owners of processes. An id is asked about once in a lifetime, found or not.
-#[derive(Default)]
-pub struct Names {
-    known: BTreeMap<u32, Option<String>>,
-    since: Option<Instant>,
-}
-
-impl Names {
-    pub fn of(
-        &mut self,
-        guard: &mut Guard,
-        runner: &Runner,
-        uids: &[u32],
-    ) -> BTreeMap<u32, String> {
-        if self.since.is_none_or(|since| since.elapsed() > LIFETIME) {
-            *self = Self { known: BTreeMap::new(), since: Some(Instant::now()) };
-        }
-        let new = uids.iter().copied().filter(|uid| !self.known.contains_key(uid));
-        let new: Vec<u32> = new.take(MAX_REMEMBERED).collect();
-        if !new.is_empty() {
-            let (runner, asked) = (runner.clone(), new.clone());
-            let names =
-                guard.read("users", move |roots| users::names(&roots.rootfs, &runner, &asked));
-            let mut names = names.unwrap_or_default();
-            self.known.extend(new.into_iter().map(|uid| (uid, names.remove(&uid))));
-        }
-        uids.iter().filter_map(|uid| Some((*uid, self.known.get(uid)?.clone()?))).collect()
     }
 }

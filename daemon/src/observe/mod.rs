@@ -1,200 +1,179 @@
-//! One cycle: observe, then prove. All of the daemon's reading of the host starts here.
+//! Reads the host: calls the probes with deadlines and caches, and remembers what it had.
 
 mod background;
-mod cache;
 mod census;
-mod daemons;
+mod cgroups;
 mod devices;
 mod directory;
 mod guard;
-mod history;
-mod prover;
-mod settings;
-mod units;
+pub mod history;
+mod holders;
+mod ledger;
+mod presence;
+mod processes;
 
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::SystemTime;
 
-use parking_lot::Mutex;
-use rdma_health_probes::child::Runner;
-use rdma_health_probes::{Root, Roots, host, start_script};
+use rdma_health_probes::{Roots, host, packages, users};
 
-use crate::commands::cli::Failure;
 use crate::config::Config;
-use crate::judge::verdict::Question;
 use crate::launchers::predict::Node;
-use crate::model::facts::Facts;
+use crate::launchers::{self, Found, Observation, Sources, Survey};
+use crate::model::facts::{Facts, Host, Proof};
+use crate::model::reading::Reading;
 use crate::model::report::Role;
 pub use directory::Directory;
 use guard::Guard;
+use history::History;
+pub use ledger::{Heartbeat, Ledger};
 
-#[derive(Debug, clap::Args)]
-pub struct PathArgs {
-    /// Where the host's / is
-    #[arg(long = "path.rootfs", value_name = "DIRECTORY", default_value = "/")]
-    rootfs: PathBuf,
-    /// Where the host's /proc is
-    #[arg(long = "path.procfs", value_name = "DIRECTORY", default_value = "/proc")]
-    procfs: PathBuf,
-    /// Where the host's /sys is; with a copy, trials and access checks are skipped
-    #[arg(long = "path.sysfs", value_name = "DIRECTORY", default_value = "/sys")]
-    sysfs: PathBuf,
-}
+/// The most user ids whose names are asked for.
+const MAX_NAMES: usize = 1024;
 
-impl PathArgs {
-    pub fn roots(&self) -> Result<Roots, Failure> {
-        let directory = |option: &str, path: &PathBuf| {
-            let found = path.read_dir().and_then(|_| path.canonicalize());
-            found.map_err(|error| {
-                Failure::Usage(format!("--path.{option}: {}: {error}", path.display()))
-            })
-        };
-        Ok(Roots {
-            rootfs: Root::new(directory("rootfs", &self.rootfs)?),
-            procfs: directory("procfs", &self.procfs)?,
-            sysfs: directory("sysfs", &self.sysfs)?,
-        })
-    }
-}
-
-/// When the cycle last made progress, by a clock that nobody sets.
-#[derive(Clone)]
-pub struct Heartbeat(Arc<Mutex<Instant>>);
-
-impl Default for Heartbeat {
-    fn default() -> Self {
-        Self(Arc::new(Mutex::new(Instant::now())))
-    }
-}
-
-impl Heartbeat {
-    pub fn beat(&self) {
-        *self.0.lock() = Instant::now();
-    }
-
-    pub fn age(&self) -> Duration {
-        self.0.lock().elapsed()
-    }
-}
-
-pub enum Mode {
-    Daemon {
-        heartbeat: Heartbeat,
-    },
-    /// Trials are for the job that is asked about, and one failure is believed.
-    Once(Question),
-}
-
-/// What the parts of a cycle share.
-struct Cycle<'a> {
-    config: &'a Arc<Config>,
-    guard: &'a mut Guard,
-    facts: Facts,
+/// What is particular to one cycle.
+#[derive(Clone, Copy)]
+pub struct Occasion<'a> {
+    pub config: &'a Config,
     /// Whether to forget what is kept from earlier cycles.
-    fresh: bool,
-    /// The question of `check`; `None` in the daemon.
-    once: Option<&'a Question>,
-    sysfs_is_live: bool,
+    pub fresh: bool,
+    /// The launcher that `check` was asked about.
+    pub named: Option<&'a str>,
 }
 
-pub struct Collector {
-    config: Arc<Config>,
-    once: Option<Question>,
+pub struct Observer {
     guard: Guard,
+    /// Whether this is `check`, and not the daemon.
+    is_once: bool,
     /// Shells matter on a submit host alone, which is known only after a cycle.
     may_submit: bool,
-    units: units::Units,
-    settings: settings::Settings,
+    processes: processes::Finder,
     devices: devices::Devices,
-    history: history::History,
+    history: History,
     census: census::Census,
-    prover: prover::Prover,
-    names: (directory::Names, Runner),
 }
 
-/// A helper command is ended a little before the read that waits for it is given up.
-fn helper_runner(config: &Config) -> Runner {
-    Runner::new(config.source_timeout.mul_f64(0.9))
-}
-
-impl Collector {
-    pub fn new(config: Arc<Config>, roots: Roots, mode: Mode) -> Self {
-        let (heartbeat, once) = match mode {
-            Mode::Daemon { heartbeat } => (heartbeat, None),
-            Mode::Once(question) => (Heartbeat::default(), Some(question)),
-        };
+impl Observer {
+    /// Only the daemon has a `heartbeat`.
+    pub fn new(config: &Config, roots: Roots, heartbeat: Option<Heartbeat>) -> Self {
+        let is_once = heartbeat.is_none();
+        let ledger = Ledger { heartbeat: heartbeat.unwrap_or_default(), sources: Vec::new() };
         Self {
-            history: history::History::new(once.is_some(), roots.sysfs_is_live()),
-            guard: Guard::new(roots, config.source_timeout, heartbeat),
-            once,
+            history: History::new(is_once, roots.sysfs_is_live()),
+            guard: Guard::new(roots, config.source_timeout, ledger),
+            is_once,
             may_submit: true,
-            units: units::Units::new(&config),
-            settings: settings::Settings::new(&config),
+            processes: processes::Finder::default(),
             devices: devices::Devices::default(),
             census: census::Census::default(),
-            prover: prover::Prover::new(&config),
-            names: (directory::Names::default(), helper_runner(&config)),
+        }
+    }
+
+    pub fn roots(&self) -> &Roots {
+        &self.guard.roots
+    }
+
+    /// Where the trials are noted too.
+    pub const fn ledger(&mut self) -> &mut Ledger {
+        &mut self.guard.ledger
+    }
+
+    /// The observation has no trials and no sources yet.
+    pub fn observe(&mut self, occasion: Occasion) -> Observation {
+        let (config, guard) = (occasion.config, &mut self.guard);
+        guard.timeout = config.source_timeout;
+        if occasion.fresh {
+            guard.forget_answers();
+        }
+        let host = read_host(guard.sources());
+        let processes = self.processes.find(guard, occasion, self.may_submit, self.is_once);
+        let (systemd, presences) = presence::read(guard, config, &processes);
+
+        let mut survey = Survey {
+            sources: guard.sources(),
             config,
-        }
-    }
-
-    /// Keeps the devices seen, the reads that are stuck and the results of trials.
-    pub fn reconfigure(&mut self, config: Arc<Config>) {
-        self.guard.set_timeout(config.source_timeout);
-        self.prover.reconfigure(&self.config, &config);
-        // Its cached answers depend on the configuration.
-        self.settings = settings::Settings::new(&config);
-        if config.source_timeout != self.config.source_timeout {
-            self.units = units::Units::new(&config);
-            self.names.1 = helper_runner(&config);
-        }
-        self.may_submit = true;
-        self.config = config;
-    }
-
-    pub fn directory(&self) -> Arc<Directory> {
-        Directory::new(&self.guard.roots, &self.config).into()
-    }
-
-    pub fn collect(&mut self, fresh: bool) -> Facts {
-        let mut cycle = Cycle {
-            config: &self.config,
-            sysfs_is_live: self.guard.roots.sysfs_is_live(),
-            guard: &mut self.guard,
-            facts: Facts::default(),
-            fresh,
-            once: self.once.as_ref(),
+            host: &host,
+            systemd: &systemd,
+            presences: &presences,
+            named: occasion.named,
+            profiles: None,
         };
-        cycle.facts.host =
-            cycle.guard.read("host", |roots| Ok(host::read(roots))).unwrap_or_default();
-        daemons::find(&mut cycle, self.may_submit);
-        self.units.read(&mut cycle);
-        self.settings.read(&mut cycle);
-        self.may_submit = Node::new(&cycle.facts, cycle.config).is(Role::Submit);
-        if self.may_submit {
-            let found =
-                cycle.guard.read("profiles", |roots| start_script::in_profiles(&roots.rootfs));
-            cycle.facts.profile_ulimits = found.unwrap_or_default();
-        }
-        self.devices.read(&mut cycle);
-        self.history.update(&mut cycle);
-        self.census.take(&mut cycle);
-        devices::read_cgroups(&mut cycle);
-        self.prover.prove(&mut cycle);
+        let found = |(listed, presence): (launchers::Listed, &launchers::Presence)| Found {
+            launcher: (listed.read)(&mut survey, presence),
+            presence: presence.clone(),
+            cgroup_limits: Reading::Absent("there is no device to be limited".into()),
+        };
+        let mut launchers: Vec<Found> = launchers::all(config).zip(&presences).map(found).collect();
+        let profiles = survey.profiles;
 
-        let mut facts = cycle.facts;
-        let daemons = facts.launchers.iter().flat_map(|it| &it.daemons).map(|it| &it.process);
-        let owned =
-            daemons.filter(|it| it.uid != 0).chain(facts.jobs.iter().map(|job| &job.process));
-        let required = Node::new(&facts, &self.config).required_memlock;
-        let low_shells = facts.shells.iter().filter(|it| it.limits.memlock.is_below(required));
-        let mut uids: Vec<u32> = owned.chain(low_shells).map(|process| process.uid).collect();
-        uids.sort_unstable();
-        uids.dedup();
-        facts.user_names = self.names.0.of(&mut self.guard, &self.names.1, &uids);
-        facts.sources = self.guard.take_sources();
-        facts.collected_at = Some(SystemTime::now());
-        facts
+        let mut hardware = self.devices.read(guard, config);
+        self.history.update(guard, config, host.name.for_display(), &mut hardware);
+        let jobs = self.census.take(guard, occasion, &mut hardware);
+        let mut proof = Proof::default();
+        if hardware.usable().next().is_some() {
+            cgroups::read(guard, &mut launchers, &mut proof);
+        }
+        let facts = Facts {
+            host,
+            processes,
+            systemd,
+            profiles: Reading::Absent("no job is submitted from this host".into()),
+            hardware,
+            jobs,
+            user_names: BTreeMap::new(),
+            proof,
+        };
+        let collected_at = SystemTime::now();
+        let mut observation = Observation { collected_at, facts, launchers, sources: Vec::new() };
+
+        let node = Node::new(&observation, config);
+        let required_memlock = node.required_memlock;
+        self.may_submit = node.is(Role::Submit) || node.role_doubt.is_some();
+        if self.may_submit {
+            observation.facts.profiles =
+                profiles.unwrap_or_else(|| launchers::profiles(guard.sources()));
+        }
+        observation.facts.user_names = name_owners(guard.sources(), &observation, required_memlock);
+        observation
     }
+}
+
+fn read_host(sources: &mut dyn Sources) -> Host {
+    Host {
+        name: sources.read_part("host", "name", host::short_name),
+        uptime_seconds: sources.read_part("host", "uptime", host::uptime_seconds),
+        memory_bytes: sources.read_part("host", "memory", host::memory_bytes),
+        nr_open: sources.read_part("host", "nr_open", host::nr_open),
+        max_map_count: sources.read_part("host", "max_map_count", host::max_map_count),
+        nvidia_gpu: sources.read_part("host", "gpu", host::has_nvidia_gpu),
+        peer_memory: sources.read_part("host", "peer_memory", host::has_peer_memory),
+        pam: {
+            let changed =
+                sources.read_part("packages", "time", |it| packages::changed_at(&it.rootfs));
+            sources.read_seldom("packages", "", changed, |it, _| packages::pam_build(&it.rootfs))
+        },
+    }
+}
+
+/// The names of the users whose processes a report can mention. Without one it gives the id.
+fn name_owners(
+    sources: &mut dyn Sources,
+    observation: &Observation,
+    required_memlock: u64,
+) -> BTreeMap<u32, String> {
+    let facts = &observation.facts;
+    let daemons = observation.launchers.iter().flat_map(|found| &found.presence.daemons);
+    let private = daemons.map(|daemon| &daemon.process).filter(|process| process.uid != 0);
+    let low_shells =
+        facts.processes.shells().filter(|it| it.limits.memlock.is_below(required_memlock));
+    let processes = private.chain(facts.jobs.iter().map(|job| &job.process)).chain(low_shells);
+    let uids: BTreeSet<u32> = processes.map(|process| process.uid).collect();
+    let uids: Vec<u32> = uids.into_iter().take(MAX_NAMES).collect();
+    if uids.is_empty() {
+        return BTreeMap::new();
+    }
+    let names = sources.read_seldom("users", "", uids.clone(), move |roots, runner| {
+        users::names(&roots.rootfs, runner, &uids)
+    });
+    names.for_display().cloned().unwrap_or_default()
 }

@@ -247,3 +247,27 @@ fn device(series: &mut Series, device: &Device) {
         );
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_trial_has_a_series_for_each_step_that_it_attempted() {
+        let (device, step) = ("mlx5_1".into(), Some("pd".into()));
+        let trials = vec![Trial { device, result: TrialResult::Fail, step, ..Trial::default() }];
+        let launchers = vec![Launcher { name: "ssh".into(), trials, ..Launcher::default() }];
+        let text = render(&Report { launchers, ..Report::default() }, &Config::default());
+        let prefix = r#"rdma_health_trial_success{launcher="ssh",device="mlx5_1",step="#;
+        let series: Vec<_> = text.lines().filter_map(|line| line.strip_prefix(prefix)).collect();
+        assert_eq!(series, [r#""list"} 1"#, r#""open"} 1"#, r#""pd"} 0"#]);
+    }
+
+    #[test]
+    fn the_manual_has_every_metric() {
+        let manual = include_str!("../../../docs/metrics.md");
+        for (name, _) in HELP {
+            assert!(manual.contains(&format!("| `{name}` |")), "{name}");
+        }
+    }
+}

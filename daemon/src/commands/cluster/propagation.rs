@@ -4,24 +4,22 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::findings::Findings;
 use super::summary::Names;
+use crate::launchers::{self, Propagating};
 use crate::model::report::{
-    Code, Evidence, Finding, Fix, FixHost, Launcher, Limit, Report, Resource, Scope, Severity,
+    Evidence, Finding, Fix, FixHost, Launcher, Limit, Report, Resource, Scope, Severity,
 };
 use crate::model::text;
 use crate::present::cluster::{ClusterFinding, Hosts};
 
-// All that this file knows of particular launchers.
-pub const SENDS_TOO_LITTLE: Code = Code::SlurmPropagatesLowMemlock;
-pub const SENDS_A_LIMIT: Code = Code::SlurmPropagatesLimitedMemlock;
-const WHERE_NODES_ACCEPT_IT: &str = "slurm.conf on the compute nodes";
-
 /// For a submit host that offers no fix of its own.
-fn stop_propagation() -> Fix {
-    let advice = "Set PropagateResourceLimitsExcept=MEMLOCK in every copy of slurm.conf.";
-    Fix { host: FixHost::Controller, ..Fix::advice(advice).then_restart("scontrol reconfigure") }
+fn stop_propagation(terms: &Propagating) -> Fix {
+    let advice = format!("Set {}=MEMLOCK in every copy of {}.", terms.except_key, terms.file);
+    Fix { host: FixHost::Controller, ..Fix::advice(advice).then_restart(terms.reconfigure) }
 }
 
-const OWN_CODES: [Code; 2] = [SENDS_TOO_LITTLE, SENDS_A_LIMIT];
+fn terms_of(launcher: &str) -> Option<&'static Propagating> {
+    launchers::propagating().find(|(name, _)| *name == launcher).map(|(_, terms)| terms)
+}
 
 /// By the names of the cluster and of the launcher.
 #[derive(Default)]
@@ -71,7 +69,7 @@ impl Propagation {
             }
         }
         for (launcher, members) in &replaced {
-            for code in OWN_CODES {
+            for code in terms_of(launcher).into_iter().flat_map(Propagating::memlock_codes) {
                 own.remove(code.as_str(), launcher, members);
             }
         }
@@ -95,13 +93,14 @@ impl Cluster {
 
     fn add_sender(&mut self, index: usize, report: &Report, launcher: &Launcher) {
         let Some(sent) = launcher.sent_memlock().and_then(Limit::finite) else { return };
+        let Some(terms) = terms_of(&launcher.name) else { return };
         let own = report.findings.iter().find(|finding| {
             finding.bears_on(&launcher.name)
-                && OWN_CODES.iter().any(|it| it.as_str() == finding.code)
+                && terms.memlock_codes().iter().any(|it| it.as_str() == finding.code)
         });
         let is_settled = match own {
-            // One user's limit is no fault of the host's.
-            Some(own) => own.scope != Scope::Submit,
+            // One user's limit is no fault of the host's, and what the host cannot decide stays open.
+            Some(own) => own.scope != Scope::Submit || own.leaves_unknown,
             // The host could see the fault alone, so its silence is the site's choice.
             None => report.required_memlock.is_some_and(|required| sent < required),
         };
@@ -129,18 +128,18 @@ impl Cluster {
     }
 
     fn join(&self, senders: &Senders, launcher: &str, names: &Names) -> Option<ClusterFinding> {
-        let (_, sent, own) = &senders.example;
+        let (terms, (_, sent, own)) = (terms_of(launcher)?, &senders.example);
         let (starved, served): (Vec<_>, Vec<_>) =
             self.lowered_by(*sent).partition(|(required, _)| sent < required);
-        let said_too_little = own.as_ref().filter(|own| own.code == SENDS_TOO_LITTLE.as_str());
+        let said_too_little = own.as_ref().filter(|own| own.code == terms.low_memlock.as_str());
         let (code, severity, nodes) = match own {
             // A host that saw the fault itself has weighed it, and may know who is spared.
             _ if !starved.is_empty() => (
-                SENDS_TOO_LITTLE,
+                terms.low_memlock,
                 said_too_little.map_or(Severity::Fail, |own| own.severity),
                 starved,
             ),
-            Some(own) if said_too_little.is_none() => (SENDS_A_LIMIT, own.severity, served),
+            Some(own) if said_too_little.is_none() => (terms.limited_memlock, own.severity, served),
             // A submit host that sends too little by its own measure may know of other nodes.
             _ => return None,
         };
@@ -162,15 +161,16 @@ impl Cluster {
             Some(own) if severity != Severity::Fail => {
                 format!("some {get}, where they need {needed}. {}", own.summary)
             }
-            _ if code == SENDS_TOO_LITTLE => format!("{get}, where they need {needed}."),
+            _ if code == terms.low_memlock => format!("{get}, where they need {needed}."),
             _ => format!("{get}, where they need at least {needed} and may want more."),
         };
-        let taken = Evidence::new(WHERE_NODES_ACCEPT_IT, "MEMLOCK is propagated");
+        let taken =
+            Evidence::new(format!("{} on the compute nodes", terms.file), "MEMLOCK is propagated");
         let finding = Finding::new(code, severity, Scope::Submit, summary)
             .for_launcher(launcher)
             .for_resource(Resource::Memlock)
             .with_evidence(own.iter().flat_map(|own| own.evidence.clone()).chain([taken]))
-            .with_fix(own.as_ref().map_or_else(stop_propagation, |own| own.fix.clone()));
+            .with_fix(own.as_ref().map_or_else(|| stop_propagation(terms), |own| own.fix.clone()));
         let memlock = Some(Limit::Finite(*sent));
         Some(ClusterFinding { finding, cluster: None, hosts, affected, memlock })
     }

@@ -3,16 +3,20 @@
 //! What is unknown or does not apply is left out, and so is never a difference.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
 
+use crate::launchers::{self, Kind};
 use crate::model::report::{Bounds, Device, Launcher, Limit, Report, Resource, Role};
 use crate::model::text;
 
 pub type Settings = BTreeMap<String, String>;
 
-// All that this file knows of particular launchers.
-const SCHEDULERS: [&str; 4] = ["slurm", "sge", "pbs", "lsf"];
-/// These are somebody's own processes, and say nothing about the host.
-const PRIVATE_LAUNCHERS: [&str; 2] = ["mpd", "current"];
+/// The reports may be of any site, so only built-in launchers are known.
+fn kind(launcher: &Launcher) -> Option<Kind> {
+    static KINDS: LazyLock<Vec<(&str, Kind)>> =
+        LazyLock::new(|| launchers::built_in().map(|it| (it.name, it.kind)).collect());
+    KINDS.iter().find(|(name, _)| *name == launcher.name).map(|&(_, kind)| kind)
+}
 
 pub fn of(report: &Report) -> Settings {
     let mut settings = Settings::new();
@@ -26,10 +30,11 @@ pub fn of(report: &Report) -> Settings {
     settings
 }
 
+/// Leaves out those that are somebody's own processes, and so say nothing about the host.
 fn launchers(report: &Report) -> impl Iterator<Item = &Launcher> {
     report.launchers.iter().filter(|launcher| {
         (launcher.in_verdict || launcher.submit.is_some())
-            && !PRIVATE_LAUNCHERS.contains(&launcher.name.as_str())
+            && !matches!(kind(launcher), Some(Kind::Private | Kind::Caller))
     })
 }
 
@@ -46,7 +51,7 @@ pub fn headline(report: &Report) -> Vec<String> {
         job => format!("{}: the submitter's, up to {}", launcher.name, shown(job.hard)),
     };
     let mut lines = Vec::new();
-    for scheduler in launchers(report).filter(|l| SCHEDULERS.contains(&l.name.as_str())) {
+    for scheduler in launchers(report).filter(|it| kind(it) == Some(Kind::Scheduler)) {
         if scheduler.submit.is_some() {
             let kept = scheduler.propagation.as_ref();
             let kept = kept.is_some_and(|p| !p.resources.iter().any(|name| name == "memlock"));

@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use super::messages::{Cause, Level};
 use super::scan::{Match, Scan};
-use crate::commands::cluster::propagation::{SENDS_A_LIMIT, SENDS_TOO_LITTLE};
 use crate::commands::cluster::{ClusterFinding, Hosts, Summary, Unread};
+use crate::launchers;
 use crate::model::report::{Code, Finding, Resource, SCHEMA_VERSION, Scope, Severity, Status};
 use crate::model::text;
 
@@ -139,7 +139,8 @@ fn fit(entry: &Match, shared: &ClusterFinding) -> Option<Conclusion> {
     let proved = entry.cause == cause;
     let shown = |limit| text::limit(Resource::Memlock, limit);
     let is = |code: Code| finding.code == code.as_str();
-    let is_limited = is(Code::MemlockLimited) || is(SENDS_A_LIMIT);
+    let is_limited = is(Code::MemlockLimited)
+        || launchers::propagating().any(|(_, terms)| is(terms.limited_memlock));
     let certain = match entry.memlock {
         // The report gives the limit of an ordinary user, not of the one whom this is about.
         _ if is(Code::MemlockLowForSomeUsers) => false,
@@ -150,11 +151,12 @@ fn fit(entry: &Match, shared: &ClusterFinding) -> Option<Conclusion> {
         _ => proved && cause != Cause::Memlock && !entry.hosts.is_empty(),
     };
     let hosts = shared.hosts.folded();
-    let summary = if is(SENDS_TOO_LITTLE) || is(SENDS_A_LIMIT) {
-        format!("{hosts}'s {} was propagated.", shown(shared.memlock))
-    } else {
-        format!("{} on {hosts}. {}", finding.code, finding.summary)
-    };
+    let summary =
+        if launchers::propagating().any(|(_, terms)| terms.memlock_codes().into_iter().any(is)) {
+            format!("{hosts}'s {} was propagated.", shown(shared.memlock))
+        } else {
+            format!("{} on {hosts}. {}", finding.code, finding.summary)
+        };
     Some(Conclusion { cause, certain, summary, finding: Some(shared.clone()) })
 }
 
@@ -165,7 +167,9 @@ fn cause_of(finding: &Finding) -> Option<Cause> {
         MemlockLow | MemlockLimited | MemlockLowForSomeUsers | SubmitShellMemlockLow => {
             Cause::Memlock
         }
-        code if code == SENDS_TOO_LITTLE || code == SENDS_A_LIMIT => Cause::Memlock,
+        code if launchers::propagating().any(|(_, it)| it.memlock_codes().contains(&code)) => {
+            Cause::Memlock
+        }
         NofileLow => Cause::Nofile,
         _ if finding.scope == Scope::Submit && about_nofile => Cause::Nofile,
         AddressSpaceLow => Cause::AddressSpace,

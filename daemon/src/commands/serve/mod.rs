@@ -22,7 +22,9 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::commands::cli::Failure;
-use crate::observe::{Collector, Heartbeat, Mode, PathArgs};
+use crate::commands::cycle::{Collector, PathArgs};
+use crate::judge::Question;
+use crate::observe::Heartbeat;
 use connection::Server;
 use reload::{Load, Reloader};
 use web::Guard;
@@ -85,8 +87,7 @@ async fn serve(args: Args, load: Arc<Load>) -> Result<(), Failure> {
 
     let heartbeat = Heartbeat::default();
     heartbeat.beat();
-    let mode = Mode::Daemon { heartbeat: heartbeat.clone() };
-    let mut collector = Collector::new(config.clone(), roots, mode);
+    let mut collector = Collector::new(config.clone(), roots, Some(heartbeat.clone()));
     let directory = Arc::new(Mutex::new(collector.directory()));
     let reader = question::Reader::new(directory.clone());
     let (worker, died) = Worker::start(config, heartbeat, move |order| {
@@ -94,7 +95,7 @@ async fn serve(args: Args, load: Arc<Load>) -> Result<(), Failure> {
             collector.reconfigure(config);
             *directory.lock() = collector.directory();
         }
-        collector.collect(order.fresh)
+        collector.collect(order.fresh, &Question::default())
     })?;
 
     let reloader = Arc::new(Reloader::new(load));

@@ -11,13 +11,15 @@ use serde::Deserialize;
 use super::gate::{Busy, Gate};
 use super::pool::Peer;
 use crate::config::Config;
-use crate::judge::verdict::Question;
+use crate::judge::Question;
+use crate::launchers;
 use crate::model::text;
 use crate::observe::Directory;
 
 const MAX_WAITING_LOOKUPS: usize = 64;
 /// `LOGIN_NAME_MAX`.
 const MAX_USER_NAME: usize = 256;
+const MAX_REASON: usize = 1024;
 
 /// An empty value is the same as none, so that a script can pass a variable that is not set.
 #[derive(Default, Deserialize)]
@@ -26,6 +28,7 @@ struct Parameters {
     launcher: String,
     user: String,
     submitter_memlock: String,
+    drained_for: String,
     fresh: String,
 }
 
@@ -78,12 +81,17 @@ impl Reader {
         if given.user.len() > MAX_USER_NAME || given.user.contains(char::is_control) {
             return Err(bad("user: not a user name".into()));
         }
+        if given.drained_for.len() > MAX_REASON {
+            return Err(bad(format!("drained_for: longer than {MAX_REASON} bytes")));
+        }
         if fresh && peer != Peer::ROOT {
             return Err(forbidden("fresh"));
         }
 
         let hide_names = matches!(peer, Peer::Tcp(_)) && !config.show_names_on_tcp;
-        let question = Question { launcher, user: None, submitter_memlock, hide_names };
+        let drained_for = some(given.drained_for);
+        let question =
+            Question { launcher, user: None, submitter_memlock, drained_for, hide_names };
         let mut asked = Asked { question, fresh, unanswerable: None };
         if let Some(name) = some(given.user) {
             match self.user(name, peer).await? {
@@ -116,7 +124,7 @@ impl Reader {
 }
 
 pub fn check_launcher(launcher: Option<&str>, config: &Config) -> Result<(), Refusal> {
-    match launcher.filter(|name| !config.knows_launcher(name)) {
+    match launcher.filter(|name| !launchers::is_served(config, name)) {
         Some(name) => {
             Err(Refusal(StatusCode::BAD_REQUEST, format!("launcher: there is none named {name:?}")))
         }

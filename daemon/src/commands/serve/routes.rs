@@ -16,10 +16,8 @@ use super::reload::Reloader;
 use super::reply;
 use super::snapshot::View;
 use super::worker::{Stale, Worker};
-use crate::judge::verdict::Answer;
-use crate::model::report::{
-    Finding, Launcher, Report, SCHEMA_VERSION, Source, SourceState, Status,
-};
+use crate::judge::{Judgement, Verdict};
+use crate::model::report::{Finding, Launcher, Report, Status};
 use crate::present::metrics;
 use crate::present::page;
 
@@ -55,7 +53,6 @@ impl IntoResponse for Refusal {
 /// A question's answer, and the report that it rests on.
 struct Outcome {
     view: Arc<View>,
-    answer: Answer,
     launcher: Option<String>,
     age: Option<Duration>,
 }
@@ -72,42 +69,21 @@ impl App {
                 .map_err(|stale| ("cycle", stale)),
         };
         let question = &asked.question;
-        let (view, answer, age) = match snapshot {
+        let (view, age) = match snapshot {
             Ok(snapshot) => {
                 // A reload may have removed it while this request waited.
                 check_launcher(question.launcher.as_deref(), &snapshot.config)?;
-                let view = snapshot.view(question);
-                let answer = Answer::of(&view.report, question.launcher.as_deref());
-                (view, answer, Some(snapshot.age()))
+                (snapshot.view(question), Some(snapshot.age()))
             }
             Err((source, Stale { reason, last })) => {
                 let old = last.as_ref().map(|last| last.view(question).report.clone());
-                let view = View::new(without_verdicts(old, source, &reason));
-                (view.into(), Answer::unknown(reason), last.map(|last| last.age()))
+                let host = rustix::system::uname().nodename().to_string_lossy().into();
+                let view = View::new(Judgement::withheld(old, host, source, reason));
+                (view.into(), last.map(|last| last.age()))
             }
         };
-        Ok(Outcome { view, answer, launcher: asked.question.launcher, age })
+        Ok(Outcome { view, launcher: asked.question.launcher, age })
     }
-}
-
-/// What was last seen stays in the report. What was concluded from it no longer holds.
-fn without_verdicts(last: Option<Report>, source: &str, reason: &str) -> Report {
-    let mut report = last.unwrap_or_else(|| Report {
-        schema: SCHEMA_VERSION,
-        host: rustix::system::uname().nodename().to_string_lossy().into(),
-        ..Report::default()
-    });
-    report.status = Status::Unknown;
-    report.launchers.iter_mut().for_each(|launcher| launcher.status = Status::Unknown);
-    report.findings.clear();
-    report.sources.retain(|known| known.name != source);
-    report.sources.push(Source {
-        name: source.into(),
-        state: SourceState::Timeout,
-        seconds: 0.0,
-        detail: Some(reason.into()),
-    });
-    report
 }
 
 fn aged(mut response: Response, age: Option<Duration>) -> Response {
@@ -119,7 +95,7 @@ async fn healthz(State(app): Shared) -> Response {
     match app.worker.latest() {
         Ok(snapshot) => aged(reply::line(StatusCode::OK, "ok"), Some(snapshot.age())),
         Err(stale) => {
-            reply::line(StatusCode::SERVICE_UNAVAILABLE, &Answer::unknown(stale.reason).line())
+            reply::line(StatusCode::SERVICE_UNAVAILABLE, &Verdict::unknown(stale.reason).line())
         }
     }
 }
@@ -156,9 +132,9 @@ async fn status_page(
     Extension(peer): Extension<Peer>,
     uri: Uri,
 ) -> Result<Response, Refusal> {
-    let Outcome { view, answer, age, .. } = app.ask(&uri, peer).await?;
+    let Outcome { view, age, .. } = app.ask(&uri, peer).await?;
     let mut response =
-        reply::with(StatusCode::OK, reply::HTML, view.page(&answer, app.worker.config().interval));
+        reply::with(StatusCode::OK, reply::HTML, view.page(app.worker.config().interval));
     let policy = HeaderValue::from_static(page::POLICY);
     response.headers_mut().insert(header::CONTENT_SECURITY_POLICY, policy);
     Ok(aged(response, age))
@@ -180,7 +156,8 @@ async fn check(
     uri: Uri,
     headers: HeaderMap,
 ) -> Result<Response, Refusal> {
-    let Outcome { view, answer, launcher, age } = app.ask(&uri, peer).await?;
+    let Outcome { view, launcher, age } = app.ask(&uri, peer).await?;
+    let answer = &view.verdict;
     let status = if answer.drains { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK };
     if !wants_json(&headers) {
         return Ok(aged(reply::line(status, &answer.line()), age));

@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 
 use super::reply;
 use crate::config::Config;
-use crate::judge::verdict::{self, Answer, Question};
-use crate::model::facts::Facts;
+use crate::judge::{self, Judgement, Question, Verdict};
+use crate::launchers::Observation;
 use crate::model::report::Report;
 use crate::present::metrics;
 use crate::present::page;
@@ -19,7 +19,7 @@ use crate::present::page;
 type ViewKey = (Option<String>, bool);
 
 pub struct Snapshot {
-    facts: Facts,
+    observation: Observation,
     pub config: Arc<Config>,
     taken: Instant,
     /// Bounded by the launchers that the configuration knows.
@@ -30,14 +30,15 @@ pub struct Snapshot {
 /// The report for one question.
 pub struct View {
     pub report: Report,
+    pub verdict: Verdict,
     json: OnceLock<Bytes>,
     page: OnceLock<Bytes>,
 }
 
 impl Snapshot {
-    pub fn new(facts: Facts, config: Arc<Config>, cycles: u64) -> Self {
+    pub fn new(observation: Observation, config: Arc<Config>, cycles: u64) -> Self {
         let (taken, views) = (Instant::now(), Mutex::default());
-        let mut snapshot = Self { facts, config, taken, views, metrics: Bytes::new() };
+        let mut snapshot = Self { observation, config, taken, views, metrics: Bytes::new() };
         let mut text = metrics::render(&snapshot.public().report, &snapshot.config);
         let name = "rdma_health_cycles_total";
         text += &format!(
@@ -58,8 +59,11 @@ impl Snapshot {
 
     pub fn view(&self, question: &Question) -> Arc<View> {
         let evaluate =
-            || Arc::new(View::new(verdict::evaluate(&self.facts, &self.config, question)));
-        if question.user.is_some() || question.submitter_memlock.is_some() {
+            || Arc::new(View::new(judge::evaluate(&self.observation, &self.config, question)));
+        if question.user.is_some()
+            || question.submitter_memlock.is_some()
+            || question.drained_for.is_some()
+        {
             return evaluate();
         }
         let key = (question.launcher.clone(), question.hide_names);
@@ -68,17 +72,17 @@ impl Snapshot {
 }
 
 impl View {
-    pub fn new(report: Report) -> Self {
-        Self { report, json: OnceLock::new(), page: OnceLock::new() }
+    pub fn new(Judgement { report, verdict }: Judgement) -> Self {
+        Self { report, verdict, json: OnceLock::new(), page: OnceLock::new() }
     }
 
     pub fn json(&self) -> Bytes {
         self.json.get_or_init(|| reply::json_line(&self.report).into()).clone()
     }
 
-    pub fn page(&self, answer: &Answer, interval: Duration) -> Bytes {
+    pub fn page(&self, interval: Duration) -> Bytes {
         self.page
-            .get_or_init(|| page::render(&self.report, &answer.summary, interval).into())
+            .get_or_init(|| page::render(&self.report, &self.verdict.summary, interval).into())
             .clone()
     }
 }

@@ -12,8 +12,8 @@ use tokio::sync::oneshot;
 use super::gate::Busy;
 use super::snapshot::Snapshot;
 use crate::config::Config;
-use crate::judge::verdict::Answer;
-use crate::model::facts::Facts;
+use crate::judge::Verdict;
+use crate::launchers::Observation;
 use crate::model::report::Status;
 use crate::observe::Heartbeat;
 
@@ -65,7 +65,7 @@ impl Worker {
     pub fn start(
         config: Arc<Config>,
         heartbeat: Heartbeat,
-        collect: impl FnMut(Order) -> Facts + Send + 'static,
+        collect: impl FnMut(Order) -> Observation + Send + 'static,
     ) -> io::Result<(Self, oneshot::Receiver<()>)> {
         let (wake, queue) = mpsc::sync_channel(MAX_FRESH_CALLERS);
         let state = State {
@@ -148,11 +148,11 @@ struct Thread {
     state: Arc<Mutex<State>>,
     cycles: u64,
     /// The verdict that the log last told of.
-    logged: Option<Answer>,
+    logged: Option<Verdict>,
 }
 
 impl Thread {
-    fn run(mut self, mut collect: impl FnMut(Order) -> Facts) {
+    fn run(mut self, mut collect: impl FnMut(Order) -> Observation) {
         self.publish(collect(Order { fresh: false, reloaded: None }));
         let _ = sd_notify::notify(&[NotifyState::Ready]);
 
@@ -203,9 +203,9 @@ impl Thread {
         Some(self.config.clone())
     }
 
-    fn publish(&mut self, facts: Facts) -> Arc<Snapshot> {
+    fn publish(&mut self, observation: Observation) -> Arc<Snapshot> {
         self.cycles += 1;
-        let snapshot = Arc::new(Snapshot::new(facts, self.config.clone(), self.cycles));
+        let snapshot = Arc::new(Snapshot::new(observation, self.config.clone(), self.cycles));
         self.heartbeat.beat();
         let _freed_outside_the_lock = {
             let mut state = self.state.lock();
@@ -213,7 +213,7 @@ impl Thread {
             state.latest.replace(snapshot.clone())
         };
 
-        let answer = Answer::of(&snapshot.public().report, None);
+        let answer = snapshot.public().verdict.clone();
         if self
             .logged
             .as_ref()
@@ -249,12 +249,10 @@ mod tests {
     }
 
     fn config(interval: Duration) -> Arc<Config> {
-        Arc::new(Config {
-            interval,
-            source_timeout: interval,
-            trial_timeout: interval,
-            ..Config::default()
-        })
+        let mut config = Config::default();
+        (config.interval, config.source_timeout, config.trial_timeout) =
+            (interval, interval, interval);
+        config.into()
     }
 
     fn stepped(interval: Duration) -> Stepped {
@@ -262,7 +260,7 @@ mod tests {
         let collect = move |order: Order| {
             start.send(order.fresh).unwrap();
             finished.recv().expect("the test lets the cycle die");
-            Facts::default()
+            crate::judge::tests::bare_host()
         };
         let (worker, died) =
             Worker::start(config(interval), Heartbeat::default(), collect).unwrap();

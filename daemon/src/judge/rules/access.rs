@@ -1,47 +1,45 @@
 //! Devices that sysfs shows and that jobs cannot reach.
 
-use rdma_health_probes::Location;
 use rdma_health_probes::access::{Node, Uverbs};
-use rdma_health_probes::verbs::{Outcome, Step};
+use rdma_health_probes::verbs::Step;
 
-use super::{Case, fix, trials};
+use super::{Case, fix, trials, unknown};
+use crate::judge::codes::{Soften, raise};
 use crate::launchers::predict::Forecast;
-use crate::model::facts::{Access, Device, Trial};
-use crate::model::report::{Code, Evidence, Finding, Fix, Role, Scope, Severity};
+use crate::model::environment::Barrier;
+use crate::model::facts::{Access, Device};
+use crate::model::report::{Code, Evidence, Finding, Fix, Role, Severity};
 use crate::model::text::shell_word;
+use crate::model::trial::{Errno, Outcome, Trial};
 
 pub fn devices(case: &Case) -> Vec<Finding> {
     let facts = case.node.facts;
     let mut findings: Vec<Finding> =
-        facts.usable_devices().filter_map(|device| obstacle(case, device)).collect();
-    findings.extend(facts.trials.iter().find_map(|trial| library(case, trial)));
-    if facts.namespaces_exclusive {
+        facts.hardware.usable().filter_map(|device| obstacle(case, device)).collect();
+    findings.extend(facts.proof.trials.iter().find_map(|trial| library(case, trial)));
+    if facts.hardware.namespaces_exclusive {
         let summary = "Each RDMA device is visible in one network namespace only, so a job in a \
                        container sees none unless one is moved there.";
         let advice =
             "If that is not meant: `rdma system set netns shared`, with no container running.";
         findings.push(
-            Finding::new(Code::NetnsExclusive, Severity::Info, Scope::Node, summary)
+            raise(Code::NetnsExclusive, summary)
+                .at_most(Severity::Info)
                 .with_fix(Fix::advice(advice)),
         );
     }
     findings
 }
 
-/// Beside HCAs that work, one of another make is most likely a NIC that jobs do not use.
 pub fn gravest_for(case: &Case, device: &Device) -> Severity {
-    let facts = case.node.facts;
-    let works = |other: &&Device| facts.device_trial(other.name()).is_some_and(Trial::passed);
-    let drivers: Vec<_> = facts.usable_devices().filter(works).map(|it| &it.sysfs.driver).collect();
-    let is_needed = drivers.is_empty() || drivers.contains(&&device.sysfs.driver);
-    if is_needed { Severity::Fail } else { Severity::Warn }
+    if case.is_needed(device) { Severity::Fail } else { Severity::Warn }
 }
 
 pub fn obstacle(case: &Case, device: &Device) -> Option<Finding> {
     let name = device.name();
-    let trial = case.node.facts.device_trial(name);
+    let trial = case.node.facts.proof.of_device(name);
     let finding = match &device.access {
-        Access::NotChecked => return None,
+        Access::NotChecked | Access::Unread(_) => return None,
         Access::NoUverbs => {
             let summary = format!(
                 "{name} has no entry in /sys/class/infiniband_verbs, so no program can use it."
@@ -49,19 +47,15 @@ pub fn obstacle(case: &Case, device: &Device) -> Option<Finding> {
             let fix = Fix::advice("Load ib_uverbs, now and at boot.")
                 .run("modprobe ib_uverbs")
                 .run(fix::append("/etc/modules-load.d/rdma-health.conf", &["ib_uverbs"]));
-            Finding::new(Code::UverbsMissing, Severity::Fail, Scope::Node, summary)
-                .at_step("list")
-                .with_fix(fix)
+            raise(Code::UverbsMissing, summary).at_step("list").with_fix(fix)
         }
         Access::OtherNamespace => {
             let summary = format!(
                 "{name} belongs to another network namespace, and jobs on the host cannot use it."
             );
-            Finding::new(Code::NetnsExclusive, Severity::Warn, Scope::Node, summary).with_fix(
-                Fix::advice(
-                    "Move it back with `rdma dev set`, or exclude it in the configuration.",
-                ),
-            )
+            raise(Code::NetnsExclusive, summary).with_fix(Fix::advice(
+                "Move it back with `rdma dev set`, or exclude it in the configuration.",
+            ))
         }
         Access::Through(uverbs) => match &uverbs.node {
             Err(fault) if fault.is_absent() => missing_node(name, uverbs),
@@ -71,9 +65,8 @@ pub fn obstacle(case: &Case, device: &Device) -> Option<Finding> {
             _ => unopened(device, uverbs, trial?)?,
         },
     };
-    let gravest = gravest_for(case, device).max(case.fail_unless_only_submitting());
-    let severity = finding.severity.max(gravest);
-    Some(case.unless_booting(Finding { severity, ..finding.for_device(name) }))
+    let finding = finding.for_device(name).at_most(gravest_for(case, device));
+    Some(case.unless_booting(case.where_jobs_run(finding)))
 }
 
 fn missing_node(name: &str, uverbs: &Uverbs) -> Finding {
@@ -88,9 +81,7 @@ fn missing_node(name: &str, uverbs: &Uverbs) -> Finding {
             .run("mkdir -p /dev/infiniband")
             .run(format!("mknod -m 666 {path} c {major} {minor}"));
     }
-    Finding::new(Code::DeviceNodeMissing, Severity::Fail, Scope::Node, summary)
-        .at_step("list")
-        .with_fix(fix)
+    raise(Code::DeviceNodeMissing, summary).at_step("list").with_fix(fix)
 }
 
 fn guarded_node(
@@ -112,8 +103,7 @@ fn guarded_node(
             "Add the user rdma-health to the group {}, or run `rdma-health check --user NAME`.",
             node.gid
         );
-        Finding::unknown(Code::DeviceNodeRestricted, Scope::Node, summary)
-            .with_fix(Fix::advice(advice))
+        raise(Code::DeviceNodeRestricted, summary).with_fix(Fix::advice(advice))
     } else {
         let rule = r#"SUBSYSTEM=="infiniband_verbs", MODE="0666""#;
         let fix = Fix::advice(
@@ -122,34 +112,34 @@ fn guarded_node(
         .run(format!("chmod 666 {}", shell_word(path)))
         .run(fix::append("/etc/udev/rules.d/99-zz-rdma-health.rules", &[rule]));
         let summary = format!("Only root can open {path}, so users' jobs cannot use {name}.");
-        Finding::new(Code::DeviceNodeClosed, Severity::Fail, Scope::Node, summary).with_fix(fix)
+        raise(Code::DeviceNodeClosed, summary).with_fix(fix)
     };
     Some(finding.at_step("open").with_evidence([Evidence::new(path, seen).expecting("mode 0666")]))
 }
 
-/// The device node is as it should be, and the trial did not get in all the same.
+/// The trial could not open the device, although its node has the right mode.
 fn unopened(device: &Device, uverbs: &Uverbs, trial: &Trial) -> Option<Finding> {
     let (name, failure) = (device.name(), trial.failure()?);
-    let finding = match (failure.step, failure.errno.as_str()) {
-        (Step::List, "ENOENT") => {
+    let finding = match (failure.step, &failure.errno) {
+        (Step::List, Errno::NotFound) => {
             let driver = device.sysfs.driver.as_deref().unwrap_or("its driver");
             let summary = format!(
                 "libibverbs does not list {name}: the provider for {driver} is missing or does not match."
             );
             let advice = "Install ibverbs-providers (Debian) or libibverbs (RHEL) from the same \
                           source as the library. `IBV_SHOW_WARNINGS=1 ibv_devices` says more.";
-            Finding::new(Code::ProviderMissing, trials::severity(trial), Scope::Node, summary)
+            raise(Code::ProviderMissing, summary)
+                .at_most(trials::severity(trial))
                 .with_fix(Fix::advice(advice))
         }
-        (Step::Open, "EACCES" | "EPERM") => {
+        (Step::Open, Errno::AccessDenied | Errno::NotPermitted) => {
             let summary = format!(
                 "Whether jobs can open {name} is unknown: {} refuses the trial, though its mode allows it.",
                 uverbs.path
             );
             let advice = "A device cgroup or a security module is in the way. If ib_uverbs was \
                           loaded after this service started, restart the service.";
-            Finding::unknown(Code::DeviceNodeRestricted, Scope::Node, summary)
-                .with_fix(Fix::advice(advice))
+            raise(Code::DeviceNodeRestricted, summary).with_fix(Fix::advice(advice))
         }
         _ => return None,
     };
@@ -161,43 +151,41 @@ fn unopened(device: &Device, uverbs: &Uverbs, trial: &Trial) -> Option<Finding> 
 }
 
 fn library(case: &Case, trial: &Trial) -> Option<Finding> {
-    let Outcome::NotRun(fault) = &trial.outcome else { return None };
+    let Outcome::NoLibrary(why) = &trial.outcome else { return None };
     let severity =
         if case.node.is(Role::Compute) { trials::severity(trial) } else { Severity::Warn };
     let summary = "There are RDMA devices, but libibverbs cannot be loaded.";
     let advice = "Install libibverbs1 and ibverbs-providers (Debian) or libibverbs (RHEL). If jobs \
                   bring their own in containers, silence this finding.";
-    let finding = Finding::new(Code::LibibverbsMissing, severity, Scope::Node, summary)
+    let finding = raise(Code::LibibverbsMissing, summary)
+        .at_most(severity)
         .at_step("list")
-        .with_evidence([Evidence::new("loading libibverbs.so.1", fault)])
+        .with_evidence([Evidence::new("loading libibverbs.so.1", why)])
         .with_fix(Fix::advice(advice));
-    fault.is_absent().then_some(finding)
+    Some(finding)
 }
 
-/// The trial runs outside the launcher's unit, and the files may be ahead of the running daemon.
-/// So this is neither proved nor ruled out.
-pub fn of_unit(case: &Case, forecast: &Forecast) -> Vec<Finding> {
-    let (facts, name) = (case.node.facts, forecast.launcher.name);
-    let unit = forecast.daemon.map_or(forecast.unit(), |daemon| daemon.unit.as_deref());
-    let Some((unit, files)) =
-        unit.and_then(|it| Some((it, facts.systemd.units.get(it)?.files.as_ref()?)))
-    else {
-        return Vec::new();
-    };
-    let closed = files.closed_to_uverbs.as_ref().filter(|_| !facts.moves_jobs(name));
-    let allow = ["DeviceAllow=char-infiniband_verbs rw", "DeviceAllow=/dev/infiniband/rdma_cm rw"];
-    let finding = |(at, does, lines): (Option<&Location>, &str, &[&str])| {
-        let at = at?;
+/// The trial runs outside the launcher's unit, and the unit's files may be newer than its daemon.
+/// So a barrier there is neither proved nor ruled out.
+pub fn of_unit(_: &Case, forecast: &Forecast) -> Vec<Finding> {
+    let name = forecast.profile.name;
+    let finding = |Barrier { unit, at, effect, cure }: &Barrier| {
         let summary =
-            format!("Jobs under {name} most likely cannot open a device: {unit} {does} ({at}).");
-        let finding = Finding::unknown(Code::DeviceNodeRestricted, Scope::Node, summary);
-        Some(finding.with_fix(fix::in_unit(forecast, unit, Some(&at.file), lines, None)))
+            format!("Jobs under {name} most likely cannot open a device: {unit} {effect} ({at}).");
+        raise(Code::DeviceNodeRestricted, summary).with_fix(fix::in_unit(
+            forecast,
+            unit,
+            Some(&at.file),
+            cure,
+            None,
+        ))
     };
-    [
-        (files.private_devices.as_ref(), "hides /dev/infiniband", &["PrivateDevices=no"][..]),
-        (closed, "allows only other devices", &allow),
-    ]
-    .into_iter()
-    .filter_map(finding)
-    .collect()
+    match forecast.job.barriers.optional() {
+        Ok(barriers) => barriers.into_iter().flatten().map(finding).collect(),
+        // The unit of a stopped daemon is also what its limits are unknown for.
+        Err(_) if forecast.daemon().is_none() => Vec::new(),
+        Err(fault) => {
+            vec![unknown::unreadable(&format!("Whether jobs under {name} see the devices"), fault)]
+        }
+    }
 }

@@ -4,21 +4,25 @@ use rdma_health_probes::cgroup::RdmaLimit;
 use rdma_health_probes::kernel_log::{Refusal, WINDOW_SECONDS};
 use rdma_health_probes::verbs::Step;
 
-use super::Case;
+use super::{Case, unknown};
+use crate::judge::codes::{Soften, raise};
 use crate::launchers::predict::Forecast;
-use crate::model::facts::{Device, Trial};
+use crate::model::facts::{Device, Holding};
 use crate::model::report::{Code, Evidence, Finding, Fix, Scope, Severity};
 use crate::model::text::shell_word;
+use crate::model::trial::Trial;
 
 const OBJECTS: [&str; 4] = ["pd", "cq", "qp", "mr"];
 /// A rank makes a few dozen objects as it starts.
 const FEW_OBJECTS: u64 = 64;
+/// How the summary begins where a control group, and no trial, shows that there is no room.
+pub const CGROUP_REFUSES: &str = "Jobs get EAGAIN";
 const NOT_MEMLOCK: &str = "Memlock is not the cause.";
 
 fn refusals<'a>(case: &'a Case, device: &'a Device) -> impl Iterator<Item = &'a Refusal> {
     let address = device.sysfs.pci.as_ref().map(|pci| &pci.address);
     let is_its = move |it: &&Refusal| it.device == device.name() || Some(&it.device) == address;
-    case.node.facts.refusals.iter().filter(is_its)
+    case.node.facts.hardware.refusals.iter().filter(is_its)
 }
 
 /// What is in use, who holds it, and what the firmware has said.
@@ -43,7 +47,7 @@ fn usage(case: &Case, device: &Device) -> Vec<Evidence> {
 
 /// A device that jobs hold, or may hold, will be free again when they end.
 fn scope(device: &Device) -> Scope {
-    if device.held == Some(false) { Scope::Node } else { Scope::Job }
+    if device.holding == Holding::Idle { Scope::Node } else { Scope::Job }
 }
 
 pub fn exhausted(
@@ -62,7 +66,9 @@ pub fn exhausted(
         _ => "End the processes that hold the most, or run fewer ranks or queues on each node.",
     };
     let summary = format!("{} has run out of resources: {how}. {NOT_MEMLOCK}", device.name());
-    Finding::new(Code::DeviceExhausted, severity, scope, summary)
+    raise(Code::DeviceExhausted, summary)
+        .at_most(severity)
+        .no_wider_than(scope)
         .for_device(device.name())
         .with_evidence(usage(case, device))
         .with_fix(Fix::advice(advice))
@@ -71,13 +77,14 @@ pub fn exhausted(
 pub fn devices(case: &Case) -> Vec<Finding> {
     let facts = case.node.facts;
     // A failed trial has a finding of its own.
-    let unrefused = |it: &&Device| facts.device_trial(it.name()).and_then(Trial::failure).is_none();
-    facts.usable_devices().filter(unrefused).filter_map(|device| fullness(case, device)).collect()
+    let unrefused =
+        |it: &&Device| facts.proof.of_device(it.name()).and_then(Trial::failure).is_none();
+    facts.hardware.usable().filter(unrefused).filter_map(|device| fullness(case, device)).collect()
 }
 
 fn fullness(case: &Case, device: &Device) -> Option<Finding> {
     if device.sysfs.free_contexts == Some(0) {
-        // PSM takes contexts past verbs, so a busy device can look idle.
+        // PSM takes contexts without going through verbs, so a busy device can look idle.
         let finding = exhausted(case, device, "no user context is free", Severity::Fail, false);
         return Some(finding.at_step("open"));
     }
@@ -111,11 +118,11 @@ pub fn stops_at(limit: &RdmaLimit) -> Option<Step> {
 pub fn cgroup(case: &Case, forecast: &Forecast) -> Vec<Finding> {
     let finding = |limit: &RdmaLimit| {
         let RdmaLimit { file, device, key, max, current } = limit;
-        let held = case.node.facts.usable_devices().find(|usable| usable.name() == device)?;
+        let held = case.node.facts.hardware.usable().find(|usable| usable.name() == device)?;
         let few_left = key == "hca_object" && max.saturating_sub(*current) < FEW_OBJECTS;
         let allows = format!(
             "the rdma cgroup of {} allows {key}={max} on {device}, and {current} are in use",
-            forecast.launcher.name
+            forecast.profile.name
         );
         // Without a known holder, it is a job that has started since they were listed.
         let scope_of_use = if held.holders.is_empty() { Scope::Job } else { scope(held) };
@@ -124,18 +131,13 @@ pub fn cgroup(case: &Case, forecast: &Forecast) -> Vec<Finding> {
             Some(step) => {
                 let scope =
                     if stops_at(&when_empty).is_some() { Scope::Node } else { scope_of_use };
-                let summary = format!("Jobs get EAGAIN: {allows}. {NOT_MEMLOCK}");
-                Finding::new(Code::DeviceExhausted, Severity::Fail, scope, summary)
-                    .at_step(step.name())
+                let summary = format!("{CGROUP_REFUSES}: {allows}. {NOT_MEMLOCK}");
+                raise(Code::DeviceExhausted, summary).no_wider_than(scope).at_step(step.name())
             }
             None if few_left => {
                 let scope = if *max < FEW_OBJECTS { Scope::Node } else { scope_of_use };
-                Finding::new(
-                    Code::DeviceNearlyFull,
-                    Severity::Warn,
-                    scope,
-                    format!("Few objects are left: {allows}."),
-                )
+                raise(Code::DeviceNearlyFull, format!("Few objects are left: {allows}."))
+                    .no_wider_than(scope)
             }
             None => return None,
         };
@@ -151,7 +153,13 @@ pub fn cgroup(case: &Case, forecast: &Forecast) -> Vec<Finding> {
                 .with_fix(fix),
         )
     };
-    forecast.seen.iter().flat_map(|seen| &seen.cgroup_limits).filter_map(finding).collect()
+    match forecast.job.cgroup_limits.optional() {
+        Ok(limits) => limits.into_iter().flatten().filter_map(finding).collect(),
+        Err(fault) => {
+            let what = format!("What the rdma cgroup of {} allows", forecast.profile.name);
+            vec![unknown::unreadable(&what, fault)]
+        }
+    }
 }
 
 pub fn firmware(case: &Case) -> Vec<Finding> {
@@ -166,7 +174,7 @@ pub fn firmware(case: &Case) -> Vec<Finding> {
         );
         let advice = "Run fewer ranks, queues or registrations on each node, or ask the vendor \
                       which firmware setting raises that table.";
-        let finding = Finding::new(Code::FirmwareRefused, Severity::Warn, Scope::Job, summary);
+        let finding = raise(Code::FirmwareRefused, summary);
         (!commands.is_empty()).then(|| {
             finding
                 .for_device(device.name())
@@ -174,5 +182,5 @@ pub fn firmware(case: &Case) -> Vec<Finding> {
                 .with_fix(Fix::advice(advice))
         })
     };
-    case.node.facts.devices.iter().filter_map(finding).collect()
+    case.node.facts.hardware.devices.iter().filter_map(finding).collect()
 }

@@ -1,11 +1,11 @@
 //! The commands that raise a limit where it was set.
 
-use rdma_health_probes::sge::{ExecdParams, Origin};
 use rdma_health_probes::{Location, limits_conf};
 
 use super::Case;
-use crate::launchers::predict::{Chain, Forecast, PamRemedy, Remedy};
-use crate::launchers::{self, Kind, sge};
+use crate::launchers::predict::Forecast;
+use crate::launchers::{Kind, Propagating};
+use crate::model::chain::{Chain, PamRemedy, Remedy};
 use crate::model::report::{Fix, FixHost, Limit, Resource};
 use crate::model::text::shell_word;
 
@@ -41,22 +41,27 @@ impl Raise<'_> {
             }
             Remedy::Process => self.process(),
             Remedy::Pam(pam) => self.pam(pam),
-            Remedy::ExecdParams => match &self.case.node.facts.execd_params {
-                Some(Ok(params)) => self.execd_params(params),
-                _ => Fix::default(),
-            },
-            Remedy::Submitter => Fix {
-                host: FixHost::Controller,
-                ..Fix::advice(
-                    "Raise `ulimit -l` in the shell that submits the job, or submit with \
-                     --propagate=NONE. PropagateResourceLimitsExcept=MEMLOCK in slurm.conf ends \
-                     this for everyone.",
-                )
-            },
+            Remedy::Launcher => self.forecast.found.launcher.raise(
+                self.resource,
+                self.target,
+                self.forecast.daemon(),
+            ),
+            Remedy::Submitter => self.submitter(),
             Remedy::None => {
                 Fix::advice(format!("Raise it where it is set, to {}.", self.value("unlimited")))
             }
         }
+    }
+
+    fn submitter(&self) -> Fix {
+        let mut summary = "Raise `ulimit -l` in the shell that submits the job".to_owned();
+        summary.extend(self.forecast.profile.propagating.map(|terms| {
+            let Propagating { opt_out, except_key, file, .. } = terms;
+            format!(
+                ", or submit with {opt_out}. {except_key}=MEMLOCK in {file} ends this for everyone"
+            )
+        }));
+        Fix { host: FixHost::Controller, ..Fix::advice(summary + ".") }
     }
 
     fn manager(&self, after: Option<&str>) -> Fix {
@@ -89,9 +94,8 @@ impl Raise<'_> {
     }
 
     fn process(&self) -> Fix {
-        let launcher = &self.forecast.launcher;
-        let Some(daemon) = self.forecast.daemon.filter(|_| launcher.name != launchers::CURRENT)
-        else {
+        let launcher = &self.forecast.profile;
+        let Some(daemon) = self.forecast.daemon().filter(|_| launcher.kind != Kind::Caller) else {
             return Fix::advice(
                 "Raise it with ulimit, or else log in anew: a process keeps the limits that it \
                  started with.",
@@ -107,14 +111,18 @@ impl Raise<'_> {
             );
             return Fix::advice(summary).run(in_place);
         }
-        let next = self.forecast.next_start.as_ref().map(|next| &next[self.resource]);
+        if daemon.process.contained {
+            let summary = "Raise its limit in place, and have its container runtime set that limit from now on.";
+            return Fix::advice(summary).run(in_place);
+        }
+        let next = self.forecast.next_start().map(|next| &next[self.resource]);
         let target = self.target.map_or(Limit::Unlimited, Limit::Finite);
         let too_low = next.filter(|next| next.bounds().soft.is_some_and(|soft| soft < target));
         let mut fix = match (too_low, &daemon.unit) {
             (Some(next), Some(_)) => return self.at(&next.remedy),
             (None, Some(unit)) if next.is_some_and(|next| next.bounds().soft.is_some()) => {
                 let fix = Fix::advice(format!("Restart {unit}, whose settings are right."));
-                return restarting(self.forecast, fix.run("systemctl daemon-reload"), unit);
+                return launcher.then_restart(fix.run("systemctl daemon-reload"), unit);
             }
             (Some(next), None) => without_restart(self.forecast, self.at(&next.remedy), ""),
             (None, _) => Fix::default(),
@@ -149,42 +157,6 @@ impl Raise<'_> {
                 .run(append(&file, &[&soft, &hard])),
         }
     }
-
-    fn execd_params(&self, params: &ExecdParams) -> Fix {
-        let name = sge::parameter(self.resource).map_or("", |(name, _)| name);
-        let setting = format!("H_{name}={}", self.value("infinity"));
-        let is_replaced = |word: &str| {
-            let key = word.split('=').next().unwrap_or_default().to_ascii_uppercase();
-            key.strip_prefix(['S', 'H']).and_then(|key| key.strip_prefix('_')) == Some(name)
-        };
-        let words: Vec<&str> =
-            params.words().filter(|word| !is_replaced(word)).chain([&*setting]).collect();
-        let (object, mut summary) = match &params.origin {
-            Origin::Host(host) => {
-                (host.as_str(), format!("Set {setting} in the execd_params of {host}."))
-            }
-            _ => ("global", format!("Set {setting} in the global execd_params.")),
-        };
-        if params.origin == Origin::Supplied {
-            summary += " Set it in sge.execd_params too.";
-        }
-        // qconf takes the configuration's name from the file's.
-        let object = shell_word(object);
-        let file = format!("\"$dir\"/{object}");
-        let line = shell_word(&format!("execd_params {}", words.join(",")));
-        let fix = Fix::advice(summary).run(format!(
-            "dir=$(mktemp -d) && SGE_SINGLE_LINE=1 qconf -sconf {object} >{file} && \
-             sed -i '/^#/d; /^execd_params/d' {file} && echo {line} >>{file} && qconf -Mconf {file}"
-        ));
-        match self.forecast.daemon.and_then(|daemon| daemon.unit.as_ref()) {
-            Some(unit) if params.administrative_host => restarting(self.forecast, fix, unit),
-            _ => Fix {
-                summary: fix.summary + " sge_execd takes it with its next load report.",
-                host: FixHost::Controller,
-                ..fix
-            },
-        }
-    }
 }
 
 /// Adds lines to a unit through a drop-in, does what `also` does, and puts both into effect.
@@ -197,7 +169,7 @@ pub fn in_unit(
 ) -> Fix {
     // Each connection of a socket gets a new instance, which reads its template's drop-ins.
     let owner = match unit.split_once('@') {
-        Some((template, _)) if forecast.daemon.is_none() => format!("{template}@.service"),
+        Some((template, _)) if forecast.daemon().is_none() => format!("{template}@.service"),
         _ => unit.into(),
     };
     let directory = format!("/etc/systemd/system/{owner}.d");
@@ -212,14 +184,10 @@ pub fn in_unit(
         fix.commands.extend(also.commands);
     }
     fix = fix.run("systemctl daemon-reload");
-    if forecast.daemon.is_none() { fix } else { restarting(forecast, fix, unit) }
+    if forecast.daemon().is_none() { fix } else { forecast.profile.then_restart(fix, unit) }
 }
 
-fn restarting(forecast: &Forecast, mut fix: Fix, unit: &str) -> Fix {
-    fix.summary += &format!(" {}", forecast.launcher.restart_disturbs);
-    fix.then_restart(format!("systemctl restart {}", shell_word(unit)))
-}
-
+/// Changes the value within the `ulimit` command alone: another on the line can have the same option.
 pub fn rewrite_ulimit(resource: Resource, value: &str, at: &Location) -> String {
     let letter = match resource {
         Resource::Memlock => 'l',
@@ -228,14 +196,14 @@ pub fn rewrite_ulimit(resource: Resource, value: &str, at: &Location) -> String 
         Resource::As => 'v',
         Resource::Nproc => 'u',
     };
-    let edit =
-        format!(r#"{}s/( -[SH]*{letter}[SH]*( +-[SH])? +["']?)[^ ;&|"']+/\1{value}/g"#, at.line);
+    let option = format!(r"ulimit[^;&|#]*\s-[SH]*{letter}[SH]*(\s+-[SH])?\s+");
+    let edit = format!(r#"{}s/({option}["']?)[^[:space:];&|"']+/\1{value}/g"#, at.line);
     format!("sed -i -E {} {}", shell_word(&edit), shell_word(&at.file))
 }
 
 /// The fix for the next start alone. `instead` replaces what it said of the restart.
 pub fn without_restart(forecast: &Forecast, fix: Fix, instead: &str) -> Fix {
-    let summary = fix.summary.replace(forecast.launcher.restart_disturbs, instead);
+    let summary = fix.summary.replace(forecast.profile.restart_disturbs, instead);
     Fix { summary, restart: Vec::new(), ..fix }
 }
 

@@ -2,18 +2,25 @@
 
 use rdma_health_probes::devices::TranslationTable;
 
-use super::{Case, fix};
+use super::{Case, fix, unknown};
+use crate::judge::codes::{Soften, raise};
 use crate::model::facts::Device;
-use crate::model::report::{Code, Evidence, Finding, Fix, Scope, Severity};
+use crate::model::reading::Reading;
+use crate::model::report::{Code, Evidence, Finding, Fix, Severity};
 use crate::model::text;
 
-pub fn no_devices(case: &Case) -> Finding {
-    let (left_out, filter) = (&case.node.facts.left_out, &case.node.config.devices);
+pub fn no_devices(case: &Case) -> Vec<Finding> {
+    Vec::from_iter((!case.node.runs_rdma()).then(|| why_no_devices(case)))
+}
+
+fn why_no_devices(case: &Case) -> Finding {
+    let (left_out, filter) = (&case.node.facts.hardware.left_out, &case.node.config.devices);
     if left_out.is_empty() {
         let summary =
             "This host has no RDMA device, so its limits harm no RDMA job that runs here.";
         let advice = "If it should have one, say so with active_ports in its class.";
-        return Finding::new(Code::NoDevices, Severity::Info, Scope::Node, summary)
+        return raise(Code::NoDevices, summary)
+            .at_most(Severity::Info)
             .with_fix(Fix::advice(advice));
     }
     // Excluding a device is deliberate. An `include` that matches none is more likely a slip.
@@ -22,13 +29,9 @@ pub fn no_devices(case: &Case) -> Finding {
         "Nothing is checked: the configuration leaves out every device ({}).",
         left_out.join(", ")
     );
-    Finding::new(
-        Code::NoDevices,
-        if is_meant { Severity::Info } else { Severity::Warn },
-        Scope::Node,
-        summary,
-    )
-    .with_fix(Fix::advice("Correct devices.include, or list them in devices.exclude."))
+    raise(Code::NoDevices, summary)
+        .at_most(if is_meant { Severity::Info } else { Severity::Warn })
+        .with_fix(Fix::advice("Correct devices.include, or list them in devices.exclude."))
 }
 
 pub fn devices(case: &Case) -> Vec<Finding> {
@@ -38,7 +41,7 @@ pub fn devices(case: &Case) -> Vec<Finding> {
         let name = device.name().to_owned();
         pcie(device).into_iter().chain(table).map(move |finding| finding.for_device(&name))
     };
-    case.node.facts.usable_devices().flat_map(each).chain(peer_memory(case)).collect()
+    case.node.facts.hardware.usable().flat_map(each).chain(peer_memory(case)).collect()
 }
 
 fn pcie(device: &Device) -> Option<Finding> {
@@ -55,13 +58,18 @@ fn pcie(device: &Device) -> Option<Finding> {
         "The PCIe link of {} is narrower or slower than card and slot allow.",
         device.name()
     );
-    let finding = Finding::new(Code::PcieLinkDegraded, Severity::Warn, Scope::Node, summary);
+    let finding = raise(Code::PcieLinkDegraded, summary);
     let advice = "Reseat the card, and check the slot's settings in the BIOS.";
     Some(finding.with_evidence(width.into_iter().chain(speed)).with_fix(Fix::advice(advice)))
 }
 
 fn translation_table(case: &Case, table: &TranslationTable) -> Option<Finding> {
-    let memory = case.node.facts.host.memory_bytes.filter(|&memory| table.bytes() < memory)?;
+    let memory = match case.node.facts.host.memory_bytes.required() {
+        Ok(&memory) => Some(memory).filter(|&memory| table.bytes() < memory)?,
+        Err(why) => {
+            return Some(unknown::unreadable("Whether the translation table covers the RAM", why));
+        }
+    };
     let severity =
         if table.bytes() < case.node.required_memlock { Severity::Fail } else { Severity::Warn };
     let summary = format!(
@@ -87,7 +95,8 @@ fn translation_table(case: &Case, table: &TranslationTable) -> Option<Finding> {
         text::bytes(table.bytes()),
     );
     Some(
-        Finding::new(Code::TranslationTableSmall, severity, Scope::Node, summary)
+        raise(Code::TranslationTableSmall, summary)
+            .at_most(severity)
             .at_step("mr")
             .with_evidence([evidence.expecting(text::bytes(memory))])
             .with_fix(fix.run(fix::append(file, &[&format!("options {} {option}", table.module)]))),
@@ -97,17 +106,24 @@ fn translation_table(case: &Case, table: &TranslationTable) -> Option<Finding> {
 fn peer_memory(case: &Case) -> Option<Finding> {
     let host = &case.node.facts.host;
     let required = case.node.class.filter(|class| class.gpu_peer_memory);
-    let (severity, why) = match required {
-        _ if host.peer_memory => return None,
-        Some(class) => (Severity::Fail, format!("the class {} needs one", class.name)),
-        None if host.nvidia_gpu => {
+    let (severity, why) = match (required, &host.peer_memory) {
+        (_, Reading::Value(true)) | (None, Reading::Fault(_)) => return None,
+        (Some(_), Reading::Fault(fault)) => {
+            return Some(unknown::unreadable("Whether a peer-memory module is loaded", fault));
+        }
+        (Some(class), _) => (Severity::Fail, format!("the class {} needs one", class.name)),
+        (None, _) if host.nvidia_gpu.is_true() => {
             (Severity::Info, "GPU memory registers only through dma-buf".into())
         }
-        None => return None,
+        (None, _) => return None,
     };
     let fix = Fix::advice("Load nvidia_peermem, now and at boot.")
         .run("modprobe nvidia_peermem")
         .run(fix::append("/etc/modules-load.d/rdma-health.conf", &["nvidia_peermem"]));
     let summary = format!("No peer-memory module is loaded, and {why}.");
-    Some(Finding::new(Code::GpuPeerMemoryMissing, severity, Scope::Node, summary).with_fix(fix))
+    Some(
+        case.unless_booting(
+            raise(Code::GpuPeerMemoryMissing, summary).at_most(severity).with_fix(fix),
+        ),
+    )
 }

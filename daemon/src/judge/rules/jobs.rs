@@ -1,8 +1,10 @@
 //! Running processes that hold RDMA resources. Nothing here fails a node.
 
 use super::Case;
-use crate::model::facts::{Job, Use};
-use crate::model::report::{Code, Evidence, Finding, Fix, Resource, Scope, Severity};
+use crate::judge::codes::{Soften, raise};
+use crate::model::environment::Environment;
+use crate::model::facts::{Job, Scheduled, Use};
+use crate::model::report::{Code, Evidence, Finding, Fix, Resource, Severity};
 use crate::model::text;
 
 const LISTED: usize = 5;
@@ -19,8 +21,8 @@ pub fn running(case: &Case) -> Vec<Finding> {
 fn describe(case: &Case, job: &Job) -> String {
     let process = &job.process;
     let mut text = format!("pid {} of {}", process.pid, case.owner(process.uid));
-    if let Some(scheduled) = &job.scheduled {
-        text += &format!(" in {} job {}", scheduled.launcher, scheduled.id);
+    if let Some(Scheduled { launcher, id: Some(id) }) = &job.scheduled {
+        text += &format!(" in {launcher} job {id}");
     }
     text
 }
@@ -54,7 +56,7 @@ fn near_limit(case: &Case, resource: &'static str) -> Option<Finding> {
         .iter()
         .take(LISTED)
         .map(|(job, used)| Evidence::new(describe(case, job), amount(used)));
-    let finding = Finding::new(Code::JobNearLimit, Severity::Warn, Scope::Job, summary);
+    let finding = raise(Code::JobNearLimit, summary);
     Some(Finding {
         resource: Some(resource.into()),
         ..finding.with_evidence(evidence).with_fix(Fix::advice(advice))
@@ -69,7 +71,7 @@ fn many_objects(case: &Case) -> Option<Finding> {
         .collect();
     many.sort_by(|a, b| b.0.cmp(&a.0));
     let is_grave = |((count, kind), job): &((u64, String), &Job)| {
-        let caps = facts.usable_devices().filter_map(|device| device.cap(kind));
+        let caps = facts.hardware.usable().filter_map(|device| device.cap(kind));
         *count >= TOO_MANY_OBJECTS
             || job.rises >= RISES_OF_A_LEAK
             || caps.max().is_some_and(|cap| *count >= cap / 4)
@@ -85,18 +87,19 @@ fn many_objects(case: &Case) -> Option<Finding> {
     let evidence =
         many.iter().take(LISTED).map(|entry| Evidence::new(describe(case, entry.1), amount(entry)));
     let advice = "If it leaks them, end it before the device runs out for every job.";
-    let finding = Finding::new(Code::JobHoldsManyObjects, severity, Scope::Job, summary);
+    let finding = raise(Code::JobHoldsManyObjects, summary).at_most(severity);
     Some(finding.with_evidence(evidence).with_fix(Fix::advice(advice)))
 }
 
 fn contradicted(case: &Case) -> Option<Finding> {
     let required = case.node.required_memlock;
     let contradiction = |job: &Job| {
-        let launcher = job.scheduled.as_ref()?.launcher;
-        let chain = &case.ordinary(case.forecast(launcher)?).memlock;
-        let (predicted, real) = (chain.bounds(), job.process.limits.memlock);
+        let launcher = &job.scheduled.as_ref()?.launcher;
+        let chain = &case.ordinary(case.forecast(launcher)?).limits.memlock;
+        let measured = Environment::measured(&job.process, "the job");
+        let (predicted, real) = (chain.bounds(), measured.limits.memlock.bounds());
         predicted.hard.and(predicted.soft).and(real.soft)?;
-        let starved = real.is_below(required);
+        let starved = real.is_below(required) && !measured.ipc_lock;
         // A submitter may send any soft limit; it is worth a word only if it starves the job.
         let soft_differs = real.soft != predicted.soft && (starved || !chain.from_submitter);
         if real.hard == predicted.hard && !soft_differs {
@@ -111,8 +114,8 @@ fn contradicted(case: &Case) -> Option<Finding> {
             describe(case, job)
         );
         let advice = "The job may have started before a change, set its own limit, got its \
-                      submitter's or its user's, or have several Grid Engine slots.";
-        let finding = Finding::new(Code::PredictionContradicted, severity, Scope::Job, summary);
+                      submitter's or its user's, or have one that grows with its slots.";
+        let finding = raise(Code::PredictionContradicted, summary).at_most(severity);
         Some(
             finding
                 .for_launcher(launcher)

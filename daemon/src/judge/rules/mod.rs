@@ -1,7 +1,8 @@
-//! Findings. Pure: facts and predictions in, findings out. A rule is a file and a line in a list.
+//! The rules. Each is a pure function from a case to findings, and a line in one of the lists below.
 
 mod access;
 mod capacity;
+mod everyone;
 mod fix;
 mod hardware;
 mod jobs;
@@ -13,15 +14,22 @@ mod trials;
 mod unknown;
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 
-use crate::launchers::predict::{Chain, Chains, Forecast, Job, Node, Weight};
-use crate::launchers::ssh;
-use crate::model::report::{Evidence, Finding, Resource, Scope, Severity, Status};
+use super::codes::Soften;
+use crate::launchers::Kind;
+use crate::launchers::predict::{Forecast, Job, Node, Weight};
+use crate::model::chain::Chain;
+use crate::model::environment::Environment;
+use crate::model::facts::Device;
+use crate::model::reading::Reading;
+use crate::model::report::{Evidence, Finding, Resource, Role, Scope, Severity};
 use crate::model::text;
+use crate::model::trial::Trial;
+pub use capacity::CGROUP_REFUSES;
 
 /// Rules about one launcher's jobs.
-const LAUNCHER_RULES: [fn(&Case, &Forecast) -> Vec<Finding>; 10] = [
+const LAUNCHER_RULES: &[fn(&Case, &Forecast) -> Vec<Finding>] = &[
+    limits::refusal,
     limits::memlock,
     limits::memlock_of_some_users,
     limits::nofile,
@@ -35,7 +43,7 @@ const LAUNCHER_RULES: [fn(&Case, &Forecast) -> Vec<Finding>; 10] = [
 ];
 
 /// Rules about the node, which matter only where it runs RDMA.
-const NODE_RULES: [fn(&Case) -> Vec<Finding>; 9] = [
+const NODE_RULES: &[fn(&Case) -> Vec<Finding>] = &[
     access::devices,
     trials::of_devices,
     capacity::devices,
@@ -47,6 +55,10 @@ const NODE_RULES: [fn(&Case) -> Vec<Finding>; 9] = [
     unknown::sources,
 ];
 
+/// Rules about any host.
+const HOST_RULES: &[fn(&Case) -> Vec<Finding>] =
+    &[submit::propagation, unknown::purpose, hardware::no_devices];
+
 /// All that a rule may look at.
 pub struct Case<'a> {
     pub node: &'a Node<'a>,
@@ -55,95 +67,109 @@ pub struct Case<'a> {
     pub hide_names: bool,
 }
 
-pub struct Diagnosis {
-    /// The gravest first.
-    pub findings: Vec<Finding>,
-    /// The fate of the job under each launcher.
-    pub statuses: BTreeMap<String, Status>,
-    /// The status when no launcher is named.
-    pub overall: Status,
+/// A finding, and how far it reaches beyond its own launcher.
+struct Raised {
+    finding: Finding,
+    is_shown: bool,
+    /// Whether it counts when no launcher is named.
+    counts_for_host: bool,
 }
+
+/// The gravest first.
+pub struct Diagnosis(Vec<Raised>);
 
 pub fn diagnose(case: &Case) -> Diagnosis {
-    let silences = &case.node.config.silences;
-    let heard = |finding: &Finding| !silences.iter().any(|silence| silence.covers(finding));
-    let mut findings = submit::rules(case);
-    if case.node.runs_rdma() {
-        findings.extend(NODE_RULES.iter().flat_map(|rule| rule(case)));
-    } else {
-        findings.push(hardware::no_devices(case));
-    }
-    findings.retain(heard);
-
-    let mut overall = worst(findings.iter().filter(|finding| finding.scope != Scope::Job));
-    let mut statuses = BTreeMap::new();
-    let mut of_launchers = Vec::new();
-    for forecast in case.forecasts {
-        let name = forecast.launcher.name;
-        let mut own = of_launcher(case, forecast);
-        own.retain(heard);
-        // What a host sends is the fate of its jobs only if it runs none itself.
-        let bears = |finding: &&Finding| match forecast.weight {
-            Weight::Submitting => finding.launcher.as_deref() == Some(name),
-            _ => finding.bears_on(name) && finding.scope != Scope::Submit,
-        };
-        let bearing = findings.iter().filter(bears).chain(&own);
-        statuses.insert(name.into(), worst(bearing.filter(|it| !it.is_about_other_jobs())));
-        let counts = |finding: &&Finding| match forecast.weight {
-            Weight::Advisory => finding.scope != Scope::Job && !finding.leaves_unknown,
-            weight => weight == Weight::Full && finding.scope != Scope::Job,
-        };
-        overall = overall.worst(worst(own.iter().filter(counts)));
-        if forecast.weight != Weight::Shown {
-            of_launchers.append(&mut own);
-        }
-    }
     // Among equals, limits come first: they are what an admin can mend.
-    of_launchers.append(&mut findings);
-    of_launchers.sort_by_key(|it| (it.severity, !it.leaves_unknown, it.scope));
-    Diagnosis { findings: of_launchers, statuses, overall }
+    let mut all: Vec<Raised> = case.forecasts.iter().flat_map(|it| of_launcher(case, it)).collect();
+    let node_rules = NODE_RULES.iter().filter(|_| case.node.runs_rdma());
+    let of_host = HOST_RULES.iter().chain(node_rules).flat_map(|rule| rule(case));
+    all.extend(of_host.map(|finding| Raised { finding, is_shown: true, counts_for_host: true }));
+    all.retain(|it| !case.node.config.silences.iter().any(|silence| silence.covers(&it.finding)));
+    for raised in &mut all {
+        raised.finding = case.unless_premises_are_in_doubt(std::mem::take(&mut raised.finding));
+    }
+    all.sort_by_key(|Raised { finding, .. }| {
+        (finding.severity, !finding.leaves_unknown, finding.scope)
+    });
+    Diagnosis(all)
 }
 
-fn of_launcher(case: &Case, forecast: &Forecast) -> Vec<Finding> {
-    let mut findings = match forecast.weight {
+fn of_launcher(case: &Case, forecast: &Forecast) -> Vec<Raised> {
+    let findings = match forecast.weight {
         Weight::Submitting => Vec::new(),
         _ if case.node.runs_rdma() => {
             LAUNCHER_RULES.iter().flat_map(|rule| rule(case, forecast)).collect()
         }
-        _ if forecast.seen.is_none() => unknown::prediction(case, forecast),
+        _ if !forecast.found.is_there() => unknown::prediction(case, forecast),
         _ => Vec::new(),
     };
-    for finding in &mut findings {
-        finding.launcher = Some(forecast.launcher.name.into());
-        match forecast.weight {
-            Weight::Advisory => finding.severity = finding.severity.max(Severity::Warn),
-            Weight::Private => finding.scope = Scope::Job,
-            _ => {}
-        }
-    }
-    findings
+    let weighed = |finding: Finding| {
+        let finding = finding.for_launcher(forecast.profile.name);
+        // Beside a scheduler, logins that cannot be predicted do not make the node unknown.
+        let is_side_door = forecast.profile.kind == Kind::Login && finding.leaves_unknown;
+        let (finding, counts_for_host) = match forecast.weight {
+            Weight::Full => (finding, true),
+            Weight::Advisory => (finding.at_most(Severity::Warn), !is_side_door),
+            Weight::Private => (finding.no_wider_than(Scope::Job), false),
+            Weight::Shown | Weight::Submitting => (finding, false),
+        };
+        Raised { finding, is_shown: forecast.weight != Weight::Shown, counts_for_host }
+    };
+    findings.into_iter().map(weighed).collect()
 }
 
-fn worst<'a>(findings: impl Iterator<Item = &'a Finding>) -> Status {
-    findings.map(Finding::status).fold(Status::Ok, Status::worst)
+impl Diagnosis {
+    /// The findings that decide the fate of a job under one launcher, or else the host's status.
+    pub fn bearing_on(&self, launcher: Option<&Forecast>) -> Vec<&Finding> {
+        let bears = |Raised { finding, counts_for_host, .. }: &&Raised| match launcher {
+            None => *counts_for_host && finding.scope != Scope::Job,
+            Some(forecast)
+                if finding.is_about_other_jobs() || !finding.bears_on(forecast.profile.name) =>
+            {
+                false
+            }
+            // What a host sends is the fate of its jobs only if it runs none itself. Even so, no
+            // launcher is ok on a node that is broken for everyone, or may be.
+            Some(forecast) if forecast.weight == Weight::Submitting => {
+                finding.launcher.is_some() || finding.fails_node() || finding.leaves_unknown
+            }
+            Some(_) => finding.scope != Scope::Submit,
+        };
+        self.0.iter().filter(bears).map(|raised| &raised.finding).collect()
+    }
+
+    pub fn into_shown(self) -> Vec<Finding> {
+        self.0.into_iter().filter(|raised| raised.is_shown).map(|raised| raised.finding).collect()
+    }
 }
 
 impl Case<'_> {
-    fn forecast(&self, name: &str) -> Option<&Forecast<'_>> {
-        self.forecasts.iter().find(|forecast| forecast.launcher.name == name)
+    pub fn forecast(&self, name: &str) -> Option<&Forecast<'_>> {
+        self.forecasts.iter().find(|forecast| forecast.profile.name == name)
     }
 
-    /// The limits of an ordinary user's job, which is mostly the one that was asked about.
-    fn ordinary<'f>(&self, forecast: &'f Forecast) -> Cow<'f, Chains> {
+    /// The launcher through which users log in.
+    pub fn login(&self) -> Option<&Forecast<'_>> {
+        self.forecasts.iter().find(|it| it.profile.kind == Kind::Login && it.found.is_there())
+    }
+
+    /// Beside HCAs that work, a device of another make is most likely a NIC that jobs do not use.
+    pub fn is_needed(&self, device: &Device) -> bool {
+        let facts = self.node.facts;
+        let works =
+            |other: &&Device| facts.proof.of_device(other.name()).is_some_and(Trial::passed);
+        let drivers: Vec<_> =
+            facts.hardware.usable().filter(works).map(|it| &it.sysfs.driver).collect();
+        drivers.is_empty() || drivers.contains(&&device.sysfs.driver)
+    }
+
+    /// What an ordinary user's job gets. Mostly, that is the job that was asked about.
+    fn ordinary<'f>(&self, forecast: &'f Forecast) -> Cow<'f, Environment> {
         if self.job == Job::default() && forecast.weight != Weight::Submitting {
             Cow::Borrowed(&forecast.job)
         } else {
             Cow::Owned(forecast.for_job(self.node, &Job::default()))
         }
-    }
-
-    fn login(&self) -> Option<&Forecast<'_>> {
-        self.forecast(ssh::NAME).filter(|login| login.seen.is_some())
     }
 
     fn owner(&self, uid: u32) -> String {
@@ -156,17 +182,45 @@ impl Case<'_> {
     /// After a boot, links take minutes to come up, and modules and device nodes come one by one.
     fn unless_booting(&self, finding: Finding) -> Finding {
         let grace = self.node.config.boot_grace.as_secs_f64();
-        let is_booting = self.node.facts.host.uptime_seconds.is_some_and(|uptime| uptime < grace);
-        if !is_booting || finding.severity != Severity::Fail {
-            return finding;
-        }
-        let summary = format!("{} The node has only just booted.", finding.summary);
-        Finding { severity: Severity::Info, leaves_unknown: true, summary, ..finding }
+        finding.unless_in_doubt(match &self.node.facts.host.uptime_seconds {
+            Reading::Value(uptime) if *uptime < grace => {
+                Some("The node has only just booted.".into())
+            }
+            Reading::Fault(fault) if grace > 0.0 => {
+                Some(format!("It may have only just booted: {fault}."))
+            }
+            _ => None,
+        })
     }
 
-    /// Fail where jobs run. On a host that only takes them in, a broken HCA harms few.
-    fn fail_unless_only_submitting(&self) -> Severity {
-        if self.node.only_submits() { Severity::Warn } else { Severity::Fail }
+    /// On a host that only takes jobs in, a broken HCA harms few.
+    fn where_jobs_run(&self, finding: Finding) -> Finding {
+        if self.node.roles == [Role::Submit] {
+            return finding.at_most(Severity::Warn);
+        }
+        let doubt = self.node.role_doubt.as_ref();
+        finding
+            .unless_in_doubt(doubt.map(|why| format!("Whether jobs run here is unknown: {why}.")))
+    }
+
+    /// Every failure rests on what the host's class asks of it, and on its device being one for jobs.
+    fn unless_premises_are_in_doubt(&self, finding: Finding) -> Finding {
+        let node = self.node;
+        let classes_matter = node
+            .config
+            .classes
+            .iter()
+            .any(|it| it.roles.is_some() || it.required_memlock.is_some());
+        let class = node.class_doubt.filter(|_| classes_matter);
+        let device = finding
+            .device
+            .as_ref()
+            .and_then(|name| node.facts.hardware.device(name)?.doubt.as_ref());
+        finding
+            .unless_in_doubt(class.map(|why| format!("The host's class is unknown: {why}.")))
+            .unless_in_doubt(
+                device.map(|why| format!("Whether jobs use this device is unknown: {why}.")),
+            )
     }
 }
 
@@ -177,6 +231,3 @@ fn chain_evidence(resource: Resource, chain: &Chain) -> Vec<Evidence> {
         .map(|step| Evidence::new(step.describe(), text::bounds(resource, step.bounds())))
         .collect()
 }
-
-#[cfg(test)]
-mod tests;

@@ -1,18 +1,20 @@
 //! Settings that do not do what was meant, and limits that a restart would change.
 
 use super::{Case, chain_evidence, fix};
-use crate::launchers::predict::{Forecast, Job, Oddity};
+use crate::judge::codes::{Soften, raise};
+use crate::launchers::predict::{Forecast, Job};
+use crate::model::chain::Oddity;
 use crate::model::report::{Code, Evidence, Finding, Fix, Limit, Resource, Scope, Severity};
 use crate::model::text;
 
 const MEMLOCK: Resource = Resource::Memlock;
 
 pub fn oddities(case: &Case, forecast: &Forecast) -> Vec<Finding> {
-    let chain = &forecast.job.memlock;
+    let chain = &forecast.job.limits.memlock;
     if chain.oddities.is_empty() {
         return Vec::new();
     }
-    let ordinary = &case.ordinary(forecast).memlock;
+    let ordinary = &case.ordinary(forecast).limits.memlock;
     let harmless = chain.bounds().soft == Some(Limit::Unlimited);
     let finding = |oddity: &Oddity| {
         let place = oddity.at.as_ref().map_or(String::new(), |at| format!(" ({at})"));
@@ -26,7 +28,9 @@ pub fn oddities(case: &Case, forecast: &Forecast) -> Vec<Finding> {
             }
             false => (Severity::Warn, fix::raise(case, forecast, MEMLOCK, chain)),
         };
-        Finding::new(oddity.code, severity, scope, summary)
+        raise(oddity.code, summary)
+            .at_most(severity)
+            .no_wider_than(scope)
             .for_resource(MEMLOCK)
             .with_evidence(chain_evidence(MEMLOCK, chain))
             .with_fix(fix)
@@ -35,13 +39,14 @@ pub fn oddities(case: &Case, forecast: &Forecast) -> Vec<Finding> {
 }
 
 pub fn restart(case: &Case, forecast: &Forecast) -> Vec<Finding> {
-    let differs = forecast.daemon.zip(forecast.next_start.as_ref());
+    let differs = forecast.daemon().zip(forecast.next_start());
     if !differs.is_some_and(|(daemon, next)| daemon.process.limits.memlock != next.memlock.bounds())
     {
         return Vec::new();
     }
-    let now = case.ordinary(forecast).memlock.bounds().soft;
-    let later = forecast.after_restart(case.node, &Job::default()).unwrap_or_default().memlock;
+    let now = case.ordinary(forecast).limits.memlock.bounds().soft;
+    let Some(later) = forecast.after_restart(case.node, &Job::default()) else { return Vec::new() };
+    let later = later.limits.memlock;
     let Some((now, then)) = now.zip(later.bounds().soft).filter(|(now, then)| now != then) else {
         return Vec::new();
     };
@@ -49,20 +54,22 @@ pub fn restart(case: &Case, forecast: &Forecast) -> Vec<Finding> {
     let summary = format!(
         "{} have a memlock limit of {now_text} now, and {then_text} after a restart or a reboot. \
          Cause: {}.",
-        forecast.launcher.jobs,
+        forecast.profile.jobs(),
         later.blame()
     );
     let required = case.node.required_memlock;
-    let finding = if then > now {
-        Finding::new(Code::RestartPending, Severity::Info, Scope::Node, summary)
-            .with_fix(Fix::advice("Restart the daemon, and its jobs get the higher limit."))
-    } else {
-        let breaks = then.is_below(required) && !now.is_below(required);
-        let severity = if breaks { Severity::Warn } else { Severity::Info };
-        let fix = fix::raise(case, forecast, MEMLOCK, &later);
-        Finding::new(Code::RestartLowersLimit, severity, Scope::Node, summary)
-            .with_fix(fix::without_restart(forecast, fix, "No restart is needed."))
-    };
+    let finding =
+        if then > now {
+            raise(Code::RestartPending, summary)
+                .with_fix(Fix::advice("Restart the daemon, and its jobs get the higher limit."))
+        } else {
+            let breaks = then.is_below(required) && !now.is_below(required);
+            let severity = if breaks { Severity::Warn } else { Severity::Info };
+            let fix = fix::raise(case, forecast, MEMLOCK, &later);
+            raise(Code::RestartLowersLimit, summary)
+                .at_most(severity)
+                .with_fix(fix::without_restart(forecast, fix, "No restart is needed."))
+        };
     let finding = finding.for_resource(MEMLOCK).with_evidence(chain_evidence(MEMLOCK, &later));
     vec![finding.with_evidence([Evidence::new("a job started now", now_text)])]
 }

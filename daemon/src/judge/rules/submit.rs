@@ -1,11 +1,13 @@
-//! What Slurm would send with a job that is submitted from this host.
+//! The limits that a scheduler would send with a job that is submitted from this host.
 
 use rdma_health_probes::start_script::Ulimit;
 
-use super::limits::{judge, need};
-use super::{Case, chain_evidence, fix, unknown};
-use crate::launchers::predict::{Chain, Forecast};
-use crate::launchers::slurm;
+use super::limits::need;
+use super::{Case, chain_evidence, everyone, fix, unknown};
+use crate::judge::codes::{Soften, raise};
+use crate::launchers::Propagating;
+use crate::launchers::predict::Forecast;
+use crate::model::reading::Reading;
 use crate::model::report::{Code, Evidence, Finding, Fix, Limit, Resource, Role, Scope, Severity};
 use crate::model::text;
 
@@ -13,143 +15,199 @@ const SHELLS_LISTED: usize = 5;
 /// The usual soft limit, which has run out in jobs of a few nodes.
 const USUAL_NOFILE: u64 = 1024;
 
-pub fn rules(case: &Case) -> Vec<Finding> {
-    let unknown = |reason: &str| {
-        let finding = unknown::unreadable("What Slurm sends with a job", reason);
-        vec![Finding { scope: Scope::Submit, ..finding }.for_launcher(slurm::NAME)]
-    };
-    let conf = match &case.node.facts.slurm_conf {
-        Some(Ok(conf)) if case.node.is(Role::Submit) => conf,
-        Some(Err(fault)) if case.node.is(Role::Submit) && !fault.is_absent() => {
-            return unknown(&fault.detail);
-        }
-        _ => return Vec::new(),
-    };
+/// One scheduler, as seen from a submit host.
+struct Sender<'a> {
+    case: &'a Case<'a>,
+    terms: &'a Propagating,
+}
+
+pub fn propagation(case: &Case) -> Vec<Finding> {
+    let role_doubt = case
+        .node
+        .role_doubt
+        .as_ref()
+        .map(|why| format!("Whether jobs are submitted here is unknown: {why}."));
     let mut findings = Vec::new();
-    let login = case.login();
-    if slurm::propagates(conf, Resource::Memlock) {
-        let Some(login) = login else {
-            return unknown("there is no sshd here to tell a login's limits by");
+    for forecast in case.forecasts.iter().filter(|_| case.node.is(Role::Submit)) {
+        let Some(terms) = forecast.profile.propagating else { continue };
+        let own = Sender { case, terms }.findings(forecast).into_iter();
+        findings.extend(
+            own.map(|it| {
+                it.for_launcher(forecast.profile.name).unless_in_doubt(role_doubt.clone())
+            }),
+        );
+    }
+    findings
+}
+
+impl Sender<'_> {
+    fn findings(&self, scheduler: &Forecast) -> Vec<Finding> {
+        let propagation = match scheduler.found.launcher.propagation(true) {
+            Reading::Value(propagation) => propagation,
+            Reading::Absent(_) => return Vec::new(),
+            Reading::Fault(_) if self.no_limit_could_be_sent() => return Vec::new(),
+            Reading::Fault(fault) => return vec![self.unknown(&fault.detail)],
         };
-        findings = match login.job.memlock.bounds().soft {
-            None => unknown(&login.job.memlock.blame()),
-            Some(_) => sent(case, login, Resource::Memlock, memlock),
+        let sends =
+            |resource: Resource| propagation.resources.iter().any(|it| it == resource.name());
+        let mut findings = match self.case.login() {
+            _ if !sends(Resource::Memlock) => Vec::new(),
+            Some(login) => self.memlock(login),
+            None => {
+                vec![self.unknown("there is no login service here to tell a login's limits by")]
+            }
         };
-        let (bounds, required) = (login.job.memlock.bounds(), case.node.required_memlock);
-        let profile = profile_memlock(case).filter(|(_, limit)| Some(*limit) <= bounds.hard);
+        if let Some(login) = self.case.login().filter(|_| sends(Resource::Nofile)) {
+            findings.extend(self.sent(login, Resource::Nofile, |limit| self.nofile(limit)));
+        }
+        findings
+    }
+
+    fn unknown(&self, why: &str) -> Finding {
+        unknown::unreadable(&format!("What {} sends with a job", self.terms.title), why)
+            .no_wider_than(Scope::Submit)
+    }
+
+    fn no_limit_could_be_sent(&self) -> bool {
+        let login = self.case.login().and_then(|login| login.job.limits.memlock.bounds().soft);
+        login == Some(Limit::Unlimited)
+            && matches!(self.profile_memlock(), Ok(None | Some((_, Limit::Unlimited))))
+    }
+
+    /// The last soft limit that a profile sets. No shell is run, so it may not be reached, or not by all.
+    fn profile_memlock(&self) -> Result<Option<(&Ulimit, Limit)>, &str> {
+        let mut ulimits = self.case.node.facts.profiles.required()?.ulimits.iter();
+        let last = ulimits.rfind(|ulimit| ulimit.resource == Resource::Memlock && ulimit.soft);
+        Ok(last.and_then(|last| Some((last, last.value?))))
+    }
+
+    fn memlock(&self, login: &Forecast) -> Vec<Finding> {
+        let (chain, required) = (&login.job.limits.memlock, self.case.node.required_memlock);
+        let bounds = chain.bounds();
+        let mut findings = match bounds.soft {
+            None => vec![self.unknown(&chain.blame())],
+            Some(_) => {
+                self.sent(login, Resource::Memlock, |limit| Some(self.too_little_or_limited(limit)))
+            }
+        };
+        let can_be_lifted = bounds.hard.is_none_or(|hard| !hard.is_below(required));
+        let profile =
+            self.profile_memlock().map(|it| it.filter(|(_, limit)| Some(*limit) <= bounds.hard));
         match (bounds.is_below(required), profile) {
             (false, profile) => {
-                findings.extend(
-                    profile.filter(|it| it.1.is_below(required)).map(|it| lowered(case, it.0)),
-                );
-                findings.extend(shells(case));
+                findings.extend(match profile {
+                    Ok(profile) => {
+                        profile.filter(|it| it.1.is_below(required)).map(|it| self.lowered(it.0))
+                    }
+                    Err(why) => Some(self.unknown(why)),
+                });
+                findings.extend(self.shells());
+                findings
             }
-            (true, Some((ulimit, limit))) if !limit.is_below(required) => {
-                for finding in &mut findings {
-                    finding.severity = Severity::Warn;
-                    finding.summary += &format!(
-                        " Shells that reach `{}` ({}) are spared.",
-                        ulimit.text, ulimit.at
-                    );
-                }
+            (true, Ok(Some((ulimit, limit)))) if !limit.is_below(required) => {
+                let spared =
+                    format!(" Shells that reach `{}` ({}) are spared.", ulimit.text, ulimit.at);
+                let soften = |it: Finding| {
+                    Finding { summary: it.summary.clone() + &spared, ..it }.at_most(Severity::Warn)
+                };
+                findings.into_iter().map(soften).collect()
             }
-            (true, _) => {}
+            (true, Err(why)) if can_be_lifted => {
+                let doubt = Some(format!("A profile may raise it: {why}."));
+                findings.into_iter().map(|it| it.unless_in_doubt(doubt.clone())).collect()
+            }
+            (true, _) => findings,
         }
     }
-    if let Some(login) = login.filter(|_| slurm::propagates(conf, Resource::Nofile)) {
-        findings.extend(sent(case, login, Resource::Nofile, nofile));
+
+    /// `rule` gives a finding whose summary is the effect of sending that limit.
+    fn sent(
+        &self,
+        login: &Forecast,
+        resource: Resource,
+        rule: impl Fn(u64) -> Option<Finding>,
+    ) -> Vec<Finding> {
+        let Propagating { title, except_key, file, .. } = self.terms;
+        everyone::judge(self.case, login, resource, Scope::Submit, |job| {
+            let chain = &job.limits[resource];
+            let effect = rule(chain.bounds().soft?.finite()?)?;
+            let mut fix = fix::raise(self.case, login, resource, chain);
+            fix.summary +=
+                &format!(" Or set {except_key}={} in every copy of {file}.", resource.constant());
+            let summary = format!(
+                "{title} sends a login's limit with each job, {}. Cause: {}.",
+                effect.summary,
+                chain.blame()
+            );
+            Some(
+                Finding { summary, ..effect }
+                    .for_resource(resource)
+                    .with_evidence(chain_evidence(resource, chain))
+                    .with_fix(fix),
+            )
+        })
     }
-    findings.into_iter().map(|finding| finding.for_launcher(slurm::NAME)).collect()
-}
 
-fn sent(
-    case: &Case,
-    login: &Forecast,
-    resource: Resource,
-    rule: impl Fn(&Case, u64) -> Option<(Code, Severity, String)>,
-) -> Vec<Finding> {
-    let ordinary = case.ordinary(login);
-    judge((&login.job[resource], &ordinary[resource]), Scope::Submit, |chain: &Chain| {
-        let (code, severity, effect) = rule(case, chain.bounds().soft?.finite()?)?;
-        let mut fix = fix::raise(case, login, resource, chain);
-        fix.summary += &format!(
-            " Or set PropagateResourceLimitsExcept={} in every copy of slurm.conf.",
-            resource.constant()
-        );
+    fn too_little_or_limited(&self, limit: u64) -> Finding {
+        let effect = format!("so jobs submitted here can pin {} on any node", text::bytes(limit));
+        if limit < self.case.node.required_memlock {
+            raise(self.terms.low_memlock, format!("{effect}; {}", need(self.case)))
+        } else {
+            raise(self.terms.limited_memlock, effect)
+        }
+    }
+
+    fn nofile(&self, limit: u64) -> Option<Finding> {
+        let severity = match limit {
+            _ if limit < self.case.node.config.required_nofile => Severity::Warn,
+            ..=USUAL_NOFILE => Severity::Info,
+            _ => return None,
+        };
+        let effect =
+            format!("so jobs submitted here can open {limit} files, which large ones outgrow");
+        Some(raise(self.terms.low_nofile, effect).at_most(severity))
+    }
+
+    fn lowered(&self, ulimit: &Ulimit) -> Finding {
+        let Ulimit { text, at, .. } = ulimit;
         let summary = format!(
-            "Slurm sends a login's limit with each job, {effect}. Cause: {}.",
-            chain.blame()
+            "{} would send too low a memlock limit from the shells that reach `{text}` ({at}); {}.",
+            self.terms.title,
+            need(self.case)
         );
-        Some(
-            Finding::new(code, severity, Scope::Job, summary)
-                .for_resource(resource)
-                .with_evidence(chain_evidence(resource, chain))
-                .with_fix(fix),
-        )
-    })
-}
+        let fix = Fix::advice(format!(
+            "Raise the ulimit at {at}. Shells that are open keep their old limit."
+        ));
+        raise(Code::SubmitShellMemlockLow, summary)
+            .for_resource(Resource::Memlock)
+            .with_fix(fix.run(fix::rewrite_ulimit(ulimit.resource, "unlimited", at)))
+    }
 
-fn memlock(case: &Case, limit: u64) -> Option<(Code, Severity, String)> {
-    let effect = format!("so jobs submitted here can pin {} on any node", text::bytes(limit));
-    Some(if limit < case.node.required_memlock {
-        (Code::SlurmPropagatesLowMemlock, Severity::Fail, format!("{effect}; {}", need(case)))
-    } else {
-        (Code::SlurmPropagatesLimitedMemlock, Severity::Warn, effect)
-    })
-}
-
-fn nofile(case: &Case, limit: u64) -> Option<(Code, Severity, String)> {
-    let severity = match limit {
-        _ if limit < case.node.config.required_nofile => Severity::Warn,
-        ..=USUAL_NOFILE => Severity::Info,
-        _ => return None,
-    };
-    let effect = format!("so jobs submitted here can open {limit} files, which large ones outgrow");
-    Some((Code::SlurmPropagatesLowNofile, severity, effect))
-}
-
-/// The last soft limit that a profile sets. No shell is run, so it may not be reached, or not by all.
-fn profile_memlock<'a>(case: &'a Case) -> Option<(&'a Ulimit, Limit)> {
-    let mut ulimits = case.node.facts.profile_ulimits.iter();
-    let last = ulimits.rfind(|ulimit| ulimit.resource == Resource::Memlock && ulimit.soft)?;
-    Some((last, last.value?))
-}
-
-fn lowered(case: &Case, ulimit: &Ulimit) -> Finding {
-    let Ulimit { text, at, .. } = ulimit;
-    let summary = format!(
-        "Slurm would send too low a memlock limit from the shells that reach `{text}` ({at}); {}.",
-        need(case)
-    );
-    let fix = Fix::advice(format!(
-        "Raise the ulimit at {at}. Shells that are open keep their old limit."
-    ));
-    Finding::new(Code::SubmitShellMemlockLow, Severity::Warn, Scope::Submit, summary)
-        .for_resource(Resource::Memlock)
-        .with_fix(fix.run(fix::rewrite_ulimit(ulimit.resource, "unlimited", at)))
-}
-
-fn shells(case: &Case) -> Option<Finding> {
-    let required = case.node.required_memlock;
-    let low: Vec<_> = (case.node.facts.shells.iter())
-        .filter(|shell| case.job.user.is_none_or(|user| user.uid == shell.uid))
-        .filter(|shell| shell.limits.memlock.is_below(required))
-        .collect();
-    let evidence = low.iter().take(SHELLS_LISTED).map(|shell| {
-        let source = format!("{} (pid {}) of {}", shell.name, shell.pid, case.owner(shell.uid));
-        Evidence::new(source, text::bounds(Resource::Memlock, shell.limits.memlock))
-            .expecting(text::bytes(required))
-    });
-    let summary = format!(
-        "A new login is fine, but Slurm would send too low a memlock limit from {} here; {}.",
-        text::count(low.len(), "live shell"),
-        need(case)
-    );
-    let advice = "Have the owners log in anew and end old tmux or screen servers, and look for \
-                  `ulimit -l` in their profiles and in /etc/profile.d.";
-    let finding = Finding::new(Code::SubmitShellMemlockLow, Severity::Warn, Scope::Job, summary)
-        .for_resource(Resource::Memlock)
-        .with_evidence(evidence)
-        .with_fix(Fix::advice(advice));
-    (!low.is_empty()).then_some(finding)
+    fn shells(&self) -> Option<Finding> {
+        let case = self.case;
+        let required = case.node.required_memlock;
+        let low: Vec<_> = (case.node.facts.processes.shells())
+            .filter(|shell| case.job.user.is_none_or(|user| user.uid == shell.uid))
+            .filter(|shell| shell.limits.memlock.is_below(required))
+            .collect();
+        let evidence = low.iter().take(SHELLS_LISTED).map(|shell| {
+            let source = format!("{} (pid {}) of {}", shell.name, shell.pid, case.owner(shell.uid));
+            Evidence::new(source, text::bounds(Resource::Memlock, shell.limits.memlock))
+                .expecting(text::bytes(required))
+        });
+        let summary = format!(
+            "A new login is fine, but {} would send too low a memlock limit from {} here; {}.",
+            self.terms.title,
+            text::count(low.len(), "live shell"),
+            need(case)
+        );
+        let advice = "Have the owners log in anew and end old tmux or screen servers, and look for \
+                      `ulimit -l` in their profiles and in /etc/profile.d.";
+        let finding = raise(Code::SubmitShellMemlockLow, summary)
+            .no_wider_than(Scope::Job)
+            .for_resource(Resource::Memlock)
+            .with_evidence(evidence)
+            .with_fix(Fix::advice(advice));
+        (!low.is_empty()).then_some(finding)
+    }
 }

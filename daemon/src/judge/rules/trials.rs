@@ -1,13 +1,15 @@
 //! Trials that failed where no limit of a job explains it, or that gave no answer.
 
 use rdma_health_probes::FaultKind;
-use rdma_health_probes::verbs::{Failure, Outcome, Step};
+use rdma_health_probes::verbs::Step;
 
 use super::{Case, access, capacity};
+use crate::judge::codes::{Soften, raise};
 use crate::launchers::predict::Forecast;
-use crate::model::facts::{Device, Trial};
+use crate::model::facts::Device;
 use crate::model::report::{Code, Evidence, Finding, Fix, Resource, Scope, Severity};
 use crate::model::text;
+use crate::model::trial::{Errno, Failure, Outcome, Trial};
 
 pub fn describe(failure: &Failure) -> String {
     format!("{} failed with {}", step_words(failure.step), failure.errno)
@@ -25,15 +27,15 @@ pub fn step_words(step: Step) -> &'static str {
     }
 }
 
-/// Under the launcher's limits, on a device that does not fail without them.
+/// The trials that failed under the launcher's limits, on a device that does not fail so without them.
 fn failed_trials<'a>(
     case: &'a Case,
     forecast: &Forecast,
 ) -> impl Iterator<Item = (&'a Trial, &'a Failure)> {
     let (facts, load) = (case.node.facts, forecast.load(case.node));
-    facts.usable_devices().filter_map(move |device| {
-        let trial = facts.trial(&load?, device.name())?;
-        let fails_anyway = facts.device_trial(device.name()).and_then(Trial::failure);
+    facts.hardware.usable().filter_map(move |device| {
+        let trial = facts.proof.under(&load?, device.name())?;
+        let fails_anyway = facts.proof.of_device(device.name()).and_then(Trial::failure);
         Some((trial, trial.failure().filter(|&failure| fails_anyway != Some(failure))?))
     })
 }
@@ -49,22 +51,24 @@ pub fn severity(trial: &Trial) -> Severity {
 pub fn of_launcher(case: &Case, forecast: &Forecast) -> Vec<Finding> {
     let unexplained = |(trial, failure): &(&Trial, &Failure)| {
         !trial.load.memlock.is_below(case.node.required_memlock)
-            && failure.errno != "EMFILE"
+            && failure.errno != Errno::TooManyFiles
             && failure.step != Step::Map
-            && case.node.facts.device_trial(&trial.device).is_some_and(Trial::passed)
+            && case.node.facts.proof.of_device(&trial.device).is_some_and(Trial::passed)
     };
     let finding = |(trial, failure): (&Trial, &Failure)| {
         let summary = format!(
             "Under the limits of {}, {} on {}; without them the trial passes.",
-            forecast.launcher.name,
+            forecast.profile.name,
             describe(failure),
             trial.device
         );
         let limits = [Resource::Memlock, Resource::Nofile, Resource::As]
-            .map(|it| Evidence::new(it.name(), text::bounds(it, forecast.job[it].bounds())));
+            .map(|it| Evidence::new(it.name(), text::bounds(it, forecast.job.limits[it].bounds())));
         let scope =
             if case.job == Default::default() && trial.idle { Scope::Node } else { Scope::Job };
-        Finding::new(Code::TrialFailed, severity(trial), scope, summary)
+        raise(Code::TrialFailed, summary)
+            .at_most(severity(trial))
+            .no_wider_than(scope)
             .for_device(&trial.device)
             .at_step(failure.step.name())
             .with_evidence(limits)
@@ -76,15 +80,12 @@ pub fn of_launcher(case: &Case, forecast: &Forecast) -> Vec<Finding> {
 pub fn of_devices(case: &Case) -> Vec<Finding> {
     let facts = case.node.facts;
     let mut findings: Vec<Finding> =
-        facts.usable_devices().filter_map(|it| refused(case, it)).collect();
+        facts.hardware.usable().filter_map(|it| refused(case, it)).collect();
     let interrupted =
-        facts.trials.iter().find(|it| matches!(it.outcome, Outcome::Interrupted { .. }));
-    let without_answer = |trial: &&Trial| match &trial.outcome {
-        Outcome::NotRun(fault) => !matches!(fault.kind, FaultKind::Absent | FaultKind::Skipped),
-        _ => false,
-    };
+        facts.proof.trials.iter().find(|it| matches!(it.outcome, Outcome::Interrupted { .. }));
+    let without_answer = |trial: &&Trial| matches!(trial.outcome, Outcome::NotRun(_));
     findings.extend(
-        interrupted.or_else(|| facts.trials.iter().find(without_answer)).and_then(unanswered),
+        interrupted.or_else(|| facts.proof.trials.iter().find(without_answer)).and_then(unanswered),
     );
     findings
 }
@@ -93,7 +94,7 @@ fn unanswered(trial: &Trial) -> Option<Finding> {
     let (step, fault) = match &trial.outcome {
         Outcome::Interrupted { step, fault } => (Some(*step), fault),
         Outcome::NotRun(fault) => (None, fault),
-        Outcome::Finished { .. } => return None,
+        _ => return None,
     };
     let code = if fault.kind == FaultKind::Timeout { Code::TrialStuck } else { Code::TrialCrashed };
     let place = step
@@ -101,7 +102,7 @@ fn unanswered(trial: &Trial) -> Option<Finding> {
     let summary = format!("Whether the devices work is unknown: {fault}{place}.");
     let advice = "Look in the kernel log for the driver, and see whether `ibv_devinfo` answers. A \
                   device whose firmware hangs needs a reset or a reboot.";
-    let finding = Finding::unknown(code, Scope::Node, summary).with_fix(Fix::advice(advice));
+    let finding = raise(code, summary).with_fix(Fix::advice(advice));
     Some(match step {
         Some(step) => finding.for_device(&trial.device).at_step(step.name()),
         None => finding,
@@ -110,23 +111,23 @@ fn unanswered(trial: &Trial) -> Option<Finding> {
 
 fn refused(case: &Case, device: &Device) -> Option<Finding> {
     let facts = case.node.facts;
-    let trial = facts.device_trial(device.name())?;
+    let trial = facts.proof.of_device(device.name())?;
     let failure = trial.failure().filter(|_| access::obstacle(case, device).is_none())?;
     let (name, what) = (device.name(), describe(failure));
     let severity = severity(trial).max(access::gravest_for(case, device));
-    let own_limit = facts
-        .own_cgroup_limits
-        .iter()
-        .find(|it| it.device == name && capacity::stops_at(it).is_some());
-    let ran_out = ["ENOMEM", "EAGAIN", "ENOSPC", "EBUSY"].contains(&failure.errno.as_str())
-        && !matches!(failure.step, Step::List | Step::Map);
-    let finding = match own_limit.filter(|_| failure.errno == "EAGAIN") {
+    let own_limits = facts.proof.own_cgroup_limits.iter();
+    let own_limit =
+        own_limits.filter(|it| it.device == name).find(|it| capacity::stops_at(it).is_some());
+    let own_limit = match (own_limit, &facts.proof.own_cgroup_unread) {
+        (Some(limit), _) => Some(format!("is limited by {}", limit.file)),
+        (None, unread) => unread.as_ref().map(|fault| format!("may be limited ({fault})")),
+    };
+    let ran_out =
+        failure.errno.means_exhaustion() && !matches!(failure.step, Step::List | Step::Map);
+    let finding = match own_limit.filter(|_| failure.errno == Errno::TryAgain) {
         Some(limit) => {
-            let summary = format!(
-                "The trial cannot prove {name}: its own control group is limited by {}.",
-                limit.file
-            );
-            Finding::unknown(Code::TrialFailed, Scope::Node, summary).with_fix(Fix::advice(
+            let summary = format!("The trial cannot prove {name}: its own control group {limit}.");
+            raise(Code::TrialFailed, summary).undecided().with_fix(Fix::advice(
                 "Leave the service room for one context and 64 objects on each device.",
             ))
         }
@@ -139,8 +140,8 @@ fn refused(case: &Case, device: &Device) -> Option<Finding> {
                           rdma-core, the driver and the firmware with a node that works.";
             // A trial that cannot map its own buffer says nothing of the device.
             let finding = match failure.step {
-                Step::Map => Finding::unknown(Code::TrialFailed, Scope::Node, summary),
-                _ => Finding::new(Code::TrialFailed, severity, Scope::Node, summary),
+                Step::Map => raise(Code::TrialFailed, summary).undecided(),
+                _ => raise(Code::TrialFailed, summary).at_most(severity),
             };
             finding.with_fix(Fix::advice(advice))
         }

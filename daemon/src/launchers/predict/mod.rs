@@ -1,18 +1,20 @@
-//! The limits that a job gets from each launcher. Pure: facts in, chains of settings out.
+//! What a job gets from each launcher. Pure: an observation in, environments out.
 
-mod chain;
 mod node;
+mod origin;
 pub mod pam;
-mod start;
+pub mod start;
 
 use rdma_health_probes::users::User;
 use rdma_health_probes::verbs::Load;
 
-use crate::launchers::{self, Kind, Launcher, slurm};
-use crate::model::facts::{self, Daemon};
+use super::{Daemon, Found, Kind, Presence, Profile};
+use crate::model::chain::Chains;
+use crate::model::environment::Environment;
+use crate::model::reading::Reading;
 use crate::model::report::{Limit, Role};
-pub use chain::{Chain, Chains, EachChain, Oddity, PamRemedy, Remedy};
 pub use node::Node;
+use origin::Origin;
 
 /// The job that is asked about. By default, an ordinary user's, submitted with no limit.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -31,142 +33,133 @@ pub enum Weight {
     Private,
     /// It yields no finding.
     Shown,
-    /// Slurm, where it only takes jobs in.
+    /// A scheduler that only takes jobs in here, and runs them elsewhere.
     Submitting,
 }
 
 pub struct Forecast<'a> {
-    pub launcher: Launcher<'a>,
-    pub seen: Option<&'a facts::Launcher>,
+    pub profile: Profile<'a>,
+    pub found: &'a Found,
     pub weight: Weight,
-    /// Of several, the one whose jobs fare worst.
-    pub daemon: Option<&'a Daemon>,
-    /// The daemon's limits after a restart.
-    pub next_start: Option<Chains>,
-    /// What the daemon hands down.
-    inherited: Chains,
-    pub job: Chains,
+    /// One for each daemon, or one for the next start. The one whose job fares worst is first.
+    origins: Vec<Origin<'a>>,
+    /// Of the job that was asked about.
+    pub job: Environment,
 }
 
-/// Every launcher of which there is a trace, or that is named.
+/// Of every launcher that is running, installed, required by the configuration, or `named`.
 pub fn forecasts<'a>(node: &Node<'a>, job: &Job, named: Option<&str>) -> Vec<Forecast<'a>> {
-    let forecast = |launcher: Launcher<'a>| {
-        let seen = node.facts.launcher(launcher.name);
-        let is_named = named == Some(launcher.name)
-            || node.config.job_launchers.iter().any(|name| name == launcher.name);
-        (seen.is_some() || named == Some(launcher.name))
-            .then(|| Forecast::new(node, job, weight(node, &launcher, seen, is_named), launcher))
+    let forecast = |(profile, found): &(Profile<'a>, &'a Found)| {
+        let is_asked = named == Some(profile.name);
+        let is_required = node.config.job_launchers.iter().any(|name| name == profile.name);
+        let weight = weight(node, profile, found, is_asked, is_required);
+        (found.is_there() || is_asked || (is_required && node.runs_rdma()))
+            .then(|| Forecast::new(node, job, weight, profile.clone(), found))
     };
-    launchers::all(node.config).filter_map(forecast).collect()
+    node.launchers.iter().filter_map(forecast).collect()
 }
 
-fn weight(node: &Node, launcher: &Launcher, seen: Option<&facts::Launcher>, named: bool) -> Weight {
-    let in_use = seen.is_some_and(facts::Launcher::is_in_use);
-    match launcher.kind {
-        _ if launcher.name == slurm::NAME && !in_use && node.is(Role::Submit) => Weight::Submitting,
-        _ if launcher.name == launchers::CURRENT && named => Weight::Private,
+fn weight(node: &Node, profile: &Profile, found: &Found, asked: bool, required: bool) -> Weight {
+    let Found { presence, launcher, .. } = found;
+    let is_idle = |reading: &Reading<bool>| *reading == Reading::Value(false);
+    let duties = launcher.duties(presence);
+    let executes =
+        if profile.kind == Kind::Scheduler { duties.executes } else { presence.in_use() };
+    // A hook that asks about a running daemon is about to start a job under it.
+    let has_job = !presence.daemons.is_empty() && (asked || node.is(Role::Compute));
+    let only_submits = is_idle(&executes) && !has_job && node.is(Role::Submit);
+    let in_containers = presence.daemons.iter().any(|daemon| daemon.process.contained);
+    match profile.kind {
+        Kind::Scheduler if only_submits && profile.propagating.is_some() => Weight::Submitting,
         Kind::Private => Weight::Private,
-        _ if named => Weight::Full,
-        _ if !in_use => Weight::Shown,
-        Kind::Scheduler | Kind::Added => Weight::Full,
-        Kind::Login if node.roles.is_empty() => Weight::Full,
+        Kind::Caller if asked || required => Weight::Private,
+        _ if asked || required => Weight::Full,
+        Kind::Other | Kind::Caller => Weight::Shown,
+        _ if is_idle(&executes) && !has_job => Weight::Shown,
+        // It may be the node's scheduler or one user's.
+        Kind::Scheduler if in_containers => Weight::Advisory,
+        Kind::Scheduler => Weight::Full,
+        Kind::Login if node.roles.is_empty() && node.role_doubt.is_none() => Weight::Full,
         Kind::Login => Weight::Advisory,
-        Kind::Other => Weight::Shown,
     }
 }
 
 impl<'a> Forecast<'a> {
-    fn new(node: &Node<'a>, job: &Job, weight: Weight, launcher: Launcher<'a>) -> Self {
-        let seen = node.facts.launcher(launcher.name);
-        let serves = |daemon: &&Daemon| {
-            launcher.kind != Kind::Private
-                || daemon.process.uid == 0
-                || job.user.is_none_or(|user| user.uid == daemon.process.uid)
-        };
-        let daemons = seen.into_iter().flat_map(|seen| &seen.daemons).filter(serves);
-        let daemon = daemons.min_by_key(|daemon| {
-            let limits = &daemon.process.limits;
-            (limits.memlock.soft, limits.memlock.hard, limits.nofile.soft)
-        });
-        let mut forecast = Self {
-            launcher,
-            seen,
-            weight,
-            daemon,
-            next_start: None,
-            inherited: Chains::default(),
-            job: Chains::default(),
-        };
-        forecast.next_start = match forecast.unit() {
-            _ if forecast.is_systemd() => Some(start::defaults_after_reboot(node)),
-            unit => unit.map(|unit| start::next(node, &forecast.launcher, unit)),
-        };
-        forecast.inherited = forecast.inherited(node);
+    fn new(
+        node: &Node<'a>,
+        job: &Job,
+        weight: Weight,
+        profile: Profile<'a>,
+        found: &'a Found,
+    ) -> Self {
+        let mut origins = Origin::all(node, job, &profile, found);
+        if origins.len() > 1 {
+            origins.sort_by_cached_key(|origin| {
+                let Environment { limits, refusal, .. } =
+                    origin.environment(node, found, job, origin.limits.as_ref());
+                let memlock = limits.memlock.bounds();
+                // What is known to fail comes before what is unknown, and that before the rest.
+                let works = refusal.is_none() && !memlock.is_below(node.required_memlock);
+                (works, memlock.soft, memlock.hard, limits.nofile.bounds().soft)
+            });
+        }
+        let mut forecast =
+            Self { profile, found, weight, origins, job: Environment::with(Chains::default()) };
         if weight != Weight::Submitting {
             forecast.job = forecast.for_job(node, job);
         }
         forecast
     }
 
+    pub const fn presence(&self) -> &'a Presence {
+        &self.found.presence
+    }
+
+    /// Of several, the one whose jobs fare worst.
+    pub fn daemon(&self) -> Option<&'a Daemon> {
+        self.origins[0].daemon
+    }
+
+    /// That daemon's limits after a restart.
+    pub fn next_start(&self) -> Option<&Chains> {
+        self.origins[0].next_start.as_ref()
+    }
+
     /// Whether its status counts, so that its limits get a trial. A user's own launcher must not be
     /// able to start trials.
     pub fn is_in_verdict(&self, named: Option<&str>) -> bool {
-        matches!(self.weight, Weight::Full | Weight::Advisory) || named == Some(self.launcher.name)
+        matches!(self.weight, Weight::Full | Weight::Advisory) || named == Some(self.profile.name)
     }
 
-    fn is_systemd(&self) -> bool {
-        self.launcher.name == launchers::SYSTEMD && self.seen.is_some()
+    pub fn for_job(&self, node: &Node, job: &Job) -> Environment {
+        self.origins[0].environment(node, self.found, job, self.origins[0].limits.as_ref())
     }
 
-    /// The service that runs it, or else the one that would start it.
-    pub fn unit(&self) -> Option<&'a str> {
-        self.daemon.and_then(|daemon| daemon.unit.as_deref()).or(self.seen?.unit.as_deref())
+    /// What the same job would get from each of the other daemons.
+    pub fn under_other_daemons(&self, node: &Node, job: &Job) -> impl Iterator<Item = Environment> {
+        self.origins[1..]
+            .iter()
+            .map(move |it| it.environment(node, self.found, job, it.limits.as_ref()))
     }
 
-    fn inherited(&self, node: &Node) -> Chains {
-        let unknown = |reason: &str| {
-            let mut chains = Chains::default();
-            chains.lose(reason);
-            chains
-        };
-        match (self.daemon, &node.facts.processes_fault, &self.next_start) {
-            _ if self.is_systemd() => start::defaults_now(node),
-            (Some(daemon), _, next) => start::live(&self.launcher, daemon, next.as_ref()),
-            (None, Some(fault), _) => unknown(&fault.detail),
-            (None, None, Some(next)) => next.clone(),
-            (None, None, None) => unknown(&format!("{} does not run here", self.launcher.name)),
-        }
-    }
-
-    pub fn for_job(&self, node: &Node, job: &Job) -> Chains {
-        self.hand_down(node, job, &self.inherited)
-    }
-
-    pub fn after_restart(&self, node: &Node, job: &Job) -> Option<Chains> {
-        Some(self.hand_down(node, job, self.next_start.as_ref()?))
-    }
-
-    fn hand_down(&self, node: &Node, job: &Job, daemons: &Chains) -> Chains {
-        let mut chains = daemons.clone();
-        if self.daemon.is_some() || self.next_start.is_some() {
-            (self.launcher.for_job)(node, job, &mut chains);
-        }
-        chains
+    pub fn after_restart(&self, node: &Node, job: &Job) -> Option<Environment> {
+        Some(self.origins[0].environment(node, self.found, job, Ok(self.next_start()?)))
     }
 
     /// The limits under which its trial runs. Those that cannot bind are left out, so that more
     /// launchers share one.
     pub fn load(&self, node: &Node) -> Option<Load> {
+        let limits = &self.job.limits;
         Some(Load {
-            memlock: self.job.memlock.bounds().soft?,
-            nofile: self.job.nofile.bounds().soft.filter(|limit| limit.is_below(1024)),
-            address_space: self.job.address_space.bounds().soft.filter(|it| it.finite().is_some()),
+            memlock: limits.memlock.bounds().soft?,
+            nofile: limits.nofile.bounds().soft.filter(|limit| limit.is_below(1024)),
+            address_space: limits.address_space.bounds().soft.filter(|it| it.finite().is_some()),
             ..bare_load(node)
         })
     }
 }
 
-/// Just enough for a job, and no other limit.
+/// Just enough memlock for a job, and no other limit.
 fn bare_load(node: &Node) -> Load {
     Load {
         memlock: Limit::Finite(node.required_memlock),

@@ -1,72 +1,105 @@
 //! What a host is for, and what its jobs need.
 
 use crate::config::{Class, Config};
-use crate::launchers::{self, Kind};
+use crate::launchers::{self, Duties, Found, Kind, Observation, Profile};
 use crate::model::facts::Facts;
 use crate::model::report::{Limit, Role};
 
 pub struct Node<'a> {
     pub facts: &'a Facts,
     pub config: &'a Config,
+    pub launchers: Vec<(Profile<'a>, &'a Found)>,
     pub class: Option<&'a Class>,
+    /// Why the host may have a class although `class` is `None`.
+    pub class_doubt: Option<&'a str>,
     pub roles: Vec<Role>,
+    /// Why the host may have other roles than `roles`.
+    pub role_doubt: Option<String>,
     pub usable_devices: usize,
     pub required_memlock: u64,
 }
 
 impl<'a> Node<'a> {
-    pub fn new(facts: &'a Facts, config: &'a Config) -> Self {
-        let class = config.class_of(&facts.host.name);
-        let roles = class.and_then(|class| class.roles.as_ref()).or(config.roles.as_ref());
-        let usable_devices = facts.usable_devices().count();
-        let required = class.and_then(|class| class.required_memlock).or(config.required_memlock);
-        let by_devices = config.required_memlock_per_device.0 * usable_devices.max(1) as u64;
+    pub fn new(observation: &'a Observation, config: &'a Config) -> Self {
+        let facts = &observation.facts;
+        let profiles = launchers::all(config).map(|listed| listed.profile);
+        let launchers: Vec<_> = profiles.zip(&observation.launchers).collect();
+        let (class, class_doubt) = match facts.host.name.required() {
+            Ok(name) => (config.class_of(name), None),
+            Err(why) => (None, Some(why).filter(|_| !config.classes.is_empty())),
+        };
+        let (roles, role_doubt) = match config.declared_roles(facts.host.name.for_display()) {
+            Some(roles) => (roles.clone(), None),
+            None => observed_roles(&launchers),
+        };
+        let usable_devices = facts.hardware.usable().count();
+        let required_memlock = required_memlock(config, class, usable_devices);
         Self {
             facts,
             config,
+            launchers,
             class,
-            roles: roles
-                .cloned()
-                .unwrap_or_else(|| observed_role(facts, config).into_iter().collect()),
+            class_doubt,
+            roles,
+            role_doubt,
             usable_devices,
-            required_memlock: required.map_or(by_devices, |bytes| bytes.0),
+            required_memlock,
         }
+    }
+
+    /// What a job would have to pin with this many devices.
+    pub fn required_for(&self, devices: usize) -> u64 {
+        required_memlock(self.config, self.class, devices)
     }
 
     pub fn is(&self, role: Role) -> bool {
         self.roles.contains(&role)
     }
 
+    /// What each scheduler does on this host.
+    pub fn duties(&self) -> impl Iterator<Item = Duties> {
+        duties(&self.launchers)
+    }
+
     pub fn required_per_device(&self) -> u64 {
         self.required_memlock / self.usable_devices.max(1) as u64
     }
 
-    pub fn only_submits(&self) -> bool {
-        self.roles == [Role::Submit]
-    }
-
     /// Whether there is an HCA, or may be, or should be. Without one, no limit here harms a job here.
     pub fn runs_rdma(&self) -> bool {
-        self.facts.devices.iter().any(|device| !device.management)
-            || self.facts.devices_fault.is_some()
-            || !self.facts.seen.is_empty()
+        let hardware = &self.facts.hardware;
+        hardware.devices.iter().any(|device| !device.management)
+            || hardware.unread.is_some()
+            || !hardware.seen.is_empty()
+            || hardware.seen_unread.is_some()
             || self.class.is_some_and(|class| class.required_ports() > 0)
     }
 
+    /// Without `fs.nr_open`, only an unlimited nofile is known to exceed it.
     pub fn exceeds_nr_open(&self, nofile: Limit) -> bool {
-        self.facts
-            .host
-            .nr_open
-            .map_or(nofile == Limit::Unlimited, |most| nofile > Limit::Finite(most))
+        let most = self.facts.host.nr_open.required();
+        most.map_or(nofile == Limit::Unlimited, |&most| nofile > Limit::Finite(most))
     }
 }
 
-fn observed_role(facts: &Facts, config: &Config) -> Option<Role> {
-    let executes = launchers::all(config)
-        .filter(|launcher| launcher.kind == Kind::Scheduler)
-        .any(|scheduler| facts.launcher(scheduler.name).is_some_and(|seen| seen.is_in_use()));
-    match executes {
-        true => Some(Role::Compute),
-        false => (facts.has_slurm_conf() || facts.sge_installed).then_some(Role::Submit),
+fn required_memlock(config: &Config, class: Option<&Class>, devices: usize) -> u64 {
+    let stated = class.and_then(|class| class.required_memlock).or(config.required_memlock);
+    stated.map_or(config.required_memlock_per_device.0 * devices.max(1) as u64, |bytes| bytes.0)
+}
+
+fn duties(launchers: &[(Profile, &Found)]) -> impl Iterator<Item = Duties> {
+    let schedulers = launchers.iter().filter(|(profile, _)| profile.kind == Kind::Scheduler);
+    schedulers.map(|(_, found)| found.launcher.duties(&found.presence))
+}
+
+fn observed_roles(launchers: &[(Profile, &Found)]) -> (Vec<Role>, Option<String>) {
+    let duties: Vec<Duties> = duties(launchers).collect();
+    if duties.iter().any(|it| it.executes.is_true()) {
+        return (vec![Role::Compute], None);
     }
+    let submits = duties.iter().any(|it| it.submits.is_true());
+    let may_execute = duties.iter().find_map(|it| it.executes.fault());
+    let may_submit = duties.iter().find_map(|it| it.submits.fault()).filter(|_| !submits);
+    let doubt = may_execute.or(may_submit).map(|fault| fault.detail.clone());
+    (submits.then_some(Role::Submit).into_iter().collect(), doubt)
 }

@@ -1,14 +1,26 @@
-//! What pam_limits does to a session's limits.
+//! What pam_limits does to a session's limits: pam_limits.c, with Debian's patches where they apply.
 
-use rdma_health_probes::Reading;
+use std::ops::RangeInclusive;
+
 use rdma_health_probes::limits_conf::{Action, Domain, Entry, Setting};
 use rdma_health_probes::packages::Version;
-use rdma_health_probes::pam::{LimitsCall, Stack};
+use rdma_health_probes::pam::{self, LimitsCall};
 use rdma_health_probes::users::User;
 
-use super::{Chain, Chains, EachChain, Node, Oddity, PamRemedy, Remedy};
-use crate::model::report::{Bounds, Limit, Resource};
-use crate::model::text;
+use super::Node;
+use crate::launchers::PamSession;
+use crate::model::chain::{Chain, EachChain, Oddity, PamRemedy, Remedy};
+use crate::model::environment::{Environment, Refusal};
+use crate::model::facts::FIRST_USER_ID;
+use crate::model::reading::Reading;
+use crate::model::report::{Bounds, Fix, Limit, Resource};
+use crate::model::text::{self, shell_word};
+
+/// The ids that useradd gives to people. A range that covers them all applies to the ordinary user.
+const PEOPLE: RangeInclusive<u32> = FIRST_USER_ID..=60_000;
+/// One of each stretch of versions within which pam_limits behaves alike.
+const VERSIONS: [Version; 4] =
+    [Version(1, 4, 0), Version(1, 5, 2), Version(1, 6, 0), Version(1, 7, 0)];
 
 /// A line never overrides one of a higher rank, wherever it stands.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -32,32 +44,49 @@ impl Rule<'_> {
     }
 }
 
+#[derive(Clone, Copy)]
+struct Build {
+    debian: bool,
+    version: Version,
+}
+
 struct Session<'a> {
     node: &'a Node<'a>,
+    build: Build,
     call: &'a LimitsCall,
     user: Option<&'a User>,
 }
 
-pub fn apply(
-    node: &Node,
-    stack: Option<&Reading<Stack>>,
-    user: Option<&User>,
-    chains: &mut Chains,
-) {
-    let stack = match stack {
-        Some(Ok(stack)) => stack,
-        Some(Err(fault)) => return chains.lose(&fault.detail),
-        None => return chains.lose("the PAM stack was not read"),
+pub fn apply(node: &Node, pam: &PamSession, user: Option<&User>, job: &mut Environment) {
+    let session = match pam.session.required() {
+        Ok(session) => session,
+        Err(why) => return job.limits.lose(why),
     };
-    if stack.limits.is_empty() {
-        chains.note(&format!("{} does not call pam_limits", stack.file), None);
+    let stack = &session.stack;
+    if !session.is_configured {
+        return job.limits.lose(&format!("neither {} nor `other` has a session line", stack.file));
     }
+    job.refusal = refusal(&pam.service, session);
+    if stack.limits.is_empty() {
+        job.limits.note(&format!("{} does not call pam_limits", stack.file), None);
+    }
+    let builds = possible_builds(node);
     for call in &stack.limits {
         for resource in Resource::ALL {
-            let chain = &mut chains[resource];
-            let before = chain.bounds();
-            Session { node, call, user }.open(resource, chain);
-            if let Some(at) = call.depends_on.as_ref().filter(|_| chain.bounds() != before) {
+            let chain = &mut job.limits[resource];
+            let before = chain.clone();
+            let opened = |chain: &mut Chain, build| {
+                Session { node, build, call, user }.open(resource, chain);
+                chain.bounds()
+            };
+            let bounds = opened(chain, builds[0]);
+            if builds[1..].iter().any(|&build| opened(&mut before.clone(), build) != bounds) {
+                let why = node.facts.host.pam.fault().map_or("it is not known", |it| &it.detail);
+                let source = format!("the version of PAM decides this, and {why}");
+                *chain = before.clone();
+                chain.set(source, None, Bounds::UNKNOWN, Remedy::None);
+            } else if let Some(at) = call.depends_on.as_ref().filter(|_| bounds != before.bounds())
+            {
                 let source = "whether pam_limits runs depends on another module";
                 chain.set(source, Some(at), Bounds::UNKNOWN, Remedy::None);
             }
@@ -65,14 +94,43 @@ pub fn apply(
     }
 }
 
+/// At least one. A prediction stands where all of them agree.
+fn possible_builds(node: &Node) -> Vec<Build> {
+    let any_version = |debian| VERSIONS.map(|version| Build { debian, version });
+    match &node.facts.host.pam {
+        Reading::Value(pam) => match pam.version {
+            Some(version) => vec![Build { debian: pam.debian, version }],
+            None => any_version(pam.debian).into(),
+        },
+        _ => [any_version(false), any_version(true)].concat(),
+    }
+}
+
+fn refusal(service: &str, session: &pam::Session) -> Option<Refusal> {
+    let at = session.denied_at.as_ref()?;
+    let own_file = format!("/etc/pam.d/{service}");
+    if session.stack.file.ends_with(&format!("/{service}")) {
+        let why = format!("pam_deny ({at}) refuses every session of the PAM service {service}");
+        return Some(Refusal { why, fix: Fix::advice(format!("Remove the line at {at}.")) });
+    }
+    let why = format!("{own_file} has no session line, so pam_deny ({at}) refuses every session");
+    // Credentials are set before a session is opened, and that goes through the auth lines.
+    let lines = "'auth required pam_localuser.so' 'account required pam_unix.so' \
+                 'session required pam_limits.so'";
+    let file = shell_word(&own_file);
+    let fix = Fix::advice(format!("Give it lines of its own in {own_file}, which belongs in the node image."))
+        .run(format!("test -e {file} && echo >>{file} && echo 'session required pam_limits.so' >>{file} || printf '%s\\n' {lines} >{file}"));
+    Some(Refusal { why, fix })
+}
+
 impl<'a> Session<'a> {
     fn is_at_least(&self, version: Version) -> bool {
-        self.node.facts.packages.pam >= Some(version)
+        self.build.version >= version
     }
 
-    /// On Debian, wildcards and groups pass root by.
+    /// On Debian, wildcards and groups do not apply to root.
     fn spares_root(&self) -> bool {
-        self.node.facts.packages.debian && self.user.is_some_and(|user| user.uid == 0)
+        self.build.debian && self.user.is_some_and(|user| user.uid == 0)
     }
 
     fn rank(&self, domain: &str) -> Option<Rank> {
@@ -80,7 +138,15 @@ impl<'a> Session<'a> {
     }
 
     fn rank_if(&self, domain: &str, spares_root: bool) -> Option<Rank> {
-        let Some(user) = self.user else { return (domain == "*").then_some(Rank::Everyone) };
+        let Some(user) = self.user else {
+            return match Domain::parse(domain)? {
+                Domain::Everyone => Some(Rank::Everyone),
+                Domain::Uids(uids) => (uids.contains(PEOPLE.start())
+                    && uids.contains(PEOPLE.end()))
+                .then_some(Rank::User),
+                _ => None,
+            };
+        };
         if domain == user.name {
             return Some(Rank::User);
         }
@@ -157,7 +223,7 @@ impl<'a> Session<'a> {
         let rules = self.winners(resource);
         let remedy = self.remedy(rules);
         chain.reads_limits_conf = true;
-        // Debian does not spare root here.
+        // Even on Debian, an exemption for a group applies to root.
         let exempts = |entry: &&Entry| {
             entry.action == Action::Exempt
                 && self.rank_if(&entry.domain, false) > Some(Rank::Everyone)
@@ -178,19 +244,19 @@ impl<'a> Session<'a> {
             && chain.bounds().hard.is_some_and(|hard| self.node.exceeds_nr_open(hard))
         {
             // Debian goes on with the old limit. Elsewhere the session fails.
-            let kept = if self.node.facts.packages.debian { inherited } else { Bounds::UNKNOWN };
+            let kept = if self.build.debian { inherited } else { Bounds::UNKNOWN };
             chain.adjust("the kernel refuses a limit above fs.nr_open", None, kept);
         }
     }
 
-    /// Debian, before PAM 1.7, always does what `set_all` does.
+    /// With `set_all`, pam_limits first takes the limits of PID 1. Debian before PAM 1.7 always does.
     fn start(&self, resource: Resource, chain: &mut Chain) {
-        let facts = self.node.facts;
-        let debian = facts.packages.debian;
+        let debian = self.build.debian;
         if !self.call.set_all && (!debian || self.is_at_least(Version(1, 7, 0))) {
             return;
         }
-        let mut bounds = facts.init.as_ref().map_or(Bounds::UNKNOWN, |init| init.limits[resource]);
+        let init = self.node.facts.processes.init.required();
+        let mut bounds = init.map_or(Bounds::UNKNOWN, |init| init.limits[resource]);
         if debian && resource == Resource::Nofile {
             bounds.soft = bounds.soft.map(|soft| soft.min(Limit::Finite(1024)));
         }
@@ -212,12 +278,8 @@ impl<'a> Session<'a> {
             return Some(rule.limit);
         }
         // Before 1.5.2, it depends on a distribution's patches.
-        self.node
-            .facts
-            .host
-            .nr_open
-            .filter(|_| self.is_at_least(Version(1, 5, 2)))
-            .map(Limit::Finite)
+        let nr_open = self.node.facts.host.nr_open.required().ok();
+        nr_open.filter(|_| self.is_at_least(Version(1, 5, 2))).copied().map(Limit::Finite)
     }
 
     fn follow(&self, resource: Resource, [soft, hard]: [Option<Rule>; 2], chain: &mut Chain) {
@@ -282,7 +344,12 @@ impl<'a> Session<'a> {
                 Some(_) => entry.text_with(&entry.domain),
                 None => "a memlock line".into(),
             };
-            let why = "pam_limits skips it: it wants DOMAIN soft|hard|- memlock KIB|unlimited";
+            let why = match entry.action {
+                Action::Set(_) => {
+                    "this pam_limits skips it, for the words or the carriage return (CRLF) after the value"
+                }
+                _ => "pam_limits skips it: it wants DOMAIN soft|hard|- memlock KIB|unlimited",
+            };
             found.push(Oddity::no_effect(text, Some(&entry.at), why));
         }
         chain.oddities.extend(found);

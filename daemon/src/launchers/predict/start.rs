@@ -2,9 +2,10 @@
 
 use rdma_health_probes::unit_files::LimitSetting;
 
-use super::{Chain, Chains, Node, Oddity, Remedy};
-use crate::launchers::{self, Kind, Launcher};
-use crate::model::facts::Daemon;
+use super::Node;
+use crate::launchers::{Daemon, Kind, Launcher, Profile};
+use crate::model::chain::{Chain, Chains, Oddity, Remedy};
+use crate::model::reading::Reading;
 use crate::model::report::{Bounds, Limit, Resource};
 
 /// The last setting that systemd accepts. Those that it ignores become oddities.
@@ -24,20 +25,29 @@ fn winner<'a>(
 
 /// systemd sets what it can of a nofile limit above `fs.nr_open`.
 fn attainable(node: &Node, resource: Resource, bounds: Bounds) -> Bounds {
-    let ceiling = node.facts.host.nr_open.filter(|_| resource == Resource::Nofile);
+    let ceiling =
+        node.facts.host.nr_open.for_display().copied().filter(|_| resource == Resource::Nofile);
     let cut = |limit: Limit| limit.min(ceiling.map_or(Limit::Unlimited, Limit::Finite));
     Bounds { soft: bounds.soft.map(cut), hard: bounds.hard.map(cut) }
 }
 
-/// What a service gets by default after a reboot, and whether a file says so.
+/// What a service gets by default after a reboot, and whether that is written in system.conf.
 fn default(node: &Node, resource: Resource) -> (Chain, bool) {
     let systemd = &node.facts.systemd;
     let mut chain = Chain::default();
-    let written = winner(&systemd.default_settings, resource, &mut chain);
-    let bounds = written.map_or(systemd.defaults[resource], |(_, bounds)| bounds);
-    let source = match &systemd.fault {
-        Some(fault) if bounds.soft.is_none() => fault.detail.clone(),
-        _ => format!("systemd's DefaultLimit{}", resource.constant()),
+    let settings = match systemd.default_settings.optional() {
+        Ok(settings) => settings.map_or(&[][..], Vec::as_slice),
+        Err(fault) => {
+            chain.set(&fault.detail, None, Bounds::UNKNOWN, Remedy::None);
+            return (chain, false);
+        }
+    };
+    let written = winner(settings, resource, &mut chain);
+    let name = format!("systemd's DefaultLimit{}", resource.constant());
+    let (source, bounds) = match (written, systemd.defaults.required()) {
+        (Some((_, bounds)), _) => (name, bounds),
+        (None, Ok(loaded)) => (name, loaded[resource]),
+        (None, Err(why)) => (why.into(), Bounds::UNKNOWN),
     };
     let at = written.map(|(setting, _)| &setting.at);
     let remedy = Remedy::Manager { after: at.map(|at| at.file.clone()) };
@@ -52,31 +62,52 @@ pub fn defaults_after_reboot(node: &Node) -> Chains {
 pub fn defaults_now(node: &Node) -> Chains {
     Chains::from_fn(|resource| {
         let mut chain = default(node, resource).0;
-        let loaded = attainable(node, resource, node.facts.systemd.defaults[resource]);
-        if loaded.soft.is_some() && loaded != chain.bounds() {
-            let source = "systemd has not loaded that yet";
-            chain.set(source, None, loaded, chain.remedy.clone());
+        match node.facts.systemd.defaults.optional() {
+            Ok(Some(defaults)) => {
+                let loaded = attainable(node, resource, defaults[resource]);
+                if loaded.soft.is_some() && loaded != chain.bounds() {
+                    chain.set(
+                        "systemd has not loaded that yet",
+                        None,
+                        loaded,
+                        chain.remedy.clone(),
+                    );
+                }
+            }
+            Ok(None) => {}
+            Err(fault) => chain.set(&fault.detail, None, Bounds::UNKNOWN, Remedy::None),
         }
         chain
     })
 }
 
-pub fn next(node: &Node, launcher: &Launcher, unit: &str) -> Chains {
+pub fn next(node: &Node, launcher: &dyn Launcher, unit: &str) -> Chains {
     let mut chains = Chains::from_fn(|resource| of_unit(node, unit, resource));
-    (launcher.at_start)(&mut chains);
+    launcher.at_start(&mut chains);
     chains
 }
 
 fn of_unit(node: &Node, name: &str, resource: Resource) -> Chain {
     let (mut chain, default_is_written) = default(node, resource);
     let unit = node.facts.systemd.units.get(name);
-    let files = unit.and_then(|unit| unit.files.as_ref());
-    let written = files.and_then(|files| winner(&files.settings, resource, &mut chain));
+    // Even where systemd has loaded the unit, only its files show what a start script does.
+    let (unit, files) = match unit.map(|unit| (unit, unit.files.required())) {
+        Some((unit, Ok(files))) => (unit, files),
+        unread => {
+            let why = unread.and_then(|(_, files)| files.err());
+            let source = why.map_or(format!("{name} has no file"), Into::into);
+            chain.set(source, None, Bounds::UNKNOWN, Remedy::None);
+            return chain;
+        }
+    };
+    let written = winner(&files.settings, resource, &mut chain);
     // What is loaded is right while the files agree with it; systemd does not watch system.conf.
-    let loaded = unit
-        .and_then(|unit| unit.loaded.as_ref())
-        .filter(|loaded| !loaded.needs_reload && (files.is_none() || !default_is_written))
-        .map(|loaded| attainable(node, resource, loaded.limits[resource]));
+    let loaded = match &unit.loaded {
+        Reading::Value(loaded) if !loaded.needs_reload && !default_is_written => {
+            Some(attainable(node, resource, loaded.limits[resource]))
+        }
+        _ => None,
+    };
     let remedy = |ulimit| Remedy::Unit {
         unit: name.into(),
         after: written.map(|(setting, _)| setting.at.file.clone()),
@@ -88,9 +119,6 @@ fn of_unit(node: &Node, name: &str, resource: Resource) -> Chain {
             let source = format!("{name} has {}", setting.text);
             chain.set(source, Some(&setting.at), attainable(node, resource, bounds), remedy(None));
         }
-        None if files.is_none() && loaded.is_none() => {
-            chain.set(format!("{name} could not be read"), None, Bounds::UNKNOWN, Remedy::None);
-        }
         None if chain.bounds().soft.is_none() => chain.note(format!("{name} sets no {key}"), None),
         None => chain.set(format!("{name} sets no {key}"), None, chain.bounds(), remedy(None)),
     }
@@ -98,8 +126,14 @@ fn of_unit(node: &Node, name: &str, resource: Resource) -> Chain {
     {
         chain.set(format!("{key} of {name}, as systemd has it"), None, loaded, remedy(None));
     }
-    let ulimits = files.into_iter().flat_map(|files| &files.ulimits);
-    for ulimit in ulimits.filter(|ulimit| ulimit.resource == resource) {
+    let script = match &files.script {
+        Ok(script) => script,
+        Err(fault) => {
+            chain.set(&fault.detail, None, Bounds::UNKNOWN, Remedy::None);
+            return chain;
+        }
+    };
+    for ulimit in script.ulimits.iter().filter(|ulimit| ulimit.resource == resource) {
         let before = chain.bounds();
         let bounds = Bounds {
             soft: if ulimit.soft { ulimit.value } else { before.soft },
@@ -114,8 +148,8 @@ fn of_unit(node: &Node, name: &str, resource: Resource) -> Chain {
     chain
 }
 
-/// Settings stand before the live limit only where they account for it.
-pub fn live(launcher: &Launcher, daemon: &Daemon, next: Option<&Chains>) -> Chains {
+/// The limits of a running daemon. The chain begins with its settings only if they explain them.
+pub fn live(launcher: &Profile, daemon: &Daemon, next: Option<&Chains>) -> Chains {
     let process = &daemon.process;
     // A user chooses the name of a private launcher, and its pid tells it well enough.
     let name = if launcher.kind == Kind::Private { launcher.name } else { &process.name };
@@ -142,7 +176,7 @@ pub fn live(launcher: &Launcher, daemon: &Daemon, next: Option<&Chains>) -> Chai
                         format!("{name} runs with another limit than {unit} would give it")
                     }
                     Some(unit) => format!("{name} runs with this limit in {unit}"),
-                    None if launcher.name == launchers::CURRENT => "this shell has it".into(),
+                    None if process.contained => format!("{name} has the limit of its container"),
                     None => format!("{name} was started by hand, and kept the limit of that shell"),
                 };
                 chain.set(source, None, bounds, Remedy::Process);

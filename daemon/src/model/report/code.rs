@@ -1,4 +1,4 @@
-//! The finding codes. A released code keeps its meaning.
+//! The finding codes. A released code keeps its meaning. `judge/codes.rs` says how grave each is.
 
 macro_rules! codes {
     ($($variant:ident = $word:literal,)+) => {
@@ -68,4 +68,6 @@ codes! {
     TrialStuck = "trial_stuck",
     TrialCrashed = "trial_crashed",
     SourceUnreadable = "source_unreadable",
+    // New codes go last, so that the others keep their numbers.
+    SessionDenied = "session_denied",
 }

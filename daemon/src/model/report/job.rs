@@ -16,7 +16,7 @@ pub struct Job {
     pub user: Option<String>,
     /// `null` where names are withheld.
     pub process: Option<String>,
-    /// `slurm` or `sge`, for a process of a scheduler's job.
+    /// The scheduler, for a process of one of its jobs.
     pub launcher: Option<String>,
     pub job_id: Option<String>,
     /// The limits that it really has.

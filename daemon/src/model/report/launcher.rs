@@ -19,10 +19,10 @@ pub struct Launcher {
     pub next_start: Limits,
     /// What a job gets. All unknown for a scheduler that only submits from this host.
     pub job: PerResource<Prediction>,
-    /// Slurm on a submit host: the limits of a new login. The soft limit travels with a job,
-    /// for the resources in `propagation.resources`.
+    /// On a submit host, for a scheduler that propagates limits: those of a new login. The soft
+    /// limit travels with a job, for the resources in `propagation.resources`.
     pub submit: Option<PerResource<Prediction>>,
-    /// Slurm: what this host's slurm.conf says.
+    /// For a scheduler that propagates limits: what its configuration on this host says.
     pub propagation: Option<Propagation>,
     pub trials: Vec<Trial>,
 }

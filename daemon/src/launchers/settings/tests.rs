@@ -1,21 +1,25 @@
 use std::time::Duration;
 
-use super::{Bytes, Config, load};
+use crate::config::{Bytes, Config};
 
-const EXAMPLE: &str = include_str!("../../../deploy/config.toml");
+fn parse(toml: &str) -> Result<Config, String> {
+    Config::parse(toml, [], &super::extension())
+}
 
-/// The example with its settings, and not its comments, brought to life.
+const EXAMPLE: &str = include_str!("../../../../deploy/config.toml");
+
+/// The example with its settings uncommented. Its real comments begin with two marks, and stay.
 fn uncommented(example: &str) -> String {
     example.lines().map(|line| line.strip_prefix('#').unwrap_or(line).to_owned() + "\n").collect()
 }
 
 #[test]
 fn every_key_of_the_example_is_known_and_its_defaults_are_the_real_ones() {
-    assert_eq!(Config::parse(&uncommented(EXAMPLE), None).unwrap().silences.len(), 2);
+    assert_eq!(parse(&uncommented(EXAMPLE)).unwrap().silences.len(), 2);
 
     let defaults = uncommented(EXAMPLE.split("## Everything below").next().unwrap());
-    let stated = Config::parse(&defaults, None).unwrap();
-    let stated = Config { cluster: None, roles: None, required_memlock: None, ..stated };
+    let mut stated = parse(&defaults).unwrap();
+    (stated.cluster, stated.roles, stated.required_memlock) = (None, None, None);
     assert_eq!(format!("{stated:?}"), format!("{:?}", Config::default()));
 }
 
@@ -43,10 +47,12 @@ fn an_error_names_the_key_or_the_value() {
         ("[[class]]\nname = 'gpu'\nhosts = 'g[1-'", "hosts"),
         ("[[class]]\nname = 'gpu'\nhosts = 'g1'\nports = 8", "ports"),
         ("[[class]]\nname = ''\nhosts = 'g1'", "name"),
+        ("[slurm]\nconfig = '/x'", "config"),
+        ("[ssh]\nport = 22", "no settings"),
         ("[[silence]]", "silence"),
         ("[[silence]]\ncode = 'memlock_lo'", "memlock_lo"),
     ] {
-        let error = Config::parse(toml, None).unwrap_err();
+        let error = parse(toml).unwrap_err();
         assert!(error.contains(named), "{toml}: {error}");
     }
 }
@@ -56,8 +62,7 @@ fn the_environment_overrides_the_file() {
     let parse = |variables: &[(&str, &str)]| {
         let variables =
             variables.iter().map(|(key, value)| (format!("RDMA_HEALTH_{key}"), value.to_string()));
-        let environment = load::environment().source(Some(variables.collect()));
-        Config::parse("interval = '1m'\nrequired_nofile = 4096", Some(environment))
+        Config::parse("interval = '1m'\nrequired_nofile = 4096", variables, &super::extension())
     };
     let config = parse(&[
         ("INTERVAL", "5s"),
@@ -72,6 +77,7 @@ fn the_environment_overrides_the_file() {
     assert_eq!((config.required_memlock, config.show_names_on_tcp), (Some(Bytes(1 << 20)), true));
     assert_eq!(["ab", "b", "c"].map(|name| config.devices.admits(name)), [false, false, true]);
     assert_eq!(config.cluster.as_deref(), Some("007"));
-    assert_eq!(config.sge.execd_params.as_deref(), Some("A=1,B=2"));
+    let sge: std::collections::BTreeMap<String, String> = config.section("sge").unwrap();
+    assert_eq!(sge["execd_params"], "A=1,B=2");
     assert!(parse(&[("INTERVALL", "5s")]).unwrap_err().contains("intervall"));
 }

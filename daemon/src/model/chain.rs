@@ -11,7 +11,7 @@ pub struct Chain {
     blamed: usize,
     pub remedy: Remedy,
     pub from_submitter: bool,
-    /// Whether pam_limits had its say.
+    /// Whether pam_limits ran on the way.
     pub reads_limits_conf: bool,
     pub oddities: Vec<Oddity>,
 }
@@ -42,17 +42,20 @@ pub enum Remedy {
     /// A running process whose limit no setting accounts for.
     Process,
     Pam(PamRemedy),
-    ExecdParams,
+    /// A setting that only the launcher knows how to change.
+    Launcher,
+    /// The shell that submits the job.
     Submitter,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PamRemedy {
-    /// A new line wins only from the rank of the one that won before.
+    /// The domains of the lines to override. pam_limits ignores a new line of a lower rank.
     pub soft_domain: String,
     pub hard_domain: String,
     /// The only file that is read, under the `conf=` option.
     pub conf: Option<String>,
+    /// A file that the new one must sort after.
     pub after: Option<String>,
     /// A line that turns pam_limits off for this user.
     pub exemption: Option<Location>,
@@ -143,8 +146,10 @@ pub type Chains = PerResource<Chain>;
 /// Steps that are the same for every resource.
 pub trait EachChain {
     fn note(&mut self, source: &str, at: Option<&Location>);
-    /// What could not be read might have set anything.
+    /// Makes every limit unknown, since what could not be read might have set anything.
     fn lose(&mut self, reason: &str);
+    /// Chains of that one step.
+    fn lost(reason: &str) -> Self;
     fn predictions(&self) -> PerResource<Prediction>;
 }
 
@@ -157,6 +162,12 @@ impl EachChain for Chains {
         for resource in Resource::ALL {
             self[resource].set(reason, None, Bounds::UNKNOWN, Remedy::None);
         }
+    }
+
+    fn lost(reason: &str) -> Self {
+        let mut chains = Self::default();
+        chains.lose(reason);
+        chains
     }
 
     fn predictions(&self) -> PerResource<Prediction> {

@@ -1,0 +1,67 @@
+//! `rdma-health forget`: accepts that a device or a port is gone on purpose.
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use rdma_health_probes::{FaultKind, Optional};
+
+use crate::commands::cli::{Failure, print};
+use crate::model::seen::Seen;
+use crate::model::text::printable;
+use crate::observe::history::{self, FILE, SERVICE_DIRECTORIES};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// As a finding names it, such as mlx5_1
+    #[arg(value_name = "DEVICE", required_unless_present = "all")]
+    devices: Vec<String>,
+    /// Forget every device
+    #[arg(long, conflicts_with = "devices")]
+    all: bool,
+    /// Where the daemon keeps seen.json; can be repeated
+    #[arg(long = "directory", value_name = "DIRECTORY", default_values = SERVICE_DIRECTORIES)]
+    directories: Vec<PathBuf>,
+}
+
+/// The daemon drops what has left its files, and remembers anew what is active.
+pub fn run(args: &Args) -> Result<ExitCode, Failure> {
+    let mut records: Vec<(PathBuf, Seen)> = Vec::new();
+    for file in args.directories.iter().map(|directory| directory.join(FILE)) {
+        match history::load(&file).optional() {
+            Ok(seen) => records.extend(seen.map(|seen| (file, seen))),
+            Err(fault) if args.all && fault.kind == FaultKind::Malformed => {
+                records.push((file, Seen::new()))
+            }
+            Err(fault) => return Err(Failure::Other(fault.detail)),
+        }
+    }
+    let mut known: Vec<String> =
+        records.iter().flat_map(|(_, seen)| seen.keys().cloned()).collect();
+    known.sort();
+    known.dedup();
+    if let Some(name) = args.devices.iter().find(|name| !known.contains(name)) {
+        let known = if known.is_empty() { "none".into() } else { known.join(", ") };
+        return Err(Failure::Usage(format!("{name:?} is not remembered; these are: {known}")));
+    }
+    for (file, mut seen) in records {
+        seen.retain(|name, _| !args.all && !args.devices.contains(name));
+        store(&file, &seen)?;
+    }
+    let forgotten = if args.all { "every device".into() } else { args.devices.join(", ") };
+    print(&format!(
+        "Forgot {}. The daemon follows in its next cycle.\nIf a hook drained the node for that, resume it yourself.\n",
+        printable(&forgotten)
+    ))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn store(file: &Path, seen: &Seen) -> Result<(), Failure> {
+    history::store(file, seen).map_err(|error| {
+        let hint = if error.kind() == std::io::ErrorKind::PermissionDenied {
+            "; run this as root"
+        } else {
+            ""
+        };
+        Failure::Other(format!("{}: {error}{hint}", file.display()))
+    })
+}

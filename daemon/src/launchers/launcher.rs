@@ -1,0 +1,326 @@
+//! What every launcher says of itself.
+
+use std::time::SystemTime;
+
+use rdma_health_probes::Fault;
+use rdma_health_probes::cgroup::RdmaLimit;
+use rdma_health_probes::processes::Process;
+
+use super::predict::{Job, Node};
+use super::{PamSession, Survey};
+use crate::config::Config;
+use crate::config::hooks::PathKind;
+use crate::model::chain::Chains;
+use crate::model::environment::Environment;
+use crate::model::facts::{Facts, Processes};
+use crate::model::reading::Reading;
+use crate::model::report::{Code, Fix, Propagation, Resource, Source};
+use crate::model::text::shell_word;
+
+/// The paths that a launcher's settings name, and what each must be.
+pub type NamedPaths = Vec<(String, PathKind)>;
+
+/// A value of this trait is one launcher's settings, as read from this host. Only [`Self::read`]
+/// touches the host; the methods that take `self` are pure.
+///
+/// With the defaults, jobs simply inherit the limits of the daemon.
+pub trait Launcher: Send + Sync {
+    // How to find it.
+
+    fn profile() -> Profile<'static>
+    where
+        Self: Sized;
+
+    fn daemons(profile: &Profile, processes: &Processes) -> Vec<Process>
+    where
+        Self: Sized,
+    {
+        profile.daemons_among(processes, |process| !process.contained)
+    }
+
+    /// The id of the job that a process belongs to. `ancestors` are root's, the nearest first.
+    fn job_id(_process: &Process, _ancestors: &[Process]) -> Option<String>
+    where
+        Self: Sized,
+    {
+        None
+    }
+
+    // What to read.
+
+    /// Checks the table of its name in the configuration, and returns the paths that it names.
+    fn check_settings(config: &Config) -> Result<NamedPaths, String>
+    where
+        Self: Sized,
+    {
+        if config.has_section(Self::profile().name) {
+            return Err("this launcher has no settings".into());
+        }
+        Ok(Vec::new())
+    }
+
+    fn read(survey: &mut Survey, presence: &Presence) -> Self
+    where
+        Self: Sized;
+
+    /// Whether its files show that it is installed, although no daemon or unit does.
+    fn is_installed(&self) -> bool {
+        false
+    }
+
+    /// Asked of schedulers alone.
+    fn duties(&self, presence: &Presence) -> Duties {
+        Duties { executes: presence.in_use(), submits: Reading::Value(false) }
+    }
+
+    fn cluster_name(&self) -> Option<&str> {
+        None
+    }
+
+    // What a job gets.
+
+    /// The launcher whose daemon is the real parent of its jobs.
+    fn parent(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// For a launcher whose jobs do not start from a daemon's limits: what they start from now, and
+    /// after a reboot.
+    fn origin(&self, _node: &Node, _presence: &Presence) -> Option<(Chains, Option<Chains>)> {
+        None
+    }
+
+    /// What the daemon does to its own limits as it starts.
+    fn at_start(&self, _limits: &mut Chains) {}
+
+    /// What happens between the daemon and a job. There is no `daemon` while it is stopped.
+    fn hand_down(&self, _node: &Node, _job: &Job, _daemon: Option<&Daemon>, _: &mut Environment) {}
+
+    /// The PAM session through which its jobs pass.
+    fn pam(&self, _daemon: Option<&Daemon>) -> Option<&PamSession> {
+        None
+    }
+
+    /// The control group of its jobs under cgroup v2, if they leave that of the daemon.
+    fn job_cgroup(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// Which of a submitter's limits go with a job: as this host sends them if `as_sender`, and
+    /// otherwise as it takes them.
+    fn propagation(&self, _as_sender: bool) -> Reading<Propagation> {
+        Reading::Absent("it propagates no limit".into())
+    }
+
+    // How to fix it.
+
+    /// Raises a limit that one of its own settings decided. A `target` of `None` is no limit.
+    fn raise(&self, _resource: Resource, _target: Option<u64>, _daemon: Option<&Daemon>) -> Fix {
+        Fix::default()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    /// Places users' jobs on hosts, which makes those compute nodes.
+    Scheduler,
+    /// Lets users log in. A login's limits are also what they submit jobs with.
+    Login,
+    /// Run by users for themselves.
+    Private,
+    /// Starts RDMA jobs only at some sites, so its limits are shown and not judged.
+    Other,
+    /// The shell from which `check` was run.
+    Caller,
+}
+
+/// What is true of a launcher on every host.
+#[derive(Clone, Debug)]
+pub struct Profile<'a> {
+    pub name: &'a str,
+    /// What it starts, as the subject of a sentence. `None` is "Jobs under NAME".
+    pub jobs: Option<&'a str>,
+    pub kind: Kind,
+    /// The names of its daemons.
+    pub processes: Vec<&'a str>,
+    /// Services that start it, and sockets that start those.
+    pub units: Vec<&'a str>,
+    /// A sentence on what a restart of its daemon does to running jobs.
+    pub restart_disturbs: &'a str,
+    /// Why its jobs can have a lower limit than a login.
+    pub unlike_a_login: &'a str,
+    pub propagating: Option<&'static Propagating>,
+}
+
+/// The terms in which to speak of a scheduler that sends the submitter's limits with a job.
+#[derive(Debug)]
+pub struct Propagating {
+    pub title: &'static str,
+    pub low_memlock: Code,
+    pub limited_memlock: Code,
+    pub low_nofile: Code,
+    /// The file that says which limits are sent.
+    pub file: &'static str,
+    /// The key in it whose value, such as `MEMLOCK`, is not sent.
+    pub except_key: &'static str,
+    /// The command that puts that file into effect.
+    pub reconfigure: &'static str,
+    /// The option with which a submitter sends no limit.
+    pub opt_out: &'static str,
+}
+
+impl Propagating {
+    pub const fn memlock_codes(&self) -> [Code; 2] {
+        [self.low_memlock, self.limited_memlock]
+    }
+}
+
+impl<'a> Profile<'a> {
+    pub fn new(name: &'a str, kind: Kind, processes: &[&'a str], units: &[&'a str]) -> Self {
+        Self {
+            name,
+            jobs: None,
+            kind,
+            processes: processes.into(),
+            units: units.into(),
+            restart_disturbs: "The restart may end what it is running, so drain the node first.",
+            unlike_a_login: match kind {
+                Kind::Private => "a process keeps the limit that it started with",
+                _ => "limits.conf is not read on this path",
+            },
+            propagating: None,
+        }
+    }
+
+    #[must_use]
+    pub const fn starting(mut self, jobs: &'a str) -> Self {
+        self.jobs = Some(jobs);
+        self
+    }
+
+    pub fn jobs(&self) -> String {
+        self.jobs.map_or_else(|| format!("Jobs under {}", self.name), Into::into)
+    }
+
+    pub fn then_restart(&self, mut fix: Fix, unit: &str) -> Fix {
+        fix.summary += &format!(" {}", self.restart_disturbs);
+        fix.then_restart(format!("systemctl restart {}", shell_word(unit)))
+    }
+
+    /// The processes of its name that `is_wanted` accepts. Unless it is private, only root's count.
+    pub fn daemons_among(
+        &self,
+        processes: &Processes,
+        is_wanted: impl Fn(&Process) -> bool,
+    ) -> Vec<Process> {
+        let is_candidate = |process: &&Process| {
+            self.processes.iter().any(|name| process.is_named(name))
+                && (process.uid == 0 || self.kind == Kind::Private)
+                && is_wanted(process)
+        };
+        let candidates: Vec<&Process> = processes.named.iter().filter(is_candidate).collect();
+        // A daemon's child has its name until it runs the job, and may have the job's limits by then.
+        let is_child = |process: &Process| {
+            let parent =
+                candidates.binary_search_by_key(&process.parent, |candidate| candidate.pid);
+            parent.is_ok_and(|parent| candidates[parent].name == process.name)
+        };
+        candidates.iter().copied().filter(|process| !is_child(process)).cloned().collect()
+    }
+}
+
+/// A launcher before anything is read: its profile, and the functions of its [`Launcher`].
+pub struct Listed<'a> {
+    pub profile: Profile<'a>,
+    pub daemons: fn(&Profile, &Processes) -> Vec<Process>,
+    pub job_id: fn(&Process, &[Process]) -> Option<String>,
+    pub check_settings: fn(&Config) -> Result<NamedPaths, String>,
+    pub read: fn(&mut Survey, &Presence) -> Box<dyn Launcher>,
+}
+
+impl Listed<'static> {
+    pub fn of<L: Launcher + 'static>() -> Self {
+        Self {
+            profile: L::profile(),
+            daemons: L::daemons,
+            job_id: L::job_id,
+            check_settings: L::check_settings,
+            read: |survey, presence| Box::new(L::read(survey, presence)),
+        }
+    }
+}
+
+/// What processes and units show of a launcher.
+#[derive(Clone, Debug)]
+pub struct Presence {
+    pub name: String,
+    pub daemons: Vec<Daemon>,
+    /// The service that would start it.
+    pub unit: Option<String>,
+    /// Whether it starts at boot or on a connection.
+    pub enabled: bool,
+    /// Why it may be running or enabled although nothing shows that.
+    pub doubt: Option<Fault>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Daemon {
+    pub process: Process,
+    /// `None` if it was started by hand.
+    pub unit: Option<String>,
+}
+
+impl Presence {
+    /// Whether it runs or is enabled.
+    pub fn in_use(&self) -> Reading<bool> {
+        match &self.doubt {
+            _ if self.enabled || !self.daemons.is_empty() => Reading::Value(true),
+            Some(fault) => Reading::Fault(fault.clone()),
+            None => Reading::Value(false),
+        }
+    }
+
+    /// The service that runs this daemon, or else the one that would start it.
+    pub fn unit_of<'a>(&'a self, daemon: Option<&'a Daemon>) -> Option<&'a str> {
+        daemon.and_then(|daemon| daemon.unit.as_deref()).or(self.unit.as_deref())
+    }
+
+    /// Changes when the daemon is restarted.
+    pub fn run(&self) -> Option<(u32, Option<u64>)> {
+        self.daemons.first().map(|daemon| (daemon.process.pid, daemon.process.started))
+    }
+}
+
+/// What a scheduler does on this host.
+pub struct Duties {
+    /// Whether it can place users' jobs here.
+    pub executes: Reading<bool>,
+    /// Whether users can submit to it from here.
+    pub submits: Reading<bool>,
+}
+
+/// All that was read of one launcher.
+pub struct Found {
+    pub presence: Presence,
+    pub launcher: Box<dyn Launcher>,
+    /// The rdma limits of the control groups in which its jobs start.
+    pub cgroup_limits: Reading<Vec<RdmaLimit>>,
+}
+
+impl Found {
+    /// Whether it is running or installed.
+    pub fn is_there(&self) -> bool {
+        self.presence.in_use().is_true()
+            || self.presence.unit.is_some()
+            || self.launcher.is_installed()
+    }
+}
+
+/// All that one cycle read. Everything after it is a pure function of this and the configuration.
+pub struct Observation {
+    pub collected_at: SystemTime,
+    pub facts: Facts,
+    /// One for each of [`super::all`], in that order.
+    pub launchers: Vec<Found>,
+    pub sources: Vec<Source>,
+}

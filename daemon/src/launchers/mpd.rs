@@ -1,0 +1,15 @@
+//! The ring of daemons that a user starts for MPICH2 or an old Intel MPI. Jobs inherit its limits.
+
+use super::{Kind, Launcher, Presence, Profile, Survey};
+
+pub struct Mpd;
+
+impl Launcher for Mpd {
+    fn profile() -> Profile<'static> {
+        Profile::new("mpd", Kind::Private, &["mpd", "mpd.py"], &[])
+    }
+
+    fn read(_: &mut Survey, _: &Presence) -> Self {
+        Self
+    }
+}

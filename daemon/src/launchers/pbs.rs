@@ -1,0 +1,47 @@
+//! A PBS job inherits the limits of pbs_mom, which lifts some of its own as it starts.
+
+use super::{Duties, Kind, Launcher, Presence, Profile, Survey};
+use crate::model::chain::Chains;
+use crate::model::reading::Reading;
+use crate::model::report::{Bounds, Limit};
+
+const CONF: &str = "/etc/pbs.conf";
+
+pub struct Pbs {
+    /// One unit starts whichever daemons pbs.conf turns on: the init script, pbs_init.d.
+    starts_mom: Reading<bool>,
+}
+
+impl Launcher for Pbs {
+    fn profile() -> Profile<'static> {
+        Profile::new("pbs", Kind::Scheduler, &["pbs_mom"], &["pbs.service"]).starting("PBS jobs")
+    }
+
+    fn read(survey: &mut Survey, _: &Presence) -> Self {
+        let read = |roots: &rdma_health_probes::Roots| Ok(starts_mom(&roots.rootfs.read(CONF)?));
+        Self { starts_mom: survey.sources.read("pbs_conf", read) }
+    }
+
+    fn duties(&self, presence: &Presence) -> Duties {
+        let executes = match &self.starts_mom {
+            _ if !presence.daemons.is_empty() || !presence.enabled => presence.in_use(),
+            Reading::Absent(_) => Reading::Value(true),
+            starts_mom => starts_mom.clone(),
+        };
+        Duties { executes, submits: self.starts_mom.as_ref().map(|_| true) }
+    }
+
+    /// src/resmom/mom_main.c, main.
+    fn at_start(&self, limits: &mut Chains) {
+        for chain in [&mut limits.memlock, &mut limits.nproc] {
+            chain.adjust("pbs_mom raises it as it starts", None, Bounds::both(Limit::Unlimited));
+        }
+    }
+}
+
+/// The init script sources the file, so the last value holds.
+fn starts_mom(conf: &str) -> bool {
+    let value = conf.lines().rev().find_map(|line| line.trim().strip_prefix("PBS_START_MOM="));
+    let number = value.and_then(|value| value.split([' ', '\t', '#']).next());
+    number.is_some_and(|it| it.trim_matches(['"', '\'']).parse::<u32>().is_ok_and(|it| it > 0))
+}

@@ -1,0 +1,107 @@
+//! The daemons from which a launcher's jobs start, and what each hands down.
+
+use super::{Job, Node, start};
+use crate::launchers::{Daemon, Found, Kind, Profile};
+use crate::model::chain::{Chains, EachChain};
+use crate::model::environment::{Barrier, Environment};
+use crate::model::reading::Reading;
+
+/// Where jobs start from.
+pub struct Origin<'a> {
+    pub daemon: Option<&'a Daemon>,
+    unit: Option<&'a str>,
+    /// What the daemon hands down. The error says why no job would start from here.
+    pub limits: Result<Chains, String>,
+    /// The same after a restart.
+    pub next_start: Option<Chains>,
+}
+
+impl<'a> Origin<'a> {
+    /// At least one.
+    pub fn all(node: &Node<'a>, job: &Job, profile: &Profile, found: &'a Found) -> Vec<Self> {
+        if let Some((limits, next_start)) = found.launcher.origin(node, &found.presence) {
+            let daemon = found.presence.daemons.first();
+            return vec![Self { daemon, unit: None, limits: Ok(limits), next_start }];
+        }
+        let is_parent = |(other, _): &&(Profile, _)| Some(other.name) == found.launcher.parent();
+        let (profile, parent) =
+            node.launchers.iter().find(is_parent).map_or((profile, found), |it| (&it.0, it.1));
+        let serves = |daemon: &&Daemon| {
+            profile.kind != Kind::Private
+                || daemon.process.uid == 0
+                || job.user.is_none_or(|user| user.uid == daemon.process.uid)
+        };
+        let mut daemons: Vec<_> = parent.presence.daemons.iter().filter(serves).map(Some).collect();
+        // Of a parent's daemons, one that ours started is the one that it uses.
+        let is_started_by_ours = |daemon: &Option<&Daemon>| {
+            let pids = found.presence.daemons.iter().map(|own| own.process.pid);
+            found.launcher.parent().is_some()
+                && pids.into_iter().any(|pid| daemon.is_some_and(|it| it.process.parent == pid))
+        };
+        if daemons.iter().any(is_started_by_ours) {
+            daemons.retain(is_started_by_ours);
+        } else if daemons.is_empty() {
+            daemons.push(None);
+        }
+        daemons.into_iter().map(|daemon| Self::new(node, profile, parent, daemon)).collect()
+    }
+
+    fn new(node: &Node, profile: &Profile, found: &'a Found, daemon: Option<&'a Daemon>) -> Self {
+        let unit = found.presence.unit_of(daemon);
+        let next_start = unit.map(|unit| start::next(node, &*found.launcher, unit));
+        let hidden = node.facts.processes.unread.as_ref().or(found.presence.doubt.as_ref());
+        let limits = match (daemon, hidden, &next_start) {
+            (Some(daemon), _, next) => Ok(start::live(profile, daemon, next.as_ref())),
+            (None, Some(fault), _) => Err(fault.detail.clone()),
+            (None, None, Some(next)) => Ok(next.clone()),
+            (None, None, None) => Err(format!("{} does not run here", profile.name)),
+        };
+        Self { daemon, unit, limits, next_start }
+    }
+
+    pub fn environment(
+        &self,
+        node: &Node,
+        found: &Found,
+        job: &Job,
+        limits: Result<&Chains, &String>,
+    ) -> Environment {
+        let mut environment = Environment {
+            ipc_lock: job.user.is_some_and(|user| user.uid == 0),
+            cgroup_limits: found.cgroup_limits.clone(),
+            barriers: self.barriers(node, found),
+            ..Environment::with(limits.cloned().unwrap_or_else(|why| Chains::lost(why)))
+        };
+        if limits.is_ok() {
+            found.launcher.hand_down(node, job, self.daemon, &mut environment);
+        }
+        environment
+    }
+
+    fn barriers(&self, node: &Node, found: &Found) -> Reading<Vec<Barrier>> {
+        const ALLOW: [&str; 2] =
+            ["DeviceAllow=char-infiniband_verbs rw", "DeviceAllow=/dev/infiniband/rdma_cm rw"];
+        let own_unit = self.daemon.map_or(self.unit, |daemon| daemon.unit.as_deref());
+        let Some((name, unit)) = own_unit.and_then(|it| node.facts.systemd.units.get_key_value(it))
+        else {
+            return Reading::Absent("it runs in no unit".into());
+        };
+        unit.files.as_ref().map(|files| {
+            let closed =
+                files.closed_to_uverbs.as_ref().filter(|_| found.launcher.job_cgroup().is_none());
+            [
+                (
+                    files.private_devices.as_ref(),
+                    "hides /dev/infiniband",
+                    &["PrivateDevices=no"][..],
+                ),
+                (closed, "allows only other devices", &ALLOW),
+            ]
+            .into_iter()
+            .filter_map(|(at, effect, cure)| {
+                Some(Barrier { unit: name.clone(), at: at?.clone(), effect, cure })
+            })
+            .collect()
+        })
+    }
+}

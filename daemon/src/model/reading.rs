@@ -1,0 +1,103 @@
+//! The result of reading something from the host.
+
+use rdma_health_probes::{Fault, FaultKind};
+
+/// Unlike a `Result`, this has no `Default`, no `ok()` and no iterator: code gets at the value only
+/// by saying what becomes of a fault.
+#[derive(Clone, Debug, PartialEq)]
+#[must_use]
+pub enum Reading<T> {
+    Value(T),
+    /// It is not there, which is knowledge too. The text says what was looked for.
+    Absent(String),
+    Fault(Fault),
+}
+
+impl<T> From<Result<T, Fault>> for Reading<T> {
+    fn from(result: Result<T, Fault>) -> Self {
+        match result {
+            Ok(value) => Self::Value(value),
+            Err(fault) if fault.is_absent() => Self::Absent(fault.detail),
+            Err(fault) => Self::Fault(fault),
+        }
+    }
+}
+
+impl<T> Reading<T> {
+    /// For what need not exist.
+    pub const fn optional(&self) -> Result<Option<&T>, &Fault> {
+        match self {
+            Self::Value(value) => Ok(Some(value)),
+            Self::Absent(_) => Ok(None),
+            Self::Fault(fault) => Err(fault),
+        }
+    }
+
+    /// For what a conclusion cannot do without. The error says why it is missing.
+    pub fn required(&self) -> Result<&T, &str> {
+        match self {
+            Self::Value(value) => Ok(value),
+            Self::Absent(detail) | Self::Fault(Fault { detail, .. }) => Err(detail),
+        }
+    }
+
+    /// For a report's field, whose `null` stands for both absent and unknown, and for what only adds
+    /// a warning or a detail. Nothing that fails or passes a node may rest on this.
+    pub const fn for_display(&self) -> Option<&T> {
+        match self {
+            Self::Value(value) => Some(value),
+            _ => None,
+        }
+    }
+
+    /// Whether it was read and has this property. False says nothing.
+    pub fn is_known_to(&self, hold: impl FnOnce(&T) -> bool) -> bool {
+        matches!(self, Self::Value(value) if hold(value))
+    }
+
+    pub const fn fault(&self) -> Option<&Fault> {
+        match self {
+            Self::Fault(fault) => Some(fault),
+            _ => None,
+        }
+    }
+
+    pub const fn is_absent(&self) -> bool {
+        matches!(self, Self::Absent(_))
+    }
+
+    pub fn and_then<U>(self, next: impl FnOnce(T) -> Reading<U>) -> Reading<U> {
+        match self {
+            Self::Value(value) => next(value),
+            Self::Absent(detail) => Reading::Absent(detail),
+            Self::Fault(fault) => Reading::Fault(fault),
+        }
+    }
+
+    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Reading<U> {
+        self.and_then(|value| Reading::Value(change(value)))
+    }
+
+    pub fn as_ref(&self) -> Reading<&T> {
+        match self {
+            Self::Value(value) => Reading::Value(value),
+            Self::Absent(detail) => Reading::Absent(detail.clone()),
+            Self::Fault(fault) => Reading::Fault(fault.clone()),
+        }
+    }
+
+    /// For a probe, to which absence is one more kind of fault.
+    pub fn into_result(self) -> Result<T, Fault> {
+        match self {
+            Self::Value(value) => Ok(value),
+            Self::Absent(detail) => Err(FaultKind::Absent.because(detail)),
+            Self::Fault(fault) => Err(fault),
+        }
+    }
+}
+
+impl Reading<bool> {
+    pub const fn is_true(&self) -> bool {
+        matches!(self, Self::Value(true))
+    }
+}

@@ -1,0 +1,149 @@
+//! Keeps what the node has had, so that a loss still shows after a restart or a reboot.
+//!
+//! The daemon's memory is the record, and `seen.json` is its copy: one in the state directory, and
+//! one in the runtime directory for a node whose disk cannot be written.
+
+mod remember;
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use rdma_health_probes::Fault;
+
+use super::guard::Guard;
+use crate::config::Config;
+use crate::model::facts::Hardware;
+use crate::model::reading::Reading;
+use crate::model::seen::{Seen, last_name};
+
+pub const FILE: &str = "seen.json";
+/// The packaged service's `StateDirectory` and `RuntimeDirectory`.
+pub const SERVICE_DIRECTORIES: [&str; 2] = ["/var/lib/rdma-health", "/run/rdma-health"];
+/// A thousand devices take a fifth of this.
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+struct Copy {
+    file: PathBuf,
+    /// What the file held when it was last read or written.
+    last: Option<Seen>,
+}
+
+pub struct History {
+    copies: Vec<Copy>,
+    is_read_only: bool,
+    seen: Seen,
+    /// Whether `seen` has all that was ever stored, so that a damaged copy can be written anew.
+    is_whole: bool,
+}
+
+impl History {
+    /// `check` reads what the service has seen, and leaves it as it is.
+    pub fn new(is_once: bool, sysfs_is_live: bool) -> Self {
+        let directories: Vec<PathBuf> = match is_once {
+            true => SERVICE_DIRECTORIES.iter().filter(|_| sysfs_is_live).map(Into::into).collect(),
+            false => ["STATE_DIRECTORY", "RUNTIME_DIRECTORY"]
+                .iter()
+                .filter_map(std::env::var_os)
+                .map(Into::into)
+                .collect(),
+        };
+        let copies =
+            directories.iter().map(|it| Copy { file: it.join(FILE), last: None }).collect();
+        Self { copies, is_read_only: is_once, seen: Seen::new(), is_whole: false }
+    }
+
+    pub fn update(
+        &mut self,
+        guard: &mut Guard,
+        config: &Config,
+        host: Option<&String>,
+        hardware: &mut Hardware,
+    ) {
+        hardware.seen_unread = self.take_in_copies(guard);
+        self.seen.retain(|key, device| {
+            let is_anothers = host.zip(device.host.as_ref()).is_some_and(|(own, its)| own != its);
+            config.devices.admits(last_name(key)) && !is_anothers
+        });
+        remember::update(&mut self.seen, hardware, host);
+        // A file that could not be read may still hold a loss, and is not overwritten.
+        if !self.is_read_only {
+            for copy in self.copies.iter_mut().filter(|copy| self.is_whole || copy.last.is_some()) {
+                copy.write(guard, &self.seen);
+            }
+        }
+        hardware.seen = self.seen.clone();
+        for device in &mut hardware.devices {
+            // Only a device that was known to be for jobs has been remembered.
+            if hardware.unread.is_none() && self.seen.contains_key(device.name()) {
+                device.doubt = None;
+            }
+        }
+    }
+
+    /// Returns why something may be missing. What has left a file since the last cycle was taken
+    /// out by the admin, and is forgotten.
+    fn take_in_copies(&mut self, guard: &mut Guard) -> Option<Fault> {
+        let (mut unread, mut forgotten, mut has_record) = (None, Vec::new(), false);
+        for copy in &mut self.copies {
+            let file = copy.file.clone();
+            let stored =
+                match guard.sources().read_part("history", &copy.name(), move |_| load(&file)) {
+                    Reading::Value(stored) => stored,
+                    Reading::Absent(_) => Seen::new(),
+                    Reading::Fault(fault) => {
+                        (copy.last, unread) = (None, Some(fault));
+                        continue;
+                    }
+                };
+            has_record |= !stored.is_empty() && copy.last.is_none();
+            let last = copy.last.replace(stored.clone()).unwrap_or_default();
+            forgotten.extend(last.keys().filter(|key| !stored.contains_key(*key)).cloned());
+            for (key, device) in stored.into_iter().filter(|(key, _)| !last.contains_key(key)) {
+                self.seen.entry(key).or_insert(device.clone()).ports.extend(device.ports);
+            }
+        }
+        self.seen.retain(|key, _| !forgotten.contains(key));
+        self.is_whole |= unread.is_none() || has_record;
+        unread.filter(|_| !self.is_whole)
+    }
+}
+
+impl Copy {
+    fn name(&self) -> String {
+        self.file.display().to_string()
+    }
+
+    fn write(&mut self, guard: &mut Guard, seen: &Seen) {
+        if self.last.as_ref() == Some(seen) {
+            return;
+        }
+        let (file, content) = (self.file.clone(), seen.clone());
+        let written = guard.sources().read_part("history", &self.name(), move |_| {
+            store(&file, &content).map_err(|error| Fault::io(file.display(), &error).required())
+        });
+        if written == Reading::Value(()) {
+            self.last = Some(seen.clone());
+        }
+    }
+}
+
+pub fn load(file: &Path) -> Result<Seen, Fault> {
+    let mut bytes = Vec::new();
+    let read = File::open(file).and_then(|it| it.take(MAX_FILE_BYTES).read_to_end(&mut bytes));
+    read.map_err(|error| Fault::io(file.display(), &error))?;
+    serde_json::from_slice(&bytes).map_err(|error| Fault::malformed(file.display(), error))
+}
+
+pub fn store(file: &Path, seen: &Seen) -> io::Result<()> {
+    // Root writes here too, in the service's directory, so a link of this name must not be followed.
+    let partial = file.with_extension("partial");
+    let _ = fs::remove_file(&partial);
+    let mut output = File::create_new(&partial)?;
+    output.write_all(&serde_json::to_vec(seen)?)?;
+    // For `check`, whoever runs it.
+    output.set_permissions(PermissionsExt::from_mode(0o644))?;
+    output.sync_all()?;
+    fs::rename(partial, file)
+}

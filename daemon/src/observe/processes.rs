@@ -1,0 +1,61 @@
+//! Looks among the processes for the launchers' daemons and for users' shells.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rdma_health_probes::processes::{self, Process, Watcher};
+use rdma_health_probes::{Fault, FaultKind, Roots, process};
+
+use super::Occasion;
+use super::guard::Guard;
+use crate::launchers;
+use crate::model::facts::Processes;
+use crate::model::reading::Reading;
+
+#[derive(Default)]
+pub struct Finder(Arc<Mutex<Watcher>>);
+
+impl Finder {
+    pub fn find(
+        &self,
+        guard: &mut Guard,
+        occasion: Occasion,
+        with_shells: bool,
+        is_once: bool,
+    ) -> Processes {
+        let shells = Processes::SHELLS.into_iter().filter(|_| with_shells);
+        let daemons = launchers::all(occasion.config).flat_map(|listed| listed.profile.processes);
+        let names: Vec<String> = daemons.chain(shells).map(Into::into).collect();
+        let (watcher, fresh) = (self.0.clone(), occasion.fresh);
+        let found = guard.sources().read("procfs", move |roots| {
+            let mut watcher = watcher.lock();
+            if fresh {
+                watcher.forget();
+            }
+            watcher.find(&roots.procfs, &names).map_err(Fault::required)
+        });
+        let (named, unread) = match found.into_result() {
+            Ok(found) => (found.processes, found.unread),
+            Err(fault) => (Vec::new(), Some(fault)),
+        };
+        unread.iter().for_each(|fault| guard.ledger.note_gap("procfs", fault));
+        let sources = guard.sources();
+        Processes {
+            named,
+            unread,
+            init: sources.read_part("procfs", "1", |roots| processes::inspect(&roots.procfs, 1)),
+            caller: match is_once {
+                true => sources.read_part("procfs", "self", caller),
+                false => Reading::Absent("the daemon has no caller".into()),
+            },
+        }
+    }
+}
+
+fn caller(roots: &Roots) -> Result<Process, Fault> {
+    if !roots.procfs.join("self").is_symlink() {
+        return Err(FaultKind::Absent.because("procfs is a saved copy"));
+    }
+    let own = processes::inspect("/proc".as_ref(), std::process::id())?;
+    Ok(Process { limits: process::own_limits(), ..own })
+}

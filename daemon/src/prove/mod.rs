@@ -1,0 +1,115 @@
+//! Runs the trials that the schedule finds due, each in a child with a deadline.
+
+mod schedule;
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use rdma_health_probes::child::Runner;
+use rdma_health_probes::users::User;
+use rdma_health_probes::verbs::{self, Load, Request, Target};
+
+use crate::config::{Config, Trials};
+use crate::launchers::Observation;
+use crate::launchers::predict::{self, Job, Node};
+use crate::model::facts::{Access, Device};
+use crate::model::trial::Outcome;
+use crate::observe::{Ledger, Occasion};
+use schedule::{Schedule, Situation};
+
+const SOURCE: &str = "verbs";
+
+pub struct Prover {
+    runner: Runner,
+    schedule: Schedule,
+    sysfs_is_live: bool,
+    /// `check` has one trial only, and so believes its first failure.
+    is_once: bool,
+}
+
+impl Prover {
+    pub fn new(config: &Config, sysfs_is_live: bool, is_once: bool) -> Self {
+        let runner = Runner::new(config.trial_timeout);
+        Self { runner, schedule: Schedule::default(), sysfs_is_live, is_once }
+    }
+
+    /// Adds the trials of `job`, and the devices' caps, to the observation.
+    pub fn prove(
+        &mut self,
+        observation: &mut Observation,
+        occasion: Occasion,
+        job: &Job,
+        ledger: &mut Ledger,
+    ) {
+        let config = occasion.config;
+        self.runner = self.runner.with_timeout(config.trial_timeout);
+        let off = match config.trials {
+            _ if !self.sysfs_is_live => Some("sysfs is not the live one"),
+            Trials::Off => Some("trials are off in the configuration"),
+            _ => None,
+        };
+        off.into_iter().for_each(|reason| ledger.skip(SOURCE, reason));
+        let node = Node::new(observation, config);
+        let loads =
+            if off.is_some() { Vec::new() } else { predict::loads(&node, job, occasion.named) };
+        let mut situation = Situation {
+            now: Instant::now(),
+            fresh: occasion.fresh,
+            spares_jobs: config.trials == Trials::Idle,
+            interval: config.trial_interval,
+            chance: fastrand::f64(),
+            required_memlock: node.required_memlock,
+            loads: &loads,
+            devices: &observation.facts.hardware.devices,
+        };
+        for order in self.schedule.plan(&situation) {
+            // What hung once would hang again, and hold up the cycle once more.
+            if !self.schedule.has_hung() {
+                let outcomes = self.run(&order.devices, Some(order.load), job.user, ledger);
+                situation.now = Instant::now();
+                self.schedule.record(&order, outcomes, situation.now);
+            }
+        }
+        let without_caps = self.schedule.lacking_caps(situation.devices);
+        if !without_caps.is_empty() {
+            self.run(&without_caps, None, job.user, ledger);
+        }
+
+        let facts = &mut observation.facts;
+        (facts.proof.trials, facts.proof.off) =
+            (self.schedule.trials(&loads, Instant::now(), self.is_once), off);
+        for trial in &facts.proof.trials {
+            ledger.note(SOURCE, trial.outcome.fault().as_ref(), Duration::ZERO);
+        }
+        for device in &mut facts.hardware.devices {
+            device.caps = self.schedule.caps.get(device.name()).cloned().unwrap_or_default();
+        }
+    }
+
+    fn run(
+        &mut self,
+        devices: &[&Device],
+        load: Option<Load>,
+        user: Option<&User>,
+        ledger: &mut Ledger,
+    ) -> BTreeMap<String, Outcome> {
+        let target = |device: &&Device| {
+            let Access::Through(uverbs) = &device.access else { return None };
+            Some(Target { name: device.name().into(), node: Some(uverbs.path.clone()) })
+        };
+        let request = Request {
+            devices: devices.iter().filter_map(target).collect(),
+            user: user.cloned(),
+            load,
+        };
+        let start = Instant::now();
+        let results = verbs::run(&self.runner, &request);
+        ledger.note(
+            SOURCE,
+            results.outcomes.values().find_map(verbs::Outcome::fault),
+            start.elapsed(),
+        );
+        self.schedule.caps.extend(results.caps);
+        results.outcomes.into_iter().map(|(device, outcome)| (device, outcome.into())).collect()
+    }
+}
