@@ -285,5 +285,18 @@ fn has_gid(table: &Path) -> Reading<bool> {
 /// Whether the device's product data mark it as managing an NVLink switch. Only root may read them.
 pub fn manages_switch(sysfs: &Path, name: &str) -> Reading<bool> {
     let file = directory(sysfs, name).join("device/vpd");
-    Ok(attribute::text(&file)?.contains("SMDL=SW_MNG"))
+    let data = match read_text(&file) {
+        Ok(data) => data,
+        // What drivers/pci/vpd.c answers for a function without product data, as in many guests.
+        Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::NODEV | Errno::INVAL)) => {
+            return Ok(false);
+        }
+        Err(error) => return Err(Fault::io(file.display(), &error)),
+    };
+    // They begin with the tag 0x82, which is not text, and their fields end with the checksum RV.
+    let is_begun = data.chars().next().is_none_or(|first| first == char::REPLACEMENT_CHARACTER);
+    match data.contains("SMDL=SW_MNG") {
+        false if is_begun && !data.contains("RV") => Err(attribute::cut_short(&file)),
+        is_marked => Ok(is_marked),
+    }
 }

@@ -82,11 +82,23 @@ impl Host {
         pci
     }
 
-    pub fn check(&self, options: &[&str]) -> Output {
-        let paths = ["--path.rootfs=root", "--path.procfs=root/proc", "--path.sysfs=root/sys"];
+    fn program(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_rdma-health"));
-        command.current_dir(self.path("")).env_clear().args(["check", "--config=config.toml"]);
-        command.args(paths).args(options).output().unwrap()
+        command.current_dir(self.path("")).env_clear().args(arguments);
+        command
+    }
+
+    pub fn run(&self, arguments: &[&str]) -> Output {
+        self.program(arguments).output().unwrap()
+    }
+
+    pub fn check_command(&self, options: &[&str]) -> Command {
+        let paths = ["--path.rootfs=root", "--path.procfs=root/proc", "--path.sysfs=root/sys"];
+        self.program(&[&["check", "--config=config.toml"], &paths[..], options].concat())
+    }
+
+    pub fn check(&self, options: &[&str]) -> Output {
+        self.check_command(options).output().unwrap()
     }
 
     pub fn report(&self, options: &[&str]) -> Value {

@@ -4,4 +4,5 @@ mod check;
 mod cluster;
 mod explain;
 mod host;
+mod layers;
 mod serve;

@@ -15,6 +15,8 @@ pub struct SeenDevice {
     /// The ports that were active, and whether each is InfiniBand.
     pub ports: BTreeMap<u32, bool>,
     pub virtual_function: bool,
+    /// Whether its product data have never been read, so that it may manage a switch instead.
+    pub unconfirmed: bool,
     /// The node that had it, so that a disk image does not pass one node's devices on to others.
     pub host: Option<String>,
 }

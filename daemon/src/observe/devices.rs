@@ -105,9 +105,19 @@ impl Devices {
         for device in all {
             let Some(address) = address(device) else { continue };
             device.management = marked.contains(&devices::card(&address));
-            device.doubt = device.doubt.take().or(unread.get(devices::card(&address)).cloned());
+            let unread =
+                unread.get(devices::card(&address)).filter(|_| could_manage_switch(device));
+            device.doubt = device.doubt.take().or(unread.cloned());
         }
     }
+}
+
+/// NVLink switches are managed over InfiniBand, by a ConnectX-7 (MT4129) or a later chip.
+fn could_manage_switch(device: &Device) -> bool {
+    let chip =
+        device.sysfs.model.as_ref().and_then(|it| it.strip_prefix("MT")?.parse::<u32>().ok());
+    let is_ethernet = |port: &devices::Port| port.link_layer.as_deref() == Some("ethernet");
+    chip.is_none_or(|chip| chip >= 4129) && !device.sysfs.ports.iter().any(is_ethernet)
 }
 
 /// Virtual functions are for guests and containers, unless they are all that there is.

@@ -124,7 +124,7 @@ mod tests {
     fn a_holder_is_a_job_by_descent_and_a_service_by_its_control_group() {
         let procfs = tempfile::tempdir().unwrap();
         for (pid, parent, uid, title, cgroup) in [
-            (10, 1, 0, "slurmstepd [42.batch]", "/system.slice/a.scope"),
+            (10, 1, 0, "sge_shepherd sge_shepherd-42", "/system.slice/a.scope"),
             (11, 10, 1000, "rank", "/system.slice/a.scope"),
             (20, 1, 0, "pbs_mom", "/system.slice/pbs.service"),
             (21, 20, 0, "rank", "/system.slice/pbs.service"),
@@ -149,7 +149,7 @@ mod tests {
             let scheduled = found.jobs.first().and_then(|job| job.scheduled.clone());
             (found.devices["mlx5_0"].1, scheduled.map(|it| format!("{} {:?}", it.launcher, it.id)))
         };
-        assert_eq!(held_by(11), (Holding::Job, Some("slurm Some(\"42\")".into())));
+        assert_eq!(held_by(11), (Holding::Job, Some("sge Some(\"42\")".into())));
         assert_eq!(held_by(21), (Holding::Job, Some("pbs None".into())));
         assert_eq!(held_by(30), (Holding::Idle, None));
         assert_eq!(held_by(40), (Holding::Unscheduled, None));

@@ -166,7 +166,7 @@ def measure(scratch: Path, sysfs: Path, stack: contextlib.ExitStack) -> Iterator
     peers = node_cpu + process_exporter_cpu(scratch, "cmdline: ['.+']") * 1e3
     yield Row("CPU of a cycle / a scrape of both peers", cycle, peers, "ms", 1 / 10)
     peers = node_cpu + process_exporter_cpu(scratch, "comm: [sshd, slurmd]") * 1e3
-    yield Row("  with process-exporter watching only the launchers", cycle, peers, "ms", None)
+    yield Row("  with process-exporter watching only the launchers", cycle, peers, "ms", 1 / 10)
 
     devices = len(list((sysfs / "class/infiniband").iterdir()))
     many = cycle_cpu(rig.make_sysfs(scratch / "many", MANY_DEVICES), 1) * 1e3
@@ -175,7 +175,7 @@ def measure(scratch: Path, sysfs: Path, stack: contextlib.ExitStack) -> Iterator
     with rig.crowd(MANY_PROCESSES - PROCESSES, "rank", user=rig.NOBODY):
         many = cycle_cpu(sysfs, 1) * 1e3
     measured = f"CPU of a cycle, {MANY_PROCESSES} processes / {PROCESSES}"
-    yield Row(measured, many, cycle, "ms", MANY_PROCESSES / PROCESSES)
+    yield Row(measured, many, cycle, "ms", 2)
     yield wake_ups(sysfs, scratch)
 
 

@@ -159,10 +159,12 @@ fn fixes_outrank_the_lines_that_they_mend() {
 #[test]
 fn a_ulimit_in_a_start_script_is_blamed_and_mended() {
     let host = slurm_node("65536", &format!("{NO_LIMIT}\nExecStart=/etc/init.d/slurmd start"), "");
-    host.file("/etc/init.d/slurmd", "#!/bin/sh\nulimit -n 4096; ulimit -l 64 && slurmd\n");
+    host.file("/etc/init.d/slurmd", "#!/bin/sh\nulimit -n 4096; ulimit -l 64 && bash -l x\n");
     let summary = host.report(&[])["findings"][0]["summary"].to_string();
     assert!(summary.contains("/etc/init.d/slurmd:2"), "{summary}");
     edit_as_told(&host, "memlock_low", &[]);
+    let script = std::fs::read_to_string(host.path("root/etc/init.d/slurmd")).unwrap();
+    assert!(script.ends_with("ulimit -l unlimited && bash -l x\n"), "{script}");
     let report = host.report(&[]);
     let next = &named(&report["launchers"], "name", "slurm")["next_start"];
     assert_eq!(

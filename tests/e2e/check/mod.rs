@@ -3,6 +3,7 @@
 mod devices;
 mod golden;
 mod launchers;
+mod layouts;
 
 use serde_json::Value;
 

@@ -2,6 +2,7 @@
 //! jobs, which no tree of files can stand in for, are then put into the observation.
 
 mod every_code;
+mod faults;
 mod mended;
 mod trials;
 

@@ -277,9 +277,11 @@ impl<'a> Session<'a> {
         if resource != Resource::Nofile || rule.limit != Limit::Unlimited {
             return Some(rule.limit);
         }
-        // Before 1.5.2, it depends on a distribution's patches.
-        let nr_open = self.node.facts.host.nr_open.required().ok();
-        nr_open.filter(|_| self.is_at_least(Version(1, 5, 2))).copied().map(Limit::Finite)
+        match self.is_at_least(Version(1, 5, 2)) {
+            true => self.node.facts.host.nr_open.required().ok().copied().map(Limit::Finite),
+            // Debian then hands it to the kernel as it is. Other distributions have their own patches.
+            false => self.build.debian.then_some(Limit::Unlimited),
+        }
     }
 
     fn follow(&self, resource: Resource, [soft, hard]: [Option<Rule>; 2], chain: &mut Chain) {

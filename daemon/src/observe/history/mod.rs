@@ -67,16 +67,17 @@ impl History {
             config.devices.admits(last_name(key)) && !is_anothers
         });
         remember::update(&mut self.seen, hardware, host);
-        // A file that could not be read may still hold a loss, and is not overwritten.
-        if !self.is_read_only {
-            for copy in self.copies.iter_mut().filter(|copy| self.is_whole || copy.last.is_some()) {
-                copy.write(guard, &self.seen);
-            }
+        // A file that could not be read may hold a loss. Neither it nor its twin is overwritten,
+        // or the next start would take what is left for the whole record.
+        if self.is_whole && !self.is_read_only {
+            self.copies.iter_mut().for_each(|copy| copy.write(guard, &self.seen));
         }
         hardware.seen = self.seen.clone();
         for device in &mut hardware.devices {
-            // Only a device that was known to be for jobs has been remembered.
-            if hardware.unread.is_none() && self.seen.contains_key(device.name()) {
+            // So `check` without root knows what the service has read of the product data.
+            if hardware.unread.is_none()
+                && self.seen.get(device.name()).is_some_and(|it| !it.unconfirmed)
+            {
                 device.doubt = None;
             }
         }

@@ -65,8 +65,10 @@ fn note(seen: &mut Seen, device: &Device, host: Option<&String>) {
     let sysfs = &device.sysfs;
     if device.management {
         seen.remove(device.name());
-    } else if seen.contains_key(device.name()) || (device.usable && device.doubt.is_none()) {
-        let entry = seen.entry(sysfs.name.clone()).or_default();
+    } else if seen.contains_key(device.name()) || device.usable {
+        let new = SeenDevice { unconfirmed: true, ..SeenDevice::default() };
+        let entry = seen.entry(sysfs.name.clone()).or_insert(new);
+        entry.unconfirmed &= device.doubt.is_some();
         (entry.node_guid, entry.pci_address) = (sysfs.node_guid.clone(), address(device).cloned());
         (entry.virtual_function, entry.host) =
             (sysfs.virtual_function, host.cloned().or(entry.host.take()));

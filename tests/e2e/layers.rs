@@ -1,0 +1,91 @@
+//! The shape of the source, as docs/architecture.md gives it.
+
+use std::path::{Path, PathBuf};
+
+/// A layer imports only from those after it.
+const LAYERS: [&str; 8] =
+    ["commands", "present", "judge", "prove", "observe", "launchers", "config", "model"];
+
+/// Each source file of a crate, by its path under `src`, without its tests.
+fn sources(package: &str) -> Vec<(PathBuf, String)> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(package).join("src");
+    let files = walkdir::WalkDir::new(&root).into_iter().map(|entry| entry.unwrap().into_path());
+    let source = |file: PathBuf| {
+        let name = file.strip_prefix(&root).unwrap().to_owned();
+        let is_test = name.iter().any(|part| part == "tests" || part == "tests.rs");
+        let text = (name.extension()? == "rs" && !is_test)
+            .then(|| std::fs::read_to_string(&file).unwrap())?;
+        Some((name, text.split("#[cfg(test)]\nmod tests").next().unwrap().to_owned()))
+    };
+    let sources: Vec<_> = files.filter_map(source).collect();
+    assert!(sources.len() > 20, "{package} has too few files");
+    sources
+}
+
+/// The modules that a text names by a path from the crate's root.
+fn imports(text: &str, depth: usize) -> Vec<&str> {
+    let to_root = "super::".repeat(depth);
+    let paths =
+        text.split("crate::").skip(1).chain(text.split(&to_root).skip(1).collect::<Vec<_>>());
+    paths.map(|path| path.split(|c: char| !c.is_ascii_lowercase()).next().unwrap()).collect()
+}
+
+#[test]
+fn imports_run_one_way() {
+    let rank = |layer: &str| LAYERS.iter().position(|known| *known == layer);
+    for (file, text) in sources("daemon") {
+        let layer = file.iter().next().unwrap().to_str().unwrap();
+        if ["lib.rs", "main.rs"].contains(&layer) {
+            continue;
+        }
+        let own = rank(layer).unwrap_or_else(|| panic!("{file:?} is in no layer"));
+        let depth = file.iter().count() - usize::from(file.ends_with("mod.rs"));
+        for import in imports(&text, depth) {
+            assert!(rank(import).is_some_and(|it| it >= own), "{file:?} imports crate::{import}");
+        }
+    }
+}
+
+#[test]
+fn outside_its_own_files_slurm_is_named_in_few() {
+    let all = sources("daemon").into_iter().chain(sources("probes"));
+    let naming =
+        all.filter(|(_, text)| text.to_lowercase().contains("slurm")).map(|(file, _)| file);
+    let foreign: Vec<_> = naming.filter(|file| !file.to_string_lossy().contains("slurm")).collect();
+    assert!(foreign.len() <= 8, "{foreign:#?}");
+}
+
+#[test]
+fn only_the_list_names_a_launcher_to_the_layers_above() {
+    let sources = sources("daemon");
+    let list = &sources.iter().find(|(file, _)| file == Path::new("launchers/mod.rs")).unwrap().1;
+    let lines = list.rsplit("built_in! {").next().unwrap().split('}').next().unwrap().lines();
+    let names: Vec<_> = lines.filter_map(|line| Some(line.trim().split_once("::")?.0)).collect();
+    assert!(names.len() >= 10, "{names:?}");
+    // systemd is also the name of a source.
+    for name in names.into_iter().filter(|name| *name != "systemd") {
+        for (file, text) in sources.iter().filter(|(file, _)| !file.starts_with("launchers")) {
+            assert!(!text.contains(&format!("\"{name}\"")), "{file:?} names {name}");
+        }
+    }
+}
+
+/// The table in codes.rs grades every finding, and the rules are pure.
+#[test]
+fn rules_build_no_finding_of_their_own_and_read_nothing() {
+    for (file, text) in sources("daemon").iter().filter(|(file, _)| file.starts_with("judge")) {
+        let forbidden = [
+            "std::fs",
+            "std::env",
+            "std::process",
+            "::now()",
+            "Finding::new(",
+            "Finding::unknown(",
+        ];
+        for words in
+            forbidden.iter().filter(|it| !(file.ends_with("codes.rs") && it.starts_with("Finding")))
+        {
+            assert!(!text.contains(words), "{file:?} has {words}");
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! What a node had: across a stop and a reboot, and when its files cannot be used.
+
+use std::fs;
+
+use super::daemon::{Daemon, Host, eventually};
+
+const SECOND: &str = "root/sys/class/infiniband/mlx5_1";
+const GONE: &str = "fail device_gone: mlx5_1 had an active port earlier, and is gone. The node had 2 active InfiniBand ports.";
+
+fn node() -> Host {
+    let host = Host::new();
+    host.write("config.toml", "interval = '50ms'");
+    host.file("/proc/sys/kernel/hostname", "n004\n");
+    host.file("/etc/ssh/sshd_config", "");
+    host.process(700, "sshd", "unlimited");
+    host.device("mlx5_0", "0000:10:00.0", "4: ACTIVE");
+    host.device("mlx5_1", "0000:20:00.0", "4: ACTIVE");
+    ["state", "run"].into_iter().for_each(|folder| fs::create_dir(host.path(folder)).unwrap());
+    host
+}
+
+fn start(host: Host) -> Daemon {
+    let mut command = host.command("127.0.0.1:0");
+    command.env("STATE_DIRECTORY", host.path("state")).env("RUNTIME_DIRECTORY", host.path("run"));
+    host.serve_by(command)
+}
+
+fn stop(mut daemon: Daemon) -> Host {
+    std::mem::replace(&mut daemon.host, Host::new())
+}
+
+/// Stops the daemon, makes the change, and starts it with an empty runtime directory.
+fn reboot(daemon: Daemon, change: impl FnOnce(&Host)) -> Daemon {
+    let host = stop(daemon);
+    fs::remove_dir_all(host.path("run")).unwrap();
+    fs::create_dir(host.path("run")).unwrap();
+    change(&host);
+    start(host)
+}
+
+fn remove_card(host: &Host) {
+    fs::rename(host.path(SECOND), host.path("card")).unwrap();
+}
+
+fn answer(daemon: &Daemon) -> String {
+    daemon.local("/v1/check").body.trim().into()
+}
+
+fn until(daemon: &Daemon, start: &str) {
+    eventually(start, || answer(daemon).starts_with(start).then_some(()));
+}
+
+#[test]
+fn a_card_that_a_reboot_loses_fails_the_node_until_it_is_forgotten() {
+    let daemon = reboot(start(node()), remove_card);
+    assert_eq!(answer(&daemon), GONE);
+    let forget =
+        |device| daemon.host.run(&["forget", device, "--directory=state", "--directory=run"]);
+    assert_eq!(forget("mlx5_7").status.code(), Some(64));
+    assert!(forget("mlx5_1").status.success());
+    until(&daemon, "ok");
+    assert!(answer(&reboot(daemon, |_| {})).starts_with("ok"));
+}
+
+#[test]
+fn removing_either_file_forgets_too() {
+    for file in ["state/seen.json", "run/seen.json"] {
+        let daemon = reboot(start(node()), remove_card);
+        fs::remove_file(daemon.host.path(file)).unwrap();
+        until(&daemon, "ok");
+    }
+}
+
+#[test]
+fn ports_that_have_yet_to_come_up_after_a_reboot_are_unknown() {
+    let daemon = reboot(start(node()), |host| {
+        host.file("/proc/uptime", "20.00 1.00\n");
+        host.file("/sys/class/infiniband/mlx5_1/ports/1/state", "1: DOWN\n");
+    });
+    assert!(answer(&daemon).starts_with("unknown port_lost"), "{}", answer(&daemon));
+    daemon.host.file("/proc/uptime", "900.00 1.00\n");
+    until(&daemon, "fail port_lost");
+}
+
+#[test]
+fn a_disk_image_passes_no_device_on_to_another_node() {
+    let daemon = reboot(start(node()), |host| {
+        remove_card(host);
+        host.file("/proc/sys/kernel/hostname", "n005\n");
+    });
+    assert!(answer(&daemon).starts_with("ok"));
+}
+
+#[test]
+fn a_diskless_node_is_kept_out_by_its_reason_until_the_card_is_back() {
+    let daemon = reboot(start(node()), |host| {
+        remove_card(host);
+        fs::remove_file(host.path("state/seen.json")).unwrap();
+    });
+    let question = format!("/v1/check?launcher=ssh&drained_for={}", GONE[5..].replace(' ', "+"));
+    assert!(daemon.local(&question).body.starts_with("unknown device_gone"));
+    fs::rename(daemon.host.path("card"), daemon.host.path(SECOND)).unwrap();
+    eventually("the card", || daemon.local(&question).body.starts_with("ok").then_some(()));
+}
+
+#[test]
+fn a_loss_shows_although_nothing_can_be_stored() {
+    let host = node();
+    // In the way of every write, also of root's.
+    ["state", "run"].into_iter().for_each(|it| host.write(&format!("{it}/seen.partial/x"), ""));
+    let daemon = start(host);
+    remove_card(&daemon.host);
+    until(&daemon, GONE);
+    assert!(daemon.remote("/metrics").body.contains("source_up{source=\"history\"} 0"));
+}
+
+#[test]
+fn a_damaged_file_is_rewritten_from_memory_and_is_unknown_without_it() {
+    let daemon = reboot(start(node()), remove_card);
+    daemon.host.write("state/seen.json", "{\"mlx");
+    let stored = || fs::read_to_string(daemon.host.path("state/seen.json")).unwrap();
+    eventually("the file", || stored().contains("mlx5_1").then_some(()));
+    assert_eq!(answer(&daemon), GONE);
+
+    let daemon = reboot(daemon, |host| host.write("state/seen.json", "{\"mlx"));
+    assert!(answer(&daemon).starts_with("unknown source_unreadable"));
+    let daemon = start(stop(daemon));
+    assert!(answer(&daemon).starts_with("unknown"), "a restart must not settle it");
+    assert!(daemon.host.run(&["forget", "--all", "--directory=state"]).status.success());
+    until(&daemon, "ok");
+}
+
+#[test]
+fn a_lost_port_is_never_ok_for_want_of_product_data() {
+    for (chip, expected) in [("MT4129", "unknown port_lost"), ("MT4123", "fail port_lost")] {
+        let host = node();
+        host.file("/sys/class/infiniband/mlx5_1/hca_type", chip);
+        host.file("/sys/devices/0000:20:00.0/vpd", "");
+        let daemon = start(host);
+        assert!(answer(&daemon).starts_with("ok"));
+        daemon.host.file("/sys/class/infiniband/mlx5_1/ports/1/state", "1: DOWN\n");
+        until(&daemon, expected);
+    }
+}
