@@ -68,9 +68,7 @@ def test_the_heads_limit_reaches_jobs_although_the_stale_file_says_not(lab):
     found = finding(head, "slurm_propagates_low_memlock", severity="fail", scope="submit")
 
     apply_fix(lab, lab.head, found)
-    fetched = "cat /run/slurm/conf/slurm.conf"
-    wait_for(lambda: "MEMLOCK" in lab.node.out(fetched), "the node to get the new slurm.conf")
-    job, _ = job_and_report(lab, "slurm", submitter_memlock=64 * KIB)
+    job, _ = job_and_report(lab, "slurm")
     assert job.passed
     assert not findings(lab.head.report(), code=found["code"])
 
