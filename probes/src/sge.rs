@@ -6,7 +6,7 @@ use crate::child::Runner;
 use crate::limit::Limit;
 use crate::processes::Process;
 use crate::root::join_continued;
-use crate::shell::{Scanner, Script, Variables};
+use crate::shell::{Scanner, Variables};
 use crate::{Fault, FaultKind, Reading, Root};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -122,8 +122,7 @@ pub fn search(
 /// The ports that the installer wrote into the cell's settings.sh. Without them, clients look in
 /// /etc/services.
 fn ports(root: &Root, installation: &Installation) -> Reading<Variables> {
-    let mut scanner =
-        Scanner { root, script: Script::default(), follows_sourced: false, argument: None };
+    let mut scanner = Scanner::new(root);
     scanner.file(&format!("{}/{}/common/settings.sh", installation.root, installation.cell))?;
     let mut variables = scanner.script.variables;
     variables.retain(|name, value| {

@@ -21,14 +21,22 @@ pub struct Settings {
 pub fn is_listener(process: &Process) -> bool {
     let has = |word: &str| process.words.iter().any(|own| own == word);
     let retitled = process.words.first().is_some_and(|first| first.ends_with(':'));
-    process.is_named("sshd") && (has("[listener]") || !(retitled || has("-R") || has("-i")))
+    process.is_named("sshd")
+        && (has("[listener]") || !(retitled || ["-R", "-i", "-t", "-T", "-G"].into_iter().any(has)))
 }
 
 pub fn read(root: &Root, listener: Option<&Process>) -> Reading<Settings> {
     let options =
         |letter| listener.map_or(Vec::new(), |listener| listener.option_values(letter, SWITCHES));
-    let files =
-        options('f').pop().map_or(vec![MAIN_FILE, "/usr/etc/ssh/sshd_config"], |file| vec![file]);
+    // A build's own file is under its prefix, unless it was given another --sysconfdir.
+    let program =
+        listener.and_then(|it| it.words.iter().find_map(|word| word.strip_suffix("/sbin/sshd")));
+    let own = program.filter(|prefix| !["", "/usr"].contains(prefix)).into_iter();
+    let own =
+        own.flat_map(|prefix| ["etc", "etc/ssh"].map(|it| format!("{prefix}/{it}/sshd_config")));
+    let usual = own.chain([MAIN_FILE, "/usr/etc/ssh/sshd_config"].map(String::from));
+    let files: Vec<String> =
+        options('f').pop().map_or_else(|| usual.collect(), |file| vec![file.into()]);
     let missing = || FaultKind::Absent.because(format!("{}: no such file", files[0]));
     let (text, file) = root.read_first(&files)?.ok_or_else(missing)?;
     let mut parser = Parser { root, includes: Includes::default(), settings: Settings::default() };
@@ -133,7 +141,11 @@ mod tests {
     }
 
     fn use_pam(main: &str, drop_in: &str, title: &str) -> Reading<Option<bool>> {
-        let (_directory, root) = tree(&[(MAIN_FILE, main), ("/etc/ssh/d/a.conf", drop_in)]);
+        let (_directory, root) = tree(&[
+            (MAIN_FILE, main),
+            ("/opt/ssh/etc/sshd_config", "UsePAM yes"),
+            ("/etc/ssh/d/a.conf", drop_in),
+        ]);
         Ok(read(&root, Some(&sshd(title)))?.use_pam.map(|(yes, _)| yes))
     }
 
@@ -141,6 +153,7 @@ mod tests {
     fn the_first_value_wins() {
         for (main, drop_in, title, expected) in [
             ("#UsePAM yes", "", "sshd", None),
+            ("UsePAM no", "", "/opt/ssh/sbin/sshd", Some(true)),
             ("usepam = \"Yes\" # why\r\nUsePAM no", "", "sshd", Some(true)),
             ("Include d/*.conf /none\nUsePAM yes", "UsePAM no", "sshd", Some(false)),
             ("Include d/*.conf\nUsePAM yes", "Match User x\n X11Forwarding no", "sshd", Some(true)),

@@ -2,11 +2,9 @@
 //!
 //! Sites often raise a daemon's limit there, and the unit's properties then say nothing of it.
 
-use std::io::Read;
-
 use crate::limit::{Limit, Resource};
-use crate::shell::{Scanner, Script};
-use crate::{Fault, FaultKind, Location, Optional, Reading, Root};
+use crate::shell::{Scanner, Script, is_script};
+use crate::{FaultKind, Location, Reading, Root};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Ulimit {
@@ -21,8 +19,7 @@ pub struct Ulimit {
 
 /// What a start command does before it runs the daemon. Nothing, if it is no script.
 pub(crate) fn of_command(root: &Root, words: &[String], at: &Location) -> Reading<Script> {
-    let mut scanner =
-        Scanner { root, script: Script::default(), follows_sourced: true, argument: None };
+    let mut scanner = Scanner::new(root);
     let script = match words {
         [shell, option, line, ..]
             if shell.ends_with("sh") && option.starts_with('-') && option.ends_with('c') =>
@@ -32,7 +29,12 @@ pub(crate) fn of_command(root: &Root, words: &[String], at: &Location) -> Readin
         }
         [shell, script @ ..] if shell.ends_with("/sh") || shell.ends_with("/bash") => script,
         [program, ..] if is_script(root, program)? => words,
-        _ => &[],
+        _ => {
+            if scanner.may_change_limits(&Vec::from_iter(words.iter().map(String::as_str))) {
+                scanner.script.opaque_at = Some(at.clone());
+            }
+            &[]
+        }
     };
     if let [file, arguments @ ..] = script {
         scanner.argument = arguments.first().map(String::as_str);
@@ -43,8 +45,7 @@ pub(crate) fn of_command(root: &Root, words: &[String], at: &Location) -> Readin
 
 /// What the files that every user's login shell reads do.
 pub fn profiles(root: &Root) -> Reading<Script> {
-    let mut scanner =
-        Scanner { root, script: Script::default(), follows_sourced: false, argument: None };
+    let mut scanner = Scanner::new(root);
     let first = ["/etc/environment", "/etc/profile"].map(String::from);
     let last = ["/etc/bash.bashrc", "/etc/bashrc"].map(String::from);
     for file in first.into_iter().chain(root.glob("/etc/profile.d/*.sh")?).chain(last) {
@@ -60,14 +61,6 @@ pub fn profiles(root: &Root) -> Reading<Script> {
 /// The `ulimit` commands of [`profiles`].
 pub fn in_profiles(root: &Root) -> Reading<Vec<Ulimit>> {
     Ok(profiles(root)?.ulimits)
-}
-
-fn is_script(root: &Root, program: &str) -> Reading<bool> {
-    let mut magic = Vec::new();
-    let read = std::fs::File::open(root.resolve(program))
-        .and_then(|it| it.take(2).read_to_end(&mut magic));
-    read.map_err(|error| Fault::io(program, &error)).optional()?;
-    Ok(magic == b"#!")
 }
 
 #[cfg(test)]

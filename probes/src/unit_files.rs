@@ -96,12 +96,13 @@ pub(crate) fn read_from(root: &Root, unit: &str, fragment: &str) -> Reading<Serv
     let drop_ins = root.drop_ins(
         names.iter().flat_map(|name| DIRECTORIES.map(|directory| format!("{directory}/{name}.d"))),
     )?;
-    let (mut settings, mut private_devices) = (Vec::new(), None);
+    let (mut settings, mut private_devices, mut pam) = (Vec::new(), None, None);
     let (mut start, mut policy, mut allowed) = (None, None, Vec::new());
     let (mut variables, mut variable_files) = (Vec::new(), Vec::new());
     for (key, value, at) in assignments(root, fragment, &drop_ins, "[Service]")? {
         match key.as_str() {
             "ExecStart" => start = Some((value, at)),
+            "PAMName" => pam = (!value.is_empty()).then_some(at),
             "PrivateDevices" => {
                 let words = ["1", "yes", "y", "true", "t", "on"];
                 private_devices = words.contains(&value.to_lowercase().as_str()).then_some(at);
@@ -126,11 +127,12 @@ pub(crate) fn read_from(root: &Root, unit: &str, fragment: &str) -> Reading<Serv
         .as_ref()
         .and_then(|(line, _)| shlex::split(line.trim_start_matches(['-', '@', '+', '!', ':'])));
     let command = command.unwrap_or_default();
+    let script = start
+        .map_or(Ok(Script::default()), |(_, at)| start_script::of_command(root, &command, &at));
     Ok(Service {
         settings,
         environment: environment(root, &variables, &variable_files),
-        script: start
-            .map_or(Ok(Script::default()), |(_, at)| start_script::of_command(root, &command, &at)),
+        script: script.map(|script| Script { opaque_at: script.opaque_at.or(pam), ..script }),
         command,
         private_devices,
         closed_to_uverbs: policy.or(allowed.pop().map(|(_, at)| at)).filter(|_| !is_open),

@@ -10,6 +10,7 @@ use crate::commands::cli::{Failure, print};
 use crate::commands::serve::WebConfig;
 use crate::config::DEFAULT_FILE;
 use crate::config::hooks::{self, HookSettings, NamedPath, PathKind};
+use crate::judge::codes;
 use crate::launchers;
 use crate::model::text::printable;
 use crate::observe::history::SERVICE_DIRECTORIES;
@@ -110,6 +111,9 @@ impl Outcome {
             } else if let Err(error) = check_path(&path, kind) {
                 self.problem(file, &format!("line {line}: {shown}: {error}"));
             }
+        }
+        for code in settings.codes.iter().filter(|&&code| !codes::raise(code, "").fails_node()) {
+            self.remark(file, &format!("enforces {}, which never fails a node", code.as_str()));
         }
         if self.problems.len() == problems_before {
             self.remark(file, "is valid");

@@ -43,6 +43,9 @@ pub fn run(args: &Args) -> Result<ExitCode, Failure> {
         let known = if known.is_empty() { "none".into() } else { known.join(", ") };
         return Err(Failure::Usage(format!("{name:?} is not remembered; these are: {known}")));
     }
+    if records.is_empty() {
+        return Err(Failure::Usage(format!("there is no {FILE}; --directory can say where it is")));
+    }
     for (file, mut seen) in records {
         seen.retain(|name, _| !args.all && !args.devices.contains(name));
         store(&file, &seen)?;

@@ -38,6 +38,8 @@ pub struct NamedPath {
 pub struct HookSettings {
     /// What the hooks would log.
     pub problems: Vec<String>,
+    /// Those that `ENFORCE_CODES` lists.
+    pub codes: Vec<Code>,
     /// The line and the value in force, by name.
     given: BTreeMap<String, (usize, Vec<u8>)>,
     line: usize,
@@ -142,7 +144,9 @@ impl HookSettings {
         }
         for word in words(value).filter(|word| word != b"all") {
             let meant = String::from_utf8_lossy(word).replace('-', "_");
-            if !Code::ALL.iter().any(|code| code.as_str() == meant) {
+            let code = Code::ALL.iter().find(|code| code.as_str() == meant);
+            self.codes.extend(code);
+            if code.is_none() {
                 self.doubt(word, "enforces nothing; write all, or codes from findings.md");
             } else if meant.as_bytes() != word {
                 self.doubt(word, &format!("enforces nothing; write {meant}"));

@@ -28,6 +28,8 @@ pub enum Proof {
     Capacity,
     /// As many ports are active as before.
     Ports,
+    /// The same, and the host still has a class to be held to.
+    Class,
 }
 
 pub struct Entry {
@@ -75,9 +77,9 @@ pub const fn entry(code: Code) -> Entry {
         PortLost                      => (Fail,    Node,   Ports),
         DeviceGone                    => (Fail,    Node,   Ports),
         PcieLinkDegraded              => (Warn,    Node,   NotNeeded),
-        TooFewActivePorts             => (Fail,    Node,   Ports),
-        PortRateLow                   => (Fail,    Node,   Ports),
-        GpuPeerMemoryMissing          => (Fail,    Node,   Ports),
+        TooFewActivePorts             => (Fail,    Node,   Class),
+        PortRateLow                   => (Fail,    Node,   Class),
+        GpuPeerMemoryMissing          => (Fail,    Node,   Class),
         TrialFailed                   => (Fail,    Node,   Trial),
         TrialStuck                    => (Unknown, Node,   NotNeeded),
         TrialCrashed                  => (Unknown, Node,   NotNeeded),

@@ -67,9 +67,9 @@ pub fn all_is_well(report: &Report, launcher: Option<&str>) -> String {
     }
 }
 
-pub fn launcher(case: &Case, forecast: &Forecast, status: Status, named: Option<&str>) -> Launcher {
+pub fn launcher(case: &Case, forecast: &Forecast, status: Status) -> Launcher {
     let node = case.node;
-    let in_verdict = forecast.is_in_verdict(named);
+    let in_verdict = forecast.is_in_verdict(case.named);
     let propagation =
         forecast.found.launcher.propagation(node.is(Role::Submit)).for_display().cloned();
     let mut daemons: Vec<_> = forecast.presence().daemons.iter().collect();

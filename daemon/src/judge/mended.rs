@@ -102,11 +102,13 @@ pub fn verdict(
         known_codes.for_each(|code| verdict.add_code(code));
         let had =
             reason.as_ref().filter(|_| !doubts.is_empty()).and_then(|it| Ports::parse(it.summary));
-        let is_about_devices = |code: &String| {
+        // A limit suffices for fewer devices, so that count matters too. Of one port, it says nothing.
+        let is_about_a_limit = |code: &String| {
             codes::named(code)
-                .is_some_and(|it| !matches!(codes::entry(it).mended_by, Proof::Limit(_)))
+                .is_some_and(|it| matches!(codes::entry(it).mended_by, Proof::Limit(_)))
         };
-        let seen = Ports::seen(hardware).filter(|_| verdict.codes.iter().any(is_about_devices));
+        let says_something = hardware.seen.len() > 1 || !verdict.codes.iter().all(is_about_a_limit);
+        let seen = Ports::seen(hardware).filter(|_| says_something);
         if let Some(ports) = if had > seen { had } else { seen } {
             let (summary, sentence) = (&verdict.summary, ports.sentence());
             verdict.summary = match verdict.line().len() + sentence.len() {
@@ -148,7 +150,7 @@ fn doubt(
         return Some("it has no device that jobs can use.".into());
     }
     let proof = codes::entry(code).mended_by;
-    let had = Ports::parse(reason.summary).filter(|_| !matches!(proof, Proof::Limit(_)));
+    let had = Ports::parse(reason.summary);
     if let Some(had) = had.filter(|had| !had.are_active(hardware)) {
         return Some(format!(
             "it had {}, and has fewer.",
@@ -194,6 +196,7 @@ fn doubt(
             None
         }
         Proof::Capacity | Proof::Trial => trials(),
+        Proof::Class => node.class.is_none().then(|| "the host has no class now.".into()),
         Proof::Ports => {
             let is_of_one_port =
                 [Code::PortLost, Code::DeviceGone, Code::NoSubnetManager, Code::RoceGidMissing];

@@ -44,7 +44,8 @@ pub fn evaluate(observation: &Observation, config: &Config, question: &Question)
     let node = Node::new(observation, config);
     let (named, job) = (question.launcher.as_deref(), question.job());
     let forecasts = predict::forecasts(&node, &job, named);
-    let case = Case { node: &node, forecasts: &forecasts, job, hide_names: question.hide_names };
+    let case =
+        Case { node: &node, forecasts: &forecasts, named, job, hide_names: question.hide_names };
     let diagnosis = rules::diagnose(&case);
     let asked = named.and_then(|name| case.forecast(name));
     let bearing = diagnosis.bearing_on(asked);
@@ -52,7 +53,7 @@ pub fn evaluate(observation: &Observation, config: &Config, question: &Question)
     let launchers = forecasts.iter().map(|forecast| {
         let is_asked = named == Some(forecast.profile.name);
         let status = || Verdict::of(&diagnosis.bearing_on(Some(forecast))).status;
-        describe::launcher(&case, forecast, if is_asked { verdict.status } else { status() }, named)
+        describe::launcher(&case, forecast, if is_asked { verdict.status } else { status() })
     });
     let report = Report {
         status: verdict.status,

@@ -15,7 +15,7 @@ pub use launcher::{
 #[cfg(test)]
 pub use settings::parse_config;
 pub use settings::{load_config, named_paths};
-pub use survey::{Answer, Key, PamSession, Read, Sources, Survey, profiles};
+pub use survey::{Answer, Key, PamSession, Read, Sources, Survey};
 
 macro_rules! built_in {
     ($($module:ident::$launcher:ident,)+) => {

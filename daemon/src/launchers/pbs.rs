@@ -35,6 +35,7 @@ impl Launcher for Pbs {
     fn at_start(&self, limits: &mut Chains) {
         for chain in [&mut limits.memlock, &mut limits.nproc] {
             chain.adjust("pbs_mom raises it as it starts", None, Bounds::both(Limit::Unlimited));
+            chain.guessed_at = None;
         }
     }
 }

@@ -87,10 +87,6 @@ fn typed<T: Clone + Send + Sync + 'static>(answer: Answer) -> Reading<T> {
     }
 }
 
-pub fn profiles(sources: &mut dyn Sources) -> Reading<Script> {
-    sources.read("profiles", |roots| start_script::profiles(&roots.rootfs))
-}
-
 /// What a launcher may look at as it reads its settings.
 pub struct Survey<'a> {
     pub sources: &'a mut dyn Sources,
@@ -125,7 +121,8 @@ impl PamSession {
 impl<'a> Survey<'a> {
     /// What the system's profiles do in a login shell. They are read once in a cycle at most.
     pub fn profiles(&mut self) -> &Reading<Script> {
-        self.profiles.get_or_insert_with(|| profiles(self.sources))
+        let read = |roots: &Roots| start_script::profiles(&roots.rootfs);
+        self.profiles.get_or_insert_with(|| self.sources.read("profiles", read))
     }
 
     /// The files of the unit that runs a launcher's first daemon, or that would start it.

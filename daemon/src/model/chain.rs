@@ -14,6 +14,8 @@ pub struct Chain {
     /// Whether pam_limits ran on the way.
     pub reads_limits_conf: bool,
     pub oddities: Vec<Oddity>,
+    /// A place in a start script of which only running it would tell what it does to the limit.
+    pub guessed_at: Option<Location>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

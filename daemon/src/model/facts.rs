@@ -29,7 +29,7 @@ pub struct Facts {
     pub host: Host,
     pub processes: Processes,
     pub systemd: Systemd,
-    /// What the system's profiles do in a login shell. Absent where no job is submitted.
+    /// What the system's profiles do in a login shell.
     pub profiles: Reading<Script>,
     pub hardware: Hardware,
     /// The processes that hold RDMA objects.
@@ -50,6 +50,13 @@ pub struct Host {
     /// Whether a module is loaded through which GPU memory can be registered.
     pub peer_memory: Reading<bool>,
     pub pam: Reading<PamBuild>,
+}
+
+impl Host {
+    /// The name, unless it is one that hosts have until the network gives them their own.
+    pub fn own_name(&self) -> Option<&String> {
+        self.name.for_display().filter(|name| !["localhost", "(none)"].contains(&name.as_str()))
+    }
 }
 
 #[derive(Clone, Debug)]

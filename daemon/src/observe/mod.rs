@@ -104,10 +104,10 @@ impl Observer {
             cgroup_limits: Reading::Absent("there is no device to be limited".into()),
         };
         let mut launchers: Vec<Found> = launchers::all(config).zip(&presences).map(found).collect();
-        let profiles = survey.profiles;
+        let profiles = survey.profiles().clone();
 
         let mut hardware = self.devices.read(guard, config);
-        self.history.update(guard, config, host.name.for_display(), &mut hardware);
+        self.history.update(guard, config, host.own_name(), &mut hardware);
         let jobs = self.census.take(guard, occasion, &mut hardware);
         let mut proof = Proof::default();
         if hardware.usable().next().is_some() {
@@ -117,7 +117,7 @@ impl Observer {
             host,
             processes,
             systemd,
-            profiles: Reading::Absent("no job is submitted from this host".into()),
+            profiles,
             hardware,
             jobs,
             user_names: BTreeMap::new(),
@@ -129,10 +129,6 @@ impl Observer {
         let node = Node::new(&observation, config);
         let required_memlock = node.required_memlock;
         self.may_submit = node.is(Role::Submit) || node.role_doubt.is_some();
-        if self.may_submit {
-            observation.facts.profiles =
-                profiles.unwrap_or_else(|| launchers::profiles(guard.sources()));
-        }
         observation.facts.user_names = name_owners(guard.sources(), &observation, required_memlock);
         observation
     }

@@ -149,6 +149,8 @@ fn attach_units(profile: &Profile, presence: &mut Presence, systemd: &Systemd) {
         };
         daemon.unit = service(profile, daemon).filter(owns).map(Into::into);
     }
+    // A launcher reads the settings of its first daemon.
+    presence.daemons.sort_by_key(|daemon| daemon.unit.is_none());
 }
 
 /// For a launcher that is known by its unit alone.

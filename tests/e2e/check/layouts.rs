@@ -33,6 +33,14 @@ fn a_submit_host_is_found_wherever_slurm_is_installed() {
             &[("/usr/local/bin/sbatch", ""), ("/etc/slurm/slurm.conf", STALE)],
         ),
         ("/site/slurm.conf", &[("/etc/environment", "SLURM_CONF=\"/site/slurm.conf\"")]),
+        (
+            "/a/etc/slurm.conf",
+            &[
+                ("/etc/profile", ". /a/env"),
+                ("/a/env", "pathmunge /a/bin after"),
+                ("/a/bin/sbatch", ""),
+            ],
+        ),
         ("/cm/shared/apps/slurm/var/etc/alpha/slurm.conf", &[]),
         (
             "/apps/c/slurm.conf",
@@ -83,7 +91,10 @@ fn what_the_configuration_requires_and_is_not_found_is_unknown() {
 fn a_login_node_whose_slurmd_takes_no_jobs_submits_until_a_hook_asks() {
     let host = head();
     host.service(812, "slurmd", "unlimited", "slurmd.service", NO_LIMIT);
-    host.file("/etc/slurm/slurm.conf", "NodeName=n[001-004]\nPartitionName=p Nodes=n[001-003]\n");
+    host.file(
+        "/etc/slurm/slurm.conf",
+        "NodeName=n[001-003]\nNodeName=n004\nPartitionName=p Nodes=n[001-003]\n",
+    );
     assert_eq!(verdict(&host.report(&[])), SENDS_TOO_LITTLE);
     assert_eq!(job_memlock(&host.report(&["--launcher=slurm"]), "slurm"), UNLIMITED);
 }
@@ -263,4 +274,82 @@ fn check_config_looks_for_the_paths_that_the_configuration_names() {
         let output = host.run(&["check-config", "--config=config.toml"]);
         assert_eq!(output.status.code(), Some(status), "{config}: {output:?}");
     }
+}
+
+#[test]
+fn a_slurmd_that_seems_to_take_no_jobs_still_warns_and_its_hook_still_drains() {
+    let host =
+        slurm_node("65536", "", "NodeName=n001\nNodeName=n004\nPartitionName=p Nodes=n001\n");
+    assert_eq!(verdict(&host.report(&[])), "warn, warn memlock_low node");
+    host.service(812, "slurmd", "unlimited", "slurmd.service", NO_LIMIT);
+    host.file("/sys/class/infiniband/mlx5_0/ports/1/state", "1: DOWN");
+    assert_eq!(verdict(&host.report(&["--launcher=slurm"])), "fail, fail no_active_port node");
+}
+
+#[test]
+fn a_namesake_beside_the_daemon_of_the_unit_is_not_the_launcher() {
+    let host = slurm_node("unlimited", NO_LIMIT, "");
+    host.process(600, "slurmd", "65536");
+    assert_eq!(verdict(&host.report(&[])), "ok");
+}
+
+#[test]
+fn a_stopped_daemon_is_unknown_where_its_start_script_cannot_be_followed() {
+    const UNKNOWN: &str = "unknown, info source_unreadable node";
+    for (script, expected) in [
+        ("ulimit -l 64", "fail, fail memlock_low node"),
+        ("L=unlimited\nulimit -l $L", "ok"),
+        ("ulimit -l unlimited || ulimit -l 64", UNKNOWN),
+        ("exec prlimit --memlock=unlimited slurmd", UNKNOWN),
+    ] {
+        let host = slurm_node("unlimited", "ExecStart=/opt/start", "");
+        host.file("/opt/start", &format!("#!/bin/sh\n{script}\n"));
+        if expected == UNKNOWN {
+            assert_eq!(verdict(&host.report(&[])), "ok", "while it runs: {script}");
+        }
+        std::fs::remove_dir_all(host.path("root/proc/812")).unwrap();
+        host.link("/etc/systemd/system/multi-user.target.wants/slurmd.service", "x");
+        assert_eq!(verdict(&host.report(&[])), expected, "{script}");
+    }
+}
+
+#[test]
+fn a_profile_that_changes_a_logins_limit_warns_either_way() {
+    for (soft, profile, has_command) in [
+        ("64", "ulimit -l unlimited", true),
+        ("unlimited", "ulimit -l 64", true),
+        ("unlimited", "if [ $USER = guest ]; then ulimit -l 64; fi", false),
+    ] {
+        let host = debian();
+        host.file(
+            "/etc/security/limits.conf",
+            &format!("* soft memlock {soft}\n* hard memlock unlimited"),
+        );
+        host.file("/etc/bashrc", profile);
+        let report = host.report(&[]);
+        assert_eq!(verdict(&report), "warn, warn memlock_low node", "{profile}");
+        assert_eq!(!super::commands(&report, "memlock_low").is_empty(), has_command, "{profile}");
+    }
+}
+
+#[test]
+fn containerds_own_base_specification_leaves_its_limits_unknown() {
+    let host = debian();
+    host.service(900, "containerd", "8388608", "containerd.service", "");
+    for (spec, status) in [("", "fail"), ("/etc/containerd/spec.json", "unknown")] {
+        host.file("/etc/containerd/config.toml", &format!("  base_runtime_spec = \"{spec}\"\n"));
+        assert_eq!(host.report(&["--launcher=containerd"])["status"], status);
+    }
+}
+
+#[test]
+fn check_config_remarks_on_an_enforced_code_that_never_drains() {
+    let host = Host::new();
+    host.write("hooks.conf", "ENFORCE_CODES=memlock_low,memlock_limited");
+    let output = host.run(&["check-config", "--config=config.toml"]);
+    let printed = String::from_utf8(output.stdout).unwrap();
+    assert!(
+        printed.contains("enforces memlock_limited") && !printed.contains("memlock_low"),
+        "{printed}"
+    );
 }

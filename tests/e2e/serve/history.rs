@@ -142,3 +142,16 @@ fn a_lost_port_is_never_ok_for_want_of_product_data() {
         until(&daemon, expected);
     }
 }
+
+#[test]
+fn a_passing_host_name_erases_nothing() {
+    for name in ["localhost", "ip-10-0-0-4"] {
+        let host = node();
+        host.file("/sys/class/infiniband/mlx5_0/node_guid", "0002:c903:0000:0001\n");
+        let daemon = reboot(start(host), |host| {
+            remove_card(host);
+            host.file("/proc/sys/kernel/hostname", &format!("{name}\n"));
+        });
+        assert_eq!(answer(&daemon), GONE);
+    }
+}

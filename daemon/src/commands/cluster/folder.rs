@@ -1,5 +1,6 @@
 //! Finds the reports in a folder, whatever their names.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -46,6 +47,16 @@ pub fn contents(folder: &Path) -> Result<Contents, String> {
             return Err(format!("{} holds more than {MAX_HOSTS} files", folder.display()));
         }
     }
+    // A failed `ssh n005 ... >n005` leaves an empty file, or an error, that is named like the others.
+    let shape = |file: &PathBuf| file.to_string_lossy().replace(|c: char| c.is_ascii_digit(), "");
+    let usual: HashSet<String> = found.reports.iter().map(shape).collect();
+    let is_a_hosts = |file: &mut PathBuf| {
+        let is_hidden =
+            file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+        let is_empty = || !is_hidden && file.metadata().is_ok_and(|it| it.len() == 0);
+        file.is_file() && (usual.contains(&shape(file)) || is_empty())
+    };
+    found.reports.extend(found.passed_over.extract_if(.., is_a_hosts));
     Ok(found)
 }
 
@@ -65,4 +76,27 @@ fn is_known_to_hold_none(entry: &DirEntry) -> bool {
 fn sample(file: &Path) -> io::Result<Vec<u8>> {
     let mut start = Vec::new();
     File::open(file)?.take(SAMPLE_BYTES).read_to_end(&mut start).map(|_| start)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_failed_collection_leaves_is_not_passed_over() {
+        let folder = tempfile::tempdir().unwrap();
+        let files = [
+            ("n004", "{\"schema\""),
+            ("n005", "ssh: no route"),
+            ("head", ""),
+            ("notes", "x"),
+            (".keep", ""),
+        ];
+        files
+            .iter()
+            .for_each(|(name, text)| std::fs::write(folder.path().join(name), text).unwrap());
+        let mut passed_over = contents(folder.path()).unwrap().passed_over;
+        passed_over.sort();
+        assert_eq!(passed_over, [".keep", "notes"].map(|name| folder.path().join(name)));
+    }
 }

@@ -145,7 +145,11 @@ impl Raise<'_> {
         ));
         if let Some(at) = &pam.exemption {
             fix.summary += &format!(" Comment out {at}, which turns pam_limits off.");
-            fix = fix.run(format!("sed -i '{}s/^/#/' {}", at.line, shell_word(&at.file)));
+            fix = fix.run(format!(
+                "sed -i --follow-symlinks '{}s/^/#/' {}",
+                at.line,
+                shell_word(&at.file)
+            ));
         }
         let soft = format!("{} soft {resource} {value}", pam.soft_domain);
         let hard = format!("{} hard {resource} {value}", pam.hard_domain);
@@ -198,7 +202,7 @@ pub fn rewrite_ulimit(resource: Resource, value: &str, at: &Location) -> String 
     };
     let option = format!(r"ulimit[^;&|#]*\s-[SH]*{letter}[SH]*(\s+-[SH])?\s+");
     let edit = format!(r#"{}s/({option}["']?)[^[:space:];&|"']+/\1{value}/g"#, at.line);
-    format!("sed -i -E {} {}", shell_word(&edit), shell_word(&at.file))
+    format!("sed -i --follow-symlinks -E {} {}", shell_word(&edit), shell_word(&at.file))
 }
 
 /// The fix for the next start alone. `instead` replaces what it said of the restart.

@@ -2,13 +2,13 @@
 
 use rdma_health_probes::verbs::Step;
 
-use super::{Case, chain_evidence, everyone, fix, trials};
+use super::{Case, chain_evidence, everyone, fix, profiles, trials, unknown};
 use crate::judge::codes::{Soften, raise};
 use crate::launchers::Kind;
 use crate::launchers::predict::{Forecast, Job};
 use crate::model::chain::{Chain, Remedy};
 use crate::model::environment::Environment;
-use crate::model::report::{Code, Evidence, Finding, Fix, Limit, Resource, Scope, Severity};
+use crate::model::report::{Code, Evidence, Finding, Fix, Limit, Resource, Role, Scope, Severity};
 use crate::model::text;
 use crate::model::trial::Errno;
 
@@ -72,6 +72,36 @@ pub fn memlock(case: &Case, forecast: &Forecast) -> Vec<Finding> {
             finding
                 .evidence
                 .push(Evidence::new(format!("trial on {device}"), trials::describe(failure)));
+        }
+    }
+    if forecast.profile.kind == Kind::Login {
+        through_profiles(case, forecast, findings)
+    } else {
+        findings
+    }
+}
+
+/// A login's shell reads the system's profiles before it runs the job.
+fn through_profiles(case: &Case, login: &Forecast, mut findings: Vec<Finding>) -> Vec<Finding> {
+    let (bounds, required) = (login.job.limits.memlock.bounds(), case.node.required_memlock);
+    if bounds.is_below(required) {
+        return profiles::unless_raised(case, bounds, findings);
+    }
+    match profiles::memlock(case, bounds) {
+        // On a submit host, the rules for what is sent with a job say so.
+        _ if case.node.is(Role::Submit) => {}
+        Ok(Some((ulimit, limit))) if limit.is_below(required) => {
+            let (text, at) = (&ulimit.text, &ulimit.at);
+            let summary =
+                format!("Shells that reach `{text}` ({at}) can pin too little; {}.", need(case));
+            let finding = raise(Code::MemlockLow, summary)
+                .at_most(Severity::Warn)
+                .for_resource(Resource::Memlock);
+            findings.push(finding.with_fix(profiles::raise(case, ulimit)));
+        }
+        Ok(_) => {}
+        Err(why) => {
+            findings.push(unknown::unreadable("What the profiles do to a login's limit", why))
         }
     }
     findings

@@ -8,6 +8,7 @@ mod hardware;
 mod jobs;
 mod limits;
 mod ports;
+mod profiles;
 mod settings;
 mod submit;
 mod trials;
@@ -63,6 +64,8 @@ const HOST_RULES: &[fn(&Case) -> Vec<Finding>] =
 pub struct Case<'a> {
     pub node: &'a Node<'a>,
     pub forecasts: &'a [Forecast<'a>],
+    /// The launcher that was asked about.
+    pub named: Option<&'a str>,
     pub job: Job<'a>,
     pub hide_names: bool,
 }
@@ -195,7 +198,13 @@ impl Case<'_> {
 
     /// On a host that only takes jobs in, a broken HCA harms few.
     fn where_jobs_run(&self, finding: Finding) -> Finding {
-        if self.node.roles == [Role::Submit] {
+        // A scheduler's hook runs only where that scheduler is about to start jobs.
+        let asked = self.named.and_then(|name| self.forecast(name));
+        let is_hook =
+            asked.is_some_and(|it| it.profile.kind == Kind::Scheduler && it.daemon().is_some());
+        let is_declared =
+            self.node.config.declared_roles(self.node.facts.host.name.for_display()).is_some();
+        if self.node.roles == [Role::Submit] && (is_declared || !is_hook) {
             return finding.at_most(Severity::Warn);
         }
         let doubt = self.node.role_doubt.as_ref();

@@ -47,6 +47,9 @@ pub fn restart(case: &Case, forecast: &Forecast) -> Vec<Finding> {
     let now = case.ordinary(forecast).limits.memlock.bounds().soft;
     let Some(later) = forecast.after_restart(case.node, &Job::default()) else { return Vec::new() };
     let later = later.limits.memlock;
+    if later.guessed_at.is_some() {
+        return Vec::new();
+    }
     let Some((now, then)) = now.zip(later.bounds().soft).filter(|(now, then)| now != then) else {
         return Vec::new();
     };

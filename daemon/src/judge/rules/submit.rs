@@ -3,12 +3,14 @@
 use rdma_health_probes::start_script::Ulimit;
 
 use super::limits::need;
-use super::{Case, chain_evidence, everyone, fix, unknown};
+use super::{Case, chain_evidence, everyone, fix, profiles, unknown};
 use crate::judge::codes::{Soften, raise};
 use crate::launchers::Propagating;
 use crate::launchers::predict::Forecast;
 use crate::model::reading::Reading;
-use crate::model::report::{Code, Evidence, Finding, Fix, Limit, Resource, Role, Scope, Severity};
+use crate::model::report::{
+    Bounds, Code, Evidence, Finding, Fix, Limit, Resource, Role, Scope, Severity,
+};
 use crate::model::text;
 
 const SHELLS_LISTED: usize = 5;
@@ -69,16 +71,9 @@ impl Sender<'_> {
     }
 
     fn no_limit_could_be_sent(&self) -> bool {
-        let login = self.case.login().and_then(|login| login.job.limits.memlock.bounds().soft);
-        login == Some(Limit::Unlimited)
-            && matches!(self.profile_memlock(), Ok(None | Some((_, Limit::Unlimited))))
-    }
-
-    /// The last soft limit that a profile sets. No shell is run, so it may not be reached, or not by all.
-    fn profile_memlock(&self) -> Result<Option<(&Ulimit, Limit)>, &str> {
-        let mut ulimits = self.case.node.facts.profiles.required()?.ulimits.iter();
-        let last = ulimits.rfind(|ulimit| ulimit.resource == Resource::Memlock && ulimit.soft);
-        Ok(last.and_then(|last| Some((last, last.value?))))
+        let none = Bounds::both(Limit::Unlimited);
+        self.case.login().is_some_and(|login| login.job.limits.memlock.bounds() == none)
+            && matches!(profiles::memlock(self.case, none), Ok(None | Some((_, Limit::Unlimited))))
     }
 
     fn memlock(&self, login: &Forecast) -> Vec<Finding> {
@@ -90,34 +85,17 @@ impl Sender<'_> {
                 self.sent(login, Resource::Memlock, |limit| Some(self.too_little_or_limited(limit)))
             }
         };
-        let can_be_lifted = bounds.hard.is_none_or(|hard| !hard.is_below(required));
-        let profile =
-            self.profile_memlock().map(|it| it.filter(|(_, limit)| Some(*limit) <= bounds.hard));
-        match (bounds.is_below(required), profile) {
-            (false, profile) => {
-                findings.extend(match profile {
-                    Ok(profile) => {
-                        profile.filter(|it| it.1.is_below(required)).map(|it| self.lowered(it.0))
-                    }
-                    Err(why) => Some(self.unknown(why)),
-                });
-                findings.extend(self.shells());
-                findings
-            }
-            (true, Ok(Some((ulimit, limit)))) if !limit.is_below(required) => {
-                let spared =
-                    format!(" Shells that reach `{}` ({}) are spared.", ulimit.text, ulimit.at);
-                let soften = |it: Finding| {
-                    Finding { summary: it.summary.clone() + &spared, ..it }.at_most(Severity::Warn)
-                };
-                findings.into_iter().map(soften).collect()
-            }
-            (true, Err(why)) if can_be_lifted => {
-                let doubt = Some(format!("A profile may raise it: {why}."));
-                findings.into_iter().map(|it| it.unless_in_doubt(doubt.clone())).collect()
-            }
-            (true, _) => findings,
+        if bounds.is_below(required) {
+            return profiles::unless_raised(self.case, bounds, findings);
         }
+        findings.extend(match profiles::memlock(self.case, bounds) {
+            Ok(profile) => {
+                profile.filter(|it| it.1.is_below(required)).map(|it| self.lowered(it.0))
+            }
+            Err(why) => Some(self.unknown(why)),
+        });
+        findings.extend(self.shells());
+        findings
     }
 
     /// `rule` gives a finding whose summary is the effect of sending that limit.
@@ -175,12 +153,9 @@ impl Sender<'_> {
             self.terms.title,
             need(self.case)
         );
-        let fix = Fix::advice(format!(
-            "Raise the ulimit at {at}. Shells that are open keep their old limit."
-        ));
         raise(Code::SubmitShellMemlockLow, summary)
             .for_resource(Resource::Memlock)
-            .with_fix(fix.run(fix::rewrite_ulimit(ulimit.resource, "unlimited", at)))
+            .with_fix(profiles::raise(self.case, ulimit))
     }
 
     fn shells(&self) -> Option<Finding> {

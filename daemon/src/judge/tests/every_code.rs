@@ -188,7 +188,7 @@ fn a_node_is_resumed_from_each_drain_once_it_is_healthy_and_not_before() {
         // In that one case, the healthy node lacks the third device too.
         let expected = if code == Code::DeviceGone { "unknown" } else { "ok" };
         assert_eq!(
-            Rig::healthy().ask(Some("slurm"), Some(&reason)).verdict.status.as_str(),
+            of_class("").ask(Some("slurm"), Some(&reason)).verdict.status.as_str(),
             expected,
             "{reason}"
         );

@@ -82,6 +82,20 @@ fn a_check_that_did_not_run_mends_nothing() {
 }
 
 #[test]
+fn a_limit_is_not_mended_by_losing_a_device_nor_a_class_by_losing_its_name() {
+    let starved = Rig::new(&[(SLURMD_LIMITS, &NO_LIMIT.replace("unlimited", "67108864"))], "");
+    let reason = starved.ask(Some("slurm"), None).verdict.line().replacen("fail ", "", 1);
+    assert!(resumes(&Rig::healthy(), &reason));
+    assert!(!resumes(&Rig::new(&[(SECOND_STATE, "1: DOWN")], ""), &reason), "{reason}");
+    assert!(!resumes(&Rig::healthy(), "too_few_active_ports: The class gpu needs 3 active ports."));
+    let nameless = Rig::new(
+        &[("/proc/sys/kernel/hostname", "localhost\n")],
+        "[[class]]\nname = 'a'\nhosts = 'n004'",
+    );
+    assert_eq!(nameless.verdict(), "unknown, source_unreadable node");
+}
+
+#[test]
 fn a_silenced_code_keeps_no_node_out() {
     let silenced = Rig::new(&[], "[[silence]]\ncode = 'libibverbs_missing'").with(Rig::untried);
     assert!(resumes(&silenced, "libibverbs_missing: It cannot be loaded."));

@@ -70,6 +70,8 @@ fn weight(node: &Node, profile: &Profile, found: &Found, asked: bool, required: 
     let only_submits = is_idle(&executes) && !has_job && node.is(Role::Submit);
     let in_containers = presence.daemons.iter().any(|daemon| daemon.process.contained);
     match profile.kind {
+        // It seems to run for the configuration alone, but scontrol can give it jobs at any time.
+        Kind::Scheduler if only_submits && !presence.daemons.is_empty() => Weight::Advisory,
         Kind::Scheduler if only_submits && profile.propagating.is_some() => Weight::Submitting,
         Kind::Private => Weight::Private,
         Kind::Caller if asked || required => Weight::Private,

@@ -42,6 +42,18 @@ impl<'a> Origin<'a> {
             daemons.retain(is_started_by_ours);
         } else if daemons.is_empty() {
             daemons.push(None);
+        } else if !matches!(profile.kind, Kind::Login | Kind::Private) {
+            // Beside the daemon of its own unit, a namesake is a one-off command or somebody's helper.
+            let is_official =
+                |it: &Daemon| it.unit.as_deref().is_some_and(|unit| profile.units.contains(&unit));
+            let official: Vec<&Daemon> =
+                daemons.iter().flatten().copied().filter(|it| is_official(it)).collect();
+            daemons.retain(|daemon| {
+                daemon.is_none_or(|it| {
+                    is_official(it)
+                        || official.iter().all(|own| own.process.name != it.process.name)
+                })
+            });
         }
         daemons.into_iter().map(|daemon| Self::new(node, profile, parent, daemon)).collect()
     }
@@ -53,7 +65,7 @@ impl<'a> Origin<'a> {
         let limits = match (daemon, hidden, &next_start) {
             (Some(daemon), _, next) => Ok(start::live(profile, daemon, next.as_ref())),
             (None, Some(fault), _) => Err(fault.detail.clone()),
-            (None, None, Some(next)) => Ok(next.clone()),
+            (None, None, Some(next)) => Ok(start::stopped(next)),
             (None, None, None) => Err(format!("{} does not run here", profile.name)),
         };
         Self { daemon, unit, limits, next_start }

@@ -133,6 +133,9 @@ fn of_unit(node: &Node, name: &str, resource: Resource) -> Chain {
             return chain;
         }
     };
+    let mut own = script.ulimits.iter().filter(|ulimit| ulimit.resource == resource);
+    let conditional = own.find(|ulimit| script.conditional.contains(&ulimit.at));
+    chain.guessed_at = conditional.map(|ulimit| ulimit.at.clone()).or(script.opaque_at.clone());
     for ulimit in script.ulimits.iter().filter(|ulimit| ulimit.resource == resource) {
         let before = chain.bounds();
         let bounds = Bounds {
@@ -146,6 +149,22 @@ fn of_unit(node: &Node, name: &str, resource: Resource) -> Chain {
         }
     }
     chain
+}
+
+/// The limits that a stopped daemon would hand down. A guess is not enough to judge a node by.
+pub fn stopped(next: &Chains) -> Chains {
+    Chains::from_fn(|resource| {
+        let mut chain = next[resource].clone();
+        if let Some(at) = chain.guessed_at.take() {
+            chain.set(
+                "only starting it would show what its start command does",
+                Some(&at),
+                Bounds::UNKNOWN,
+                Remedy::None,
+            );
+        }
+        chain
+    })
 }
 
 /// The limits of a running daemon. The chain begins with its settings only if they explain them.
@@ -168,6 +187,7 @@ pub fn live(launcher: &Profile, daemon: &Daemon, next: Option<&Chains>) -> Chain
             }
             (Some(_), Some(next)) if next.bounds() == bounds => {
                 chain = next.clone();
+                chain.guessed_at = None;
                 chain.note(name, None);
             }
             (unit, _) => {

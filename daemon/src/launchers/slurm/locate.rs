@@ -182,6 +182,7 @@ fn client_files(root: &Root, login: &Variables) -> Result<Vec<String>, Fault> {
         prefixes = with_sbatch(root, guesses.iter().map(String::as_str))?;
     }
     let prefix = prefixes.first().map(String::as_str);
+    let is_expected = prefix.is_some() || !named.is_empty();
     let likely = [named, prefix.map(beside).unwrap_or_default(), elsewhere(prefix)].concat();
     for file in &likely {
         if root.has(file)? {
@@ -189,8 +190,8 @@ fn client_files(root: &Root, login: &Variables) -> Result<Vec<String>, Fault> {
         }
     }
     match site_files(root)? {
-        // sbatch then asks DNS for the controller, and keeps no copy.
-        none if none.is_empty() && prefix.is_some() => Ok(likely.into_iter().take(1).collect()),
+        // Its file system may not be mounted, or sbatch asks DNS for the controller and keeps no copy.
+        none if none.is_empty() && is_expected => Ok(likely.into_iter().take(1).collect()),
         none if none.is_empty() => {
             Err(FaultKind::Absent.because("neither sbatch nor slurm.conf was found"))
         }

@@ -68,8 +68,11 @@ impl Launcher for Slurm {
     /// Under Kubernetes the node's slurmd runs in a pod. Beside one of the host's own, a slurmd in a
     /// container is somebody's experiment.
     fn daemons(profile: &Profile, processes: &Processes) -> Vec<Process> {
-        let own = profile.daemons_among(processes, |process| !process.contained);
-        if own.is_empty() { profile.daemons_among(processes, |_| true) } else { own }
+        // With these options slurmd prints something and ends.
+        let serves =
+            |it: &Process| !it.words.iter().any(|word| ["-C", "-G", "-V"].contains(&word.as_str()));
+        let own = profile.daemons_among(processes, |process| serves(process) && !process.contained);
+        if own.is_empty() { profile.daemons_among(processes, serves) } else { own }
     }
 
     /// A step's daemon has the title `slurmstepd: [123.batch]`.

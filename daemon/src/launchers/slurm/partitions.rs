@@ -86,17 +86,32 @@ impl Layout {
         if open().next().is_none() || open().any(|partition| lists(&partition.nodes)) {
             return true;
         }
-        let own_line = || self.nodes.iter().find(|line| lists(&line.name));
-        let Some(features) = node.dynamic_features.as_ref().or_else(|| Some(&own_line()?.features))
+        let own_line = self.nodes.iter().find(|line| lists(&line.name));
+        let Some(features) = node.dynamic_features.as_ref().or(own_line.map(|it| &it.features))
         else {
             // Slurm knows this host by another name.
             return true;
         };
         let has = |wanted: &str| !wanted.is_empty() && features.split(',').any(|it| it == wanted);
-        let mut own_sets = self.sets.iter().filter(|set| lists(&set.nodes) || has(&set.features));
-        own_sets
-            .any(|set| open().any(|partition| partition.nodes.split(',').any(|it| it == set.name)))
+        let own_sets: Vec<&Line> =
+            self.sets.iter().filter(|set| lists(&set.nodes) || has(&set.features)).collect();
+        let includes = |partition: &Line| {
+            lists(&partition.nodes)
+                || partition.nodes.split(',').any(|it| own_sets.iter().any(|set| set.name == it))
+        };
+        // Being in no partition proves little, since scontrol can add a node to one.
+        let is_set_apart = self.partitions.iter().any(includes)
+            || features.contains("login")
+            || own_line.is_some_and(|line| !has_member_among(&line.name, open()));
+        open().any(includes) || !is_set_apart
     }
+}
+
+/// Whether one of the partitions lists one of the first few of these nodes.
+fn has_member_among<'a>(nodes: &str, partitions: impl Iterator<Item = &'a Line>) -> bool {
+    let Ok(nodes) = Hostlist::parse(nodes) else { return true };
+    let mut lists = partitions.filter_map(|partition| Hostlist::parse(&partition.nodes).ok());
+    lists.any(|list| nodes.iter().take(16).any(|name| list.contains(&name)))
 }
 
 #[cfg(test)]
@@ -133,7 +148,18 @@ mod tests {
                 "slurmd -DZ --conf Feature=gpu",
                 true,
             ),
-            ("NodeSet=s Feature=gpu; PartitionName=p Nodes=s", "slurmd -Z --conf=Feature=x", false),
+            (
+                "NodeSet=s Feature=gpu; PartitionName=p Nodes=s",
+                "slurmd -Z --conf=Feature=login",
+                false,
+            ),
+            (
+                "NodeSet=s Feature=x; PartitionName=p Nodes=s RootOnly=YES",
+                "slurmd -Z --conf=Feature=x",
+                false,
+            ),
+            ("NodeSet=s Feature=gpu", "slurmd -Z", true),
+            ("NodeName=m[1-4]; PartitionName=p Nodes=m[1-3]", "slurmd -N m4", true),
         ] {
             assert_eq!(reaches(&format!("{BATCH}; {more}"), options), expected, "{more}");
         }

@@ -62,10 +62,14 @@ impl History {
         hardware: &mut Hardware,
     ) {
         hardware.seen_unread = self.take_in_copies(guard);
-        self.seen.retain(|key, device| {
-            let is_anothers = host.zip(device.host.as_ref()).is_some_and(|(own, its)| own != its);
-            config.devices.admits(last_name(key)) && !is_anothers
-        });
+        self.seen.retain(|key, _| config.devices.admits(last_name(key)));
+        if self.is_another_nodes(host, hardware) {
+            if hardware.devices.is_empty() || hardware.unread.is_some() {
+                // It may be this node's after all, under a passing name, and nothing replaces it yet.
+                return;
+            }
+            self.seen.clear();
+        }
         remember::update(&mut self.seen, hardware, host);
         // A file that could not be read may hold a loss. Neither it nor its twin is overwritten,
         // or the next start would take what is left for the whole record.
@@ -81,6 +85,16 @@ impl History {
                 device.doubt = None;
             }
         }
+    }
+
+    /// As after a disk image was copied: it has another host's name, and none of this one's cards.
+    fn is_another_nodes(&self, host: Option<&String>, hardware: &Hardware) -> bool {
+        let has_card = |guid: &String| {
+            hardware.devices.iter().any(|it| it.sysfs.node_guid.as_ref() == Some(guid))
+        };
+        let mut names = self.seen.values().filter_map(|device| device.host.as_ref());
+        host.is_some_and(|own| names.any(|name| name != own))
+            && !self.seen.values().filter_map(|device| device.node_guid.as_ref()).any(has_card)
     }
 
     /// Returns why something may be missing. What has left a file since the last cycle was taken

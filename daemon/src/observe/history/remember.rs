@@ -55,13 +55,16 @@ pub fn update(seen: &mut Seen, hardware: &Hardware, host: Option<&String>) {
         seen.insert(key, old);
     }
     for device in &hardware.devices {
-        note(seen, device, host);
+        note(seen, device);
+    }
+    if host.is_some() {
+        seen.values_mut().for_each(|device| device.host = host.cloned());
     }
     // Beside a physical function, virtual ones come and go with guests and containers.
     seen.retain(|_, old| !(old.ports.is_empty() || (has_physical && old.virtual_function)));
 }
 
-fn note(seen: &mut Seen, device: &Device, host: Option<&String>) {
+fn note(seen: &mut Seen, device: &Device) {
     let sysfs = &device.sysfs;
     if device.management {
         seen.remove(device.name());
@@ -70,8 +73,7 @@ fn note(seen: &mut Seen, device: &Device, host: Option<&String>) {
         let entry = seen.entry(sysfs.name.clone()).or_insert(new);
         entry.unconfirmed &= device.doubt.is_some();
         (entry.node_guid, entry.pci_address) = (sysfs.node_guid.clone(), address(device).cloned());
-        (entry.virtual_function, entry.host) =
-            (sysfs.virtual_function, host.cloned().or(entry.host.take()));
+        entry.virtual_function = sysfs.virtual_function;
         // A replacement card may have fewer ports.
         entry.ports.retain(|number, _| sysfs.ports.iter().any(|port| port.number == *number));
         let active = sysfs.ports.iter().filter(|port| port.is_active());

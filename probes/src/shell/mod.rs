@@ -1,0 +1,323 @@
+//! What a shell script does to limits and variables, as far as that shows without running it.
+
+mod flow;
+mod ulimit;
+
+use std::collections::BTreeMap;
+use std::io::Read;
+
+use crate::root::join_continued;
+use crate::start_script::Ulimit;
+use crate::{Fault, FaultKind, Location, Optional, Reading, Root};
+use flow::Flow;
+
+/// What scripts source or run from these is the system's own, and leaves limits alone.
+const SYSTEM_DIRECTORIES: [&str; 8] = [
+    "/bin/",
+    "/sbin/",
+    "/lib/",
+    "/usr/bin/",
+    "/usr/sbin/",
+    "/usr/lib",
+    "/usr/share/",
+    "/etc/rc.d/",
+];
+
+pub type Variables = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Script {
+    /// In the order in which they run.
+    pub ulimits: Vec<Ulimit>,
+    /// The last value of each. A reference to a variable that the script has not set stays as written.
+    pub variables: Variables,
+    /// Where those of `ulimits` stand that may not run, or not in the shell that starts the daemon.
+    pub conditional: Vec<Location>,
+    /// The first place where it may change limits in a way that is not followed.
+    pub opaque_at: Option<Location>,
+}
+
+pub(crate) struct Scanner<'a> {
+    root: &'a Root,
+    pub script: Script,
+    /// `$1`, such as an init script's `start`.
+    pub argument: Option<&'a str>,
+    /// While a sourced file is read: whether it is certain to be sourced. Those that it sources in
+    /// turn are not read.
+    sourced: Option<bool>,
+}
+
+impl<'a> Scanner<'a> {
+    pub fn new(root: &'a Root) -> Self {
+        Self { root, script: Script::default(), argument: None, sourced: None }
+    }
+
+    /// A file that is not there does nothing.
+    pub fn file(&mut self, file: &str) -> Reading<()> {
+        let Some(text) = self.root.read(file).optional()? else { return Ok(()) };
+        if text.lines().next().is_some_and(|line| line.starts_with("#!") && !is_bourne(line)) {
+            self.script.opaque_at.get_or_insert(Location::new(file, 0));
+            return Ok(());
+        }
+        let mut flow = Flow::default();
+        for (index, line) in join_continued(text.lines().map(without_comment).enumerate(), " ") {
+            if !line.is_empty() && !flow.is_text(&line) {
+                self.scan(&line, &Location::new(file, index), &mut flow)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn line(&mut self, line: &str, at: &Location) -> Reading<()> {
+        self.scan(without_comment(line), at, &mut Flow::default())
+    }
+
+    fn scan(&mut self, line: &str, at: &Location, flow: &mut Flow) -> Reading<()> {
+        for (index, branch) in line.split(";;").enumerate() {
+            if index > 0 {
+                flow.end_branch();
+            }
+            for statement in branch.split(';') {
+                let statement = flow.past_case_syntax(statement, self.argument);
+                self.statement(statement, at, flow)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Commands that `&&` and `||` join.
+    fn statement(&mut self, statement: &str, at: &Location, flow: &mut Flow) -> Reading<()> {
+        let root = self.root;
+        let holds = |words: &[&str]| match words {
+            ["[" | "[[" | "test", "-f" | "-e" | "-r", file, ..] => root.has(file) == Ok(true),
+            _ => matches!(words, ["ulimit", ..] | ["true"]),
+        };
+        for (index, alternative) in statement.split("||").enumerate() {
+            let mut is_certain = index == 0;
+            for command in alternative.split("&&") {
+                let words = command.split_whitespace().map(|word| word.trim_matches(['"', '\'']));
+                let words: Vec<&str> = words.collect();
+                let was_certain = flow.is_certain();
+                let is_test = words.first() == Some(&"if");
+                let words = flow.past_keywords(&words, holds);
+                let runs = is_certain && if is_test { was_certain } else { flow.is_certain() };
+                if flow.is_reached() {
+                    self.command(words, at, runs && self.sourced != Some(false))?;
+                }
+                is_certain &= holds(words);
+            }
+        }
+        Ok(())
+    }
+
+    fn command(&mut self, words: &[&str], at: &Location, is_certain: bool) -> Reading<()> {
+        match words {
+            ["ulimit", arguments @ ..] => self.ulimit(arguments, at, is_certain),
+            ["(ulimit", arguments @ ..] | ["(", "ulimit", arguments @ ..] => {
+                self.ulimit(arguments, at, false)
+            }
+            ["export", words @ ..] => words.iter().for_each(|word| self.assign(word)),
+            // A function of /etc/profile on RHEL.
+            ["pathmunge", directory] => self.assign(&format!("PATH={directory}:$PATH")),
+            ["pathmunge", directory, _after] => self.assign(&format!("PATH=$PATH:{directory}")),
+            [word] if word.contains('=') => self.assign(word),
+            _ if self.sourced.is_some() => {}
+            ["." | "source", file, ..] => self.source(file, at, is_certain)?,
+            _ if self.script.opaque_at.is_none() && self.may_change_limits(words) => {
+                self.script.opaque_at = Some(at.clone());
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Whether a command is prlimit, or hands over to another of the site's scripts.
+    pub fn may_change_limits(&self, words: &[&str]) -> bool {
+        let is_own_script = |word: &&str| is_sites(word) && is_script(self.root, word) != Ok(false);
+        let is_wrapper = |word: &str| {
+            ["exec", "env", "nohup", "numactl", "taskset"]
+                .contains(&word.rsplit('/').next().unwrap_or(word))
+        };
+        let programs = if words.first().is_some_and(|it| is_wrapper(it)) {
+            words
+        } else {
+            &words[..words.len().min(1)]
+        };
+        words.iter().any(|word| word.ends_with("prlimit")) || programs.iter().any(is_own_script)
+    }
+
+    fn ulimit(&mut self, arguments: &[&str], at: &Location, is_certain: bool) {
+        let mut found = ulimit::parse(arguments, at);
+        // The text stays as written, and the value is that of its variables.
+        let expanded: Vec<String> =
+            arguments.iter().map(|it| expand(it, &self.script.variables)).collect();
+        let values = ulimit::parse(&Vec::from_iter(expanded.iter().map(String::as_str)), at);
+        found.iter_mut().zip(values).for_each(|(ulimit, expanded)| ulimit.value = expanded.value);
+        self.script.conditional.extend((!is_certain && !found.is_empty()).then(|| at.clone()));
+        self.script.ulimits.extend(found);
+    }
+
+    fn source(&mut self, file: &str, at: &Location, is_certain: bool) -> Reading<()> {
+        let file = expand(file, &self.script.variables);
+        if !file.starts_with('/') || file.contains(['$', '`']) {
+            self.script.opaque_at.get_or_insert(at.clone());
+        } else if is_sites(&file) {
+            self.sourced = Some(is_certain);
+            let read = self.file(&file);
+            self.sourced = None;
+            match read {
+                Err(fault) if fault.kind == FaultKind::Denied => {
+                    self.script.opaque_at.get_or_insert(at.clone());
+                }
+                read => read?,
+            }
+        }
+        Ok(())
+    }
+
+    fn assign(&mut self, word: &str) {
+        if let Some((name, value)) = word.split_once('=').filter(|(name, _)| is_name(name)) {
+            let value = expand(&value.replace(['"', '\''], ""), &self.script.variables);
+            self.script.variables.insert(name.into(), value);
+        }
+    }
+}
+
+fn is_sites(path: &str) -> bool {
+    path.starts_with('/') && !SYSTEM_DIRECTORIES.iter().any(|directory| path.starts_with(directory))
+}
+
+fn is_bourne(first_line: &str) -> bool {
+    first_line
+        .split(['/', ' '])
+        .any(|word| ["sh", "bash", "dash", "ksh", "zsh"].contains(&word.trim()))
+}
+
+pub(crate) fn is_script(root: &Root, program: &str) -> Reading<bool> {
+    let mut magic = Vec::new();
+    let read = std::fs::File::open(root.resolve(program))
+        .and_then(|it| it.take(2).read_to_end(&mut magic));
+    read.map_err(|error| Fault::io(program, &error)).optional()?;
+    Ok(magic == b"#!")
+}
+
+/// `#` starts a comment only at the start of a word.
+fn without_comment(line: &str) -> &str {
+    let starts_word =
+        |at: &usize| line[..*at].chars().next_back().is_none_or(|c| " \t;".contains(c));
+    &line[..line.match_indices('#').map(|(at, _)| at).find(starts_word).unwrap_or(line.len())]
+}
+
+fn is_name_character(c: char) -> bool {
+    c.is_ascii_alphanumeric() || c == '_'
+}
+
+fn is_name(text: &str) -> bool {
+    !text.is_empty() && text.chars().all(is_name_character)
+}
+
+/// Replaces `$NAME` and `${NAME}` where the variable is known.
+pub(crate) fn expand(text: &str, variables: &Variables) -> String {
+    /// Above any real search path. Without a limit, `A=$A$A` lines would double it without end.
+    const MAX_BYTES: usize = 16 << 10;
+    let mut parts = text.split('$');
+    let mut expanded = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        let braced = part.strip_prefix('{').and_then(|inner| inner.split_once('}'));
+        let end = part.find(|c| !is_name_character(c)).unwrap_or(part.len());
+        let (name, rest) = braced.unwrap_or(part.split_at(end));
+        match variables.get(name).filter(|value| expanded.len() + value.len() <= MAX_BYTES) {
+            Some(value) => expanded.extend([value, rest]),
+            None => expanded.extend(["$", part]),
+        }
+    }
+    expanded
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::limit::Limit;
+    use crate::root::tree;
+
+    fn scanned(text: &str) -> Script {
+        let (_directory, root) =
+            tree(&[("/script", text), ("/site/env", "ulimit -l 9"), ("/site/run", "#!/bin/sh")]);
+        let mut scanner = Scanner::new(&root);
+        scanner.argument = Some("start");
+        scanner.file("/script").unwrap();
+        scanner.script
+    }
+
+    #[test]
+    fn a_ulimit_counts_wherever_the_start_reaches_it() {
+        for (text, expected) in [
+            ("case \"$1\" in\nstart) ulimit -l 1\n x ;;\nstop) ulimit -l 2 ;;\nesac", vec![1]),
+            ("case $1 in stop) ulimit -l 2;; 'start'|restart) ulimit -l 1;; esac", vec![1]),
+            (
+                "case ${1} in\n(st*t)\n ulimit -l 1\n ;;\n*)\n ulimit -l 2\nesac\nulimit -l 3",
+                vec![1, 3],
+            ),
+            (
+                "case $1 in\nstop) case $x in a) : ;; b) ulimit -l 2 ;; esac ;;\n*) ulimit -l 1\nesac",
+                vec![1],
+            ),
+            ("case $(hostname) in\nn*) ulimit -l 1 ;;\nesac", vec![1]),
+            (
+                "start() { ulimit -l 1; x; }\nif ulimit -l 2; then :; fi\n(ulimit -l 3; x)",
+                vec![1, 2, 3],
+            ),
+            ("[ $# -gt 0 ] && ulimit -l 1 # ulimit -l 2\r\necho ulimit -l 3", vec![1]),
+        ] {
+            let values = scanned(text).ulimits.into_iter().map(|ulimit| ulimit.value.unwrap());
+            let expected = expected.into_iter().map(|kib| Limit::Finite(kib << 10));
+            assert!(values.eq(expected), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_ulimit_that_may_not_run_is_marked_and_text_is_none() {
+        for (text, found, conditional) in [
+            ("ulimit -n 1 && ulimit \\\n -l 2", 2, 0),
+            ("ulimit -l unlimited || ulimit -l 64", 2, 1),
+            ("[ -n \"$X\" ] && ulimit -l 64", 1, 1),
+            ("if x; then\n ulimit -l 1\nelse\n ulimit -l 2\nfi\nulimit -l 3", 3, 2),
+            ("debug()\n{\n ulimit -l 1\n}\ndo_start(){\n ulimit -l 2\n}", 2, 1),
+            ("(ulimit -l 1; x)", 1, 1),
+            ("cat <<-'END'\nulimit -l 1\n\tEND\nulimit -l 2", 1, 0),
+            ("D=/site\nif [ -f /site/env ]; then\n . $D/env\nfi", 1, 0),
+            ("x && . /site/env", 1, 1),
+        ] {
+            let script = scanned(text);
+            assert_eq!(
+                (script.ulimits.len(), script.conditional.len()),
+                (found, conditional),
+                "{text}"
+            );
+            assert_eq!(script.opaque_at, None, "{text}");
+        }
+    }
+
+    #[test]
+    fn what_cannot_be_followed_is_marked() {
+        for text in [
+            "exec prlimit -l x",
+            "exec env A=b /site/run",
+            "/site/run",
+            ". $(dirname $0)/env",
+            "#!/bin/tcsh",
+        ] {
+            assert!(scanned(text).opaque_at.is_some(), "{text}");
+        }
+    }
+
+    #[test]
+    fn variables_are_expanded_from_earlier_lines_and_stay_bounded() {
+        let text = "A=/opt; export A\nexport B=\"${A}/x\" C=1\nPATH=$PATH:$B/bin\nD=1 command";
+        let variables = scanned(text).variables;
+        assert_eq!((&*variables["PATH"], variables.get("D")), ("$PATH:/opt/x/bin", None));
+        let doubled = scanned(&format!("A=x\n{}", "A=$A$A\n".repeat(200))).variables;
+        assert!(doubled["A"].len() < 1 << 20);
+    }
+}
