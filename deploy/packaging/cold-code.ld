@@ -1,0 +1,19 @@
+/* Gathers the code that the daemon does not run, so that it stays out of its resident memory.
+   The kernel maps a program in runs of 64 KiB or more, and one function in use brings in the whole
+   run. The patterns match mangled names, the first match wins, and one without a match does no harm. */
+SECTIONS {
+  /* The compiler merges functions that are alike, so these may serve hot code under a cold name. */
+  .text.shared : { *(.text.*drop_in_place* .text.*raw_vec* .text.*augment_args* .text.*4fips*) }
+  .text.cold : {
+    /* Backtraces */
+    *(.text.*gimli* .text.*addr2line* .text.*rustc_demangle* .text.*miniz_oxide*)
+    /* Other commands */
+    *(.text.*commands7cluster* .text.*commands..cluster* .text.*present7cluster*)
+    *(.text.*Deserialize*report* .text.*hyper6client* .text.*walkdir*)
+    *(.text.*commands7explain* .text.*commands..explain* .text.*aho_corasick*)
+    *(.text.*commands6manual* .text.*clap_complete* .text.*clap_mangen* .text.*help_template*)
+    *(.text.*report_text* .text.*textwrap* .text.*tabwriter*)
+    /* TLS and passwords, which are off by default */
+    *(.text.*rustls* .text.*webpki* .text.*4ring* .text.*ring_core* .text.*bcrypt* .text.*yaml*)
+  }
+} INSERT AFTER .text;
