@@ -1,5 +1,7 @@
 //! An LSF job inherits the limits of sbatchd, and a task that blaunch starts those of res.
 
+use rdma_health_probes::Roots;
+
 use super::{Duties, Kind, Launcher, Presence, Profile, Survey};
 use crate::model::reading::Reading;
 
@@ -15,14 +17,11 @@ impl Launcher for Lsf {
 
     /// Its commands find the cluster through `LSF_ENVDIR`, which profile.lsf sets, or /etc/lsf.conf.
     fn read(survey: &mut Survey, _: &Presence) -> Self {
-        let has_client =
-            survey.sources.read("lsf_conf", |roots| {
-                let signs = ["/etc/lsf.conf", "/etc/profile.d/lsf.sh"];
-                roots.rootfs.read_first(signs)?.map(|_| true).ok_or_else(|| {
-                    rdma_health_probes::FaultKind::Absent.because("LSF is not set up")
-                })
-            });
-        Self { has_client }
+        if survey.profiles().is_known_to(|profiles| profiles.variables.contains_key("LSF_ENVDIR")) {
+            return Self { has_client: Reading::Value(true) };
+        }
+        let read = |roots: &Roots| roots.rootfs.read("/etc/lsf.conf").map(|_| true);
+        Self { has_client: survey.sources.read("lsf_conf", read) }
     }
 
     fn duties(&self, presence: &Presence) -> Duties {

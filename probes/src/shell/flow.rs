@@ -36,7 +36,10 @@ impl Flow {
     }
 
     pub fn is_certain(&self) -> bool {
-        self.cases.iter().all(|case| case.is_decided) && self.blocks.iter().all(|block| !block.1)
+        const MAX_DEPTH: usize = 64;
+        self.cases.len() + self.blocks.len() <= MAX_DEPTH
+            && self.cases.iter().all(|case| case.is_decided)
+            && self.blocks.iter().all(|block| !block.1)
     }
 
     /// Whether the line is text of a here-document. Must see every line.

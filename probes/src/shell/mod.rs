@@ -23,6 +23,9 @@ const SYSTEM_DIRECTORIES: [&str; 8] = [
     "/etc/rc.d/",
 ];
 
+/// Far more than scripts set. Further ones stay unexpanded.
+const MAX_VARIABLES: usize = 2048;
+
 pub type Variables = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -177,7 +180,11 @@ impl<'a> Scanner<'a> {
     }
 
     fn assign(&mut self, word: &str) {
-        if let Some((name, value)) = word.split_once('=').filter(|(name, _)| is_name(name)) {
+        let variables = &self.script.variables;
+        let has_room = |name: &str| variables.len() < MAX_VARIABLES || variables.contains_key(name);
+        if let Some((name, value)) =
+            word.split_once('=').filter(|it| is_name(it.0) && has_room(it.0))
+        {
             let value = expand(&value.replace(['"', '\''], ""), &self.script.variables);
             self.script.variables.insert(name.into(), value);
         }

@@ -88,7 +88,7 @@ fn what_the_configuration_requires_and_is_not_found_is_unknown() {
 }
 
 #[test]
-fn a_login_node_whose_slurmd_takes_no_jobs_submits_until_a_hook_asks() {
+fn a_login_node_whose_slurmd_takes_no_jobs_is_a_submit_host() {
     let host = head();
     host.service(812, "slurmd", "unlimited", "slurmd.service", NO_LIMIT);
     host.file(
@@ -96,7 +96,8 @@ fn a_login_node_whose_slurmd_takes_no_jobs_submits_until_a_hook_asks() {
         "NodeName=n[001-003]\nNodeName=n004\nPartitionName=p Nodes=n[001-003]\n",
     );
     assert_eq!(verdict(&host.report(&[])), SENDS_TOO_LITTLE);
-    assert_eq!(job_memlock(&host.report(&["--launcher=slurm"]), "slurm"), UNLIMITED);
+    let asked = host.report(&["--launcher=slurm"]);
+    assert_eq!((&*verdict(&asked), &*job_memlock(&asked, "slurm")), (SENDS_TOO_LITTLE, UNLIMITED));
 }
 
 #[test]
@@ -226,6 +227,9 @@ fn roles_follow_the_daemons_that_a_scheduler_starts_here() {
         assert_eq!(host.report(&[])["roles"][0], role);
     }
     let host = debian();
+    host.file("/etc/profile.d/site.sh", ". /lsf/conf/profile.lsf\n");
+    host.file("/lsf/conf/profile.lsf", "LSF_ENVDIR=/lsf/conf\n");
+    assert_eq!(host.report(&[])["roles"][0], "submit");
     host.process(900, "broker", "unlimited");
     host.write("config.toml", "[[launcher]]\nname = 'flux'\nprocess = 'broker'");
     assert_eq!(host.report(&[])["roles"][0], "compute");

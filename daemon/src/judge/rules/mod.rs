@@ -136,7 +136,7 @@ impl Diagnosis {
             Some(forecast) if forecast.weight == Weight::Submitting => {
                 finding.launcher.is_some() || finding.fails_node() || finding.leaves_unknown
             }
-            Some(_) => finding.scope != Scope::Submit,
+            Some(forecast) => finding.scope != Scope::Submit || forecast.places_no_jobs(),
         };
         self.0.iter().filter(bears).map(|raised| &raised.finding).collect()
     }

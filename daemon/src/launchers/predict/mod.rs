@@ -117,6 +117,12 @@ impl<'a> Forecast<'a> {
         &self.found.presence
     }
 
+    /// Whether it is a scheduler that places no job here, even if its daemon runs.
+    pub fn places_no_jobs(&self) -> bool {
+        let executes = self.found.launcher.duties(self.presence()).executes;
+        self.profile.kind == Kind::Scheduler && executes == Reading::Value(false)
+    }
+
     /// Of several, the one whose jobs fare worst.
     pub fn daemon(&self) -> Option<&'a Daemon> {
         self.origins[0].daemon
