@@ -9,7 +9,7 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 RULES = [ROOT / "deploy/prometheus" / name for name in ("recording-rules.yml", "alerts.yml")]
-CODES = re.findall(r'= "(\w+)",', (ROOT / "daemon/src/report/code.rs").read_text())
+CODES = re.findall(r'= "(\w+)",', (ROOT / "daemon/src/model/report/code.rs").read_text())
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 INF = "+Inf"
 MINUTES = 36
