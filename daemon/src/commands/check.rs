@@ -6,8 +6,9 @@ use std::sync::Arc;
 use crate::commands::cli::{self, Failure};
 use crate::commands::cycle::{Collector, PathArgs};
 use crate::config::Config;
-use crate::judge::{self, Question};
+use crate::judge::{self, Judgement, Question};
 use crate::launchers;
+use crate::model::fabric::FullReport;
 use crate::model::report::Limit;
 use crate::model::text;
 use crate::observe::Directory;
@@ -62,9 +63,9 @@ pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
         ..Question::default()
     };
     let observation = Collector::new(config.clone(), roots, None).collect(true, &question);
-    let report = judge::evaluate(&observation, &config, &question).report;
+    let Judgement { report, fabric, .. } = judge::evaluate(&observation, &config, &question);
     if args.json {
-        cli::print_json(&report)?;
+        cli::print_json(&FullReport { report: &report, fabric: &fabric })?;
     } else {
         cli::print(&report_text::text(&report, question.launcher.as_deref()))?;
     }

@@ -83,7 +83,7 @@ fn run(cli: Cli) -> Result<ExitCode, Failure> {
         }
         Command::Forget(args) => return crate::commands::forget::run(&args),
         Command::Manual(args) => return crate::commands::manual::run(args),
-        Command::Schema => print_json(&crate::model::report::Report::json_schema())?,
+        Command::Schema => print_json(&crate::model::fabric::FullReport::json_schema())?,
         Command::CheckConfig(args) => {
             return crate::commands::check_config::run(&args, cli.config.as_deref());
         }

@@ -145,6 +145,7 @@ pub struct Class {
     pub rate_gbps: Option<f64>,
     #[serde(default)]
     pub gpu_peer_memory: bool,
+    pub min_firmware: Option<String>,
 }
 
 impl Class {

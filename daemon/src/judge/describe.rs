@@ -5,9 +5,10 @@ use std::time::UNIX_EPOCH;
 use rdma_health_probes::FaultKind;
 
 use super::rules::Case;
-use crate::launchers::predict::{Forecast, Weight};
+use crate::launchers::predict::{Forecast, Node, Weight};
 use crate::launchers::{self, Observation};
 use crate::model::chain::EachChain;
+use crate::model::fabric::Fabric;
 use crate::model::facts::{self, Facts, Holding};
 use crate::model::report::{
     Assumed, Code, Daemon, Device, Job, Launcher, Limits, PcieLink, Port, Report, Role,
@@ -47,6 +48,17 @@ pub fn host(observation: &Observation, case: &Case) -> Report {
         jobs_pinned_bytes: jobs_are_known.then(|| pinned.sum()),
         sources: observation.sources.clone(),
         ..Report::default()
+    }
+}
+
+pub fn fabric(node: &Node) -> Fabric {
+    let hardware = &node.facts.hardware;
+    let is_known = hardware.unread.is_none() || !hardware.rails.is_empty();
+    Fabric {
+        rails: is_known.then(|| hardware.rails.clone()),
+        other_ports: hardware.other_ports.clone(),
+        class_min_firmware: node.class.and_then(|class| class.min_firmware.clone()),
+        events: Vec::new(),
     }
 }
 

@@ -12,6 +12,7 @@ use rdma_health_probes::users::User;
 use crate::config::Config;
 use crate::launchers::Observation;
 use crate::launchers::predict::{self, Job, Node};
+use crate::model::fabric::Fabric;
 use crate::model::report::{Limit, Report, SCHEMA_VERSION, Source, SourceState, Status};
 use rules::Case;
 pub use verdict::Verdict;
@@ -37,6 +38,8 @@ impl Question {
 #[derive(Clone, Debug)]
 pub struct Judgement {
     pub report: Report,
+    /// Without events, which only the daemon has.
+    pub fabric: Fabric,
     pub verdict: Verdict,
 }
 
@@ -61,7 +64,8 @@ pub fn evaluate(observation: &Observation, config: &Config, question: &Question)
         findings: diagnosis.into_shown(),
         ..describe::host(observation, &case)
     };
-    Judgement { verdict: verdict.or_summary(|| describe::all_is_well(&report, named)), report }
+    let verdict = verdict.or_summary(|| describe::all_is_well(&report, named));
+    Judgement { report, fabric: describe::fabric(&node), verdict }
 }
 
 impl Judgement {
@@ -80,7 +84,7 @@ impl Judgement {
             seconds: 0.0,
             detail: Some(reason.clone()),
         });
-        Self { report, verdict: Verdict::unknown(reason) }
+        Self { report, fabric: Fabric::default(), verdict: Verdict::unknown(reason) }
     }
 }
 

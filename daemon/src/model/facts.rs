@@ -15,6 +15,7 @@ use rdma_health_probes::unit_files::{LimitSetting, Service};
 use rdma_health_probes::verbs::{Caps, Load};
 use rdma_health_probes::{Fault, devices};
 
+use super::fabric::{OtherPort, Rail};
 use super::reading::Reading;
 use super::report::{Bounds, Holder, Limits};
 use super::seen::Seen;
@@ -104,6 +105,9 @@ pub struct Unit {
 #[derive(Clone, Debug, Default)]
 pub struct Hardware {
     pub devices: Vec<Device>,
+    /// The ports that jobs are meant to use, active or not.
+    pub rails: Vec<Rail>,
+    pub other_ports: Vec<OtherPort>,
     /// The names of the devices that the configuration leaves out.
     pub left_out: Vec<String>,
     /// Why `devices` may lack a device, a port or something that a verdict needs of one.

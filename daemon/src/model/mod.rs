@@ -2,6 +2,8 @@
 
 pub mod chain;
 pub mod environment;
+pub mod event;
+pub mod fabric;
 pub mod facts;
 pub mod hostlist;
 pub mod reading;

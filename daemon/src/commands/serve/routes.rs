@@ -17,7 +17,8 @@ use super::reply;
 use super::snapshot::View;
 use super::worker::{Stale, Worker};
 use crate::judge::{Judgement, Verdict};
-use crate::model::report::{Finding, Launcher, Report, Status};
+use crate::model::fabric::FullReport;
+use crate::model::report::{Finding, Launcher, Status};
 use crate::present::metrics;
 use crate::present::page;
 
@@ -114,7 +115,8 @@ async fn metrics(State(app): Shared) -> Response {
 }
 
 async fn schema() -> Response {
-    static SCHEMA: LazyLock<Vec<u8>> = LazyLock::new(|| reply::json_line(&Report::json_schema()));
+    static SCHEMA: LazyLock<Vec<u8>> =
+        LazyLock::new(|| reply::json_line(&FullReport::json_schema()));
     reply::with(StatusCode::OK, reply::JSON, SCHEMA.as_slice())
 }
 

@@ -11,6 +11,7 @@ use super::reply;
 use crate::config::Config;
 use crate::judge::{self, Judgement, Question, Verdict};
 use crate::launchers::Observation;
+use crate::model::fabric::{Fabric, FullReport};
 use crate::model::report::Report;
 use crate::present::metrics;
 use crate::present::page;
@@ -30,6 +31,7 @@ pub struct Snapshot {
 /// The report for one question.
 pub struct View {
     pub report: Report,
+    pub fabric: Fabric,
     pub verdict: Verdict,
     json: OnceLock<Bytes>,
     page: OnceLock<Bytes>,
@@ -72,12 +74,13 @@ impl Snapshot {
 }
 
 impl View {
-    pub fn new(Judgement { report, verdict }: Judgement) -> Self {
-        Self { report, verdict, json: OnceLock::new(), page: OnceLock::new() }
+    pub fn new(Judgement { report, fabric, verdict }: Judgement) -> Self {
+        Self { report, fabric, verdict, json: OnceLock::new(), page: OnceLock::new() }
     }
 
     pub fn json(&self) -> Bytes {
-        self.json.get_or_init(|| reply::json_line(&self.report).into()).clone()
+        let full = FullReport { report: &self.report, fabric: &self.fabric };
+        self.json.get_or_init(|| reply::json_line(&full).into()).clone()
     }
 
     pub fn page(&self, interval: Duration) -> Bytes {

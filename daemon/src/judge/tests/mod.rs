@@ -164,7 +164,7 @@ impl Rig {
 
     /// The prolog's answer, and each finding that is more than information.
     fn verdict(&self) -> String {
-        let Judgement { report, verdict } = self.ask(Some("slurm"), None);
+        let Judgement { report, verdict, .. } = self.ask(Some("slurm"), None);
         let grave =
             report.findings.iter().filter(|it| it.severity != Severity::Info || it.leaves_unknown);
         let status = if verdict.drains { "drain".into() } else { verdict.status.to_string() };
