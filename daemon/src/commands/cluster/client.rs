@@ -17,6 +17,7 @@ use tokio_rustls::TlsConnector;
 
 use super::target::{Address, Target, host_hint};
 use super::{parse, tls};
+use crate::model::fabric::Fabric;
 use crate::model::report::Report;
 use crate::model::text;
 
@@ -40,7 +41,7 @@ pub fn authorization(user: &str, password_file: &Path) -> Result<String, String>
 }
 
 impl Client {
-    pub async fn read(&self, target: &Target) -> Result<Report, String> {
+    pub async fn read(&self, target: &Target) -> Result<(Report, Fabric), String> {
         match target {
             Target::Daemon(address) => parse::report(&self.download(address).await?),
             Target::File(path) => {

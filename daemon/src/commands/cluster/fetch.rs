@@ -14,6 +14,8 @@ use super::summary::Tally;
 use super::target::{self, Target, Targets};
 use super::tls;
 use crate::commands::cli::Failure;
+use crate::model::fabric::Fabric;
+use crate::model::report::Report;
 use crate::present::cluster::{Summary, Survey};
 
 /// How hosts are reached.
@@ -75,11 +77,20 @@ pub fn survey(words: &[String], options: &Options) -> Result<Summary, Failure> {
 }
 
 pub fn survey_with_caveats(words: &[String], options: &Options) -> Result<Survey, Failure> {
+    survey_visiting(words, options, &mut |_, _| {})
+}
+
+/// `visit` sees each report once, in the order in which the hosts answer.
+pub fn survey_visiting(
+    words: &[String],
+    options: &Options,
+    visit: &mut dyn FnMut(&Report, &Fabric),
+) -> Result<Survey, Failure> {
     let Targets { list: targets, passed_over } =
         target::parse(words, options.tls.wanted()).map_err(Failure::Usage)?;
     let client = options.client(&targets).map_err(Failure::Usage)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let tally = runtime.block_on(read_all(&targets, Arc::new(client), options));
+    let tally = runtime.block_on(read_all(&targets, Arc::new(client), options, visit));
     // A name lookup that outlived its deadline is not waited for.
     runtime.shutdown_background();
     let label = |index: usize| targets[index].label();
@@ -92,6 +103,7 @@ async fn read_all(
     targets: &[Target],
     client: Arc<Client>,
     options: &Options,
+    visit: &mut dyn FnMut(&Report, &Fabric),
 ) -> std::io::Result<Tally> {
     let start = |(index, target): (usize, &Target)| {
         let (client, target, timeout) = (Arc::clone(&client), target.clone(), options.timeout);
@@ -106,7 +118,10 @@ async fn read_all(
     let mut progress = Progress::new(targets.len());
     while let Some(finished) = running.join_next().await {
         match finished? {
-            (index, Ok(report)) => tally.add(index, report),
+            (index, Ok((report, fabric))) => {
+                visit(&report, &fabric);
+                tally.add(index, report);
+            }
             (index, Err(reason)) => tally.add_unread(index, reason),
         }
         running.extend(waiting.next());

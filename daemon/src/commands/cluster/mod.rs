@@ -19,7 +19,7 @@ mod tls;
 
 use std::process::ExitCode;
 
-pub(super) use fetch::survey_with_caveats;
+pub(super) use fetch::{survey_visiting, survey_with_caveats};
 pub use fetch::{Options, survey};
 
 use crate::commands::cli::{self, Failure};
@@ -44,7 +44,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode, Failure> {
-    let survey = survey_with_caveats(&args.targets, &args.options)?;
+    let survey = survey_visiting(&args.targets, &args.options, &mut |_, _| {})?;
     if args.json {
         cli::print_json(&survey)?;
     } else {

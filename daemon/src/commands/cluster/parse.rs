@@ -4,13 +4,15 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::packing;
+use crate::model::fabric::Fabric;
 use crate::model::report::{Report, SCHEMA_VERSION};
 
 const MAX_HOST_BYTES: usize = 255;
 /// 2^64 - 1, rounded up to the six digits that awk and `%g` keep.
 const LARGEST_ROUNDED: f64 = 1.84468e19;
 
-pub fn report(json: &[u8]) -> Result<Report, String> {
+/// The fabric of a report that is older than rails is empty, which stands for unknown.
+pub fn report(json: &[u8]) -> Result<(Report, Fabric), String> {
     if let Some(advice) = packing::of(json) {
         return Err(format!("it is {advice}"));
     }
@@ -23,19 +25,22 @@ pub fn report(json: &[u8]) -> Result<Report, String> {
     report.map_err(|error| packing::suspected(json).map_or(error, |it| format!("it is {it}")))
 }
 
-fn from_text(json: &str) -> Result<Report, String> {
+fn from_text(json: &str) -> Result<(Report, Fabric), String> {
     #[derive(Deserialize)]
     struct Versioned {
         schema: u32,
     }
     let other_schema =
         |schema| format!("its report has schema {schema}; this version reads {SCHEMA_VERSION}");
-    match serde_json::from_str::<Report>(json) {
-        Ok(report) if report.schema != SCHEMA_VERSION => Err(other_schema(report.schema)),
-        Ok(report) if !(1..=MAX_HOST_BYTES).contains(&report.host.len()) => {
+    // Two passes are faster than `serde(flatten)`, which first copies every value.
+    let both = serde_json::from_str::<Report>(json)
+        .and_then(|report| Ok((report, serde_json::from_str::<Fabric>(json)?)));
+    match both {
+        Ok((report, _)) if report.schema != SCHEMA_VERSION => Err(other_schema(report.schema)),
+        Ok((report, _)) if !(1..=MAX_HOST_BYTES).contains(&report.host.len()) => {
             Err("not an rdma-health report: it has no usable host name".into())
         }
-        Ok(report) => Ok(report),
+        Ok(both) => Ok(both),
         Err(_) if json.trim().is_empty() => Err("not an rdma-health report: it is empty".into()),
         Err(_) if !json.trim_start().starts_with('{') => {
             Err("not an rdma-health report: no JSON object, as `check --json` prints".into())
@@ -76,7 +81,7 @@ mod tests {
     fn with_number(number: &str) -> Result<(u64, Option<Limit>), String> {
         let json = r#"{"schema": 1.0, "host": "n1", "status": "ok", "assumed":
             {"submitter_memlock": N}, "devices": [{"caps": {"max_mr_size": N}}]}"#;
-        let report = report(json.replace('N', number).as_bytes())?;
+        let (report, _) = report(json.replace('N', number).as_bytes())?;
         Ok((report.devices[0].caps["max_mr_size"], report.assumed.submitter_memlock))
     }
 
