@@ -12,7 +12,7 @@ SECTIONS {
     *(.text.*Deserialize*report* .text.*hyper6client* .text.*walkdir*)
     *(.text.*commands7explain* .text.*commands..explain* .text.*aho_corasick*)
     *(.text.*commands6manual* .text.*clap_complete* .text.*clap_mangen* .text.*help_template*)
-    *(.text.*report_text* .text.*textwrap* .text.*tabwriter*)
+    *(.text.*report_text* .text.*textwrap* .text.*tabwriter* .text.*jiff* .text.*event5clock*)
     /* TLS and passwords, which are off by default */
     *(.text.*rustls* .text.*webpki* .text.*4ring* .text.*ring_core* .text.*bcrypt* .text.*yaml*)
   }
