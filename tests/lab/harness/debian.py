@@ -18,7 +18,7 @@ PACKAGES = """
     linux-image-amd64 systemd systemd-sysv udev dbus libpam-systemd libnss-myhostname kmod
     klibc-utils cpio xz-utils iproute2 procps openssh-server openssh-client dropbear-bin
     rsync curl jq strace gcc libc6-dev libibverbs-dev libpam0g-dev
-    rdma-core ibverbs-utils ibverbs-providers perftest ucx-utils
+    rdma-core ibverbs-utils ibverbs-providers perftest rdmacm-utils ucx-utils
     munge slurmd slurmctld slurm-client gridengine-master gridengine-exec gridengine-client
 """
 UNUSED_MODULES = ["sound", "drivers/gpu", "drivers/media", "drivers/net/wireless", "drivers/scsi"]
