@@ -14,6 +14,8 @@ pub mod kernel_log;
 pub mod limit;
 pub mod limits_conf;
 pub mod netlink;
+mod netlink_wire;
+pub mod network;
 pub mod packages;
 pub mod pam;
 #[allow(unsafe_code)]

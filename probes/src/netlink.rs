@@ -2,11 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::ControlFlow;
 use std::os::fd::OwnedFd;
 
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
+pub use crate::netlink_wire::messages;
+use crate::netlink_wire::{DATAGRAM_BYTES, Request, attributes, find, number, text};
 use crate::{Fault, FaultKind, Reading};
 
 const NLDEV: u16 = 5 << 10;
@@ -20,10 +23,6 @@ const SUMMARY_NAME: u16 = 17;
 const SUMMARY_COUNT: u16 = 18;
 const RES_PID: u16 = 28;
 const NETNS_MODE: u16 = 66;
-
-const ERROR: u16 = 2;
-const DONE: u16 = 3;
-const HEADER_BYTES: usize = 16;
 
 /// Objects by kind: `pd`, `cq`, `qp`, `mr`, `ctx` and whatever else the kernel counts.
 pub type Counts = BTreeMap<String, u64>;
@@ -64,8 +63,7 @@ impl Netlink {
             SocketFlags::CLOEXEC,
             Some(net::netlink::RDMA),
         ) {
-            // The kernel makes no message of a dump larger than 32 KiB.
-            Ok(socket) => Ok(Self { socket, buffer: vec![0; 32 << 10] }),
+            Ok(socket) => Ok(Self { socket, buffer: vec![0; DATAGRAM_BYTES] }),
             Err(Errno::PROTONOSUPPORT) => {
                 Err(FaultKind::Absent.because("the kernel has no RDMA netlink"))
             }
@@ -121,40 +119,16 @@ impl Netlink {
         device: Option<u32>,
         mut each: impl FnMut(&[u8]),
     ) -> io::Result<()> {
-        const REQUEST: u16 = 1;
-        const DUMP: u16 = 0x300;
         let index = device.map(|index| {
             [&8_u16.to_ne_bytes()[..], &DEV_INDEX.to_ne_bytes(), &index.to_ne_bytes()].concat()
         });
         let body = index.unwrap_or_default();
-        let length = (HEADER_BYTES + body.len()) as u32;
-        let flags = if dump { REQUEST | DUMP } else { REQUEST };
-        let request = [
-            &length.to_ne_bytes()[..],
-            &(NLDEV + command).to_ne_bytes(),
-            &flags.to_ne_bytes(),
-            &[0; 8],
-            &body,
-        ]
-        .concat();
-        net::send(&self.socket, &request, SendFlags::empty())?;
-        loop {
-            let (length, _) = rustix::io::retry_on_intr(|| {
-                net::recv(&self.socket, &mut self.buffer[..], RecvFlags::empty())
-            })?;
-            for (kind, body) in messages(&self.buffer[..length]) {
-                if kind == ERROR || kind == DONE {
-                    return match body.first_chunk().map_or(0, |code| i32::from_ne_bytes(*code)) {
-                        0 => Ok(()),
-                        code => Err(io::Error::from_raw_os_error(code.saturating_neg())),
-                    };
-                }
-                each(body);
-            }
-            if !dump {
-                return Ok(());
-            }
-        }
+        let request = Request { kind: NLDEV + command, dump, body: &body };
+        let each = |message: &[u8]| {
+            each(message);
+            ControlFlow::Continue(())
+        };
+        request.exchange(&self.socket, &mut self.buffer, each).map(drop)
     }
 }
 
@@ -167,42 +141,6 @@ fn fault(error: io::Error) -> Fault {
     FaultKind::Unreadable.because(format!("RDMA netlink: {error}"))
 }
 
-/// Records that begin with their own length and are padded to four bytes. They end at one that is malformed.
-fn records(
-    mut rest: &[u8],
-    header_bytes: usize,
-    header: fn(&[u8]) -> (usize, u16),
-) -> impl Iterator<Item = (u16, &[u8])> {
-    std::iter::from_fn(move || {
-        let (length, kind) = header(rest.get(..header_bytes)?);
-        let body = rest.get(header_bytes..length)?;
-        rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
-        Some((kind, body))
-    })
-}
-
-/// The type and body of each message of a datagram.
-pub fn messages(datagram: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
-    records(datagram, HEADER_BYTES, |h| {
-        (u32::from_ne_bytes([h[0], h[1], h[2], h[3]]) as usize, u16::from_ne_bytes([h[4], h[5]]))
-    })
-}
-
-fn attributes(body: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
-    // The top two bits of the type are flags.
-    records(body, 4, |h| {
-        (u16::from_ne_bytes([h[0], h[1]]).into(), u16::from_ne_bytes([h[2], h[3]]) & 0x3fff)
-    })
-}
-
-fn find(body: &[u8], wanted: u16) -> Option<&[u8]> {
-    attributes(body).find(|&(kind, _)| kind == wanted).map(|(_, value)| value)
-}
-
-fn text(body: &[u8], wanted: u16) -> Option<String> {
-    Some(String::from_utf8_lossy(find(body, wanted)?.split(|&byte| byte == 0).next()?).into_owned())
-}
-
 pub fn summary(message: &[u8]) -> Option<(String, Summary)> {
     let count = |(_, entry)| {
         Some((
@@ -210,7 +148,7 @@ pub fn summary(message: &[u8]) -> Option<(String, Summary)> {
             u64::from_ne_bytes(*find(entry, SUMMARY_COUNT)?.first_chunk()?),
         ))
     };
-    let index = u32::from_ne_bytes(*find(message, DEV_INDEX)?.first_chunk()?);
+    let index = number(message, DEV_INDEX)?;
     Some((
         text(message, DEV_NAME)?,
         Summary { index, in_use: attributes(find(message, SUMMARY)?).filter_map(count).collect() },
@@ -220,12 +158,13 @@ pub fn summary(message: &[u8]) -> Option<(String, Summary)> {
 /// The kernel's own objects have no owner, and one in a pid namespace that we cannot see has none or owner 0.
 pub fn owners(message: &[u8], kind: Kind) -> impl Iterator<Item = u32> {
     let entries = attributes(find(message, kind.table).unwrap_or_default());
-    entries.filter_map(|(_, entry)| Some(u32::from_ne_bytes(*find(entry, RES_PID)?.first_chunk()?)))
+    entries.filter_map(|(_, entry)| number(entry, RES_PID))
 }
 
 #[cfg(all(test, feature = "abi-check"))]
 #[test]
 fn numbers_agree_with_the_kernels_header() {
+    use crate::netlink_wire::{DONE, ERROR, HEADER_BYTES};
     let mut numbers = Vec::from(
         [
             ("RDMA_NL_GET_TYPE(RDMA_NL_NLDEV, 0)", NLDEV),
@@ -249,12 +188,6 @@ fn numbers_agree_with_the_kernels_header() {
         numbers.push((format!("RDMA_NLDEV_CMD_RES_{name}_GET"), kind.command));
         numbers.push((format!("RDMA_NLDEV_ATTR_RES_{name}"), kind.table));
     }
-    let mut source = String::from("#include <linux/netlink.h>\n#include <rdma/rdma_netlink.h>\n");
-    for (name, number) in numbers {
-        source += &format!("_Static_assert({name} == {number}, \"{name}\");\n");
-    }
-    let (_directory, root) = crate::root::tree(&[("numbers.c", &source)]);
-    let mut compiler = std::process::Command::new("cc");
-    let output = compiler.arg("-fsyntax-only").arg(root.resolve("numbers.c")).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let numbers = numbers.into_iter().map(|(name, number)| (name, number.into()));
+    crate::netlink_wire::assert_numbers(&["linux/netlink.h", "rdma/rdma_netlink.h"], numbers);
 }

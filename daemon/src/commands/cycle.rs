@@ -65,8 +65,17 @@ impl Collector {
 
     /// The trials are those of the job that `question` asks about.
     pub fn collect(&mut self, fresh: bool, question: &Question) -> Observation {
-        let occasion =
-            Occasion { config: &self.config, fresh, named: question.launcher.as_deref() };
+        self.cycle(fresh, false, question)
+    }
+
+    /// A cycle between the regular ones, which repeats no trial.
+    pub fn collect_announced(&mut self) -> Observation {
+        self.cycle(false, true, &Question::default())
+    }
+
+    fn cycle(&mut self, fresh: bool, announced: bool, question: &Question) -> Observation {
+        let named = question.launcher.as_deref();
+        let occasion = Occasion { config: &self.config, fresh, announced, named };
         let mut observation = self.observer.observe(occasion);
         let ledger = self.observer.ledger();
         self.prover.prove(&mut observation, occasion, &question.job(), ledger);

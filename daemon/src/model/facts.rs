@@ -1,6 +1,7 @@
 //! What one cycle read of the host, apart from the launchers' own files.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use rdma_health_probes::access::Uverbs;
 use rdma_health_probes::cgroup::RdmaLimit;
@@ -108,6 +109,10 @@ pub struct Hardware {
     /// The ports that jobs are meant to use, active or not.
     pub rails: Vec<Rail>,
     pub other_ports: Vec<OtherPort>,
+    /// The indexes of the rails' interfaces, and of those that stand on them.
+    pub watched_interfaces: BTreeSet<u32>,
+    /// The rails' addresses that the kernel resolves without a packet, each with its interface.
+    pub local_addresses: BTreeSet<(String, IpAddr)>,
     /// The names of the devices that the configuration leaves out.
     pub left_out: Vec<String>,
     /// Why `devices` may lack a device, a port or something that a verdict needs of one.

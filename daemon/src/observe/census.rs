@@ -124,7 +124,7 @@ impl Census {
                     (device.holders, device.holding) =
                         (holders, if is_idle { Holding::Idle } else { holding });
                 }
-                self.follow_trends(&mut jobs);
+                self.follow_trends(&mut jobs, occasion.announced);
                 self.measure(guard, occasion.fresh, &mut jobs);
                 jobs
             })
@@ -178,11 +178,14 @@ impl Census {
         }
     }
 
-    fn follow_trends(&mut self, jobs: &mut [Job]) {
+    /// Cycles in quick succession would make a leak of any job that is starting.
+    fn follow_trends(&mut self, jobs: &mut [Job], announced: bool) {
         let trend = |job: &mut Job| {
             let now: u64 = job.objects.values().sum();
             job.rises = match self.trends.get(&job.process.pid) {
-                Some(&(before, rises)) if now >= before => rises + u32::from(now > before),
+                Some(&(before, rises)) if now >= before => {
+                    rises + u32::from(now > before && !announced)
+                }
                 _ => 0,
             };
             (job.process.pid, (now, job.rises))

@@ -9,6 +9,7 @@ mod guard;
 pub mod history;
 mod holders;
 mod ledger;
+mod network;
 mod presence;
 mod processes;
 
@@ -37,6 +38,8 @@ pub struct Occasion<'a> {
     pub config: &'a Config,
     /// Whether to forget what is kept from earlier cycles.
     pub fresh: bool,
+    /// Whether it falls between the regular cycles, because the kernel has announced a change.
+    pub announced: bool,
     /// The launcher that `check` was asked about.
     pub named: Option<&'a str>,
 }
@@ -107,6 +110,7 @@ impl Observer {
         let profiles = survey.profiles().clone();
 
         let mut hardware = self.devices.read(guard, config);
+        network::read(guard, &mut hardware);
         self.history.update(guard, config, host.own_name(), &mut hardware);
         let jobs = self.census.take(guard, occasion, &mut hardware);
         let mut proof = Proof::default();

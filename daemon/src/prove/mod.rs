@@ -55,6 +55,7 @@ impl Prover {
         let mut situation = Situation {
             now: Instant::now(),
             fresh: occasion.fresh,
+            announced: occasion.announced,
             spares_jobs: config.trials == Trials::Idle,
             interval: config.trial_interval,
             chance: fastrand::f64(),

@@ -21,6 +21,8 @@ pub struct Situation<'a> {
     pub now: Instant,
     /// Whether somebody waits for new trials of everything.
     pub fresh: bool,
+    /// Whether the cycle is an extra one. Only what has no trial at all is then tried.
+    pub announced: bool,
     pub spares_jobs: bool,
     pub interval: Duration,
     /// From 0 to 1. It spreads the trials, so that a cluster's nodes do not all call their firmware
@@ -89,10 +91,12 @@ pub struct Schedule {
 
 impl Schedule {
     pub fn plan<'a>(&mut self, situation: &Situation<'a>) -> Vec<Order<'a>> {
-        let has_changed = self.follow_devices(situation);
+        if self.follow_devices(situation) {
+            self.due = None;
+        }
         self.records.retain(|record| situation.loads.contains(&record.load));
-        let is_due =
-            situation.fresh || has_changed || self.due.is_none_or(|due| situation.now >= due);
+        let is_due = !situation.announced
+            && (situation.fresh || self.due.is_none_or(|due| situation.now >= due));
         if is_due {
             self.due =
                 Some(situation.now + situation.interval.mul_f64(0.8 + 0.4 * situation.chance));
@@ -108,8 +112,9 @@ impl Schedule {
             self.last(load, device.name()).is_none_or(|last| {
                 let has_news = last.idle != (device.holding == Holding::Idle);
                 let is_retried = last.repeats < QUICK_RETRIES || has_news;
-                (last.is_suspect(situation.required_memlock) && is_retried)
-                    || self.is_overdue(device, situation)
+                let is_wanted = (last.is_suspect(situation.required_memlock) && is_retried)
+                    || self.is_overdue(device, situation);
+                is_wanted && !situation.announced
             })
         };
         let is_wanted = |load: &&Load| {

@@ -5,6 +5,7 @@ mod kernel_log;
 mod layout;
 mod limits_conf;
 mod netlink;
+mod rtnetlink;
 mod slurm_conf;
 mod sshd_config;
 

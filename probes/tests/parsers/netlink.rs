@@ -12,21 +12,21 @@ fn padded(mut bytes: Vec<u8>) -> Vec<u8> {
     bytes
 }
 
-fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     padded([&(4 + value.len() as u16).to_ne_bytes(), &kind.to_ne_bytes(), value].concat())
 }
 
-fn string(kind: u16, text: &str) -> Vec<u8> {
+pub fn string(kind: u16, text: &str) -> Vec<u8> {
     attribute(kind, format!("{text}\0").as_bytes())
 }
 
-fn message(kind: u16, body: &[u8]) -> Vec<u8> {
+pub fn message(kind: u16, body: &[u8]) -> Vec<u8> {
     let length = 16 + body.len() as u32;
     padded([&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &[0; 10], body].concat())
 }
 
 /// Padding, and what a later kernel might add.
-fn unknown() -> impl Strategy<Value = Vec<u8>> {
+pub fn unknown() -> impl Strategy<Value = Vec<u8>> {
     let one = (prop_oneof![Just(0), 200..300_u16], vec(any::<u8>(), 0..7));
     vec(one.prop_map(|(kind, value)| attribute(kind, &value)), 0..3).prop_map(|all| all.concat())
 }

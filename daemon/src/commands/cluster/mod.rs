@@ -19,8 +19,8 @@ mod tls;
 
 use std::process::ExitCode;
 
-pub(super) use fetch::{survey_visiting, survey_with_caveats};
 pub use fetch::{Options, survey};
+pub(super) use fetch::{survey_visiting, survey_with_caveats};
 
 use crate::commands::cli::{self, Failure};
 use crate::present::cluster::text::text;

@@ -1,5 +1,6 @@
 //! `rdma-health serve`: one thread collects, and another answers from its last report.
 
+mod announcements;
 mod bind;
 mod connection;
 mod gate;
@@ -85,6 +86,8 @@ async fn serve(args: Args, load: Arc<Load>) -> Result<(), Failure> {
         log::info!("listening on {}", path.display());
     }
 
+    let listener = roots.sysfs_is_live().then(announcements::Listener::open);
+    let (watch, watched) = tokio::sync::watch::channel(Default::default());
     let heartbeat = Heartbeat::default();
     heartbeat.beat();
     let mut collector = Collector::new(config.clone(), roots, Some(heartbeat.clone()));
@@ -95,8 +98,16 @@ async fn serve(args: Args, load: Arc<Load>) -> Result<(), Failure> {
             collector.reconfigure(config);
             *directory.lock() = collector.directory();
         }
-        collector.collect(order.fresh, &Question::default())
+        let observation = match order.announced {
+            true => collector.collect_announced(),
+            false => collector.collect(order.fresh, &Question::default()),
+        };
+        watch.send_replace(observation.facts.hardware.watched_interfaces.clone());
+        observation
     })?;
+    if let Some(listener) = listener {
+        tokio::spawn(announcements::follow(listener, watched, worker.clone()));
+    }
 
     let reloader = Arc::new(Reloader::new(load));
     let server = Server::new(routes::router(worker.clone(), reader, reloader.clone()), guard);

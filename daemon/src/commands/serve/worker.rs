@@ -27,6 +27,8 @@ type Caller = oneshot::Sender<Arc<Snapshot>>;
 /// What the next cycle is to do.
 pub struct Order {
     pub fresh: bool,
+    /// Whether it runs ahead of its time, only because the kernel has announced a change.
+    pub announced: bool,
     /// The configuration to use from this cycle on, if it was reloaded.
     pub reloaded: Option<Arc<Config>>,
 }
@@ -39,6 +41,8 @@ struct State {
     /// Loaded, and waiting for the next cycle.
     reloaded: Option<Arc<Config>>,
     stuck_after: Duration,
+    /// Whether a change has been announced since the last cycle began.
+    has_news: bool,
 }
 
 /// The longest that a living cycle goes without a heartbeat, with a margin.
@@ -73,6 +77,7 @@ impl Worker {
             stuck_after: stuck_after(&config),
             config: config.clone(),
             reloaded: None,
+            has_news: false,
         };
         let state = Arc::new(Mutex::new(state));
         let worker = Self { state: state.clone(), wake, heartbeat: heartbeat.clone() };
@@ -94,6 +99,13 @@ impl Worker {
     pub fn reconfigure(&self, config: Arc<Config>) {
         if self.state.lock().reloaded.replace(config).is_none() {
             // A full queue wakes the thread as well.
+            let _ = self.wake.try_send(None);
+        }
+    }
+
+    /// Runs a cycle as soon as the current one has ended, however often it is called until then.
+    pub fn announce(&self) {
+        if !std::mem::replace(&mut self.state.lock().has_news, true) {
             let _ = self.wake.try_send(None);
         }
     }
@@ -153,7 +165,7 @@ struct Thread {
 
 impl Thread {
     fn run(mut self, mut collect: impl FnMut(Order) -> Observation) {
-        self.publish(collect(Order { fresh: false, reloaded: None }));
+        self.publish(collect(Order { fresh: false, announced: false, reloaded: None }));
         let _ = sd_notify::notify(&[NotifyState::Ready]);
 
         let mut due = self.some_time_in_the_interval();
@@ -173,7 +185,10 @@ impl Thread {
                 Err(RecvTimeoutError::Disconnected) => return,
             }
             let reloaded = self.adopt_reloaded();
-            let order = Order { fresh: !callers.is_empty(), reloaded: reloaded.clone() };
+            self.state.lock().has_news = false;
+            let fresh = !callers.is_empty();
+            let announced = !fresh && reloaded.is_none() && Instant::now() < due;
+            let order = Order { fresh, announced, reloaded: reloaded.clone() };
             let snapshot = self.publish(collect(order));
             if reloaded.is_some() {
                 log::info!("reloaded the configuration");
@@ -184,7 +199,7 @@ impl Thread {
             }
             // Cycles that a slow one has overrun are not made up for.
             let (now, interval) = (Instant::now(), self.config.interval);
-            if due <= now {
+            if due <= now && !announced {
                 due = if due + interval > now { due + interval } else { now + interval };
             }
         }
@@ -326,6 +341,19 @@ mod tests {
         assert_eq!(cycle.started.recv(), Ok(false));
         assert_eq!(cycle.worker.config().interval, short);
         until(|| !cycle.worker.is_alive()).await;
+    }
+
+    #[test]
+    fn announcements_during_a_cycle_share_the_next_one() {
+        let cycle = stepped(Duration::from_secs(100_000_000));
+        for _ in 0..2 {
+            assert_eq!(cycle.started.recv(), Ok(false));
+            (0..2 * MAX_FRESH_CALLERS).for_each(|_| cycle.worker.announce());
+            cycle.finish.send(()).unwrap();
+        }
+        assert_eq!(cycle.started.recv(), Ok(false));
+        cycle.finish.send(()).unwrap();
+        assert!(cycle.started.recv_timeout(Duration::from_millis(100)).is_err());
     }
 
     #[tokio::test]

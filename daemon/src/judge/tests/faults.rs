@@ -230,8 +230,12 @@ impl Daemon {
 
     /// What the host says of itself, to its hook, and to a hook that has drained it.
     fn cycle(&mut self, drained_for: &str) -> [Judgement; 3] {
-        let mut observation =
-            self.observer.observe(Occasion { config: &self.config, fresh: true, named: None });
+        let mut observation = self.observer.observe(Occasion {
+            config: &self.config,
+            fresh: true,
+            announced: false,
+            named: None,
+        });
         observation.sources = std::mem::take(&mut self.observer.ledger().sources);
         let launcher = Some(self.launcher.to_owned());
         [(None, None), (launcher.clone(), None), (launcher, Some(drained_for.into()))].map(

@@ -69,7 +69,12 @@ fn observe(files: Files, config: &Config) -> Observation {
     }
     let (procfs, sysfs) = (root.path().join("proc"), root.path().join("sys"));
     let roots = Roots { rootfs: Root::new(root.path()), procfs, sysfs };
-    Observer::new(config, roots, None).observe(Occasion { config, fresh: true, named: None })
+    Observer::new(config, roots, None).observe(Occasion {
+        config,
+        fresh: true,
+        announced: false,
+        named: None,
+    })
 }
 
 /// A host with nothing on it.

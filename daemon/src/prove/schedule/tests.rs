@@ -28,6 +28,7 @@ struct Rig {
     loads: Vec<Load>,
     outcome: Outcome,
     fresh: bool,
+    announced: bool,
     spares_jobs: bool,
 }
 
@@ -42,6 +43,7 @@ impl Rig {
             loads: vec![AMPLE],
             outcome: PASSED,
             fresh: false,
+            announced: false,
             spares_jobs: true,
         }
     }
@@ -53,6 +55,7 @@ impl Rig {
             let situation = Situation {
                 now: self.now,
                 fresh: self.fresh,
+                announced: self.announced,
                 spares_jobs: self.spares_jobs,
                 interval: 5 * MINUTE,
                 chance: 0.49,
@@ -150,4 +153,12 @@ fn a_new_limit_or_a_changed_device_is_tried_at_once_and_its_old_trial_is_dropped
 
     (rig.device.sysfs.firmware, rig.device.holding) = (Some("new".into()), Holding::Job);
     assert_eq!((rig.run(1), rig.schedule.records.len()), (vec![], 0));
+}
+
+#[test]
+fn an_announced_cycle_tries_only_what_has_no_trial_and_confirms_no_failure() {
+    let mut rig = Rig { outcome: REFUSED, announced: true, ..Rig::new(Holding::Idle) };
+    assert_eq!((rig.run(60), rig.last().confirmed), (vec![0], false));
+    rig.announced = false;
+    assert_eq!((rig.run(1), rig.last().confirmed), (vec![0], true));
 }

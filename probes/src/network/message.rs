@@ -1,0 +1,183 @@
+//! The messages of rtnetlink(7), and the kernel's uevents. The numbers are those of `linux/rtnetlink.h`.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use crate::netlink_wire::{find, number, records, text};
+
+pub(super) const NEW_LINK: u16 = 16;
+pub(super) const DELETED_LINK: u16 = 17;
+pub(super) const NEW_ADDRESS: u16 = 20;
+pub(super) const DELETED_ADDRESS: u16 = 21;
+pub(super) const GET_ADDRESSES: u16 = 22;
+pub(super) const GET_ROUTES: u16 = 26;
+
+const LINK_HEADER_BYTES: usize = 16;
+pub(super) const ADDRESS_HEADER_BYTES: usize = 8;
+pub(super) const ROUTE_HEADER_BYTES: usize = 12;
+const HOP_HEADER_BYTES: usize = 8;
+
+const IPV4: u8 = 2;
+const IPV6: u8 = 10;
+
+const HARDWARE_INFINIBAND: u16 = 32;
+/// Up, running and with a carrier. The other flags, such as the one that tcpdump sets, change no port.
+const STATE_FLAGS: u32 = 0x1_0041;
+const LINK_NAME: u16 = 3;
+const LINK_MTU: u16 = 4;
+const LINK_PARENT: u16 = 5;
+const LINK_MASTER: u16 = 10;
+const LINK_PARENT_NAMESPACE: u16 = 37;
+
+const ADDRESS_OR_PEER: u16 = 1;
+const ADDRESS_LOCAL: u16 = 2;
+
+const ROUTE_DESTINATION: u16 = 1;
+const ROUTE_INTERFACE: u16 = 4;
+const ROUTE_HOPS: u16 = 9;
+const TYPE_UNICAST: u8 = 1;
+const TYPE_LOCAL: u8 = 2;
+const TABLE_LOCAL: u8 = 255;
+const FLAG_CACHED: u32 = 0x200;
+
+/// What of an interface bears on a port.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Link {
+    pub index: u32,
+    pub name: Option<String>,
+    pub is_infiniband: bool,
+    pub state_flags: u32,
+    pub mtu: Option<u32>,
+    /// The interface of this namespace that a VLAN or a macvlan stands on.
+    pub parent: Option<u32>,
+    /// Its bond, bridge or VRF.
+    pub master: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct Address {
+    pub interface: u32,
+    pub ip: IpAddr,
+    pub prefix_length: u8,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Route {
+    pub network: IpAddr,
+    pub prefix_length: u8,
+    /// Whether it delivers to this host, and does not lead away from it.
+    pub is_local: bool,
+    /// Empty for a route that only names a next-hop object.
+    pub interfaces: Vec<u32>,
+}
+
+fn word(header: &[u8], at: usize) -> u32 {
+    u32::from_ne_bytes([header[at], header[at + 1], header[at + 2], header[at + 3]])
+}
+
+/// Without bytes, the address of all zeros.
+fn network(family: u8, bytes: Option<&[u8]>, prefix_length: u8) -> Option<IpAddr> {
+    match family {
+        IPV4 if prefix_length <= 32 => {
+            Some(Ipv4Addr::from(<[u8; 4]>::try_from(bytes.unwrap_or(&[0; 4])).ok()?).into())
+        }
+        IPV6 if prefix_length <= 128 => {
+            Some(Ipv6Addr::from(<[u8; 16]>::try_from(bytes.unwrap_or(&[0; 16])).ok()?).into())
+        }
+        _ => None,
+    }
+}
+
+pub fn link(message: &[u8]) -> Option<Link> {
+    let (header, attributes) = message.split_at_checked(LINK_HEADER_BYTES)?;
+    // A bridge tells of its ports in messages of the same type, under a family of its own.
+    (header[0] == 0).then(|| Link {
+        index: word(header, 4),
+        name: text(attributes, LINK_NAME),
+        is_infiniband: u16::from_ne_bytes([header[2], header[3]]) == HARDWARE_INFINIBAND,
+        state_flags: word(header, 8) & STATE_FLAGS,
+        mtu: number(attributes, LINK_MTU),
+        parent: number(attributes, LINK_PARENT)
+            .filter(|_| find(attributes, LINK_PARENT_NAMESPACE).is_none()),
+        master: number(attributes, LINK_MASTER),
+    })
+}
+
+pub fn address(message: &[u8]) -> Option<Address> {
+    let (header, attributes) = message.split_at_checked(ADDRESS_HEADER_BYTES)?;
+    let own = find(attributes, ADDRESS_LOCAL).or_else(|| find(attributes, ADDRESS_OR_PEER))?;
+    let (family, prefix_length) = (header[0], header[1]);
+    let ip = network(family, Some(own), prefix_length)?;
+    Some(Address { interface: word(header, 4), ip, prefix_length })
+}
+
+/// `None` also for broadcast, multicast, a black hole, a cached copy, and a VRF's local addresses.
+pub fn route(message: &[u8]) -> Option<Route> {
+    let (header, attributes) = message.split_at_checked(ROUTE_HEADER_BYTES)?;
+    let (family, prefix_length, table, kind) = (header[0], header[1], header[4], header[7]);
+    let is_local = (kind, table) == (TYPE_LOCAL, TABLE_LOCAL);
+    if !(is_local || kind == TYPE_UNICAST) || word(header, 8) & FLAG_CACHED != 0 {
+        return None;
+    }
+    let hops = records(find(attributes, ROUTE_HOPS).unwrap_or_default(), HOP_HEADER_BYTES, |hop| {
+        (u16::from_ne_bytes([hop[0], hop[1]]).into(), word(hop, 4))
+    });
+    let interfaces = number(attributes, ROUTE_INTERFACE).into_iter().chain(hops.map(|hop| hop.0));
+    Some(Route {
+        network: network(family, find(attributes, ROUTE_DESTINATION), prefix_length)?,
+        prefix_length,
+        is_local,
+        interfaces: interfaces.collect(),
+    })
+}
+
+/// Whether a uevent tells of an RDMA device, or of its uverbs node. Its fields end with a zero byte each.
+pub fn is_of_rdma_device(uevent: &[u8]) -> bool {
+    let mut fields = uevent.split(|&byte| byte == 0);
+    fields.any(|field| matches!(field, b"SUBSYSTEM=infiniband" | b"SUBSYSTEM=infiniband_verbs"))
+}
+
+#[cfg(all(test, feature = "abi-check"))]
+#[test]
+fn numbers_agree_with_the_kernels_headers() {
+    crate::netlink_wire::assert_numbers(
+        &["sys/socket.h", "linux/rtnetlink.h", "linux/if_arp.h"],
+        [
+            ("RTM_NEWLINK", NEW_LINK.into()),
+            ("RTM_DELLINK", DELETED_LINK.into()),
+            ("RTM_NEWADDR", NEW_ADDRESS.into()),
+            ("RTM_DELADDR", DELETED_ADDRESS.into()),
+            ("RTM_GETADDR", GET_ADDRESSES.into()),
+            ("RTM_GETROUTE", GET_ROUTES.into()),
+            ("sizeof(struct ifinfomsg)", LINK_HEADER_BYTES as u32),
+            ("sizeof(struct ifaddrmsg)", ADDRESS_HEADER_BYTES as u32),
+            ("sizeof(struct rtmsg)", ROUTE_HEADER_BYTES as u32),
+            ("sizeof(struct rtnexthop)", HOP_HEADER_BYTES as u32),
+            ("AF_INET", IPV4.into()),
+            ("AF_INET6", IPV6.into()),
+            ("ARPHRD_INFINIBAND", HARDWARE_INFINIBAND.into()),
+            ("(IFF_UP | IFF_RUNNING | IFF_LOWER_UP)", STATE_FLAGS),
+            ("IFLA_IFNAME", LINK_NAME.into()),
+            ("IFLA_MTU", LINK_MTU.into()),
+            ("IFLA_LINK", LINK_PARENT.into()),
+            ("IFLA_MASTER", LINK_MASTER.into()),
+            ("IFLA_LINK_NETNSID", LINK_PARENT_NAMESPACE.into()),
+            ("IFA_ADDRESS", ADDRESS_OR_PEER.into()),
+            ("IFA_LOCAL", ADDRESS_LOCAL.into()),
+            ("RTA_DST", ROUTE_DESTINATION.into()),
+            ("RTA_OIF", ROUTE_INTERFACE.into()),
+            ("RTA_MULTIPATH", ROUTE_HOPS.into()),
+            ("RTN_UNICAST", TYPE_UNICAST.into()),
+            ("RTN_LOCAL", TYPE_LOCAL.into()),
+            ("RT_TABLE_LOCAL", TABLE_LOCAL.into()),
+            ("RTM_F_CLONED", FLAG_CACHED),
+            ("NLM_F_DUMP_INTR", crate::netlink_wire::DUMP_INTERRUPTED.into()),
+            (
+                "(RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR)",
+                super::announcements::LINKS_AND_ADDRESSES,
+            ),
+        ],
+    );
+}

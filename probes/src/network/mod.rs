@@ -1,0 +1,110 @@
+//! The addresses and routes of network interfaces, over rtnetlink, which needs no privilege.
+
+pub mod announcements;
+pub mod message;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::net::IpAddr;
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+
+use crate::netlink_wire::{DATAGRAM_BYTES, End, Request};
+use crate::root::list;
+use crate::{FaultKind, Optional, Reading, attribute};
+
+/// The most networks that are kept for one interface.
+pub const MAX_ROUTES: usize = 64;
+/// A host with a router's tables must not pay for them in each cycle.
+const MAX_ENTRIES: usize = 100_000;
+const ATTEMPTS: usize = 3;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Interface {
+    /// With their prefix lengths.
+    pub addresses: BTreeMap<IpAddr, u8>,
+    /// The addresses that the kernel resolves without asking a neighbour. That leaves out one in a
+    /// VRF, and an IPv6 address that has not passed duplicate detection.
+    pub local: BTreeSet<IpAddr>,
+    /// The networks that any table reaches through it. `None` if there are too many, or if some
+    /// route does not tell its interface.
+    pub routes: Option<BTreeSet<(IpAddr, u8)>>,
+}
+
+/// The indexes of these interfaces and of all that stand on them, such as VLANs and bonds, by name.
+pub fn with_uppers(sysfs: &Path, mut names: Vec<String>) -> Reading<BTreeMap<String, u32>> {
+    let mut indexes = BTreeMap::new();
+    while let Some(name) = names.pop() {
+        let folder = sysfs.join("class/net").join(&name);
+        if indexes.contains_key(&name) {
+            continue;
+        }
+        // It may have gone, or belong to another namespace.
+        let Some(index) = attribute::number(&folder.join("ifindex")).optional()? else { continue };
+        indexes.insert(name, index);
+        let entries = list(&folder).optional()?.unwrap_or_default();
+        names.extend(entries.iter().filter_map(|it| it.strip_prefix("upper_")).map(Into::into));
+    }
+    Ok(indexes)
+}
+
+/// The interfaces that have these indexes. The lists stream past, so their length costs no memory.
+pub fn interfaces(indexes: &BTreeSet<u32>) -> Reading<BTreeMap<u32, Interface>> {
+    let problem = match (0..ATTEMPTS).find_map(|_| read(indexes).transpose()) {
+        Some(Ok(interfaces)) => return Ok(interfaces),
+        Some(Err(error)) => error.to_string(),
+        None => "the lists keep changing".into(),
+    };
+    Err(FaultKind::Unreadable.because(format!("rtnetlink: {problem}")))
+}
+
+/// `None` if a list changed while it was read.
+fn read(indexes: &BTreeSet<u32>) -> io::Result<Option<BTreeMap<u32, Interface>>> {
+    let empty = Interface { routes: Some(BTreeSet::new()), ..Interface::default() };
+    let mut all: BTreeMap<_, _> = indexes.iter().map(|&index| (index, empty.clone())).collect();
+    let addresses = dump(message::GET_ADDRESSES, message::ADDRESS_HEADER_BYTES, |body| {
+        let Some(address) = message::address(body) else { return };
+        if let Some(interface) = all.get_mut(&address.interface) {
+            interface.addresses.entry(address.ip).or_insert(address.prefix_length);
+        }
+    })?;
+    let mut has_hidden_hops = false;
+    let routes = dump(message::GET_ROUTES, message::ROUTE_HEADER_BYTES, |body| {
+        let Some(route) = message::route(body) else { return };
+        has_hidden_hops |= route.interfaces.is_empty();
+        for index in &route.interfaces {
+            all.get_mut(index).into_iter().for_each(|interface| interface.add(&route));
+        }
+    })?;
+    if has_hidden_hops || routes == End::Abandoned {
+        all.values_mut().for_each(|interface| interface.routes = None);
+    }
+    Ok((![addresses, routes].contains(&End::Inconsistent)).then_some(all))
+}
+
+impl Interface {
+    fn add(&mut self, route: &message::Route) {
+        if route.is_local {
+            self.local.insert(route.network);
+        } else if let Some(routes) = &mut self.routes {
+            routes.insert((route.network, route.prefix_length));
+            self.routes.take_if(|routes| routes.len() > MAX_ROUTES);
+        }
+    }
+}
+
+/// A header of zeros asks for every family and table.
+fn dump(kind: u16, header_bytes: usize, mut each: impl FnMut(&[u8])) -> io::Result<End> {
+    let socket =
+        net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
+    let request = Request { kind, dump: true, body: &vec![0; header_bytes] };
+    let mut entries = 0;
+    request.exchange(&socket, &mut vec![0; DATAGRAM_BYTES], |body| {
+        each(body);
+        entries += 1;
+        if entries < MAX_ENTRIES { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    })
+}
