@@ -12,6 +12,7 @@ use crate::model::fabric::FullReport;
 use crate::model::report::Limit;
 use crate::model::text;
 use crate::observe::Directory;
+use crate::observe::events::Journal;
 use crate::present::report_text;
 
 #[derive(Debug, clap::Args)]
@@ -62,9 +63,13 @@ pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
         submitter_memlock: args.submitter_memlock,
         ..Question::default()
     };
+    let is_live = roots.sysfs_is_live();
     let observation = Collector::new(config.clone(), roots, None).collect(true, &question);
-    let Judgement { report, fabric, .. } = judge::evaluate(&observation, &config, &question);
+    let Judgement { report, mut fabric, .. } = judge::evaluate(&observation, &config, &question);
     if args.json {
+        if is_live && let Some(events) = Journal::of_service(config.source_timeout) {
+            events.add_to(&mut fabric);
+        }
         cli::print_json(&FullReport { report: &report, fabric: &fabric })?;
     } else {
         cli::print(&report_text::text(&report, question.launcher.as_deref()))?;

@@ -51,6 +51,8 @@ enum Command {
     Cluster(crate::commands::cluster::Args),
     /// Name the cause of a failed job from its log
     Explain(crate::commands::explain::Args),
+    /// Ask the local daemon what has changed, and when
+    History(crate::commands::history::Args),
     /// Accept that a device or its port is gone on purpose
     Forget(crate::commands::forget::Args),
     /// Print the JSON Schema of the report
@@ -81,6 +83,7 @@ fn run(cli: Cli) -> Result<ExitCode, Failure> {
         Command::Explain(args) => {
             return config().and_then(|_| crate::commands::explain::run(&args));
         }
+        Command::History(args) => return crate::commands::history::run(&args),
         Command::Forget(args) => return crate::commands::forget::run(&args),
         Command::Manual(args) => return crate::commands::manual::run(args),
         Command::Schema => print_json(&crate::model::fabric::FullReport::json_schema())?,

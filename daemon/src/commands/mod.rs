@@ -7,6 +7,7 @@ pub mod cluster;
 mod cycle;
 pub mod explain;
 mod forget;
+mod history;
 mod logging;
 mod manual;
 mod reader;

@@ -58,7 +58,7 @@ pub fn fabric(node: &Node) -> Fabric {
         rails: is_known.then(|| hardware.rails.clone()),
         other_ports: hardware.other_ports.clone(),
         class_min_firmware: node.class.and_then(|class| class.min_firmware.clone()),
-        events: Vec::new(),
+        ..Fabric::default()
     }
 }
 

@@ -1,6 +1,7 @@
 //! One thing that changed on a node.
 
 mod clock;
+mod timeline;
 
 use std::time::SystemTime;
 
@@ -11,6 +12,7 @@ use super::report::words;
 use super::text::printable;
 
 pub(crate) use clock::{SINCE_HELP, local_time, parse_since};
+pub(crate) use timeline::{Pause, Timeline};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -31,6 +33,7 @@ pub struct Event {
 }
 
 words! {
+    #[derive(PartialOrd, Ord)]
     EventKind {
         /// `state` (from `active` to `down`, say), `rate`, `mtu`, `lid` or `pkeys`.
         Port = "port",
@@ -38,9 +41,10 @@ words! {
         Counter = "counter",
         /// `gid INDEX`.
         Address = "address",
-        /// `device`, which came or went, or `firmware`.
+        /// `device`, which came or went, `firmware` or `guid`.
         Device = "device",
-        /// What a launcher's jobs get: `LAUNCHER RESOURCE`.
+        /// What a launcher's jobs get: `LAUNCHER RESOURCE`. What goes with a job that is submitted
+        /// here: `LAUNCHER memlock sent`.
         Limit = "limit",
         /// `what` is its code, and `before` and `after` are its grade.
         Finding = "finding",
@@ -89,6 +93,7 @@ impl Event {
                 let subject = match what {
                     "mtu" => "MTU",
                     "lid" => "LID",
+                    "guid" => "GUID",
                     "pkeys" => "P_Keys",
                     _ => &entry,
                 };

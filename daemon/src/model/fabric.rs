@@ -39,6 +39,8 @@ pub struct Fabric {
     pub class_min_firmware: Option<String>,
     /// What has changed, the oldest first.
     pub events: Vec<Event>,
+    /// From when on `events` lacks none: RFC 3339, in UTC. `null` where no daemon keeps any.
+    pub events_since: Option<String>,
 }
 
 impl Fabric {

@@ -5,6 +5,7 @@ mod census;
 mod cgroups;
 mod devices;
 mod directory;
+pub mod events;
 mod guard;
 pub mod history;
 mod holders;

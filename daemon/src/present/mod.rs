@@ -2,6 +2,7 @@
 
 pub mod cluster;
 pub mod fix_text;
+pub mod history_text;
 pub mod metrics;
 pub mod page;
 pub mod report_text;

@@ -7,7 +7,7 @@ use super::daemon::{Daemon, Host, eventually};
 const SECOND: &str = "root/sys/class/infiniband/mlx5_1";
 const GONE: &str = "fail device_gone: mlx5_1 had an active port earlier, and is gone. The node had 2 active InfiniBand ports.";
 
-fn node() -> Host {
+pub fn node() -> Host {
     let host = Host::new();
     host.write("config.toml", "interval = '50ms'");
     host.file("/proc/sys/kernel/hostname", "n004\n");
@@ -19,18 +19,18 @@ fn node() -> Host {
     host
 }
 
-fn start(host: Host) -> Daemon {
+pub fn start(host: Host) -> Daemon {
     let mut command = host.command("127.0.0.1:0");
     command.env("STATE_DIRECTORY", host.path("state")).env("RUNTIME_DIRECTORY", host.path("run"));
     host.serve_by(command)
 }
 
-fn stop(mut daemon: Daemon) -> Host {
+pub fn stop(mut daemon: Daemon) -> Host {
     std::mem::replace(&mut daemon.host, Host::new())
 }
 
 /// Stops the daemon, makes the change, and starts it with an empty runtime directory.
-fn reboot(daemon: Daemon, change: impl FnOnce(&Host)) -> Daemon {
+pub fn reboot(daemon: Daemon, change: impl FnOnce(&Host)) -> Daemon {
     let host = stop(daemon);
     fs::remove_dir_all(host.path("run")).unwrap();
     fs::create_dir(host.path("run")).unwrap();

@@ -1,6 +1,7 @@
 //! `rdma-health serve`, over loopback and its socket.
 
 mod daemon;
+mod events;
 mod history;
 mod lifecycle;
 mod limits;

@@ -118,12 +118,14 @@ async fn serve(args: Args, load: Arc<Load>) -> Result<(), Failure> {
     if let Some(listener) = socket {
         tasks.spawn(server.serve_socket(listener));
     }
-    tokio::select! {
+    let outcome = tokio::select! {
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
         () = reloader.follow(hangup, &worker) => Err(Failure::Other("signals no longer arrive".into())),
         _ = died => Err(Failure::Other("the cycle has died".into())),
         _ = tasks.join_next() => Err(Failure::Other("a listener has died".into())),
         Err(error) = watchdog::feed(&worker) => Err(error.into()),
-    }
+    };
+    worker.close_journal();
+    outcome
 }

@@ -36,6 +36,7 @@ pub fn router(worker: Worker, reader: Reader, reloader: Arc<Reloader>) -> Router
         .route("/healthz", get(healthz))
         .route("/metrics", get(metrics))
         .route("/v1/check", get(check))
+        .route("/v1/history", get(history))
         .route("/v1/report", get(report))
         .route("/v1/schema", get(schema))
         .fallback(async || reply::error(StatusCode::NOT_FOUND, "no such route; / lists them"))
@@ -79,7 +80,10 @@ impl App {
             Err((source, Stale { reason, last })) => {
                 let old = last.as_ref().map(|last| last.view(question).report.clone());
                 let host = rustix::system::uname().nodename().to_string_lossy().into();
-                let view = View::new(Judgement::withheld(old, host, source, reason));
+                let view = View::new(
+                    Judgement::withheld(old, host, source, reason),
+                    last.as_ref().map(|last| &last.events),
+                );
                 (view.into(), last.map(|last| last.age()))
             }
         };
@@ -112,6 +116,19 @@ async fn metrics(State(app): Shared) -> Response {
     };
     let text = [&text, app.reloader.metric().as_bytes()].concat();
     aged(reply::with(StatusCode::OK, reply::METRICS, text), snapshot.map(|it| it.age()))
+}
+
+/// Also from a stale cycle, since what has happened stays true.
+async fn history(State(app): Shared, uri: Uri) -> Response {
+    if uri.query().is_some_and(|query| !query.is_empty()) {
+        return reply::error(StatusCode::BAD_REQUEST, "this route takes no parameter");
+    }
+    let snapshot = match app.worker.latest() {
+        Ok(snapshot) | Err(Stale { last: Some(snapshot), .. }) => snapshot,
+        Err(stale) => return reply::error(StatusCode::SERVICE_UNAVAILABLE, &stale.reason),
+    };
+    let json = reply::json_line(&snapshot.events.timeline(&snapshot.public().report.host));
+    aged(reply::with(StatusCode::OK, reply::JSON, json), Some(snapshot.age()))
 }
 
 async fn schema() -> Response {

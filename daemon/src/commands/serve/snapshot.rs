@@ -13,6 +13,7 @@ use crate::judge::{self, Judgement, Question, Verdict};
 use crate::launchers::Observation;
 use crate::model::fabric::{Fabric, FullReport};
 use crate::model::report::Report;
+use crate::observe::events::{Cycle, Events, Journal};
 use crate::present::metrics;
 use crate::present::page;
 
@@ -25,6 +26,7 @@ pub struct Snapshot {
     taken: Instant,
     /// Bounded by the launchers that the configuration knows.
     views: Mutex<BTreeMap<ViewKey, Arc<View>>>,
+    pub events: Events,
     pub metrics: Bytes,
 }
 
@@ -38,9 +40,22 @@ pub struct View {
 }
 
 impl Snapshot {
-    pub fn new(observation: Observation, config: Arc<Config>, cycles: u64) -> Self {
-        let (taken, views) = (Instant::now(), Mutex::default());
-        let mut snapshot = Self { observation, config, taken, views, metrics: Bytes::new() };
+    pub fn new(
+        observation: Observation,
+        config: Arc<Config>,
+        cycles: u64,
+        journal: &mut Journal,
+    ) -> Self {
+        let taken = Instant::now();
+        let question = public_question(&config);
+        let public = judge::evaluate(&observation, &config, &question);
+        let (report, fabric) = (&public.report, &public.fabric);
+        let host = observation.facts.host.own_name();
+        let events = journal.note(Cycle { report, fabric, config: &config, host });
+        let public = Arc::new(View::new(public, Some(&events)));
+        let views = Mutex::new([((None, question.hide_names), public)].into());
+        let mut snapshot =
+            Self { observation, config, taken, views, events, metrics: Bytes::new() };
         let mut text = metrics::render(&snapshot.public().report, &snapshot.config);
         let name = "rdma_health_cycles_total";
         text += &format!(
@@ -56,12 +71,14 @@ impl Snapshot {
 
     /// What a TCP client gets that names nothing.
     pub fn public(&self) -> Arc<View> {
-        self.view(&Question { hide_names: !self.config.show_names_on_tcp, ..Question::default() })
+        self.view(&public_question(&self.config))
     }
 
     pub fn view(&self, question: &Question) -> Arc<View> {
-        let evaluate =
-            || Arc::new(View::new(judge::evaluate(&self.observation, &self.config, question)));
+        let evaluate = || {
+            let judgement = judge::evaluate(&self.observation, &self.config, question);
+            Arc::new(View::new(judgement, Some(&self.events)))
+        };
         if question.user.is_some()
             || question.submitter_memlock.is_some()
             || question.drained_for.is_some()
@@ -73,8 +90,18 @@ impl Snapshot {
     }
 }
 
+fn public_question(config: &Config) -> Question {
+    Question { hide_names: !config.show_names_on_tcp, ..Question::default() }
+}
+
 impl View {
-    pub fn new(Judgement { report, fabric, verdict }: Judgement) -> Self {
+    pub fn new(
+        Judgement { report, mut fabric, verdict }: Judgement,
+        events: Option<&Events>,
+    ) -> Self {
+        if let Some(events) = events {
+            events.add_to(&mut fabric);
+        }
         Self { report, fabric, verdict, json: OnceLock::new(), page: OnceLock::new() }
     }
 

@@ -16,6 +16,7 @@ use crate::judge::Verdict;
 use crate::launchers::Observation;
 use crate::model::report::Status;
 use crate::observe::Heartbeat;
+use crate::observe::events::Journal;
 
 /// How many callers can wait for the next fresh run.
 const MAX_FRESH_CALLERS: usize = 32;
@@ -43,6 +44,7 @@ struct State {
     stuck_after: Duration,
     /// Whether a change has been announced since the last cycle began.
     has_news: bool,
+    journal: Arc<Mutex<Journal>>,
 }
 
 /// The longest that a living cycle goes without a heartbeat, with a margin.
@@ -78,6 +80,7 @@ impl Worker {
             config: config.clone(),
             reloaded: None,
             has_news: false,
+            journal: Arc::new(Mutex::new(Journal::new(heartbeat.clone()))),
         };
         let state = Arc::new(Mutex::new(state));
         let worker = Self { state: state.clone(), wake, heartbeat: heartbeat.clone() };
@@ -107,6 +110,14 @@ impl Worker {
     pub fn announce(&self) {
         if !std::mem::replace(&mut self.state.lock().has_news, true) {
             let _ = self.wake.try_send(None);
+        }
+    }
+
+    /// Stores the events for the last time, unless the cycle is busy with them.
+    pub fn close_journal(&self) {
+        let journal = self.state.lock().journal.clone();
+        if let Some(mut journal) = journal.try_lock_for(Duration::from_secs(1)) {
+            journal.close();
         }
     }
 
@@ -220,7 +231,10 @@ impl Thread {
 
     fn publish(&mut self, observation: Observation) -> Arc<Snapshot> {
         self.cycles += 1;
-        let snapshot = Arc::new(Snapshot::new(observation, self.config.clone(), self.cycles));
+        let journal = self.state.lock().journal.clone();
+        let mut journal = journal.lock();
+        let snapshot = Snapshot::new(observation, self.config.clone(), self.cycles, &mut journal);
+        let snapshot = Arc::new(snapshot);
         self.heartbeat.beat();
         let _freed_outside_the_lock = {
             let mut state = self.state.lock();
@@ -239,6 +253,7 @@ impl Thread {
             let _ = sd_notify::notify(&[NotifyState::Status(line.trim_end())]);
             self.logged = Some(answer);
         }
+        journal.save();
         snapshot
     }
 }

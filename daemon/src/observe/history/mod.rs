@@ -11,6 +11,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use rdma_health_probes::Fault;
+use serde::de::DeserializeOwned;
 
 use super::guard::Guard;
 use crate::config::Config;
@@ -43,11 +44,7 @@ impl History {
     pub fn new(is_once: bool, sysfs_is_live: bool) -> Self {
         let directories: Vec<PathBuf> = match is_once {
             true => SERVICE_DIRECTORIES.iter().filter(|_| sysfs_is_live).map(Into::into).collect(),
-            false => ["STATE_DIRECTORY", "RUNTIME_DIRECTORY"]
-                .iter()
-                .filter_map(std::env::var_os)
-                .map(Into::into)
-                .collect(),
+            false => own_directories(),
         };
         let copies =
             directories.iter().map(|it| Copy { file: it.join(FILE), last: None }).collect();
@@ -144,19 +141,33 @@ impl Copy {
     }
 }
 
+/// Those that systemd gives the daemon.
+pub(super) fn own_directories() -> Vec<PathBuf> {
+    let variables = ["STATE_DIRECTORY", "RUNTIME_DIRECTORY"];
+    variables.iter().filter_map(std::env::var_os).map(Into::into).collect()
+}
+
 pub fn load(file: &Path) -> Result<Seen, Fault> {
+    load_json(file, MAX_FILE_BYTES)
+}
+
+pub(super) fn load_json<T: DeserializeOwned>(file: &Path, max_bytes: u64) -> Result<T, Fault> {
     let mut bytes = Vec::new();
-    let read = File::open(file).and_then(|it| it.take(MAX_FILE_BYTES).read_to_end(&mut bytes));
+    let read = File::open(file).and_then(|it| it.take(max_bytes).read_to_end(&mut bytes));
     read.map_err(|error| Fault::io(file.display(), &error))?;
     serde_json::from_slice(&bytes).map_err(|error| Fault::malformed(file.display(), error))
 }
 
 pub fn store(file: &Path, seen: &Seen) -> io::Result<()> {
+    replace(file, &serde_json::to_vec(seen)?)
+}
+
+pub(super) fn replace(file: &Path, content: &[u8]) -> io::Result<()> {
     // Root writes here too, in the service's directory, so a link of this name must not be followed.
     let partial = file.with_extension("partial");
     let _ = fs::remove_file(&partial);
     let mut output = File::create_new(&partial)?;
-    output.write_all(&serde_json::to_vec(seen)?)?;
+    output.write_all(content)?;
     // For `check`, whoever runs it.
     output.set_permissions(PermissionsExt::from_mode(0o644))?;
     output.sync_all()?;
