@@ -45,6 +45,12 @@ pub fn has_nvidia_gpu(roots: &Roots) -> Reading<bool> {
     Ok(is_loaded(roots, "nvidia")? || attribute::exists(&roots.procfs.join("driver/nvidia"))?)
 }
 
+/// Whether NVIDIA's driver is the open one. The other cannot hand out GPU memory as a dma-buf.
+pub fn has_open_nvidia_driver(roots: &Roots) -> Reading<bool> {
+    let version = attribute::lines(&roots.procfs.join("driver/nvidia/version")).optional()?;
+    Ok(version.is_some_and(|version| version.contains("Open Kernel Module")))
+}
+
 /// Whether a module is loaded through which GPU memory can be registered.
 pub fn has_peer_memory(roots: &Roots) -> Reading<bool> {
     for module in ["nvidia_peermem", "nv_peer_mem", "efa_nv_peermem"] {

@@ -136,12 +136,20 @@ fn trial(facts: &Facts, device: &facts::Device, run: Option<&trial::Trial>) -> T
         };
         return skipped(device, facts.proof.off.unwrap_or(reason));
     };
+    let refusal = facts.proof.dead_port(device.name());
     let aged = Trial {
         device: device.name().into(),
         age_seconds: Some(run.age.as_secs()),
         ..Trial::default()
     };
     match &run.outcome {
+        Outcome::Finished { failure: None, pinned_bytes } if refusal.is_some() => Trial {
+            result: TrialResult::Fail,
+            step: Some(rdma_health_probes::verbs::Step::Rtr.name().into()),
+            errno: refusal.map(ToString::to_string),
+            pinned_bytes: Some(*pinned_bytes),
+            ..aged
+        },
         Outcome::Finished { failure, pinned_bytes } => Trial {
             result: if failure.is_some() { TrialResult::Fail } else { TrialResult::Ok },
             step: failure.as_ref().map(|failure| failure.step.name().into()),

@@ -168,6 +168,7 @@ fn doubt(
             let own = asked.and_then(|it| node.facts.proof.under(&it.load(node)?, device.name()));
             node.facts.proof.of_device(device.name()).is_some_and(Trial::passed)
                 && own.is_none_or(Trial::passed)
+                && (code != Code::TrialFailed || node.facts.proof.connects(device.name()))
         };
         // A NIC of another make that jobs do not use never drained the node.
         on_each_device(

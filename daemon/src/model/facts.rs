@@ -20,7 +20,7 @@ use super::fabric::{OtherPort, Rail};
 use super::reading::Reading;
 use super::report::{Bounds, Holder, Limits};
 use super::seen::Seen;
-use super::trial::Trial;
+use super::trial::{Attempt, Errno, Trial};
 
 /// Lower ids belong to the system's own accounts: `UID_MIN` in login.defs(5).
 pub const FIRST_USER_ID: u32 = 1000;
@@ -49,6 +49,8 @@ pub struct Host {
     pub nr_open: Reading<u64>,
     pub max_map_count: Reading<u64>,
     pub nvidia_gpu: Reading<bool>,
+    /// Whether NVIDIA's open kernel driver is loaded, which dma-buf needs.
+    pub open_gpu_driver: Reading<bool>,
     /// Whether a module is loaded through which GPU memory can be registered.
     pub peer_memory: Reading<bool>,
     pub pam: Reading<PamBuild>,
@@ -259,6 +261,10 @@ impl Job {
 #[derive(Clone, Debug, Default)]
 pub struct Proof {
     pub trials: Vec<Trial>,
+    /// By device: the paths with which its QPs are taken to RTR, those of one port together.
+    pub attempts: BTreeMap<String, Vec<Attempt>>,
+    /// Whether memory can be registered by dma-buf, for each device that has said.
+    pub dma_buf: BTreeMap<String, bool>,
     /// Why there are no trials at all.
     pub off: Option<&'static str>,
     /// The limits of our own control group, which bind the trials.
@@ -268,6 +274,23 @@ pub struct Proof {
 }
 
 impl Proof {
+    pub fn attempts_on(&self, device: &str) -> &[Attempt] {
+        self.attempts.get(device).map_or(&[], Vec::as_slice)
+    }
+
+    /// What a port of the device answers, if it takes no QP to RTR at all.
+    pub fn dead_port(&self, device: &str) -> Option<&Errno> {
+        let mut ports = self.attempts_on(device).chunk_by(Attempt::shares_port);
+        ports.find(|attempts| Attempt::leave_no_way(attempts))?.first()?.refusal()
+    }
+
+    /// Whether no port of the device refuses every path, or has yet to be asked.
+    pub fn connects(&self, device: &str) -> bool {
+        let mut ports = self.attempts_on(device).chunk_by(Attempt::shares_port);
+        ports.all(|port| port.iter().any(|it| it.result.is_some()))
+            && self.dead_port(device).is_none()
+    }
+
     pub fn under(&self, load: &Load, device: &str) -> Option<&Trial> {
         self.trials.iter().find(|trial| trial.device == device && trial.load == *load)
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rdma_health_probes::verbs::{self, Load, Step};
+use rdma_health_probes::verbs::{self, Load, Path, Step};
 use rdma_health_probes::{Fault, FaultKind};
 
 #[derive(Clone, Debug)]
@@ -39,6 +39,44 @@ pub struct Failure {
     pub errno: Errno,
 }
 
+/// Whose choice a path is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Chooser {
+    /// It is the port's best, and depends on no setting.
+    Port,
+    Nccl,
+    Ucx,
+}
+
+/// A path with which a QP is taken to RTR. It stands apart from [`Failure`], so that no rule about
+/// limits or capacity can mistake a refusal for its own.
+#[derive(Clone, Debug)]
+pub struct Attempt {
+    pub chooser: Chooser,
+    pub path: Path,
+    /// `None` until a trial has got to it.
+    pub result: Option<Result<(), Errno>>,
+    /// Whether a refusal is to be believed: in the daemon, once it has repeated.
+    pub confirmed: bool,
+}
+
+impl Attempt {
+    pub fn refusal(&self) -> Option<&Errno> {
+        self.result.as_ref()?.as_ref().err()
+    }
+
+    pub const fn shares_port(&self, other: &Self) -> bool {
+        self.path.port == other.path.port
+    }
+
+    /// Whether the driver has refused a port's best path, and the port has accepted no other.
+    pub fn leave_no_way(of_port: &[Self]) -> bool {
+        let is_refused = |it: &Self| it.refusal().is_some_and(Errno::is_from_the_driver);
+        of_port.iter().any(|it| it.chooser == Chooser::Port && is_refused(it))
+            && of_port.iter().all(|it| it.result != Some(Ok(())))
+    }
+}
+
 /// The errors that tell a cause.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Errno {
@@ -66,8 +104,17 @@ const ERRNO_NAMES: [(Errno, &str); 8] = [
 ];
 
 impl Errno {
-    fn named(name: String) -> Self {
+    pub fn named(name: String) -> Self {
         ERRNO_NAMES.into_iter().find(|known| known.1 == name).map_or(Self::Other(name), |it| it.0)
+    }
+
+    /// For a refusal at RTR. Other errors can come from the lookup of the QP's own address, or from
+    /// a security policy for the service, and so may not befall a job.
+    pub fn is_from_the_driver(&self) -> bool {
+        match self {
+            Self::Other(name) => ["EINVAL", "EIO", "EREMOTEIO"].contains(&name.as_str()),
+            known => matches!(known, Self::NoMemory | Self::NoSpace),
+        }
     }
 
     pub const fn means_exhaustion(&self) -> bool {

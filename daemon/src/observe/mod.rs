@@ -147,6 +147,7 @@ fn read_host(sources: &mut dyn Sources) -> Host {
         nr_open: sources.read_part("host", "nr_open", host::nr_open),
         max_map_count: sources.read_part("host", "max_map_count", host::max_map_count),
         nvidia_gpu: sources.read_part("host", "gpu", host::has_nvidia_gpu),
+        open_gpu_driver: sources.read_part("host", "gpu_driver", host::has_open_nvidia_driver),
         peer_memory: sources.read_part("host", "peer_memory", host::has_peer_memory),
         pam: {
             let changed =

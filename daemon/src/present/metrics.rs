@@ -207,7 +207,9 @@ fn trial(series: &mut Series, launcher: &str, trial: &Trial) {
     let labels = [("launcher", launcher), ("device", trial.device.as_str())];
     series.count("trial_age_seconds", &labels, trial.age_seconds);
     series.count("trial_pinned_bytes", &labels, trial.pinned_bytes);
-    for step in Step::ALL.map(Step::name) {
+    // Not every device gets as far as RTR, so that step shows only where a trial stopped there.
+    let rtr = Some(Step::Rtr.name()).filter(|&rtr| trial.step.as_deref() == Some(rtr));
+    for step in Step::ALL.map(Step::name).into_iter().chain(rtr) {
         let stopped_here = trial.step.as_deref() == Some(step);
         if !stopped_here || trial.result == TrialResult::Fail {
             series.flag("trial_success", &[labels[0], labels[1], ("step", step)], !stopped_here);

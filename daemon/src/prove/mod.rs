@@ -1,5 +1,6 @@
 //! Runs the trials that the schedule finds due, each in a child with a deadline.
 
+mod paths;
 mod schedule;
 
 use std::collections::BTreeMap;
@@ -7,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rdma_health_probes::child::Runner;
 use rdma_health_probes::users::User;
-use rdma_health_probes::verbs::{self, Load, Request, Target};
+use rdma_health_probes::verbs::{self, Connections, Load, Request, Target};
 
 use crate::config::{Config, Trials};
 use crate::launchers::Observation;
@@ -15,6 +16,7 @@ use crate::launchers::predict::{self, Job, Node};
 use crate::model::facts::{Access, Device};
 use crate::model::trial::Outcome;
 use crate::observe::{Ledger, Occasion};
+use paths::Paths;
 use schedule::{Schedule, Situation};
 
 const SOURCE: &str = "verbs";
@@ -52,6 +54,7 @@ impl Prover {
         let node = Node::new(observation, config);
         let loads =
             if off.is_some() { Vec::new() } else { predict::loads(&node, job, occasion.named) };
+        let paths = paths::choose(&observation.facts.hardware);
         let mut situation = Situation {
             now: Instant::now(),
             fresh: occasion.fresh,
@@ -61,24 +64,34 @@ impl Prover {
             chance: fastrand::f64(),
             required_memlock: node.required_memlock,
             loads: &loads,
+            paths: &paths,
             devices: &observation.facts.hardware.devices,
         };
         for order in self.schedule.plan(&situation) {
             // What hung once would hang again, and hold up the cycle once more.
             if !self.schedule.has_hung() {
-                let outcomes = self.run(&order.devices, Some(order.load), job.user, ledger);
+                let asked = (Some(&order.load) == loads.first()).then_some(&paths);
+                let (outcomes, connections) =
+                    self.run(&order.devices, Some(order.load), asked, job.user, ledger);
+                if asked.is_some() {
+                    self.schedule.record_paths(&order, &paths, &connections);
+                }
                 situation.now = Instant::now();
                 self.schedule.record(&order, outcomes, situation.now);
             }
         }
         let without_caps = self.schedule.lacking_caps(situation.devices);
         if !without_caps.is_empty() {
-            self.run(&without_caps, None, job.user, ledger);
+            self.run(&without_caps, None, None, job.user, ledger);
         }
 
         let facts = &mut observation.facts;
         (facts.proof.trials, facts.proof.off) =
             (self.schedule.trials(&loads, Instant::now(), self.is_once), off);
+        if off.is_none() {
+            facts.proof.attempts = self.schedule.attempts(&paths, self.is_once);
+            facts.proof.dma_buf = self.schedule.dma_buf();
+        }
         for trial in &facts.proof.trials {
             ledger.note(SOURCE, trial.outcome.fault().as_ref(), Duration::ZERO);
         }
@@ -91,9 +104,10 @@ impl Prover {
         &mut self,
         devices: &[&Device],
         load: Option<Load>,
+        paths: Option<&Paths>,
         user: Option<&User>,
         ledger: &mut Ledger,
-    ) -> BTreeMap<String, Outcome> {
+    ) -> (BTreeMap<String, Outcome>, BTreeMap<String, Connections>) {
         let target = |device: &&Device| {
             let Access::Through(uverbs) = &device.access else { return None };
             Some(Target { name: device.name().into(), node: Some(uverbs.path.clone()) })
@@ -103,14 +117,21 @@ impl Prover {
             user: user.cloned(),
             load,
         };
+        // A device without a path is still asked about dma-buf.
+        let of_device = |device: &&Device| {
+            let chosen = paths?.get(device.name()).into_iter().flatten();
+            Some((device.name().into(), chosen.map(|&(_, path)| path).collect()))
+        };
+        let paths = devices.iter().filter_map(of_device).collect();
         let start = Instant::now();
-        let results = verbs::run(&self.runner, &request);
+        let (results, connections) = verbs::run_and_connect(&self.runner, &request, paths);
         ledger.note(
             SOURCE,
             results.outcomes.values().find_map(verbs::Outcome::fault),
             start.elapsed(),
         );
         self.schedule.caps.extend(results.caps);
-        results.outcomes.into_iter().map(|(device, outcome)| (device, outcome.into())).collect()
+        let outcomes = results.outcomes.into_iter().map(|(device, it)| (device, it.into()));
+        (outcomes.collect(), connections)
     }
 }

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use rdma_health_probes::FaultKind;
-use rdma_health_probes::verbs::{Caps, Load};
+use rdma_health_probes::verbs::{Caps, Connections, Load};
 
+use super::paths::{Answers, Paths};
 use crate::model::facts::{Access, Device, Holding};
-use crate::model::trial::{Outcome, Trial};
+use crate::model::trial::{Attempt, Outcome, Trial};
 
 /// A failure is tried again in each cycle this many times, and then only with the other trials.
 const QUICK_RETRIES: u32 = 10;
@@ -31,6 +32,8 @@ pub struct Situation<'a> {
     pub required_memlock: u64,
     pub loads: &'a [Load],
     pub devices: &'a [Device],
+    /// They are tried under the first of `loads`.
+    pub paths: &'a Paths,
 }
 
 /// One trial to run.
@@ -86,6 +89,7 @@ pub struct Schedule {
     records: Vec<Record>,
     /// Empty for a device that was asked and did not say.
     pub caps: BTreeMap<String, Caps>,
+    answers: BTreeMap<String, Answers>,
     due: Option<Instant>,
 }
 
@@ -113,7 +117,9 @@ impl Schedule {
                 let has_news = last.idle != (device.holding == Holding::Idle);
                 let is_retried = last.repeats < QUICK_RETRIES || has_news;
                 let is_wanted = (last.is_suspect(situation.required_memlock) && is_retried)
-                    || self.is_overdue(device, situation);
+                    || self.is_overdue(device, situation)
+                    || (Some(load) == situation.loads.first()
+                        && self.has_open_path(device, situation));
                 is_wanted && !situation.announced
             })
         };
@@ -155,6 +161,19 @@ impl Schedule {
     fn forget(&mut self, device: &str) {
         self.records.retain(|record| record.device != device);
         self.caps.remove(device);
+        self.answers.remove(device);
+    }
+
+    fn has_open_path(&self, device: &Device, situation: &Situation) -> bool {
+        situation.paths.get(device.name()).is_some_and(|paths| {
+            self.answers.get(device.name()).is_none_or(|it| it.want_trial(paths, QUICK_RETRIES))
+        })
+    }
+
+    fn has_dead_port(&self, device: &Device, situation: &Situation) -> bool {
+        let known = self.answers.get(device.name()).zip(situation.paths.get(device.name()));
+        let attempts = known.map_or(Vec::new(), |(answers, paths)| answers.attempts(paths, false));
+        attempts.chunk_by(Attempt::shares_port).any(Attempt::leave_no_way)
     }
 
     fn is_overdue(&self, device: &Device, situation: &Situation) -> bool {
@@ -171,7 +190,8 @@ impl Schedule {
             Holding::Job => true,
         };
         // A failure must not stand for as long as jobs follow one another.
-        let has_failed = records().any(|record| record.is_suspect(situation.required_memlock));
+        let has_failed = records().any(|record| record.is_suspect(situation.required_memlock))
+            || self.has_dead_port(device, situation);
         situation.spares_jobs && !situation.fresh && is_held && !has_failed
     }
 
@@ -202,6 +222,37 @@ impl Schedule {
             self.records.push(Record { load, device: name.into(), outcome, at, repeats, idle });
             self.devices.entry(name.into()).and_modify(|known| known.waiting_since = at);
         }
+    }
+
+    pub fn record_paths(
+        &mut self,
+        order: &Order,
+        asked: &Paths,
+        found: &BTreeMap<String, Connections>,
+    ) {
+        for name in order.devices.iter().map(|device| device.name()) {
+            self.answers.entry(name.into()).or_default().record(
+                asked.get(name).map_or(&[], Vec::as_slice),
+                found.get(name).unwrap_or(&Connections::default()),
+            );
+        }
+    }
+
+    pub fn attempts(
+        &self,
+        paths: &Paths,
+        believes_one_failure: bool,
+    ) -> BTreeMap<String, Vec<Attempt>> {
+        let unasked = Answers::default();
+        let of_device = |(device, paths): (&String, &Vec<_>)| {
+            let answers = self.answers.get(device).unwrap_or(&unasked);
+            (device.clone(), answers.attempts(paths, believes_one_failure))
+        };
+        paths.iter().map(of_device).collect()
+    }
+
+    pub fn dma_buf(&self) -> BTreeMap<String, bool> {
+        self.answers.iter().filter_map(|(device, it)| Some((device.clone(), it.dma_buf?))).collect()
     }
 
     /// The devices that no trial has opened. Each is returned once, until trials are next due.

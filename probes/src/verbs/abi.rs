@@ -1,4 +1,4 @@
-//! The little of libibverbs' ABI (IBVERBS_1.1) that allocation needs.
+//! The little of libibverbs' ABI (IBVERBS_1.1) that a trial needs.
 
 use std::ffi::{c_int, c_uint, c_void};
 
@@ -7,6 +7,20 @@ use super::Caps;
 pub const QPT_RC: c_uint = 2;
 pub const QPT_UD: c_uint = 4;
 pub const ACCESS_LOCAL_WRITE: c_int = 1;
+pub const QPS_INIT: c_uint = 1;
+pub const QPS_RTR: c_uint = 2;
+pub const PORT_ACTIVE: c_uint = 4;
+pub const LINK_INFINIBAND: u8 = 1;
+
+// The attributes that each change of state takes. The test below spells them out.
+pub const RC_TO_INIT: c_int = 0x39;
+pub const RC_TO_RTR: c_int = 0x12_9181;
+pub const UD_TO_INIT: c_int = 0x71;
+pub const UD_TO_RTR: c_int = 0x1;
+
+#[derive(Default)]
+#[repr(C, align(8))]
+pub struct Gid(pub [u8; 16]);
 
 /// Declares a C structure. With `abi-check`, a test compares its size and every offset with bindgen's.
 macro_rules! c_struct {
@@ -99,6 +113,95 @@ c_struct!(QpInitAttr = ibv_qp_init_attr {
     sq_sig_all: c_int,
 });
 
+c_struct!(
+    PortAttr = ibv_port_attr {
+        state: c_uint,
+        max_mtu: c_uint,
+        active_mtu: c_uint,
+        gid_tbl_len: c_int,
+        port_cap_flags: u32,
+        max_msg_sz: u32,
+        bad_pkey_cntr: u32,
+        qkey_viol_cntr: u32,
+        pkey_tbl_len: u16,
+        lid: u16,
+        sm_lid: u16,
+        lmc: u8,
+        max_vl_num: u8,
+        sm_sl: u8,
+        subnet_timeout: u8,
+        init_type_reply: u8,
+        active_width: u8,
+        active_speed: u8,
+        phys_state: u8,
+        link_layer: u8,
+        flags: u8,
+        port_cap_flags2: u16,
+    }
+);
+
+c_struct!(
+    GlobalRoute = ibv_global_route {
+        dgid: Gid,
+        flow_label: u32,
+        sgid_index: u8,
+        hop_limit: u8,
+        traffic_class: u8,
+    }
+);
+
+c_struct!(
+    AddressAttr = ibv_ah_attr {
+        grh: GlobalRoute,
+        dlid: u16,
+        sl: u8,
+        src_path_bits: u8,
+        static_rate: u8,
+        is_global: u8,
+        port_num: u8,
+    }
+);
+
+c_struct!(
+    QpAttr = ibv_qp_attr {
+        qp_state: c_uint,
+        cur_qp_state: c_uint,
+        path_mtu: c_uint,
+        path_mig_state: c_uint,
+        qkey: u32,
+        rq_psn: u32,
+        sq_psn: u32,
+        dest_qp_num: u32,
+        qp_access_flags: c_uint,
+        cap: QpCap,
+        ah_attr: AddressAttr,
+        alt_ah_attr: AddressAttr,
+        pkey_index: u16,
+        alt_pkey_index: u16,
+        en_sqd_async_notify: u8,
+        sq_draining: u8,
+        max_rd_atomic: u8,
+        max_dest_rd_atomic: u8,
+        min_rnr_timer: u8,
+        port_num: u8,
+        timeout: u8,
+        retry_cnt: u8,
+        rnr_retry: u8,
+        alt_port_num: u8,
+        alt_timeout: u8,
+        rate_limit: u32,
+    }
+);
+
+/// How `ibv_qp` begins. The library alone makes one.
+#[repr(C)]
+pub struct QpHead {
+    /// Its context, the user's pointer, its PD, two CQs and its SRQ.
+    _pointers: [*mut c_void; 6],
+    _handle: u32,
+    pub qp_num: u32,
+}
+
 impl DeviceAttr {
     pub fn caps(&self) -> Caps {
         macro_rules! named {
@@ -132,4 +235,25 @@ fn constants() {
         (rdma_sys::ibv_qp_type::IBV_QPT_RC, rdma_sys::ibv_qp_type::IBV_QPT_UD)
     );
     assert_eq!(ACCESS_LOCAL_WRITE as c_uint, rdma_sys::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0);
+    assert_eq!(
+        (QPS_INIT, QPS_RTR),
+        (rdma_sys::ibv_qp_state::IBV_QPS_INIT, rdma_sys::ibv_qp_state::IBV_QPS_RTR)
+    );
+    assert_eq!(
+        std::mem::offset_of!(QpHead, qp_num),
+        std::mem::offset_of!(rdma_sys::ibv_qp, qp_num)
+    );
+    let mask = |names: &str| format!("(IBV_QP_{})", names.replace(' ', " | IBV_QP_"));
+    let to_rtr = "STATE AV PATH_MTU DEST_QPN RQ_PSN MAX_DEST_RD_ATOMIC MIN_RNR_TIMER";
+    crate::netlink_wire::assert_numbers(
+        &["infiniband/verbs.h"],
+        [
+            (mask("STATE PKEY_INDEX PORT ACCESS_FLAGS"), RC_TO_INIT as u32),
+            (mask(to_rtr), RC_TO_RTR as u32),
+            (mask("STATE PKEY_INDEX PORT QKEY"), UD_TO_INIT as u32),
+            (mask("STATE"), UD_TO_RTR as u32),
+            ("IBV_PORT_ACTIVE".into(), PORT_ACTIVE),
+            ("IBV_LINK_LAYER_INFINIBAND".into(), LINK_INFINIBAND.into()),
+        ],
+    );
 }

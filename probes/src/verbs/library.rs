@@ -10,7 +10,9 @@ use std::ptr::{NonNull, null_mut};
 use nix::errno::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 
-use super::abi::{ACCESS_LOCAL_WRITE, DeviceAttr, QpCap, QpInitAttr};
+use super::abi::{
+    ACCESS_LOCAL_WRITE, DeviceAttr, Gid, PortAttr, QpAttr, QpCap, QpHead, QpInitAttr,
+};
 
 type Raw = *mut c_void;
 
@@ -19,6 +21,18 @@ pub struct Device(NonNull<c_void>);
 pub struct Context(NonNull<c_void>);
 pub struct Pd(NonNull<c_void>);
 pub struct Cq(NonNull<c_void>);
+
+pub struct Qp {
+    head: NonNull<QpHead>,
+    pub kind: c_uint,
+}
+
+impl Qp {
+    pub const fn number(&self) -> u32 {
+        // SAFETY: the QP is alive, and begins with this structure.
+        unsafe { self.head.as_ref() }.qp_num
+    }
+}
 
 /// Address space that takes memory only where it is registered.
 pub struct Buffer {
@@ -52,14 +66,28 @@ pub struct Verbs {
     query_device: unsafe extern "C" fn(Raw, *mut DeviceAttr) -> c_int,
     alloc_pd: unsafe extern "C" fn(Raw) -> Raw,
     create_cq: unsafe extern "C" fn(Raw, c_int, Raw, Raw, c_int) -> Raw,
-    create_qp: unsafe extern "C" fn(Raw, *mut QpInitAttr) -> Raw,
+    create_qp: unsafe extern "C" fn(Raw, *mut QpInitAttr) -> *mut QpHead,
+    modify_qp: unsafe extern "C" fn(*mut QpHead, *mut QpAttr, c_int) -> c_int,
+    query_port: unsafe extern "C" fn(Raw, u8, *mut PortAttr) -> c_int,
+    query_gid: unsafe extern "C" fn(Raw, u8, c_int, *mut Gid) -> c_int,
     reg_mr: unsafe extern "C" fn(Raw, Raw, usize, c_int) -> Raw,
+    /// From rdma-core 34.
+    reg_dmabuf_mr: Option<unsafe extern "C" fn(Raw, u64, usize, u64, c_int, c_int) -> Raw>,
 }
 
 /// For calls that return NULL and set errno.
 fn checked<T>(call: impl FnOnce() -> *mut T) -> Result<NonNull<T>, Errno> {
     Errno::clear();
     NonNull::new(call()).ok_or_else(Errno::last)
+}
+
+/// For calls that return an errno. Some providers negate it, or return -1 and set it.
+fn succeeded(status: c_int) -> Result<(), Errno> {
+    match status {
+        0 => Ok(()),
+        -1 => Err(Errno::last()),
+        errno => Err(Errno::from_raw(errno.saturating_abs())),
+    }
 }
 
 impl Verbs {
@@ -78,7 +106,11 @@ impl Verbs {
                     alloc_pd: *library.get(c"ibv_alloc_pd")?,
                     create_cq: *library.get(c"ibv_create_cq")?,
                     create_qp: *library.get(c"ibv_create_qp")?,
+                    modify_qp: *library.get(c"ibv_modify_qp")?,
+                    query_port: *library.get(c"ibv_query_port")?,
+                    query_gid: *library.get(c"ibv_query_gid")?,
                     reg_mr: *library.get(c"ibv_reg_mr")?,
+                    reg_dmabuf_mr: library.get(c"ibv_reg_dmabuf_mr").ok().map(|symbol| *symbol),
                 })
             }
         };
@@ -108,10 +140,8 @@ impl Verbs {
     pub fn query(&self, context: &Context) -> Result<DeviceAttr, Errno> {
         let mut attributes = DeviceAttr::default();
         // SAFETY: the context is open, and the structure has the library's layout.
-        match unsafe { (self.query_device)(context.0.as_ptr(), &mut attributes) } {
-            0 => Ok(attributes),
-            errno => Err(Errno::from_raw(errno)),
-        }
+        succeeded(unsafe { (self.query_device)(context.0.as_ptr(), &mut attributes) })?;
+        Ok(attributes)
     }
 
     pub fn alloc_pd(&self, context: &Context) -> Result<Pd, Errno> {
@@ -127,7 +157,7 @@ impl Verbs {
         .map(Cq)
     }
 
-    pub fn create_qp(&self, pd: &Pd, cq: &Cq, qp_type: c_uint) -> Result<(), Errno> {
+    pub fn create_qp(&self, pd: &Pd, cq: &Cq, qp_type: c_uint) -> Result<Qp, Errno> {
         let cap = QpCap {
             max_send_wr: 16,
             max_recv_wr: 16,
@@ -143,7 +173,39 @@ impl Verbs {
             ..QpInitAttr::default()
         };
         // SAFETY: the PD and the CQ are alive, and the structure has the library's layout.
-        checked(|| unsafe { (self.create_qp)(pd.0.as_ptr(), &mut attributes) }).map(drop)
+        let head = checked(|| unsafe { (self.create_qp)(pd.0.as_ptr(), &mut attributes) })?;
+        Ok(Qp { head, kind: qp_type })
+    }
+
+    pub fn modify_qp(&self, qp: &Qp, attributes: &mut QpAttr, mask: c_int) -> Result<(), Errno> {
+        // SAFETY: the QP is alive, and the structure has the library's layout.
+        succeeded(unsafe { (self.modify_qp)(qp.head.as_ptr(), attributes, mask) })
+    }
+
+    pub fn query_port(&self, context: &Context, port: u8) -> Result<PortAttr, Errno> {
+        let mut attributes = PortAttr::default();
+        // SAFETY: the context is open. The exported function fills the structure as it was in
+        // version 1.1, however it has grown since, and this one is no shorter.
+        succeeded(unsafe { (self.query_port)(context.0.as_ptr(), port, &mut attributes) })?;
+        Ok(attributes)
+    }
+
+    pub fn query_gid(&self, context: &Context, port: u8, index: u8) -> Option<Gid> {
+        let mut gid = Gid::default();
+        // SAFETY: the context is open, and the call only writes the GID.
+        let status = unsafe { (self.query_gid)(context.0.as_ptr(), port, index.into(), &mut gid) };
+        (status == 0).then_some(gid)
+    }
+
+    /// Asks as NCCL does, with no buffer: only a driver that takes them gets to the descriptor.
+    pub fn takes_dma_buf(&self, pd: &Pd) -> Option<bool> {
+        let Some(register) = self.reg_dmabuf_mr else { return Some(false) };
+        // SAFETY: the PD is alive, and no memory is named.
+        match checked(|| unsafe { register(pd.0.as_ptr(), 0, 0, 0, -1, 0) }) {
+            Err(Errno::EBADF) => Some(true),
+            Err(Errno::EOPNOTSUPP | Errno::EPROTONOSUPPORT) => Some(false),
+            _ => None,
+        }
     }
 
     /// Registers the first `length` bytes of the buffer.

@@ -2,6 +2,7 @@
 
 mod abi;
 mod library;
+mod path;
 mod trial;
 
 use std::collections::BTreeMap;
@@ -13,6 +14,7 @@ use crate::limit::Limit;
 use crate::users::User;
 use crate::{Fault, FaultKind};
 
+pub use path::Path;
 pub use trial::perform;
 
 /// The hidden command that calls [`perform`].
@@ -28,6 +30,16 @@ pub struct Request {
     pub user: Option<User>,
     /// Without a load, the devices are only opened and asked for their caps.
     pub load: Option<Load>,
+}
+
+/// What the child is told.
+#[derive(Serialize, Deserialize)]
+struct Order {
+    #[serde(flatten)]
+    request: Request,
+    /// The devices to connect on, and to ask about dma-buf.
+    #[serde(default)]
+    paths: BTreeMap<String, Vec<Path>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -56,9 +68,12 @@ pub enum Step {
     Qp,
     Map,
     Mr,
+    /// Only a hang or a crash ends a trial here. A refusal is in [`Connections`].
+    Rtr,
 }
 
 impl Step {
+    /// The steps that allocate.
     pub const ALL: [Self; 7] =
         [Self::List, Self::Open, Self::Pd, Self::Cq, Self::Qp, Self::Map, Self::Mr];
 
@@ -71,6 +86,7 @@ impl Step {
             Self::Qp => "qp",
             Self::Map => "map",
             Self::Mr => "mr",
+            Self::Rtr => "rtr",
         }
     }
 }
@@ -109,18 +125,39 @@ pub struct Results {
     pub caps: BTreeMap<String, Caps>,
 }
 
+/// What a device that gave its queues and memory said to the further questions.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Connections {
+    /// Each path that could be tried, with the errno if it was refused.
+    pub paths: Vec<(Path, Option<String>)>,
+    /// Whether memory can be registered by dma-buf. `None` if it did not say.
+    pub dma_buf: Option<bool>,
+}
+
 /// What the child prints as it goes, so that a hang can be placed.
 #[derive(Debug, Serialize, Deserialize)]
 enum Event {
     Begin { device: String, step: Step },
     Caps { device: String, caps: Caps },
     Finished { device: String, failure: Option<Failure>, pinned_bytes: u64 },
+    Connected { device: String, paths: Vec<(Path, Option<String>)> },
+    DmaBuf { device: String, is_taken: Option<bool> },
     NotRun(Fault),
 }
 
 pub fn run(runner: &Runner, request: &Request) -> Results {
+    run_and_connect(runner, request, BTreeMap::new()).0
+}
+
+/// Goes on to take a QP to RTR with each of `paths`, which are by device.
+pub fn run_and_connect(
+    runner: &Runner,
+    request: &Request,
+    paths: BTreeMap<String, Vec<Path>>,
+) -> (Results, BTreeMap<String, Connections>) {
     const NAME: &str = "the trial";
-    let output = serde_json::to_string(request)
+    let output = serde_json::to_string(&Order { request: request.clone(), paths })
         .map_err(|error| Fault::malformed(NAME, error))
         .and_then(|request| runner.run(NAME, Runner::own_program(CHILD_COMMAND).arg(request)));
     let (printed, mut end) = match output {
@@ -134,6 +171,7 @@ pub fn run(runner: &Runner, request: &Request) -> Results {
         Err(fault) => (String::new(), fault),
     };
     let mut results = Results::default();
+    let mut connections = BTreeMap::<String, Connections>::new();
     let mut last_begun = None;
     // A provider may print lines of its own.
     for event in printed.lines().filter_map(|line| serde_json::from_str(line).ok()) {
@@ -143,14 +181,24 @@ pub fn run(runner: &Runner, request: &Request) -> Results {
             Event::Finished { device, failure, pinned_bytes } => {
                 drop(results.outcomes.insert(device, Outcome::Finished { failure, pinned_bytes }))
             }
+            Event::Connected { device, paths } => {
+                last_begun = None;
+                connections.entry(device).or_default().paths = paths;
+            }
+            Event::DmaBuf { device, is_taken } => {
+                connections.entry(device).or_default().dma_buf = is_taken;
+            }
             Event::NotRun(fault) => end = fault,
         }
     }
     if let Some((device, step)) = last_begun.filter(|_| !end.is_absent()) {
+        if step == Step::Rtr {
+            results.outcomes.remove(&device);
+        }
         results.outcomes.entry(device).or_insert(Outcome::Interrupted { step, fault: end.clone() });
     }
     for target in &request.devices {
         results.outcomes.entry(target.name.clone()).or_insert(Outcome::NotRun(end.clone()));
     }
-    results
+    (results, connections)
 }

@@ -1,13 +1,12 @@
-//! The child's side of a trial: take on the job's limits, then allocate as an MPI rank does.
+//! The child's side of a trial: take on the job's limits, then allocate and connect as an MPI rank does.
 
 use std::fs::File;
-use std::path::Path;
 
 use nix::errno::Errno;
 
 use super::abi::{QPT_RC, QPT_UD};
-use super::library::{Buffer, Device, Verbs};
-use super::{Caps, Event, Failure, Load, Request, Step, Target};
+use super::library::{Buffer, Context, Cq, Device, Pd, Qp, Verbs};
+use super::{Caps, Event, Failure, Load, Order, Path, Step, Target};
 use crate::limit::Resource;
 use crate::{Fault, FaultKind, Reading, process, processes};
 
@@ -17,7 +16,7 @@ const CQ_ENTRIES: i32 = 4096;
 pub fn perform(request: &str) {
     let outcome = serde_json::from_str(request)
         .map_err(|error| Fault::malformed("the trial's request", error));
-    if let Err(fault) = outcome.and_then(|request| try_devices(&request)) {
+    if let Err(fault) = outcome.and_then(|order| try_devices(&order)) {
         report(&Event::NotRun(fault));
     }
 }
@@ -27,7 +26,7 @@ fn report(event: &Event) {
     println!("\n{}", serde_json::to_string(event).unwrap_or_default());
 }
 
-fn try_devices(request: &Request) -> Reading<()> {
+fn try_devices(Order { request, paths }: &Order) -> Reading<()> {
     let skipped = |what: &str, error| FaultKind::Skipped.because(format!("cannot {what}: {error}"));
     if let Some(load) = &request.load {
         process::set_soft_limit(Resource::Memlock, load.memlock)
@@ -50,7 +49,8 @@ fn try_devices(request: &Request) -> Reading<()> {
                 .map_err(|error| skipped("set its limits", error))?;
         }
     }
-    let mut rank = Rank { verbs, buffer: None, pinned_bytes: 0, step: Step::List };
+    let mut rank =
+        Rank { verbs, buffer: None, pinned_bytes: 0, step: Step::List, ready: Vec::new() };
     for target in &request.devices {
         let found = |list: &Vec<(String, Device)>| {
             list.iter().find(|(name, _)| *name == target.name).map(|&(_, device)| device)
@@ -67,7 +67,49 @@ fn try_devices(request: &Request) -> Reading<()> {
             pinned_bytes: rank.pinned_bytes,
         });
     }
+    // Last, so that further QPs take none of the limit that is being proved.
+    rank.ready.retain(|queues| paths.contains_key(&queues.device));
+    for queues in &mut rank.ready {
+        let device = queues.device.clone();
+        report(&Event::Begin { device: device.clone(), step: Step::Rtr });
+        let tried = paths[&device].iter().filter_map(|path| queues.connect(&rank.verbs, path));
+        report(&Event::Connected { paths: tried.collect(), device });
+    }
+    for Queues { device, pd, .. } in rank.ready {
+        report(&Event::DmaBuf { device, is_taken: rank.verbs.takes_dma_buf(&pd) });
+    }
     Ok(())
+}
+
+/// What a device has given.
+struct Queues {
+    device: String,
+    context: Context,
+    pd: Pd,
+    cq: Cq,
+    unused_qp: Option<Qp>,
+}
+
+impl Queues {
+    /// `None` if the path could not be tried. Each gets a new QP, since not every driver reuses one.
+    fn connect(&mut self, verbs: &Verbs, path: &Path) -> Option<(Path, Option<String>)> {
+        let port = path.current_port(verbs, &self.context)?;
+        let qp = self.unused_qp.take().or_else(|| create_qp(verbs, &self.pd, &self.cq).ok())?;
+        let refusal = path.connect(verbs, &qp, &port).err();
+        // A port that changed during the call has not refused anything.
+        if refusal.is_some() {
+            path.current_port(verbs, &self.context)?;
+        }
+        Some((*path, refusal.map(|errno| format!("{errno:?}"))))
+    }
+}
+
+fn create_qp(verbs: &Verbs, pd: &Pd, cq: &Cq) -> Result<Qp, Errno> {
+    match verbs.create_qp(pd, cq, QPT_RC) {
+        // EFA has no connected transport.
+        Err(Errno::EOPNOTSUPP | Errno::EINVAL) => verbs.create_qp(pd, cq, QPT_UD),
+        other => other,
+    }
 }
 
 /// Holds every device's resources at once.
@@ -76,6 +118,8 @@ struct Rank {
     buffer: Option<Buffer>,
     pinned_bytes: u64,
     step: Step,
+    /// Of the devices that have passed.
+    ready: Vec<Queues>,
 }
 
 impl Rank {
@@ -112,11 +156,7 @@ impl Rank {
         self.begin(target, Step::Cq);
         let cq = self.verbs.create_cq(&context, CQ_ENTRIES.min(attributes.max_cqe))?;
         self.begin(target, Step::Qp);
-        match self.verbs.create_qp(&pd, &cq, QPT_RC) {
-            // EFA has no connected transport.
-            Err(Errno::EOPNOTSUPP | Errno::EINVAL) => self.verbs.create_qp(&pd, &cq, QPT_UD),
-            other => other,
-        }?;
+        let qp = create_qp(&self.verbs, &pd, &cq)?;
         let queue_bytes = kernel_pinned_bytes()
             .zip(pinned_before)
             .map_or(0, |(now, before)| now.saturating_sub(before));
@@ -139,6 +179,13 @@ impl Rank {
             self.pinned_bytes += length;
             left -= length;
         }
+        self.ready.push(Queues {
+            device: target.name.clone(),
+            context,
+            pd,
+            cq,
+            unused_qp: Some(qp),
+        });
         Ok(())
     }
 }
@@ -154,7 +201,7 @@ fn chunk_bytes(total: u64, caps: &Caps, page: u64) -> u64 {
 
 /// The counter that the kernel holds against the limit.
 fn kernel_pinned_bytes() -> Option<u64> {
-    processes::read(Path::new("/proc"), std::process::id())?.pinned_bytes
+    processes::read("/proc".as_ref(), std::process::id())?.pinned_bytes
 }
 
 #[cfg(test)]

@@ -15,7 +15,8 @@
 
 #define REAL_LIBRARY "/usr/lib/x86_64-linux-gnu/libibverbs.so.1"
 
-/* No call below takes more than five arguments, and all are integers or pointers. */
+/* All arguments below are integers or pointers. Only reg_dmabuf_mr has a sixth, which the kernel
+ * never gets to. */
 typedef long (*verb)(long, long, long, long, long);
 
 /* Hangs or crashes if the file says so of this name. Otherwise returns its number, or 0. */
@@ -90,4 +91,8 @@ VERB(query_device, error, query_within_cap)
 VERB(alloc_pd, 0, forward)
 VERB(create_cq, 0, forward)
 VERB(create_qp, 0, forward)
+VERB(query_port, error, forward)
+VERB(query_gid, -1, forward)
+VERB(modify_qp, error, forward)
+VERB(reg_dmabuf_mr, 0, forward)
 VERB(reg_mr, 0, register_within_cap)

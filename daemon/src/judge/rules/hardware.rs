@@ -104,23 +104,38 @@ fn translation_table(case: &Case, table: &TranslationTable) -> Option<Finding> {
 }
 
 fn peer_memory(case: &Case) -> Option<Finding> {
-    let host = &case.node.facts.host;
+    let facts = case.node.facts;
     let required = case.node.class.filter(|class| class.gpu_peer_memory);
-    let (severity, why) = match (required, &host.peer_memory) {
-        (_, Reading::Value(true)) | (None, Reading::Fault(_)) => return None,
-        (Some(_), Reading::Fault(fault)) => {
-            return Some(unknown::unreadable("Whether a peer-memory module is loaded", fault));
+    if facts.host.peer_memory.is_true() || (required.is_none() && !facts.host.nvidia_gpu.is_true())
+    {
+        return None;
+    }
+    let unknown = |why: &dyn std::fmt::Display| {
+        required.map(|_| unknown::unreadable("Whether GPU memory can be registered", why))
+    };
+    let takes_dma_buf = |device: &Device| facts.proof.dma_buf.get(device.name()).copied();
+    let refuses = facts.hardware.usable().find(|device| takes_dma_buf(device) == Some(false));
+    let obstacle = match (facts.host.open_gpu_driver.optional(), refuses) {
+        (Ok(None | Some(false)), _) => "NVIDIA's open kernel driver is not loaded".into(),
+        (_, Some(device)) => format!("{} does not take one", device.name()),
+        (Err(fault), None) => return unknown(fault),
+        (Ok(Some(true)), None) => {
+            let silent = facts.hardware.usable().find(|device| takes_dma_buf(device).is_none())?;
+            return unknown(&format!("no trial has asked {} about dma-buf", silent.name()));
         }
-        (Some(class), _) => (Severity::Fail, format!("the class {} needs one", class.name)),
-        (None, _) if host.nvidia_gpu.is_true() => {
-            (Severity::Info, "GPU memory registers only through dma-buf".into())
-        }
-        (None, _) => return None,
+    };
+    if let Some(fault) = facts.host.peer_memory.fault() {
+        return unknown(fault);
+    }
+    let (severity, harm) = match required {
+        Some(class) => (Severity::Fail, format!("The class {} needs one of them", class.name)),
+        None => (Severity::Info, "Jobs must copy GPU memory through the host".into()),
     };
     let fix = Fix::advice("Load nvidia_peermem, now and at boot.")
         .run("modprobe nvidia_peermem")
         .run(fix::append("/etc/modules-load.d/rdma-health.conf", &["nvidia_peermem"]));
-    let summary = format!("No peer-memory module is loaded, and {why}.");
+    let summary =
+        format!("No peer-memory module is loaded, and there is no dma-buf: {obstacle}. {harm}.");
     Some(
         case.unless_booting(
             raise(Code::GpuPeerMemoryMissing, summary).at_most(severity).with_fix(fix),

@@ -2,6 +2,7 @@
 
 mod access;
 mod capacity;
+mod connecting;
 mod everyone;
 mod fix;
 mod hardware;

@@ -3,7 +3,7 @@
 use rdma_health_probes::FaultKind;
 use rdma_health_probes::verbs::Step;
 
-use super::{Case, access, capacity};
+use super::{Case, access, capacity, connecting};
 use crate::judge::codes::{Soften, raise};
 use crate::launchers::predict::Forecast;
 use crate::model::facts::Device;
@@ -24,6 +24,7 @@ pub fn step_words(step: Step) -> &'static str {
         Step::Qp => "creating a QP",
         Step::Map => "mapping a buffer",
         Step::Mr => "registering an MR",
+        Step::Rtr => "taking a QP to RTR",
     }
 }
 
@@ -81,6 +82,7 @@ pub fn of_devices(case: &Case) -> Vec<Finding> {
     let facts = case.node.facts;
     let mut findings: Vec<Finding> =
         facts.hardware.usable().filter_map(|it| refused(case, it)).collect();
+    findings.extend(facts.hardware.usable().flat_map(|it| connecting::refusals(case, it)));
     let interrupted =
         facts.proof.trials.iter().find(|it| matches!(it.outcome, Outcome::Interrupted { .. }));
     let without_answer = |trial: &&Trial| matches!(trial.outcome, Outcome::NotRun(_));

@@ -2,8 +2,12 @@
 
 use rdma_health_probes::FaultKind;
 
+use rdma_health_probes::verbs::Path;
+
 use super::*;
+use crate::model::report::Status;
 use crate::model::seen::SeenDevice;
+use crate::model::trial::{Attempt, Chooser};
 
 #[test]
 fn a_refusal_drains_only_an_idle_node_on_which_it_repeats() {
@@ -28,6 +32,75 @@ fn the_step_and_errno_tell_the_cause() {
         (Step::Map, Errno::NoMemory, "unknown, trial_failed node"),
     ] {
         assert_eq!(verdict(|rig| rig.refuse(step, errno)), expected);
+    }
+}
+
+/// A healthy node whose second device gave these answers at RTR. An empty name stands for success.
+fn connecting(answers: &[(Chooser, &str)], confirmed: bool) -> Rig {
+    let attempt = |&(chooser, errno): &(Chooser, &str)| Attempt {
+        chooser,
+        path: Path::new(1, 3, "::ffff:192.0.2.1".parse().unwrap()),
+        result: Some(if errno.is_empty() { Ok(()) } else { Err(Errno::named(errno.into())) }),
+        confirmed,
+    };
+    let attempts = [("mlx5_1".into(), answers.iter().map(attempt).collect())];
+    Rig::healthy().with(|rig| rig.observation.facts.proof.attempts = attempts.into())
+}
+
+#[test]
+fn a_refusal_at_rtr_drains_only_where_the_driver_leaves_no_way() {
+    use Chooser::{Nccl, Port};
+    const DRAINS: &str = "drain, trial_failed node";
+    const WARNS: &str = "warn, trial_failed node";
+    for (answers, confirmed, expected) in [
+        (&[(Port, "")][..], true, "ok"),
+        (&[(Port, "EINVAL")], true, DRAINS),
+        (&[(Port, "EINVAL")], false, WARNS),
+        (&[(Port, "ENOMEM"), (Nccl, "ENOMEM")], true, DRAINS),
+        (&[(Port, ""), (Nccl, "EINVAL")], true, WARNS),
+        (&[(Port, "EINVAL"), (Nccl, "")], true, WARNS),
+        (&[(Nccl, "EINVAL")], true, WARNS),
+        (&[(Port, "ETIMEDOUT")], true, "ok"),
+        (&[(Port, "EACCES")], true, "ok"),
+    ] {
+        assert_eq!(connecting(answers, confirmed).verdict(), expected, "{answers:?}");
+    }
+    let beside_a_job = connecting(&[(Port, "ENOMEM")], true).with(|rig| {
+        rig.observation.facts.proof.trials.iter_mut().for_each(|trial| trial.idle = false);
+    });
+    assert_eq!(beside_a_job.verdict(), "fail, trial_failed job");
+}
+
+#[test]
+fn a_node_that_was_drained_at_rtr_comes_back_only_once_it_connects() {
+    let is_back =
+        |rig: Rig| rig.ask(Some("slurm"), Some("trial_failed")).verdict.status == Status::Ok;
+    let answering = |errno| connecting(&[(Chooser::Port, errno)], false);
+    let unasked = answering("").with(|rig| {
+        rig.observation.facts.proof.attempts.values_mut().for_each(|it| it[0].result = None);
+    });
+    assert_eq!([answering(""), answering("EIO"), unasked].map(is_back), [true, false, false]);
+}
+
+#[test]
+fn gpu_memory_needs_a_module_or_else_dma_buf_and_the_open_driver() {
+    const OPEN: &str = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  555.58.02\n";
+    const CLOSED: &str = "NVRM version: NVIDIA UNIX x86_64 Kernel Module  555.58.02\n";
+    const CLASS: &str = "[[class]]\nname = 'gpu'\nhosts = 'n[001-008]'\ngpu_peer_memory = true";
+    const MISSING: &str = "drain, gpu_peer_memory_missing node";
+    for (driver, second_takes_it, config, expected) in [
+        (OPEN, Some(true), CLASS, "ok"),
+        (OPEN, Some(false), CLASS, MISSING),
+        (CLOSED, Some(true), CLASS, MISSING),
+        (OPEN, None, CLASS, "unknown, source_unreadable node"),
+        (OPEN, None, "", "ok"),
+        (CLOSED, Some(false), "", "ok"),
+    ] {
+        let mut rig = Rig::new(&[("/proc/driver/nvidia/version", driver)], config);
+        let dma_buf = &mut rig.observation.facts.proof.dma_buf;
+        dma_buf.insert("mlx5_0".into(), true);
+        dma_buf.extend(second_takes_it.map(|it| ("mlx5_1".into(), it)));
+        assert_eq!(rig.verdict(), expected, "{driver} {second_takes_it:?}");
     }
 }
 

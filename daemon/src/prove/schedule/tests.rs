@@ -1,11 +1,11 @@
 //! The schedule on a clock that the tests set, with one cycle a minute and trials every five.
 
 use rdma_health_probes::access::Uverbs;
-use rdma_health_probes::verbs::Step;
+use rdma_health_probes::verbs::{Path, Step};
 
 use super::*;
 use crate::model::report::Limit;
-use crate::model::trial::{Errno, Failure};
+use crate::model::trial::{Chooser, Errno, Failure};
 
 const MINUTE: Duration = Duration::from_secs(60);
 const REQUIRED: u64 = 48 << 20;
@@ -26,6 +26,7 @@ struct Rig {
     now: Instant,
     device: Device,
     loads: Vec<Load>,
+    paths: Paths,
     outcome: Outcome,
     fresh: bool,
     announced: bool,
@@ -41,6 +42,7 @@ impl Rig {
             now: Instant::now(),
             device: Device { usable: true, access, holding, ..Device::default() },
             loads: vec![AMPLE],
+            paths: Paths::new(),
             outcome: PASSED,
             fresh: false,
             announced: false,
@@ -61,6 +63,7 @@ impl Rig {
                 chance: 0.49,
                 required_memlock: REQUIRED,
                 loads: &self.loads,
+                paths: &self.paths,
                 devices: std::slice::from_ref(&self.device),
             };
             for order in self.schedule.plan(&situation) {
@@ -69,6 +72,7 @@ impl Rig {
                     [(String::new(), self.outcome.clone())].into(),
                     self.now,
                 );
+                self.schedule.record_paths(&order, &self.paths, &BTreeMap::new());
                 tried.push(cycle);
             }
             self.now += MINUTE;
@@ -161,4 +165,15 @@ fn an_announced_cycle_tries_only_what_has_no_trial_and_confirms_no_failure() {
     assert_eq!((rig.run(60), rig.last().confirmed), (vec![0], false));
     rig.announced = false;
     assert_eq!((rig.run(1), rig.last().confirmed), (vec![0], true));
+}
+
+#[test]
+fn a_new_gid_is_tried_once_in_the_next_regular_cycle() {
+    let mut rig = Rig::new(Holding::Idle);
+    rig.run(1);
+    let path = Path::new(1, 1, std::net::Ipv6Addr::LOCALHOST);
+    (rig.paths, rig.announced) = ([(String::new(), vec![(Chooser::Port, path)])].into(), true);
+    assert_eq!(rig.run(1), [0; 0]);
+    rig.announced = false;
+    assert_eq!(rig.run(3), [0]);
 }

@@ -1,0 +1,86 @@
+//! Takes a QP through INIT to RTR, where a bad GID, P_Key or MTU is refused.
+//!
+//! The QP is addressed to its own port and never becomes ready to send.
+
+use std::net::Ipv6Addr;
+
+use nix::errno::Errno;
+use serde::{Deserialize, Serialize};
+
+use super::abi::{self, AddressAttr, GlobalRoute, PortAttr, QpAttr};
+use super::library::{Context, Qp, Verbs};
+
+/// Higher LIDs are for multicast, or stand for one of Omni-Path's that does not fit.
+const UNICAST_LIDS: std::ops::Range<u16> = 1..0xc000;
+
+/// What a QP is connected with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Path {
+    pub port: u8,
+    pub gid_index: u8,
+    /// On RoCE it must be an address of this host, or the kernel would ask the network for it.
+    pub gid: Ipv6Addr,
+    pub pkey_index: u16,
+    /// In bytes. The port's own is taken if that is less, or if there is none here.
+    pub mtu: Option<u32>,
+}
+
+impl Path {
+    pub const fn new(port: u8, gid_index: u8, gid: Ipv6Addr) -> Self {
+        Self { port, gid_index, gid, pkey_index: 0, mtu: None }
+    }
+
+    /// The port's attributes, unless it has gone down or changed since the path was chosen.
+    pub(super) fn current_port(&self, verbs: &Verbs, context: &Context) -> Option<PortAttr> {
+        let port = verbs.query_port(context, self.port).ok()?;
+        let gid = verbs.query_gid(context, self.port, self.gid_index)?;
+        let has_lid = port.link_layer != abi::LINK_INFINIBAND || UNICAST_LIDS.contains(&port.lid);
+        (port.state == abi::PORT_ACTIVE && has_lid && gid.0 == self.gid.octets()).then_some(port)
+    }
+
+    /// Each step takes exactly these attributes: `qp_state_table` in Linux's core/verbs.c.
+    pub(super) fn connect(&self, verbs: &Verbs, qp: &Qp, port: &PortAttr) -> Result<(), Errno> {
+        let grh = GlobalRoute {
+            dgid: abi::Gid(self.gid.octets()),
+            sgid_index: self.gid_index,
+            hop_limit: 1,
+            ..GlobalRoute::default()
+        };
+        // RoCE and some virtual functions demand the global header, and every port accepts it.
+        let ah_attr = AddressAttr {
+            grh,
+            dlid: port.lid,
+            is_global: 1,
+            port_num: self.port,
+            ..AddressAttr::default()
+        };
+        let mut attributes = QpAttr {
+            port_num: self.port,
+            pkey_index: self.pkey_index,
+            path_mtu: self.mtu.map_or(port.active_mtu, |it| mtu_code(it).min(port.active_mtu)),
+            dest_qp_num: qp.number(),
+            ah_attr,
+            ..QpAttr::default()
+        };
+        let (init, rtr) = match qp.kind {
+            abi::QPT_RC => (abi::RC_TO_INIT, abi::RC_TO_RTR),
+            _ => (abi::UD_TO_INIT, abi::UD_TO_RTR),
+        };
+        for (state, mask) in [(abi::QPS_INIT, init), (abi::QPS_RTR, rtr)] {
+            attributes.qp_state = state;
+            verbs.modify_qp(qp, &mut attributes, mask)?;
+        }
+        Ok(())
+    }
+}
+
+/// `enum ibv_mtu` counts from 1 for 256 bytes to 5 for 4096.
+fn mtu_code(bytes: u32) -> u32 {
+    bytes.clamp(256, 4096).ilog2() - 7
+}
+
+#[test]
+fn mtus_are_rounded_down_to_those_that_verbs_knows() {
+    assert_eq!([0, 256, 1024, 1500, 4096, 10240].map(mtu_code), [1, 1, 3, 3, 5, 5]);
+}
