@@ -86,11 +86,21 @@ pub fn survey_visiting(
     options: &Options,
     visit: &mut dyn FnMut(&Report, &Fabric),
 ) -> Result<Survey, Failure> {
+    survey_since(words, options, None, visit)
+}
+
+/// With `since`, the survey has the hosts' events from then on.
+pub fn survey_since(
+    words: &[String],
+    options: &Options,
+    since: Option<SystemTime>,
+    visit: &mut dyn FnMut(&Report, &Fabric),
+) -> Result<Survey, Failure> {
     let Targets { list: targets, passed_over } =
         target::parse(words, options.tls.wanted()).map_err(Failure::Usage)?;
     let client = options.client(&targets).map_err(Failure::Usage)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let tally = runtime.block_on(read_all(&targets, Arc::new(client), options, visit));
+    let tally = runtime.block_on(read_all(&targets, Arc::new(client), options, since, visit));
     // A name lookup that outlived its deadline is not waited for.
     runtime.shutdown_background();
     let label = |index: usize| targets[index].label();
@@ -103,6 +113,7 @@ async fn read_all(
     targets: &[Target],
     client: Arc<Client>,
     options: &Options,
+    since: Option<SystemTime>,
     visit: &mut dyn FnMut(&Report, &Fabric),
 ) -> std::io::Result<Tally> {
     let start = |(index, target): (usize, &Target)| {
@@ -114,13 +125,13 @@ async fn read_all(
     };
     let mut waiting = targets.iter().enumerate().map(start);
     let mut running: JoinSet<_> = waiting.by_ref().take(options.in_flight()).collect();
-    let mut tally = Tally::new(targets.len());
+    let mut tally = Tally::new(targets.len(), since);
     let mut progress = Progress::new(targets.len());
     while let Some(finished) = running.join_next().await {
         match finished? {
             (index, Ok((report, fabric))) => {
                 visit(&report, &fabric);
-                tally.add(index, report);
+                tally.add(index, report, &fabric);
             }
             (index, Err(reason)) => tally.add_unread(index, reason),
         }

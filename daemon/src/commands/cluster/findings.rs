@@ -1,8 +1,9 @@
-//! The hosts' own findings: each fault once, with each of its fixes once.
+//! The hosts' findings: each fault once, with each of its fixes once.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use super::rails::Remark;
 use super::summary::Names;
 use crate::model::report::{Finding, Fix, Limit, Report, Resource, Scope, Severity};
 use crate::model::text;
@@ -17,8 +18,24 @@ struct Identity {
     grade: (Severity, Scope),
     subject: [Option<String>; 3],
     port: Option<u32>,
+    rails: Vec<String>,
     limit: Option<String>,
     words: String,
+}
+
+impl Identity {
+    fn of(finding: &Finding, host: &str, cluster: Option<String>) -> Self {
+        Self {
+            cluster,
+            code: finding.code.clone(),
+            grade: (finding.severity, finding.scope),
+            subject: [&finding.launcher, &finding.resource, &finding.device].map(Clone::clone),
+            port: finding.port,
+            rails: Vec::new(),
+            limit: None,
+            words: without_numbers(&finding.summary.replace(host, "")),
+        }
+    }
 }
 
 struct Shared {
@@ -37,26 +54,36 @@ impl Findings {
         for finding in &report.findings {
             let limit = limit_at_fault(finding, report);
             let identity = Identity {
-                cluster: report.cluster.clone(),
-                code: finding.code.clone(),
-                grade: (finding.severity, finding.scope),
-                subject: [&finding.launcher, &finding.resource, &finding.device].map(Clone::clone),
-                port: finding.port,
                 // A warning about RAM/8 is one warning, whatever the RAM.
                 limit: limit
                     .filter(|_| finding.severity == Severity::Fail)
                     .map(|(resource, limit)| text::limit(resource, Some(limit))),
-                words: without_numbers(&finding.summary.replace(&report.host, "")),
+                ..Identity::of(finding, &report.host, report.cluster.clone())
             };
             let memlock = limit.filter(|(resource, _)| *resource == Resource::Memlock);
-            let example = || (index, finding.clone(), memlock.map(|(_, limit)| limit));
-            let shared = self.0.entry(identity).or_default().entry(finding.fix.clone());
-            let shared = shared.or_insert_with(|| Shared { example: example(), members: vec![] });
-            if index < shared.example.0 {
-                shared.example = example();
-            }
-            shared.members.push(index);
+            self.join(identity, index, finding, memlock.map(|(_, limit)| limit));
         }
+    }
+
+    pub fn add_remark(&mut self, host: &str, Remark { index, cluster, rails, finding }: Remark) {
+        let identity = Identity { rails, ..Identity::of(&finding, host, cluster) };
+        self.join(identity, index, &finding, None);
+    }
+
+    fn join(
+        &mut self,
+        identity: Identity,
+        index: usize,
+        finding: &Finding,
+        memlock: Option<Limit>,
+    ) {
+        let example = || (index, finding.clone(), memlock);
+        let shared = self.0.entry(identity).or_default().entry(finding.fix.clone());
+        let shared = shared.or_insert_with(|| Shared { example: example(), members: vec![] });
+        if index < shared.example.0 {
+            shared.example = example();
+        }
+        shared.members.push(index);
     }
 
     /// Drops a finding where every host that has it is among `members`.

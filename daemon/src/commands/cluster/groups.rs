@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::settings::{self, Settings};
 use super::summary::Names;
-use crate::model::report::{Report, Status};
+use crate::model::fabric::Fabric;
+use crate::model::report::{Report, Role, Status};
 use crate::present::cluster::{Difference, Group, Hosts, Peers};
 
 #[derive(PartialEq, Eq, Hash)]
@@ -16,27 +17,27 @@ struct Profile {
     usable_devices: Option<usize>,
     headline: Vec<String>,
     settings: Settings,
+    has_rails: bool,
 }
 
 #[derive(Default)]
 pub struct Groups(HashMap<Profile, Vec<usize>>);
 
 impl Groups {
-    pub fn add(&mut self, index: usize, report: &Report) {
-        let mut roles = report.roles.clone();
-        roles.sort_unstable();
+    pub fn add(&mut self, index: usize, report: &Report, fabric: &Fabric) {
         let usable = report.devices.iter().filter(|device| device.usable).count();
         let faults = report.sources.iter().filter(|source| source.state.is_fault());
         let faults = faults.filter(|_| report.status == Status::Unknown);
         let profile = Profile {
-            peers: Peers { cluster: report.cluster.clone(), roles, class: report.class.clone() },
+            peers: Peers::of(report),
             status: report.status,
             unreadable: faults
                 .map(|source| format!("{} ({})", source.name, source.state))
                 .collect(),
             usable_devices: settings::devices_known(report).then_some(usable),
             headline: settings::headline(report),
-            settings: settings::of(report),
+            settings: settings::of(report, fabric),
+            has_rails: fabric.rails.is_some() && report.roles != [Role::Submit],
         };
         self.0.entry(profile).or_default().push(index);
     }
@@ -53,20 +54,25 @@ impl Groups {
     }
 
     pub fn finish(self, names: &Names) -> Vec<Group> {
-        let group = |(profile, members): (Profile, _)| Group {
-            hosts: names.of(members),
-            peers: profile.peers,
-            status: profile.status,
-            unreadable: profile.unreadable,
-            usable_devices: profile.usable_devices,
-            headline: profile.headline,
-            settings: profile.settings,
-            differences: Vec::new(),
+        let group = |(profile, members): (Profile, _)| {
+            (
+                Group {
+                    hosts: names.of(members),
+                    peers: profile.peers,
+                    status: profile.status,
+                    unreadable: profile.unreadable,
+                    usable_devices: profile.usable_devices,
+                    headline: profile.headline,
+                    settings: profile.settings,
+                    differences: Vec::new(),
+                },
+                profile.has_rails,
+            )
         };
-        let mut groups: Vec<Group> = self.0.into_iter().map(group).collect();
-        groups.sort_by(|a, b| place(a).cmp(&place(b)));
-        groups.chunk_by_mut(|a, b| a.peers == b.peers).for_each(compare);
-        groups
+        let mut groups: Vec<(Group, bool)> = self.0.into_iter().map(group).collect();
+        groups.sort_by(|a, b| place(&a.0).cmp(&place(&b.0)));
+        groups.chunk_by_mut(|a, b| a.0.peers == b.0.peers).for_each(compare);
+        groups.into_iter().map(|(group, _)| group).collect()
     }
 }
 
@@ -76,22 +82,28 @@ fn place(group: &Group) -> impl Ord {
 }
 
 /// Of values that are equally common, the usual one is that of the earlier, healthier group.
-fn compare(peers: &mut [Group]) {
-    let mut votes = BTreeMap::<&str, HashMap<&str, (usize, Reverse<usize>)>>::new();
-    for (position, group) in peers.iter().enumerate() {
+///
+/// Beside each group stands whether its reports have rails. Those that have none count every port
+/// in their inventory, so the two kinds vote on it apart.
+fn compare(peers: &mut [(Group, bool)]) {
+    let poll = |setting: &str, has_rails: bool| {
+        (setting.to_owned(), has_rails && settings::INVENTORY.contains(&setting))
+    };
+    let mut votes = BTreeMap::<_, HashMap<&str, (usize, Reverse<usize>)>>::new();
+    for (position, (group, has_rails)) in peers.iter().enumerate() {
         for (setting, value) in &group.settings {
-            let vote = votes.entry(setting).or_default().entry(value);
+            let vote = votes.entry(poll(setting, *has_rails)).or_default().entry(value);
             vote.or_insert((0, Reverse(position))).0 += group.hosts.0.len();
         }
     }
-    let commonest = |(setting, values): (&str, HashMap<&str, (usize, _)>)| {
+    let commonest = |(setting, values): (_, HashMap<&str, (usize, _)>)| {
         let (value, (count, _)) = values.into_iter().max_by_key(|&(_, vote)| vote)?;
-        Some((setting.to_owned(), (value.to_owned(), count)))
+        Some((setting, (value.to_owned(), count)))
     };
     let usual: BTreeMap<_, _> = votes.into_iter().filter_map(commonest).collect();
-    for group in peers {
+    for (group, has_rails) in peers {
         for (setting, value) in &group.settings {
-            let (usual, usual_count) = usual[setting].clone();
+            let (usual, usual_count) = usual[&poll(setting, *has_rails)].clone();
             if *value != usual {
                 let (setting, value) = (setting.clone(), value.clone());
                 group.differences.push(Difference { setting, value, usual, usual_count });

@@ -1,9 +1,11 @@
 //! `rdma-health cluster`: reads many hosts' reports, and shows what no single host can see.
 //!
 //! A report is reduced as it arrives and then dropped, so that memory follows the number of
-//! distinct groups and findings. Of each host only its name and date are kept.
+//! distinct groups and findings. Of each host only its name, its date and its rails' addresses
+//! are kept.
 
 mod age;
+mod changes;
 mod client;
 mod fetch;
 mod findings;
@@ -12,17 +14,21 @@ mod groups;
 pub(super) mod packing;
 mod parse;
 pub(super) mod propagation;
+mod rails;
 mod settings;
 mod summary;
 mod target;
 mod tls;
 
 use std::process::ExitCode;
+use std::time::SystemTime;
 
 pub use fetch::{Options, survey};
 pub(super) use fetch::{survey_visiting, survey_with_caveats};
 
 use crate::commands::cli::{self, Failure};
+use crate::model::event::{SINCE_HELP, parse_since};
+use crate::model::report::Report;
 use crate::present::cluster::text::text;
 pub use crate::present::cluster::text::{describe_finding, describe_unread};
 pub use crate::present::cluster::{ClusterFinding, Hosts, Summary, Unread};
@@ -39,18 +45,28 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    #[arg(
+        long, value_name = "TIME", value_parser = parse_since, allow_hyphen_values = true,
+        help = format!("Also list what has changed on the hosts since then. {SINCE_HELP}")
+    )]
+    since: Option<SystemTime>,
     #[command(flatten)]
     options: Options,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode, Failure> {
-    let survey = survey_visiting(&args.targets, &args.options, &mut |_, _| {})?;
+    let survey = fetch::survey_since(&args.targets, &args.options, args.since, &mut |_, _| {})?;
     if args.json {
         cli::print_json(&survey)?;
     } else {
         cli::print(&text(&survey))?;
     }
     Ok(survey.summary.status.exit_code().into())
+}
+
+/// A daemon whose cycle is stuck serves what it last saw, from which nothing follows.
+fn is_stale(report: &Report) -> bool {
+    report.sources.iter().any(|source| source.name == "cycle" && source.state.is_fault())
 }
 
 #[cfg(test)]

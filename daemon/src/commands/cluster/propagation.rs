@@ -44,8 +44,7 @@ struct Senders {
 
 impl Propagation {
     pub fn add(&mut self, index: usize, report: &Report) {
-        // A daemon whose cycle is stuck serves what it last saw, from which nothing follows.
-        let is_stale = report.sources.iter().any(|s| s.name == "cycle" && s.state.is_fault());
+        let is_stale = super::is_stale(report);
         for launcher in report.launchers.iter().filter(|it| it.propagation.is_some() && !is_stale) {
             let cluster =
                 self.0.entry((report.cluster.clone(), launcher.name.clone())).or_default();

@@ -5,11 +5,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
+use super::rails::short_name;
 use crate::launchers::{self, Kind};
+use crate::model::fabric::{Fabric, Rail, Transport};
 use crate::model::report::{Bounds, Device, Launcher, Limit, Report, Resource, Role};
 use crate::model::text;
 
 pub type Settings = BTreeMap<String, String>;
+
+/// The settings that count devices and ports.
+pub const INVENTORY: [&str; 2] = ["devices", "active ports"];
 
 /// The reports may be of any site, so only built-in launchers are known.
 fn kind(launcher: &Launcher) -> Option<Kind> {
@@ -18,15 +23,23 @@ fn kind(launcher: &Launcher) -> Option<Kind> {
     KINDS.iter().find(|(name, _)| *name == launcher.name).map(|&(_, kind)| kind)
 }
 
-pub fn of(report: &Report) -> Settings {
+pub fn of(report: &Report, fabric: &Fabric) -> Settings {
     let mut settings = Settings::new();
     for launcher in launchers(report) {
         add_launcher(&mut settings, launcher, report.memory_bytes);
     }
+    let rails: Option<BTreeSet<_>> =
+        fabric.rails.as_ref().map(|all| all.iter().map(|it| (&*it.device, it.port)).collect());
+    let counts = |device: &&Device| match &rails {
+        Some(rails) => rails.range((&*device.name, 0)..=(&*device.name, u32::MAX)).next().is_some(),
+        None => is_hardware(device),
+    };
+    let devices: Vec<&Device> = report.devices.iter().filter(counts).collect();
     if devices_known(report) && report.roles != [Role::Submit] {
-        add_inventory(&mut settings, &report.devices);
+        add_inventory(&mut settings, &devices, rails.as_ref());
+        settings.extend(rail_names(fabric.rails()).map(|names| ("rail names".into(), names)));
     }
-    add_models(&mut settings, &report.devices);
+    add_models(&mut settings, &devices, fabric.class_min_firmware.is_none());
     settings
 }
 
@@ -126,23 +139,40 @@ fn model(device: &Device) -> &str {
 }
 
 /// Idle virtual functions come and go with containers.
-fn is_hardware(device: &&Device) -> bool {
+fn is_hardware(device: &Device) -> bool {
     !device.management && (device.usable || !device.virtual_function)
 }
 
-fn add_inventory(settings: &mut Settings, devices: &[Device]) {
-    settings.insert("devices".into(), counted(devices.iter().filter(is_hardware).map(model)));
-    let ports = devices.iter().filter(|device| device.usable).flat_map(|device| &device.ports);
+fn add_inventory(
+    settings: &mut Settings,
+    devices: &[&Device],
+    rails: Option<&BTreeSet<(&str, u32)>>,
+) {
+    let [models, active_ports] = INVENTORY.map(String::from);
+    settings.insert(models, counted(devices.iter().copied().map(model)));
+    let ports = devices.iter().flat_map(|device| {
+        device.ports.iter().filter(move |port| {
+            rails.map_or(device.usable, |rails| rails.contains(&(&device.name, port.number)))
+        })
+    });
     let rates = ports.filter(|port| port.state.starts_with("active")).map(|port| port.rate_gbps);
     let rates: Option<Vec<_>> = rates.map(|rate| Some(format!("{} Gb/s", rate?))).collect();
-    settings.extend(rates.map(|rates| ("active ports".into(), counted(rates))));
+    settings.extend(rates.map(|rates| (active_ports, counted(rates))));
 }
 
-fn add_models(settings: &mut Settings, devices: &[Device]) {
+/// No job names an EFA device, and its name follows the slot that the cloud gave it.
+fn rail_names(rails: &[Rail]) -> Option<String> {
+    let named = rails.iter().filter(|rail| rail.transport != Transport::Efa);
+    let names: BTreeSet<_> = named.map(|rail| short_name(&rail.device, rail.port)).collect();
+    (!names.is_empty()).then(|| listed(names))
+}
+
+/// Where a class states its least firmware, each host judges its own.
+fn add_models(settings: &mut Settings, devices: &[&Device], with_firmware: bool) {
     let mut firmware = BTreeMap::<_, BTreeSet<_>>::new();
     let mut caps = BTreeMap::<_, BTreeSet<_>>::new();
-    for device in devices.iter().filter(is_hardware) {
-        if let Some(version) = &device.firmware {
+    for device in devices {
+        if let Some(version) = device.firmware.as_ref().filter(|_| with_firmware) {
             firmware.entry(model(device)).or_default().insert(version);
         }
         for (cap, value) in &device.caps {

@@ -5,10 +5,13 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, SystemTime};
 
 use super::age::Ages;
+use super::changes::Changes;
 use super::findings::Findings;
 use super::groups::Groups;
 use super::propagation::Propagation;
+use super::rails::Rails;
 use crate::judge::across_hosts::{self, Comparison};
+use crate::model::fabric::Fabric;
 use crate::model::report::{Report, SCHEMA_VERSION};
 use crate::present::cluster::{Caveats, Hosts, Summary, Survey, Unread};
 
@@ -16,6 +19,10 @@ use crate::present::cluster::{Caveats, Hosts, Summary, Survey, Unread};
 pub struct Names(Vec<String>);
 
 impl Names {
+    pub fn one(&self, index: usize) -> &str {
+        &self.0[index]
+    }
+
     /// In the targets' order, whatever the order in which they answered.
     pub fn of(&self, mut members: Vec<usize>) -> Hosts {
         members.sort_unstable();
@@ -32,17 +39,24 @@ pub struct Tally {
     groups: Groups,
     findings: Findings,
     propagation: Propagation,
+    rails: Rails,
+    changes: Option<Changes>,
     unread: BTreeMap<String, Vec<usize>>,
 }
 
 impl Tally {
-    pub fn new(targets: usize) -> Self {
-        Self { names: vec![String::new(); targets], ..Self::default() }
+    pub fn new(targets: usize, since: Option<SystemTime>) -> Self {
+        let changes = since.map(Changes::new);
+        Self { names: vec![String::new(); targets], changes, ..Self::default() }
     }
 
-    pub fn add(&mut self, index: usize, report: Report) {
+    pub fn add(&mut self, index: usize, report: Report, fabric: &Fabric) {
         self.ages.add(index, &report.collected_at);
-        self.groups.add(index, &report);
+        self.groups.add(index, &report, fabric);
+        self.rails.add(index, &report, fabric);
+        if let Some(changes) = &mut self.changes {
+            changes.add(index, &report, fabric);
+        }
         self.propagation.add(index, &report);
         self.findings.add(index, &report);
         self.names[index] = report.host;
@@ -73,13 +87,22 @@ impl Tally {
         let joined = self.propagation.join(&names, &mut self.findings);
         let groups = self.groups.finish(&names);
         let old = self.ages.old(now, max_age, &names);
+        let (remarks, libraries) = self.rails.finish(&names);
+        let differing = groups.iter().filter(|group| !group.differences.is_empty());
+        let differing =
+            differing.flat_map(|it| it.hosts.0.iter().map(|host| (&it.peers.cluster, &**host)));
+        let remarked = remarks.iter().map(|it| (&it.cluster, names.one(it.index)));
+        let unlike_peers = differing.chain(remarked).collect::<HashSet<_>>().len();
         let added = Comparison {
             findings: joined.iter().map(|joined| &joined.finding).collect(),
-            has_drift: groups.iter().any(|group| !group.differences.is_empty()),
+            has_drift: unlike_peers > 0,
             has_gaps: !self.unread.is_empty() || (max_age.is_some() && !old.is_empty()),
         };
         let status = across_hosts::status(groups.iter().map(|group| group.status), &added);
 
+        for remark in remarks {
+            self.findings.add_remark(names.one(remark.index), remark);
+        }
         let joined = joined.into_iter().map(|finding| vec![finding]);
         let mut faults: Vec<_> = joined.chain(self.findings.finish(&names)).collect();
         faults.sort_by_cached_key(|by_fix| {
@@ -99,7 +122,10 @@ impl Tally {
                 unread: unread.collect(),
             },
             caveats: Caveats { old, passed_over: Vec::new() },
+            libraries,
+            history: self.changes.map(|changes| changes.finish(&names)),
             fault_sizes,
+            unlike_peers,
         }
     }
 }

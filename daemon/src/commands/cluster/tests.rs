@@ -1,9 +1,10 @@
 //! From reports to the summary, with no network.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::Summary;
 use super::summary::Tally;
+use crate::model::fabric::Fabric;
 use crate::model::report::*;
 use crate::present::cluster::Survey;
 
@@ -90,10 +91,19 @@ pub fn summarize(reports: impl IntoIterator<Item = Report>) -> Summary {
 }
 
 fn survey(reports: impl IntoIterator<Item = Report>, max_age: Option<Duration>) -> Survey {
-    let reports: Vec<Report> = reports.into_iter().collect();
-    let mut tally = Tally::new(reports.len());
+    tally(reports.into_iter().map(|it| (it, Fabric::default())).collect(), max_age, None)
+}
+
+pub fn tally(
+    reports: Vec<(Report, Fabric)>,
+    max_age: Option<Duration>,
+    since: Option<SystemTime>,
+) -> Survey {
+    let mut tally = Tally::new(reports.len(), since);
     // Backwards, for hosts answer in any order.
-    reports.into_iter().enumerate().rev().for_each(|(index, report)| tally.add(index, report));
+    for (index, (report, fabric)) in reports.into_iter().enumerate().rev() {
+        tally.add(index, report, &fabric);
+    }
     tally.finish(|index| format!("target{index}"), humantime::parse_rfc3339(NOW).unwrap(), max_age)
 }
 

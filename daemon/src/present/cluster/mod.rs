@@ -1,5 +1,6 @@
 //! Many hosts side by side: what `cluster --json` prints, and the same as `text`.
 
+mod history;
 pub mod text;
 
 use std::collections::BTreeMap;
@@ -7,8 +8,9 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde::ser::SerializeStruct;
 
+pub use self::history::{Change, History};
 use crate::model::hostlist;
-use crate::model::report::{Finding, Limit, Role, Status};
+use crate::model::report::{Finding, Limit, Report, Role, Status};
 
 /// All that `cluster` prints.
 #[derive(Debug, Serialize)]
@@ -17,9 +19,33 @@ pub struct Survey {
     pub summary: Summary,
     #[serde(flatten)]
     pub caveats: Caveats,
+    pub libraries: Vec<Libraries>,
+    #[serde(flatten)]
+    pub history: Option<History>,
+    /// How many hosts differ from their peers, in a setting or on a rail.
+    #[serde(skip)]
+    pub unlike_peers: usize,
     /// The lengths of the runs of `summary.findings` that are one fault with several fixes.
     #[serde(skip)]
     pub fault_sizes: Vec<usize>,
+}
+
+/// What a job on one class of peers can tell NCCL and UCX.
+#[derive(Debug, Serialize)]
+pub struct Libraries {
+    #[serde(flatten)]
+    pub peers: Peers,
+    pub hosts: Hosts,
+    /// The peers whose rails are not known, of which this says nothing.
+    pub unknown: Hosts,
+    pub variables: BTreeMap<&'static str, Variable>,
+}
+
+/// One of the two is set.
+#[derive(Debug, Serialize)]
+pub struct Variable {
+    pub value: Option<String>,
+    pub why_none: Option<String>,
 }
 
 /// What a reader should know of the reports behind a summary.
@@ -93,11 +119,19 @@ impl Serialize for Hosts {
 }
 
 /// Hosts that share these are peers.
-#[derive(Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Peers {
     pub cluster: Option<String>,
     pub roles: Vec<Role>,
     pub class: Option<String>,
+}
+
+impl Peers {
+    pub(crate) fn of(report: &Report) -> Self {
+        let mut roles = report.roles.clone();
+        roles.sort_unstable();
+        Self { cluster: report.cluster.clone(), roles, class: report.class.clone() }
+    }
 }
 
 /// Peers that agree in their status and in every setting.

@@ -1,6 +1,8 @@
 //! The summary as text for 80 columns.
 
-use super::{Caveats, ClusterFinding, Difference, Group, OldReports, Summary, Survey, Unread};
+use super::{
+    Caveats, ClusterFinding, Difference, Group, Libraries, OldReports, Survey, Unread, history,
+};
 use crate::model::hostlist;
 use crate::model::report::Status;
 use crate::model::text::count;
@@ -12,8 +14,9 @@ const DIFFERENCES_SHOWN: usize = 8;
 const FIXES_SHOWN: usize = 3;
 const FILES_SHOWN: usize = 5;
 
-pub fn text(Survey { summary, caveats, fault_sizes }: &Survey) -> String {
-    let mut out = verdict(summary, caveats);
+pub fn text(survey: &Survey) -> String {
+    let Survey { summary, caveats, fault_sizes, .. } = survey;
+    let mut out = verdict(survey);
     for groups in summary.groups.chunk_by(|a, b| a.peers.cluster == b.peers.cluster) {
         out += "\n";
         if let Some(cluster) = &groups[0].peers.cluster {
@@ -28,6 +31,14 @@ pub fn text(Survey { summary, caveats, fault_sizes }: &Survey) -> String {
             out += &describe_fault(first, others);
         }
     }
+    for libraries in &survey.libraries {
+        out += "\n";
+        out += &describe_libraries(libraries);
+    }
+    if let Some(changes) = &survey.history {
+        out += "\n";
+        out += &history::text(changes);
+    }
     for unread in &summary.unread {
         out += "\n";
         out += &describe_unread(unread);
@@ -35,6 +46,26 @@ pub fn text(Survey { summary, caveats, fault_sizes }: &Survey) -> String {
     for note in describe_caveats(caveats) {
         out += "\n";
         out += &note;
+    }
+    out
+}
+
+/// A value is never wrapped, so that it can be pasted.
+fn describe_libraries(Libraries { peers, hosts, unknown, variables }: &Libraries) -> String {
+    let class = peers.class.as_ref().map(|class| format!(" ({class})")).unwrap_or_default();
+    let mut out = paragraph("", "    ", &format!("For jobs on {}{class}:", hosts.folded()));
+    for (name, variable) in variables {
+        out += &match &variable.value {
+            Some(value) => format!("  {name}={value}\n"),
+            None => {
+                let why = variable.why_none.as_deref().unwrap_or_default();
+                paragraph("  ", "      ", &format!("No {name}: {why}."))
+            }
+        };
+    }
+    if !unknown.0.is_empty() {
+        out +=
+            &paragraph("  ? not known: ", "      ", &format!("the rails of {}", unknown.folded()));
     }
     out
 }
@@ -83,7 +114,7 @@ pub fn describe_unread(Unread { hosts, reason }: &Unread) -> String {
     paragraph("NOT READ ", "  ", &format!("{}: {reason}", hosts.folded()))
 }
 
-fn verdict(summary: &Summary, caveats: &Caveats) -> String {
+fn verdict(Survey { summary, caveats, unlike_peers, .. }: &Survey) -> String {
     let hosts = |wanted: &dyn Fn(&Group) -> bool| {
         summary.groups.iter().filter(|g| wanted(g)).map(|g| g.hosts.0.len()).sum::<usize>()
     };
@@ -93,7 +124,7 @@ fn verdict(summary: &Summary, caveats: &Caveats) -> String {
     let old = caveats.old.iter().filter(|old| old.age_seconds >= Some(0));
     let others = [
         (unread, "not read"),
-        (hosts(&|g| !g.differences.is_empty()), "unlike peers"),
+        (*unlike_peers, "unlike peers"),
         (old.map(|old| old.hosts.0.len()).sum(), "from old reports"),
     ];
     let counts = counts.into_iter().chain(others).filter(|&(number, _)| number > 0);

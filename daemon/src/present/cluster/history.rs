@@ -1,0 +1,65 @@
+//! What changed on the hosts: the part that `--since` adds.
+
+use std::time::SystemTime;
+
+use serde::Serialize;
+
+use super::Hosts;
+use crate::model::event::{Event, local_time};
+use crate::model::text::count;
+use crate::present::wrap::paragraph;
+
+const CHANGES_SHOWN: usize = 100;
+
+#[derive(Debug, Serialize)]
+pub struct History {
+    #[serde(with = "humantime_serde")]
+    pub since: SystemTime,
+    /// The earliest first.
+    pub events: Vec<Change>,
+    /// The hosts' later events that are not listed.
+    pub events_left_out: usize,
+    /// The hosts whose reports are of a version that keeps no events.
+    pub without_events: Hosts,
+}
+
+/// One change, on the hosts that had it at about one time.
+#[derive(Debug, Serialize)]
+pub struct Change {
+    /// As the first host noticed it.
+    #[serde(flatten)]
+    pub event: Event,
+    /// When the last one did.
+    pub last_time: String,
+    pub cluster: Option<String>,
+    pub hosts: Hosts,
+    pub description: String,
+    /// The first host, where the others' figures or addresses are not the same.
+    pub figures_of: Option<String>,
+}
+
+pub fn text(History { since, events, events_left_out, without_events }: &History) -> String {
+    let title = if events.is_empty() { "No change is recorded" } else { "Changes" };
+    let mut out = format!("{title} since {}\n", local_time(*since));
+    let (shown, hidden) = events.split_at(events.len().min(CHANGES_SHOWN));
+    out.extend(shown.iter().map(line));
+    let left_out = events_left_out + hidden.iter().map(|it| it.hosts.0.len()).sum::<usize>();
+    if let Some(next) = hidden.first().or(shown.last()).filter(|_| left_out > 0) {
+        let (more, time) = (count(left_out, "more event"), &next.event.time);
+        out += &paragraph("  ", "  ", &format!("and {more}: see --json, or --since {time}"));
+    }
+    if !without_events.0.is_empty() {
+        let text = format!("{}: the report has no events", without_events.folded());
+        out += &paragraph("  ? not known: ", "      ", &text);
+    }
+    out
+}
+
+fn line(Change { event, hosts, description, figures_of, .. }: &Change) -> String {
+    let time = event.noticed().map(local_time).unwrap_or_default();
+    let mut text = format!("{}: {description}", hosts.folded());
+    text.extend(figures_of.iter().map(|host| format!(" (figures of {host})")));
+    let earliest = event.earliest.as_ref().and_then(|it| humantime::parse_rfc3339_weak(it).ok());
+    text.extend(earliest.map(|time| format!(", at some time since {}", local_time(time))));
+    paragraph(&format!("  {time}  "), "      ", &text)
+}
