@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-// A layer imports only from those below it in this list. `tests/e2e/layout.rs` holds them to that.
+// A layer imports only from those below it in this list. `tests/e2e/layers.rs` holds them to that.
 mod commands;
 
 mod present;
@@ -14,6 +14,8 @@ mod prove;
 mod observe;
 
 mod launchers;
+
+mod libraries;
 
 mod config;
 

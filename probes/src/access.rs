@@ -46,3 +46,16 @@ pub fn read(roots: &Roots) -> Reading<BTreeMap<String, Uverbs>> {
     }
     Ok(found)
 }
+
+/// The mode of `/dev/hfi1_N`, through which PSM2 and OPX reach an Omni-Path card. `None` where the
+/// device has been renamed, or there is no /dev to look in.
+pub fn psm_node_mode(roots: &Roots, device: &str) -> Reading<Option<u32>> {
+    let is_kernels_name = device.strip_prefix("hfi1_").is_some_and(|it| it.parse::<u32>().is_ok());
+    if !is_kernels_name || !roots.rootfs.has("/dev")? {
+        return Ok(None);
+    }
+    let path = format!("/dev/{device}");
+    let metadata =
+        roots.rootfs.resolve(&path).metadata().map_err(|error| Fault::io(&path, &error))?;
+    Ok(Some(metadata.mode() & 0o777))
+}

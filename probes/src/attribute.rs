@@ -1,6 +1,8 @@
 //! The small files of sysfs and procfs.
 
-use std::path::Path;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use crate::root::read_text;
@@ -52,4 +54,16 @@ pub fn link_name(path: &Path) -> Reading<Option<String>> {
         Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => Ok(None),
         Err(error) => Err(Fault::io(path.display(), &error)).optional(),
     }
+}
+
+/// A binary file, of which no more than `most` bytes are read.
+pub fn bytes(path: &Path, most: usize) -> Reading<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(most as u64).read_to_end(&mut bytes));
+    read.map(|_| bytes).map_err(|error| Fault::io(path.display(), &error))
+}
+
+/// The path without links in it.
+pub fn real_path(path: &Path) -> Reading<PathBuf> {
+    path.canonicalize().map_err(|error| Fault::io(path.display(), &error))
 }

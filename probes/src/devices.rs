@@ -88,7 +88,7 @@ impl Port {
     }
 }
 
-fn directory(sysfs: &Path, name: &str) -> PathBuf {
+pub(crate) fn directory(sysfs: &Path, name: &str) -> PathBuf {
     sysfs.join("class/infiniband").join(name)
 }
 

@@ -18,6 +18,10 @@ pub fn uptime_seconds(roots: &Roots) -> Reading<f64> {
     attribute::number(&roots.procfs.join("uptime"))
 }
 
+pub fn boot_id(roots: &Roots) -> Reading<String> {
+    attribute::value(&roots.procfs.join("sys/kernel/random/boot_id"))
+}
+
 pub fn memory_bytes(roots: &Roots) -> Reading<u64> {
     let file = roots.procfs.join("meminfo");
     let total = |line: &str| {

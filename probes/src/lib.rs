@@ -6,11 +6,13 @@ pub mod access;
 mod attribute;
 pub mod cgroup;
 pub mod child;
+pub mod counters;
 pub mod devices;
 mod fault;
 pub mod holders;
 pub mod host;
 pub mod kernel_log;
+pub mod library_conf;
 pub mod limit;
 pub mod limits_conf;
 pub mod netlink;
@@ -18,6 +20,7 @@ mod netlink_wire;
 pub mod network;
 pub mod packages;
 pub mod pam;
+pub mod pcie;
 #[allow(unsafe_code)]
 pub mod process;
 pub mod processes;
@@ -34,6 +37,7 @@ pub mod unit_files;
 pub mod users;
 #[allow(unsafe_code)]
 pub mod verbs;
+pub mod wiring;
 
 pub use fault::{Fault, FaultKind, Optional, Reading};
 pub use root::{Location, Root, Roots};

@@ -34,6 +34,8 @@ pub enum Request {
     ManagesSwitch { device: String },
     /// [`pam::Session`].
     PamSession { service: String },
+    /// A boolean: whether the bridge at this PCI address has ACS redirect on.
+    Redirects { bridge: String },
 }
 
 /// Asks the reader where reading it ourselves was denied. Without a reader the denial stands.
@@ -103,6 +105,9 @@ impl Reader {
                 Request::PamSession { service } => {
                     serde_json::to_vec(&pam::read_session(&roots.rootfs, &service))
                 }
+                Request::Redirects { bridge } => {
+                    serde_json::to_vec(&crate::pcie::redirects(&roots.sysfs, &bridge))
+                }
                 Request::KernelLog => serde_json::to_vec(&self.kernel_log.refusals(roots)),
                 Request::Usage { pids } => serde_json::to_vec(&usage(roots, &pids)),
                 Request::ManagesSwitch { device } => {
@@ -145,6 +150,7 @@ mod tests {
         for request in [
             Request::Pam { service: "../shadow".into() },
             Request::ManagesSwitch { device: "../..".into() },
+            Request::Redirects { bridge: "../../../..".into() },
         ] {
             assert!(ask(&request).starts_with(r#"{"Err""#), "{request:?}");
         }

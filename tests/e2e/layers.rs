@@ -3,8 +3,17 @@
 use std::path::{Path, PathBuf};
 
 /// A layer imports only from those after it.
-const LAYERS: [&str; 8] =
-    ["commands", "present", "judge", "prove", "observe", "launchers", "config", "model"];
+const LAYERS: [&str; 9] = [
+    "commands",
+    "present",
+    "judge",
+    "prove",
+    "observe",
+    "launchers",
+    "libraries",
+    "config",
+    "model",
+];
 
 /// Each source file of a crate, by its path under `src`, without its tests.
 fn sources(package: &str) -> Vec<(PathBuf, String)> {

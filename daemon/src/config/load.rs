@@ -12,7 +12,7 @@ use crate::model::report::Code;
 
 pub const DEFAULT_FILE: &str = "/etc/rdma-health/config.toml";
 const MAX_FILE_BYTES: u64 = 1 << 20;
-const LISTS: [&str; 4] = ["roles", "job_launchers", "devices.include", "devices.exclude"];
+const LISTS: [&str; 5] = ["roles", "rails", "job_launchers", "devices.include", "devices.exclude"];
 
 /// What the layer above adds to the configuration.
 pub struct Extension {
@@ -92,7 +92,17 @@ impl Config {
         ] {
             require(allowed.contains(&value), || format!("{key} must be between 1ms and 24h"))?;
         }
+        self.links.check()?;
         self.classes.iter().try_for_each(|class| {
+            let about = |problem: &str| format!("class {:?}: {problem}", class.name);
+            require(class.mtu.is_none_or(|mtu| [256, 512, 1024, 2048, 4096].contains(&mtu)), || {
+                about("mtu is RDMA's: 256, 512, 1024, 2048 or 4096. Frames of 9000 bytes give 4096")
+            })?;
+            let is_version = |it: &String| it.starts_with(|c: char| c.is_ascii_digit());
+            require(class.min_firmware.as_ref().is_none_or(is_version), || {
+                about("min_firmware is a version such as \"28.41.1000\"")
+            })?;
+            require(class.model.as_ref().is_none_or(|it| !it.all().is_empty()), || about("model is empty"))?;
             require(!class.name.is_empty(), || "class: name is empty".into())?;
             require(class.rate_gbps.is_none_or(|rate| rate > 0.0 && rate.is_finite()), || {
                 format!("class {:?}: rate_gbps must be above 0", class.name)

@@ -1,5 +1,6 @@
 //! The configuration. `docs/configuration.md` and `deploy/config.toml` describe every key.
 
+mod fabric;
 pub mod hooks;
 mod load;
 mod values;
@@ -12,6 +13,7 @@ use serde::de::DeserializeOwned;
 
 use crate::model::hostlist::Hostlist;
 use crate::model::report::{Finding, Role};
+pub use fabric::{LinkLayer, Links, Models, PortPattern};
 pub use load::{DEFAULT_FILE, Extension};
 pub use values::{Bytes, Pattern, Trials, version};
 
@@ -38,6 +40,8 @@ pub struct Config {
     pub job_launchers: Vec<String>,
     pub show_names_on_tcp: bool,
     pub devices: Devices,
+    rails: Option<Vec<PortPattern>>,
+    pub links: Links,
     /// The tables that belong to launchers, by name.
     #[serde(skip)]
     sections: BTreeMap<String, config::Value>,
@@ -66,6 +70,8 @@ impl Default for Config {
             job_launchers: Vec::new(),
             show_names_on_tcp: false,
             devices: Devices::default(),
+            rails: None,
+            links: Links::default(),
             sections: BTreeMap::new(),
             launchers: Vec::new(),
             classes: Vec::new(),
@@ -94,6 +100,11 @@ impl Config {
     pub fn declared_roles(&self, host: Option<&String>) -> Option<&Vec<Role>> {
         let class = host.and_then(|host| self.class_of(host));
         class.and_then(|class| class.roles.as_ref()).or(self.roles.as_ref())
+    }
+
+    /// The rails that the class lists, or else those listed for all hosts.
+    pub fn listed_rails<'a>(&'a self, class: Option<&'a Class>) -> Option<&'a [PortPattern]> {
+        class.and_then(|class| class.rails.as_deref()).or(self.rails.as_deref())
     }
 
     /// The first class that lists the host.
@@ -145,12 +156,23 @@ pub struct Class {
     pub rate_gbps: Option<f64>,
     #[serde(default)]
     pub gpu_peer_memory: bool,
+    rails: Option<Vec<PortPattern>>,
+    pub model: Option<Models>,
     pub min_firmware: Option<String>,
+    /// RDMA's, and not the interface's.
+    pub mtu: Option<u32>,
+    pub link_layer: Option<LinkLayer>,
 }
 
 impl Class {
     pub fn required_ports(&self) -> usize {
-        self.active_ports.unwrap_or(self.rate_gbps.is_some().into())
+        let states_a_rail = self.rate_gbps.is_some()
+            || self.model.is_some()
+            || self.min_firmware.is_some()
+            || self.mtu.is_some()
+            || self.link_layer.is_some()
+            || self.rails.as_ref().is_some_and(|rails| !rails.is_empty());
+        self.active_ports.unwrap_or(states_a_rail.into())
     }
 }
 

@@ -28,6 +28,11 @@ pub enum Proof {
     Capacity,
     /// As many ports are active as before.
     Ports,
+    /// The same, and its code does not even warn. After a reboot, a
+    /// diskless node only warns of an address that it has lost.
+    Addresses,
+    /// The same, and each rail has been watched for a whole window, and does not flap.
+    Steady,
     /// The same, and the host still has a class to be held to.
     Class,
 }
@@ -73,13 +78,27 @@ pub const fn entry(code: Code) -> Entry {
         NoDevices                     => (Warn,    Node,   NotNeeded),
         NoActivePort                  => (Fail,    Node,   Ports),
         NoSubnetManager               => (Fail,    Node,   Ports),
-        RoceGidMissing                => (Fail,    Node,   Ports),
+        RoceGidMissing                => (Fail,    Node,   Addresses),
         PortLost                      => (Fail,    Node,   Ports),
         DeviceGone                    => (Fail,    Node,   Ports),
         PcieLinkDegraded              => (Warn,    Node,   NotNeeded),
         TooFewActivePorts             => (Fail,    Node,   Class),
         PortRateLow                   => (Fail,    Node,   Class),
         GpuPeerMemoryMissing          => (Fail,    Node,   Class),
+        RailDown                      => (Fail,    Node,   Ports),
+        RailSlow                      => (Warn,    Node,   NotNeeded),
+        LinkFlapping                  => (Fail,    Node,   Steady),
+        LinkErrors                    => (Warn,    Node,   NotNeeded),
+        MtuDiffers                    => (Warn,    Node,   NotNeeded),
+        GidIndexWrong                 => (Fail,    Node,   Addresses),
+        GidIndexMoved                 => (Warn,    Node,   NotNeeded),
+        PkeyUnusable                  => (Fail,    Node,   Addresses),
+        SelectedDeviceMissing         => (Warn,    Node,   NotNeeded),
+        LinkLayersMixed               => (Warn,    Node,   NotNeeded),
+        NonRailSelected               => (Info,    Node,   NotNeeded),
+        ClassMismatch                 => (Fail,    Node,   Class),
+        AcsRedirect                   => (Warn,    Node,   NotNeeded),
+        NoUserContexts                => (Fail,    Node,   Ports),
         TrialFailed                   => (Fail,    Node,   Trial),
         TrialStuck                    => (Unknown, Node,   NotNeeded),
         TrialCrashed                  => (Unknown, Node,   NotNeeded),

@@ -7,8 +7,9 @@ use super::codes::{self, Proof};
 use super::rules::{CGROUP_REFUSES, Case};
 use super::verdict::Verdict;
 use crate::launchers::predict::{Forecast, Weight};
+use crate::model::fabric::Rail;
 use crate::model::facts::{Access, Device, Hardware};
-use crate::model::report::{Code, Finding, Status};
+use crate::model::report::{Code, Finding, Severity, Status};
 use crate::model::trial::Trial;
 
 /// The hooks keep 300 characters of a verdict.
@@ -176,6 +177,12 @@ fn doubt(
             "no trial has passed on",
         )
     };
+    let still = |code: Code| {
+        findings
+            .iter()
+            .find(|it| it.code == code.as_str() && it.severity != Severity::Info)
+            .map(|it| it.summary.clone())
+    };
     match proof {
         Proof::NotNeeded => None,
         Proof::Limit(resource) => {
@@ -198,7 +205,24 @@ fn doubt(
         }
         Proof::Capacity | Proof::Trial => trials(),
         Proof::Class => node.class.is_none().then(|| "the host has no class now.".into()),
-        Proof::Ports => {
+        Proof::Steady => {
+            let window = node.config.links.window.as_secs();
+            let is_watched = |rail: &Rail| {
+                hardware
+                    .record(rail)
+                    .is_some_and(|it| it.since.saturating_add(window) <= hardware.time)
+            };
+            still(code).or_else(|| {
+                let rail = hardware.active_rails().find(|rail| !is_watched(rail))?;
+                Some(format!(
+                    "{} has not yet been watched for {}.",
+                    rail.device,
+                    humantime::format_duration(node.config.links.window)
+                ))
+            })
+        }
+        Proof::Addresses if still(code).is_some() => still(code),
+        Proof::Ports | Proof::Addresses => {
             let is_of_one_port =
                 [Code::PortLost, Code::DeviceGone, Code::NoSubnetManager, Code::RoceGidMissing];
             let is_back = had.is_some()

@@ -55,6 +55,24 @@ pub struct OtherPort {
     pub device: String,
     pub port: u32,
     pub why: String,
+    /// Whether a job could use it, if it were told to.
+    #[serde(skip)]
+    pub is_fit: bool,
+    /// Whether it is as likely to be a dead rail as a spare port.
+    #[serde(skip)]
+    pub may_be_fabric: bool,
+}
+
+/// What it rests on that a port is a rail, and so how grave its loss is.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Basis {
+    Configured,
+    /// A library's setting names it.
+    Named,
+    #[default]
+    Likeness,
+    /// It is the host's best, but looks like any server's Ethernet port.
+    Guessed,
 }
 
 /// In its fields, `null` stands for unknown and for what its transport lacks.
@@ -86,9 +104,16 @@ pub struct Rail {
     pub counters: BTreeMap<String, u64>,
     /// How far each of them has risen within `links.window`.
     pub recent: BTreeMap<String, u64>,
+    #[serde(skip)]
+    pub basis: Basis,
+    /// How often it went down since the last cycle.
+    #[serde(skip)]
+    pub new_flaps: u64,
 }
 
 impl Rail {
+    pub const FLAPS: &str = "link_downed";
+
     /// As the libraries' settings name it: `mlx5_0:1`.
     pub fn name(&self) -> String {
         format!("{}:{}", self.device, self.port)

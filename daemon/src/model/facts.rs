@@ -7,6 +7,7 @@ use rdma_health_probes::access::Uverbs;
 use rdma_health_probes::cgroup::RdmaLimit;
 use rdma_health_probes::holders::Usage;
 use rdma_health_probes::kernel_log::Refusal;
+use rdma_health_probes::library_conf::Line;
 use rdma_health_probes::netlink::Counts;
 use rdma_health_probes::packages::PamBuild;
 use rdma_health_probes::processes::Process;
@@ -14,12 +15,13 @@ use rdma_health_probes::shell::Script;
 use rdma_health_probes::systemctl::LoadedUnit;
 use rdma_health_probes::unit_files::{LimitSetting, Service};
 use rdma_health_probes::verbs::{Caps, Load};
-use rdma_health_probes::{Fault, devices};
+use rdma_health_probes::wiring::{PortWiring, Wiring};
+use rdma_health_probes::{Fault, devices, pcie};
 
 use super::fabric::{OtherPort, Rail};
 use super::reading::Reading;
 use super::report::{Bounds, Holder, Limits};
-use super::seen::Seen;
+use super::seen::{Seen, SeenRail};
 use super::trial::{Attempt, Errno, Trial};
 
 /// Lower ids belong to the system's own accounts: `UID_MIN` in login.defs(5).
@@ -44,6 +46,8 @@ pub struct Facts {
 pub struct Host {
     pub name: Reading<String>,
     pub uptime_seconds: Reading<f64>,
+    /// Tells one boot from another.
+    pub boot_id: Reading<String>,
     pub memory_bytes: Reading<u64>,
     /// `fs.nr_open`, the ceiling of any nofile limit.
     pub nr_open: Reading<u64>,
@@ -115,6 +119,9 @@ pub struct Hardware {
     pub watched_interfaces: BTreeSet<u32>,
     /// The rails' addresses that the kernel resolves without a packet, each with its interface.
     pub local_addresses: BTreeSet<(String, IpAddr)>,
+    /// When they were read, in seconds since 1970.
+    pub time: u64,
+    pub library_files: LibraryFiles,
     /// The names of the devices that the configuration leaves out.
     pub left_out: Vec<String>,
     /// Why `devices` may lack a device, a port or something that a verdict needs of one.
@@ -140,25 +147,71 @@ impl Hardware {
         self.devices.iter().find(|device| device.name() == name)
     }
 
-    /// The ports of every device that could carry jobs.
+    /// Rails or not.
+    pub fn all_ports(&self) -> impl Iterator<Item = (&Device, &devices::Port)> {
+        self.devices
+            .iter()
+            .flat_map(|device| device.sysfs.ports.iter().map(move |port| (device, port)))
+    }
+
+    pub fn port(&self, device: &str, number: u32) -> Option<(&Device, &devices::Port)> {
+        let device = self.device(device)?;
+        Some((device, device.sysfs.ports.iter().find(|port| port.number == number)?))
+    }
+
+    /// The ports of the rails.
     pub fn ports(&self) -> impl Iterator<Item = (&Device, &devices::Port)> {
-        let devices = self.devices.iter().filter(|device| !device.management);
-        devices.flat_map(|device| device.sysfs.ports.iter().map(move |port| (device, port)))
+        self.rails.iter().filter_map(|rail| self.port(&rail.device, rail.port))
     }
 
     pub fn active_ports(&self) -> impl Iterator<Item = (&Device, &devices::Port)> {
-        self.ports().filter(|(device, port)| device.usable && port.is_active())
+        self.ports().filter(|(_, port)| port.is_active())
     }
+
+    pub fn active_rails(&self) -> impl Iterator<Item = &Rail> + Clone {
+        self.rails.iter().filter(|rail| rail.active)
+    }
+
+    /// What is remembered of a rail.
+    pub fn record(&self, rail: &Rail) -> Option<&SeenRail> {
+        self.seen.get(&rail.device)?.rails.get(&rail.port)
+    }
+}
+
+/// Whether an InfiniBand port has a link, and no subnet manager has finished with it.
+pub fn awaits_manager(port: &devices::Port) -> bool {
+    port.is_infiniband() && matches!(port.state.as_deref(), Some("init" | "armed"))
+}
+
+/// The lines of the site's nccl.conf and ucx.conf.
+#[derive(Clone, Debug, Default)]
+pub struct LibraryFiles {
+    pub nccl: Vec<Line>,
+    pub ucx: Vec<Line>,
+}
+
+/// The bridges that send traffic between a card and its GPU round by the processor.
+#[derive(Clone, Debug)]
+pub struct Redirect {
+    pub gpu: String,
+    pub bridges: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Device {
     pub sysfs: devices::Device,
+    /// Empty for a device that is plainly not for jobs.
+    pub wiring: Wiring,
+    /// The PCIe links between the card's own and the processor.
+    pub upper_links: Vec<pcie::Link>,
+    /// The mode of its `/dev/hfi1_N`, on Omni-Path.
+    pub psm_node: Option<Result<u32, Fault>>,
+    pub redirect: Option<Redirect>,
     /// Whether it manages an NVLink switch, and so carries no jobs.
     pub management: bool,
     /// Why it may not be a device for jobs after all. It can then fail no node.
     pub doubt: Option<Fault>,
-    /// Whether jobs are expected to use it.
+    /// Whether it has an active rail.
     pub usable: bool,
     pub access: Access,
     pub caps: Caps,
@@ -184,6 +237,10 @@ pub enum Holding {
 impl Device {
     pub fn name(&self) -> &str {
         &self.sysfs.name
+    }
+
+    pub fn port_wiring(&self, number: u32) -> Option<&PortWiring> {
+        self.wiring.ports.get(self.sysfs.ports.iter().position(|port| port.number == number)?)
     }
 
     /// The most objects of a kind, such as `qp`, that it claims to hold.

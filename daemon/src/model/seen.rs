@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::fabric::Gid;
+
 /// By device name. A lost device whose name has passed to another is kept as `NAME@ADDRESS`.
 pub type Seen = BTreeMap<String, SeenDevice>;
 
@@ -19,6 +21,26 @@ pub struct SeenDevice {
     pub unconfirmed: bool,
     /// The node that had it, so that a disk image does not pass one node's devices on to others.
     pub host: Option<String>,
+    /// More of each of `ports`. A record from before there were rails has none.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub rails: BTreeMap<u32, SeenRail>,
+}
+
+/// Times are in seconds since 1970.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SeenRail {
+    /// Since when it has been watched.
+    pub since: u64,
+    /// Whether it looked like any server's Ethernet port.
+    pub guessed: bool,
+    /// The best that it has had.
+    pub rate_gbps: Option<f64>,
+    /// On RoCE, its last address, with the lowest index that this boot has given it.
+    pub gid: Option<Gid>,
+    pub boot_id: Option<String>,
+    /// When it went down, within the window.
+    pub flaps: Vec<u64>,
 }
 
 /// The name that the device of this key last had.

@@ -1,4 +1,4 @@
-//! The devices, which of them jobs use, and what stands between a job and them.
+//! The devices, and what stands between a job and them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -53,7 +53,6 @@ impl Devices {
             guard.ledger.note_gap("sysfs", &gap);
             hardware.unread.get_or_insert(gap);
         }
-        mark_usable(&mut hardware.devices);
 
         let is_live = guard.roots.sysfs_is_live();
         if is_live && !hardware.devices.is_empty() {
@@ -118,17 +117,6 @@ fn could_manage_switch(device: &Device) -> bool {
         device.sysfs.model.as_ref().and_then(|it| it.strip_prefix("MT")?.parse::<u32>().ok());
     let is_ethernet = |port: &devices::Port| port.link_layer.as_deref() == Some("ethernet");
     chip.is_none_or(|chip| chip >= 4129) && !device.sysfs.ports.iter().any(is_ethernet)
-}
-
-/// Virtual functions are for guests and containers, unless they are all that there is.
-fn mark_usable(devices: &mut [Device]) {
-    let serves =
-        |it: &Device| !it.management && it.sysfs.ports.iter().any(devices::Port::is_active);
-    let has_physical =
-        devices.iter().any(|device| serves(device) && !device.sysfs.virtual_function);
-    for device in devices {
-        device.usable = serves(device) && !(has_physical && device.sysfs.virtual_function);
-    }
 }
 
 fn read_access(guard: &mut Guard, devices: &mut [Device]) {

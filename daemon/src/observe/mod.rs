@@ -13,6 +13,7 @@ mod ledger;
 mod network;
 mod presence;
 mod processes;
+mod rails;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
@@ -29,6 +30,8 @@ pub use directory::Directory;
 use guard::Guard;
 use history::History;
 pub use ledger::{Heartbeat, Ledger};
+#[cfg(test)]
+pub use rails::choose as choose_rails;
 
 /// The most user ids whose names are asked for.
 const MAX_NAMES: usize = 1024;
@@ -54,6 +57,7 @@ pub struct Observer {
     processes: processes::Finder,
     devices: devices::Devices,
     history: History,
+    links: rails::Links,
     census: census::Census,
 }
 
@@ -69,6 +73,7 @@ impl Observer {
             may_submit: true,
             processes: processes::Finder::default(),
             devices: devices::Devices::default(),
+            links: rails::Links::default(),
             census: census::Census::default(),
         }
     }
@@ -111,8 +116,18 @@ impl Observer {
         let profiles = survey.profiles().clone();
 
         let mut hardware = self.devices.read(guard, config);
+        let class = host.name.for_display().and_then(|name| config.class_of(name));
+        rails::read(guard, config, class, &mut hardware);
+        let is_ours = self.history.recall(guard, config, host.own_name(), &mut hardware);
+        rails::choose(config, class, &mut hardware);
         network::read(guard, &mut hardware);
-        self.history.update(guard, config, host.own_name(), &mut hardware);
+        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs());
+        hardware.time = now;
+        self.links.count(guard, config, now, &mut hardware);
+        if is_ours {
+            self.history.note(guard, &history::Moment { config, host: &host, now }, &mut hardware);
+        }
+        rails::read_pcie(guard, &mut hardware);
         let jobs = self.census.take(guard, occasion, &mut hardware);
         let mut proof = Proof::default();
         if hardware.usable().next().is_some() {
@@ -143,6 +158,7 @@ fn read_host(sources: &mut dyn Sources) -> Host {
     Host {
         name: sources.read_part("host", "name", host::short_name),
         uptime_seconds: sources.read_part("host", "uptime", host::uptime_seconds),
+        boot_id: sources.read_seldom("host", "boot", (), |roots, _| host::boot_id(roots)),
         memory_bytes: sources.read_part("host", "memory", host::memory_bytes),
         nr_open: sources.read_part("host", "nr_open", host::nr_open),
         max_map_count: sources.read_part("host", "max_map_count", host::max_map_count),

@@ -83,7 +83,7 @@ pub fn devices(case: &Case) -> Vec<Finding> {
 }
 
 fn fullness(case: &Case, device: &Device) -> Option<Finding> {
-    if device.sysfs.free_contexts == Some(0) {
+    if device.sysfs.free_contexts == Some(0) && device.wiring.user_contexts != Some(0) {
         // PSM takes contexts without going through verbs, so a busy device can look idle.
         let finding = exhausted(case, device, "no user context is free", Severity::Fail, false);
         return Some(finding.at_step("open"));

@@ -15,6 +15,20 @@ pub fn no_devices(case: &Case) -> Vec<Finding> {
 
 fn why_no_devices(case: &Case) -> Finding {
     let (left_out, filter) = (&case.node.facts.hardware.left_out, &case.node.config.devices);
+    let others = &case.node.facts.hardware.other_ports;
+    if let Some(first) = others.iter().find(|it| it.is_fit).or(others.first()) {
+        let summary = format!(
+            "No port of this host is a rail, so its limits harm no RDMA job that runs here. {} port {} is none: {}.",
+            first.device, first.port, first.why
+        );
+        // A list that matches nothing is more likely a slip than an empty one.
+        let is_slip =
+            case.node.config.listed_rails(case.node.class).is_some_and(|it| !it.is_empty());
+        let advice = "If it should have one, list it in `rails`, or give its class active_ports.";
+        return raise(Code::NoDevices, summary)
+            .at_most(if is_slip && first.is_fit { Severity::Warn } else { Severity::Info })
+            .with_fix(Fix::advice(advice));
+    }
     if left_out.is_empty() {
         let summary =
             "This host has no RDMA device, so its limits harm no RDMA job that runs here.";
@@ -38,29 +52,9 @@ pub fn devices(case: &Case) -> Vec<Finding> {
     let each = |device: &Device| {
         let table =
             device.sysfs.translation_table.as_ref().and_then(|it| translation_table(case, it));
-        let name = device.name().to_owned();
-        pcie(device).into_iter().chain(table).map(move |finding| finding.for_device(&name))
+        table.map(|finding| finding.for_device(device.name()))
     };
-    case.node.facts.hardware.usable().flat_map(each).chain(peer_memory(case)).collect()
-}
-
-fn pcie(device: &Device) -> Option<Finding> {
-    let pci = device.sysfs.pci.as_ref().filter(|_| !device.sysfs.virtual_function)?;
-    let width = pci.width.zip(pci.max_width).filter(|(now, most)| now < most);
-    let speed = pci.speed.zip(pci.max_speed).filter(|(now, most)| now < most);
-    let width = width
-        .map(|(now, most)| Evidence::new("width", format!("x{now}")).expecting(format!("x{most}")));
-    let speed = speed.map(|(now, most)| {
-        Evidence::new("speed", format!("{now} GT/s")).expecting(format!("{most} GT/s"))
-    });
-    width.as_ref().or(speed.as_ref())?;
-    let summary = format!(
-        "The PCIe link of {} is narrower or slower than card and slot allow.",
-        device.name()
-    );
-    let finding = raise(Code::PcieLinkDegraded, summary);
-    let advice = "Reseat the card, and check the slot's settings in the BIOS.";
-    Some(finding.with_evidence(width.into_iter().chain(speed)).with_fix(Fix::advice(advice)))
+    case.node.facts.hardware.usable().filter_map(each).chain(peer_memory(case)).collect()
 }
 
 fn translation_table(case: &Case, table: &TranslationTable) -> Option<Finding> {

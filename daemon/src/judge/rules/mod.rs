@@ -1,13 +1,19 @@
 //! The rules. Each is a pure function from a case to findings, and a line in one of the lists below.
 
 mod access;
+mod addresses;
 mod capacity;
+mod class;
 mod connecting;
 mod everyone;
 mod fix;
 mod hardware;
 mod jobs;
+mod library_settings;
 mod limits;
+mod links;
+mod omni_path;
+mod pcie;
 mod ports;
 mod profiles;
 mod settings;
@@ -52,6 +58,12 @@ const NODE_RULES: &[fn(&Case) -> Vec<Finding>] = &[
     capacity::firmware,
     ports::lost,
     ports::required,
+    addresses::of_rails,
+    links::of_rails,
+    class::hardware,
+    library_settings::of_files,
+    omni_path::devices,
+    pcie::devices,
     hardware::devices,
     jobs::running,
     unknown::sources,

@@ -1,17 +1,20 @@
-//! Ports that jobs need. One that was never active, and that no class asks for, is no fault.
+//! Rails that are down or gone. A port that was never active, and that nothing asks for, is no fault.
 
 use rdma_health_probes::devices::Port;
 
 use super::{Case, unknown};
 use crate::judge::codes::{Soften, raise};
-use crate::model::facts::{Device, Hardware};
+use crate::model::fabric::{Basis, OtherPort, Rail};
+use crate::model::facts::{Device, Hardware, awaits_manager};
 use crate::model::report::{Code, Evidence, Finding, Fix, Severity};
 use crate::model::seen::{SeenDevice, last_name};
 use crate::model::text::{self, shell_word};
 
 const CHECK_LINK: &str = "Check the cable, the switch port and the network interface.";
 
-fn accept(key: &str) -> String {
+const LIST_RAILS: &str = "If jobs do not use it, list the rails in the configuration.";
+
+pub fn accept(key: &str) -> String {
     format!("If it is meant, run `rdma-health forget {}`.", shell_word(key))
 }
 
@@ -21,15 +24,11 @@ fn state(device: &Device, port: &Port) -> Evidence {
     Evidence::new(source, words.collect::<Vec<_>>().join(", ")).expecting("active")
 }
 
-fn lacks_manager(port: &Port) -> bool {
-    port.is_infiniband() && port.state.as_deref() == Some("init")
-}
-
-/// There are ports, and none is active or waits for a subnet manager. One finding says that of all.
+/// There are rails, and none is active or waits for a subnet manager. One finding says that of all.
 fn has_no_link(hardware: &Hardware) -> bool {
     hardware.unread.is_none()
         && hardware.ports().next().is_some()
-        && !hardware.ports().any(|(_, port)| port.is_active() || lacks_manager(port))
+        && !hardware.ports().any(|(_, port)| port.is_active() || awaits_manager(port))
 }
 
 /// For a failure that holds only if no other port serves, when some could not be read.
@@ -40,9 +39,14 @@ fn unless_others_may_serve(case: &Case, finding: Finding) -> Finding {
     )
 }
 
-/// Grades the loss of a port. An Ethernet port beside others may as well be for storage or management.
-fn as_loss(case: &Case, finding: Finding, infiniband: bool) -> Finding {
-    let finding = match infiniband {
+/// Whether a lost port was surely for jobs. A record from before there were rails knows that of InfiniBand alone.
+fn was_for_jobs(seen: &SeenDevice, number: u32) -> bool {
+    seen.rails.get(&number).map_or(seen.ports.get(&number) == Some(&true), |rail| !rail.guessed)
+}
+
+/// Grades the loss of a port. Beside others, one that is not surely for jobs may be for storage or management.
+fn as_loss(case: &Case, finding: Finding, is_for_jobs: bool) -> Finding {
+    let finding = match is_for_jobs {
         true => finding,
         false if case.node.facts.hardware.active_ports().next().is_some() => {
             finding.at_most(Severity::Warn)
@@ -69,30 +73,50 @@ pub fn lost(case: &Case) -> Vec<Finding> {
     let none_active = hardware.active_ports().next().is_none();
     let is_cut_off = has_no_link(hardware);
     let mut findings = Vec::new();
-    for (device, port) in hardware.ports().filter(|(_, port)| port.state.is_some()) {
+    for rail in hardware.rails.iter().filter(|rail| !rail.active) {
+        let Some((device, port)) =
+            hardware.port(&rail.device, rail.port).filter(|(_, port)| port.state.is_some())
+        else {
+            continue;
+        };
         let (name, number) = (device.name(), port.number);
-        let was_infiniband = hardware.seen.get(name).and_then(|seen| seen.ports.get(&number));
-        let finding = match (lacks_manager(port), was_infiniband) {
-            _ if port.is_active() && device.usable && port.has_gid == Some(false) => {
-                no_gid(case, device, port)
-            }
-            _ if port.is_active() => continue,
+        let seen = hardware.seen.get(name).filter(|seen| seen.ports.contains_key(&number));
+        let finding = match (awaits_manager(port), seen) {
             (true, Some(_)) => as_loss(case, no_manager(device, port), true),
             (true, None) if none_active => as_loss(case, no_manager(device, port), false),
-            (true, None) => no_manager(device, port).at_most(Severity::Info),
-            (false, Some(&infiniband)) if !is_cut_off => {
+            (true, None) => never_up(case, rail, no_manager(device, port)),
+            (false, _) if is_cut_off => continue,
+            (false, Some(seen)) => {
                 let finding = raise(
                     Code::PortLost,
                     format!("{name} port {number} was active earlier, and is not now."),
                 )
                 .with_evidence([state(device, port)])
                 .with_fix(Fix::advice(format!("{CHECK_LINK} {}", accept(name))));
-                as_loss(case, finding, infiniband)
+                as_loss(
+                    case,
+                    finding,
+                    was_for_jobs(seen, number) || rail.basis == Basis::Configured,
+                )
             }
-            (false, _) => continue,
+            (false, None) => {
+                let summary = format!(
+                    "{name} port {number} is not active. It is taken for a rail, since {}.",
+                    rail.why
+                );
+                let fix = Fix::advice(format!("{CHECK_LINK} {LIST_RAILS}"));
+                never_up(
+                    case,
+                    rail,
+                    raise(Code::RailDown, summary)
+                        .with_evidence([state(device, port)])
+                        .with_fix(fix),
+                )
+            }
         };
-        findings.push(finding.for_device(name).for_port(number));
+        findings.push(finding.for_rail(rail));
     }
+    findings.extend(hardware.other_ports.iter().filter_map(|other| beside_the_rails(case, other)));
     let missing = hardware.seen.iter().filter(|(key, _)| hardware.device(key).is_none());
     findings.extend(
         missing.filter(|_| hardware.unread.is_none()).map(|(key, seen)| gone(case, key, seen)),
@@ -100,18 +124,32 @@ pub fn lost(case: &Case) -> Vec<Finding> {
     findings
 }
 
-fn no_gid(case: &Case, device: &Device, port: &Port) -> Finding {
-    let summary = format!(
-        "The RoCE port {} of {} has no GID, so no peer can address it.",
-        port.number,
-        device.name()
-    );
-    let finding = raise(Code::RoceGidMissing, summary)
-        .with_fix(Fix::advice("Bring its network interface up, and give it an IP address."));
-    if case.node.facts.hardware.active_ports().any(|(_, other)| other.has_gid != Some(false)) {
-        return finding.at_most(Severity::Warn);
-    }
-    case.unless_booting(case.where_jobs_run(unless_others_may_serve(case, finding)))
+/// Only the admin's word makes it sure that a port is meant to be up.
+fn never_up(case: &Case, rail: &Rail, finding: Finding) -> Finding {
+    let gravest = if rail.basis == Basis::Configured { Severity::Fail } else { Severity::Warn };
+    as_loss(case, finding.at_most(gravest), true)
+}
+
+fn beside_the_rails(case: &Case, other: &OtherPort) -> Option<Finding> {
+    let (device, port) =
+        case.node.facts.hardware.port(&other.device, other.port).filter(|_| other.is_fit)?;
+    let finding = match (awaits_manager(port), other.may_be_fabric) {
+        (true, false) => no_manager(device, port).at_most(Severity::Info),
+        (true, true) => no_manager(device, port).at_most(Severity::Warn),
+        (false, true) => {
+            let summary = format!(
+                "{} port {} is not active. It may be a spare, or the fabric that jobs should use instead of Ethernet.",
+                other.device, other.port
+            );
+            let fix = Fix::advice(format!("{CHECK_LINK} {LIST_RAILS}"));
+            raise(Code::RailDown, summary)
+                .at_most(Severity::Warn)
+                .with_evidence([state(device, port)])
+                .with_fix(fix)
+        }
+        (false, false) => return None,
+    };
+    Some(finding.for_device(&other.device).for_port(other.port))
 }
 
 fn gone(case: &Case, key: &str, seen: &SeenDevice) -> Finding {
@@ -138,7 +176,8 @@ fn gone(case: &Case, key: &str, seen: &SeenDevice) -> Finding {
         .census_unread
         .as_ref()
         .map(|why| format!("Whether a container has it is unknown: {why}."));
-    as_loss(case, finding, seen.ports.values().any(|&infiniband| infiniband)).unless_in_doubt(moved)
+    as_loss(case, finding, seen.ports.keys().any(|&number| was_for_jobs(seen, number)))
+        .unless_in_doubt(moved)
 }
 
 pub fn required(case: &Case) -> Vec<Finding> {
@@ -146,20 +185,53 @@ pub fn required(case: &Case) -> Vec<Finding> {
     if hardware.unread.is_some() {
         return Vec::new();
     }
-    no_active_port(case).into_iter().chain(of_class(case)).collect()
+    no_active_port(case).into_iter().chain(of_class(case)).chain(unmatched(case)).collect()
+}
+
+/// The same list may serve hosts with fewer cards, so this only warns. A class's `active_ports` fails.
+fn unmatched(case: &Case) -> Option<Finding> {
+    let (hardware, listed) =
+        (&case.node.facts.hardware, case.node.config.listed_rails(case.node.class)?);
+    let absent = listed
+        .iter()
+        .filter(|it| !hardware.rails.iter().any(|rail| it.matches(&rail.device, rail.port)));
+    let absent = Vec::from_iter(absent.map(|pattern| pattern.written.as_str())).join(", ");
+    let summary = format!(
+        "The configuration lists {absent} among the rails, and this host has no such port for jobs."
+    );
+    let fix = Fix::advice("See that `lspci` lists every HCA, or correct `rails`.");
+    (!absent.is_empty())
+        .then(|| raise(Code::RailDown, summary).at_most(Severity::Warn).with_fix(fix))
 }
 
 fn inactive(hardware: &Hardware) -> impl Iterator<Item = Evidence> {
-    hardware.ports().filter(|(_, port)| !port.is_active()).map(|(device, port)| state(device, port))
+    let is_for_jobs = |device: &Device| {
+        !device.management && !device.sysfs.virtual_function && !device.wiring.sub_device
+    };
+    let ports =
+        hardware.all_ports().filter(move |(device, port)| is_for_jobs(device) && !port.is_active());
+    ports.map(|(device, port)| state(device, port))
 }
 
 fn no_active_port(case: &Case) -> Option<Finding> {
     let hardware = &case.node.facts.hardware;
     let advice = format!(
-        "{CHECK_LINK} If this host needs no RDMA, exclude its devices in the configuration."
+        "{CHECK_LINK} If these are not the ports that jobs use, list the rails in the configuration."
     );
-    let finding =
-        raise(Code::NoActivePort, "No RDMA port is active.").with_evidence(inactive(hardware));
+    let down = hardware.ports().map(|(device, port)| state(device, port));
+    let summary = if hardware.all_ports().any(|(_, port)| port.is_active()) {
+        "No rail is active. The ports that are, are not for jobs."
+    } else {
+        "No RDMA port is active."
+    };
+    // The driver of Intel's server NICs offers RDMA unasked.
+    let is_unasked = |rail: &Rail| {
+        let driver = hardware.device(&rail.device).and_then(|it| it.sysfs.driver.as_deref());
+        rail.basis == Basis::Guessed && matches!(driver, Some("i40e" | "ice"))
+    };
+    let gravest =
+        if hardware.rails.iter().all(is_unasked) { Severity::Warn } else { Severity::Fail };
+    let finding = raise(Code::NoActivePort, summary).at_most(gravest).with_evidence(down);
     has_no_link(hardware).then(|| as_loss(case, finding.with_fix(Fix::advice(advice)), true))
 }
 

@@ -5,11 +5,16 @@ use rdma_health_probes::devices::{Pci, TranslationTable};
 use rdma_health_probes::kernel_log::Refusal;
 
 use super::*;
+use crate::model::facts::Redirect;
 use crate::model::report::Code;
 use crate::model::seen::SeenDevice;
 
 const STATE: [&str; 2] =
     ["/sys/class/infiniband/mlx5_0/ports/1/state", "/sys/class/infiniband/mlx5_1/ports/1/state"];
+
+const GPU: (&str, &str) = ("/sys/module/nvidia/version", "580\n");
+const NCCL_CONF: &str = "/etc/nccl.conf";
+const UCX_CONF: &str = "/etc/ucx/ucx.conf";
 
 fn slurmd_with(memlock: &str) -> Rig {
     Rig::new(&[(SLURMD_LIMITS, &NO_LIMIT.replace("unlimited", memlock))], "")
@@ -42,8 +47,27 @@ fn with_node(node: Result<(u32, u32), FaultKind>) -> Rig {
 
 fn having_had(name: &str, files: Files) -> Rig {
     let device = SeenDevice { ports: [(1, true)].into(), ..SeenDevice::default() };
-    Rig::new(files, "")
-        .with(|rig| drop(rig.observation.facts.hardware.seen.insert(name.into(), device)))
+    Rig::new(files, "").with(|rig| {
+        let hardware = &mut rig.observation.facts.hardware;
+        hardware.seen.insert(name.into(), device);
+        crate::observe::choose_rails(&rig.config, None, hardware);
+    })
+}
+
+/// The second device is the only one that is active, and has these addresses after its link-local one.
+fn roce(addresses: &[&str], files: Files) -> Rig {
+    let port = |file: &str| format!("/sys/class/infiniband/mlx5_1/ports/1/{file}");
+    let mut own = vec![(port("link_layer"), "Ethernet\n".to_owned())];
+    for (index, address) in ["fe80::1"].iter().chain(addresses).enumerate() {
+        let mapped =
+            address.parse().unwrap_or_else(|_| format!("::ffff:{address}").parse().unwrap());
+        let groups = std::net::Ipv6Addr::segments(&mapped).map(|group| format!("{group:04x}"));
+        own.push((port(&format!("gids/{index}")), groups.join(":") + "\n"));
+        own.push((port(&format!("gid_attrs/types/{index}")), "RoCE v2\n".into()));
+        own.push((port(&format!("gid_attrs/ndevs/{index}")), "eth1\n".into()));
+    }
+    let own: Vec<_> = own.iter().map(|(name, text)| (name.as_str(), text.as_str())).collect();
+    Rig::new(&[&own, files].concat(), "rails = ['mlx5_1']")
 }
 
 fn interrupted(kind: FaultKind) -> Rig {
@@ -140,8 +164,51 @@ fn case(code: Code) -> (Rig, &'static str) {
         Code::NoDevices => (Rig::new(&[], "devices.include = ['hfi*']"), "warn node"),
         Code::NoActivePort => (Rig::new(&STATE.map(|file| (file, "1: DOWN")), ""), "fail node"),
         Code::NoSubnetManager => (having_had("mlx5_1", &[(STATE[1], "2: INIT")]), "fail node"),
-        Code::RoceGidMissing => {
-            (healthy().with(|rig| rig.device().sysfs.ports[0].has_gid = Some(false)), "warn node")
+        Code::RoceGidMissing => (roce(&[], &[]), "warn node"),
+        Code::GidIndexWrong => {
+            (roce(&["10.0.0.4"], &[(UCX_CONF, "UCX_IB_GID_INDEX=3")]), "fail node")
+        }
+        Code::GidIndexMoved => {
+            let moved = |rig: &mut Rig| rig.record().gid.as_mut().unwrap().index = 0;
+            (roce(&["10.0.0.4"], &[]).with(moved), "warn node")
+        }
+        Code::PkeyUnusable => {
+            let key = ("/sys/class/infiniband/mlx5_1/ports/1/pkeys/0", "0xffff\n");
+            (Rig::new(&[key, (UCX_CONF, "UCX_IB_PKEY=0x12")], ""), "fail node")
+        }
+        Code::SelectedDeviceMissing => {
+            (Rig::new(&[GPU, (NCCL_CONF, "NCCL_IB_HCA=mlx5,ib0")], ""), "warn node")
+        }
+        Code::LinkLayersMixed => {
+            let ethernet = ("/sys/class/infiniband/mlx5_1/ports/1/link_layer", "Ethernet\n");
+            (Rig::new(&[GPU, ethernet], ""), "warn node")
+        }
+        Code::NonRailSelected => (Rig::new(&[GPU], "rails = ['mlx5_0']"), "info node"),
+        Code::RailDown => (Rig::new(&[(STATE[1], "1: DOWN")], "rails = ['mlx5_*']"), "fail node"),
+        Code::RailSlow => {
+            let rate = |at: usize| STATE[at].replace("state", "rate");
+            (Rig::new(&[(&rate(0), "400 Gb/sec\n"), (&rate(1), "10 Gb/sec\n")], ""), "warn node")
+        }
+        Code::LinkFlapping => (healthy().with(|rig| rig.record().flaps = vec![0; 5]), "fail node"),
+        Code::LinkErrors => {
+            let noisy = |rig: &mut Rig| rig.rail().recent = [("symbol_error".into(), 120)].into();
+            (healthy().with(noisy), "warn node")
+        }
+        Code::MtuDiffers => {
+            let differ = |rig: &mut Rig| {
+                rig.observation.facts.hardware.rails[0].mtu = Some(4096);
+                rig.rail().mtu = Some(1024);
+            };
+            (healthy().with(differ), "warn node")
+        }
+        Code::ClassMismatch => (of_class("link_layer = 'ethernet'"), "fail node"),
+        Code::AcsRedirect => {
+            let redirect =
+                Redirect { gpu: "0000:03:00.0".into(), bridges: vec!["0000:02:00.0".into()] };
+            (healthy().with(|rig| rig.device().redirect = Some(redirect)), "warn node")
+        }
+        Code::NoUserContexts => {
+            (Rig::new(&[("/sys/class/infiniband/mlx5_1/nctxts", "0\n")], ""), "fail node")
         }
         Code::PortLost => (having_had("mlx5_1", &[(STATE[1], "1: DOWN")]), "fail node"),
         Code::DeviceGone => (having_had("mlx5_2", &[]), "fail node"),
@@ -187,8 +254,9 @@ fn a_node_is_resumed_from_each_drain_once_it_is_healthy_and_not_before() {
         assert!(broken.ask(Some("slurm"), Some(&reason)).verdict.drains, "{reason}");
         // In that one case, the healthy node lacks the third device too.
         let expected = if code == Code::DeviceGone { "unknown" } else { "ok" };
+        let an_hour_on = |rig: &mut Rig| rig.observation.facts.hardware.time += 3600;
         assert_eq!(
-            of_class("").ask(Some("slurm"), Some(&reason)).verdict.status.as_str(),
+            of_class("").with(an_hour_on).ask(Some("slurm"), Some(&reason)).verdict.status.as_str(),
             expected,
             "{reason}"
         );

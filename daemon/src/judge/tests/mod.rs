@@ -18,9 +18,11 @@ use super::{Judgement, Question, evaluate};
 use crate::config::Config;
 use crate::launchers::predict::{self, Node};
 use crate::launchers::{self, Observation};
+use crate::model::fabric::Rail;
 use crate::model::facts::{Access, Device, Holding, Job, Scheduled};
 use crate::model::reading::Reading;
 use crate::model::report::{Bounds, Limit, Limits, Severity};
+use crate::model::seen::SeenRail;
 use crate::model::trial::{Errno, Failure, Outcome, Trial};
 use crate::observe::{Observer, Occasion};
 
@@ -123,6 +125,14 @@ impl Rig {
     /// Changes are made to the second device.
     fn device(&mut self) -> &mut Device {
         &mut self.observation.facts.hardware.devices[1]
+    }
+
+    fn rail(&mut self) -> &mut Rail {
+        self.observation.facts.hardware.rails.last_mut().unwrap()
+    }
+
+    fn record(&mut self) -> &mut SeenRail {
+        self.observation.facts.hardware.seen.get_mut("mlx5_1").unwrap().rails.get_mut(&1).unwrap()
     }
 
     /// The last trial on that device.

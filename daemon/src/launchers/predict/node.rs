@@ -66,10 +66,10 @@ impl<'a> Node<'a> {
         self.required_memlock / self.usable_devices.max(1) as u64
     }
 
-    /// Whether there is an HCA, or may be, or should be. Without one, no limit here harms a job here.
+    /// Whether there is a rail, or may be, or should be. Without one, no limit here harms a job here.
     pub fn runs_rdma(&self) -> bool {
         let hardware = &self.facts.hardware;
-        hardware.devices.iter().any(|device| !device.management)
+        !hardware.rails.is_empty()
             || hardware.unread.is_some()
             || !hardware.seen.is_empty()
             || hardware.seen_unread.is_some()

@@ -70,4 +70,18 @@ codes! {
     SourceUnreadable = "source_unreadable",
     // New codes go last, so that the others keep their numbers.
     SessionDenied = "session_denied",
+    RailDown = "rail_down",
+    RailSlow = "rail_slow",
+    LinkFlapping = "link_flapping",
+    LinkErrors = "link_errors",
+    MtuDiffers = "mtu_differs",
+    GidIndexWrong = "gid_index_wrong",
+    GidIndexMoved = "gid_index_moved",
+    PkeyUnusable = "pkey_unusable",
+    SelectedDeviceMissing = "selected_device_missing",
+    LinkLayersMixed = "link_layers_mixed",
+    NonRailSelected = "non_rail_selected",
+    ClassMismatch = "class_mismatch",
+    AcsRedirect = "acs_redirect",
+    NoUserContexts = "no_user_contexts",
 }

@@ -57,6 +57,10 @@ impl Finding {
         Self { port: Some(number), ..self }
     }
 
+    pub(crate) fn for_rail(self, rail: &crate::model::fabric::Rail) -> Self {
+        self.for_device(&rail.device).for_port(rail.port)
+    }
+
     pub fn at_step(self, step: &str) -> Self {
         Self { step: Some(step.into()), ..self }
     }

@@ -15,9 +15,11 @@ use serde::de::DeserializeOwned;
 
 use super::guard::Guard;
 use crate::config::Config;
+use crate::model::fabric::Rail;
 use crate::model::facts::Hardware;
 use crate::model::reading::Reading;
 use crate::model::seen::{Seen, last_name};
+pub use remember::Moment;
 
 pub const FILE: &str = "seen.json";
 /// The packaged service's `StateDirectory` and `RuntimeDirectory`.
@@ -51,28 +53,24 @@ impl History {
         Self { copies, is_read_only: is_once, seen: Seen::new(), is_whole: false }
     }
 
-    pub fn update(
+    /// Gives `hardware` what is remembered of it. False if the record may be that of another node.
+    pub fn recall(
         &mut self,
         guard: &mut Guard,
         config: &Config,
         host: Option<&String>,
         hardware: &mut Hardware,
-    ) {
+    ) -> bool {
         hardware.seen_unread = self.take_in_copies(guard);
         self.seen.retain(|key, _| config.devices.admits(last_name(key)));
         if self.is_another_nodes(host, hardware) {
             if hardware.devices.is_empty() || hardware.unread.is_some() {
                 // It may be this node's after all, under a passing name, and nothing replaces it yet.
-                return;
+                return false;
             }
             self.seen.clear();
         }
-        remember::update(&mut self.seen, hardware, host);
-        // A file that could not be read may hold a loss. Neither it nor its twin is overwritten,
-        // or the next start would take what is left for the whole record.
-        if self.is_whole && !self.is_read_only {
-            self.copies.iter_mut().for_each(|copy| copy.write(guard, &self.seen));
-        }
+        remember::recognise(&mut self.seen, hardware);
         hardware.seen = self.seen.clone();
         for device in &mut hardware.devices {
             // So `check` without root knows what the service has read of the product data.
@@ -82,6 +80,22 @@ impl History {
                 device.doubt = None;
             }
         }
+        true
+    }
+
+    /// Remembers the rails that are active.
+    pub fn note(&mut self, guard: &mut Guard, moment: &Moment, hardware: &mut Hardware) {
+        remember::note(&mut self.seen, hardware, moment);
+        // A file that could not be read may hold a loss. Neither it nor its twin is overwritten,
+        // or the next start would take what is left for the whole record.
+        if self.is_whole && !self.is_read_only {
+            self.copies.iter_mut().for_each(|copy| copy.write(guard, &self.seen));
+        }
+        for rail in &mut hardware.rails {
+            let record = self.seen.get(&rail.device).and_then(|it| it.rails.get(&rail.port));
+            rail.recent.extend(record.map(|it| (Rail::FLAPS.into(), it.flaps.len() as u64)));
+        }
+        hardware.seen = self.seen.clone();
     }
 
     /// As after a disk image was copied: it has another host's name, and none of this one's cards.

@@ -5,8 +5,10 @@
 
 use rdma_health_probes::devices::card;
 
-use crate::model::facts::{Device, Hardware};
-use crate::model::seen::{Seen, SeenDevice, last_name};
+use crate::config::{Config, Links};
+use crate::model::fabric::{Basis, Gid, Rail};
+use crate::model::facts::{Device, Hardware, Host};
+use crate::model::seen::{Seen, SeenDevice, SeenRail, last_name};
 
 fn address(device: &Device) -> Option<&String> {
     device.sysfs.pci.as_ref().map(|pci| &pci.address)
@@ -25,7 +27,8 @@ const SIGNS: [fn(&str, &SeenDevice, &Device) -> bool; 4] = [
     |key, _, new| last_name(key) == new.name(),
 ];
 
-pub fn update(seen: &mut Seen, hardware: &Hardware, host: Option<&String>) {
+/// Puts each record under the name that its device has now.
+pub fn recognise(seen: &mut Seen, hardware: &Hardware) {
     // A device that could not be read would seem to be missing, and another to have taken its place.
     if hardware.unread.is_some() {
         return;
@@ -40,7 +43,6 @@ pub fn update(seen: &mut Seen, hardware: &Hardware, host: Option<&String>) {
             }
         }
     }
-    let has_physical = hardware.usable().any(|device| !device.sysfs.virtual_function);
     let is_bonded = |old: &SeenDevice| {
         let mut bonds = hardware.devices.iter().filter(|device| device.name().contains("bond"));
         let old_card = old.pci_address.as_deref().map(card);
@@ -54,30 +56,95 @@ pub fn update(seen: &mut Seen, hardware: &Hardware, host: Option<&String>) {
         };
         seen.insert(key, old);
     }
-    for device in &hardware.devices {
-        note(seen, device);
-    }
-    if host.is_some() {
-        seen.values_mut().for_each(|device| device.host = host.cloned());
-    }
-    // Beside a physical function, virtual ones come and go with guests and containers.
-    seen.retain(|_, old| !(old.ports.is_empty() || (has_physical && old.virtual_function)));
 }
 
-fn note(seen: &mut Seen, device: &Device) {
+/// When, and under what, a cycle runs.
+pub struct Moment<'a> {
+    pub config: &'a Config,
+    pub host: &'a Host,
+    /// In seconds since 1970.
+    pub now: u64,
+}
+
+pub fn note(seen: &mut Seen, hardware: &Hardware, moment: &Moment) {
+    if hardware.unread.is_some() {
+        return;
+    }
+    for device in &hardware.devices {
+        note_device(seen, hardware, device, moment);
+    }
+    if let Some(name) = moment.host.own_name() {
+        seen.values_mut().for_each(|device| device.host = Some(name.clone()));
+    }
+    // Beside a physical function, virtual ones come and go with guests and containers.
+    let has_physical = hardware.usable().any(|device| !is_virtual(device));
+    seen.retain(|key, old| {
+        let is_passing = has_physical && old.virtual_function && hardware.device(key).is_none();
+        !old.ports.is_empty() && !is_passing
+    });
+}
+
+fn is_virtual(device: &Device) -> bool {
+    device.sysfs.virtual_function || device.wiring.subfunction
+}
+
+fn note_device(seen: &mut Seen, hardware: &Hardware, device: &Device, moment: &Moment) {
     let sysfs = &device.sysfs;
-    if device.management {
+    // Azure takes such a function away to service the host.
+    let may_go = device.wiring.ports.iter().flat_map(|it| &it.netdev).any(|it| it.behind_netvsc);
+    if may_go || !(seen.contains_key(device.name()) || device.usable) {
         seen.remove(device.name());
-    } else if seen.contains_key(device.name()) || device.usable {
-        let new = SeenDevice { unconfirmed: true, ..SeenDevice::default() };
-        let entry = seen.entry(sysfs.name.clone()).or_insert(new);
-        entry.unconfirmed &= device.doubt.is_some();
-        (entry.node_guid, entry.pci_address) = (sysfs.node_guid.clone(), address(device).cloned());
-        entry.virtual_function = sysfs.virtual_function;
-        // A replacement card may have fewer ports.
-        entry.ports.retain(|number, _| sysfs.ports.iter().any(|port| port.number == *number));
-        let active = sysfs.ports.iter().filter(|port| port.is_active());
-        entry.ports.extend(active.map(|port| (port.number, port.is_infiniband())));
+        return;
+    }
+    let new = SeenDevice { unconfirmed: true, ..SeenDevice::default() };
+    let entry = seen.entry(sysfs.name.clone()).or_insert(new);
+    entry.unconfirmed &= device.doubt.is_some();
+    (entry.node_guid, entry.pci_address) = (sysfs.node_guid.clone(), address(device).cloned());
+    entry.virtual_function = is_virtual(device);
+    let rail =
+        |number: u32| hardware.rails.iter().find(|it| it.device == sysfs.name && it.port == number);
+    // A replacement card may have fewer ports, and a port may have turned out to be no rail.
+    entry.ports.retain(|&number, _| rail(number).is_some());
+    entry.rails.retain(|&number, _| rail(number).is_some());
+    for port in &sysfs.ports {
+        let Some(rail) = rail(port.number) else { continue };
+        if rail.active {
+            entry.ports.insert(port.number, port.is_infiniband());
+            let new = SeenRail { since: moment.now, ..SeenRail::default() };
+            let record = entry.rails.entry(port.number).or_insert(new);
+            record.guessed = rail.basis == Basis::Guessed;
+            record.rate_gbps = port.rate_gbps.into_iter().chain(record.rate_gbps).reduce(f64::max);
+            note_address(record, rail, moment);
+        }
+        if let Some(record) = entry.rails.get_mut(&port.number) {
+            note_flaps(record, rail, moment);
+        }
+    }
+}
+
+fn note_address(record: &mut SeenRail, rail: &Rail, moment: &Moment) {
+    let Some(gid) = rail.routable_gid() else { return };
+    let boot_id = moment.host.boot_id.for_display();
+    let is_ours = record.boot_id.as_ref() == boot_id && !moment.is_booting();
+    match record.gid.as_mut().filter(|old| is_ours && old.is_ipv4()) {
+        Some(old) if gid.is_ipv4() => *old = Gid { index: old.index.min(gid.index), ..gid.clone() },
+        // An IPv6 address does not make up for the IPv4 one.
+        Some(_) => {}
+        None => (record.gid, record.boot_id) = (Some(gid.clone()), boot_id.cloned()),
+    }
+}
+
+fn note_flaps(record: &mut SeenRail, rail: &Rail, moment: &Moment) {
+    // Links go up and down as they are set up.
+    let new = if moment.is_booting() { 0 } else { rail.new_flaps.min(Links::MAX_FLAPS) };
+    record.flaps.extend((0..new).map(|_| moment.now));
+    record.flaps.retain(|time| moment.now.abs_diff(*time) < moment.config.links.window.as_secs());
+    record.flaps.drain(..record.flaps.len().saturating_sub(Links::MAX_FLAPS as usize));
+}
+
+impl Moment<'_> {
+    fn is_booting(&self) -> bool {
+        self.host.uptime_seconds.is_known_to(|&it| it < self.config.boot_grace.as_secs_f64())
     }
 }
 
@@ -89,7 +156,8 @@ mod tests {
 
     /// Each boot is a list of `NAME:ADDRESS`. An address that begins with v is a virtual function's.
     fn after(boots: &[&str]) -> String {
-        let mut seen = Seen::new();
+        let (mut seen, config) = (Seen::new(), Config::default());
+        let host = crate::judge::tests::bare_host().facts.host;
         for boot in boots {
             let device = |word: &str| {
                 let (name, address) = word.split_once(':').unwrap();
@@ -106,8 +174,17 @@ mod tests {
                 };
                 Device { sysfs, usable: true, ..Device::default() }
             };
-            let devices = boot.split_whitespace().map(device).collect();
-            update(&mut seen, &Hardware { devices, ..Hardware::default() }, None);
+            let devices: Vec<Device> = boot.split_whitespace().map(device).collect();
+            let rail = |it: &Device| Rail {
+                device: it.name().into(),
+                port: 1,
+                active: true,
+                ..Rail::default()
+            };
+            let rails = devices.iter().map(rail).collect();
+            let hardware = Hardware { devices, rails, ..Hardware::default() };
+            recognise(&mut seen, &hardware);
+            note(&mut seen, &hardware, &Moment { config: &config, host: &host, now: 0 });
         }
         Vec::from_iter(seen.into_keys()).join(" ")
     }

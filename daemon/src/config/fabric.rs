@@ -1,0 +1,145 @@
+//! The configuration of rails and their links.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::{Pattern, values};
+
+/// `DEVICE[:PORT]`, where the device is a shell pattern.
+#[derive(Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct PortPattern {
+    pub written: String,
+    device: Pattern,
+    port: Option<u32>,
+}
+
+impl PortPattern {
+    pub fn matches(&self, device: &str, port: u32) -> bool {
+        self.device.matches(device) && self.port.is_none_or(|wanted| wanted == port)
+    }
+}
+
+impl TryFrom<String> for PortPattern {
+    type Error = String;
+
+    fn try_from(written: String) -> Result<Self, String> {
+        let problem = || {
+            format!(
+                "{written:?}: give each rail as an item of its own, such as \"mlx5_0:1\" or \"mlx5_[0-7]\""
+            )
+        };
+        let (device, port) = match written.split_once(':') {
+            Some((device, port)) => {
+                (device, Some(port.parse().ok().filter(|&it| it > 0).ok_or_else(problem)?))
+            }
+            None => (written.as_str(), None),
+        };
+        if device.is_empty() || device.starts_with(['^', '=']) || device.contains([',', ' ']) {
+            return Err(problem());
+        }
+        Ok(Self { device: device.to_owned().try_into()?, port, written })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum LinkLayer {
+    Infiniband,
+    Ethernet,
+}
+
+impl LinkLayer {
+    /// As a report has it.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Infiniband => "infiniband",
+            Self::Ethernet => "ethernet",
+        }
+    }
+}
+
+impl TryFrom<String> for LinkLayer {
+    type Error = String;
+
+    fn try_from(written: String) -> Result<Self, String> {
+        let known = [Self::Infiniband, Self::Ethernet]
+            .into_iter()
+            .find(|it| it.name().eq_ignore_ascii_case(&written));
+        known.ok_or_else(|| format!("{written:?} is neither \"infiniband\" nor \"ethernet\""))
+    }
+}
+
+/// One name, or a list of those that will do.
+#[derive(Debug, Deserialize)]
+#[serde(untagged, expecting = "a model such as \"MT4129\", or a list of them")]
+pub enum Models {
+    One(String),
+    Any(Vec<String>),
+}
+
+impl Models {
+    pub fn all(&self) -> &[String] {
+        match self {
+            Self::One(model) => std::slice::from_ref(model),
+            Self::Any(models) => models,
+        }
+    }
+}
+
+/// How much of each counter, within the window, is too much. 0 turns a threshold off.
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Links {
+    #[serde(deserialize_with = "values::duration")]
+    pub window: Duration,
+    pub warn_flaps: u64,
+    pub fail_flaps: u64,
+    warn_errors: BTreeMap<String, u64>,
+}
+
+impl Default for Links {
+    fn default() -> Self {
+        Self {
+            window: Duration::from_secs(3600),
+            warn_flaps: 3,
+            fail_flaps: 5,
+            warn_errors: BTreeMap::new(),
+        }
+    }
+}
+
+const WARN_ERRORS: [(&str, u64); 6] = [
+    ("symbol_error", 120),
+    ("link_error_recovery", 10),
+    ("port_rcv_errors", 1000),
+    ("local_link_integrity_errors", 1),
+    ("excessive_buffer_overrun_errors", 1),
+    ("rx_crc_errors", 120),
+];
+
+impl Links {
+    /// The record of a rail keeps this many flaps.
+    pub const MAX_FLAPS: u64 = 100;
+
+    pub fn warn_errors(&self, counter: &str) -> Option<u64> {
+        let usual = WARN_ERRORS.iter().find(|(name, _)| *name == counter).map(|it| it.1);
+        self.warn_errors.get(counter).copied().or(usual).filter(|&threshold| threshold > 0)
+    }
+
+    pub(super) fn check(&self) -> Result<(), String> {
+        let names = WARN_ERRORS.map(|(name, _)| name);
+        if let Some(name) = self.warn_errors.keys().find(|name| !names.contains(&name.as_str())) {
+            return Err(format!("links.warn_errors: {name:?} is not one of {}", names.join(", ")));
+        }
+        if !(1..=7 * 24 * 3600).contains(&self.window.as_secs()) {
+            return Err("links.window must be between 1s and 7d".into());
+        }
+        if self.warn_flaps.max(self.fail_flaps) > Self::MAX_FLAPS {
+            return Err(format!("links: a threshold of flaps is {} at most", Self::MAX_FLAPS));
+        }
+        Ok(())
+    }
+}

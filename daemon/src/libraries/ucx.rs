@@ -1,0 +1,201 @@
+//! UCX's InfiniBand transports, after src/uct/ib/base in its version 1.22.
+
+use rdma_health_probes::library_conf::{Line, Quirk};
+
+use super::{Conf, Entry, Network, Selection, Slip, has_floating_lid, leading_number, unquoted};
+use crate::model::fabric::{Choice, Gid, PKey, Rail, Transport};
+
+const SUBNETS: &str = "UCX_IB_ROCE_SUBNETS";
+const TRAFFIC_CLASS: &str = "UCX_IB_TRAFFIC_CLASS";
+const ALL: [&str; 6] =
+    [Ucx::DEVICES, Ucx::GID_INDEX, SUBNETS, Ucx::PKEY, Ucx::PATH_MTU, TRAFFIC_CLASS];
+/// UCT_IB_DEFAULT_ROCEV2_DSCP.
+const ROCE_V2_TRAFFIC_CLASS: u32 = 106;
+/// UCS_CONFIG_ARRAY_MAX.
+const MAX_ENTRIES: usize = 128;
+/// The parts for which uct_ib_iface_set_path_mtu prefers 2048.
+const CONNECTX_3: [&str; 4] = ["MT4099", "MT4100", "MT4103", "MT4104"];
+const OPENIB_OUI: [u8; 3] = [0x00, 0x14, 0x05];
+
+pub struct Ucx<'a> {
+    pub conf: Conf<'a>,
+    pub selection: Option<Selection<'a>>,
+}
+
+impl<'a> Ucx<'a> {
+    pub const DEVICES: &'static str = "UCX_NET_DEVICES";
+    pub const GID_INDEX: &'static str = "UCX_IB_GID_INDEX";
+    pub const PKEY: &'static str = "UCX_IB_PKEY";
+    pub const PATH_MTU: &'static str = "UCX_IB_PATH_MTU";
+
+    pub fn new(lines: &'a [Line]) -> Self {
+        let conf = Conf { lines, first_wins: false };
+        let listed = conf.get(Self::DEVICES).filter(|line| line.value != "all");
+        Self { conf, selection: listed.map(selection) }
+    }
+
+    /// `None` for the default, and for a value that UCX refuses.
+    fn number(&self, name: &str) -> Option<u32> {
+        value(self.conf.get(name)?).ok().flatten()
+    }
+
+    fn is_known(&self, name: &str) -> bool {
+        !self.conf.is_unknown(name) && self.conf.get(name).is_none_or(|line| value(line).is_ok())
+    }
+
+    pub fn gid_index(&self) -> Option<u32> {
+        self.number(Self::GID_INDEX)
+    }
+
+    /// A key, where NCCL's setting is an index.
+    pub fn partition(&self) -> Option<u16> {
+        self.number(Self::PKEY)?.try_into().ok()
+    }
+
+    pub fn path_mtu(&self) -> Option<u32> {
+        self.number(Self::PATH_MTU)
+    }
+
+    pub fn takes(&self, device: &str, port: u32) -> bool {
+        self.selection.as_ref().is_none_or(|it| it.takes(device, port))
+    }
+
+    /// `None` for a fabric that these transports pass over. `forced_class` is the port's own.
+    pub fn choose(
+        &self,
+        rail: &Rail,
+        model: Option<&str>,
+        forced_class: Option<u32>,
+    ) -> Option<Choice> {
+        let (gid_index, pkey) = match rail.transport {
+            Transport::Roce => (self.gid_index().or_else(|| self.roce_gid_index(rail)), None),
+            Transport::Infiniband | Transport::OmniPath => {
+                let is_routed =
+                    |gid: &&Gid| has_floating_lid(gid) && gid.address.octets()[8..11] == OPENIB_OUI;
+                let automatic = rail.gid(1).filter(is_routed).map_or(0, |gid| gid.index);
+                (self.gid_index().or(rail.gids.as_ref().map(|_| automatic)), self.pkey(rail))
+            }
+            _ => return None,
+        };
+        let gid_index = gid_index.filter(|_| self.is_known(Self::GID_INDEX));
+        let gid = gid_index.and_then(|index| rail.gid(index)).cloned();
+        let most = if model.is_some_and(|it| CONNECTX_3.contains(&it)) { 2048 } else { u32::MAX };
+        let mtu = self.path_mtu().or(rail.mtu.map(|mtu| mtu.min(most)));
+        let usual_class = gid.as_ref().map(|gid| match gid.roce_version {
+            Some(2) => forced_class.unwrap_or(ROCE_V2_TRAFFIC_CLASS),
+            _ => 0,
+        });
+        let traffic_class = self.number(TRAFFIC_CLASS).or(usual_class);
+        Some(Choice {
+            used: rail.active && self.takes(&rail.device, rail.port),
+            gid_index,
+            gid,
+            pkey: pkey.filter(|_| self.is_known(Self::PKEY)),
+            mtu: mtu.filter(|_| self.is_known(Self::PATH_MTU)),
+            traffic_class: traffic_class.filter(|_| self.is_known(TRAFFIC_CLASS)),
+            chain: self.conf.chain(&ALL),
+        })
+    }
+
+    pub fn subnets(&self) -> Option<&'a Line> {
+        self.conf.get(SUBNETS).filter(|line| line.value != "all")
+    }
+
+    /// uct_ib_device_select_gid: the first entry of the best class. `None` where its filter leaves none.
+    fn roce_gid_index(&self, rail: &Rail) -> Option<u32> {
+        let passes = |gid: &&Gid| {
+            self.subnets().is_none_or(|line| {
+                let excluded = line.value.strip_prefix('^');
+                let mut networks =
+                    excluded.unwrap_or(&line.value).split(',').filter_map(Network::parse);
+                networks.any(|network| network.contains(gid)) != excluded.is_some()
+            })
+        };
+        let gids = rail.gids.as_ref().filter(|_| !self.conf.is_unknown(SUBNETS))?;
+        let rank = |gid: &&Gid| {
+            (gid.roce_version != Some(2), !gid.is_ipv4(), gid.is_link_local(), gid.index)
+        };
+        let best = gids.iter().filter(passes).min_by_key(rank).map(|gid| gid.index);
+        best.or(self.subnets().is_none().then_some(0))
+    }
+
+    /// uct_ib_iface_init_pkey: the first full member that suits, or else the first limited one.
+    fn pkey(&self, rail: &Rail) -> Option<PKey> {
+        let suits = |key: &&PKey| self.partition().is_none_or(|wanted| key.partition() == wanted);
+        rail.pkeys
+            .iter()
+            .flatten()
+            .filter(suits)
+            .min_by_key(|key| (!key.is_full_member(), key.index))
+            .copied()
+    }
+
+    pub fn slips(&self) -> Vec<Slip<'a>> {
+        let mut slips: Vec<Slip> = self.conf.slips(&ALL).collect();
+        let is_plain = |line: &&Line| line.quirk != Some(Quirk::Continuation);
+        for line in ALL.into_iter().filter_map(|name| self.conf.get(name)).filter(is_plain) {
+            if let Err(why) = value(line) {
+                slips.push(Slip::of_value(line, format!("UCX refuses all but {why}")));
+            } else if line.name == Self::DEVICES && unquoted(&line.value) != line.value {
+                let why = "UCX takes quotes, blanks and # for a part of a device's name";
+                slips.push(Slip::of_value(line, why));
+            }
+        }
+        if let Some(line) = self.subnets().filter(|_| self.gid_index().is_some()) {
+            slips.push(Slip::misread(
+                line,
+                format!("UCX refuses it beside {}", Self::GID_INDEX),
+                None,
+            ));
+        }
+        slips
+    }
+}
+
+/// The ucs_config_sscanf functions of src/ucs/config/parser.c. The error says what would do.
+fn value(line: &Line) -> Result<Option<u32>, &'static str> {
+    let text = line.value.to_ascii_lowercase();
+    let number = |radix| leading_number(&text, radix).map(|it| it.try_into().unwrap_or(u32::MAX));
+    match line.name.as_str() {
+        Ucx::PATH_MTU if text == "default" => Ok(None),
+        Ucx::PATH_MTU => {
+            let is_listed = ["512", "1024", "2048", "4096"].contains(&text.as_str());
+            number(10).filter(|_| is_listed).map(Some).ok_or("512, 1024, 2048, 4096 and default")
+        }
+        _ if text == "auto" => Ok(None),
+        Ucx::PKEY => {
+            let key = number(16).filter(|&key| text.starts_with("0x") && key <= 0x7fff);
+            key.map(Some).ok_or("0x0 to 0x7fff, which is a key without its top bit, and auto")
+        }
+        Ucx::GID_INDEX | TRAFFIC_CLASS => number(10).map(Some).ok_or("a number and auto"),
+        _ => Ok(None),
+    }
+}
+
+/// ucp_is_resource_in_device_list in src/ucp/core/ucp_context.c. The list has network interfaces too.
+fn selection(line: &Line) -> Selection<'_> {
+    let excluded = line.value.strip_prefix('^');
+    let entry = |word: String| {
+        // The whole word is compared, so `:01` is no port.
+        let port = |(name, port): (&str, &str)| {
+            let number = port.parse::<u32>().ok().filter(|number| number.to_string() == port)?;
+            Some(Entry { name: name.into(), port: Some(number) })
+        };
+        word.split_once(':').and_then(port).unwrap_or(Entry { name: word, port: None })
+    };
+    let words = excluded.unwrap_or(&line.value).split(',').flat_map(expanded);
+    let entries = words.map(entry).take(MAX_ENTRIES).collect();
+    Selection { line, excludes: excluded.is_some(), by_prefix: false, entries }
+}
+
+/// `mlx5_[0-3]:1` stands for four.
+fn expanded(word: &str) -> Vec<String> {
+    let range = || {
+        let (before, rest) = word.split_once('[')?;
+        let (range, after) = rest.split_once(']')?;
+        let (first, last) = range.split_once('-')?;
+        let numbers = first.parse::<u32>().ok()?..=last.parse().ok()?;
+        Some(numbers.take(MAX_ENTRIES).map(|number| format!("{before}{number}{after}")).collect())
+    };
+    range().unwrap_or_else(|| vec![word.into()])
+}

@@ -1,0 +1,43 @@
+//! The few counters that tell of a bad link. On mlx5 each read is a call to firmware.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use crate::{attribute, devices};
+
+/// InfiniBand's PortCounters that no job can raise by what it sends, though some stick at their
+/// maximum. The retry and RNR counters of `hw_counters` are left out: they are a job's or a peer's doing.
+pub const INFINIBAND_ERRORS: [&str; 5] = [
+    "symbol_error",
+    "link_error_recovery",
+    "port_rcv_errors",
+    "local_link_integrity_errors",
+    "excessive_buffer_overrun_errors",
+];
+pub const ETHERNET_ERRORS: [&str; 1] = ["rx_crc_errors"];
+/// Each counts the times that the link went down. A driver may have any of them.
+pub const FLAPS: [&str; 3] =
+    ["counters/link_downed", "hw_counters/link_downed", "carrier_down_count"];
+
+/// Those of `names`, out of the lists above, that the port has and that can be read.
+pub fn read(
+    sysfs: &Path,
+    device: &str,
+    port: u32,
+    netdev: Option<&str>,
+    names: &[&'static str],
+) -> BTreeMap<&'static str, u64> {
+    let port = devices::directory(sysfs, device).join(format!("ports/{port}"));
+    let netdev = netdev.map(|name| sysfs.join("class/net").join(name));
+    let value = |&name: &&'static str| {
+        let file = match name {
+            "carrier_down_count" => netdev.as_ref()?.join(name),
+            _ if ETHERNET_ERRORS.contains(&name) => netdev.as_ref()?.join("statistics").join(name),
+            _ if FLAPS.contains(&name) => port.join(name),
+            _ => port.join("counters").join(name),
+        };
+        // A port without a performance agent reads "N/A (no PMA)".
+        Some((name, attribute::lines(&file).ok()?.trim().parse().ok()?))
+    };
+    names.iter().filter_map(value).collect()
+}

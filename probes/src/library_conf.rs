@@ -1,0 +1,135 @@
+//! The site's nccl.conf and ucx.conf, each read as its library reads it.
+
+use crate::{Location, Optional, Reading, Root};
+
+pub const NCCL_FILE: &str = "/etc/nccl.conf";
+/// SYSCONFDIR/ucx, and then LIBDIR/../etc/ucx, for a UCX that is installed under /usr:
+/// ucs_config_parse_config_files in src/ucs/config/parser.c.
+pub const UCX_FILES: [&str; 2] = ["/etc/ucx/ucx.conf", "/usr/etc/ucx/ucx.conf"];
+/// Real files have a few dozen.
+pub const MAX_SETTINGS: usize = 4096;
+
+/// What each library's `fgets` takes at once. The rest of a longer line is read as another.
+const NCCL_LINE_BYTES: usize = 4095;
+const UCX_LINE_BYTES: usize = 199;
+const NCCL_VALUE_BYTES: usize = 1023;
+/// From UCX 1.17 on, the rest of a section counts only on a host that such a line matches.
+const UCX_FILTERS: [&str; 3] = ["CPU vendor", "CPU model", "Product name"];
+
+/// A name and a value, just as the library takes them.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Line {
+    pub name: String,
+    pub value: String,
+    pub at: Location,
+    pub quirk: Option<Quirk>,
+    /// Whether it counts only on some kinds of host.
+    pub is_conditional: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Quirk {
+    /// The line is longer than the library reads.
+    Cut,
+    /// Older versions of NCCL keep the carriage return as a part of the value.
+    CarriageReturn,
+    /// It is indented, so UCX takes all of it for a new value of the name above.
+    Continuation,
+}
+
+/// Absent if there is no file.
+pub fn read_nccl(root: &Root) -> Reading<Vec<Line>> {
+    within_limit(parse_nccl(&root.read(NCCL_FILE)?, NCCL_FILE))
+}
+
+pub fn read_ucx(root: &Root) -> Reading<Vec<Line>> {
+    let mut lines = Vec::new();
+    for file in UCX_FILES {
+        lines.extend(root.read(file).optional()?.iter().flat_map(|text| parse_ucx(text, file)));
+    }
+    within_limit(lines)
+}
+
+fn within_limit(lines: Vec<Line>) -> Reading<Vec<Line>> {
+    match lines.get(MAX_SETTINGS) {
+        Some(line) => Err(crate::Fault::malformed(
+            &line.at.file,
+            format!("more than {MAX_SETTINGS} settings"),
+        )),
+        None => Ok(lines),
+    }
+}
+
+/// What each call of `fgets` gives: the index of its line, the text, and whether text is left of the line.
+fn pieces(text: &str, most: usize) -> impl Iterator<Item = (usize, String, bool)> {
+    text.split_inclusive('\n').enumerate().flat_map(move |(index, line)| {
+        let length = line.trim_end().len();
+        (1..).zip(line.as_bytes().chunks(most)).map(move |(count, piece)| {
+            // To C, a text ends at its first zero.
+            let piece = piece.split(|&byte| byte == 0).next().unwrap_or_default();
+            (index, String::from_utf8_lossy(piece).into_owned(), count * most < length)
+        })
+    })
+}
+
+/// setEnvFile in NCCL's src/misc/param.cc: nothing is trimmed or unquoted, and the first value wins.
+/// It stops after one more than [`MAX_SETTINGS`].
+pub fn parse_nccl(text: &str, file: &str) -> Vec<Line> {
+    let setting = |(index, piece, is_cut): (usize, String, bool)| {
+        let piece = piece.strip_suffix('\n').unwrap_or(&piece);
+        let bare = piece.strip_suffix('\r');
+        let (name, value) =
+            bare.unwrap_or(piece).split_once('=').filter(|_| !piece.starts_with('#'))?;
+        let kept = &value.as_bytes()[..value.len().min(NCCL_VALUE_BYTES)];
+        let cut = (is_cut || kept.len() < value.len()).then_some(Quirk::Cut);
+        Some(Line {
+            name: name.into(),
+            value: String::from_utf8_lossy(kept).into(),
+            at: Location::new(file, index),
+            quirk: cut.or(bare.map(|_| Quirk::CarriageReturn)),
+            is_conditional: false,
+        })
+    };
+    pieces(text, NCCL_LINE_BYTES).filter_map(setting).take(MAX_SETTINGS + 1).collect()
+}
+
+/// ini_parse_stream in UCX's src/ucs/config/ini.c. The last value wins.
+/// It stops after one more than [`MAX_SETTINGS`].
+pub fn parse_ucx(text: &str, file: &str) -> Vec<Line> {
+    let is_space = |c: char| c.is_ascii_whitespace() || c == '\x0b';
+    // Only a semicolon after a blank begins a comment within a line.
+    let uncommented = |text: &str| {
+        let starts = text.match_indices(';').find(|&(at, _)| text[..at].ends_with(is_space));
+        text[..starts.map_or(text.len(), |(at, _)| at)].to_owned()
+    };
+    let (mut lines, mut last_name, mut is_conditional) = (Vec::new(), None::<String>, false);
+    for (index, piece, is_cut) in pieces(text, UCX_LINE_BYTES) {
+        let bare = piece.strip_prefix('\u{feff}').filter(|_| index == 0).unwrap_or(&piece);
+        let (bare, is_indented) = (bare.trim_matches(is_space), piece.starts_with(is_space));
+        let (name, value, quirk) = match &last_name {
+            _ if bare.is_empty() || bare.starts_with([';', '#']) => continue,
+            Some(name) if is_indented => (name.clone(), bare.into(), Some(Quirk::Continuation)),
+            _ if bare.starts_with('[') => {
+                if uncommented(bare).contains(']') {
+                    (last_name, is_conditional) = (None, false);
+                }
+                continue;
+            }
+            _ => {
+                let bare = uncommented(bare);
+                let Some((name, value)) = bare.split_once(['=', ':']) else { continue };
+                let [name, value] = [name, value].map(|it| it.trim_matches(is_space).to_owned());
+                last_name = Some(name.clone()).filter(|name| !name.is_empty());
+                (name, value, is_cut.then_some(Quirk::Cut))
+            }
+        };
+        is_conditional |= UCX_FILTERS.contains(&name.as_str());
+        lines.push(Line { name, value, at: Location::new(file, index), quirk, is_conditional });
+        if lines.len() > MAX_SETTINGS {
+            break;
+        }
+    }
+    lines
+}

@@ -1,0 +1,138 @@
+//! The way from a PCI function to its root port, and what lies on it.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use crate::root::list;
+use crate::{Fault, FaultKind, Optional, Reading, Roots, attribute, devices};
+
+/// The bits of the ACS control register, as in Linux's include/uapi/linux/pci_regs.h.
+pub const ACS_REDIRECT: u16 = 0x0004 | 0x0008;
+const ACS_DIRECT_TRANSLATED: u16 = 0x0040;
+const ACS_CAPABILITY: u32 = 0x000d;
+const FIRST_EXTENDED_CAPABILITY: usize = 0x100;
+const CONFIG_BYTES: usize = 4096;
+
+/// One link. Its best is the lower of what its two ends can do.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Link {
+    /// The address of the end that is nearer to the card.
+    pub below: String,
+    pub above: String,
+    pub width: u32,
+    pub max_width: u32,
+    /// In GT/s.
+    pub speed: f64,
+    pub max_speed: f64,
+}
+
+/// The functions on the way to `directory`, the root port first and itself last.
+fn way(directory: &Path) -> Reading<Vec<PathBuf>> {
+    let real = attribute::real_path(directory)?;
+    let is_function = |path: &&Path| {
+        let name = path.file_name().and_then(|name| name.to_str());
+        name.is_some_and(|name| name.matches(':').count() == 2 && name.contains('.'))
+    };
+    let mut way: Vec<PathBuf> = real.ancestors().take_while(is_function).map(Into::into).collect();
+    way.reverse();
+    Ok(way)
+}
+
+fn address(function: &Path) -> String {
+    function.file_name().unwrap_or_default().to_string_lossy().into()
+}
+
+/// The addresses on the way to an RDMA device, and the links above its own that can be read.
+pub fn above(sysfs: &Path, device: &str) -> Reading<(Vec<String>, Vec<Link>)> {
+    let way = way(&devices::directory(sysfs, device).join("device"))?;
+    // A switch has no link between its upstream and its downstream ports, so the ends come in pairs.
+    let link = |ends: &[PathBuf]| {
+        let [above, below] = ends else { return None };
+        let number = |end: &Path, file: &str| attribute::number::<f64>(&end.join(file)).ok();
+        let best = |file: &str| Some(number(above, file)?.min(number(below, file)?));
+        Some(Link {
+            below: address(below),
+            above: address(above),
+            width: number(below, "current_link_width").filter(|it| (1.0..=32.0).contains(it))?
+                as u32,
+            max_width: best("max_link_width").filter(|it| (1.0..=32.0).contains(it))? as u32,
+            speed: number(below, "current_link_speed")?,
+            max_speed: best("max_link_speed")?,
+        })
+    };
+    let links = way.rchunks(2).skip(1).filter_map(link).collect();
+    Ok((way.iter().map(|it| address(it)).collect(), links))
+}
+
+/// The addresses on the way to each GPU that the host itself drives. One that is passed to a guest
+/// is bound to vfio-pci, and is not among them.
+pub fn gpus(roots: &Roots) -> Reading<Vec<Vec<String>>> {
+    let mut addresses = std::collections::BTreeSet::new();
+    for directory in [
+        roots.procfs.join("driver/nvidia/gpus"),
+        roots.sysfs.join("bus/pci/drivers/nvidia"),
+        roots.sysfs.join("bus/pci/drivers/amdgpu"),
+    ] {
+        let names = list(&directory).optional()?.into_iter().flatten();
+        addresses.extend(names.filter(|name| name.contains(':')));
+    }
+    let mut ways = Vec::new();
+    for gpu in addresses {
+        let way = way(&roots.sysfs.join("bus/pci/devices").join(gpu)).optional()?;
+        ways.extend(way.map(|way| way.iter().map(|it| address(it)).collect()));
+    }
+    Ok(ways)
+}
+
+/// Whether a bridge sends traffic between the functions below it up to the root. Denied without
+/// CAP_SYS_ADMIN, for which the file ends after the header: pci_read_config in pci-sysfs.c.
+pub fn redirects(sysfs: &Path, bridge: &str) -> Reading<bool> {
+    if !bridge.chars().all(|c| c.is_ascii_hexdigit() || ":.".contains(c)) || !bridge.contains(':') {
+        return Err(Fault::malformed(bridge.escape_debug(), "not a PCI address"));
+    }
+    let file = sysfs.join("bus/pci/devices").join(bridge).join("config");
+    let config = attribute::bytes(&file, CONFIG_BYTES)?;
+    if config.len() < FIRST_EXTENDED_CAPABILITY {
+        let why = format!("{}: only root can read all of it", file.display());
+        return Err(FaultKind::Denied.because(why));
+    }
+    // With Direct Translated, a NIC that uses ATS still takes the short way.
+    Ok(acs_control(&config)
+        .is_some_and(|it| it & ACS_REDIRECT != 0 && it & ACS_DIRECT_TRANSLATED == 0))
+}
+
+/// Walks the extended capabilities of a function's configuration space.
+pub fn acs_control(config: &[u8]) -> Option<u16> {
+    let mut at = FIRST_EXTENDED_CAPABILITY;
+    // The list may be a loop, and each capability takes 8 bytes at least.
+    for _ in 0..CONFIG_BYTES / 8 {
+        let header = u32::from_le_bytes(*config.get(at..)?.first_chunk()?);
+        if header & 0xffff == ACS_CAPABILITY {
+            return Some(u16::from_le_bytes(*config.get(at + 6..)?.first_chunk()?));
+        }
+        at =
+            Some((header >> 20) as usize & !3).filter(|&next| next >= FIRST_EXTENDED_CAPABILITY)?;
+    }
+    None
+}
+
+/// Whether the host is a guest, whose bridges are made up and which needs ACS.
+pub fn is_virtual_machine(roots: &Roots) -> Reading<bool> {
+    // Only x86 has the flag. The first processor's lines suffice, and all of them are slow to make.
+    let (file, mut start) = (roots.procfs.join("cpuinfo"), Vec::new());
+    let read = File::open(&file).and_then(|it| it.take(8192).read_to_end(&mut start));
+    read.map_err(|error| Fault::io(file.display(), &error)).optional()?;
+    let start = String::from_utf8_lossy(&start);
+    if let Some(flags) = start.lines().find(|line| line.starts_with("flags")) {
+        return Ok(flags.split_whitespace().any(|flag| flag == "hypervisor"));
+    }
+    let label =
+        |name: &str| attribute::text(&roots.sysfs.join("class/dmi/id").join(name)).optional();
+    let maker =
+        [label("sys_vendor")?, label("product_name")?].map(Option::unwrap_or_default).concat();
+    let hypervisors =
+        ["QEMU", "KVM", "VMware", "Virtual", "Xen", "Amazon EC2", "Google", "OpenStack"];
+    Ok(hypervisors.iter().any(|name| maker.contains(name)) && !maker.contains(".metal"))
+}

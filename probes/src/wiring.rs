@@ -1,0 +1,322 @@
+//! How a device and its ports are wired in: what kind of function it is, its interfaces, and its
+//! GID and P_Key tables. The files are those of Linux's drivers/infiniband/core/sysfs.c.
+
+use std::net::Ipv6Addr;
+use std::path::Path;
+
+use rustix::io::Errno;
+
+use crate::devices::{self, Device, Port};
+use crate::root::{list, read_text};
+use crate::{Fault, Optional, Reading, attribute};
+
+/// The kernel gives a new address the lowest free entry, so a long gap ends the part in use.
+const ROCE_GID_GAP: u32 = 16;
+/// Each P_Key that is read is a call to firmware. Subnet managers fill both tables from the start.
+const INFINIBAND_GAP: u32 = 4;
+const MAX_ENTRIES: u32 = 2048;
+const GID_CHARACTERS: usize = 39;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Wiring {
+    /// `enum rdma_node_type`: 4 is iWARP, 5 and 6 are usNIC, and 7 is EFA's.
+    pub node_type: Option<u32>,
+    pub subfunction: bool,
+    /// Whether user space is offered another device of the same function, and not this one.
+    pub sub_device: bool,
+    /// All user contexts, on hfi1 and qib.
+    pub user_contexts: Option<u64>,
+    /// In the order of the device's ports.
+    pub ports: Vec<PortWiring>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct PortWiring {
+    pub netdev: Option<Netdev>,
+    /// The entries that are set. `None` where sysfs shows no table.
+    pub gids: Option<Vec<Gid>>,
+    /// An Ethernet port whose GID table has no room: it has raw packet queues alone.
+    pub raw_only: bool,
+    /// Index and key of the entries that are set, on an active InfiniBand port.
+    pub pkeys: Option<Vec<(u32, u16)>>,
+    pub lid: Option<u32>,
+    /// What NVIDIA's own drivers force on all RoCE traffic of the port.
+    pub traffic_class: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Netdev {
+    pub name: String,
+    pub mtu: Option<u32>,
+    /// Whether it only accelerates a Hyper-V guest's synthetic interface.
+    pub behind_netvsc: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Gid {
+    pub index: u32,
+    pub address: Ipv6Addr,
+    pub roce_version: Option<u8>,
+    pub netdev: Option<String>,
+}
+
+/// What settings ask for, so that the tables are read at least that far.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Wanted {
+    pub gid_indexes: Vec<u32>,
+    pub pkey_index: Option<u32>,
+    /// The low 15 bits of a P_Key.
+    pub partition: Option<u16>,
+}
+
+/// Not for a function that manages a switch: its firmware refuses queries, and logs each.
+pub fn read(sysfs: &Path, device: &Device, wanted: &Wanted) -> Reading<Wiring> {
+    let directory = devices::directory(sysfs, &device.name);
+    let port = |port| read_port(sysfs, &directory, device, port, wanted);
+    Ok(Wiring {
+        node_type: attribute::value(&directory.join("node_type"))
+            .optional()?
+            .and_then(|text| text.split(':').next()?.parse().ok()),
+        subfunction: attribute::exists(&directory.join("device/sfnum"))?,
+        sub_device: is_sub_device(&directory, &device.name)?,
+        user_contexts: attribute::number(&directory.join("nctxts")).optional()?,
+        ports: device.ports.iter().map(port).collect::<Reading<_>>()?,
+    })
+}
+
+/// ib_uverbs passes over a sub-device for subnet management: ib_uverbs_add_one in uverbs_main.c.
+fn is_sub_device(directory: &Path, name: &str) -> Reading<bool> {
+    let entries = directory.join("device/infiniband_verbs");
+    let mut offered = Vec::new();
+    for entry in list(&entries).optional()?.unwrap_or_default() {
+        offered.extend(attribute::lines(&entries.join(entry).join("ibdev")).optional()?);
+    }
+    Ok(!offered.is_empty() && offered.iter().all(|other| other.trim() != name))
+}
+
+fn read_port(
+    sysfs: &Path,
+    device_directory: &Path,
+    device: &Device,
+    port: &Port,
+    wanted: &Wanted,
+) -> Reading<PortWiring> {
+    let directory = device_directory.join(format!("ports/{}", port.number));
+    let mut wiring = PortWiring::default();
+    if port.link_layer.as_deref() != Some("ethernet") {
+        wiring.gids = gids(&directory, INFINIBAND_GAP, &wanted.gid_indexes)?;
+        if port.is_infiniband() && port.is_active() {
+            wiring.pkeys = pkeys(&directory.join("pkeys"), wanted)?;
+            wiring.lid = hexadecimal(&directory.join("lid")).optional()?;
+        }
+        return Ok(wiring);
+    }
+    wiring.gids = gids(&directory, ROCE_GID_GAP, &wanted.gid_indexes)?;
+    // That a port has no address is said only of the whole table.
+    let has_address = |all: &Vec<Gid>| all.iter().any(|it| !it.address.is_unicast_link_local());
+    if port.is_active() && wiring.gids.as_ref().is_some_and(|all| !has_address(all)) {
+        wiring.gids = gids(&directory, MAX_ENTRIES, &[])?;
+    }
+    // A saved tree that has neither table has only left them out.
+    wiring.raw_only = wiring.gids.is_none()
+        && (attribute::exists(&directory.join("gids"))?
+            || attribute::exists(&directory.join("pkeys"))?);
+    let of_first_gid = wiring.gids.iter().flatten().find_map(|gid| gid.netdev.clone());
+    let name = match of_first_gid.filter(|_| wiring.gids.iter().flatten().any(|it| it.index == 0)) {
+        Some(name) => Some(name),
+        None => own_netdev(device_directory, device, port)?,
+    };
+    wiring.netdev = name.map(|name| netdev(sysfs, name)).transpose()?;
+    let forced =
+        attribute::text(&device_directory.join(format!("tc/{}/traffic_class", port.number)));
+    wiring.traffic_class = forced.ok().and_then(|text| {
+        text.strip_prefix("Global tclass=")?.split_whitespace().next()?.parse().ok()
+    });
+    Ok(wiring)
+}
+
+/// A software device names its interface. A card's are under its function, numbered by `dev_port`.
+fn own_netdev(directory: &Path, device: &Device, port: &Port) -> Reading<Option<String>> {
+    if let Some(name) = attribute::value(&directory.join("parent")).optional()? {
+        return Ok(Some(name));
+    }
+    let interfaces = directory.join("device/net");
+    for name in list(&interfaces).optional()?.unwrap_or_default() {
+        let number = || attribute::number::<u32>(&interfaces.join(&name).join("dev_port"));
+        if device.ports.len() == 1 || number().optional()? == port.number.checked_sub(1) {
+            return Ok(Some(name));
+        }
+    }
+    Ok(None)
+}
+
+fn netdev(sysfs: &Path, name: String) -> Reading<Netdev> {
+    let directory = sysfs.join("class/net").join(&name);
+    let above = attribute::link_name(&directory.join("master/device/driver"))?;
+    let mtu = match attribute::lines(&directory.join("mtu")) {
+        // An interface that is being removed refuses every read.
+        Err(_) if !attribute::exists(&directory.join("mtu"))? => None,
+        text => text?.trim().parse().ok(),
+    };
+    Ok(Netdev { name, mtu, behind_netvsc: above.as_deref() == Some("hv_netvsc") })
+}
+
+enum Entry<T> {
+    Set(T),
+    Empty,
+    PastTheEnd,
+}
+
+/// The text of a table's entry. An unset one fails on older kernels, as its attributes do on all.
+fn entry(path: &Path) -> Reading<Entry<String>> {
+    match read_text(path).map_err(|error| (Errno::from_io_error(&error), error)) {
+        Ok(text) if text.ends_with('\n') => Ok(Entry::Set(text.trim().into())),
+        Ok(_) => Err(attribute::cut_short(path)),
+        Err((Some(Errno::INVAL | Errno::AGAIN | Errno::NODATA | Errno::NODEV), _)) => {
+            Ok(Entry::Empty)
+        }
+        Err((Some(Errno::NOENT), _)) => Ok(Entry::PastTheEnd),
+        Err((_, error)) => Err(Fault::io(path.display(), &error)),
+    }
+}
+
+/// Reads until `gap` entries in a row are empty, and then those of `also`. `None` for no table.
+fn table<T>(
+    gap: u32,
+    also: &[u32],
+    read: impl Fn(u32) -> Reading<Entry<T>>,
+) -> Reading<Option<Vec<T>>> {
+    let (mut set, mut next, mut end) = (Vec::new(), 0, gap);
+    while next < end.min(MAX_ENTRIES) {
+        match read(next)? {
+            Entry::Set(value) => {
+                set.push(value);
+                end = next + 1 + gap;
+            }
+            Entry::Empty => {}
+            Entry::PastTheEnd => return Ok((next > 0).then_some(set)),
+        }
+        next += 1;
+    }
+    let further = std::collections::BTreeSet::from_iter(also.iter().filter(|&&it| it >= next));
+    for &index in further {
+        if let Entry::Set(value) = read(index)? {
+            set.push(value);
+        }
+    }
+    Ok(Some(set))
+}
+
+fn gids(port: &Path, gap: u32, also: &[u32]) -> Reading<Option<Vec<Gid>>> {
+    table(gap, also, |index| {
+        let file = port.join(format!("gids/{index}"));
+        let address: Ipv6Addr = match entry(&file)? {
+            Entry::Set(text) if text.len() < GID_CHARACTERS => {
+                return Err(attribute::cut_short(&file));
+            }
+            Entry::Set(text) => {
+                text.parse().map_err(|why| Fault::malformed(file.display(), why))?
+            }
+            Entry::Empty => return Ok(Entry::Empty),
+            Entry::PastTheEnd => return Ok(Entry::PastTheEnd),
+        };
+        // On InfiniBand an unset entry keeps the subnet's prefix.
+        let [high, low] = [address.to_bits() >> 64, address.to_bits() & u128::from(u64::MAX)];
+        if low == 0 && (high == 0 || high >> 54 == 0xfe80 >> 6) {
+            return Ok(Entry::Empty);
+        }
+        let attribute = |name: &str| -> Reading<Option<String>> {
+            let text = entry(&port.join(format!("gid_attrs/{name}/{index}")))?;
+            Ok(if let Entry::Set(text) = text { Some(text) } else { None })
+        };
+        let netdev = attribute("ndevs")?;
+        // InfiniBand's type is written like RoCE v1's, and has no interface.
+        let kind = if netdev.is_some() { attribute("types")? } else { None };
+        let roce_version = kind.map(|kind| if kind.ends_with("v2") { 2 } else { 1 });
+        Ok(Entry::Set(Gid { index, address, roce_version, netdev }))
+    })
+}
+
+fn pkeys(directory: &Path, wanted: &Wanted) -> Reading<Option<Vec<(u32, u16)>>> {
+    let read = |index| {
+        Ok(match hexadecimal(&directory.join(format!("{index}"))).optional()? {
+            // The top bit alone makes no key.
+            Some(key) if key & 0x7fff != 0 => Entry::Set((index, key as u16)),
+            Some(_) => Entry::Empty,
+            None => Entry::PastTheEnd,
+        })
+    };
+    let first = table(INFINIBAND_GAP, wanted.pkey_index.as_slice(), read)?;
+    let suffices = |&(_, key): &(u32, u16)| {
+        wanted.partition.map_or(key & 0x8000 != 0, |partition| key & 0x7fff == partition)
+    };
+    match &first {
+        Some(keys) if !keys.iter().any(suffices) => table(MAX_ENTRIES, &[], read),
+        _ => Ok(first),
+    }
+}
+
+fn hexadecimal(path: &Path) -> Reading<u32> {
+    let text = attribute::lines(path)?;
+    u32::from_str_radix(text.trim().trim_start_matches("0x"), 16)
+        .map_err(|why| Fault::malformed(path.display(), why))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::root::tree;
+
+    const ZERO: &str = "0000:0000:0000:0000:0000:0000:0000:0000\n";
+    const LINK_LOCAL: &str = "fe80:0000:0000:0000:0000:0000:0000:0001\n";
+    const ADDRESS: &str = "0000:0000:0000:0000:0000:ffff:0a00:0001\n";
+
+    /// The port of a device whose `table` has 100 entries, with `set` among the `empty` ones.
+    fn port(
+        layer: &str,
+        table: &str,
+        empty: &str,
+        set: &[(u32, &str)],
+        wanted: &Wanted,
+    ) -> PortWiring {
+        let names: Vec<_> =
+            (0..100).map(|index| format!("class/infiniband/d/ports/1/{table}/{index}")).collect();
+        let text = |index| set.iter().find(|it| it.0 == index).map_or(empty, |it| it.1);
+        let files: Vec<_> = (0..).zip(&names).map(|(at, name)| (name.as_str(), text(at))).collect();
+        let (directory, _) = tree(&files);
+        let (state, link_layer) = (Some("active".into()), Some(layer.into()));
+        let ports = vec![Port { number: 1, state, link_layer, ..Port::default() }];
+        let device = Device { name: "d".into(), ports, ..Device::default() };
+        read(directory.path(), &device, wanted).unwrap().ports.remove(0)
+    }
+
+    #[test]
+    fn a_gid_past_a_long_gap_is_found_if_it_is_asked_for_or_is_the_only_address() {
+        let indexes = |set: &[(u32, &str)], gid_indexes: &[u32]| {
+            let wanted = Wanted { gid_indexes: gid_indexes.into(), ..Wanted::default() };
+            let gids = port("ethernet", "gids", ZERO, set, &wanted).gids.unwrap();
+            Vec::from_iter(gids.iter().map(|gid| gid.index))
+        };
+        let crowded = [(0, LINK_LOCAL), (10, ADDRESS), (90, ADDRESS)];
+        assert_eq!(indexes(&crowded, &[]), [0, 10]);
+        assert_eq!(indexes(&crowded, &[90, 90, 500]), [0, 10, 90]);
+        assert_eq!(indexes(&[(0, LINK_LOCAL), (90, ADDRESS)], &[]), [0, 90]);
+    }
+
+    #[test]
+    fn a_pkey_past_a_gap_is_found_if_those_before_it_would_not_do() {
+        let keys = |first: &str, partition| {
+            let set = [(0, first), (1, "0x8000\n"), (50, "0x8123\n")];
+            let wanted = Wanted { partition, ..Wanted::default() };
+            port("infiniband", "pkeys", "0x0000\n", &set, &wanted).pkeys.unwrap()
+        };
+        assert_eq!(keys("0xffff\n", None), [(0, 0xffff)]);
+        assert_eq!(keys("0xffff\n", Some(0x123)), [(0, 0xffff), (50, 0x8123)]);
+        assert_eq!(keys("0x7fff\n", None), [(0, 0x7fff), (50, 0x8123)]);
+    }
+}
