@@ -251,6 +251,41 @@ groups:
     annotations:
       summary: '{{ $values.A.Value }} node(s) of {{ $labels.cluster }} differ from their peers in {{ $labels.trait }}'
       runbook_url: file:///usr/share/doc/rdma-health/monitoring.md#rdmanodediffersfrompeers
+  - uid: RdmaRailDiffersFromPeers
+    title: RdmaRailDiffersFromPeers
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: rdma-health-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: |
+          count by (cluster, problem, trait) (
+            time() - instance:rdma_health_problem:start_time_seconds{problem="rail_differs_from_peers"}
+            >= 10 * 60
+          )
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 0
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: $A > 0
+    noDataState: OK
+    execErrState: Error
+    for: 0s
+    labels:
+      severity: warning
+    annotations:
+      summary: 'Jobs across {{ $values.A.Value }} node(s) of {{ $labels.cluster }} and their peers may fail: {{ $labels.trait }} differs'
+      runbook_url: file:///usr/share/doc/rdma-health/monitoring.md#rdmaraildiffersfrompeers
   - uid: RdmaNodeWarning
     title: RdmaNodeWarning
     condition: B

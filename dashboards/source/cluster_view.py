@@ -99,12 +99,63 @@ def head_against_compute() -> list[p.Json]:
     ]
 
 
+def rails() -> list[p.Json]:
+    flaps = f"rdma_health_rail_link_downed_total{{{CLUSTER}}}"
+    down = f"min_over_time(rdma_health_rail_active{{{CLUSTER}}}[$__rate_interval]) == 0"
+    found = f'last_over_time(rdma_health_finding{{{CLUSTER}, severity!="info"}}[$__rate_interval])'
+    in_range = " or ".join(
+        f"label_replace(sum by (instance, device, port) (increase(rdma_health_rail_{name}_total"
+        f'{{{NODES}}}[$__range])), "what", "{what}", "", "")'
+        for name, what in [("link_downed", "flaps"), ("errors", "errors")]
+    )
+    return [
+        p.graph(
+            "Rails that are down or flap",
+            "Hosts, by the name of the rail. Many at once on one rail point to its switch.",
+            12,
+            [
+                p.query(
+                    f"count by (device, port) ({down} or {p.rise(flaps)})", "{{device}}:{{port}}"
+                )
+            ],
+            {"decimals": 0, "noValue": "None"},
+            bars=True,
+        ),
+        p.graph(
+            "Findings over time",
+            "Hosts with each finding that warns or fails.",
+            12,
+            [p.query(f"count by (code) (group by (code, instance) ({found}))", "{{code}}")],
+            {"decimals": 0, "noValue": "No findings"},
+        ),
+        p.table(
+            "Flaps and link errors",
+            f"Within the time range shown: zoom in to see whose they were. At most {ROWS} rows.",
+            (12, 8),
+            f"sort_desc(topk by (what) ({ROWS // 2}, round({in_range}) > 0))",
+            ["instance", "device", "port", "what"],
+            ("count", p.COUNT),
+        ),
+        p.table(
+            "Events",
+            "The last of each kind and device within the time range shown. "
+            f"`rdma-health cluster --since` has them all. At most {ROWS} rows.",
+            (12, 8),
+            f"sort_desc(topk({ROWS}, 1000 * (max by (instance, device, kind) (last_over_time("
+            f"rdma_health_last_event_timestamp_seconds{{{NODES}}}[$__range])) "
+            "> time() - $__range_s)))",
+            ["instance", "device", "kind"],
+            ("time", {"unit": "dateTimeAsIso"}),
+        ),
+    ]
+
+
 def nodes() -> list[p.Json]:
     level = p.status_level("rdma_health_launcher_status", NODES, "instance, launcher")
     since = f"instance:rdma_health_problem:start_time_seconds{{{NODES}}}"
-    odd = "instance, trait, launcher, model, object, value"
+    odd = "instance, trait, launcher, model, object, device, port, library, value"
     values = f"peers_trait:rdma_health_nodes{{{CLUSTER}}}"
-    shared = ["role", "class", "trait", "launcher", "model", "object", "value"]
+    shared = ["role", "class", *odd.split(", ")[1:]]
     most = f"At most {ROWS} are shown; narrow them with Nodes, above."
     return [
         p.matrix(
@@ -150,5 +201,7 @@ def build() -> p.Json:
         "description": "Part of a name, or a regular expression, for the lists of nodes.",
         "query": "",
     }
-    panels = [*overview(), *head_against_compute(), *nodes()]
-    return p.dashboard("rdma-health-cluster", "RDMA health: cluster", [search], panels)
+    panels = [*overview(), *rails(), *head_against_compute(), *nodes()]
+    rise = p.rise(f"rdma_health_rail_link_downed_total{{{CLUSTER}}}")
+    flaps = p.annotation("Flaps", f"count by (device) {rise}", "{{device}} lost its link")
+    return p.dashboard("rdma-health-cluster", "RDMA health: cluster", [search], panels, [flaps])

@@ -11,7 +11,7 @@ def metric(name: str, match: str = "") -> str:
 
 def overview() -> list[p.Json]:
     findings = ["severity", "code", "scope", "launcher", "resource", "device", "port"]
-    odd = ["trait", "launcher", "model", "object", "value"]
+    odd = ["trait", "launcher", "model", "object", "device", "port", "library", "value"]
     return [
         p.stat(
             "Status",
@@ -34,7 +34,7 @@ def overview() -> list[p.Json]:
         ),
         p.stat(
             "Usable devices",
-            "Devices that are not excluded and have an active port.",
+            "Devices that jobs are expected to use.",
             f"sum({metric('device_usable')})",
             {"noValue": "none"},
         ),
@@ -53,6 +53,67 @@ def overview() -> list[p.Json]:
             (9, 7),
             f"group by ({', '.join(odd)}) (instance_trait:rdma_health_outlier{{{NODE}}})",
             odd,
+        ),
+    ]
+
+
+def rails() -> list[p.Json]:
+    values = {
+        "MTU": metric("rail_mtu_bytes"),
+        "routable GID index": metric("rail_routable_gid_index"),
+        **{
+            f"{library.upper()}'s {what}": metric(name, f'library="{library}"')
+            for what, name in [("GID index", "rail_gid_index"), ("P_Key", "rail_pkey")]
+            for library in ("nccl", "ucx")
+        },
+    }
+    columns = " or ".join(
+        f'label_replace(max by (device, port) ({selector}), "of", "{heading}", "", "")'
+        for heading, selector in values.items()
+    )
+    rail = "{{device}}:{{port}}"
+    flaps = p.rise(metric("rail_link_downed_total"))
+    active = f"min by (device, port) (min_over_time({metric('rail_active')}[$__rate_interval]))"
+    graded = " or ".join(
+        f"{level} * group by (code, device) "
+        f"(last_over_time({metric('finding', match)}[$__rate_interval]))"
+        for level, match in [(2, 'severity="fail"'), (1, 'severity="warn"'), (0, "")]
+    )
+    return [
+        p.timeline(
+            "Rails",
+            "The ports that jobs are meant to use. A flap is a loss of the link between scrapes.",
+            12,
+            [
+                p.query(
+                    f"{active} == 0 or 2 * group by (device, port) {flaps} or {active}",
+                    rail,
+                )
+            ],
+            p.words(("down", "red"), ("active", "green"), ("flap", "orange")),
+        ),
+        p.timeline(
+            "Findings over time",
+            "`rdma-health history` on the node has each change, to the second.",
+            12,
+            [p.query(graded, "{{code}} {{device}}")],
+            p.words(("info", "blue"), ("warn", "orange"), ("fail", "red")),
+        ),
+        p.matrix(
+            "What the libraries would use",
+            "Under the site's nccl.conf and ucx.conf. A P_Key from 32768 up is a full member's.",
+            (12, 8),
+            f'max by (rail, of) (label_join({columns}, "rail", ":", "device", "port"))',
+            ("rail", "of"),
+            {"unit": "none"},
+        ),
+        p.graph(
+            "Link errors",
+            "How far each watched counter rose.",
+            12,
+            [p.query(p.rise(metric("rail_errors_total")), rail + " {{counter}}")],
+            {"decimals": 0, "noValue": "No errors"},
+            bars=True,
         ),
     ]
 
@@ -130,7 +191,7 @@ def devices() -> list[p.Json]:
     return [
         p.table(
             "Devices",
-            "Usable means not excluded, and with an active port.",
+            "Usable means that jobs are expected to use it.",
             (12, 7),
             f"group by ({', '.join(identity)}) ({metric('device_info')}) "
             f"* on (device) group_left () max by (device) ({metric('device_usable')})",
@@ -184,5 +245,7 @@ def devices() -> list[p.Json]:
 
 def build() -> p.Json:
     instance = p.choice("instance", "Node", 'up{job="rdma-health", cluster="$cluster"}')
-    panels = [*overview(), *launchers(), *devices()]
-    return p.dashboard("rdma-health-node", "RDMA health: node", [instance], panels)
+    panels = [*overview(), *rails(), *launchers(), *devices()]
+    last = f"1000 * {metric('last_event_timestamp_seconds')}"
+    events = p.annotation("Events", last, "{{kind}} event {{device}}", at_value=True)
+    return p.dashboard("rdma-health-node", "RDMA health: node", [instance], panels, [events])

@@ -88,8 +88,11 @@ def alarm(color: str) -> Json:
     return {"color": {"mode": "thresholds"}, "thresholds": {"mode": "absolute", "steps": steps}}
 
 
-def graph(title: str, about: str, width: int, queries: list[Json], field: Json) -> Json:
-    field = field | {"min": 0, "custom": {"drawStyle": "line", "lineInterpolation": "stepAfter"}}
+def graph(
+    title: str, about: str, width: int, queries: list[Json], field: Json, *, bars: bool = False
+) -> Json:
+    style = {"drawStyle": "bars" if bars else "line", "lineInterpolation": "stepAfter"}
+    field = field | {"min": 0, "custom": style}
     return panel("timeseries", title, about, (width, 8), queries, field) | {
         "options": {
             "legend": {
@@ -101,6 +104,11 @@ def graph(title: str, about: str, width: int, queries: list[Json], field: Json) 
             "tooltip": {"mode": "multi", "sort": "desc"},
         }
     }
+
+
+def rise(selector: str) -> str:
+    """By how much a counter rose at each step of a graph, where it did."""
+    return f"(round(increase({selector}[$__rate_interval])) > 0)"
 
 
 def timeline(title: str, about: str, width: int, queries: list[Json], field: Json) -> Json:
@@ -182,7 +190,22 @@ def choice(name: str, label: str, selector: str) -> Json:
     }
 
 
-def dashboard(uid: str, title: str, variables: list[Json], panels: list[Json]) -> Json:
+def annotation(name: str, expr: str, title: str, *, at_value: bool = False) -> Json:
+    """Marks every graph where `expr` has a value, or at the time that is its value, in ms."""
+    return {
+        "name": name,
+        "datasource": SOURCE,
+        "enable": True,
+        "iconColor": "orange",
+        "expr": expr,
+        "titleFormat": title,
+        "useValueForTime": at_value,
+    }
+
+
+def dashboard(
+    uid: str, title: str, variables: list[Json], panels: list[Json], annotations: list[Json]
+) -> Json:
     """Lays the panels out from left to right, and gives every dashboard the same frame."""
     x = y = row_height = 0
     for number, each in enumerate(panels, 1):
@@ -204,7 +227,7 @@ def dashboard(uid: str, title: str, variables: list[Json], panels: list[Json]) -
         "time": {"from": "now-6h", "to": "now"},
         "refresh": "1m",
         "graphTooltip": 1,
-        "annotations": {"list": []},
+        "annotations": {"list": annotations},
         "links": [siblings],
         "templating": {"list": [source, cluster, *variables]},
         "panels": panels,

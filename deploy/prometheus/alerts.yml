@@ -108,6 +108,20 @@ groups:
           nodes: *nodes
           runbook_url: file:///usr/share/doc/rdma-health/monitoring.md#rdmanodediffersfrompeers
 
+      - alert: RdmaRailDiffersFromPeers
+        expr: |
+          count by (cluster, problem, trait) (
+            time() - instance:rdma_health_problem:start_time_seconds{problem="rail_differs_from_peers"}
+            >= 10 * 60
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Jobs across {{ $value }} node(s) of {{ $labels.cluster }} and their peers may fail:
+            {{ $labels.trait }} differs
+          nodes: *nodes
+          runbook_url: file:///usr/share/doc/rdma-health/monitoring.md#rdmaraildiffersfrompeers
+
       - alert: RdmaNodeWarning
         expr: |
           count by (cluster, problem, code) (

@@ -59,41 +59,67 @@ groups:
             "value", rdma_health_job_memlock_from_submitter{launcher="slurm"}
           )
       # Hardware is compared among compute nodes and hosts with no role: a head may have no HCA.
+      # Older daemons export no rails and count every port, so `object` keeps their totals apart.
+      - record: instance:rdma_health_hardware_peer
+        expr: |
+          (
+            label_replace(group by (cluster, instance) (rdma_health_rails), "object", "rails", "", "")
+            or on (cluster, instance) group by (cluster, instance) (rdma_health_info)
+          )
+          and on (cluster, instance) instance:rdma_health_peer_group{role!="submit"}
+      # Management NICs and the like, which count for nothing.
+      - record: instance_device:rdma_health_without_rail
+        expr: |
+          group by (cluster, instance, device) (rdma_health_device_info)
+          and on (cluster, instance) rdma_health_rails
+          unless on (cluster, instance, device) rdma_health_rail_info
       - record: instance_trait:rdma_health_value
         labels: {trait: usable_devices}
         expr: |
-          count_values by (cluster, instance) (
+          count_values by (cluster, instance, object) (
             "value",
             (
-              sum by (cluster, instance) (rdma_health_device_usable)
+              sum by (cluster, instance) (
+                rdma_health_device_usable
+                unless on (cluster, instance, device) instance_device:rdma_health_without_rail
+              )
               or 0 * group by (cluster, instance) (rdma_health_status{status!="unknown"} == 1)
             )
-            and on (cluster, instance) instance:rdma_health_peer_group{role!="submit"}
+            * on (cluster, instance) group_left (object) instance:rdma_health_hardware_peer
           )
       - record: instance_trait:rdma_health_value
         labels: {trait: active_ports}
         expr: |
-          count_values by (cluster, instance) (
+          count_values by (cluster, instance, object) (
             "value",
-            sum by (cluster, instance) (rdma_health_port_active)
-            and on (cluster, instance) instance:rdma_health_peer_group{role!="submit"}
+            sum by (cluster, instance) (
+              rdma_health_rail_active
+              or (rdma_health_port_active unless on (cluster, instance) rdma_health_rails)
+            )
+            * on (cluster, instance) group_left (object) instance:rdma_health_hardware_peer
           )
       - record: instance_trait:rdma_health_value
         labels: {trait: port_gbps}
         expr: |
-          count_values by (cluster, instance) (
+          count_values by (cluster, instance, object) (
             "value",
             sum by (cluster, instance) (
-              rdma_health_port_rate_bytes_per_second and rdma_health_port_active == 1
+              rdma_health_port_rate_bytes_per_second and (
+                rdma_health_rail_active
+                or (rdma_health_port_active unless on (cluster, instance) rdma_health_rails)
+              ) == 1
             ) * 8 / 1e9
-            and on (cluster, instance) instance:rdma_health_peer_group{role!="submit"}
+            * on (cluster, instance) group_left (object) instance:rdma_health_hardware_peer
           )
-      # Firmware and caps are compared between devices of one model.
+      # Firmware and caps are compared between devices of one model. Where a class states its least
+      # firmware, each node judges its own.
       - record: instance_trait:rdma_health_value
         labels: {trait: firmware}
         expr: |
           group by (cluster, instance, model, value) (
             label_replace(rdma_health_device_info{firmware!=""}, "value", "$1", "firmware", "(.*)")
+            unless on (cluster, instance, device) instance_device:rdma_health_without_rail
+            unless on (cluster, instance) rdma_health_class_min_firmware_info
           )
       - record: instance_trait:rdma_health_value
         labels: {trait: max_objects}
@@ -104,7 +130,43 @@ groups:
               rdma_health_device_max_objects{object=~"cq|qp|mr"}
               * on (cluster, instance, device) group_left (model)
               topk by (cluster, instance, device) (1, rdma_health_device_info)
+              unless on (cluster, instance, device) instance_device:rdma_health_without_rail
             )
+          )
+
+      # An active rail is compared with its peers' rail of the same name.
+      - record: instance_trait:rdma_health_value
+        labels: {trait: rail_mtu}
+        expr: |
+          count_values by (cluster, instance, device, port) (
+            "value",
+            rdma_health_rail_mtu_bytes and rdma_health_rail_active == 1
+            and on (cluster, instance) instance:rdma_health_hardware_peer
+          )
+      - record: instance_trait:rdma_health_value
+        labels: {trait: rail_gid_index}
+        expr: |
+          count_values by (cluster, instance, device, port) (
+            "value",
+            rdma_health_rail_routable_gid_index and rdma_health_rail_active == 1
+            and on (cluster, instance) instance:rdma_health_hardware_peer
+          )
+      # A limited and a full member of one partition can talk.
+      - record: instance_trait:rdma_health_value
+        labels: {trait: rail_partition}
+        expr: |
+          count_values by (cluster, instance, device, port, library) (
+            "value",
+            rdma_health_rail_pkey % 32768 and ignoring (library) rdma_health_rail_active == 1
+            and on (cluster, instance) instance:rdma_health_hardware_peer
+          )
+      - record: instance_trait:rdma_health_value
+        labels: {trait: rail_network}
+        expr: |
+          group by (cluster, instance, device, port, value) (
+            label_join(rdma_health_rail_info{network!=""}, "value", " ", "transport", "network")
+            and on (cluster, instance, device, port) rdma_health_rail_active == 1
+            and on (cluster, instance) instance:rdma_health_hardware_peer
           )
 
       # How many of a group's nodes have each value.
@@ -124,6 +186,26 @@ groups:
             <= ignoring (value) group_left ()
             count without (instance) (group without (value) (instance_trait:rdma_health_value)
               * on (cluster, instance) group_left (role, class) instance:rdma_health_peer_group)
+          )
+      # A rail's name is odd unless more than half of the peers have it. No job names an EFA device.
+      - record: peers_rail:rdma_health_nodes
+        expr: |
+          count by (cluster, role, class, device, port) (
+            group by (cluster, instance, device, port) (rdma_health_rail_info{transport!="efa"})
+            * on (cluster, instance) group_left (role, class)
+            instance:rdma_health_peer_group{role!="submit"}
+          )
+      - record: instance_trait:rdma_health_outlier
+        labels: {trait: rail_name}
+        expr: |
+          group by (cluster, instance, device, port) (rdma_health_rail_info{transport!="efa"})
+          * on (cluster, instance) group_left (role, class) instance:rdma_health_peer_group
+          and ignoring (instance) (
+            2 * peers_rail:rdma_health_nodes
+            <= on (cluster, role, class) group_left ()
+            count by (cluster, role, class) (
+              instance:rdma_health_peer_group and on (cluster, instance) rdma_health_rails > 0
+            )
           )
 
   # One series for each problem of each node. An alert counts the nodes that have its problem.
@@ -197,9 +279,14 @@ groups:
       - record: instance:rdma_health_problem
         labels: {problem: differs_from_peers}
         expr: |
-          group by (cluster, instance, trait) (instance_trait:rdma_health_outlier)
+          group by (cluster, instance, trait) (instance_trait:rdma_health_outlier{trait!~"rail_.*"})
           unless on (cluster, instance)
           instance:rdma_health_problem{problem=~"launcher_not_ready|node_failing|submit_limit_drift"}
+      - record: instance:rdma_health_problem
+        labels: {problem: rail_differs_from_peers}
+        expr: |
+          group by (cluster, instance, trait) (instance_trait:rdma_health_outlier{trait=~"rail_.*"})
+          unless on (cluster, instance) instance:rdma_health_problem{problem="node_failing"}
       # A timestamp that is old but moving shows only that the node's clock is wrong.
       - record: instance:rdma_health_problem
         labels: {problem: collection_stale}

@@ -16,8 +16,11 @@ from prometheus_server import panel_queries, prometheus
 
 
 def exposition(size):
-    """One node in ten has a low limit."""
+    """Each node has eight rails, and one in ten has a low limit."""
     cluster = Cluster(size=size)
+    for node in cluster.nodes:
+        for unit in range(1, 8):
+            node.device(f"mlx5_{unit}")
     for node in cluster.nodes[::10]:
         node.low_memlock()
     for host in [cluster.head, *cluster.nodes]:

@@ -74,6 +74,31 @@ class Host:
         return self
 
     def device(self, device: str, model="MT4123", firmware="20.39", max_qp=262144, gbps=200):
+        """With one rail."""
+        return self.spare(device, model, firmware, max_qp, gbps).rail(device)
+
+    def rail(self, device: str, transport="roce", network="ipv4"):
+        port = {"device": device, "port": "1"}
+        self.series = {
+            (name, labels): value
+            for (name, labels), value in self.series.items()
+            if not (name.startswith("rail_") and ("device", device) in labels)
+        }
+        self.set("rail_info", 1, transport=transport, network=network, **port)
+        self.set("rails", sum(name == "rail_info" for name, _ in self.series))
+        self.set("rail_active", 1, **port).set("rail_mtu_bytes", 4096, **port)
+        self.set("rail_link_downed_total", 3, **port)
+        self.set("rail_errors_total", 9, counter="symbol_error", **port)
+        for library in ("nccl", "ucx"):
+            if transport == "roce":
+                self.set("rail_routable_gid_index", 3, **port)
+                self.set("rail_gid_index", 3, library=library, **port)
+            elif transport == "infiniband":
+                self.set("rail_pkey", 0xFFFF, library=library, **port)
+        return self
+
+    def spare(self, device: str, model="MT4123", firmware="20.39", max_qp=262144, gbps=200):
+        """A device that is no rail."""
         self.set("device_info", 1, device=device, model=model, firmware=firmware, driver="mlx5")
         self.set("device_usable", 1, device=device)
         self.set("device_max_objects", max_qp, device=device, object="qp")

@@ -20,22 +20,33 @@ ONLY_IN_TROUBLE = {
     "cluster: Problems by node",
     "cluster: Outliers",
     "cluster: Where peers disagree",
+    "cluster: Rails that are down or flap",
+    "cluster: Findings over time",
+    "cluster: Flaps and link errors",
+    "cluster: Events",
+    "cluster: Flaps",
+    "node: Findings over time",
+    "node: Link errors",
+    "node: Events",
     "node: Findings",
     "node: Unlike its peers",
     "node: Failed steps",
 }
-"""The panels that a healthy cluster leaves empty."""
+"""The panels and annotations that a healthy cluster leaves empty."""
 
 
 def panel_queries(**variables: str) -> dict[str, str]:
     """By "view: title", with the dashboards' variables filled in."""
     queries = {}
+    preset = {"nodes": "", "__rate_interval": "2m", "__range": "1h", "__range_s": "3600"}
     for view in ("cluster", "node"):
-        for panel in json.loads((ROOT / f"dashboards/{view}.json").read_text())["panels"]:
-            (target,) = panel["targets"]
-            title = f"{view}: {panel['title']}"
+        dashboard = json.loads((ROOT / f"dashboards/{view}.json").read_text())
+        panels = [(panel["title"], *panel["targets"]) for panel in dashboard["panels"]]
+        marks = [(mark["name"], mark) for mark in dashboard["annotations"]["list"]]
+        for name, target in panels + marks:
+            title = f"{view}: {name}"
             assert title not in queries
-            queries[title] = Template(target["expr"]).substitute({"nodes": ""} | variables)
+            queries[title] = Template(target["expr"]).substitute(preset | variables)
     return queries
 
 

@@ -16,13 +16,14 @@ DASHBOARDS = ROOT / "dashboards"
 VIEWS = {
     name: json.loads((DASHBOARDS / f"{name}.json").read_text()) for name in ("cluster", "node")
 }
+RAIL = {"device": "mlx5_0", "port": "1"}
 QUERIES = panel_queries(cluster="alpha", instance="n00")
 
 
-def check(title, samples, wrap="{}", nodes=""):
+def check(title, samples, wrap="{}", nodes="", at="1m"):
     expr = panel_queries(cluster="alpha", instance="n00", nodes=nodes)[title]
     expected = [{"labels": labels, "value": value} for labels, value in samples.items()]
-    return {"expr": wrap.format(expr), "eval_time": "1m", "exp_samples": expected}
+    return {"expr": wrap.format(expr), "eval_time": at, "exp_samples": expected}
 
 
 def has_data(title, expected):
@@ -32,7 +33,9 @@ def has_data(title, expected):
 def troubled(name="alpha"):
     cluster = Cluster(name, 5)
     cluster.head.sends_low_memlock()
-    cluster.nodes[0].low_memlock()
+    node = cluster.nodes[0].low_memlock().set("rail_link_downed_total", "3 4", **RAIL)
+    node.set("rail_errors_total", "9 12", counter="symbol_error", **RAIL)
+    node.set("last_event_timestamp_seconds", 45, kind="counter", device="mlx5_0")
     cluster.nodes[1].drop("").set("up", 0, job="rdma-health")
     return cluster
 
@@ -106,13 +109,44 @@ def test_every_panel_has_data_in_a_troubled_cluster(tmp_path):
     promtool_test(tmp_path, [troubled(), Cluster("beta")], promql_expr_test=checks)
 
 
+def test_a_flap_between_two_scrapes_shows_at_its_time_and_an_old_count_never(tmp_path):
+    alpha = Cluster()
+    for node in alpha.nodes[:2]:
+        node.set("rail_link_downed_total", "3 3 3 3 3 4 4 4 4 4 4 4 4", **RAIL)
+    node = alpha.nodes[0].set("rail_active", "1 1 1 1 1 1 1 1 1 1 1 1 0", **RAIL)
+    node.finding("rail_down", "fail", value="_x12 1", device="mlx5_0")
+    node.set("last_event_timestamp_seconds", "_x5 280x7", kind="counter", device="mlx5_0")
+    node.set("last_event_timestamp_seconds", -86400, kind="port", device="mlx5_0")
+    rail = '{device="mlx5_0",port="1"}'
+    flapped = '{{instance="{}",device="mlx5_0",port="1",what="flaps"}}'
+    event = '{instance="n00",device="mlx5_0",kind="counter"}'
+    checks = [
+        *(
+            check("node: Rails", {rail: state}, at=at)
+            for at, state in [("4m", 1), ("5m", 2), ("9m", 1), ("12m", 0)]
+        ),
+        *(
+            check("cluster: Rails that are down or flap", samples, at=at)
+            for at, samples in [("4m", {}), ("5m", {rail: 2}), ("9m", {}), ("12m", {rail: 1})]
+        ),
+        check("cluster: Flaps", {'{device="mlx5_0"}': 2}, at="5m"),
+        check("cluster: Flaps and link errors", {flapped.format("n01"): 1}, nodes="01", at="9m"),
+        check("cluster: Events", {event: 280_000}, at="9m"),
+        check("node: Findings over time", {'{code="rail_down",device="mlx5_0"}': 2}, at="12m"),
+        check("cluster: Findings over time", {'{code="rail_down"}': 1}, at="12m"),
+    ]
+    promtool_test(tmp_path, [alpha], minutes=12, promql_expr_test=checks)
+
+
 def test_no_panel_of_the_cluster_view_grows_with_the_cluster(tmp_path):
     alpha = Cluster(size=260)
     for i, node in enumerate(alpha.nodes):
         node.memlock(GIB + i).launcher("warn").finding("memlock_limited", "warn")
     alpha.nodes[-1].low_memlock()
     for node in alpha.nodes:
-        node.drop("device", "port", "trial", "next_start", "daemon", "jobs")
+        node.drop("device", "port", "trial", "next_start", "daemon", "jobs", "rail_gid")
+        node.set("rail_link_downed_total", "3 4", **RAIL)
+        node.set("last_event_timestamp_seconds", 45, kind="counter", device="mlx5_0")
     checks = [check(title, {}, "count({}) > 200") for title in QUERIES if "cluster: " in title]
     worst = {'{instance="n259",launcher="slurm"}': 3}
     checks.append(check("cluster: Nodes by launcher", worst, "({}) == 3"))

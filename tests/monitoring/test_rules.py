@@ -52,6 +52,7 @@ def fires(tmp_path, alpha):
     return check
 
 
+RAIL = {"device": "mlx5_0", "port": "1"}
 C1 = ("LauncherNotReady launcher=slurm code=memlock_low", "TrialFailing step=cq")
 C3 = "SubmitLimitDrift launcher=slurm code=slurm_propagates_low_memlock"
 
@@ -101,7 +102,8 @@ def test_one_cause_on_many_nodes_is_one_alert_that_names_ten(tmp_path):
 
 def test_a_fault_of_the_whole_node_does_not_also_fire_for_each_launcher(alpha, fires):
     node = alpha.nodes[0].launcher("fail").set("launcher_ready", 0, launcher="sge")
-    node.finding("no_active_port", "fail").set("port_active", 0, device="mlx5_0", port="1")
+    node.finding("no_active_port", "fail").set("port_active", 0, **RAIL)
+    node.set("rail_active", 0, **RAIL)
     fires("NodeFailing code=no_active_port")
 
 
@@ -135,7 +137,7 @@ def test_no_drift_where_the_nodes_ignore_the_submitter(alpha, fires):
 def test_no_drift_in_a_cluster_without_rdma(alpha, fires):
     alpha.head.set("submit_memlock_bytes", 64 * KIB, launcher="slurm")
     for node in alpha.nodes:
-        node.drop("device", "port", "trial")
+        node.drop("device", "port", "trial", "rail").set("rails", 0)
     fires()
 
 
@@ -210,8 +212,8 @@ DIFFERENCES = {
     "firmware": lambda node: node.drop("device_info").device("mlx5_0", firmware="20.31"),
     "max_objects": lambda node: node.device("mlx5_0", max_qp=131072),
     "port_gbps": lambda node: node.device("mlx5_0", gbps=100),
-    "usable_devices": lambda node: node.drop("device", "port", "trial"),
-    "usable_devices active_ports port_gbps": lambda node: node.device("mlx5_1"),
+    "usable_devices": lambda node: node.drop("device", "port", "trial", "rail_").set("rails", 0),
+    "active_ports": lambda node: node.set("rail_active", 0, **RAIL),
 }
 
 
@@ -219,6 +221,71 @@ DIFFERENCES = {
 def test_a_node_that_differs_from_its_peers(alpha, fires, traits):
     DIFFERENCES[traits](alpha.nodes[0])
     fires(*(f"NodeDiffersFromPeers trait={trait}" for trait in traits.split()))
+
+
+def test_a_further_rail(alpha, fires):
+    alpha.nodes[0].device("mlx5_1")
+    totals = ["usable_devices", "active_ports", "port_gbps"]
+    fires(
+        "RailDiffersFromPeers trait=rail_name",
+        *(f"NodeDiffersFromPeers trait={trait}" for trait in totals),
+    )
+
+
+def test_daemons_without_rails_are_compared_by_all_their_ports(alpha, fires):
+    alpha.nodes[0].spare("mlx5_1")
+    for node in alpha.nodes:
+        node.drop("rail")
+    totals = ["usable_devices", "active_ports", "port_gbps"]
+    fires(*(f"NodeDiffersFromPeers trait={trait}" for trait in totals))
+
+
+def test_a_management_nic_raises_nothing_even_during_an_upgrade(alpha, fires):
+    alpha.nodes[0].spare("mlx5_1", firmware="1.0", max_qp=8, gbps=25)
+    alpha.nodes[1].spare("mlx5_2").set("port_active", 0, device="mlx5_2", port="1")
+    alpha.nodes.append(Host("compute").spare("mlx5_1").drop("rail"))
+    fires()
+
+
+def test_firmware_is_no_drift_where_the_class_states_its_least(alpha, fires):
+    DIFFERENCES["firmware"](alpha.nodes[0])
+    for node in alpha.nodes:
+        node.set("class_min_firmware_info", 1, firmware="20.1")
+    fires()
+
+
+FE80 = "0xfe80000000000000"
+
+
+@pytest.mark.parametrize(
+    ("transport", "trait", "change"),
+    [
+        ("roce", "mtu", lambda node: node.set("rail_mtu_bytes", 1024, **RAIL)),
+        ("roce", "gid_index", lambda node: node.set("rail_routable_gid_index", 5, **RAIL)),
+        ("roce", "network", lambda node: node.rail("mlx5_0", network="ipv6")),
+        ("roce", "network", lambda node: node.rail("mlx5_0", "infiniband", FE80)),
+        ("roce", "name", lambda node: node.drop("device", "port", "rail").device("rocep4s0")),
+        ("roce", None, lambda node: node.drop("rail_mtu", "rail_rout")),
+        ("roce", None, lambda node: node.rail("mlx5_0", network="")),
+        ("infiniband", "network", lambda node: node.rail("mlx5_0", "infiniband", "0xfec0")),
+        ("infiniband", "partition", lambda node: node.set("rail_pkey", 1, library="nccl", **RAIL)),
+        ("infiniband", None, lambda node: node.set("rail_pkey", 0x7FFF, library="ucx", **RAIL)),
+        ("efa", None, lambda node: node.drop("device", "port", "rail").spare("b").rail("b", "efa")),
+    ],
+)
+def test_a_rail_that_differs_from_its_peers(alpha, fires, transport, trait, change):
+    for node in alpha.nodes:
+        node.rail("mlx5_0", transport, FE80 if transport == "infiniband" else "ipv4")
+    change(alpha.nodes[0])
+    fires(*([f"RailDiffersFromPeers trait=rail_{trait}"] if trait else []))
+
+
+def test_a_rail_is_compared_only_with_its_like_and_only_while_it_is_active(alpha, fires):
+    for node in alpha.nodes:
+        node.device("mlx5_1").set("rail_routable_gid_index", 5, **RAIL)
+    alpha.nodes[0].set("rail_active", 0, **RAIL).set("rail_mtu_bytes", 1024, **RAIL)
+    alpha.head.device("ib0")
+    fires(*(f"NodeDiffersFromPeers trait={trait}" for trait in ("active_ports", "port_gbps")))
 
 
 def test_a_submit_host_that_differs_from_the_others(alpha, fires):

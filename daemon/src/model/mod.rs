@@ -6,6 +6,7 @@ pub mod event;
 pub mod fabric;
 pub mod facts;
 pub mod hostlist;
+pub mod network;
 pub mod reading;
 pub mod report;
 pub mod seen;

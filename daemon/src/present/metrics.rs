@@ -1,20 +1,23 @@
 //! The report as Prometheus metrics. Unlimited is `+Inf`, and what is unknown has no series.
 
+mod rails;
+
 use std::collections::BTreeMap;
 use std::time::UNIX_EPOCH;
 
 use prometheus::TextEncoder;
-use prometheus::proto::{Gauge, LabelPair, Metric, MetricFamily, MetricType};
+use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 use rdma_health_probes::verbs::Step;
 
 use crate::config::Config;
+use crate::model::fabric::Fabric;
 use crate::model::report::{
     Bounds, Device, Launcher, Limit, Report, SourceState, Status, Trial, TrialResult,
 };
 use crate::model::text::printable;
 
 #[rustfmt::skip]
-pub const HELP: [(&str, &str); 31] = [
+pub const HELP: [(&str, &str); 42] = [
     ("info", "The version, and the cluster that the host belongs to."),
     ("role", "The host's roles."),
     ("class", "The host's class."),
@@ -44,6 +47,17 @@ pub const HELP: [(&str, &str); 31] = [
     ("device_objects", "The objects in use, as the kernel counts them."),
     ("port_active", "1 if the port is active."),
     ("port_rate_bytes_per_second", "The port's rate."),
+    ("rails", "How many ports jobs are meant to use."),
+    ("rail_info", "The rail's transport, and the kind of network that UCX finds there."),
+    ("rail_active", "1 if the rail is active."),
+    ("rail_mtu_bytes", "The most payload in one RDMA packet."),
+    ("rail_routable_gid_index", "The GID index at which a RoCE rail has its routable address."),
+    ("rail_gid_index", "The GID index that the library would use on a RoCE rail."),
+    ("rail_pkey", "The P_Key that the library would use; 32768 is added for a full member."),
+    ("rail_link_downed_total", "How often the rail's link went down."),
+    ("rail_errors_total", "The rail's link errors."),
+    ("class_min_firmware_info", "The least firmware that the host's class accepts."),
+    ("last_event_timestamp_seconds", "When the last event of this kind was noticed."),
     ("jobs", "The processes that hold RDMA resources."),
     ("jobs_pinned_bytes", "What those processes have pinned together."),
 ];
@@ -62,9 +76,16 @@ impl Series {
             pair.set_value(printable(value).into());
             pair
         };
-        let mut gauge = Gauge::default();
-        gauge.set_value(value);
-        let mut metric = Metric::from_gauge(gauge);
+        let mut metric = Metric::default();
+        if type_of(name) == MetricType::COUNTER {
+            let mut counter = Counter::default();
+            counter.set_value(value);
+            metric.set_counter(counter);
+        } else {
+            let mut gauge = Gauge::default();
+            gauge.set_value(value);
+            metric.set_gauge(gauge);
+        }
         metric.set_label(labels.iter().map(pair).collect());
         self.0.entry(name).or_default().push(metric);
     }
@@ -98,7 +119,7 @@ impl Series {
             family.set_metric(self.0.remove(name)?);
             family.set_name(format!("rdma_health_{name}"));
             family.set_help(help.into());
-            family.set_field_type(MetricType::GAUGE);
+            family.set_field_type(type_of(name));
             Some(family)
         };
         let families: Vec<_> = HELP.into_iter().filter_map(family).collect();
@@ -109,7 +130,15 @@ impl Series {
     }
 }
 
-pub fn render(report: &Report, config: &Config) -> String {
+fn type_of(name: &str) -> MetricType {
+    if name.ends_with("_total") { MetricType::COUNTER } else { MetricType::GAUGE }
+}
+
+fn seconds_since_epoch(time: &str) -> Option<f64> {
+    Some(humantime::parse_rfc3339(time).ok()?.duration_since(UNIX_EPOCH).ok()?.as_secs_f64())
+}
+
+pub fn render(report: &Report, fabric: &Fabric, config: &Config) -> String {
     let mut series = identity(Some(report), config);
     series.status("status", &[], report.status);
     series.count("memory_bytes", &[], report.memory_bytes);
@@ -125,6 +154,7 @@ pub fn render(report: &Report, config: &Config) -> String {
     }
     report.launchers.iter().for_each(|each| launcher(&mut series, each));
     report.devices.iter().for_each(|each| device(&mut series, each));
+    rails::add(&mut series, fabric);
     series.text()
 }
 
@@ -144,9 +174,7 @@ fn identity(report: Option<&Report>, config: &Config) -> Series {
     let Some(report) = report else { return series };
     report.roles.iter().for_each(|role| series.flag("role", &[("role", role.as_str())], true));
     report.class.iter().for_each(|class| series.flag("class", &[("class", class)], true));
-    let collected = humantime::parse_rfc3339(&report.collected_at).ok();
-    let seconds = collected.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-    series.add("last_collection_timestamp_seconds", &[], seconds.map(|it| it.as_secs_f64()));
+    series.add("last_collection_timestamp_seconds", &[], seconds_since_epoch(&report.collected_at));
     series
 }
 
@@ -259,7 +287,11 @@ mod tests {
         let (device, step) = ("mlx5_1".into(), Some("pd".into()));
         let trials = vec![Trial { device, result: TrialResult::Fail, step, ..Trial::default() }];
         let launchers = vec![Launcher { name: "ssh".into(), trials, ..Launcher::default() }];
-        let text = render(&Report { launchers, ..Report::default() }, &Config::default());
+        let text = render(
+            &Report { launchers, ..Report::default() },
+            &Fabric::default(),
+            &Config::default(),
+        );
         let prefix = r#"rdma_health_trial_success{launcher="ssh",device="mlx5_1",step="#;
         let series: Vec<_> = text.lines().filter_map(|line| line.strip_prefix(prefix)).collect();
         assert_eq!(series, [r#""list"} 1"#, r#""open"} 1"#, r#""pd"} 0"#]);

@@ -56,7 +56,8 @@ impl Snapshot {
         let views = Mutex::new([((None, question.hide_names), public)].into());
         let mut snapshot =
             Self { observation, config, taken, views, events, metrics: Bytes::new() };
-        let mut text = metrics::render(&snapshot.public().report, &snapshot.config);
+        let public = snapshot.public();
+        let mut text = metrics::render(&public.report, &public.fabric, &snapshot.config);
         let name = "rdma_health_cycles_total";
         text += &format!(
             "# HELP {name} Cycles since the daemon started.\n# TYPE {name} counter\n{name} {cycles}\n"

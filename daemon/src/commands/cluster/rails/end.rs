@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use super::readdress::Table;
 use crate::model::fabric::{Choice, Gid, PKey, Rail, Transport};
+use crate::model::network::{Network, has_partitions, job_gid};
 
 pub struct End {
     pub shape: Rc<Shape>,
@@ -51,18 +52,6 @@ pub enum JobGid {
     },
 }
 
-/// UCX connects no two ends that differ in this.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Network {
-    RoceV1,
-    LinkLocal,
-    Ipv6,
-    Ipv4,
-    Subnet(u64),
-    /// InfiniBand subnets that a router joins.
-    Flid,
-}
-
 #[derive(Default)]
 pub struct Pool {
     shapes: HashSet<Rc<Shape>>,
@@ -84,9 +73,8 @@ impl End {
         let mut netdevs: Vec<String> =
             rail.netdev.iter().chain(for_jobs.and_then(|it| it.netdev.as_ref())).cloned().collect();
         netdevs.dedup();
-        let has_partitions = matches!(rail.transport, Transport::Infiniband | Transport::OmniPath);
-        let pkey = |choice: &Option<Choice>| choice.as_ref()?.pkey.filter(|_| has_partitions);
-        let partitions = rail.pkeys.as_ref().filter(|_| has_partitions);
+        let pkey = |choice: &Option<Choice>| choice.as_ref()?.pkey.filter(|_| has_partitions(rail));
+        let partitions = rail.pkeys.as_ref().filter(|_| has_partitions(rail));
         let shape = Shape {
             device: rail.device.clone(),
             port: rail.port,
@@ -102,7 +90,7 @@ impl End {
                 }
                 None => JobGid::Unknown,
             },
-            network: ucx_gid.and_then(|gid| Network::of(rail.transport, gid)),
+            network: Network::of(rail),
             ucx_pkey: pkey(&rail.ucx),
             nccl_partition: pkey(&rail.nccl).map(PKey::partition),
             partitions: partitions.map(|all| {
@@ -135,13 +123,6 @@ fn has_whole_table(rail: &Rail) -> bool {
     rail.gids.as_ref().is_some_and(|all| all.iter().all(|gid| gid.roce_version.is_some()))
 }
 
-/// The site's settings may choose among several good addresses, as those of two VLANs.
-fn job_gid(rail: &Rail) -> Option<&Gid> {
-    let first = rail.routable_gid().filter(|_| rail.transport == Transport::Roce)?;
-    let chosen = rail.nccl.as_ref().and_then(|nccl| nccl.gid.as_ref());
-    chosen.filter(|gid| gid.is_routable() && gid.is_ipv4() == first.is_ipv4()).or(Some(first))
-}
-
 fn routes(rail: &Rail, from: &Gid) -> Option<Vec<Span>> {
     let mut spans = Vec::new();
     for route in rail.routes.as_ref()? {
@@ -169,34 +150,4 @@ pub fn span(address: IpAddr, prefix_length: u8) -> Option<Span> {
     };
     let own = u128::MAX.unbounded_shr(128 - width.checked_sub(prefix_length.into())?);
     Some((bits & !own, bits | own))
-}
-
-impl Network {
-    fn of(transport: Transport, gid: &Gid) -> Option<Self> {
-        Some(match (transport, gid.roce_version, gid.address.segments()) {
-            (Transport::Roce, Some(1), _) => Self::RoceV1,
-            (Transport::Roce, Some(2), _) if gid.is_ipv4() => Self::Ipv4,
-            (Transport::Roce, Some(2), _) if gid.is_link_local() => Self::LinkLocal,
-            (Transport::Roce, Some(2), _) => Self::Ipv6,
-            // UCX's ib_iface.c, uct_ib_iface_gid_extract_flid.
-            (Transport::Infiniband, _, [0xfec0, 0, 1..=u16::MAX, ..]) => Self::Flid,
-            (Transport::Infiniband | Transport::OmniPath, ..) => {
-                Self::Subnet((gid.address.to_bits() >> 64) as u64)
-            }
-            _ => return None,
-        })
-    }
-}
-
-impl std::fmt::Display for Network {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match self {
-            Self::RoceV1 => f.write_str("a RoCE v1 GID"),
-            Self::LinkLocal => f.write_str("a link-local GID"),
-            Self::Ipv6 => f.write_str("a RoCE v2 GID of IPv6"),
-            Self::Ipv4 => f.write_str("a RoCE v2 GID of IPv4"),
-            Self::Subnet(prefix) => write!(f, "a GID of subnet prefix {prefix:#018x}"),
-            Self::Flid => f.write_str("a GID with a routed FLID"),
-        }
-    }
 }

@@ -3,9 +3,10 @@
 //! No pairs are formed. Ends vote on what must be equal, and routes are counted against the sorted
 //! addresses, so the work is n log n.
 
-use super::end::{End, Network, short_name};
+use super::end::{End, short_name};
 use super::{Column, Fault, Faults, Vote};
 use crate::commands::cluster::summary::Names;
+use crate::model::network::Network;
 use crate::model::report::{Evidence, Fix};
 use crate::model::text::count;
 
@@ -34,7 +35,7 @@ pub fn judge<'a>(mut column: Column<'a>, names: &Names, faults: &mut Faults) -> 
         &mut column,
         faults,
         |end| end.shape.network,
-        Network::to_string,
+        Network::describe,
         |usual| match usual {
             Network::Subnet(_) | Network::Flid => {
                 "Check that the cable goes to the same fabric as its peers', and the subnet manager's subnet_prefix."
