@@ -108,3 +108,33 @@ fn an_old_report_keeps_its_exit_status_unless_a_limit_is_given() {
     assert!(old["age_seconds"].as_u64() > Some(20 * 365 * 86_400));
     assert_eq!(run_in(&root, &["cluster", "--max-age=2d", "reports"]).0, 3);
 }
+
+#[test]
+fn rails_and_events_are_read_from_saved_reports_and_an_old_report_is_unknown() {
+    let root = workspace();
+    for (host, mtu, second) in [("n2", 4096, 11), ("n3", 4096, 30), ("n4", 1024, 12)] {
+        let mut report: Value = serde_json::from_str(&report(host)).unwrap();
+        // The MTU as a tool that keeps doubles writes it.
+        report["rails"] = json!([{"device": "mlx5_3", "port": 1, "transport": "roce",
+            "active": true, "mtu": f64::from(mtu)}]);
+        report["events"] = json!([{"time": format!("2001-01-01T03:02:{second}Z"), "kind": "port",
+            "device": "mlx5_3", "port": 1, "what": "state", "before": "active", "after": "down"}]);
+        save(&root, host, report.to_string());
+    }
+    let folder = root.path().join("reports");
+    let summary = summary(&[folder.to_str().unwrap(), "--since", "2001-01-01T03:02:12Z"]);
+    assert_eq!(summary["status"], "warn");
+    assert_eq!(summary["findings"][0]["code"], "mtu_unlike_peers");
+    assert_eq!(summary["findings"][0]["hosts"]["list"], "n4");
+    assert_eq!(summary["libraries"][0]["variables"]["NCCL_IB_HCA"]["value"], "=mlx5_3:1");
+    assert_eq!(summary["libraries"][0]["unknown"]["list"], "n1");
+    assert_eq!(summary["events"][0]["hosts"]["list"], "n[3-4]");
+    assert_eq!(summary["events"][0]["last_time"], "2001-01-01T03:02:30Z");
+    assert_eq!(summary["without_events"]["list"], "n1");
+
+    let (_, text) = run_in(&root, &["cluster", "--since", "2001-01-01 03:00 UTC", "reports"]);
+    assert!(text.contains("n[2-4]: mlx5_3 went down"), "{text}");
+    assert!(!run_in(&root, &["cluster", "reports"]).1.contains("went down"));
+    let (status, text) = run_in(&root, &["cluster", "--since", "teatime", "reports"]);
+    assert!(status != 0 && text.contains("\"teatime\" is not a time"), "{text}");
+}

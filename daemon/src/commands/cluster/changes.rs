@@ -21,6 +21,7 @@ pub struct Changes {
     /// How many events there are since then, kept or not.
     total: usize,
     without_events: Vec<usize>,
+    events_begin_later: Vec<usize>,
 }
 
 struct Seen {
@@ -43,12 +44,20 @@ struct Run {
 
 impl Changes {
     pub fn new(since: SystemTime) -> Self {
-        Self { since, seen: Vec::new(), total: 0, without_events: Vec::new() }
+        Self {
+            since,
+            seen: Vec::new(),
+            total: 0,
+            without_events: Vec::new(),
+            events_begin_later: Vec::new(),
+        }
     }
 
     pub fn add(&mut self, index: usize, report: &Report, fabric: &Fabric) {
-        if fabric.rails.is_none() && fabric.events.is_empty() {
-            self.without_events.push(index);
+        match fabric.events_since.as_deref().map(humantime::parse_rfc3339_weak) {
+            Some(Ok(start)) if start > self.since => self.events_begin_later.push(index),
+            None if fabric.events.is_empty() => self.without_events.push(index),
+            _ => {}
         }
         for (place, event) in fabric.events.iter().enumerate() {
             if let Some(time) = event.noticed().filter(|&time| time >= self.since) {
@@ -103,6 +112,7 @@ impl Changes {
             events: folds.iter().map(change).collect(),
             events_left_out: self.total - folds.iter().map(Vec::len).sum::<usize>(),
             without_events: names.of(self.without_events),
+            events_begin_later: names.of(self.events_begin_later),
         }
     }
 }
@@ -178,6 +188,18 @@ mod tests {
         ];
         assert_eq!(lines(&survey), expected);
         assert!(text(&survey).ends_with("? not known: n4: the report has no events\n"));
+    }
+
+    #[test]
+    fn a_quiet_host_is_told_from_one_whose_record_is_too_short() {
+        let from = |name, start| {
+            let events_since = Some(humantime::format_rfc3339(at(start)).to_string());
+            (node(name), Fabric { events_since, ..Fabric::default() })
+        };
+        let survey = tally(vec![from("n1", SINCE), from("n2", SINCE + 1)], None, Some(at(SINCE)));
+        let text = text(&survey);
+        assert!(text.contains("No change is recorded since"), "{text}");
+        assert!(text.ends_with("? not known: n2: the record of events begins later\n"), "{text}");
     }
 
     #[test]

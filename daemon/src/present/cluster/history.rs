@@ -19,8 +19,10 @@ pub struct History {
     pub events: Vec<Change>,
     /// The hosts' later events that are not listed.
     pub events_left_out: usize,
-    /// The hosts whose reports are of a version that keeps no events.
+    /// The hosts whose reports are of an older version, or not from a daemon.
     pub without_events: Hosts,
+    /// The hosts whose record does not go back to `since`.
+    pub events_begin_later: Hosts,
 }
 
 /// One change, on the hosts that had it at about one time.
@@ -38,7 +40,8 @@ pub struct Change {
     pub figures_of: Option<String>,
 }
 
-pub fn text(History { since, events, events_left_out, without_events }: &History) -> String {
+pub fn text(history: &History) -> String {
+    let History { since, events, events_left_out, without_events, events_begin_later } = history;
     let title = if events.is_empty() { "No change is recorded" } else { "Changes" };
     let mut out = format!("{title} since {}\n", local_time(*since));
     let (shown, hidden) = events.split_at(events.len().min(CHANGES_SHOWN));
@@ -48,9 +51,12 @@ pub fn text(History { since, events, events_left_out, without_events }: &History
         let (more, time) = (count(left_out, "more event"), &next.event.time);
         out += &paragraph("  ", "  ", &format!("and {more}: see --json, or --since {time}"));
     }
-    if !without_events.0.is_empty() {
-        let text = format!("{}: the report has no events", without_events.folded());
-        out += &paragraph("  ? not known: ", "      ", &text);
+    let gaps = [
+        (without_events, "the report has no events"),
+        (events_begin_later, "the record of events begins later"),
+    ];
+    for (hosts, why) in gaps.into_iter().filter(|(hosts, _)| !hosts.0.is_empty()) {
+        out += &paragraph("  ? not known: ", "      ", &format!("{}: {why}", hosts.folded()));
     }
     out
 }
