@@ -71,6 +71,11 @@ impl Options {
     }
 }
 
+/// Refuses targets that a survey would refuse, and asks none.
+pub fn check_targets(words: &[String], options: &Options) -> Result<(), Failure> {
+    target::parse(words, options.tls.wanted()).map(drop).map_err(Failure::Usage)
+}
+
 /// Reads every target and compares them.
 pub fn survey(words: &[String], options: &Options) -> Result<Summary, Failure> {
     survey_with_caveats(words, options).map(|survey| survey.summary)

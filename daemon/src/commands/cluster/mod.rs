@@ -24,7 +24,7 @@ use std::process::ExitCode;
 use std::time::SystemTime;
 
 pub use fetch::{Options, survey};
-pub(super) use fetch::{survey_visiting, survey_with_caveats};
+pub(super) use fetch::{check_targets, survey_visiting};
 
 use crate::commands::cli::{self, Failure};
 use crate::model::event::{SINCE_HELP, parse_since};

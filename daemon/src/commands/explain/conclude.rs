@@ -2,14 +2,19 @@
 
 use std::collections::HashSet;
 
+use jiff::tz::TimeZone;
 use serde::Serialize;
 
-use super::messages::{Cause, Level};
+use super::join::Connection;
+use super::messages::{Cause, Level, Step};
+use super::origin::short_name;
 use super::scan::{Match, Scan};
-use crate::commands::cluster::{ClusterFinding, Hosts, Summary, Unread};
-use crate::launchers;
-use crate::model::report::{Code, Finding, Resource, SCHEMA_VERSION, Scope, Severity, Status};
-use crate::model::text;
+use super::timeline::sentence;
+use super::verdicts::{BACKEND_FAILED, FOLLOWS, PORT_DOWN};
+use super::{advice, blame};
+use crate::commands::cluster::{ClusterFinding, Summary, Unread};
+use crate::model::event::EventKind;
+use crate::model::report::{SCHEMA_VERSION, Status};
 
 /// What `--json` prints.
 #[derive(Debug, Serialize)]
@@ -34,73 +39,122 @@ pub struct Conclusion {
     pub finding: Option<ClusterFinding>,
 }
 
+/// What the cluster's reports add to a log.
+pub struct Reports<'a> {
+    pub summary: Summary,
+    pub connections: &'a [Connection],
+    /// In which times are told.
+    pub zone: &'a TimeZone,
+}
+
 pub fn conclude(scan: Scan, cluster: Option<Summary>) -> Explanation {
-    let Scan { lines, matches } = scan;
+    let zone = &TimeZone::UTC;
+    conclude_with(scan, cluster.map(|summary| Reports { summary, connections: &[], zone }))
+}
+
+pub fn conclude_with(scan: Scan, reports: Option<Reports>) -> Explanation {
+    let Scan { lines, mut matches } = scan;
     let gravest = matches.iter().map(|entry| entry.level).min();
-    // The earliest comes first, for later errors tend to follow from it.
-    let leading: Vec<&Match> = matches.iter().filter(|m| Some(m.level) == gravest).collect();
+    let leading = leading(&matches);
     let conclusion = leading.first().map(|first| {
         let proof = proof(&leading, &matches);
-        let subjects = proof.map_or_else(|| leading.clone(), |(entry, _)| vec![entry]);
+        let subjects = match proof {
+            Some((entry, _)) if entry.cause != Cause::Network => vec![entry],
+            _ => leading.clone(),
+        };
         let by_log = from_log(proof, first);
-        match &cluster {
-            Some(cluster) => with_reports(by_log, &subjects, cluster),
+        match &reports {
+            Some(reports) => with_reports(by_log, &subjects, reports),
             None => by_log,
         }
     });
+    if let Some(reports) = &reports {
+        let read = hosts_read(&reports.summary);
+        for entry in &mut matches {
+            let was_checked = entry.hosts.iter().all(|host| read.contains(&short_name(host)));
+            entry.next = advice::next_step(entry.suspects, was_checked && !read.is_empty());
+        }
+    }
     let status = match gravest {
         Some(Level::Error) => Status::Fail,
         Some(_) => Status::Warn,
         None => Status::Ok,
     };
-    let unread = cluster.map(|cluster| cluster.unread).unwrap_or_default();
+    let unread = reports.map(|reports| reports.summary.unread).unwrap_or_default();
     Explanation { schema: SCHEMA_VERSION, status, lines, matches, conclusion, unread }
+}
+
+/// How far a message may be from the root of a failure, wherever in the log it stands.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Distance {
+    /// The process says what failed in it.
+    Root,
+    /// A rank that dies leaves its peers without an answer, whatever it died of. And a library
+    /// says that it did not start after the one below it has said why.
+    MayFollow,
+    Follows,
+}
+
+pub fn distance(entry: &Match) -> Distance {
+    let is_vague = entry.step == Step::Init && entry.errno.is_none() && entry.suspects.len() > 1;
+    match entry.suspects {
+        suspects if suspects == FOLLOWS.0 || suspects == BACKEND_FAILED.0 => Distance::Follows,
+        [Cause::Network, ..] => Distance::MayFollow,
+        _ if is_vague => Distance::MayFollow,
+        _ => Distance::Root,
+    }
+}
+
+/// The gravest entries that are nearest the root. The earliest comes first.
+fn leading(matches: &[Match]) -> Vec<&Match> {
+    let rank = |entry: &Match| (entry.level, distance(entry));
+    let best = matches.iter().map(rank).min();
+    matches.iter().filter(|entry| Some(rank(entry)) == best).collect()
 }
 
 /// The entry that names a cause, and whether it is the failure itself rather than a warning that
 /// would account for the failure.
 fn proof<'a>(leading: &[&'a Match], all: &'a [Match]) -> Option<(&'a Match, bool)> {
-    let names_cause = |entry: &&Match| entry.cause != Cause::Undetermined;
-    // A rank that dies leaves its peers without an answer, whatever it died of.
-    let only_follows =
-        |entry: &Match| entry.cause == Cause::Network && entry.line > leading[0].line;
-    let direct = leading.iter().copied().filter(names_cause).find(|entry| !only_follows(entry));
+    let is_specific =
+        |entry: &&Match| ![Cause::Undetermined, Cause::Network].contains(&entry.cause);
+    let direct = leading.iter().copied().find(is_specific);
     let accounts = |entry: &&Match| {
-        entry.level > leading[0].level && leading.iter().any(|m| m.suspects.contains(&entry.cause))
+        // A port that was down from the start was never used, and so left no peer waiting.
+        let was_unused = entry.proves == PORT_DOWN.1;
+        let fits = |m: &&Match| {
+            m.suspects.contains(&entry.cause) && !(was_unused && m.suspects[0] == Cause::Network)
+        };
+        entry.level > leading[0].level && leading.iter().any(fits)
     };
-    let indirect = || all.iter().filter(names_cause).filter(accounts).min_by_key(|m| m.level);
-    direct.map(|entry| (entry, true)).or_else(|| Some((indirect()?, false)))
+    let indirect = || all.iter().filter(is_specific).filter(accounts).min_by_key(|m| m.level);
+    let unanswered = || (leading[0].cause == Cause::Network).then_some((leading[0], true));
+    direct.map(|entry| (entry, true)).or_else(|| Some((indirect()?, false))).or_else(unanswered)
 }
 
 fn from_log(proof: Option<(&Match, bool)>, first: &Match) -> Conclusion {
-    let (cause, certain, summary) = match proof {
-        Some((entry, certain)) => (
-            entry.cause,
-            certain,
-            format!("{} (line {}). {}", entry.cause, entry.line, entry.proves),
-        ),
-        None => {
-            let named = first.suspects.iter().filter(|&&cause| cause != Cause::Undetermined);
-            let named: Vec<_> = named.map(|cause| cause.as_str()).collect();
-            let summary = format!("undetermined. Line {} fits: {}.", first.line, named.join(", "));
-            (Cause::Undetermined, false, summary)
-        }
+    let (entry, certain) = proof.unwrap_or((first, false));
+    let Match { cause, line, proves, suspects, .. } = entry;
+    let open = suspects.iter().filter(|it| ![Cause::Undetermined, *cause].contains(it));
+    let open = open.map(|cause| cause.as_str()).collect::<Vec<_>>().join(", ");
+    let summary = match proof {
+        _ if open.is_empty() => format!("{cause} (line {line}). {proves}"),
+        Some(_) => format!("{cause} (line {line}). {proves} It fits: {open}."),
+        None => format!("undetermined. Line {line} fits: {open}."),
     };
-    Conclusion { cause, certain, summary, finding: None }
+    Conclusion { cause: *cause, certain, summary, finding: None }
 }
 
-fn with_reports(mut by_log: Conclusion, subjects: &[&Match], cluster: &Summary) -> Conclusion {
-    let read: HashSet<_> = cluster.groups.iter().flat_map(|group| short(&group.hosts)).collect();
-    for entry in subjects {
-        let hosts: HashSet<_> = entry.hosts.iter().map(|host| short_name(host)).collect();
-        let any_read = !hosts.is_disjoint(&read);
-        let nearby = cluster.findings.iter().filter(|shared| bears_on(shared, &hosts, any_read));
-        // The findings are sorted gravest first, and the first of equals is taken.
-        let best = nearby.filter_map(|shared| fit(entry, shared)).min_by_key(|fit| !fit.certain);
-        if let Some(fit) = best {
-            let certain = fit.certain && by_log.certain;
-            return Conclusion { certain, ..fit };
+fn with_reports(mut by_log: Conclusion, subjects: &[&Match], reports: &Reports) -> Conclusion {
+    let read = hosts_read(&reports.summary);
+    let by_event = from_events(subjects, reports);
+    let only = by_event.as_ref().map(|by_event| by_event.cause);
+    let by_finding = subjects.iter().find_map(|entry| blame::finding(entry, only, reports, &read));
+    match (by_event, by_finding) {
+        (Some(by_event), by_finding) => {
+            return Conclusion { finding: by_finding.and_then(|it| it.finding), ..by_event };
         }
+        (None, Some(fit)) => return Conclusion { certain: fit.certain && by_log.certain, ..fit },
+        (None, None) => {}
     }
     let missing = subjects[0].hosts.iter().filter(|host| !read.contains(&short_name(host)));
     by_log.summary += &match crate::model::hostlist::fold(missing) {
@@ -114,78 +168,31 @@ fn with_reports(mut by_log: Conclusion, subjects: &[&Match], cluster: &Summary) 
     by_log
 }
 
-/// Logs and reports do not agree on whether a name has its domain.
-fn short_name(host: &str) -> String {
-    host.split('.').next().unwrap_or(host).to_ascii_lowercase()
+fn hosts_read(summary: &Summary) -> HashSet<String> {
+    summary.groups.iter().flat_map(|group| &group.hosts.0).map(|host| short_name(host)).collect()
 }
 
-fn short(hosts: &Hosts) -> impl Iterator<Item = String> {
-    hosts.0.iter().map(|host| short_name(host))
-}
-
-/// A log that names no host may have come from any.
-fn bears_on(shared: &ClusterFinding, hosts: &HashSet<String>, any_read: bool) -> bool {
-    let from_afar = shared.finding.scope == Scope::Submit;
-    let reached = if from_afar { &shared.affected } else { &shared.hosts };
-    let is_joined = cause_of(&shared.finding) == Some(Cause::Memlock) && any_read;
-    hosts.is_empty()
-        || (from_afar && !is_joined)
-        || short(reached).any(|host| hosts.contains(&host))
-}
-
-fn fit(entry: &Match, shared: &ClusterFinding) -> Option<Conclusion> {
-    let finding = &shared.finding;
-    let cause = cause_of(finding).filter(|cause| entry.suspects.contains(cause))?;
-    let proved = entry.cause == cause;
-    let shown = |limit| text::limit(Resource::Memlock, limit);
-    let is = |code: Code| finding.code == code.as_str();
-    let is_limited = is(Code::MemlockLimited)
-        || launchers::propagating().any(|(_, terms)| is(terms.limited_memlock));
-    let certain = match entry.memlock {
-        // The report gives the limit of an ordinary user, not of the one whom this is about.
-        _ if is(Code::MemlockLowForSomeUsers) => false,
-        Some(_) if cause == Cause::Memlock => {
-            (shown(entry.memlock) == shown(shared.memlock)).then_some(proved)?
-        }
-        _ if is_limited || (finding.severity == Severity::Info && !proved) => return None,
-        _ => proved && cause != Cause::Memlock && !entry.hosts.is_empty(),
-    };
-    let hosts = shared.hosts.folded();
-    let summary =
-        if launchers::propagating().any(|(_, terms)| terms.memlock_codes().into_iter().any(is)) {
-            format!("{hosts}'s {} was propagated.", shown(shared.memlock))
-        } else {
-            format!("{} on {hosts}. {}", finding.code, finding.summary)
+/// What happened to an end at the time. It is certain only for a link that is known to have been
+/// in use, and a time that needs no guess.
+fn from_events(subjects: &[&Match], reports: &Reports) -> Option<Conclusion> {
+    let faults = subjects.iter().flat_map(|entry| {
+        let fits = |cause| {
+            entry.suspects.contains(&cause)
+                || (cause == Cause::NoDevice && entry.suspects.contains(&Cause::Link))
         };
-    Some(Conclusion { cause, certain, summary, finding: Some(shared.clone()) })
-}
-
-fn cause_of(finding: &Finding) -> Option<Cause> {
-    use Code::*;
-    let about_nofile = finding.resource.as_deref() == Some(Resource::Nofile.name());
-    Some(match *Code::ALL.iter().find(|known| known.as_str() == finding.code)? {
-        MemlockLow | MemlockLimited | MemlockLowForSomeUsers | SubmitShellMemlockLow => {
-            Cause::Memlock
-        }
-        code if launchers::propagating().any(|(_, it)| it.memlock_codes().contains(&code)) => {
-            Cause::Memlock
-        }
-        NofileLow => Cause::Nofile,
-        _ if finding.scope == Scope::Submit && about_nofile => Cause::Nofile,
-        AddressSpaceLow => Cause::AddressSpace,
-        DeviceExhausted
-        | DeviceNearlyFull
-        | FirmwareRefused
-        | TranslationTableSmall
-        | JobHoldsManyObjects => Cause::DeviceCapacity,
-        ProviderMissing | LibibverbsMissing => Cause::Provider,
-        UverbsMissing | DeviceNodeMissing | DeviceNodeClosed | DeviceNodeRestricted
-        | NetnsExclusive => Cause::Access,
-        NoDevices | DeviceGone => Cause::NoDevice,
-        NoActivePort | NoSubnetManager | RoceGidMissing | PortLost | TooFewActivePorts => {
-            Cause::Network
-        }
-        GpuPeerMemoryMissing => Cause::GpuMemory,
-        _ => return None,
-    })
+        let connections = reports.connections.iter().filter(|it| it.entry == entry.line);
+        let faults = connections.flat_map(|it| it.faults().map(move |fault| (it, fault)));
+        faults.filter(move |(_, (cause, ..))| fits(*cause))
+    });
+    let weighed = faults.map(|(connection, (cause, place, event))| {
+        let is_loss = matches!(cause, Cause::Link | Cause::NoDevice);
+        let is_timed = !connection.time_is_assumed && event.earliest.is_none();
+        let certain = is_loss && place.device_is_certain && is_timed;
+        // A change of state has its own time, and a counter only that of the next cycle.
+        let rank = (!certain, !is_loss, event.kind == EventKind::Counter);
+        (rank, connection.line, cause, place, event)
+    });
+    let ((is_guess, ..), line, cause, place, event) = weighed.min_by_key(|(rank, ..)| *rank)?;
+    let summary = format!("{cause} (line {line}). {}.", sentence(place, event, reports.zone));
+    Some(Conclusion { cause, certain: !is_guess, summary, finding: None })
 }

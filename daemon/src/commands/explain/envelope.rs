@@ -4,6 +4,7 @@ use memchr::memmem;
 use serde::Deserialize;
 
 use super::recognise::has_needle;
+use super::stamp::{self, Stamp};
 
 /// Docker's json-file driver parts a line at this length (`defaultBufSize` in its copier.go).
 const DOCKER_PART_BYTES: usize = 16 << 10;
@@ -14,6 +15,7 @@ const SOFT_BREAK_COLUMNS: std::ops::RangeInclusive<usize> = 60..=77;
 pub struct Envelope {
     /// Where the logger says that the line was written.
     pub host: Option<String>,
+    pub time: Option<Stamp>,
     /// Whether the next record holds more of the same line.
     pub is_partial: bool,
 }
@@ -38,6 +40,8 @@ fn json(record: &mut Vec<u8>) -> Option<Envelope> {
         log: Message,
         #[serde(rename = "_HOSTNAME")]
         host: Option<String>,
+        #[serde(default, alias = "__REALTIME_TIMESTAMP")]
+        time: serde_json::Value,
     }
     let object = &record[memchr::memchr(b'{', record)?..];
     memmem::find(object, b"\"log\"").or_else(|| memmem::find(object, b"\"MESSAGE\""))?;
@@ -45,7 +49,7 @@ fn json(record: &mut Vec<u8>) -> Option<Envelope> {
     if record[..record.len() - object.len()].contains(&b' ') {
         return None;
     }
-    let Record { log, host } = serde_json::from_slice(object).ok()?;
+    let Record { log, host, time } = serde_json::from_slice(object).ok()?;
     let message = match log {
         Message::Text(text) => text.into_bytes(),
         Message::Bytes(bytes) => bytes,
@@ -56,21 +60,22 @@ fn json(record: &mut Vec<u8>) -> Option<Envelope> {
     }
     *record = message;
     let is_partial = record.len() >= DOCKER_PART_BYTES && !record.ends_with(b"\n");
-    Some(Envelope { host, is_partial })
+    Some(Envelope { host, time: time.as_str().and_then(stamp::of_record), is_partial })
 }
 
 /// `TIME stderr F message`, with `P` for a part of a line (`parseCRILog` in Kubernetes).
 fn cri(record: &mut Vec<u8>) -> Option<Envelope> {
     record.first().filter(|byte| byte.is_ascii_digit())?;
     let mut fields = record.splitn(4, |&byte| byte == b' ');
-    let (Some(_), Some(b"stdout" | b"stderr"), Some(tag @ (b"F" | b"P")), Some(message)) =
+    let (Some(time), Some(b"stdout" | b"stderr"), Some(tag @ (b"F" | b"P")), Some(message)) =
         (fields.next(), fields.next(), fields.next(), fields.next())
     else {
         return None;
     };
     let is_partial = tag == b"P";
+    let time = str::from_utf8(time).ok().and_then(stamp::of_record);
     *record = message.strip_suffix(b"\n").unwrap_or(message).to_vec();
-    Some(Envelope { host: None, is_partial })
+    Some(Envelope { host: None, time, is_partial })
 }
 
 fn quoted_printable(record: &mut Vec<u8>) -> Option<Envelope> {
@@ -83,5 +88,5 @@ fn quoted_printable(record: &mut Vec<u8>) -> Option<Envelope> {
     } else if line.ends_with(b"=20") && !line.ends_with(b"errno=20") {
         record.truncate(length - 3);
     }
-    Some(Envelope { host: None, is_partial })
+    Some(Envelope { is_partial, ..Envelope::default() })
 }

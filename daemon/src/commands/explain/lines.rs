@@ -5,6 +5,7 @@ use std::io::{self, BufRead, Read};
 use super::attachment::Attachment;
 use super::clean::clean;
 use super::envelope::{self, Envelope};
+use super::stamp::Stamp;
 use crate::commands::cluster::packing;
 
 /// A longer line is given in pieces.
@@ -19,6 +20,8 @@ pub struct Line<'a> {
     pub own_length: usize,
     /// The host that the logger's record names.
     pub host: Option<&'a str>,
+    /// The time that the logger's record gives.
+    pub time: Option<Stamp>,
 }
 
 #[derive(Default)]
@@ -32,6 +35,7 @@ pub struct Coverage {
 pub fn for_each(mut log: impl BufRead, mut visit: impl FnMut(Line)) -> io::Result<Coverage> {
     let mut coverage = Coverage::default();
     let mut attachment = Attachment::default();
+    let bare = &Envelope::default();
     let (mut piece, mut text) = (Vec::new(), Vec::new());
     // `text` holds the start of a line whose end has not come yet. It began at `number`.
     let (mut number, mut was_cut) = (0, false);
@@ -40,8 +44,8 @@ pub fn for_each(mut log: impl BufRead, mut visit: impl FnMut(Line)) -> io::Resul
         let read = log.by_ref().take(PIECE_BYTES as u64).read_until(b'\n', &mut piece)?;
         if read == 0 {
             attachment.close();
-            give(&mut attachment.decoded, false, coverage.lines, None, &mut visit);
-            give(&mut text, false, number, None, &mut visit);
+            give(&mut attachment.decoded, false, coverage.lines, bare, &mut visit);
+            give(&mut text, false, number, bare, &mut visit);
             return Ok(coverage);
         }
         let is_cut = read == PIECE_BYTES && !piece.ends_with(b"\n");
@@ -56,10 +60,10 @@ pub fn for_each(mut log: impl BufRead, mut visit: impl FnMut(Line)) -> io::Resul
         coverage.gap = coverage.gap.or(gap.map(|gap| (coverage.lines, gap)));
         let decoded = &mut attachment.decoded;
         if let Some(end) = memchr::memrchr(b'\n', decoded) {
-            give(&mut decoded.drain(..=end).collect(), false, coverage.lines, None, &mut visit);
+            give(&mut decoded.drain(..=end).collect(), false, coverage.lines, bare, &mut visit);
         }
         if decoded.len() > PIECE_BYTES {
-            give(decoded, true, coverage.lines, None, &mut visit);
+            give(decoded, true, coverage.lines, bare, &mut visit);
         }
         if is_base64 {
             continue;
@@ -73,7 +77,7 @@ pub fn for_each(mut log: impl BufRead, mut visit: impl FnMut(Line)) -> io::Resul
         text.append(&mut piece);
         let goes_on = is_cut || envelope.is_partial;
         if !goes_on || text.len() >= PIECE_BYTES {
-            give(&mut text, goes_on, number, envelope.host.as_deref(), &mut visit);
+            give(&mut text, goes_on, number, &envelope, &mut visit);
         }
     }
 }
@@ -103,16 +107,17 @@ fn give(
     text: &mut Vec<u8>,
     goes_on: bool,
     number: u64,
-    host: Option<&str>,
+    envelope: &Envelope,
     visit: &mut impl FnMut(Line),
 ) {
     clean(text);
+    let (host, time) = (envelope.host.as_deref(), envelope.time);
     let own_length = text.len().saturating_sub(if goes_on { OVERLAP_BYTES } else { 0 });
     let mut start = 0;
     for end in memchr::memchr2_iter(b'\r', b'\n', text).chain([text.len()]) {
         let bytes = text[start..end].trim_ascii_end();
         if !bytes.is_empty() {
-            visit(Line { number, bytes, own_length: own_length.saturating_sub(start), host });
+            visit(Line { number, bytes, own_length: own_length.saturating_sub(start), host, time });
         }
         start = end + 1;
     }

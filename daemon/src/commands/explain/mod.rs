@@ -1,13 +1,20 @@
 //! `rdma-health explain`: names the cause of a failed job from its log.
 //!
-//! `lines` streams the log, `recognise` finds the `messages` in it, `reason` says what each one
-//! proves, `scan` folds the repeats, and `conclude` weighs them against the cluster's reports.
+//! `lines` streams the log, `recognise` finds the `known` messages in it, `reason` says what each
+//! one proves, `scan` folds the repeats, and `conclude` weighs them against the cluster's reports.
 //! `envelope`, `attachment`, `clean` and `rejoin` undo what was done to the log on its way here.
+//! `clues` keeps the ends and times of failed connections, and `join` finds them in the reports.
 
+mod advice;
 mod attachment;
+mod blame;
 mod clean;
+mod clues;
 mod conclude;
+mod ends;
 mod envelope;
+mod join;
+mod known;
 mod lines;
 mod messages;
 mod origin;
@@ -16,11 +23,17 @@ mod recognise;
 mod rejoin;
 mod render;
 mod scan;
+mod stamp;
+mod statuses;
+mod timeline;
+mod verdicts;
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Cursor, Read};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+
+use jiff::tz::TimeZone;
 
 pub use conclude::{Conclusion, Explanation, conclude};
 pub use scan::{Match, Scan, scan};
@@ -49,19 +62,19 @@ struct Printed<'a> {
     explanation: &'a Explanation,
     #[serde(flatten)]
     caveats: &'a Caveats,
+    connections: &'a [join::Connection],
 }
 
 pub fn run(args: &Args) -> Result<ExitCode, Failure> {
     let path = args.file.as_deref().filter(|&path| path != Path::new("-"));
     let name = path.map_or_else(|| "standard input".into(), Path::to_string_lossy);
     let (log, doubt) = open(path).map_err(|error| Failure::Usage(format!("{name}: {error}")))?;
+    let has_cluster = !args.cluster.is_empty();
     // Before the log, so that a wrong target is refused at once.
-    let survey = (!args.cluster.is_empty())
-        .then(|| cluster::survey_with_caveats(&args.cluster, &args.options));
-    let (summary, caveats) = survey.transpose()?.map(|it| (it.summary, it.caveats)).unzip();
-    let caveats = caveats.unwrap_or_default();
-    let (scan, gap) =
-        scan::scan_with_gap(log).map_err(|error| Failure::Other(format!("{name}: {error}")))?;
+    cluster::check_targets(&args.cluster, &args.options)?;
+    let mut clues = clues::Clues::default();
+    let (scan, gap) = scan::scan_with_gap(log, has_cluster.then_some(&mut clues))
+        .map_err(|error| Failure::Other(format!("{name}: {error}")))?;
     let has_failure = scan.matches.iter().any(|entry| entry.level == messages::Level::Error);
     match doubt.map(|doubt| format!("it is {doubt}")).or(gap) {
         Some(why) if scan.matches.is_empty() => {
@@ -70,14 +83,24 @@ pub fn run(args: &Args) -> Result<ExitCode, Failure> {
         Some(why) if !has_failure => eprintln!("rdma-health: not all was searched: {why}"),
         _ => {}
     }
-    if scan.lines == 0 && args.file.is_none() && summary.is_some() {
+    if scan.lines == 0 && args.file.is_none() && has_cluster {
         return Err(Failure::Usage(format!("{name} is empty: name a log, before --cluster")));
     }
-    let explanation = conclude(scan, summary);
+    let zone = &TimeZone::system();
+    let mut join = join::Join::new(clues.finish(), zone.clone());
+    let survey = has_cluster.then(|| {
+        cluster::survey_visiting(&args.cluster, &args.options, &mut |report, fabric| {
+            join.visit(report, fabric);
+        })
+    });
+    let (summary, caveats) = survey.transpose()?.map(|it| (it.summary, it.caveats)).unzip();
+    let (connections, caveats) = (&join.finish()[..], &caveats.unwrap_or_default());
+    let reports = summary.map(|summary| conclude::Reports { summary, connections, zone });
+    let explanation = &conclude::conclude_with(scan, reports);
     if args.json {
-        cli::print_json(&Printed { explanation: &explanation, caveats: &caveats })?;
+        cli::print_json(&Printed { explanation, caveats, connections })?;
     } else {
-        cli::print(&render::text(&explanation, &caveats))?;
+        cli::print(&render::text(explanation, timeline::text(connections, zone), caveats))?;
     }
     Ok(explanation.status.exit_code().into())
 }

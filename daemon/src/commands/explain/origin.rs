@@ -1,6 +1,37 @@
 //! The host and the device that a line names.
 
-const SOURCE_SUFFIXES: [&str; 8] = ["c", "cc", "cpp", "cu", "h", "hpp", "inl", "py"];
+const SOURCE_SUFFIXES: [&str; 15] =
+    ["c", "cc", "cpp", "cxx", "cu", "cuh", "h", "hpp", "inl", "py", "rs", "go", "sh", "f90", "F90"];
+/// IB_DEVICE_NAME_MAX, less the NUL.
+const LONGEST_DEVICE: usize = 63;
+/// Words that stand where a host might, alone or with a number: `rank3: `, `[cuda:0]`, `eth0:`.
+const OTHER_LABELS: [&str; 25] = [
+    "libfabric",
+    "pid",
+    "tid",
+    "rank",
+    "line",
+    "task",
+    "thread",
+    "process",
+    "step",
+    "epoch",
+    "iter",
+    "error",
+    "errno",
+    "warning",
+    "info",
+    "debug",
+    "cuda",
+    "device",
+    "python",
+    "psm",
+    "eth",
+    "ib",
+    "bond",
+    "default",
+    "localhost",
+];
 const LOG_SUFFIXES: [&str; 10] =
     ["out", "err", "log", "txt", "json", "gz", "stdout", "stderr", "output", "error"];
 
@@ -11,7 +42,28 @@ pub fn is_host_name(name: &str) -> bool {
         && name.chars().any(|c| c.is_ascii_alphabetic() && c != 'T')
         && !name.rsplit_once('.').is_some_and(|(_, suffix)| SOURCE_SUFFIXES.contains(&suffix))
         && !is_log_name(name)
-        && !["libfabric", "pid", "rank", "line"].contains(&name)
+        && !is_time(name)
+        && !is_device_name(name)
+        && !is_other_label(name)
+}
+
+/// `0.260s`, `1h02m`, `20260131T100000Z`, and addresses such as `0x7f00`.
+fn is_time(name: &str) -> bool {
+    name.starts_with("0x")
+        || (name.starts_with(|c: char| c.is_ascii_digit())
+            && name.split(|c: char| !c.is_ascii_alphabetic()).all(|unit| {
+                ["", "h", "m", "s", "ms", "us", "ns", "min", "sec", "T", "Z"].contains(&unit)
+            }))
+}
+
+fn is_other_label(name: &str) -> bool {
+    let word = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.' || c == '-');
+    OTHER_LABELS.iter().any(|label| word.eq_ignore_ascii_case(label))
+}
+
+/// Logs and reports do not agree on whether a name has its domain.
+pub fn short_name(host: &str) -> String {
+    host.split('.').next().unwrap_or(host).to_ascii_lowercase()
 }
 
 fn is_number(text: &str) -> bool {
@@ -33,10 +85,17 @@ pub fn host(before: &str) -> Option<&str> {
     let before = without_greps_label(before.trim_start_matches(['>', ' ']));
     let before = before.strip_prefix("MESSAGE=").unwrap_or(before);
     let (logged_by, message) = syslog(before).unzip();
-    let name = (before.rsplit([' ', '\t', '[', ']', '>', '"', '\'']).find_map(beside_process))
-        .or_else(|| labelled(message.unwrap_or(before)))
-        .or(logged_by)?;
-    (device(name) != Some(name)).then_some(name)
+    // What follows the log level is the message's own, and may name a peer or a device.
+    let prefix =
+        ["NCCL WARN", "NCCL INFO", " UCX "].iter().find_map(|mark| before.rsplit_once(mark));
+    let prefix = prefix.map_or(before, |(prefix, _)| prefix);
+    let mut words = prefix.rsplit([' ', '\t', ']', '>', '"', '\'']);
+    let in_word = |word| {
+        let (outside, inside) = str::rsplit_once(word, '[').unzip();
+        let bracketed = inside.and_then(|inside| beside_process(inside, true));
+        bracketed.or_else(|| beside_process(outside.unwrap_or(word), false))
+    };
+    words.find_map(in_word).or_else(|| labelled(message.unwrap_or(before))).or(logged_by)
 }
 
 /// Drops `FILE:`, `FILE:12:` or `12:`, and the `FILE-12-` of a line of context.
@@ -63,13 +122,16 @@ fn without_greps_label(line: &str) -> &str {
 }
 
 /// From `n004:3916:0`, `n004:mpi_rank_0`, `n004:rank3` or `n004:UCM:`, also after one label.
-fn beside_process(word: &str) -> Option<&str> {
+/// `n004:3916` counts only in brackets, for it may as well be a port, or a line of a file.
+fn beside_process(word: &str, is_bracketed: bool) -> Option<&str> {
     const PROCESS_MARKS: [&str; 6] = ["mpi_rank", "rank", "pid", "UCM:", "SCM:", "CMA:"];
     let word = word.trim_start_matches(':');
     let after_label = word.split_once(':').map(|(_, rest)| rest);
     [word].into_iter().chain(after_label).find_map(|word| {
         let (name, rest) = word.split_once(':')?;
-        let is_pid = rest.starts_with(|c: char| c.is_ascii_digit());
+        let (pid, more) = rest.split_once(':').map_or((rest, false), |(pid, _)| (pid, true));
+        let is_numbered = ["gpu", "node", "worker"].iter().any(|it| name.eq_ignore_ascii_case(it));
+        let is_pid = is_number(pid) && (more || (is_bracketed && !is_numbered));
         let is_process = is_pid || PROCESS_MARKS.iter().any(|mark| rest.starts_with(mark));
         (is_process && is_host_name(name)).then_some(name)
     })
@@ -77,8 +139,7 @@ fn beside_process(word: &str) -> Option<&str> {
 
 fn labelled(line: &str) -> Option<&str> {
     let (name, _) = line.split_once(": ")?;
-    let is_host = is_host_name(name) && name.contains(char::is_numeric);
-    (is_host && !name.starts_with("rank")).then_some(name)
+    (is_host_name(name) && name.contains(char::is_numeric)).then_some(name)
 }
 
 /// The host and the message of `Jan 31 10:00:00 n004 python[77]: message`, with any form of time.
@@ -90,20 +151,59 @@ fn syslog(line: &str) -> Option<(&str, &str)> {
     // `short-full` ends its time with the zone.
     let is_zone = time.bytes().all(|byte| byte.is_ascii_uppercase());
     let time = if is_zone { words.next()? } else { time };
-    let is_time = time.contains([':', '.']) && time.contains(|c: char| c.is_ascii_digit());
+    let has_time = time.contains([':', '.']) && time.contains(|c: char| c.is_ascii_digit());
     let is_level = ["trace", "debug", "info", "warn", "warning", "error", "fatal", "critical"]
         .iter()
         .any(|level| name.eq_ignore_ascii_case(level));
-    (is_number(pid) && is_time && is_host_name(name) && !is_level).then_some((name, message))
+    (is_number(pid) && has_time && is_host_name(name) && !is_level).then_some((name, message))
 }
 
+/// PSM starts a line with `HOST.PID`, and runs on with no space: `n004.3916hfi_userinit: `.
+pub fn psm_host(text: &str) -> Option<&str> {
+    // With a program called a.out, that looks like grep's label.
+    before_pid(without_greps_label(text)).or_else(|| before_pid(text))
+}
+
+fn before_pid(text: &str) -> Option<&str> {
+    text.split([' ', ':', ']', '>', '"', '='])
+        .take_while(|word| !word.starts_with("/dev"))
+        .find_map(|word| {
+            let ends_pid = |rest: &str| {
+                let name = rest.trim_start_matches(|c: char| c.is_ascii_digit());
+                name.len() < rest.len() && name.len() > 2 && name.starts_with(char::is_alphabetic)
+            };
+            let (dot, _) = word.match_indices('.').find(|(at, _)| ends_pid(&word[at + 1..]))?;
+            Some(&word[..dot]).filter(|name| is_host_name(name))
+        })
+}
+
+/// The local one, where a message names the peer's too.
 pub fn device(text: &str) -> Option<&str> {
-    const DRIVERS: [&str; 11] = [
+    // Sites rename devices at will, so where a message has a place for one, any name is taken.
+    const LABELS: [&str; 6] =
+        [" hca ", " on dev ", "local_nic: ", "Async event on ", " for context ", "NET/IB : "];
+    let is_in_name = |c: char| c.is_ascii_alphanumeric() || c == '_';
+    let labelled = LABELS.iter().find_map(|label| {
+        let name = text.split_once(label)?.1.split(|c| !is_in_name(c)).next()?;
+        (name.len() <= LONGEST_DEVICE && name.contains(char::is_numeric)).then_some(name)
+    });
+    labelled.or_else(|| text.split(|c| !is_in_name(c)).find(|word| is_device_name(word)))
+}
+
+/// As the drivers name them, or udev does by their place on the bus.
+fn is_device_name(word: &str) -> bool {
+    const DRIVERS: [&str; 15] = [
         "mlx5_", "mlx4_", "mthca", "hfi1_", "qib", "rxe", "siw", "efa_", "irdma", "bnxt_re",
-        "uverbs",
+        "uverbs", "ionic_", "erdma_", "hns_", "mana_",
     ];
-    text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').find(|word| {
-        let unit = DRIVERS.iter().find_map(|driver| word.strip_prefix(driver));
-        unit.is_some_and(|unit| unit.trim_start_matches("bond_").parse::<u16>().is_ok())
-    })
+    const BY_PLACE: [&str; 5] = ["ib", "roce", "rdma", "opa", "iw"];
+    let starts_number = |rest: &str| rest.starts_with(|c: char| c.is_ascii_digit());
+    let is_place = |rest: &str| {
+        rest.strip_prefix(['p', 'P']).is_some_and(|it| starts_number(it) && it.contains('s'))
+    };
+    let unit = DRIVERS.iter().find_map(|driver| word.strip_prefix(driver));
+    unit.is_some_and(|unit| {
+        unit.trim_start_matches("bond_").trim_start_matches("ib").parse::<u16>().is_ok()
+    }) || (word.len() <= LONGEST_DEVICE
+        && BY_PLACE.iter().filter_map(|kind| word.strip_prefix(kind)).any(is_place))
 }

@@ -1,7 +1,10 @@
-//! What a message proves, and what to do next. Memlock is blamed only where the log shows it.
+//! What a message proves. Memlock is blamed only where the log shows it.
 
-use super::messages::{Cause, Step};
+use std::borrow::Cow;
+
+use super::messages::{Cause, Step, Verdict};
 use super::recognise::Sighting;
+use super::verdicts::{NO_DESCRIPTORS, NO_GID, NO_ROUTE};
 use crate::model::report::Limit;
 use crate::model::text;
 
@@ -10,22 +13,19 @@ use crate::model::text;
 const START_UP_BYTES: u64 = 512 << 20;
 
 pub struct Reasoning {
-    /// The causes that remain, the likeliest first. A single one is proved.
+    /// The causes that remain, the likeliest first.
     pub suspects: &'static [Cause],
-    pub proves: String,
-}
-
-impl Reasoning {
-    pub const fn cause(&self) -> Cause {
-        if let [only] = self.suspects { *only } else { Cause::Undetermined }
-    }
+    pub proves: Cow<'static, str>,
 }
 
 pub fn about(sighting: &Sighting) -> Reasoning {
     let (suspects, proves) = match sighting.memlock {
-        Some(limit) => from_stated_limit(limit, sighting.length),
+        Some(limit) => {
+            let (suspects, proves) = from_stated_limit(limit, sighting.length);
+            (suspects, proves.into())
+        }
         None => {
-            let (suspects, proves) = from_words(sighting.message.cause)
+            let (suspects, proves) = (sighting.message.verdict)
                 .unwrap_or_else(|| from_errno(sighting.message.step, sighting.errno));
             (suspects, proves.into())
         }
@@ -50,26 +50,10 @@ fn from_stated_limit(limit: Limit, length: Option<u64>) -> (&'static [Cause], St
     }
 }
 
-type Verdict = (&'static [Cause], &'static str);
-
-fn from_words(cause: Cause) -> Option<Verdict> {
-    use Cause::*;
-    Some(match cause {
-        Memlock => (&[Memlock], "The library read the memlock limit and found it too low."),
-        DeviceCapacity => (&[DeviceCapacity], "The device cannot map all of the host's memory."),
-        Provider => (&[Provider], "libibverbs, or its driver for the device, could not be used."),
-        Access => (&[Access], "The kernel's RDMA interface is missing, or closed to this user."),
-        GpuMemory => (&[GpuMemory], "The buffer that would not register is GPU memory."),
-        Nofile => (&[Nofile], "The process ran out of file descriptors."),
-        Network => (&[Network], "A port is not active, or a peer did not answer."),
-        NoDevice | AddressSpace | Undetermined => return None,
-    })
-}
-
 fn from_errno(step: Step, errno: Option<&str>) -> Verdict {
     use {Cause::*, Step::*};
     match (step, errno.unwrap_or("")) {
-        (_, "EMFILE") => (&[Nofile], "The process ran out of file descriptors."),
+        (_, "EMFILE") => NO_DESCRIPTORS,
         (Open | Pd | Cq | Qp | Mr, "EAGAIN" | "ENOSPC") => (
             &[DeviceCapacity],
             "The rdma cgroup or the device refused one more object. Memlock gives another error.",
@@ -106,12 +90,19 @@ fn from_errno(step: Step, errno: Option<&str>) -> Verdict {
             "The device does not offer a queue of this size or kind; compare it with \
              max_qp_wr. Memlock gives another error.",
         ),
-        (Connect, "ETIMEDOUT" | "ENETUNREACH" | "EHOSTUNREACH" | "ENODEV") => {
-            (&[Network], "There is no path to the peer.")
-        }
-        (Connect | Port, _) => (&[Network, Undetermined], "The queues exist but did not connect."),
+        (Connect, "ETIMEDOUT" | "ENETUNREACH" | "EHOSTUNREACH") => NO_ROUTE,
+        // The kernel's answer for an empty entry of the GID table: rdma_get_gid_attr.
+        (Connect, "ENODATA") => NO_GID,
+        (Connect, "ENODEV" | "EADDRNOTAVAIL") => (
+            &[Gid, DeviceSelection, Path, Network],
+            "No interface of this device has the address, or leads to the peer's.",
+        ),
+        (Connect | Port | Transfer, _) => (
+            &[Gid, Mtu, Pkey, Path, DeviceSelection, Link, Network, Undetermined],
+            "The queues exist but did not connect.",
+        ),
         (List, _) => (
-            &[Provider, Access, NoDevice, Network],
+            &[Provider, Access, NoDevice, Link, DeviceSelection],
             "The library found no device that it could use. Memlock plays no part in that.",
         ),
         (Open | Pd, _) => (
@@ -119,44 +110,12 @@ fn from_errno(step: Step, errno: Option<&str>) -> Verdict {
             "The device is there but could not be used. This step pins no memory.",
         ),
         (Init, _) => (
-            &[Memlock, DeviceCapacity, Provider, Access, NoDevice, Network],
+            &[Memlock, DeviceCapacity, Provider, Access, NoDevice, Link, DeviceSelection, Network],
             "The fabric did not start, and the message does not say at which call.",
         ),
         (Cq | Qp | Mr, _) => (
-            &[Provider, GpuMemory],
+            &[Provider, GpuMemory, DeviceCapacity],
             "The call was refused, with an error that memlock does not give.",
         ),
-    }
-}
-
-pub const fn next_step(cause: Cause) -> &'static str {
-    match cause {
-        Cause::Memlock => {
-            "Find who set the limit: `rdma-health check` on the node and on the submit host. \
-             `ulimit -l` in a login shell does not show a job's limit."
-        }
-        Cause::DeviceCapacity => {
-            "On the node, run `rdma-health check` and `rdma resource`, and look at the job's \
-             rdma.max and at dmesg for \"limits exceeded\"."
-        }
-        Cause::Provider => {
-            "Install libibverbs and the provider that matches the kernel driver, where the job \
-             runs (its container, if it has one); `ibv_devices` must list the device."
-        }
-        Cause::Access => {
-            "Check that ib_uverbs is loaded and that the job's user can open \
-             /dev/infiniband/uverbs*, from inside its container if it has one."
-        }
-        Cause::GpuMemory => "Load nvidia_peermem, or use a driver and library with dma-buf.",
-        Cause::Nofile => "Raise the job's nofile limit; `rdma-health check` shows who sets it.",
-        Cause::Network => {
-            "Check `ibstat` at both ends, the subnet manager, and on RoCE the GID index."
-        }
-        Cause::NoDevice => "Check that the node still has its device: `rdma link` and dmesg.",
-        Cause::AddressSpace => "Raise the job's address-space limit (`ulimit -v`).",
-        Cause::Undetermined => {
-            "Run `rdma-health check` on the node, or give the nodes and the submit host to \
-             `explain --cluster`."
-        }
     }
 }

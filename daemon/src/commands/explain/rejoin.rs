@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use super::lines::Line;
 use super::messages::Stack;
 use super::recognise::{Sighting, has_needle, recognise, recognise_rejoined};
+use super::stamp::Stamp;
 
 /// The widths at which text is taken to be wrapped.
 const NARROWEST: usize = 40;
@@ -29,13 +30,14 @@ struct Held {
     number: u64,
     bytes: Vec<u8>,
     host: Option<String>,
+    time: Option<Stamp>,
     has_needle: bool,
 }
 
 impl Held {
     fn line(&self) -> Line<'_> {
         let (number, host) = (self.number, self.host.as_deref());
-        Line { number, bytes: &self.bytes, own_length: self.bytes.len(), host }
+        Line { number, bytes: &self.bytes, own_length: self.bytes.len(), host, time: self.time }
     }
 }
 
@@ -51,7 +53,7 @@ pub struct Rejoiner {
 impl Rejoiner {
     /// `visit` gets every line in order, with the message that begins in it.
     pub fn push(&mut self, line: Line, visit: &mut impl FnMut(&Line, Option<Sighting>)) {
-        let Line { number, bytes, own_length, host } = line;
+        let Line { number, bytes, own_length, host, time } = line;
         self.widest_seen = self.widest_seen.max(bytes.len());
         let is_short = bytes.len() <= WIDEST.min(own_length);
         let runs_on = |last: &Held| {
@@ -64,7 +66,7 @@ impl Rejoiner {
             return visit(&line, recognise(&line));
         }
         let (has_needle, host) = (has_needle(bytes), host.map(String::from));
-        self.waiting.push_back(Held { number, bytes: bytes.into(), host, has_needle });
+        self.waiting.push_back(Held { number, bytes: bytes.into(), host, time, has_needle });
         if self.waiting.len() > LINES_AHEAD {
             self.pass_on(visit);
         }
@@ -201,10 +203,23 @@ fn first_word(line: &[u8]) -> &[u8] {
 
 /// Whether a word is such as messages start with: `[rank3]`, `#4`, `malloc:`, `n1:77:78`.
 fn opens_message(word: &[u8]) -> bool {
-    const WITHIN_MESSAGES: [&[u8]; 5] = [b"failed:", b"error:", b"errno:", b"):", b">:"];
+    const WITHIN_MESSAGES: [&[u8]; 11] = [
+        b"failed:",
+        b"rror:",
+        b"errno:",
+        b"):",
+        b">:",
+        b"status:",
+        b"event:",
+        b"RC:",
+        b"_nic:",
+        b"(opcode:",
+        b"NET/IB:",
+    ];
     match word {
         [b'[' | b'#', ..] => true,
         [b'(', ..] | [b':'] => false,
+        _ if word.contains(&b'=') => false,
         [.., b':'] => !WITHIN_MESSAGES.iter().any(|end| word.ends_with(end)),
         _ => word.iter().filter(|&&byte| byte == b':').count() > 1,
     }

@@ -1,6 +1,6 @@
 //! The explanation as text for 80 columns. The cause comes last, where a terminal leaves it in view.
 
-use super::conclude::Explanation;
+use super::conclude::{Distance, Explanation, distance};
 use super::messages::{Cause, Level};
 use super::scan::Match;
 use crate::model::text::count;
@@ -8,20 +8,25 @@ use crate::present::cluster::Caveats;
 use crate::present::cluster::text::{describe_caveats, describe_finding, describe_unread};
 use crate::present::wrap::paragraph;
 
-pub fn text(explanation: &Explanation, caveats: &Caveats) -> String {
+pub fn text(explanation: &Explanation, timeline: Option<String>, caveats: &Caveats) -> String {
     let conclusion = explanation.conclusion.as_ref();
     let finding = conclusion.and_then(|conclusion| conclusion.finding.as_ref());
     let mut parts = Vec::new();
     let mut advised = Vec::new();
+    let nearest =
+        explanation.matches.iter().filter(|it| it.level == Level::Error).map(distance).min();
     for entry in &explanation.matches {
         let mut part = describe(entry);
         // A finding brings its own fix, and no advice is given twice.
-        if finding.is_none() && entry.level != Level::Context && !advised.contains(&entry.next) {
+        let is_aside = entry.level == Level::Context
+            || (distance(entry) == Distance::Follows && nearest < Some(Distance::Follows));
+        if finding.is_none() && !is_aside && !advised.contains(&entry.next) {
             part += &paragraph("  Next: ", "  ", entry.next);
             advised.push(entry.next);
         }
         parts.push(part);
     }
+    parts.extend(timeline);
     parts.extend(explanation.unread.iter().map(describe_unread));
     parts.extend(describe_caveats(caveats));
     parts.extend(finding.map(describe_finding));

@@ -1,3 +1,7 @@
+mod fabric;
+mod reports;
+mod stamps;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -234,7 +238,9 @@ fn a_wrapped_message_is_found_at_any_width() {
             let by_words =
                 textwrap::fill(line, options.word_splitter(textwrap::WordSplitter::NoHyphenation));
             let logs = [by_words, folded(line, width, "\n")];
-            missed.extend(logs.into_iter().filter(|log| matches(log).is_empty()));
+            // A line that ends with `=` is taken for quoted-printable.
+            let plain = logs.into_iter().filter(|log| !log.contains("=\n"));
+            missed.extend(plain.filter(|log| matches(log).is_empty()));
         }
     }
     assert_eq!(missed, [""; 0]);
@@ -300,7 +306,7 @@ proptest! {
             let [a, b] = ends.map(|end| end.index(line.len() + 1));
             log.extend([&line.as_bytes()[a.min(b) / 4..a.max(b)], &junk].concat());
         }
-        let text = render::text(&conclude(scan(&log[..]).unwrap(), None), &Default::default());
+        let text = render::text(&conclude(scan(&log[..]).unwrap(), None), None, &Default::default());
         prop_assert!(!text.contains(|c: char| c.is_control() && c != '\n'));
     }
 }

@@ -87,10 +87,12 @@ pub struct Assumed {
 
 /// Declares an enumeration of the report, with the word that stands for each value.
 /// The last value also stands for any word that this version does not know.
+/// serde wants the catch-all last, so `@ N` keeps its released number when a word is added.
 macro_rules! words {
     ($(#[$meta:meta])* $name:ident {
-        $($(#[$doc:meta])* $variant:ident = $word:literal,)+
+        $($(#[$doc:meta])* $variant:ident = $word:literal $(@ $number:literal)?,)+
         _ => $(#[$other_doc:meta])* $other:ident = $other_word:literal
+            $(@ $other_number:literal)?
     }) => {
         $(#[$meta])*
         #[derive(
@@ -98,8 +100,9 @@ macro_rules! words {
             serde::Serialize, serde::Deserialize, schemars::JsonSchema,
         )]
         pub enum $name {
-            $($(#[$doc])* #[serde(rename = $word)] $variant,)+
-            $(#[$other_doc])* #[default] #[serde(rename = $other_word, other)] $other,
+            $($(#[$doc])* #[serde(rename = $word)] $variant $(= $number)?,)+
+            $(#[$other_doc])* #[default] #[serde(rename = $other_word, other)]
+            $other $(= $other_number)?,
         }
 
         impl $name {
