@@ -118,13 +118,19 @@ fn cause_of(finding: &Finding) -> Option<Cause> {
         | DeviceNearlyFull
         | FirmwareRefused
         | TranslationTableSmall
-        | JobHoldsManyObjects => Cause::DeviceCapacity,
+        | JobHoldsManyObjects
+        | NoUserContexts => Cause::DeviceCapacity,
         ProviderMissing | LibibverbsMissing => Cause::Provider,
         UverbsMissing | DeviceNodeMissing | DeviceNodeClosed | DeviceNodeRestricted
         | NetnsExclusive => Cause::Access,
         NoDevices | DeviceGone => Cause::NoDevice,
-        NoActivePort | NoSubnetManager | PortLost | TooFewActivePorts => Cause::Link,
-        RoceGidMissing => Cause::Gid,
+        NoActivePort | NoSubnetManager | PortLost | TooFewActivePorts | RailDown | LinkFlapping
+        | LinkErrors => Cause::Link,
+        RoceGidMissing | GidIndexWrong | GidIndexMoved => Cause::Gid,
+        MtuDiffers => Cause::Mtu,
+        PkeyUnusable => Cause::Pkey,
+        SelectedDeviceMissing | LinkLayersMixed | NonRailSelected => Cause::DeviceSelection,
+        AcsRedirect => Cause::Pcie,
         GpuPeerMemoryMissing => Cause::GpuMemory,
         _ => return None,
     })

@@ -42,10 +42,38 @@ pub fn clean(line: &mut Vec<u8>) {
     if memchr::memchr(0, line).is_some() {
         line.retain(|&byte| byte != 0);
     }
-    let may_be_spelled =
-        |byte: &u8| matches!(byte, b'\\' | b'#' | b'^' | b'=' | b'&' | 0xc2 | 0xe2 | 0xef);
-    rewrite(line, |rest| rest.iter().position(may_be_spelled), spelled);
+    rewrite(line, next_spelling, spelled);
     rewrite(line, |rest| memchr::memchr(ESCAPE, rest), |rest| Some((terminal_code(rest)?, None)));
+}
+
+/// Where one of the spellings may begin, by its first two bytes. Every byte of a log passes here.
+fn next_spelling(text: &[u8]) -> Option<usize> {
+    /// For each first byte, a bit for the low six bits of each second one.
+    static SECONDS: [u64; 256] = {
+        let (mut seconds, mut index) = ([0; 256], 0);
+        while index < SPELLINGS.len() {
+            let from = SPELLINGS[index].0.as_bytes();
+            seconds[from[0] as usize] |= 1 << (from[1] % 64);
+            index += 1;
+        }
+        seconds[b'\\' as usize] = u64::MAX;
+        seconds
+    };
+    let seconds = |byte: u8| SECONDS[usize::from(byte)];
+    let mut start = 0;
+    loop {
+        while let Some(&[a, b, c, d, e, f, g, h]) = text[start..].first_chunk()
+            && (seconds(a) | seconds(b) | seconds(c) | seconds(d)) == 0
+            && (seconds(e) | seconds(f) | seconds(g) | seconds(h)) == 0
+        {
+            start += 8;
+        }
+        let at = start + text[start..].iter().position(|&byte| seconds(byte) != 0)?;
+        if seconds(text[at]) >> (text.get(at + 1)? % 64) & 1 == 1 {
+            return Some(at);
+        }
+        start = at + 1;
+    }
 }
 
 /// At each place that `find` gives, `read` may name a length, and a byte to take its place.

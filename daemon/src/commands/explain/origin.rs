@@ -104,6 +104,9 @@ fn without_greps_label(line: &str) -> &str {
         text.split_once(separator).filter(|(number, _)| is_number(number)).map(|(_, rest)| rest)
     }
     let label = line.split([':', ' ']).next().unwrap_or_default();
+    if let Some((at, _)) = label.match_indices('-').find(|(at, _)| is_log_name(&label[..*at])) {
+        return without_number(&line[at + 1..], '-').unwrap_or(&line[at + 1..]);
+    }
     if let Some(rest) = line[label.len()..].strip_prefix(':') {
         let numbered = without_number(rest, ':');
         if is_log_name(label) || is_number(label) {
@@ -117,8 +120,7 @@ fn without_greps_label(line: &str) -> &str {
             return rest;
         }
     }
-    let file_end = label.match_indices('-').map(|(at, _)| at).find(|&at| is_log_name(&label[..at]));
-    file_end.map_or(line, |at| without_number(&line[at + 1..], '-').unwrap_or(&line[at + 1..]))
+    line
 }
 
 /// From `n004:3916:0`, `n004:mpi_rank_0`, `n004:rank3` or `n004:UCM:`, also after one label.

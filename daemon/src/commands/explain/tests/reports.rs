@@ -214,10 +214,32 @@ fn a_finding_is_blamed_on_the_peers_rail_and_on_no_other() {
         report.findings.push(finding);
         explain(BY_GID, vec![host(1), (report, fabric)]).cause()
     };
-    for (code, cause) in [(Code::RoceGidMissing, Cause::Gid), (Code::PortLost, Cause::Link)] {
+    for (code, cause) in [
+        (Code::GidIndexWrong, Cause::Gid),
+        (Code::LinkFlapping, Cause::Link),
+        (Code::MtuDiffers, Cause::Mtu),
+        (Code::PkeyUnusable, Cause::Pkey),
+    ] {
         assert_eq!(with_finding(2, code, "mlx5_1"), (cause, false));
         assert_eq!(with_finding(2, code, "mlx5_0").0, Cause::Network);
         assert_eq!(with_finding(3, code, "mlx5_1").0, Cause::Network);
+    }
+}
+
+#[test]
+fn a_finding_is_blamed_only_for_a_message_that_it_can_cause() {
+    let (mut report, fabric) = host(1);
+    for code in [Code::RailSlow, Code::AcsRedirect, Code::LinkLayersMixed, Code::NoUserContexts] {
+        report.findings.push(Finding::new(code, Severity::Warn, Scope::Node, "Wrong."));
+    }
+    for (log, code) in [
+        ("n1: cq completion failed status 4", Some("acs_redirect")),
+        ("n1:7:9 NCCL WARN Attempted to merge incompatible devices", Some("link_layers_mixed")),
+        ("n1.77hfi_userinit: assign_context command failed: busy", Some("no_user_contexts")),
+        ("n1: cq completion failed status 13", None),
+    ] {
+        let found = explain(log, vec![(report.clone(), fabric.clone())]).explanation.conclusion;
+        assert_eq!(found.unwrap().finding.map(|it| it.finding.code).as_deref(), code, "{log}");
     }
 }
 
