@@ -11,6 +11,8 @@ SECTIONS {
     *(.text.*commands7cluster* .text.*commands..cluster* .text.*present7cluster*)
     *(.text.*Deserialize*report* .text.*hyper6client* .text.*walkdir*)
     *(.text.*commands7explain* .text.*commands..explain* .text.*aho_corasick*)
+    *(.text.*commands6bundle* .text.*3tar* .text.*flate2* .text.*crc32fast* .text.*adler*)
+    *(.text.*commands5class* .text.*class_text* .text.*commands7history* .text.*history_text*)
     *(.text.*commands6manual* .text.*clap_complete* .text.*clap_mangen* .text.*help_template*)
     *(.text.*report_text* .text.*textwrap* .text.*tabwriter* .text.*jiff* .text.*event5clock*)
     /* TLS and passwords, which are off by default */

@@ -1,11 +1,10 @@
 //! The small files of sysfs and procfs.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use crate::root::read_text;
+use crate::recorder::touched;
+use crate::root::{read_bytes, read_text};
 use crate::{Fault, Optional, Reading};
 
 /// sysfs shows one page at most, and none of the values that we read comes near even that.
@@ -42,13 +41,13 @@ pub fn number<T: FromStr>(path: &Path) -> Reading<T> {
 
 /// Unlike `Path::exists`, this does not take a path that cannot be looked at for a missing one.
 pub fn exists(path: &Path) -> Reading<bool> {
-    let found = path.metadata().map_err(|error| Fault::io(path.display(), &error));
+    let found = touched(path).metadata().map_err(|error| Fault::io(path.display(), &error));
     Ok(found.optional()?.is_some())
 }
 
 /// The last part of a link's target.
 pub fn link_name(path: &Path) -> Reading<Option<String>> {
-    match path.read_link() {
+    match touched(path).read_link() {
         Ok(target) => Ok(target.file_name().map(|name| name.to_string_lossy().into_owned())),
         // Some tools save a sysfs tree with folders in place of its links.
         Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => Ok(None),
@@ -58,12 +57,10 @@ pub fn link_name(path: &Path) -> Reading<Option<String>> {
 
 /// A binary file, of which no more than `most` bytes are read.
 pub fn bytes(path: &Path, most: usize) -> Reading<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(most as u64).read_to_end(&mut bytes));
-    read.map(|_| bytes).map_err(|error| Fault::io(path.display(), &error))
+    read_bytes(path, most as u64).map_err(|error| Fault::io(path.display(), &error))
 }
 
 /// The path without links in it.
 pub fn real_path(path: &Path) -> Reading<PathBuf> {
-    path.canonicalize().map_err(|error| Fault::io(path.display(), &error))
+    touched(path).canonicalize().map_err(|error| Fault::io(path.display(), &error))
 }

@@ -261,7 +261,10 @@ fn port_numbers(device: &Path) -> Reading<Vec<u32>> {
 /// In a saved tree the link may lead nowhere.
 fn is_virtual_function(parent: &Path) -> Reading<bool> {
     let link = parent.join("physfn");
-    link.symlink_metadata().map(|_| true).map_err(|error| Fault::io(link.display(), &error))
+    crate::recorder::touched(&link)
+        .symlink_metadata()
+        .map(|_| true)
+        .map_err(|error| Fault::io(link.display(), &error))
 }
 
 /// Absent if there is no table. An unset entry reads as zeros, or on older kernels fails.

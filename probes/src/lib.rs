@@ -25,6 +25,7 @@ pub mod pcie;
 pub mod process;
 pub mod processes;
 pub mod reader;
+pub mod recorder;
 mod released;
 mod root;
 pub mod sge;

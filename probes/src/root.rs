@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Fault, Optional, Reading};
+use crate::{Fault, Optional, Reading, recorder};
 
 /// A scheduler's configuration for a very large cluster has a few hundred KiB.
 const MAX_FILE_BYTES: u64 = 8 << 20;
@@ -187,9 +187,15 @@ impl Includes {
     }
 }
 
+pub(crate) fn read_bytes(path: &Path, most: u64) -> io::Result<Vec<u8>> {
+    recorder::read(path, || {
+        let mut bytes = Vec::with_capacity(4096);
+        File::open(path)?.take(most).read_to_end(&mut bytes).map(|_| bytes)
+    })
+}
+
 pub(crate) fn read_text(path: &Path) -> io::Result<String> {
-    let mut bytes = Vec::with_capacity(4096);
-    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    let bytes = read_bytes(path, MAX_FILE_BYTES + 1)?;
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(io::Error::other(format!("larger than {} MiB", MAX_FILE_BYTES >> 20)));
     }
@@ -199,9 +205,11 @@ pub(crate) fn read_text(path: &Path) -> io::Result<String> {
 /// The names in a directory, in byte order.
 pub(crate) fn list(directory: &Path) -> Reading<Vec<String>> {
     let name = |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into());
-    let names = fs::read_dir(directory).and_then(|entries| entries.map(name).collect());
+    let names =
+        fs::read_dir(recorder::touched(directory)).and_then(|entries| entries.map(name).collect());
     let mut names: Vec<String> = names.map_err(|error| Fault::io(directory.display(), &error))?;
     names.sort();
+    recorder::listed(directory, &names);
     Ok(names)
 }
 

@@ -1,8 +1,11 @@
 //! End-to-end tests of the real binary. They are one test binary, to save link time.
 
+mod bundle;
 mod check;
+mod class;
 mod cluster;
 mod explain;
+mod fabric_host;
 mod host;
 mod layers;
 mod serve;

@@ -72,7 +72,7 @@ pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
         }
         cli::print_json(&FullReport { report: &report, fabric: &fabric })?;
     } else {
-        cli::print(&report_text::text(&report, question.launcher.as_deref()))?;
+        cli::print(&report_text::text(&report, &fabric, question.launcher.as_deref()))?;
     }
     Ok(report.status.exit_code().into())
 }

@@ -53,6 +53,10 @@ enum Command {
     Explain(crate::commands::explain::Args),
     /// Ask the local daemon what has changed, and when
     History(crate::commands::history::Args),
+    /// Print the [[class]] that describes a known good node, for config.toml
+    Class(crate::commands::class::Args),
+    /// Pack what is read of the hardware into an archive, for a bug report
+    Bundle(crate::commands::bundle::Args),
     /// Accept that a device or its port is gone on purpose
     Forget(crate::commands::forget::Args),
     /// Print the JSON Schema of the report
@@ -84,6 +88,8 @@ fn run(cli: Cli) -> Result<ExitCode, Failure> {
             return config().and_then(|_| crate::commands::explain::run(&args));
         }
         Command::History(args) => return crate::commands::history::run(&args),
+        Command::Class(args) => return crate::commands::class::run(args, config()?),
+        Command::Bundle(args) => return crate::commands::bundle::run(&args, config()?),
         Command::Forget(args) => return crate::commands::forget::run(&args),
         Command::Manual(args) => return crate::commands::manual::run(args),
         Command::Schema => print_json(&crate::model::fabric::FullReport::json_schema())?,

@@ -1,7 +1,9 @@
 //! The commands: their arguments, and the wiring of the layers below.
 
+mod bundle;
 mod check;
 mod check_config;
+mod class;
 pub mod cli;
 pub mod cluster;
 mod cycle;

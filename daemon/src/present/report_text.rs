@@ -1,16 +1,21 @@
 //! One host's report as text for 80 columns.
 
 use super::fix_text::describe_fix;
+use super::rails;
 use super::table::{self, Cell};
 use super::wrap::paragraph;
+use crate::model::fabric::Fabric;
+use crate::model::hostlist;
 use crate::model::report::{
     Device, Finding, Launcher, Report, Resource, Status, Trial, TrialResult,
 };
 use crate::model::text::{self, printable};
 
 const MEMLOCK: Resource = Resource::Memlock;
+/// Beyond this, devices that are alike share a row.
+const MOST_DEVICE_ROWS: usize = 16;
 
-pub fn text(report: &Report, named: Option<&str>) -> String {
+pub fn text(report: &Report, fabric: &Fabric, named: Option<&str>) -> String {
     let mut out = heading(report, named);
     let launchers = report.launchers.iter().filter(|it| named.is_none_or(|name| name == it.name));
     out += &table(
@@ -19,8 +24,11 @@ pub fn text(report: &Report, named: Option<&str>) -> String {
     );
     out += &table(
         ["DEVICE", "MODEL", "FIRMWARE", "USED", "PORTS"],
-        report.devices.iter().map(device_row),
+        device_rows(&report.devices).into_iter(),
     );
+    out += &table(["RAILS", "LINK", "WHY"], rails::taken(fabric).into_iter());
+    out += &table(["NOT RAILS", "WHY"], rails::passed_over(fabric).into_iter());
+    out += &libraries(fabric);
     let mut printed: Vec<&Finding> = Vec::new();
     for finding in report.findings.iter().filter(|it| named.is_none_or(|name| it.bears_on(name))) {
         out += "\n";
@@ -47,7 +55,7 @@ fn heading(report: &Report, named: Option<&str>) -> String {
 }
 
 /// Empty where there are no rows.
-fn table(titles: [&str; 5], rows: impl Iterator<Item = [String; 5]>) -> String {
+fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     match &table::draw(titles, rows.map(|row| row.map(Cell::text)))[..] {
         [_heading] => String::new(),
         drawn => format!("\n{}", drawn.concat()),
@@ -92,6 +100,33 @@ fn trials(trials: &[Trial]) -> String {
         (TrialResult::Skipped, _) => format!("skipped: {reason}"),
         (result, _) => format!("{device}: {result} at {step}"),
     }
+}
+
+fn libraries(fabric: &Fabric) -> String {
+    let libraries = rails::libraries(fabric);
+    let rows = libraries.iter().flat_map(|library| {
+        library.choices.iter().map(|[on, choice]| [library.name.into(), on.clone(), choice.clone()])
+    });
+    let mut out = table(["LIBRARY", "ON", "WOULD CHOOSE"], rows);
+    for [setting, place] in
+        libraries.iter().flat_map(|it| &it.settings).map(|it| rails::setting(it))
+    {
+        out += &paragraph("  ", "    ", &format!("{setting} ({place})"));
+    }
+    out
+}
+
+fn device_rows(devices: &[Device]) -> Vec<[String; 5]> {
+    let mut rows: Vec<_> = devices.iter().map(device_row).collect();
+    if rows.len() > MOST_DEVICE_ROWS {
+        let folded = |(_, rows): (_, Vec<[String; 5]>)| {
+            let mut row = rows[0].clone();
+            row[0] = hostlist::fold(rows.iter().map(|row| &row[0]));
+            row
+        };
+        rows = rails::alike(rows, |row| row[1..].to_vec()).into_iter().map(folded).collect();
+    }
+    rows
 }
 
 fn device_row(device: &Device) -> [String; 5] {

@@ -12,7 +12,7 @@ mod findings;
 mod folder;
 mod groups;
 pub(super) mod packing;
-mod parse;
+pub(super) mod parse;
 pub(super) mod propagation;
 mod rails;
 mod settings;

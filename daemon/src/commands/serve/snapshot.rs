@@ -113,7 +113,9 @@ impl View {
 
     pub fn page(&self, interval: Duration) -> Bytes {
         self.page
-            .get_or_init(|| page::render(&self.report, &self.verdict.summary, interval).into())
+            .get_or_init(|| {
+                page::render(&self.report, &self.fabric, &self.verdict.summary, interval).into()
+            })
             .clone()
     }
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use super::state::Entry;
 use crate::model::event::EventKind;
+use crate::model::fabric::Rail;
 
 /// A counter's rises within this time are one event.
 const MERGED_WITHIN: Duration = Duration::from_secs(15 * 60);
@@ -28,7 +29,7 @@ pub fn add(entries: &mut Vec<Entry>, mut new: Entry) {
             && span.is_some_and(|span| span <= MERGED_WITHIN)
     };
     if event.kind == EventKind::Counter
-        && event.what != "link_downed"
+        && event.what != Rail::FLAPS
         && let Some(at) = entries.iter().rposition(is_continued)
     {
         let last = entries.remove(at).event;

@@ -72,6 +72,8 @@ pub struct Look {
     values: BTreeMap<Key, Known>,
     /// Members of a list that was read, of which nothing can be said.
     doubtful: BTreeSet<Key>,
+    /// The flap counters of rails that have not flapped since the last cycle.
+    steady: BTreeSet<Key>,
     /// What could not be read.
     faults: BTreeSet<String>,
 }
@@ -129,6 +131,7 @@ impl Look {
         for (name, total) in &rail.counters {
             self.set(key(EventKind::Counter, name), total.to_string(), false);
         }
+        self.steady.extend((rail.new_flaps == 0).then(|| key(EventKind::Counter, Rail::FLAPS)));
         let Some(gids) = &rail.gids else { return };
         self.set(key(EventKind::Address, ""), "", false);
         for gid in gids {
@@ -238,6 +241,12 @@ impl State {
             let now = look.values.get(key);
             let total = |known: &Known| known.value.parse::<u64>().ok();
             let has_changed = match key.kind {
+                // The total of flaps also jumps when the kernel's counter is first read.
+                EventKind::Counter
+                    if !step.is_pause && last.read_at.is_none() && look.steady.contains(key) =>
+                {
+                    false
+                }
                 // One that falls was reset.
                 EventKind::Counter => now.and_then(total) > total(last),
                 _ => now.is_none_or(|now| now.value != last.value),

@@ -16,6 +16,7 @@ struct Node {
     config: Config,
     record: Record,
     seconds: u64,
+    new_flaps: u64,
 }
 
 fn time(seconds: u64) -> String {
@@ -48,8 +49,13 @@ impl Node {
             "rails": names.map(rail).collect::<Vec<_>>(),
             "launchers": [{"name": "mpd", "in_verdict": true, "job": {"memlock": {"soft": "unlimited"}}}],
         });
-        let mut node =
-            Self { json, config: Config::default(), record: Record::default(), seconds: 0 };
+        let mut node = Self {
+            json,
+            config: Config::default(),
+            record: Record::default(),
+            seconds: 0,
+            new_flaps: 1,
+        };
         assert!(node.advance(true) && node.timeline().events.is_empty());
         node
     }
@@ -58,7 +64,8 @@ impl Node {
         self.seconds += 30;
         self.json["collected_at"] = time(self.seconds).into();
         let report: Report = serde::Deserialize::deserialize(&self.json).unwrap();
-        let fabric: Fabric = serde::Deserialize::deserialize(&self.json).unwrap();
+        let mut fabric: Fabric = serde::Deserialize::deserialize(&self.json).unwrap();
+        fabric.rails.iter_mut().flatten().for_each(|rail| rail.new_flaps = self.new_flaps);
         let (config, host) = (&self.config, Some(&report.host));
         self.record.advance(Cycle { report: &report, fabric: &fabric, config, host }, is_first)
     }
@@ -172,6 +179,15 @@ fn a_counter_that_keeps_rising_is_one_event_and_one_that_is_reset_is_none() {
     let [event] = &node.timeline().events[..] else { panic!() };
     assert_eq!(event.describe(), "symbol_error on mlx5_0 rose by 10, to 10");
     assert_eq!((&event.earliest, &event.time), (&Some(time(60)), &time(330)));
+}
+
+#[test]
+fn flaps_are_those_that_were_counted_or_that_a_pause_hid() {
+    let mut node = Node::new();
+    node.new_flaps = 0;
+    assert_eq!(node.set("/rails/0/counters/link_downed", 70.into()).cycle(), NOTHING);
+    node.set("/rails/0/counters/link_downed", 72.into()).advance(true);
+    assert_eq!(node.timeline().events[0].describe(), "mlx5_0 lost its link 2 times");
 }
 
 #[test]

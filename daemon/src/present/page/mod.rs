@@ -1,9 +1,13 @@
 //! The status page. `maud` escapes every value; `printable` spells out what escaping lets through.
 
+mod fabric;
+
 use std::time::Duration;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
+use super::rails::alike;
+use crate::model::fabric::Fabric;
 use crate::model::report::{
     Bounds, Device, Finding, FixHost, Launcher, PerResource, Prediction, Report, Resource,
     SourceState, Status, Trial, TrialResult,
@@ -12,8 +16,10 @@ use crate::model::text::{self, printable};
 
 /// The page needs its own style element and nothing else.
 pub const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
+/// A longer table of devices is folded away.
+const SHOWN_DEVICES: usize = 16;
 
-pub fn render(report: &Report, summary: &str, interval: Duration) -> String {
+pub fn render(report: &Report, fabric: &Fabric, summary: &str, interval: Duration) -> String {
     let roles = report.roles.iter().map(|role| format!("{role} host"));
     let facts: Vec<String> = roles
         .chain(report.cluster.iter().map(|cluster| format!("cluster {cluster}")))
@@ -34,7 +40,7 @@ pub fn render(report: &Report, summary: &str, interval: Duration) -> String {
             body {
                 header class=(report.status.as_str()) {
                     h1 { (printable(&report.host)) " " (badge(report.status.as_str())) }
-                    p.summary { (printable(summary)) }
+                    p.summary { (headline(report, summary)) }
                     p.quiet { (printable(&facts.join(" · "))) }
                 }
                 main {
@@ -42,20 +48,28 @@ pub fn render(report: &Report, summary: &str, interval: Duration) -> String {
                         h2 { "Findings" }
                         @for one in &report.findings { (finding(one)) }
                     }
+                    (fabric::rails(fabric))
+                    (fabric::events(fabric))
                     @if !report.launchers.is_empty() {
                         h2 { "Launchers" }
                         (launchers(&report.launchers))
                     }
                     @if !report.devices.is_empty() {
                         h2 { "Devices" }
-                        (devices(&report.devices))
+                        @if report.devices.len() <= SHOWN_DEVICES { (devices(&report.devices)) }
+                        @else {
+                            details {
+                                summary { (text::count(report.devices.len(), "device")) }
+                                (devices(&report.devices))
+                            }
+                        }
                     }
                     (sources(report))
                 }
                 footer.quiet {
                     "rdma-health " (env!("CARGO_PKG_VERSION")) " looks every "
                     (humantime::format_duration(interval).to_string())
-                    @for route in ["metrics", "v1/report", "v1/check", "v1/schema", "healthz"] {
+                    @for route in ["metrics", "v1/report", "v1/check", "v1/history", "v1/schema", "healthz"] {
                         " · " a href=(route) { "/" (route) }
                     }
                 }
@@ -63,6 +77,35 @@ pub fn render(report: &Report, summary: &str, interval: Duration) -> String {
         }
     };
     page.into_string()
+}
+
+/// The verdict's summary is mostly a finding's, and that has its own card right below.
+fn headline(report: &Report, summary: &str) -> Markup {
+    if report.findings.iter().all(|finding| finding.summary != summary) {
+        return prose(summary);
+    }
+    let noun = |finding: &&Finding| match finding.status() {
+        Status::Fail => "failure",
+        Status::Warn => "warning",
+        Status::Unknown => "open question",
+        Status::Ok => "note",
+    };
+    let kinds = alike(&report.findings, noun).into_iter();
+    let counts: Vec<_> = kinds.map(|(noun, all)| text::count(all.len(), noun)).collect();
+    html! { (counts.join(", ")) }
+}
+
+/// A sentence in which backticks enclose commands and names.
+fn prose(sentence: &str) -> Markup {
+    let sentence = printable(sentence);
+    let parts: Vec<_> = sentence.split('`').collect();
+    html! {
+        @for (at, part) in parts.iter().enumerate() {
+            @if at % 2 == 0 { (part) }
+            @else if at + 1 < parts.len() { code { (part) } }
+            @else { "`" (part) }
+        }
+    }
 }
 
 fn badge(word: &str) -> Markup {
@@ -100,7 +143,7 @@ fn finding(finding: &Finding) -> Markup {
     html! {
         details class={ "card " (finding.grade()) } open[finding.status() != Status::Ok] {
             summary {
-                (badge(finding.grade())) " " strong { (printable(&finding.summary)) }
+                (badge(finding.grade())) " " strong { (prose(&finding.summary)) }
                 span.about.quiet {
                     code { (printable(&finding.code)) } " · scope " (finding.scope.as_str())
                     @for part in about.into_iter().flatten() { " · " (printable(part)) }
@@ -110,14 +153,14 @@ fn finding(finding: &Finding) -> Markup {
                 (table(&["Source", "Seen", "Expected"], html! {
                     @for evidence in &finding.evidence {
                         tr {
-                            td { (printable(&evidence.source)) }
-                            td { (printable(&evidence.seen)) }
-                            td { (printable(evidence.expected.as_deref().unwrap_or_default())) }
+                            td { (prose(&evidence.source)) }
+                            td { (prose(&evidence.seen)) }
+                            td { (prose(evidence.expected.as_deref().unwrap_or_default())) }
                         }
                     }
                 }))
             }
-            @if !fix.summary.is_empty() { p { strong { "Fix: " } (printable(&fix.summary)) } }
+            @if !fix.summary.is_empty() { p { strong { "Fix: " } (prose(&fix.summary)) } }
             (commands(&format!("As root on {host}:"), &fix.commands))
             (commands("Then, to put it into effect:", &fix.restart))
         }
@@ -182,7 +225,7 @@ fn chains(title: &str, predictions: &PerResource<Prediction>, open: bool) -> Mar
                 @for step in &predictions[resource].chain {
                     tr {
                         td.value { (text::bounds(resource, step.bounds())) }
-                        td { (printable(&step.describe())) }
+                        td { (prose(&step.describe())) }
                     }
                 }
             },
@@ -207,21 +250,14 @@ fn chains(title: &str, predictions: &PerResource<Prediction>, open: bool) -> Mar
 
 /// Devices that fared alike share a line.
 fn trials(trials: &[Trial]) -> Markup {
-    let mut groups: Vec<(String, Vec<&str>)> = Vec::new();
-    for trial in trials {
-        let outcome = outcome(trial);
-        match groups.iter_mut().find(|(known, _)| *known == outcome) {
-            Some((_, devices)) => devices.push(&trial.device),
-            None => groups.push((outcome, vec![&trial.device])),
-        }
-    }
+    let groups = alike(trials, |trial| outcome(trial));
     html! {
         @if groups.is_empty() { "–" }
         @for (outcome, devices) in groups {
             div {
-                @if let [device] = devices[..] { (printable(device)) }
+                @if let [trial] = devices[..] { (printable(&trial.device)) }
                 @else { (text::count(devices.len(), "device")) }
-                ": " (printable(&outcome))
+                ": " (prose(&outcome))
             }
         }
     }
@@ -297,7 +333,7 @@ fn sources(report: &Report) -> Markup {
                             @if source.state.is_fault() { (badge(source.state.as_str())) }
                             @else { (source.state.as_str()) }
                         }
-                        td { (printable(source.detail.as_deref().unwrap_or_default())) }
+                        td { (prose(source.detail.as_deref().unwrap_or_default())) }
                     }
                 }
             }))
@@ -310,6 +346,11 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    fn page(json: serde_json::Value, summary: &str) -> String {
+        let report = serde_json::from_value(json.clone()).unwrap();
+        render(&report, &serde_json::from_value(json).unwrap(), summary, Duration::from_secs(30))
+    }
 
     #[test]
     fn text_from_the_host_stays_text_everywhere() {
@@ -329,9 +370,27 @@ mod tests {
                 "fix": {"summary": x, "commands": [x], "restart": [x]},
             }],
             "sources": [{"name": x, "detail": x}],
+            "rails": [{
+                "device": x, "why": x, "netdev": x, "recent": {x: 1},
+                "nccl": {"chain": [{"name": x, "value": x, "file": x}]},
+            }],
+            "other_ports": [{"device": x, "why": x}],
+            "events": [{"time": x, "earliest": x, "device": x, "what": x, "before": x, "after": x}],
+            "events_since": x,
         });
-        let page = render(&serde_json::from_value(report).unwrap(), x, Duration::from_secs(30));
+        let page = page(report, x);
         assert!(!page.contains("<script") && !page.contains(['\u{202e}', '\u{1b}']), "{page}");
-        assert_eq!(page.matches("&lt;script&gt;&quot;\\u{202e}\\u{1b}").count(), 38);
+        assert_eq!(page.matches("&lt;script&gt;&quot;\\u{202e}\\u{1b}").count(), 55);
+    }
+
+    #[test]
+    fn the_headline_is_said_once_and_backticks_become_code() {
+        let summary = "Run `ibstat` <now>, or `";
+        let finding = json!({"severity": "fail", "summary": summary});
+        for findings in [json!([]), json!([finding])] {
+            let report = json!({"schema": 1, "host": "n1", "status": "fail", "findings": findings});
+            let page = page(report, summary);
+            assert_eq!(page.matches("Run <code>ibstat</code> &lt;now&gt;, or `").count(), 1);
+        }
     }
 }
