@@ -8,6 +8,7 @@ use std::rc::Rc;
 use super::readdress::Table;
 use crate::model::fabric::{Choice, Gid, PKey, Rail, Transport};
 use crate::model::network::{Network, has_partitions, job_gid};
+use crate::model::report::{Code, Finding};
 
 pub struct End {
     pub shape: Rc<Shape>,
@@ -67,7 +68,7 @@ fn shared<T: Eq + Hash>(pool: &mut HashSet<Rc<T>>, value: T) -> Rc<T> {
 }
 
 impl End {
-    pub fn new(rail: &Rail, pool: &mut Pool) -> Self {
+    pub fn new(rail: &Rail, findings: &[Finding], pool: &mut Pool) -> Self {
         let ucx_gid = rail.ucx.as_ref().and_then(|ucx| ucx.gid.as_ref());
         let for_jobs = job_gid(rail);
         let mut netdevs: Vec<String> =
@@ -75,12 +76,17 @@ impl End {
         netdevs.dedup();
         let pkey = |choice: &Option<Choice>| choice.as_ref()?.pkey.filter(|_| has_partitions(rail));
         let partitions = rail.pkeys.as_ref().filter(|_| has_partitions(rail));
+        // An MTU that the host itself calls wrong has its fix already, and is no model for a peer.
+        let is_disowned = findings.iter().any(|it| {
+            it.code == Code::MtuDiffers.as_str()
+                && (it.device.as_ref(), it.port) == (Some(&rail.device), Some(rail.port))
+        });
         let shape = Shape {
             device: rail.device.clone(),
             port: rail.port,
             transport: rail.transport,
             active: rail.active,
-            mtu: rail.mtu,
+            mtu: rail.mtu.filter(|_| !is_disowned),
             netdev_mtu: rail.netdev_mtu,
             netdevs,
             job_gid: match for_jobs {

@@ -63,7 +63,10 @@ impl Rails {
             report.devices.iter().map(|it| (&it.name, &it.pci_address)).collect();
         let mut rails: Vec<_> = rails.iter().collect();
         rails.sort_by_key(|rail| (slots.get(&rail.device), &rail.device, rail.port));
-        let ends = rails.into_iter().map(|rail| End::new(rail, &mut self.pool)).collect();
+        let ends = rails
+            .into_iter()
+            .map(|rail| End::new(rail, &report.findings, &mut self.pool))
+            .collect();
         class.hosts.push(Host { index, ends });
     }
 
@@ -73,8 +76,8 @@ impl Rails {
             class.hosts.sort_unstable_by_key(|host| host.index);
             let mut faults = Faults::default();
             for column in columns(&class.hosts) {
-                let connected = reach::judge(column, names, &mut faults);
-                drift::judge(&connected, &mut faults);
+                let alike = reach::judge(column, names, &mut faults);
+                drift::judge(&alike, &mut faults);
             }
             remarks.extend(faults.into_remarks(&peers.cluster));
             libraries.extend(variables::of(peers, class, names));

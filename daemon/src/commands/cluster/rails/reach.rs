@@ -15,7 +15,7 @@ const APART: &str = "If these hosts never share a job, give them a class of thei
 /// After so many rounds of taking out the worst, all that still miss a peer are named.
 const ROUNDS: usize = 8;
 
-/// Returns the ends that are of one network with most others, routes aside.
+/// Returns the ends that have the usual transport and partition.
 pub fn judge<'a>(mut column: Column<'a>, names: &Names, faults: &mut Faults) -> Column<'a> {
     keep_usual(
         &mut column,
@@ -31,6 +31,8 @@ pub fn judge<'a>(mut column: Column<'a>, names: &Names, faults: &mut Faults) -> 
         |partition| format!("a P_Key of partition {partition:#06x}"),
         |_| "Give the port its peers' partitions in the subnet manager, or set UCX_IB_PKEY to one that all have.",
     );
+    // A wrong GID is often one at the wrong index, for which there is a fix.
+    let alike = column.clone();
     keep_usual(
         &mut column,
         faults,
@@ -47,7 +49,7 @@ pub fn judge<'a>(mut column: Column<'a>, names: &Names, faults: &mut Faults) -> 
     );
     limited_members(&column, faults);
     routes(&column, names, faults);
-    column
+    alike
 }
 
 fn keep_usual<T: Ord + Copy>(

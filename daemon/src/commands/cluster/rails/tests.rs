@@ -8,7 +8,7 @@ use proptest::test_runner::RngSeed;
 use crate::commands::cluster::tests::{node, tally};
 use crate::commands::cluster::text;
 use crate::model::fabric::*;
-use crate::model::report::{Device, Fix, Report, Status};
+use crate::model::report::{Code, Device, Finding, Fix, Report, Scope, Severity, Status};
 use crate::present::cluster::Survey;
 
 /// An address with its prefix length takes two entries, and `""` leaves two empty.
@@ -262,6 +262,30 @@ fn an_mtu_comes_with_the_commands_for_the_odd_host() {
 
     let vlan = odd(|rail| (rail.mtu, rail.netdev) = (Some(1024), Some("a b;".into())));
     assert_eq!(fix(&vlan).commands, ["ip link set 'a b;' mtu 9000", "ip link set eth1 mtu 9000"]);
+}
+
+#[test]
+fn a_mended_host_is_not_told_to_follow_peers_that_call_their_own_mtu_wrong() {
+    let unmended = |number| {
+        let (mut report, fabric) =
+            host(number, vec![flat(number).remove(0), narrow(number).remove(1)]);
+        let own = Finding::new(Code::MtuDiffers, Severity::Warn, Scope::Node, "It is low.");
+        (report.status, report.findings) =
+            (Status::Warn, vec![own.for_device("mlx5_1").for_port(1)]);
+        (report, fabric)
+    };
+    let survey = tally(vec![unmended(1), unmended(2), host(3, flat(3))], None, None);
+    assert_eq!(said(&survey), ["mtu_differs n[1-2]"]);
+}
+
+#[test]
+fn a_fixed_index_that_ipv6_has_taken_is_unreachable_and_has_its_fix() {
+    let mut rail = roce(1, &["fd00::3/64", "10.1.0.3/16"], &["10.1.0.0/16"]);
+    let fixed = Some(Choice { gid: rail.gid(3).cloned(), ..Choice::default() });
+    (rail.nccl, rail.ucx) = (fixed.clone(), fixed);
+    let survey = with_odd(rail);
+    assert_eq!(said(&survey), ["gid_index_unlike_peers n3", "rails_unreachable n3"]);
+    assert_eq!(fix(&survey).restart.len(), 4);
 }
 
 #[test]
