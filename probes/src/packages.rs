@@ -94,6 +94,26 @@ pub fn installed(root: &Root, package: &str) -> Reading<Version> {
     Err(FaultKind::Absent.because(format!("{package} is not installed")))
 }
 
+/// The host's own UCX, as Debian or NVIDIA packages it, or else as its `ucx_info` says.
+pub fn ucx_version(root: &Root, runner: &Runner) -> Reading<Version> {
+    for package in ["libucx0", "ucx"] {
+        if let Some(version) = installed(root, package).optional()? {
+            return Ok(version);
+        }
+    }
+    if !root.is_live() {
+        return Err(FaultKind::Absent.because("ucx_info cannot be run under another root"));
+    }
+    let output = runner.output("ucx_info", Command::new("ucx_info").arg("-v"))?;
+    first_version(&output).ok_or_else(|| Fault::malformed("ucx_info", "-v printed no version"))
+}
+
+fn first_version(text: &str) -> Option<Version> {
+    text.lines().filter(|line| line.starts_with('#')).find_map(|line| {
+        line.split([' ', '=']).filter(|word| word.contains('.')).find_map(Version::parse)
+    })
+}
+
 /// The second word of what `program -V` prints.
 pub fn printed_version(runner: &Runner, program: &str) -> Reading<Version> {
     let output = runner.output(program, Command::new(program).arg("-V"))?;
@@ -105,6 +125,16 @@ pub fn printed_version(runner: &Runner, program: &str) -> Reading<Version> {
 mod tests {
     use super::*;
     use crate::root::tree;
+
+    #[test]
+    fn ucx_info_has_worded_its_version_in_three_ways() {
+        for line in
+            ["# UCT version=1.13.1 revision 09f", "# Version 1.13.1", "# Library version: 1.13.1"]
+        {
+            let output = format!("[17.5] [n1:9:0] UCX WARN 2.0\n{line}\n# API headers 1.12.0\n");
+            assert_eq!(first_version(&output), Some(Version(1, 13, 1)), "{line}");
+        }
+    }
 
     #[test]
     fn the_package_database_beats_the_release() {

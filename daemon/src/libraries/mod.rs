@@ -20,7 +20,7 @@ pub struct Libraries<'a> {
 
 impl<'a> Libraries<'a> {
     pub fn new(files: &'a LibraryFiles) -> Self {
-        Self { nccl: Nccl::new(&files.nccl), ucx: Ucx::new(&files.ucx) }
+        Self { nccl: Nccl::new(&files.nccl), ucx: Ucx::new(&files.ucx, files.ucx_version) }
     }
 
     /// The settings that say which devices to use.

@@ -1,6 +1,7 @@
 //! UCX's InfiniBand transports, after src/uct/ib/base in its version 1.22.
 
 use rdma_health_probes::library_conf::{Line, Quirk};
+use rdma_health_probes::packages::Version;
 
 use super::{Conf, Entry, Network, Selection, Slip, has_floating_lid, leading_number, unquoted};
 use crate::model::fabric::{Choice, Gid, PKey, Rail, Transport};
@@ -16,10 +17,14 @@ const MAX_ENTRIES: usize = 128;
 /// The parts for which uct_ib_iface_set_path_mtu prefers 2048.
 const CONNECTX_3: [&str; 4] = ["MT4099", "MT4100", "MT4103", "MT4104"];
 const OPENIB_OUI: [u8; 3] = [0x00, 0x14, 0x05];
+const HAS_SUBNETS: Version = Version(1, 18, 0);
+/// Earlier ones take the first IPv6 entry, which is the link-local one.
+const PREFERS_GLOBAL_IPV6: Version = Version(1, 21, 0);
 
 pub struct Ucx<'a> {
     pub conf: Conf<'a>,
     pub selection: Option<Selection<'a>>,
+    version: Option<Version>,
 }
 
 impl<'a> Ucx<'a> {
@@ -28,10 +33,18 @@ impl<'a> Ucx<'a> {
     pub const PKEY: &'static str = "UCX_IB_PKEY";
     pub const PATH_MTU: &'static str = "UCX_IB_PATH_MTU";
 
-    pub fn new(lines: &'a [Line]) -> Self {
+    pub fn new(lines: &'a [Line], version: Option<Version>) -> Self {
         let conf = Conf { lines, first_wins: false };
         let listed = conf.get(Self::DEVICES).filter(|line| line.value != "all");
-        Self { conf, selection: listed.map(selection) }
+        Self { conf, selection: listed.map(selection), version }
+    }
+
+    fn is_at_least(&self, version: Version) -> bool {
+        self.version.is_none_or(|own| own >= version)
+    }
+
+    pub fn prefers_global_ipv6(&self) -> bool {
+        self.is_at_least(PREFERS_GLOBAL_IPV6)
     }
 
     /// `None` for the default, and for a value that UCX refuses.
@@ -98,7 +111,7 @@ impl<'a> Ucx<'a> {
     }
 
     pub fn subnets(&self) -> Option<&'a Line> {
-        self.conf.get(SUBNETS).filter(|line| line.value != "all")
+        self.conf.get(SUBNETS).filter(|line| line.value != "all" && self.is_at_least(HAS_SUBNETS))
     }
 
     /// uct_ib_device_select_gid: the first entry of the best class. `None` where its filter leaves none.
@@ -113,7 +126,8 @@ impl<'a> Ucx<'a> {
         };
         let gids = rail.gids.as_ref().filter(|_| !self.conf.is_unknown(SUBNETS))?;
         let rank = |gid: &&Gid| {
-            (gid.roce_version != Some(2), !gid.is_ipv4(), gid.is_link_local(), gid.index)
+            let is_put_last = gid.is_link_local() && self.prefers_global_ipv6();
+            (gid.roce_version != Some(2), !gid.is_ipv4(), is_put_last, gid.index)
         };
         let best = gids.iter().filter(passes).min_by_key(rank).map(|gid| gid.index);
         best.or(self.subnets().is_none().then_some(0))
@@ -198,4 +212,24 @@ fn expanded(word: &str) -> Vec<String> {
         Some(numbers.take(MAX_ENTRIES).map(|number| format!("{before}{number}{after}")).collect())
     };
     range().unwrap_or_else(|| vec![word.into()])
+}
+
+#[test]
+fn the_gid_that_it_takes_depends_on_its_version() {
+    use rdma_health_probes::library_conf::parse_ucx;
+
+    let gid = |(address, index): (&str, u32)| Gid {
+        index,
+        address: address.parse().unwrap(),
+        roce_version: Some(2),
+        netdev: None,
+        prefix_length: None,
+    };
+    let gids = ["fe80::1", "2001:db8::1", "fd00::1"].into_iter().zip(0..).map(gid).collect();
+    let rail = Rail { gids: Some(gids), ..Rail::default() };
+    for (conf, expected) in [("", [0, 0, 0, 1]), ("UCX_IB_ROCE_SUBNETS=fd00::/8", [0, 2, 2, 2])] {
+        let lines = parse_ucx(conf, "ucx.conf");
+        let taken = |minor| Ucx::new(&lines, Some(Version(1, minor, 0))).roce_gid_index(&rail);
+        assert_eq!([17, 18, 20, 21].map(taken), expected.map(Some), "{conf}");
+    }
 }

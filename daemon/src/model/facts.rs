@@ -9,7 +9,7 @@ use rdma_health_probes::holders::Usage;
 use rdma_health_probes::kernel_log::Refusal;
 use rdma_health_probes::library_conf::Line;
 use rdma_health_probes::netlink::Counts;
-use rdma_health_probes::packages::PamBuild;
+use rdma_health_probes::packages::{PamBuild, Version};
 use rdma_health_probes::processes::Process;
 use rdma_health_probes::shell::Script;
 use rdma_health_probes::systemctl::LoadedUnit;
@@ -188,6 +188,8 @@ pub fn awaits_manager(port: &devices::Port) -> bool {
 pub struct LibraryFiles {
     pub nccl: Vec<Line>,
     pub ucx: Vec<Line>,
+    /// Of the host's own UCX. Without it, the newest one's rules are taken.
+    pub ucx_version: Option<Version>,
 }
 
 /// The bridges that send traffic between a card and its GPU round by the processor.

@@ -183,6 +183,12 @@ fn index(case: &Case, rail: &Rail, library: Library, libraries: &Libraries) -> O
             let fix = Fix::advice("Tell NCCL that the fabric runs on IPv6.");
             rewrite(fix, library, conf, Nccl::FAMILY, Some("AF_INET6"))
         }
+        (None, Some(good))
+            if library == Library::Ucx && !good.is_ipv4() && !ucx.prefers_global_ipv6() =>
+        {
+            let fix = Fix::advice("Name the index, or install UCX 1.21 or later, which finds it.");
+            rewrite(fix, library, conf, name, Some(&good.index.to_string()))
+        }
         (None, _) => Fix::advice(format!(
             "Correct the address family, range or subnets in {library}'s file."
         )),

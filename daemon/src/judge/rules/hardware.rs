@@ -5,7 +5,6 @@ use rdma_health_probes::devices::TranslationTable;
 use super::{Case, fix, unknown};
 use crate::judge::codes::{Soften, raise};
 use crate::model::facts::Device;
-use crate::model::reading::Reading;
 use crate::model::report::{Code, Evidence, Finding, Fix, Severity};
 use crate::model::text;
 

@@ -5,6 +5,7 @@ mod links;
 mod pcie;
 
 use rdma_health_probes::devices::{Port, card};
+use rdma_health_probes::packages::{self, Version};
 use rdma_health_probes::wiring::{self, PortWiring, Wanted};
 use rdma_health_probes::{Fault, access, library_conf};
 
@@ -39,7 +40,8 @@ pub fn read(guard: &mut Guard, config: &Config, class: Option<&Class>, hardware:
     };
     let nccl = lines(guard.sources().read("nccl_conf", |it| library_conf::read_nccl(&it.rootfs)));
     let ucx = lines(guard.sources().read("ucx_conf", |it| library_conf::read_ucx(&it.rootfs)));
-    hardware.library_files = LibraryFiles { nccl, ucx };
+    let ucx_version = read_ucx_version(guard, hardware);
+    hardware.library_files = LibraryFiles { nccl, ucx, ucx_version };
 
     let libraries = Libraries::new(&hardware.library_files);
     let mut wanted = Wanted::default();
@@ -86,6 +88,17 @@ pub fn read(guard: &mut Guard, config: &Config, class: Option<&Class>, hardware:
         }
         hardware.unread.get_or_insert(gap);
     }
+}
+
+/// Versions differ only in the GID that they take on RoCE.
+fn read_ucx_version(guard: &mut Guard, hardware: &Hardware) -> Option<Version> {
+    hardware.all_ports().find(|(_, port)| port.link_layer.as_deref() == Some("ethernet"))?;
+    let sources = guard.sources();
+    let changed = sources.read_part("packages", "time", |it| packages::changed_at(&it.rootfs));
+    let version = sources.read_seldom("packages", "ucx", changed, |roots, runner| {
+        packages::ucx_version(&roots.rootfs, runner)
+    });
+    version.for_display().copied()
 }
 
 /// Fills in `rails` and `other_ports`, and marks the devices that jobs can use.
