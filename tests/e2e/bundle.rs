@@ -66,6 +66,30 @@ fn a_replay_finds_what_the_host_had() {
 }
 
 #[test]
+fn the_readme_replays_it_on_a_host_without_the_sites_settings() {
+    let host = Host::with_rails(4);
+    host.write("config.toml", "roles = ['compute']\ndevices.exclude = ['mlx5_3']");
+    host.file("/etc/nccl.conf", "NCCL_IB_HCA=mlx5_0,mlx5_1\n");
+    host.file(&format!("{PORT}/state"), "1: DOWN\n");
+    bundle(&host);
+    let readme = fs::read_to_string(host.path("rdma-health-bundle/README")).unwrap();
+    let words = shlex::split(readme.lines().last().unwrap()).unwrap();
+    let elsewhere = Host::with_rails(0);
+    elsewhere.write("config.toml", "");
+    fs::remove_dir_all(elsewhere.path("root/sys")).unwrap();
+    fs::rename(host.path("rdma-health-bundle/sys"), elsewhere.path("root/sys")).unwrap();
+    let mut check = elsewhere.check_command(&["--json"]);
+    check.envs(words[..2].iter().map(|word| word.split_once('=').unwrap()));
+    let replay: Value = serde_json::from_slice(&check.output().unwrap().stdout).unwrap();
+    assert_eq!(replay["devices"], host.report(&[])["devices"]);
+    assert_eq!(
+        (&replay["status"], &replay["findings"][0]["device"]),
+        (&"fail".into(), &"mlx5_1".into())
+    );
+    assert_eq!(replay["rails"].as_array().unwrap().len(), 2);
+}
+
+#[test]
 fn it_holds_nothing_of_etc_or_of_users_and_no_file_that_was_not_read() {
     let host = Host::with_rails(2);
     host.write("config.toml", "cluster = 'secret'\n[[class]]\nname = 'secret'\nhosts = 'n004'\n");

@@ -65,6 +65,12 @@ pub fn taken(fabric: &Fabric) -> Vec<[String; 3]> {
     groups.map(|((link, why), rails)| [names(&rails), link, why.clone()]).collect()
 }
 
+/// The ports, and why they are rails.
+pub fn reasons(fabric: &Fabric) -> Vec<[String; 2]> {
+    let groups = alike(fabric.rails(), |rail| &rail.why).into_iter();
+    groups.map(|(why, rails)| [names(&rails), why.clone()]).collect()
+}
+
 /// The ports, and why they are no rails.
 pub fn passed_over(fabric: &Fabric) -> Vec<[String; 2]> {
     let groups = alike(&fabric.other_ports, |port| &port.why).into_iter();

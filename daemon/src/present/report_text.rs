@@ -107,13 +107,8 @@ fn libraries(fabric: &Fabric) -> String {
     let rows = libraries.iter().flat_map(|library| {
         library.choices.iter().map(|[on, choice]| [library.name.into(), on.clone(), choice.clone()])
     });
-    let mut out = table(["LIBRARY", "ON", "WOULD CHOOSE"], rows);
-    for [setting, place] in
-        libraries.iter().flat_map(|it| &it.settings).map(|it| rails::setting(it))
-    {
-        out += &paragraph("  ", "    ", &format!("{setting} ({place})"));
-    }
-    out
+    let settings = libraries.iter().flat_map(|it| &it.settings).map(|it| rails::setting(it));
+    table(["LIBRARY", "ON", "WOULD CHOOSE"], rows) + &table(["SETTING", "FROM"], settings)
 }
 
 fn device_rows(devices: &[Device]) -> Vec<[String; 5]> {

@@ -22,8 +22,8 @@ fn it_says_which_ports_are_rails_and_what_the_libraries_choose() {
         "mlx5_9:1 it is another kind",
         "NCCL mlx5_[0-7]:1 GID 1 (v2, IPv4), MTU 4096, traffic class 104",
         "UCX mlx5_[0-7]:1 GID 1 (v2, IPv4), MTU 4096, traffic class 106",
-        "NCCL_IB_TC=104 (/etc/nccl.conf:1)",
-        "NCCL_IB_TC=96 (/etc/nccl.conf:2, overridden)",
+        "NCCL_IB_TC=104 /etc/nccl.conf:1",
+        "NCCL_IB_TC=96 /etc/nccl.conf:2, overridden",
     ] {
         assert!(has_row(&text, row), "{row}\n{text}");
     }

@@ -20,8 +20,9 @@ use crate::commands::cli::{self, Failure};
 use crate::commands::cycle::{Collector, PathArgs};
 use crate::config::Config;
 use crate::judge::{self, Judgement, Question};
-use crate::model::fabric::FullReport;
-use crate::model::text::{count, printable};
+use crate::model::fabric::{Fabric, FullReport, Rail};
+use crate::model::report::Report;
+use crate::model::text::{count, printable, shell_word};
 use crate::observe::events::Journal;
 use crate::present::wrap::paragraph;
 
@@ -47,6 +48,10 @@ pub fn run(args: &Args, config: Config) -> Result<ExitCode, Failure> {
     let (observation, mut tree) = recorder::record(&sysfs, || collector.collect(true, &question));
     // Control groups are named after users and their jobs.
     tree.retain(|path, _| !path.starts_with("fs"));
+    // Only its name was read, and a replay would take it for a damaged device.
+    for name in &observation.facts.hardware.left_out {
+        tree.remove(&Path::new("class/infiniband").join(name));
+    }
     let Judgement { report, mut fabric, .. } = judge::evaluate(&observation, &config, &question);
     if is_live && let Some(events) = Journal::of_service(config.source_timeout) {
         events.add_to(&mut fabric);
@@ -62,7 +67,7 @@ pub fn run(args: &Args, config: Config) -> Result<ExitCode, Failure> {
         ("".into(), Node::Directory),
         ("sys".into(), Node::Directory),
         ("report.json".into(), Node::File(json.map_err(io::Error::from)?)),
-        ("README".into(), Node::File(readme().into())),
+        ("README".into(), Node::File(readme(&report, &fabric).into())),
     ]);
     let time = observation.collected_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
     let name = args.file.to_string_lossy();
@@ -79,14 +84,20 @@ pub fn run(args: &Args, config: Config) -> Result<ExitCode, Failure> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn readme() -> String {
+fn readme(report: &Report, fabric: &Fabric) -> String {
+    let roles: Vec<_> = report.roles.iter().map(|role| role.as_str()).collect();
+    let rails: Vec<_> = fabric.rails().iter().map(Rail::name).collect();
     format!(
         "Made by rdma-health {}.\n\n\
          sys/         What one cycle read of /sys. An empty file was only listed or looked for.\n\
          report.json  That cycle's devices, rails and events, and the codes of its findings.\n\n\
-         {}\nTo replay it:\n\n    rdma-health check --path.sysfs=sys\n",
+         {}\nTo replay it:\n\n    rdma-health check --path.sysfs=sys\n\n\
+         /etc and /proc are then your own. To give it the roles and rails that the host had:\n\n    \
+         RDMA_HEALTH_ROLES={} RDMA_HEALTH_RAILS={} rdma-health check --path.sysfs=sys\n",
         env!("CARGO_PKG_VERSION"),
         paragraph("", "", CONTENTS),
+        shell_word(&roles.join(",")),
+        shell_word(&rails.join(",")),
     )
 }
 

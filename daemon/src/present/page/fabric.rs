@@ -13,7 +13,7 @@ const SHOWN_EVENTS: usize = 12;
 const SHOWN_RAILS: usize = 16;
 
 pub fn rails(fabric: &Fabric) -> Markup {
-    let (taken, passed_over) = (rails::taken(fabric), rails::passed_over(fabric));
+    let (taken, passed_over) = (rails::reasons(fabric), rails::passed_over(fabric));
     if taken.is_empty() && passed_over.is_empty() {
         return html! {};
     }
@@ -31,7 +31,7 @@ pub fn rails(fabric: &Fabric) -> Markup {
         @else if fabric.rails().len() <= SHOWN_RAILS { (each) }
         @else { details { summary { (count(fabric.rails().len(), "rail")) ", " (active) " active" } (each) } }
         (table(&["Ports", "Why"], html! {
-            @for [ports, _, why] in &taken {
+            @for [ports, why] in &taken {
                 tr { th { (printable(ports)) } td { "Taken: " (prose(why)) } }
             }
             @for [ports, why] in &passed_over {
@@ -39,7 +39,7 @@ pub fn rails(fabric: &Fabric) -> Markup {
             }
         }))
         @if !libraries.is_empty() {
-            (table(&["Library", "Would choose", "Settings"], html! {
+            (table(&["Library", "Would choose"], html! {
                 @for library in libraries {
                     tr {
                         th { (library.name) }
@@ -47,9 +47,7 @@ pub fn rails(fabric: &Fabric) -> Markup {
                             @for [ports, choice] in &library.choices {
                                 div { span.quiet { (printable(ports)) } " " (choice) }
                             }
-                        }
-                        td {
-                            @if library.settings.is_empty() { span.quiet { "its defaults" } }
+                            @if library.settings.is_empty() { div.quiet { "No setting of the site bears on this." } }
                             @for [setting, place] in library.settings.into_iter().map(rails::setting) {
                                 div { code { (printable(&setting)) } " " span.quiet { (printable(&place)) } }
                             }

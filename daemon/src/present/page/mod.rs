@@ -81,7 +81,7 @@ pub fn render(report: &Report, fabric: &Fabric, summary: &str, interval: Duratio
 
 /// The verdict's summary is mostly a finding's, and that has its own card right below.
 fn headline(report: &Report, summary: &str) -> Markup {
-    if report.findings.iter().all(|finding| finding.summary != summary) {
+    if report.findings.iter().all(|finding| !summary.contains(&finding.summary)) {
         return prose(summary);
     }
     let noun = |finding: &&Finding| match finding.status() {
@@ -119,7 +119,7 @@ fn or_dash(text: Option<&str>) -> Markup {
 fn table(headings: &[&str], rows: Markup) -> Markup {
     html! {
         div.scroll {
-            table {
+            table.wide[headings.len() > 4] {
                 thead { tr { @for heading in headings { th { (heading) } } } }
                 tbody { (rows) }
             }
@@ -132,6 +132,8 @@ fn finding(finding: &Finding) -> Markup {
     let port = finding.port.map(|number| format!("port {number}"));
     let about = [&finding.launcher, &finding.device, &port];
     let host = if fix.host == FixHost::Here { "this host" } else { "the scheduler's controller" };
+    let as_root = format!("As root on {host}:");
+    let expects = finding.evidence.iter().any(|evidence| evidence.expected.is_some());
     let commands = |when: &str, commands: &[String]| {
         html! {
             @if !commands.is_empty() {
@@ -150,19 +152,19 @@ fn finding(finding: &Finding) -> Markup {
                 }
             }
             @if !finding.evidence.is_empty() {
-                (table(&["Source", "Seen", "Expected"], html! {
+                (table(&["Source", "Seen", "Expected"][..2 + usize::from(expects)], html! {
                     @for evidence in &finding.evidence {
                         tr {
                             td { (prose(&evidence.source)) }
                             td { (prose(&evidence.seen)) }
-                            td { (prose(evidence.expected.as_deref().unwrap_or_default())) }
+                            @if expects { td { (prose(evidence.expected.as_deref().unwrap_or_default())) } }
                         }
                     }
                 }))
             }
             @if !fix.summary.is_empty() { p { strong { "Fix: " } (prose(&fix.summary)) } }
-            (commands(&format!("As root on {host}:"), &fix.commands))
-            (commands("Then, to put it into effect:", &fix.restart))
+            (commands(&as_root, &fix.commands))
+            (commands(if fix.commands.is_empty() { &as_root } else { "Then, to put it into effect:" }, &fix.restart))
         }
     }
 }
