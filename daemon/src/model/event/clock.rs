@@ -34,6 +34,11 @@ fn parse(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
     if let Some(seconds) = text.strip_prefix('@') {
         return Timestamp::from_second(seconds.parse().ok()?).ok();
     }
+    // humantime panics on a sum of just 2^64 seconds.
+    if text.len() > 100 || text.split(|c: char| !c.is_ascii_digit()).any(|digits| digits.len() > 9)
+    {
+        return None;
+    }
     let age = text.strip_prefix('-').unwrap_or(&text);
     // Not in lower case at first: `M` is months and `m` minutes.
     let ages = [age.to_owned(), age.to_lowercase()];
@@ -121,6 +126,7 @@ mod tests {
         for typed in ["", "3", "300", "12/11/2026", "25:00", "03:00 CST", "3:00pm", "now 3:00"] {
             assert_eq!(parse(typed, &now()), None, "{typed}");
         }
+        assert_eq!(parse("18446744073709551615s 1000ms", &now()), None);
     }
 
     #[test]
@@ -137,6 +143,15 @@ mod tests {
             rng_seed: proptest::test_runner::RngSeed::Fixed(1),
             ..Default::default()
         })]
+
+        #[test]
+        fn any_text_is_refused_or_gives_a_time_that_can_be_printed_and_typed_again(
+            typed in "([0-9]{1,10}|[-+:@ TZé.]|2026-12-26|03:00|y|h|ms|ago|today|UTC){0,6}"
+        ) {
+            if let Ok(time) = parse_since(&typed) {
+                assert_eq!(parse_since(&local_time(time)), Ok(time));
+            }
+        }
 
         #[test]
         fn a_time_without_a_date_is_within_the_last_day(
