@@ -175,8 +175,8 @@ enum Entry<T> {
 /// The text of a table's entry. An unset one fails on older kernels, as its attributes do on all.
 fn entry(path: &Path) -> Reading<Entry<String>> {
     match read_text(path).map_err(|error| (Errno::from_io_error(&error), error)) {
-        Ok(text) if text.ends_with('\n') => Ok(Entry::Set(text.trim().into())),
-        Ok(_) => Err(attribute::cut_short(path)),
+        Ok(text) if text.trim().is_empty() => Err(attribute::cut_short(path)),
+        Ok(text) => Ok(Entry::Set(text.trim().into())),
         Err((Some(Errno::INVAL | Errno::AGAIN | Errno::NODATA | Errno::NODEV), _)) => {
             Ok(Entry::Empty)
         }
@@ -237,7 +237,7 @@ fn gids(port: &Path, gap: u32, also: &[u32]) -> Reading<Option<Vec<Gid>>> {
         let netdev = attribute("ndevs")?;
         // InfiniBand's type is written like RoCE v1's, and has no interface.
         let kind = if netdev.is_some() { attribute("types")? } else { None };
-        let roce_version = kind.map(|kind| if kind.ends_with("v2") { 2 } else { 1 });
+        let roce_version = kind.and_then(|kind| kind.rsplit_once(" v")?.1.parse().ok());
         Ok(Entry::Set(Gid { index, address, roce_version, netdev }))
     })
 }

@@ -8,8 +8,8 @@ use std::net::IpAddr;
 use rdma_health_probes::library_conf::{Line, Quirk};
 
 use crate::model::chain::Oddity;
-use crate::model::fabric::{Gid, Setting};
-use crate::model::facts::LibraryFiles;
+use crate::model::fabric::{Gid, Rail, Setting};
+use crate::model::facts::{Device, LibraryFiles};
 pub use nccl::Nccl;
 pub use ucx::Ucx;
 
@@ -21,6 +21,13 @@ pub struct Libraries<'a> {
 impl<'a> Libraries<'a> {
     pub fn new(files: &'a LibraryFiles) -> Self {
         Self { nccl: Nccl::new(&files.nccl), ucx: Ucx::new(&files.ucx, files.ucx_version) }
+    }
+
+    /// Fills in what each would choose on a rail of this device.
+    pub fn predict(&self, rail: &mut Rail, device: &Device) {
+        let forced_class = device.port_wiring(rail.port).and_then(|it| it.traffic_class);
+        rail.ucx = self.ucx.choose(rail, device.sysfs.model.as_deref(), forced_class);
+        rail.nccl = self.nccl.choose(rail);
     }
 
     /// The settings that say which devices to use.
@@ -79,6 +86,17 @@ impl<'a> Conf<'a> {
     /// Lines that were meant to set one of `names`, and by their form do not, or not in whole.
     fn slips(self, names: &'a [&str]) -> impl Iterator<Item = Slip<'a>> {
         self.lines.iter().filter_map(move |line| {
+            let is_ours = |text: &str| names.iter().any(|name| text.starts_with(name));
+            if line.quirk == Some(Quirk::Continuation)
+                && (is_ours(&line.name) || is_ours(&line.value))
+            {
+                let why = "an indented line is taken for a new value of the setting above it";
+                return Some(Slip::misread(
+                    line,
+                    why,
+                    line.value.contains('=').then(|| line.value.clone()),
+                ));
+            }
             let word = line.name.split_whitespace().next_back()?.trim_start_matches('\u{feff}');
             let meant = names.iter().find(|name| name.eq_ignore_ascii_case(word))?;
             let why = match &line.quirk {
@@ -88,10 +106,6 @@ impl<'a> Conf<'a> {
                 _ if line.name != word => "the blanks count as a part of the name",
                 _ if line.name != *meant => "the name must be in capitals",
                 Some(Quirk::Cut) => return Some(Slip::misread(line, "the line is too long", None)),
-                Some(Quirk::Continuation) => {
-                    let why = "an indented line is taken for a new value of the setting above it";
-                    return Some(Slip::misread(line, why, Some(line.value.clone())));
-                }
                 _ => return None,
             };
             let cure = Some(format!("{meant}={}", unquoted(&line.value)));

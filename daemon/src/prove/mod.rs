@@ -13,7 +13,9 @@ use rdma_health_probes::verbs::{self, Connections, Load, Request, Target};
 use crate::config::{Config, Trials};
 use crate::launchers::Observation;
 use crate::launchers::predict::{self, Job, Node};
-use crate::model::facts::{Access, Device};
+use crate::libraries::Libraries;
+use crate::model::fabric::Transport;
+use crate::model::facts::{Access, Device, Hardware};
 use crate::model::trial::Outcome;
 use crate::observe::{Ledger, Occasion};
 use paths::Paths;
@@ -97,6 +99,22 @@ impl Prover {
         }
         for device in &mut facts.hardware.devices {
             device.caps = self.schedule.caps.get(device.name()).cloned().unwrap_or_default();
+        }
+        self.add_mtus(&mut facts.hardware);
+    }
+
+    /// sysfs does not show the MTU of an InfiniBand port.
+    fn add_mtus(&self, hardware: &mut Hardware) {
+        let libraries = Libraries::new(&hardware.library_files);
+        for rail in hardware
+            .rails
+            .iter_mut()
+            .filter(|it| it.active && it.transport == Transport::Infiniband)
+        {
+            rail.mtu = self.schedule.mtu(&rail.device, rail.port);
+            if let Some(device) = hardware.devices.iter().find(|it| it.name() == rail.device) {
+                libraries.predict(rail, device);
+            }
         }
     }
 

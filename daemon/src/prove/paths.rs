@@ -82,6 +82,8 @@ struct Answer {
 #[derive(Default)]
 pub struct Answers {
     paths: Vec<Answer>,
+    /// By port.
+    pub mtus: BTreeMap<u8, u32>,
     pub dma_buf: Option<bool>,
 }
 
@@ -99,7 +101,8 @@ impl Answers {
                 if matches!(result, Some(Err(_))) { before.saturating_add(1) } else { 0 };
             Answer { path, result, refusals }
         };
-        *self = Self { paths: asked.iter().map(answer).collect(), dma_buf: found.dma_buf };
+        let paths = asked.iter().map(answer).collect();
+        *self = Self { paths, mtus: found.mtus.clone(), dma_buf: found.dma_buf };
     }
 
     /// Whether one of these is new, or has been refused fewer than `retries` times.

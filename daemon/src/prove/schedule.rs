@@ -251,6 +251,10 @@ impl Schedule {
         paths.iter().map(of_device).collect()
     }
 
+    pub fn mtu(&self, device: &str, port: u32) -> Option<u32> {
+        self.answers.get(device)?.mtus.get(&port.try_into().ok()?).copied()
+    }
+
     pub fn dma_buf(&self) -> BTreeMap<String, bool> {
         self.answers.iter().filter_map(|(device, it)| Some((device.clone(), it.dma_buf?))).collect()
     }

@@ -131,6 +131,8 @@ pub struct Results {
 pub struct Connections {
     /// Each path that could be tried, with the errno if it was refused.
     pub paths: Vec<(Path, Option<String>)>,
+    /// The active MTU of those paths' ports, in bytes.
+    pub mtus: BTreeMap<u8, u32>,
     /// Whether memory can be registered by dma-buf. `None` if it did not say.
     pub dma_buf: Option<bool>,
 }
@@ -142,6 +144,7 @@ enum Event {
     Caps { device: String, caps: Caps },
     Finished { device: String, failure: Option<Failure>, pinned_bytes: u64 },
     Connected { device: String, paths: Vec<(Path, Option<String>)> },
+    Mtus { device: String, mtus: BTreeMap<u8, u32> },
     DmaBuf { device: String, is_taken: Option<bool> },
     NotRun(Fault),
 }
@@ -185,6 +188,7 @@ pub fn run_and_connect(
                 last_begun = None;
                 connections.entry(device).or_default().paths = paths;
             }
+            Event::Mtus { device, mtus } => connections.entry(device).or_default().mtus = mtus,
             Event::DmaBuf { device, is_taken } => {
                 connections.entry(device).or_default().dma_buf = is_taken;
             }

@@ -39,6 +39,12 @@ impl Path {
         (port.state == abi::PORT_ACTIVE && has_lid && gid.0 == self.gid.octets()).then_some(port)
     }
 
+    /// In bytes.
+    pub(super) fn active_mtu(&self, verbs: &Verbs, context: &Context) -> Option<u32> {
+        let code = self.current_port(verbs, context)?.active_mtu;
+        (1..=5).contains(&code).then(|| 128 << code)
+    }
+
     /// Each step takes exactly these attributes: `qp_state_table` in Linux's core/verbs.c.
     pub(super) fn connect(&self, verbs: &Verbs, qp: &Qp, port: &PortAttr) -> Result<(), Errno> {
         let grh = GlobalRoute {

@@ -72,6 +72,9 @@ fn try_devices(Order { request, paths }: &Order) -> Reading<()> {
     for queues in &mut rank.ready {
         let device = queues.device.clone();
         report(&Event::Begin { device: device.clone(), step: Step::Rtr });
+        let mtu = |path: &Path| Some((path.port, path.active_mtu(&rank.verbs, &queues.context)?));
+        let mtus = paths[&device].iter().filter_map(mtu).collect();
+        report(&Event::Mtus { device: device.clone(), mtus });
         let tried = paths[&device].iter().filter_map(|path| queues.connect(&rank.verbs, path));
         report(&Event::Connected { paths: tried.collect(), device });
     }

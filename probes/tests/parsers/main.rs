@@ -3,6 +3,7 @@
 mod execd_params;
 mod kernel_log;
 mod layout;
+mod library_conf;
 mod limits_conf;
 mod netlink;
 mod rtnetlink;

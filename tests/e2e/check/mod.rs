@@ -4,6 +4,7 @@ mod devices;
 mod golden;
 mod launchers;
 mod layouts;
+mod rails;
 mod rails_text;
 
 use serde_json::Value;

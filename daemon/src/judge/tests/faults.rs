@@ -153,6 +153,25 @@ impl Host {
             .file("/sys/class/infiniband/mlx5_0/ports/1/gids/0", gid)
     }
 
+    /// Three RoCE ports and a GPU. The last port has no address.
+    fn gpu_node(nccl_conf: &str) -> Self {
+        let mut host = Self::good_slurm().file("/sys/module/nvidia/version", "580\n");
+        for number in 0..3 {
+            let port = format!("/sys/class/infiniband/mlx5_{number}/ports/1");
+            let start = if number < 2 {
+                "0000:0000:0000:0000:0000:ffff"
+            } else {
+                "fe80:0000:0000:0000:0000:0000"
+            };
+            host = host
+                .device(number, "4: ACTIVE", "Ethernet")
+                .file(&format!("{port}/gids/0"), &format!("{start}:0a00:0004\n"))
+                .file(&format!("{port}/gid_attrs/types/0"), "RoCE v2\n")
+                .file(&format!("{port}/gid_attrs/ndevs/0"), "eth0\n");
+        }
+        host.file("/sys/class/net/eth0/mtu", "9000\n").file("/etc/nccl.conf", nccl_conf)
+    }
+
     fn write(&self, root: &Path) {
         for (name, text) in &self.files {
             let path = root.join(&name[1..]);
@@ -355,6 +374,7 @@ fn no_fault_of_a_read_drains_a_healthy_host() {
         ),
         ("an uncabled head", Host::head().device(0, DOWN, "InfiniBand")),
         ("Docker", Host::docker(-1)),
+        ("a spare port that NCCL leaves out", Host::gpu_node("NCCL_IB_HCA=^mlx5_2\n")),
     ];
     assert_right(&hosts, false);
 }
@@ -381,6 +401,7 @@ fn no_fault_of_a_read_passes_or_resumes_a_broken_host() {
         ("PAM denies", denied.file("/etc/pam.d/other", "session required pam_deny.so\n")),
         ("a low head", Host::head().logins(LOW_LOGINS)),
         ("Docker", Host::docker(65536)),
+        ("an empty GID entry", Host::gpu_node("NCCL_IB_HCA=^mlx5_2\nNCCL_IB_GID_INDEX=3\n")),
     ];
     assert_right(&hosts, true);
 }

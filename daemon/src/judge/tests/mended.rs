@@ -22,7 +22,7 @@ fn as_many_ports_must_be_active_as_the_reason_says() {
     let with_ethernet =
         Rig::new(&[("/sys/class/infiniband/mlx5_1/ports/1/link_layer", "Ethernet")], "");
     assert!(!resumes(&with_ethernet, &reason("2 active InfiniBand ports")));
-    assert!(resumes(&with_ethernet, &reason("2 active ports")));
+    assert!(!resumes(&with_ethernet, &reason("2 active ports")), "it is no rail");
 }
 
 #[test]

@@ -244,7 +244,7 @@ fn rail(device: &Device, port: &Port, transport: Transport, libraries: &Librarie
     };
     let pkey = |&(index, key): &(u32, u16)| PKey { index, key };
     let roce_frame = netdev_mtu.filter(|_| transport == Transport::Roce);
-    let rail = Rail {
+    let mut rail = Rail {
         device: device.name().into(),
         port: port.number,
         transport,
@@ -257,6 +257,6 @@ fn rail(device: &Device, port: &Port, transport: Transport, libraries: &Librarie
         pkeys: wiring.pkeys.as_ref().map(|keys| keys.iter().map(pkey).collect()),
         ..Rail::default()
     };
-    let ucx = libraries.ucx.choose(&rail, device.sysfs.model.as_deref(), wiring.traffic_class);
-    Rail { nccl: libraries.nccl.choose(&rail), ucx, ..rail }
+    libraries.predict(&mut rail, device);
+    rail
 }
