@@ -122,6 +122,9 @@ fn read_port(
     if port.is_active() && wiring.gids.as_ref().is_some_and(|all| !has_address(all)) {
         wiring.gids = gids(&directory, MAX_ENTRIES, &[])?;
     }
+    if let Some(gids) = &mut wiring.gids {
+        *gids = of_this_namespace(sysfs, std::mem::take(gids))?;
+    }
     // A saved tree that has neither table has only left them out.
     wiring.raw_only = wiring.gids.is_none()
         && (attribute::exists(&directory.join("gids"))?
@@ -138,6 +141,22 @@ fn read_port(
         text.strip_prefix("Global tclass=")?.split_whitespace().next()?.parse().ok()
     });
     Ok(wiring)
+}
+
+/// Containers' interfaces on the same port share its table. Their entries come and go with them, and
+/// no job on the host can use them.
+fn of_this_namespace(sysfs: &Path, gids: Vec<Gid>) -> Reading<Vec<Gid>> {
+    let (interfaces, mut ours) = (sysfs.join("class/net"), Vec::new());
+    for gid in gids {
+        let is_ours = match &gid.netdev {
+            Some(name) => {
+                attribute::exists(&interfaces.join(name))? || !attribute::exists(&interfaces)?
+            }
+            None => true,
+        };
+        ours.extend(is_ours.then_some(gid));
+    }
+    Ok(ours)
 }
 
 /// A software device names its interface. A card's are under its function, numbered by `dev_port`.

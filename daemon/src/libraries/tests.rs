@@ -9,7 +9,11 @@ const VLAN: &str = "::ffff:10.9.0.4";
 const IPV6: &str = "2001:db8::4";
 
 fn files(text: &str) -> LibraryFiles {
-    LibraryFiles { nccl: parse_nccl(text, "nccl.conf"), ucx: parse_ucx(text, "ucx.conf") }
+    LibraryFiles {
+        nccl: parse_nccl(text, "nccl.conf"),
+        ucx: parse_ucx(text, "ucx.conf"),
+        ucx_version: None,
+    }
 }
 
 /// Each address has an entry of version 1 and then one of version 2, as on mlx5. "" leaves a hole.
@@ -83,7 +87,7 @@ fn the_mtu_and_the_traffic_class_follow_the_settings_and_the_port() {
         of("NCCL_IB_TC=160\nUCX_IB_PATH_MTU=1024\nUCX_IB_GID_INDEX=2"),
         [(4096, 160), (1024, 0)]
     );
-    let on_connectx_3 = Ucx::new(&[]).choose(&rail, Some("MT4103"), Some(96)).unwrap();
+    let on_connectx_3 = Ucx::new(&[], None).choose(&rail, Some("MT4103"), Some(96)).unwrap();
     assert_eq!((on_connectx_3.mtu, on_connectx_3.traffic_class), (Some(2048), Some(96)));
 }
 
@@ -111,6 +115,23 @@ fn a_list_selects_by_prefix_for_nccl_and_by_whole_names_for_ucx() {
             taken(&|name, port| ucx.takes(name, port)),
         ];
         assert_eq!(both, expected, "{list}");
+    }
+}
+
+#[test]
+fn an_older_ucx_knows_only_plain_lists() {
+    use rdma_health_probes::packages::Version;
+    for (list, minor, expected) in [
+        ("mlx5_0:1,eth0", Some(13), (true, None)),
+        ("^mlx5_1:1", Some(20), (false, Some(true))),
+        ("^mlx5_1:1", Some(21), (true, None)),
+        ("^mlx5_1:1", None, (true, Some(false))),
+        ("mlx5_0", Some(18), (false, Some(true))),
+    ] {
+        let lines = parse_ucx(&format!("UCX_NET_DEVICES={list}"), "ucx.conf");
+        let ucx = Ucx::new(&lines, minor.map(|minor| Version(1, minor, 0)));
+        let is_sure = ucx.too_new(|name| name.starts_with("mlx5")).map(|it| it.1);
+        assert_eq!((ucx.takes("mlx5_0", 1), is_sure), expected, "{list} {minor:?}");
     }
 }
 

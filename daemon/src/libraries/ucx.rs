@@ -20,6 +20,9 @@ const OPENIB_OUI: [u8; 3] = [0x00, 0x14, 0x05];
 const HAS_SUBNETS: Version = Version(1, 18, 0);
 /// Earlier ones take the first IPv6 entry, which is the link-local one.
 const PREFERS_GLOBAL_IPV6: Version = Version(1, 21, 0);
+/// From this one on, a list may exclude, and may name a device without its port.
+const HAS_SHORT_LISTS: Version = Version(1, 21, 0);
+const HAS_RANGES: Version = Version(1, 22, 0);
 
 pub struct Ucx<'a> {
     pub conf: Conf<'a>,
@@ -70,7 +73,30 @@ impl<'a> Ucx<'a> {
     }
 
     pub fn takes(&self, device: &str, port: u32) -> bool {
-        self.selection.as_ref().is_none_or(|it| it.takes(device, port))
+        self.selection.as_ref().is_none_or(|it| match self.is_at_least(HAS_SHORT_LISTS) {
+            true => it.takes(device, port),
+            false => it.line.value.split(',').any(|word| word == format!("{device}:{port}")),
+        })
+    }
+
+    /// What in its list of devices the host's UCX does not know, or may not, and whether that is sure.
+    pub fn too_new(&self, is_device: impl Fn(&str) -> bool) -> Option<(&'static str, bool)> {
+        let selection = self.selection.as_ref()?;
+        let lacks_port =
+            selection.entries.iter().any(|it| it.port.is_none() && is_device(&it.name));
+        let forms = [
+            (selection.excludes, HAS_SHORT_LISTS, "UCX before 1.21 takes no list that excludes"),
+            (lacks_port, HAS_SHORT_LISTS, "UCX before 1.21 takes no device without its port"),
+            (selection.line.value.contains('['), HAS_RANGES, "UCX before 1.22 takes no range"),
+        ];
+        let is_unknown = |&(is_used, since, _): &(bool, Version, &str)| {
+            is_used && self.version.is_none_or(|own| own < since)
+        };
+        // Leaving out the port is the usual slip, and the others are written by those who know of them.
+        forms
+            .into_iter()
+            .find(is_unknown)
+            .map(|(.., why)| (why, self.version.is_some() || lacks_port))
     }
 
     /// `None` for a fabric that these transports pass over. `forced_class` is the port's own.

@@ -112,6 +112,16 @@ fn a_rail_without_an_address_drains_only_where_the_others_show_that_it_needs_one
 }
 
 #[test]
+fn a_containers_address_is_none_of_the_hosts() {
+    let host = gpu_host(&["192.0.2.9", "10.2.0.4"]);
+    for index in [2, 3] {
+        host.file(&class("mlx5_2", &format!("ports/1/gid_attrs/ndevs/{index}")), "net1\n");
+    }
+    let gids = host.report(&[])["rails"][2]["gids"].to_string();
+    assert!(gids.contains("10.2.0.4") && !gids.contains("192.0.2.9"), "{gids}");
+}
+
+#[test]
 fn the_configuration_overrules_the_libraries_and_they_the_hardware() {
     let host = gpu_host(&["10.2.0.4"]);
     assert_eq!(rails(&host.report(&[])), "mlx5_0 mlx5_1 mlx5_2");

@@ -236,27 +236,12 @@ fn of_nccl(case: &Case, libraries: &Libraries, is_sound: bool) -> Vec<Finding> {
 fn of_ucx(case: &Case, libraries: &Libraries) -> Vec<Finding> {
     let (ucx, hardware) = (&libraries.ucx, &case.node.facts.hardware);
     let mut findings = Vec::new();
-    if let Some(selection) = &ucx.selection {
-        let lacks_port = |it: &Entry| it.port.is_none() && hardware.device(&it.name).is_some();
-        let (severity, form) = match () {
-            () if selection.excludes => (Severity::Info, Some("1.21 takes no list that excludes")),
-            () if selection.entries.iter().any(lacks_port) => {
-                (Severity::Warn, Some("1.21 takes no device without its port"))
-            }
-            () => (
-                Severity::Info,
-                selection.line.value.contains('[').then_some("1.22 takes no range"),
-            ),
-        };
-        findings.extend(form.map(|form| {
-            let summary = format!(
-                "{} is misread by older versions: UCX before {form}.",
-                setting(selection.line)
-            );
-            raise(Code::SettingMisread, summary)
-                .at_most(severity)
-                .with_fix(Library::Ucx.select_rails(case, libraries))
-        }));
+    let too_new = ucx.too_new(|name| hardware.device(name).is_some());
+    if let Some((selection, (why, is_sure))) = ucx.selection.as_ref().zip(too_new) {
+        let summary = format!("{} may be misread: {why}.", setting(selection.line));
+        let finding = raise(Code::SettingMisread, summary)
+            .with_fix(Library::Ucx.select_rails(case, libraries));
+        findings.push(if is_sure { finding } else { finding.at_most(Severity::Info) });
     }
     let used = Library::Ucx.rails(case).filter(|rail| rail.ucx.as_ref().is_some_and(|it| it.used));
     let smallest = used.filter_map(|rail| Some((rail.mtu?, rail))).min_by_key(|(mtu, _)| *mtu);

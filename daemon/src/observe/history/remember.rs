@@ -123,7 +123,9 @@ fn note_device(seen: &mut Seen, hardware: &Hardware, device: &Device, moment: &M
 }
 
 fn note_address(record: &mut SeenRail, rail: &Rail, moment: &Moment) {
-    let Some(gid) = rail.routable_gid() else { return };
+    // A container's interface may have the name of one of the host's, which netlink then does not confirm.
+    let is_the_hosts = |gid: &&Gid| gid.netdev == rail.netdev || gid.prefix_length.is_some();
+    let Some(gid) = rail.routable_gid().filter(is_the_hosts) else { return };
     let boot_id = moment.host.boot_id.for_display();
     let is_ours = record.boot_id.as_ref() == boot_id && !moment.is_booting();
     match record.gid.as_mut().filter(|old| is_ours && old.is_ipv4()) {
