@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from harness.changes import FORGET_DEVICES, add_devices, apply_fix, limits_conf
+from harness.changes import FORGET, add_devices, apply_fix, limits_conf
 from harness.jobs import MIB, VERBS_JOB, Job, hold, hold_in_slurm, run_job
+from harness.rails import change_rail
 from harness.reports import alarms, bounds, finding, findings, named, node_failures
 
 SERVICES = "/sys/fs/cgroup/system.slice"
@@ -201,7 +202,7 @@ def test_a_port_goes_down_and_comes_back_and_its_device_is_removed(lab):
 def test_a_port_that_was_never_up_is_no_fault(lab):
     lab.node.change(
         "ip link add unused type dummy; rdma link add rxe9 type rxe netdev unused",
-        undo=f"{FORGET_DEVICES}; ip link delete unused",
+        undo=f"{FORGET}; ip link delete unused",
     )
     report = lab.node.report()
     assert not named(report["devices"], "rxe9")["usable"]
@@ -210,7 +211,7 @@ def test_a_port_that_was_never_up_is_no_fault(lab):
 
 def test_the_only_port_goes_down(lab):
     lab.node.report()
-    lab.node.change("ip link set eth1 down", undo="ip link set eth1 up")
+    change_rail(lab, "ip link set eth1 down")
     finding(lab.node.report(), "no_active_port", severity="fail", scope="node")
     assert lab.node.get("/v1/check?launcher=slurm")[0] == 503
 

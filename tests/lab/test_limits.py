@@ -203,11 +203,15 @@ SLICE = [
     "slurmd-low-soft",
     "slurmd-pam-lowers",
 ]
+# test_pam_limits.py holds these spellings and precedences against the real pam_limits too.
+WIDE = ["soft-above-hard", "group-beats-wildcard", "suffix-k", "capital", "minus-one-and-comment"]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slice] * (name in SLICE)) for name in CASES]
-)
+def marks(name):
+    return [pytest.mark.slice] * (name in SLICE) + [pytest.mark.wide] * (name in WIDE)
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in CASES])
 def test_prediction_verdict_and_fix(lab, name):
     case = CASES[name].on(lab.release)
     case.set_up(lab.node)

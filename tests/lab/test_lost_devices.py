@@ -1,6 +1,6 @@
 """A node that lost a device stays out until the device is back, or the admin says to forget it."""
 
-from harness.changes import FORGET_DEVICES, add_devices
+from harness.changes import FORGET, add_devices
 from harness.hooks import HOOKS, drain_reason, install_hooks, settings
 from harness.jobs import run_job
 from harness.reports import alarms, finding, findings
@@ -29,7 +29,7 @@ def test_a_node_without_its_device_stays_drained_until_the_device_is_back(lab):
 
     node.change(
         "rdma link delete rxe0",
-        undo=f"{FORGET_DEVICES}; [ -e /sys/class/infiniband/rxe0 ] || {{ {ADD_RXE0}; }}",
+        undo=f"{FORGET}; [ -e /sys/class/infiniband/rxe0 ] || {{ {ADD_RXE0}; }}",
     )
     assert run_job(lab, "slurm").step == "list"
     assert reason_after_a_health_check().startswith("rdma-health: ")
@@ -42,7 +42,7 @@ def test_a_node_without_its_device_stays_drained_until_the_device_is_back(lab):
         assert "rxe0" in node.out(f"cat {directory}/rdma-health/seen.json")
 
     # A diskless node keeps nothing.
-    node.run(f"{FORGET_DEVICES}; systemctl start rdma-health")
+    node.run(f"{FORGET}; systemctl start rdma-health")
     assert gone(node) == []
     assert reason_after_a_health_check().startswith("rdma-health: ")
 

@@ -14,6 +14,7 @@ from harness.install import FAULTY_VERBS_DIRECTORY
 from harness.jobs import MIB, hold
 from harness.node import wait_for
 from harness.paths import CHECKOUT
+from harness.rails import change_rail
 
 sys.path.append(str(CHECKOUT / "tests/monitoring"))
 from prometheus_server import ONLY_IN_TROUBLE, panel_queries, prometheus
@@ -159,7 +160,7 @@ def test_C1_fires_its_alert_until_it_is_fixed(lab, monitor):
 
 
 def test_a_port_that_is_down(lab, monitor):
-    lab.node.change("ip link set eth1 down", undo="ip link set eth1 up")
+    change_rail(lab, "ip link set eth1 down")
     lab.node.report()
     monitor.expect("RdmaNodeFailing no_active_port")
 

@@ -73,6 +73,7 @@ def test_the_heads_limit_reaches_jobs_although_the_stale_file_says_not(lab):
     assert not findings(lab.head.report(), code=found["code"])
 
 
+@pytest.mark.wide
 def test_slurmds_limit_decides_although_the_stale_file_says_not(lab):
     set_up(lab, in_use=NOT_PROPAGATED, stale=PROPAGATED)
     job, report = job_and_report(lab, "slurm", submitter_memlock=64 * KIB)

@@ -200,7 +200,7 @@ def test_a_name_lookup_that_never_answers(lab):
     wait_for(lambda: node.get(f"{PROLOG}&user=alice")[1].startswith("ok"), "the recovery")
 
 
-@pytest.mark.parametrize("days", [400, -400])
+@pytest.mark.parametrize("days", [pytest.param(400, marks=pytest.mark.wide), -400])
 def test_a_step_of_the_wall_clock_changes_no_verdict(lab, days):
     node = lab.node
     node.configure('interval = "2s"\n')

@@ -1,12 +1,16 @@
 """Trials leave nothing behind, and survive a libibverbs that hangs, crashes or refuses."""
 
 import errno
+import json
 
 import pytest
 
+from harness.changes import FORGET
 from harness.install import FAULTY_VERBS_DIRECTORY
 from harness.jobs import VERBS_JOB, Job, next_pd_number
-from harness.reports import alarms, finding, named, node_failures
+from harness.node import wait_for
+from harness.rails import rail
+from harness.reports import alarms, finding, findings, named, node_failures
 
 SERVICE_PROCESSES = "cat /sys/fs/cgroup/system.slice/rdma-health.service/cgroup.procs"
 STEPS = {
@@ -17,10 +21,17 @@ STEPS = {
     "create_cq": "cq",
     "create_qp": "qp",
     "reg_mr": "mr",
+    "modify_qp": "rtr",
 }
 
 
-def test_200_trials_leave_no_object_descriptor_or_child(lab):
+def calls(*always):
+    """Every call. One code path serves them all, so most are left to the wide run."""
+    return [pytest.param(call, marks=[pytest.mark.wide] * (call not in always)) for call in STEPS]
+
+
+@pytest.mark.parametrize("count", [10, pytest.param(200, marks=pytest.mark.wide)])
+def test_trials_leave_no_object_descriptor_or_child(lab, count):
     node = lab.head
 
     def held():
@@ -31,10 +42,53 @@ def test_200_trials_leave_no_object_descriptor_or_child(lab):
 
     node.report()
     first, before = next_pd_number(node), held()
-    asked = "'http://localhost/v1/check?fresh=1#[1-200]'"
+    asked = f"'http://localhost/v1/check?fresh=1#[1-{count}]'"
     node.run(f"curl -fsS --unix-socket /run/rdma-health/http.sock {asked}", timeout=900)
-    assert next_pd_number(node) - first > 200
+    assert next_pd_number(node) - first > count
     assert held() == before
+
+
+@pytest.mark.slice
+def test_a_trial_gets_to_rtr_and_sends_nothing(lab):
+    """The interface is silent by itself: it asks for no router. Its MAC gives it a GID but no address."""
+    node = lab.head
+    node.change(
+        """ip link add quiet type veth peer name sink; ip link set quiet addrgenmode none
+        sysctl -qw net.ipv6.conf.quiet.mldv2_unsolicited_report_interval=1 net.ipv6.conf.quiet.accept_ra=0
+        ip link set sink up; ip link set quiet up; ip address add fe80::99/64 dev quiet nodad
+        ip address add 10.0.1.1/24 dev quiet; ip address add 2001:db8::1/64 dev quiet nodad
+        rdma link add rxe1 type rxe netdev quiet; mkdir -p /etc/ucx""",
+        undo=f"{FORGET}; ip link delete quiet",
+    )
+
+    def sent():
+        return int(node.out("cat /sys/class/net/quiet/statistics/tx_packets"))
+
+    def connected(*paths):
+        load = {"memlock": "unlimited", "bytes_per_device": 4096}
+        order = {"devices": [{"name": "rxe1"}], "load": load, "paths": {"rxe1": paths}}
+        lines = node.out(f"rdma-health try-verbs '{json.dumps(order)}'").split()
+        events = {kind: event for line in lines for kind, event in json.loads(line).items()}
+        return [refusal for _, refusal in events["Connected"]["paths"]]
+
+    def path(gid):
+        return {"port": 1, "gid_index": gid["index"], "gid": gid["address"], "pkey_index": 0}
+
+    gids = {gid["address"]: gid for gid in rail(node.report(), "rxe1")["gids"]}
+    (link_local,) = (gid for gid in gids.values() if gid["prefix_length"] is None)
+    ipv4, ipv6 = gids["::ffff:10.0.1.1"], gids["2001:db8::1"]
+    before = sent()
+    assert connected(path(ipv4), path(ipv6), path(gids["fe80::99"])) == [None] * 3
+    for gid in (link_local, ipv6):
+        node.run(f"echo UCX_IB_GID_INDEX={gid['index']} >/etc/ucx/ucx.conf")
+        report = node.report()
+        assert named(report["devices"], "rxe1")["trial"]["result"] == "ok"
+        assert not findings(report, code="trial_failed")
+    assert sent() == before
+
+    # This is why the service leaves out a GID whose address the interface does not have.
+    assert connected(path(link_local)) != [None]
+    assert sent() > before
 
 
 class TestFaultyLibrary:
@@ -58,7 +112,7 @@ class TestFaultyLibrary:
         (trial,) = named(report["launchers"], "ssh")["trials"]
         return trial["result"], trial["step"], trial["errno"]
 
-    @pytest.mark.parametrize("call", STEPS)
+    @pytest.mark.parametrize("call", calls("get_device_list", "modify_qp"))
     def test_a_hang_is_ended_while_metrics_answer(self, node, call):
         seen = node.out(f"""
             echo {call} hang >/run/faulty-verbs
@@ -77,7 +131,7 @@ class TestFaultyLibrary:
         finding(report, "trial_stuck")
         assert not node_failures(report)
 
-    @pytest.mark.parametrize("call", STEPS)
+    @pytest.mark.parametrize("call", calls("open_device", "reg_mr", "modify_qp"))
     def test_a_crash_is_reported(self, node, call):
         node.run(f"echo {call} crash >/run/faulty-verbs")
         report = node.report()
@@ -91,9 +145,9 @@ class TestFaultyLibrary:
         ("call", "error", "code"),
         [
             ("create_cq", "ENOMEM", "device_exhausted"),
-            ("reg_mr", "ENOMEM", "device_exhausted"),
+            pytest.param("reg_mr", "ENOMEM", "device_exhausted", marks=pytest.mark.wide),
             ("create_cq", "EINVAL", "trial_failed"),
-            ("create_qp", "EIO", "trial_failed"),
+            pytest.param("create_qp", "EIO", "trial_failed", marks=pytest.mark.wide),
         ],
     )
     def test_a_refusal_under_no_limit_fails_the_node_once_it_repeats(self, node, call, error, code):
@@ -103,6 +157,46 @@ class TestFaultyLibrary:
         assert self.trial(report) == ("fail", STEPS[call], error)
         finding(report, code, severity="fail", scope="node", step=STEPS[call])
         assert not [f for f in report["findings"] if "memlock" in f["code"]]
+
+    def test_a_refusal_at_rtr_is_named_and_ends_with_its_gid(self, node):
+        node.run(f"echo modify_qp {errno.ENOMEM} >/run/faulty-verbs")
+        assert not node_failures(node.report())
+        report = node.report()
+        assert self.trial(report) == ("fail", "rtr", "ENOMEM")
+        found = finding(report, "trial_failed", severity="fail", scope="node", step="rtr")
+        assert "GID 1 (10.0.0.1)" in found["summary"] and "ENOMEM" in found["summary"]
+        assert len(alarms(report)) == 1
+
+        renumber = "ip -4 address flush dev eth1; ip address add {}/24 dev eth1"
+        node.run(renumber.format("10.0.0.3"))
+        try:
+            wait_for(
+                lambda: not findings(node.report(fresh=False), code="trial_failed"), "its end", 9
+            )
+        finally:
+            node.run(f"{FORGET}; {renumber.format('10.0.0.1')}; systemctl start rdma-health")
+
+    def test_what_a_route_lookup_can_answer_raises_no_alarm(self, node):
+        node.run(f"echo modify_qp {errno.ETIMEDOUT} >/run/faulty-verbs")
+        node.report()
+        report = node.report()
+        assert "ETIMEDOUT" in finding(report, "trial_failed", severity="info")["summary"]
+        assert report["status"] == "ok"
+
+    def test_dma_buf_stands_in_for_a_peer_memory_module(self, node):
+        def status():
+            driver = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  555.58.02"
+            made_up = f"mount -t tmpfs none /proc/driver; cd /proc/driver; mkdir nvidia; echo {driver} >nvidia/version"
+            gpu = "[[class]]\nname = 'gpu'\nhosts = 'head'\ngpu_peer_memory = true\n"
+            check = f"LD_LIBRARY_PATH={FAULTY_VERBS_DIRECTORY} rdma-health check --json --config /run/gpu.toml"
+            node.write("/run/gpu.toml", f'boot_grace = "0s"\n{gpu}')
+            done = node.run(f"unshare --mount sh -ec '{made_up}; {check}'", check=False)
+            return [found["code"] for found in json.loads(done.stdout)["findings"]]
+
+        # Soft-RoCE takes no dma-buf.
+        assert "gpu_peer_memory_missing" in status()
+        node.run(f"echo reg_dmabuf_mr {errno.EBADF} >/run/faulty-verbs")
+        assert not {"gpu_peer_memory_missing", "source_unreadable"} & set(status())
 
     def test_a_device_with_few_memory_regions_passes(self, node):
         def job(regions):

@@ -4,10 +4,9 @@ from .jobs import FROM_PROFILE
 from .machines import Lab
 from .node import Json, Node
 
-# The service remembers devices and ports across stops and reboots. The restore starts it again.
-FORGET_DEVICES = (
-    "systemctl stop rdma-health; rm -f /run/rdma-health/seen.json /var/lib/rdma-health/seen.json"
-)
+# The service remembers devices, addresses, flaps and events across stops and reboots. The restore
+# starts it again.
+FORGET = "systemctl stop rdma-health; rm -f /run/rdma-health/*.json /var/lib/rdma-health/*"
 
 
 def limits_conf(node: Node, *lines: str) -> None:
@@ -29,7 +28,7 @@ def add_devices(node: Node, count: int) -> None:
             rdma link add rxe$n type rxe netdev dummy$n
         done
         udevadm settle""",
-        undo=f"{FORGET_DEVICES}; for n in {numbers}; do ip link delete dummy$n; done",
+        undo=f"{FORGET}; for n in {numbers}; do ip link delete dummy$n; done",
     )
 
 
