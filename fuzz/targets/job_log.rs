@@ -4,7 +4,7 @@
 
 use std::io::BufReader;
 
-use rdma_health::explain::{conclude, scan};
+use rdma_health::explain::{conclude, connection_times, scan};
 use rdma_health::hostlist::Hostlist;
 
 libfuzzer_sys::fuzz_target!(|log: &[u8]| {
@@ -18,6 +18,9 @@ libfuzzer_sys::fuzz_target!(|log: &[u8]| {
             assert_eq!(entry.hosts, hosts.iter().collect());
         }
     }
+    let connections = connection_times(log).unwrap();
+    assert!(connections.iter().all(|(line, _)| (1..=whole.lines).contains(line)));
+    assert_eq!(connections, connection_times(BufReader::with_capacity(7, log)).unwrap());
     let found = !whole.matches.is_empty();
     let explanation = conclude(whole, None);
     assert_eq!(explanation.conclusion.is_some(), found);

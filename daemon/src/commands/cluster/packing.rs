@@ -29,7 +29,9 @@ pub fn of(start: &[u8]) -> Option<&'static str> {
     if let [b'B', b'Z', b'h', b'1'..=b'9', b'1', b'A', b'Y', ..] = start {
         return Some("compressed: pipe it through bzcat");
     }
-    SIGNATURES.iter().find(|(magic, _)| start.starts_with(magic)).map(|(_, advice)| *advice)
+    // `explain` asks of every line, and one byte is quicker to compare.
+    let fits = |magic: &[u8]| magic.first() == start.first() && start.starts_with(magic);
+    SIGNATURES.iter().find(|(magic, _)| fits(magic)).map(|(_, advice)| *advice)
 }
 
 /// For data within a log, where there are so many places that short signatures turn up by chance.

@@ -103,6 +103,14 @@ fn fit(entry: &Match, shared: &ClusterFinding) -> Option<Conclusion> {
 
 fn cause_of(finding: &Finding) -> Option<Cause> {
     use Code::*;
+    // Only a comparison of hosts gives these.
+    match finding.code.as_str() {
+        "rails_unreachable" => return Some(Cause::Path),
+        "mtu_unlike_peers" => return Some(Cause::Mtu),
+        "gid_index_unlike_peers" => return Some(Cause::Gid),
+        "pkey_unlike_peers" => return Some(Cause::Pkey),
+        _ => {}
+    }
     let about_nofile = finding.resource.as_deref() == Some(Resource::Nofile.name());
     Some(match *Code::ALL.iter().find(|known| known.as_str() == finding.code)? {
         MemlockLow | MemlockLimited | MemlockLowForSomeUsers | SubmitShellMemlockLow => {

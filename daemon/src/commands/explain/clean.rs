@@ -108,8 +108,9 @@ fn spelled(rest: &[u8]) -> Option<(usize, Option<u8>)> {
     match *rest {
         [b'\\', b'u', ..] => hex(6),
         [b'\\', b'x', ..] => hex(4),
-        [_, second, ..] => {
-            let fits = |from: &[u8]| from[1] == second && rest.starts_with(from);
+        [first, second, ..] => {
+            let fits =
+                |from: &[u8]| from[1] == second && from[0] == first && rest.starts_with(from);
             let (from, to) = SPELLINGS.iter().find(|(from, _)| fits(from.as_bytes()))?;
             // A string within a string doubles each backslash. The last begins the escape.
             Some((if *from == "\\\\" { 1 } else { from.len() }, to.bytes().next()))

@@ -72,7 +72,11 @@ pub fn conclude_with(scan: Scan, reports: Option<Reports>) -> Explanation {
         let read = hosts_read(&reports.summary);
         for entry in &mut matches {
             let was_checked = entry.hosts.iter().all(|host| read.contains(&short_name(host)));
-            entry.next = advice::next_step(entry.suspects, was_checked && !read.is_empty());
+            let settled = conclusion.as_ref().map(|it| [it.cause]);
+            let settled =
+                settled.filter(|[it]| *it != Cause::Undetermined && entry.suspects.contains(it));
+            let suspects = settled.as_ref().map_or(entry.suspects, |only| only);
+            entry.next = advice::next_step(suspects, was_checked && !read.is_empty());
         }
     }
     let status = match gravest {

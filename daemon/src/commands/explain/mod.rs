@@ -23,6 +23,7 @@ mod recognise;
 mod rejoin;
 mod render;
 mod scan;
+mod search;
 mod stamp;
 mod statuses;
 mod timeline;
@@ -103,6 +104,15 @@ pub fn run(args: &Args) -> Result<ExitCode, Failure> {
         cli::print(&render::text(explanation, timeline::text(connections, zone), caveats))?;
     }
     Ok(explanation.status.exit_code().into())
+}
+
+/// For the fuzz target: the line and the time of each connection that `--cluster` would look up.
+#[doc(hidden)]
+pub fn connection_times(log: impl BufRead) -> std::io::Result<Vec<(u64, Option<i64>)>> {
+    let mut clues = clues::Clues::default();
+    scan::scan_with_gap(log, Some(&mut clues))?;
+    let seconds = |time: stamp::Stamp| time.seconds(&TimeZone::UTC, 0);
+    Ok(clues.finish().iter().map(|clue| (clue.line, clue.time.and_then(seconds))).collect())
 }
 
 /// Refuses what is certainly not text. Where it only seems so, also returns what it seems to be.

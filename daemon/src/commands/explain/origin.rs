@@ -1,5 +1,7 @@
 //! The host and the device that a line names.
 
+use super::search::{after, after_any, around_last};
+
 const SOURCE_SUFFIXES: [&str; 15] =
     ["c", "cc", "cpp", "cxx", "cu", "cuh", "h", "hpp", "inl", "py", "rs", "go", "sh", "f90", "F90"];
 /// IB_DEVICE_NAME_MAX, less the NUL.
@@ -87,7 +89,7 @@ pub fn host(before: &str) -> Option<&str> {
     let (logged_by, message) = syslog(before).unzip();
     // What follows the log level is the message's own, and may name a peer or a device.
     let prefix =
-        ["NCCL WARN", "NCCL INFO", " UCX "].iter().find_map(|mark| before.rsplit_once(mark));
+        ["NCCL WARN", "NCCL INFO", " UCX "].iter().find_map(|mark| around_last(before, mark));
     let prefix = prefix.map_or(before, |(prefix, _)| prefix);
     let mut words = prefix.rsplit([' ', '\t', ']', '>', '"', '\'']);
     let in_word = |word| {
@@ -186,7 +188,7 @@ pub fn device(text: &str) -> Option<&str> {
         [" hca ", " on dev ", "local_nic: ", "Async event on ", " for context ", "NET/IB : "];
     let is_in_name = |c: char| c.is_ascii_alphanumeric() || c == '_';
     let labelled = LABELS.iter().find_map(|label| {
-        let name = text.split_once(label)?.1.split(|c| !is_in_name(c)).next()?;
+        let name = after(text, label)?.split(|c| !is_in_name(c)).next()?;
         (name.len() <= LONGEST_DEVICE && name.contains(char::is_numeric)).then_some(name)
     });
     labelled.or_else(|| text.split(|c| !is_in_name(c)).find(|word| is_device_name(word)))
@@ -199,13 +201,15 @@ fn is_device_name(word: &str) -> bool {
         "uverbs", "ionic_", "erdma_", "hns_", "mana_",
     ];
     const BY_PLACE: [&str; 5] = ["ib", "roce", "rdma", "opa", "iw"];
+    if word.len() > LONGEST_DEVICE || !word.bytes().any(|byte| byte.is_ascii_digit()) {
+        return false;
+    }
     let starts_number = |rest: &str| rest.starts_with(|c: char| c.is_ascii_digit());
     let is_place = |rest: &str| {
         rest.strip_prefix(['p', 'P']).is_some_and(|it| starts_number(it) && it.contains('s'))
     };
-    let unit = DRIVERS.iter().find_map(|driver| word.strip_prefix(driver));
+    let unit = after_any(word, &DRIVERS).next();
     unit.is_some_and(|unit| {
         unit.trim_start_matches("bond_").trim_start_matches("ib").parse::<u16>().is_ok()
-    }) || (word.len() <= LONGEST_DEVICE
-        && BY_PLACE.iter().filter_map(|kind| word.strip_prefix(kind)).any(is_place))
+    }) || after_any(word, &BY_PLACE).any(is_place)
 }

@@ -7,6 +7,7 @@ use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use super::lines::Line;
 use super::messages::{Form, Level, Message, Stack, Step, Verdict};
 use super::origin::{device, host, is_host_name, psm_host};
+use super::search::{self, around_last};
 use super::stamp::Stamp;
 use super::verdicts::{EMPTY_GID, GIDS_OF_TWO_KINDS, GPU_BUFFER};
 use super::{ends, known, statuses};
@@ -172,7 +173,7 @@ fn signature(before: &str) -> (Option<Stack>, Option<Level>) {
         ("cma event ", Stack::Rping),
     ];
     for (mark, stack) in MARKS {
-        let rest = before.rsplit_once(mark).map(|(_, rest)| rest);
+        let rest = around_last(before, mark).map(|(_, rest)| rest);
         let level = match rest.and_then(|rest| rest.split_whitespace().next()) {
             Some("WARN") if stack == Stack::Ucx => Some(Level::Warning),
             Some("ERROR" | "FATAL" | "WARN") => Some(Level::Error),
@@ -238,7 +239,7 @@ fn leading_number(text: &str) -> Option<u64> {
 }
 
 pub fn number_after(text: &str, key: &str) -> Option<u64> {
-    leading_number(text.split_once(key)?.1)
+    leading_number(search::after(text, key)?)
 }
 
 fn stated_memlock(message: &Message, after: &str) -> Option<u64> {
@@ -246,7 +247,7 @@ fn stated_memlock(message: &Message, after: &str) -> Option<u64> {
         return leading_number(after);
     }
     // A line that was cut short may have lost digits too.
-    let advice = after.split_once("(ulimit -l)")?.1.split_once(" kbytes")?.0;
+    let advice = search::after(after, "(ulimit -l)")?.split_once(" kbytes")?.0;
     Some(number_after(advice, "(current: ")?.saturating_mul(1024))
 }
 

@@ -26,19 +26,23 @@ fn moment(seconds: i64, zone: &TimeZone) -> String {
     time.strftime(if time.offset().is_zero() { "%T UTC on %F" } else { "%T %:z on %F" }).to_string()
 }
 
-/// Those whose ends had a fault at the time come first.
+/// Where some end had a fault at the time, the others are left to `--json`.
 pub fn text(connections: &[Connection], zone: &TimeZone) -> Option<String> {
     let says_more = |it: &&Connection| {
         it.peer_address.is_some() || it.places().any(|place| !place.events.is_empty())
     };
     let mut telling: Vec<_> = connections.iter().filter(says_more).collect();
     telling.sort_by_key(|it| it.faults().next().is_none());
-    let (shown, rest) = telling.split_at(telling.len().min(MAX_SHOWN));
+    let faulty = telling.partition_point(|it| it.faults().next().is_some());
+    let worth_showing = if faulty > 0 { faulty } else { telling.len() };
+    let (shown, rest) = telling.split_at(worth_showing.min(MAX_SHOWN));
     let mut text = String::new();
     let mut told = Vec::new();
     for connection in shown {
         text += &paragraph("", "    ", &title(connection, zone));
-        for place in connection.places() {
+        for place in
+            connection.places().filter(|it| faulty == 0 || it.history == History::AtTheTime)
+        {
             let lines = history(place, connection.time.is_some(), zone);
             if !told.contains(&lines) {
                 text += &lines;

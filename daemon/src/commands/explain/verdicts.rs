@@ -102,7 +102,7 @@ pub const NO_COMMON_TRANSPORT: Verdict = (
 );
 pub const NO_ANSWER: Verdict = (
     &[Network, Link, Path, Gid, Mtu, Pkey, DeviceSelection],
-    "A peer did not answer. So it is too when the peer has died of something else.",
+    "A peer did not answer: it could not be reached, or had died of something else.",
 );
 pub const NO_ROUTE: Verdict = (
     &[Network, Path, Gid, Link, DeviceSelection],

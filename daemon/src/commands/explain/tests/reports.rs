@@ -139,7 +139,7 @@ fn a_peer_is_found_by_its_gid_address_name_or_lid() {
 fn a_flap_at_the_time_is_the_cause() {
     let found = explain(&at("03:02:45", BY_GID), vec![host(1), flapped("mlx5_1")]);
     let end = "Cause: link (line 1). n2's mlx5_1 went down at 03:02:11 UTC on 2030-06-01.";
-    assert!(found.text.ends_with(end), "{}", found.text);
+    assert!(found.text.ends_with(end) && found.text.contains("history --since"), "{}", found.text);
 
     let counted = with_events(1, &["03:03:05 mlx5_1 link_downed 0 1"]);
     assert_eq!(explain(&at("03:02:45", BY_GID), vec![counted]).cause(), (Cause::Link, true));
