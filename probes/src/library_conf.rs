@@ -37,19 +37,43 @@ pub enum Quirk {
     CarriageReturn,
     /// It is indented, so UCX takes all of it for a new value of the name above.
     Continuation,
+    /// No setting, but text that is lost after a carriage return, which ends no line for either library.
+    /// The value is that text.
+    OldMacLineEnd,
 }
 
 /// Absent if there is no file.
 pub fn read_nccl(root: &Root) -> Reading<Vec<Line>> {
-    within_limit(parse_nccl(&root.read(NCCL_FILE)?, NCCL_FILE))
+    let text = root.read(NCCL_FILE)?;
+    within_limit(parse_nccl(&text, NCCL_FILE).into_iter().chain(lost(&text, NCCL_FILE)).collect())
 }
 
 pub fn read_ucx(root: &Root) -> Reading<Vec<Line>> {
     let mut lines = Vec::new();
     for file in UCX_FILES {
-        lines.extend(root.read(file).optional()?.iter().flat_map(|text| parse_ucx(text, file)));
+        lines.extend(
+            root.read(file)
+                .optional()?
+                .iter()
+                .flat_map(|text| parse_ucx(text, file).into_iter().chain(lost(text, file))),
+        );
     }
     within_limit(lines)
+}
+
+fn lost(text: &str, file: &str) -> Option<Line> {
+    text.lines().enumerate().find_map(|(index, line)| {
+        let value = line.split('\r').skip(1).find(|it| it.contains('=') && !it.starts_with('#'))?;
+        let (value, at) =
+            (value.chars().take(UCX_LINE_BYTES).collect(), Location::new(file, index));
+        Some(Line {
+            name: String::new(),
+            value,
+            at,
+            quirk: Some(Quirk::OldMacLineEnd),
+            is_conditional: false,
+        })
+    })
 }
 
 fn within_limit(lines: Vec<Line>) -> Reading<Vec<Line>> {

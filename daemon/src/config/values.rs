@@ -98,8 +98,9 @@ pub fn hostlist<'de, D: Deserializer<'de>>(input: D) -> Result<Hostlist, D::Erro
 
 pub fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
     let written = String::deserialize(input)?;
-    humantime::parse_duration(&written)
-        .map_err(|_| Error::custom(format!("{written:?} is not a time such as \"30s\" or \"5m\"")))
+    text::parse_duration(&written).ok_or_else(|| {
+        Error::custom(format!("{written:?} is not a time such as \"30s\" or \"5m\""))
+    })
 }
 
 pub fn version<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Version>, D::Error> {

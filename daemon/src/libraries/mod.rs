@@ -86,6 +86,15 @@ impl<'a> Conf<'a> {
     /// Lines that were meant to set one of `names`, and by their form do not, or not in whole.
     fn slips(self, names: &'a [&str]) -> impl Iterator<Item = Slip<'a>> {
         self.lines.iter().filter_map(move |line| {
+            if line.quirk == Some(Quirk::OldMacLineEnd) {
+                let why =
+                    "a carriage return alone ends no line, so it is a part of the line before it";
+                return Some(Slip {
+                    line,
+                    oddity: Oddity::no_effect(&line.value, Some(&line.at), why),
+                    cure: None,
+                });
+            }
             let is_ours = |text: &str| names.iter().any(|name| text.starts_with(name));
             if line.quirk == Some(Quirk::Continuation)
                 && (is_ours(&line.name) || is_ours(&line.value))
@@ -153,6 +162,7 @@ pub struct Selection<'a> {
     pub entries: Vec<Entry>,
 }
 
+#[derive(PartialEq)]
 pub struct Entry {
     pub name: String,
     pub port: Option<u32>,

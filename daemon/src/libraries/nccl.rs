@@ -160,7 +160,7 @@ impl<'a> Nccl<'a> {
             _ if NUMBERS.contains(&name) && leading_number(value, 0).is_none() => {
                 "NCCL reads what does not begin with a digit as 0"
             }
-            Self::HCA if unquoted(value) != *value => {
+            Self::HCA if selects_otherwise(line, unquoted(value)) => {
                 "NCCL takes quotes, blanks and comments for a part of a device's name"
             }
             FAMILY if !["AF_INET", "AF_INET6"].contains(&value.as_str()) => {
@@ -178,8 +178,18 @@ impl<'a> Nccl<'a> {
     pub fn with_carriage_return(&self) -> impl Iterator<Item = &'a Line> + use<'a> {
         let conf = self.conf;
         let of_text = [Self::HCA, FAMILY].into_iter().filter_map(move |name| conf.get(name));
-        of_text.filter(|line| line.quirk == Some(Quirk::CarriageReturn))
+        let matters = |line: &Line| {
+            line.name == FAMILY || selects_otherwise(line, format!("{}\r", line.value))
+        };
+        of_text.filter(move |line| line.quirk == Some(Quirk::CarriageReturn) && matters(line))
     }
+}
+
+/// What follows a port's number is passed over, so not every blank does harm.
+fn selects_otherwise(line: &Line, value: String) -> bool {
+    let mut other = line.clone();
+    other.value = value;
+    selection(line).entries != selection(&other).entries
 }
 
 /// `[^][=]name[:port[:rail[:plane]]],...`: ncclIbInitDevices, and parseStringList in src/misc/utils.cc.

@@ -153,6 +153,7 @@ fn a_line_that_is_not_read_as_meant_is_named_with_the_one_that_would_be() {
         ("UCX_IB_PKEY=0x8001", Some("")),
         (&long, Some("")),
         ("NCCL_IB_GID_INDEX=3 # IPv4\r\n  # NCCL_IB_TC=1\nNCCL_IB_GID_INDEX=3 # IPv4", None),
+        ("NCCL_IB_HCA=mlx5_0:1 # rails ", None),
         ("\u{feff}; ours\r\n\tUCX_IB_PKEY : 0x7FFF ; all\r\n", None),
     ] {
         let files = files(text);

@@ -56,6 +56,13 @@ pub fn parse_bytes(text: &str) -> Result<u64, String> {
         .ok_or_else(|| format!("{text:?} is not a whole number of bytes, KiB, MiB, GiB or TiB"))
 }
 
+pub(crate) fn parse_duration(text: &str) -> Option<std::time::Duration> {
+    // humantime panics on a sum of just 2^64 seconds, which takes several long numbers.
+    let numbers = text.split(|c: char| !c.is_ascii_digit()).filter(|digits| !digits.is_empty());
+    let is_safe = numbers.clone().count() == 1 || numbers.clone().all(|it| it.len() <= 9);
+    humantime::parse_duration(Some(text).filter(|_| is_safe && text.len() <= 100)?).ok()
+}
+
 /// As [`parse_bytes`], or `unlimited`.
 pub fn parse_limit(text: &str) -> Result<Limit, String> {
     if text.trim().eq_ignore_ascii_case("unlimited") {

@@ -65,6 +65,8 @@ fn each_wrong_setting_is_named_and_its_printed_fix_cures_it() {
         (usual, NCCL, "export NCCL_IB_GID_INDEX=3", "warn setting_has_no_effect"),
         (usual, NCCL, "NCCL_IB_HCA=\"mlx5\"", "warn setting_misread"),
         (usual, NCCL, "NCCL_IB_HCA=mlx5_0,it's\\$(x)", "warn setting_misread"),
+        (usual, NCCL, "# ours\rNCCL_IB_TC=106\r", "warn setting_has_no_effect"),
+        (usual, UCX, "[ours]\rUCX_IB_GID_INDEX=3\r", "warn setting_has_no_effect"),
         (usual, NCCL, "NCCL_IB_HCA=ibp", "warn selected_device_missing"),
         (usual, NCCL, "NCCL_IB_HCA=^mlx5", "warn selected_device_missing"),
         (usual, NCCL, "NCCL_IB_DISABLE=1", "warn selected_device_missing"),
@@ -170,6 +172,7 @@ fn a_setting_of_rails_that_cannot_be_meant_is_refused_by_name() {
         ("rails = ['mlx5_0:x']", "an item of its own"),
         ("[[class]]\nname = 'a'\nhosts = 'n1'\nmtu = 9000", "9000 bytes give 4096"),
         ("[[class]]\nname = 'a'\nhosts = 'n1'\nlink_layer = 'roce'", "neither"),
+        ("links.window = '18446744073709551615s 1000ms'", "is not a time"),
         ("[links]\nfail_flaps = 1000", "100 at most"),
         ("[links.warn_errors]\nrnr_nak_retry_err = 1", "not one of symbol_error"),
     ] {

@@ -45,7 +45,7 @@ pub struct Options {
 /// A bare number is seconds.
 fn duration(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let duration = seconds.or_else(|| humantime::parse_duration(text).ok());
+    let duration = seconds.or_else(|| crate::model::text::parse_duration(text));
     duration
         .filter(|d| !d.is_zero())
         .ok_or_else(|| "expected a time such as 5s, 500ms or 2d".into())

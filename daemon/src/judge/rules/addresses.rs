@@ -30,14 +30,22 @@ fn addresses(rail: &Rail) -> impl Iterator<Item = &Gid> {
     rail.gids.iter().flatten().filter(|gid| !gid.is_link_local())
 }
 
-fn table(rail: &Rail) -> impl Iterator<Item = Evidence> {
-    /// Enough to show where the addresses are.
+/// Without addresses, so that `cluster` can tell the same fault on many hosts.
+fn table(rail: &Rail) -> Option<Evidence> {
     const SHOWN: usize = 8;
-    rail.gids
-        .iter()
-        .flatten()
-        .take(SHOWN)
-        .map(|gid| Evidence::new(format!("GID {}", gid.index), gid))
+    let entries =
+        rail.gids.iter().flatten().take(SHOWN).map(|gid| format!("{} {}", gid.index, kind(gid)));
+    let entries = Vec::from_iter(entries).join(", ");
+    (!entries.is_empty()).then(|| Evidence::new("its GID table", entries))
+}
+
+fn kind(gid: &Gid) -> String {
+    let family = match (gid.is_ipv4(), gid.is_link_local()) {
+        (true, _) => "IPv4",
+        (_, true) => "link-local",
+        _ => "IPv6",
+    };
+    gid.roce_version.map_or(family.into(), |version| format!("{family} v{version}"))
 }
 
 /// `192.0.2.1/24 dev eth1`, for `ip address`.
@@ -163,12 +171,12 @@ fn index(case: &Case, rail: &Rail, library: Library, libraries: &Libraries) -> O
             (Severity::Fail, "is empty, so no queue pair connects".into())
         }
         (Some(gid), Some(_)) if !gid.is_routable() && (gid.is_link_local() || !wants_v1) => {
-            (Severity::Warn, format!("is {gid}, which no router forwards"))
+            (Severity::Warn, format!("is {}, which no router forwards", kind(gid)))
         }
         (Some(gid), Some(good))
             if pin.is_some() && good.is_ipv4() && !gid.is_ipv4() && !nccl.wants_ipv6() =>
         {
-            (Severity::Warn, format!("is {gid}, which cannot reach a peer's IPv4 GID"))
+            (Severity::Warn, format!("is {}, which cannot reach a peer's IPv4 GID", kind(gid)))
         }
         _ => return None,
     };
@@ -176,7 +184,7 @@ fn index(case: &Case, rail: &Rail, library: Library, libraries: &Libraries) -> O
     let mut summary =
         format!("{library} takes GID {index} of {} {cause}. That entry {problem}.", rail.device);
     summary
-        .extend(good.map(|good| format!(" The address {} is at index {}.", good.ip(), good.index)));
+        .extend(good.map(|good| format!(" The {} entry is at index {}.", kind(good), good.index)));
     let fix = match (pin, good) {
         (Some(pin), _) => better_pin(case, library, pin, libraries),
         (None, Some(good)) if library == Library::Nccl && !good.is_ipv4() && !nccl.wants_ipv6() => {

@@ -1,6 +1,6 @@
 //! Lines of nccl.conf and ucx.conf that do not do what was meant, and the devices that they select.
 
-use rdma_health_probes::library_conf::{Line, NCCL_FILE, UCX_FILES};
+use rdma_health_probes::library_conf::{Line, NCCL_FILE, Quirk, UCX_FILES};
 
 use super::{Case, fix};
 use crate::judge::codes::{Soften, raise};
@@ -66,8 +66,8 @@ pub fn setting(line: &Line) -> String {
 /// The command that puts `text` in the place of a line, or makes a comment of it.
 fn edit(line: &Line, text: Option<&str>) -> String {
     let change = text.map_or("s/^/#/".into(), |text| format!("c\\{}", text.replace('\\', "\\\\")));
-    let script = shell_word(&format!("{}{change}", line.at.line));
-    format!("sed -i --follow-symlinks {script} {}", shell_word(&line.at.file))
+    let script = format!("{}{change}", line.at.line).replace('\'', r"'\''");
+    format!("sed -i --follow-symlinks '{script}' {}", shell_word(&line.at.file))
 }
 
 /// Adds the commands after which `name` has this value, or is unset.
@@ -112,10 +112,15 @@ pub fn of_files(case: &Case) -> Vec<Finding> {
 fn slip(Slip { line, oddity, cure }: Slip) -> Finding {
     let does = if oddity.code == Code::SettingMisread { "is misread" } else { "has no effect" };
     let fix = match cure {
+        _ if line.quirk == Some(Quirk::OldMacLineEnd) => {
+            Fix::advice("Save the file with Unix line ends.")
+                .run(format!(r"sed -i --follow-symlinks 's/\r/\n/g' {}", shell_word(&line.at.file)))
+        }
         Some(cure) => Fix::advice(format!("Write `{cure}`.")).run(edit(line, Some(&cure))),
         None => Fix::advice(format!("Correct or remove the line {}.", in_file(line))),
     };
-    raise(oddity.code, format!("{} {does}: {}.", setting(line), oddity.why)).with_fix(fix)
+    raise(oddity.code, format!("`{}` ({}) {does}: {}.", oddity.text, line.at, oddity.why))
+        .with_fix(fix)
 }
 
 fn selected(

@@ -34,16 +34,11 @@ fn parse(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
     if let Some(seconds) = text.strip_prefix('@') {
         return Timestamp::from_second(seconds.parse().ok()?).ok();
     }
-    // humantime panics on a sum of just 2^64 seconds.
-    if text.len() > 100 || text.split(|c: char| !c.is_ascii_digit()).any(|digits| digits.len() > 9)
-    {
-        return None;
-    }
     let age = text.strip_prefix('-').unwrap_or(&text);
     // Not in lower case at first: `M` is months and `m` minutes.
     let ages = [age.to_owned(), age.to_lowercase()];
     let age =
-        ages.iter().find_map(|age| humantime::parse_duration(age.trim_end_matches("ago")).ok());
+        ages.iter().find_map(|age| crate::model::text::parse_duration(age.trim_end_matches("ago")));
     if let Some(age) = age {
         return Some(now.timestamp().checked_sub(age).unwrap_or(Timestamp::MIN));
     }

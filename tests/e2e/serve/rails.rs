@@ -1,0 +1,82 @@
+//! What only time shows of a rail: flaps, errors, and an address that goes or moves.
+
+use super::daemon::{Daemon, Host, eventually};
+use super::history::{node, reboot, start};
+
+const PORT: &str = "/sys/class/infiniband/mlx5_1/ports/1";
+
+fn set(host: &Host, file: &str, value: &str) {
+    host.file(&format!("{PORT}/{file}"), &format!("{value}\n"));
+}
+
+fn until(daemon: &Daemon, query: &str, start: &str) {
+    let answer = || daemon.local(&format!("/v1/check{query}")).body;
+    eventually(start, || answer().starts_with(start).then_some(()));
+}
+
+#[test]
+fn flaps_warn_and_then_drain_across_a_reboot_until_they_are_forgotten() {
+    let host = node();
+    set(&host, "counters/link_downed", "200");
+    let daemon = start(host);
+    until(&daemon, "", "ok");
+    set(&daemon.host, "counters/link_downed", "203");
+    until(
+        &daemon,
+        "",
+        "warn link_flapping: mlx5_1 port 1 flaps: its link went down 3 times within 1h",
+    );
+    set(&daemon.host, "counters/link_downed", "205");
+    until(&daemon, "", "fail link_flapping");
+
+    let daemon = reboot(daemon, |host| set(host, "counters/link_downed", "0"));
+    until(&daemon, "", "fail link_flapping");
+    daemon.host.run(&["forget", "mlx5_1", "--directory=state", "--directory=run"]);
+    until(&daemon, "", "ok");
+    until(&daemon, "?drained_for=link_flapping:", "unknown link_flapping");
+}
+
+#[test]
+fn errors_only_warn_and_pass_with_the_window() {
+    let host = node();
+    host.write(
+        "config.toml",
+        "interval = '50ms'\nlinks = { window = '3s', warn_errors.symbol_error = 7 }",
+    );
+    set(&host, "counters/symbol_error", "1000");
+    let daemon = start(host);
+    until(&daemon, "", "ok");
+    set(&daemon.host, "counters/symbol_error", "1007");
+    until(&daemon, "", "warn link_errors");
+    until(&daemon, "", "ok");
+}
+
+#[test]
+fn an_address_that_goes_drains_and_one_that_moves_warns() {
+    const EMPTY: &str = "0000:0000:0000:0000:0000:0000:0000:0000";
+    const ADDRESS: &str = "0000:0000:0000:0000:0000:ffff:0a00:0004";
+    let host = node();
+    host.write("config.toml", "interval = '50ms'\nrails = ['mlx5_1']");
+    set(&host, "link_layer", "Ethernet");
+    for (index, gid) in
+        ["fe80:0000:0000:0000:0000:0000:0000:0001", ADDRESS, EMPTY].iter().enumerate()
+    {
+        set(&host, &format!("gids/{index}"), gid);
+        set(&host, &format!("gid_attrs/types/{index}"), "RoCE v2");
+        set(&host, &format!("gid_attrs/ndevs/{index}"), "eth1");
+    }
+    let daemon = start(host);
+    until(&daemon, "", "ok");
+    for (index, gid, expected) in [
+        (
+            1,
+            EMPTY,
+            "fail roce_gid_missing: The RoCE port 1 of mlx5_1 has lost its address 10.0.0.4",
+        ),
+        (2, ADDRESS, "warn gid_index_moved"),
+        (1, ADDRESS, "ok"),
+    ] {
+        set(&daemon.host, &format!("gids/{index}"), gid);
+        until(&daemon, "", expected);
+    }
+}
