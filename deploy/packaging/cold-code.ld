@@ -9,7 +9,7 @@ SECTIONS {
     *(.text.*gimli* .text.*addr2line* .text.*rustc_demangle* .text.*miniz_oxide*)
     /* Other commands */
     *(.text.*commands7cluster* .text.*commands..cluster* .text.*present7cluster*)
-    *(.text.*Deserialize*report* .text.*hyper6client* .text.*walkdir*)
+    *(.text.*Deserialize*report* .text.*Deserialize*fabric* .text.*hyper6client* .text.*walkdir*)
     *(.text.*commands7explain* .text.*commands..explain* .text.*aho_corasick*)
     *(.text.*commands6bundle* .text.*3tar* .text.*flate2* .text.*crc32fast* .text.*adler*)
     *(.text.*commands5class* .text.*class_text* .text.*commands7history* .text.*history_text*)

@@ -61,18 +61,17 @@ fn mtu(column: &Column, faults: &mut Faults) {
     each_odd(column, faults, |end| end.shape.mtu, |&mtu| mtu, fault);
 }
 
+/// Some drivers reset the link for a new MTU, and running jobs keep the old one.
 fn set_mtu(netdevs: &[String], mtu: u32, is_raised: bool) -> Fix {
-    let commands = netdevs.iter().map(|it| format!("ip link set {} mtu {mtu}", shell_word(it)));
-    let lasting = "Make the same change in the host's network configuration.";
-    if is_raised {
-        let advice = format!("Raise the lower MTU, which the switch port must allow. {lasting}");
-        commands.fold(Fix::advice(advice), Fix::run)
+    let advice = if is_raised {
+        "Raise the lower MTU, which the switch port must allow,"
     } else {
-        // Running jobs keep the larger MTU, and their packets would no longer fit.
-        let advice =
-            format!("Raise the peers' MTU, or lower this one while no job runs. {lasting}");
-        commands.fold(Fix::advice(advice), Fix::then_restart)
-    }
+        "Raise the peers' MTU, or lower this one,"
+    };
+    let fix =
+        Fix::advice(format!("{advice} while no job runs. Change the network's configuration too."));
+    let commands = netdevs.iter().map(|it| format!("ip link set {} mtu {mtu}", shell_word(it)));
+    commands.fold(fix, Fix::then_restart)
 }
 
 fn gid_index(column: &Column, faults: &mut Faults) {

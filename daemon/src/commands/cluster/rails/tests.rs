@@ -244,24 +244,21 @@ fn narrow(host: usize) -> Vec<Rail> {
 fn an_mtu_comes_with_the_commands_for_the_odd_host() {
     let survey = compare([narrow(1), flat(2), flat(3)]);
     assert_eq!(said(&survey), ["mtu_unlike_peers n1"]);
-    assert_eq!(fix(&survey).commands, ["ip link set eth0 mtu 9000", "ip link set eth1 mtu 9000"]);
+    assert_eq!(fix(&survey).restart, ["ip link set eth0 mtu 9000", "ip link set eth1 mtu 9000"]);
     let summary = "mlx5_0, mlx5_1: the RDMA MTU is 1024 (interface 1500); 2 peers have 4096";
     assert!(words(&survey).contains(summary), "{}", text(&survey));
 
     for (pair, low) in [([narrow(1), flat(2)], "n1"), ([flat(1), narrow(2)], "n2")] {
         let survey = compare(pair);
         assert_eq!(said(&survey), [format!("mtu_unlike_peers {low}")]);
-        assert!(words(&survey).contains("no majority") && fix(&survey).commands.len() == 2);
+        assert!(words(&survey).contains("no majority") && fix(&survey).restart.len() == 2);
     }
 
     let survey = compare([narrow(1), narrow(2), flat(3)]);
-    assert_eq!(
-        (&*fix(&survey).restart[0], fix(&survey).commands.len()),
-        ("ip link set eth0 mtu 1500", 0)
-    );
+    assert_eq!(fix(&survey).restart[0], "ip link set eth0 mtu 1500");
 
     let vlan = odd(|rail| (rail.mtu, rail.netdev) = (Some(1024), Some("a b;".into())));
-    assert_eq!(fix(&vlan).commands, ["ip link set 'a b;' mtu 9000", "ip link set eth1 mtu 9000"]);
+    assert_eq!(fix(&vlan).restart, ["ip link set 'a b;' mtu 9000", "ip link set eth1 mtu 9000"]);
 }
 
 #[test]
