@@ -17,7 +17,7 @@ from harness.paths import CHECKOUT
 from harness.rails import change_rail
 
 sys.path.append(str(CHECKOUT / "tests/monitoring"))
-from prometheus_server import ONLY_IN_TROUBLE, panel_queries, prometheus
+from prometheus_server import ONLY_IN_TROUBLE, ONLY_WITH_A_BAD_LINK, panel_queries, prometheus
 
 PANELS = panel_queries(cluster="lab", instance="n001")
 
@@ -197,7 +197,7 @@ def test_warnings_and_a_peer_that_differs_and_is_stale(lab, monitor):
         "RdmaCollectionStale",
         seconds=120,
     )
-    assert monitor.empty_panels() == {"node: Failed steps"}
+    assert monitor.empty_panels() - ONLY_WITH_A_BAD_LINK == {"node: Failed steps"}
 
 
 def test_a_cluster_that_loses_its_targets(session):

@@ -14,19 +14,21 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 SHIPPED = ROOT / "deploy/prometheus"
-ONLY_IN_TROUBLE = {
+ONLY_WITH_A_BAD_LINK = {
+    "cluster: Rails that are down or flap",
+    "cluster: Flaps and link errors",
+    "cluster: Flaps",
+    "node: Link errors",
+}
+ONLY_IN_TROUBLE = ONLY_WITH_A_BAD_LINK | {
     "cluster: Findings",
     "cluster: Hosts with a problem",
     "cluster: Problems by node",
     "cluster: Outliers",
     "cluster: Where peers disagree",
-    "cluster: Rails that are down or flap",
     "cluster: Findings over time",
-    "cluster: Flaps and link errors",
     "cluster: Events",
-    "cluster: Flaps",
     "node: Findings over time",
-    "node: Link errors",
     "node: Events",
     "node: Findings",
     "node: Unlike its peers",

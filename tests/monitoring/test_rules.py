@@ -354,6 +354,14 @@ def test_the_codes_that_rules_name_exist():
     assert set() < {code for pattern in named for code in pattern.split("|")} <= set(CODES)
 
 
+def test_the_metrics_that_rules_and_dashboards_name_are_exported():
+    source = (ROOT / "daemon/src/present/metrics.rs").read_text()
+    exported = set(re.findall(r'^    \("(\w+)", "', source, re.MULTILINE))
+    for path in [RULES[0], *ROOT.glob("dashboards/*.json")]:
+        named = set(re.findall(r"(?<![:\w])rdma_health_(\w+)", path.read_text()))
+        assert "rail_active" in named and named <= exported, named - exported
+
+
 @pytest.mark.parametrize("name", ALERTS)
 def test_an_alert_points_to_its_section_of_the_manual(name):
     page, anchor = ALERTS[name]["annotations"]["runbook_url"].rsplit("/", 1)[1].split("#")
