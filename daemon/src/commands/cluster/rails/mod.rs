@@ -161,9 +161,12 @@ impl Fault {
     }
 }
 
-/// By target and code, with the device and port of each.
+/// With its rail's device and port.
+type PlacedFault = (String, u32, Fault);
+
+/// By target and code.
 #[derive(Default)]
-struct Faults(BTreeMap<(usize, &'static str), Vec<(String, u32, Fault)>>);
+struct Faults(BTreeMap<(usize, &'static str), Vec<PlacedFault>>);
 
 impl Faults {
     /// The text names so many of one host's differing faults of one code.

@@ -131,14 +131,14 @@ fn misses(ends: &Column) -> Vec<Misses> {
     // How many more ends have a route to each position than to the one before it.
     let mut steps = vec![0_isize; ends.len() + 1];
     let mut known = 0;
-    for at in 0..ends.len() {
+    for (at, own) in misses.iter_mut().enumerate() {
         let Some(covered) = covered(ends, at) else { continue };
         let mut ranges: Vec<_> = covered.collect();
         if !ranges.iter().any(|&(start, end)| (start..end).contains(&at)) {
             ranges.push((at, at + 1));
         }
         known += 1;
-        misses[at].to = ends.len() - ranges.iter().map(|(start, end)| end - start).sum::<usize>();
+        own.to = ends.len() - ranges.iter().map(|(start, end)| end - start).sum::<usize>();
         for (start, end) in ranges {
             steps[start] += 1;
             steps[end] -= 1;

@@ -213,7 +213,8 @@ fn of_two_leaves_without_a_route_the_smaller_is_named() {
 #[test]
 fn partitions_and_subnets_are_compared_on_infiniband() {
     const DEFAULT: &str = "fe80:0:0:0";
-    let cases: [(&[u16], &str, &[u16], &[&str]); 8] = [
+    type Keys = &'static [u16];
+    let cases: [(Keys, &str, Keys, &[&str]); 8] = [
         (&[0xffff], DEFAULT, &[0x7fff], &[]),
         (&[0xffff], DEFAULT, &[0xffff, 0x8002], &[]),
         (&[0x7fff], DEFAULT, &[0xffff], &["rails_unreachable n[1-2]"]),
