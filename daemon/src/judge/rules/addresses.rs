@@ -201,8 +201,7 @@ fn index(case: &Case, rail: &Rail, library: Library, libraries: &Libraries) -> O
             "Correct the address family, range or subnets in {library}'s file."
         )),
     };
-    let finding =
-        raise(Code::GidIndexWrong, summary).at_most(severity).at_most(library.gravest(case));
+    let finding = library.weigh(case, raise(Code::GidIndexWrong, summary).at_most(severity));
     Some(finding.at_step("rtr").with_evidence(table(rail)).with_fix(fix))
 }
 
@@ -283,7 +282,7 @@ fn partition(case: &Case, rail: &Rail, libraries: &Libraries) -> Vec<Finding> {
         let summary = format!("{library} takes {asked} of {} {cause}, and {problem}.", rail.device);
         let advice = format!("Set {name}={better}, if that is the jobs' partition.");
         let fix = rewrite(Fix::advice(advice), library, conf, name, Some(&better));
-        Some(finding(summary, severity, fix).at_most(library.gravest(case)))
+        Some(library.weigh(case, finding(summary, severity, fix)))
     };
     Library::ALL.iter().filter_map(of_library).collect()
 }

@@ -28,9 +28,24 @@ impl Library {
     pub const ALL: [Self; 2] = [Self::Nccl, Self::Ucx];
 
     /// One image often serves nodes with and without GPUs, and on the latter no job runs NCCL.
-    pub fn gravest(self, case: &Case) -> Severity {
-        let may_run = self == Self::Ucx || case.node.facts.host.nvidia_gpu.is_true();
-        if may_run { Severity::Fail } else { Severity::Info }
+    fn runs_here<'a>(self, case: &'a Case) -> Result<bool, &'a str> {
+        match self {
+            Self::Nccl => case.node.facts.host.nvidia_gpu.required().copied(),
+            Self::Ucx => Ok(true),
+        }
+    }
+
+    /// A finding about this library counts only where a job can run it.
+    pub fn weigh(self, case: &Case, finding: Finding) -> Finding {
+        match self.runs_here(case) {
+            Ok(false) => finding.at_most(Severity::Info),
+            Err(why) if finding.severity != Severity::Info => {
+                let summary =
+                    format!("{} Whether the host has a GPU is unknown: {why}.", finding.summary);
+                Finding { summary, ..finding }.undecided()
+            }
+            _ => finding,
+        }
     }
 
     pub fn conf<'a>(self, libraries: &Libraries<'a>) -> Conf<'a> {
@@ -103,7 +118,7 @@ pub fn of_files(case: &Case) -> Vec<Finding> {
             Library::Nccl => of_nccl(case, &libraries, is_sound),
             Library::Ucx => of_ucx(case, &libraries),
         });
-        findings.into_iter().map(move |finding| finding.at_most(library.gravest(case)))
+        findings.into_iter().map(move |finding| library.weigh(case, finding))
     };
     let has_rails = |library: &Library| library.rails(case).next().is_some();
     Library::ALL.into_iter().filter(has_rails).flat_map(of_library).collect()
@@ -182,7 +197,7 @@ fn of_nccl(case: &Case, libraries: &Libraries, is_sound: bool) -> Vec<Finding> {
         let fix = rewrite(fix, Library::Nccl, nccl.conf, Nccl::DISABLE, None);
         findings.push(raise(Code::SelectedDeviceMissing, summary).with_fix(fix));
     }
-    if !is_sound || Library::Nccl.gravest(case) == Severity::Info {
+    if !is_sound || Library::Nccl.runs_here(case) == Ok(false) {
         return findings;
     }
     let is_fit = |name: &str, number| {

@@ -264,6 +264,25 @@ fn a_node_is_resumed_from_each_drain_once_it_is_healthy_and_not_before() {
 }
 
 #[test]
+fn a_finding_about_nccl_is_unknown_where_the_gpu_is() {
+    let key = ("/sys/class/infiniband/mlx5_1/ports/1/pkeys/0", "0xffff\n");
+    for (code, mut rig) in [
+        (Code::GidIndexWrong, roce(&["10.0.0.4"], &[(NCCL_CONF, "NCCL_IB_GID_INDEX=3")])),
+        (Code::PkeyUnusable, Rig::new(&[key, (NCCL_CONF, "NCCL_IB_PKEY=3")], "")),
+        (Code::SelectedDeviceMissing, case(Code::SelectedDeviceMissing).0),
+        (Code::LinkLayersMixed, case(Code::LinkLayersMixed).0),
+    ] {
+        let mut grade = |gpu| {
+            rig.observation.facts.host.nvidia_gpu = gpu;
+            let findings = rig.ask(None, None).report.findings;
+            findings.iter().find(|it| it.code == code.as_str()).map(|it| it.grade().to_string())
+        };
+        assert_eq!(grade(Reading::Fault(FaultKind::Denied.because(""))).unwrap(), "unknown");
+        assert!(grade(Reading::Value(false)).is_none_or(|it| it == "info"), "{code:?}");
+    }
+}
+
+#[test]
 fn the_manual_has_a_section_for_every_code() {
     let manual = include_str!("../../../../docs/findings.md");
     let mut headings: Vec<_> =
