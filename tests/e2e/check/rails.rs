@@ -103,6 +103,17 @@ fn nccls_file_harms_no_host_without_a_gpu() {
 }
 
 #[test]
+fn ucxs_list_is_read_by_its_version_on_infiniband_too() {
+    for (version, is_misread) in [("1.13.1-1", true), ("1.21.0-1", false)] {
+        let host = debian();
+        host.file(UCX, "UCX_NET_DEVICES=^eth0\n");
+        host.file("/var/lib/dpkg/status", &format!("Package: libucx0\nVersion: {version}\n"));
+        let verdict = verdict(&host.report(&[]));
+        assert_eq!(verdict.contains("warn setting_misread"), is_misread, "{version}: {verdict}");
+    }
+}
+
+#[test]
 fn a_rail_without_an_address_drains_only_where_the_others_show_that_it_needs_one() {
     for last in [&[][..], &["2001:db8::4"]] {
         let report = gpu_host(last).report(&[]);

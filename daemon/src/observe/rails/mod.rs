@@ -5,13 +5,14 @@ mod links;
 mod pcie;
 
 use rdma_health_probes::devices::{Port, card};
+use rdma_health_probes::library_conf::Line;
 use rdma_health_probes::packages::{self, Version};
 use rdma_health_probes::wiring::{self, PortWiring, Wanted};
 use rdma_health_probes::{Fault, access, library_conf};
 
 use super::guard::Guard;
 use crate::config::{Class, Config, PortPattern};
-use crate::libraries::Libraries;
+use crate::libraries::{Libraries, Ucx};
 use crate::model::fabric::{Gid, OtherPort, PKey, Rail, Transport};
 use crate::model::facts::{Device, Hardware, LibraryFiles};
 use crate::model::reading::Reading;
@@ -40,7 +41,7 @@ pub fn read(guard: &mut Guard, config: &Config, class: Option<&Class>, hardware:
     };
     let nccl = lines(guard.sources().read("nccl_conf", |it| library_conf::read_nccl(&it.rootfs)));
     let ucx = lines(guard.sources().read("ucx_conf", |it| library_conf::read_ucx(&it.rootfs)));
-    let ucx_version = read_ucx_version(guard, hardware);
+    let ucx_version = read_ucx_version(guard, hardware, &ucx);
     hardware.library_files = LibraryFiles { nccl, ucx, ucx_version };
 
     let libraries = Libraries::new(&hardware.library_files);
@@ -90,9 +91,13 @@ pub fn read(guard: &mut Guard, config: &Config, class: Option<&Class>, hardware:
     }
 }
 
-/// Versions differ only in the GID that they take on RoCE.
-fn read_ucx_version(guard: &mut Guard, hardware: &Hardware) -> Option<Version> {
-    hardware.all_ports().find(|(_, port)| port.link_layer.as_deref() == Some("ethernet"))?;
+/// Versions differ only in the GID that they take on RoCE, and in how they read a list of devices.
+fn read_ucx_version(guard: &mut Guard, hardware: &Hardware, ucx: &[Line]) -> Option<Version> {
+    let has_ethernet =
+        hardware.all_ports().any(|(_, port)| port.link_layer.as_deref() == Some("ethernet"));
+    if !has_ethernet && ucx.iter().all(|line| line.name != Ucx::DEVICES) {
+        return None;
+    }
     let sources = guard.sources();
     let changed = sources.read_part("packages", "time", |it| packages::changed_at(&it.rootfs));
     let version = sources.read_seldom("packages", "ucx", changed, |roots, runner| {
