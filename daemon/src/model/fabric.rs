@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::event::Event;
-use super::report::{Report, words};
+use super::report::{Report, schema_of, words};
 
 /// All that `check --json` prints and `/v1/report` serves.
 #[derive(Clone, Copy, Debug, Serialize, JsonSchema)]
@@ -23,8 +23,7 @@ pub struct FullReport<'a> {
 
 impl FullReport<'_> {
     pub fn json_schema() -> schemars::Schema {
-        let settings = schemars::generate::SchemaSettings::draft2020_12().for_serialize();
-        settings.into_generator().into_root_schema_for::<Self>()
+        schema_of::<Self>()
     }
 }
 

@@ -136,8 +136,7 @@ fn moved(case: &Case, rail: &Rail) -> Option<Finding> {
 }
 
 fn choice(rail: &Rail, library: Library) -> Option<&Choice> {
-    let choice = if library == Library::Nccl { &rail.nccl } else { &rail.ucx };
-    choice.as_ref().filter(|choice| choice.used && rail.gids.is_some())
+    library.choice(rail).filter(|choice| choice.used && rail.gids.is_some())
 }
 
 /// The GID that one library would take, if it is not the one that works.
@@ -247,8 +246,7 @@ fn partition(case: &Case, rail: &Rail, libraries: &Libraries) -> Vec<Finding> {
         return vec![finding(summary, Severity::Warn, Fix::advice(advice))];
     };
     let of_library = |&library: &Library| {
-        let chosen = if library == Library::Nccl { &rail.nccl } else { &rail.ucx };
-        let chosen = chosen.as_ref().filter(|it| it.used)?.pkey;
+        let chosen = library.choice(rail).filter(|it| it.used)?.pkey;
         let (name, asked, better) = match library {
             Library::Nccl => {
                 // It is often given the key itself.

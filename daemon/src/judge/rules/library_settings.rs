@@ -5,7 +5,7 @@ use rdma_health_probes::library_conf::{Line, NCCL_FILE, Quirk, UCX_FILES};
 use super::{Case, fix};
 use crate::judge::codes::{Soften, raise};
 use crate::libraries::{self, Conf, Entry, Libraries, Nccl, Selection, Slip, Ucx};
-use crate::model::fabric::{Rail, Transport};
+use crate::model::fabric::{Choice, Rail, Transport};
 use crate::model::report::{Code, Evidence, Finding, Fix, Severity};
 use crate::model::text::shell_word;
 
@@ -52,10 +52,13 @@ impl Library {
         if self == Self::Nccl { libraries.nccl.conf } else { libraries.ucx.conf }
     }
 
+    /// `None` on a rail that it cannot use.
+    pub fn choice(self, rail: &Rail) -> Option<&Choice> {
+        if self == Self::Nccl { &rail.nccl } else { &rail.ucx }.as_ref()
+    }
+
     fn rails<'a>(self, case: &'a Case) -> impl Iterator<Item = &'a Rail> {
-        let can_use =
-            move |it: &&Rail| if self == Self::Nccl { &it.nccl } else { &it.ucx }.is_some();
-        case.node.facts.hardware.rails.iter().filter(can_use)
+        case.node.facts.hardware.rails.iter().filter(move |rail| self.choice(rail).is_some())
     }
 
     /// The setting that selects the rails and nothing else, in a form that every version takes.

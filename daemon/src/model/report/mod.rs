@@ -70,9 +70,13 @@ impl Report {
     }
 
     pub fn json_schema() -> schemars::Schema {
-        let settings = schemars::generate::SchemaSettings::draft2020_12().for_serialize();
-        settings.into_generator().into_root_schema_for::<Self>()
+        schema_of::<Self>()
     }
+}
+
+pub(super) fn schema_of<T: JsonSchema>() -> schemars::Schema {
+    let settings = schemars::generate::SchemaSettings::draft2020_12().for_serialize();
+    settings.into_generator().into_root_schema_for::<T>()
 }
 
 /// The job that the predictions are for.
