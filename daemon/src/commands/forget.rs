@@ -59,7 +59,7 @@ pub fn run(args: &Args) -> Result<ExitCode, Failure> {
 }
 
 fn store(file: &Path, seen: &Seen) -> Result<(), Failure> {
-    history::store(file, seen).map_err(|error| {
+    history::store_beside_daemon(file, seen).map_err(|error| {
         let hint = if error.kind() == std::io::ErrorKind::PermissionDenied {
             "; run this as root"
         } else {

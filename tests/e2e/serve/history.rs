@@ -63,6 +63,14 @@ fn a_card_that_a_reboot_loses_fails_the_node_until_it_is_forgotten() {
 }
 
 #[test]
+fn forget_leaves_alone_the_file_that_the_daemon_is_writing() {
+    let host = stop(start(node()));
+    host.write("state/seen.partial", "{");
+    assert!(host.run(&["forget", "mlx5_1", "--directory=state"]).status.success());
+    assert_eq!(fs::read_to_string(host.path("state/seen.partial")).unwrap(), "{");
+}
+
+#[test]
 fn removing_either_file_forgets_too() {
     for file in ["state/seen.json", "run/seen.json"] {
         let daemon = reboot(start(node()), remove_card);

@@ -176,9 +176,18 @@ pub fn store(file: &Path, seen: &Seen) -> io::Result<()> {
     replace(file, &serde_json::to_vec(seen)?)
 }
 
+/// For any other process. The daemon may be writing its own partial file at the same moment.
+pub fn store_beside_daemon(file: &Path, seen: &Seen) -> io::Result<()> {
+    replace_through(file, "edited", &serde_json::to_vec(seen)?)
+}
+
 pub(super) fn replace(file: &Path, content: &[u8]) -> io::Result<()> {
+    replace_through(file, "partial", content)
+}
+
+fn replace_through(file: &Path, extension: &str, content: &[u8]) -> io::Result<()> {
     // Root writes here too, in the service's directory, so a link of this name must not be followed.
-    let partial = file.with_extension("partial");
+    let partial = file.with_extension(extension);
     let _ = fs::remove_file(&partial);
     let mut output = File::create_new(&partial)?;
     output.write_all(content)?;
