@@ -59,3 +59,10 @@ pub fn psm_node_mode(roots: &Roots, device: &str) -> Reading<Option<u32>> {
         roots.rootfs.resolve(&path).metadata().map_err(|error| Fault::io(&path, &error))?;
     Ok(Some(metadata.mode() & 0o777))
 }
+
+/// Whether this process may open a node, without opening it. A device cgroup has its say in this too.
+pub fn may_open(path: &str) -> Reading<()> {
+    use rustix::fs::Access;
+    let allowed = rustix::fs::access(path, Access::READ_OK | Access::WRITE_OK);
+    allowed.map_err(|errno| Fault::io(path, &errno.into()))
+}

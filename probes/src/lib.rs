@@ -22,6 +22,8 @@ pub mod packages;
 pub mod pam;
 pub mod pcie;
 #[allow(unsafe_code)]
+pub mod pmix;
+#[allow(unsafe_code)]
 pub mod process;
 pub mod processes;
 pub mod reader;

@@ -28,6 +28,18 @@ pub struct Line {
     pub is_conditional: bool,
 }
 
+impl Line {
+    /// A variable of the environment, which both libraries put above every file.
+    pub fn exported(name: &str, value: &str) -> Self {
+        let at = Location { file: "the environment".into(), line: 0 };
+        Self { name: name.into(), value: value.into(), at, quirk: None, is_conditional: false }
+    }
+
+    pub const fn is_exported(&self) -> bool {
+        self.at.line == 0
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Quirk {
@@ -44,19 +56,23 @@ pub enum Quirk {
 
 /// Absent if there is no file.
 pub fn read_nccl(root: &Root) -> Reading<Vec<Line>> {
-    let text = root.read(NCCL_FILE)?;
-    within_limit(parse_nccl(&text, NCCL_FILE).into_iter().chain(lost(&text, NCCL_FILE)).collect())
+    read_nccl_file(root, NCCL_FILE)
+}
+
+pub fn read_nccl_file(root: &Root, file: &str) -> Reading<Vec<Line>> {
+    let text = root.read(file)?;
+    within_limit(parse_nccl(&text, file).into_iter().chain(lost(&text, file)).collect())
+}
+
+pub fn read_ucx_file(root: &Root, file: &str) -> Reading<Vec<Line>> {
+    let text = root.read(file)?;
+    within_limit(parse_ucx(&text, file).into_iter().chain(lost(&text, file)).collect())
 }
 
 pub fn read_ucx(root: &Root) -> Reading<Vec<Line>> {
     let mut lines = Vec::new();
     for file in UCX_FILES {
-        lines.extend(
-            root.read(file)
-                .optional()?
-                .iter()
-                .flat_map(|text| parse_ucx(text, file).into_iter().chain(lost(text, file))),
-        );
+        lines.extend(read_ucx_file(root, file).optional()?.into_iter().flatten());
     }
     within_limit(lines)
 }

@@ -65,6 +65,11 @@ pub(crate) fn drop_privileges(user: Option<&User>) -> io::Result<()> {
         )?;
     }
     thread::set_no_new_privs(true)?;
+    become_helper()
+}
+
+/// The process then dies with its parent, and leaves no core.
+pub(crate) fn become_helper() -> io::Result<()> {
     thread::set_name(c"rdma-health")?;
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)

@@ -47,6 +47,7 @@ macro_rules! c_struct {
         }
     };
 }
+pub(super) use c_struct;
 
 c_struct!(
     DeviceAttr = ibv_device_attr {

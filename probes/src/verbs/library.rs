@@ -1,6 +1,6 @@
 //! libibverbs, loaded at run time so that the program also starts where it is not installed.
 //!
-//! Nothing is ever freed, the library included: the child exits, and the kernel takes it all back.
+//! Nothing is freed here, the library included: the child exits, and the kernel takes it all back.
 //! That is also why no handle here can dangle.
 
 use std::error::Error;
@@ -18,12 +18,12 @@ type Raw = *mut c_void;
 
 #[derive(Clone, Copy)]
 pub struct Device(NonNull<c_void>);
-pub struct Context(NonNull<c_void>);
-pub struct Pd(NonNull<c_void>);
-pub struct Cq(NonNull<c_void>);
+pub struct Context(pub(super) NonNull<c_void>);
+pub struct Pd(pub(super) NonNull<c_void>);
+pub struct Cq(pub(super) NonNull<c_void>);
 
 pub struct Qp {
-    head: NonNull<QpHead>,
+    pub(super) head: NonNull<QpHead>,
     pub kind: c_uint,
 }
 
@@ -36,8 +36,8 @@ impl Qp {
 
 /// Address space that takes memory only where it is registered.
 pub struct Buffer {
-    start: Raw,
-    length: usize,
+    pub(super) start: Raw,
+    pub(super) length: usize,
 }
 
 impl Buffer {
@@ -76,13 +76,13 @@ pub struct Verbs {
 }
 
 /// For calls that return NULL and set errno.
-fn checked<T>(call: impl FnOnce() -> *mut T) -> Result<NonNull<T>, Errno> {
+pub fn checked<T>(call: impl FnOnce() -> *mut T) -> Result<NonNull<T>, Errno> {
     Errno::clear();
     NonNull::new(call()).ok_or_else(Errno::last)
 }
 
 /// For calls that return an errno. Some providers negate it, or return -1 and set it.
-fn succeeded(status: c_int) -> Result<(), Errno> {
+pub fn succeeded(status: c_int) -> Result<(), Errno> {
     match status {
         0 => Ok(()),
         -1 => Err(Errno::last()),
@@ -158,8 +158,18 @@ impl Verbs {
     }
 
     pub fn create_qp(&self, pd: &Pd, cq: &Cq, qp_type: c_uint) -> Result<Qp, Errno> {
+        self.create_deep_qp(pd, cq, qp_type, 16)
+    }
+
+    pub fn create_deep_qp(
+        &self,
+        pd: &Pd,
+        cq: &Cq,
+        qp_type: c_uint,
+        max_send_wr: u32,
+    ) -> Result<Qp, Errno> {
         let cap = QpCap {
-            max_send_wr: 16,
+            max_send_wr,
             max_recv_wr: 16,
             max_send_sge: 1,
             max_recv_sge: 1,
@@ -210,15 +220,20 @@ impl Verbs {
 
     /// Registers the first `length` bytes of the buffer.
     pub fn register(&self, pd: &Pd, buffer: &Buffer, length: usize) -> Result<(), Errno> {
+        self.register_for(pd, buffer, length, ACCESS_LOCAL_WRITE).map(drop)
+    }
+
+    /// Gives the `ibv_mr`.
+    pub fn register_for(
+        &self,
+        pd: &Pd,
+        buffer: &Buffer,
+        length: usize,
+        access: c_int,
+    ) -> Result<NonNull<c_void>, Errno> {
         // SAFETY: the PD is alive, the range lies in a mapping that is never removed, and no Rust value lives there.
         checked(|| unsafe {
-            (self.reg_mr)(
-                pd.0.as_ptr(),
-                buffer.start,
-                length.min(buffer.length),
-                ACCESS_LOCAL_WRITE,
-            )
+            (self.reg_mr)(pd.0.as_ptr(), buffer.start, length.min(buffer.length), access)
         })
-        .map(drop)
     }
 }

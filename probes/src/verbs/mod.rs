@@ -3,6 +3,7 @@
 mod abi;
 mod library;
 mod path;
+pub mod traffic;
 mod trial;
 
 use std::collections::BTreeMap;
@@ -40,6 +41,9 @@ struct Order {
     /// The devices to connect on, and to ask about dma-buf.
     #[serde(default)]
     paths: BTreeMap<String, Vec<Path>>,
+    /// Whether the child keeps the user, limits and capabilities that it starts with.
+    #[serde(default)]
+    as_caller: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -159,8 +163,21 @@ pub fn run_and_connect(
     request: &Request,
     paths: BTreeMap<String, Vec<Path>>,
 ) -> (Results, BTreeMap<String, Connections>) {
+    carry_out(runner, &Order { request: request.clone(), paths, as_caller: false })
+}
+
+/// The same with this process's own user, groups, limits and capabilities, whatever `request` has.
+pub fn run_as_caller(
+    runner: &Runner,
+    request: &Request,
+    paths: BTreeMap<String, Vec<Path>>,
+) -> (Results, BTreeMap<String, Connections>) {
+    carry_out(runner, &Order { request: request.clone(), paths, as_caller: true })
+}
+
+fn carry_out(runner: &Runner, order: &Order) -> (Results, BTreeMap<String, Connections>) {
     const NAME: &str = "the trial";
-    let output = serde_json::to_string(&Order { request: request.clone(), paths })
+    let output = serde_json::to_string(order)
         .map_err(|error| Fault::malformed(NAME, error))
         .and_then(|request| runner.run(NAME, Runner::own_program(CHILD_COMMAND).arg(request)));
     let (printed, mut end) = match output {
@@ -201,7 +218,7 @@ pub fn run_and_connect(
         }
         results.outcomes.entry(device).or_insert(Outcome::Interrupted { step, fault: end.clone() });
     }
-    for target in &request.devices {
+    for target in &order.request.devices {
         results.outcomes.entry(target.name.clone()).or_insert(Outcome::NotRun(end.clone()));
     }
     (results, connections)

@@ -11,7 +11,7 @@ use super::abi::{self, AddressAttr, GlobalRoute, PortAttr, QpAttr};
 use super::library::{Context, Qp, Verbs};
 
 /// Higher LIDs are for multicast, or stand for one of Omni-Path's that does not fit.
-const UNICAST_LIDS: std::ops::Range<u16> = 1..0xc000;
+pub(super) const UNICAST_LIDS: std::ops::Range<u16> = 1..0xc000;
 
 /// What a QP is connected with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -82,7 +82,7 @@ impl Path {
 }
 
 /// `enum ibv_mtu` counts from 1 for 256 bytes to 5 for 4096.
-fn mtu_code(bytes: u32) -> u32 {
+pub(super) fn mtu_code(bytes: u32) -> u32 {
     bytes.clamp(256, 4096).ilog2() - 7
 }
 

@@ -26,21 +26,25 @@ fn report(event: &Event) {
     println!("\n{}", serde_json::to_string(event).unwrap_or_default());
 }
 
-fn try_devices(Order { request, paths }: &Order) -> Reading<()> {
+fn try_devices(Order { request, paths, as_caller }: &Order) -> Reading<()> {
     let skipped = |what: &str, error| FaultKind::Skipped.because(format!("cannot {what}: {error}"));
-    if let Some(load) = &request.load {
+    let imposed = request.load.filter(|_| !as_caller);
+    if let Some(load) = imposed {
         process::set_soft_limit(Resource::Memlock, load.memlock)
             .map_err(|error| skipped("raise its own memlock limit that far", error))?;
     }
-    process::drop_privileges(request.user.as_ref())
-        .map_err(|error| skipped("become an unprivileged user", error))?;
+    if *as_caller {
+        process::become_helper().map_err(|error| skipped("tie itself to its parent", error))?;
+    } else {
+        process::drop_privileges(request.user.as_ref())
+            .map_err(|error| skipped("become an unprivileged user", error))?;
+    }
     let Some(first) = request.devices.first() else { return Ok(()) };
     report(&Event::Begin { device: first.name.clone(), step: Step::List });
     let verbs = Verbs::load().map_err(|error| FaultKind::Absent.because(error))?;
     let listed = verbs.devices();
     // These two only now, so that neither this program's size nor loading the providers counts against the job.
-    for (resource, limit) in request
-        .load
+    for (resource, limit) in imposed
         .iter()
         .flat_map(|load| [(Resource::Nofile, load.nofile), (Resource::As, load.address_space)])
     {

@@ -1,0 +1,39 @@
+//! The child that drives one port. It keeps the job's user, limits and capabilities.
+
+use std::io::Write;
+use std::time::Duration;
+
+use rustix::process::{Signal, set_parent_process_death_signal};
+
+use super::port::Port;
+use super::{Outcome, Task, speed};
+
+/// Ends with its input or its parent, and the kernel then takes back all that it held.
+pub fn perform(setup: &str) {
+    let _ = set_parent_process_death_signal(Some(Signal::KILL));
+    let mut port = serde_json::from_str(setup).map_err(|it| it.to_string()).and_then(Port::new);
+    for line in std::io::stdin().lines().map_while(Result::ok) {
+        let task = serde_json::from_str(&line).map_err(|error| error.to_string());
+        let port = port.as_mut().map_err(|why| why.clone());
+        let outcome = port.and_then(|port| carry_out(port, task?)).unwrap_or_else(Outcome::Broken);
+        // On a line of its own, whatever a provider has printed.
+        let line = serde_json::to_string(&outcome).unwrap_or_default();
+        if writeln!(std::io::stdout(), "\n{line}").is_err() {
+            return;
+        }
+    }
+}
+
+fn carry_out(port: &mut Port, task: Task) -> Result<Outcome, String> {
+    Ok(match task {
+        Task::Describe => Outcome::Described(port.address),
+        Task::Open { links } => Outcome::Opened(port.open(links)?),
+        Task::Connect { peers } => Outcome::Setbacks(port.connect(&peers)),
+        Task::Exchange { chosen, patience_ms } => {
+            Outcome::Setbacks(port.exchange(&chosen, Duration::from_millis(patience_ms.into()))?)
+        }
+        Task::Inspect => Outcome::Setbacks(port.inspect()?),
+        Task::Measure { link } => port.measure(link)?,
+        Task::Gauge => Outcome::CpuShare(speed::cpu_share()),
+    })
+}

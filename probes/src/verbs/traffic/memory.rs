@@ -1,0 +1,115 @@
+//! The two registered buffers of a port, and what lies where in them.
+
+use std::ffi::c_int;
+use std::sync::atomic::{Ordering, fence};
+
+use nix::errno::Errno;
+
+use super::abi::{Mr, Sge};
+use super::{MAX_LINKS, Stage};
+use crate::verbs::library::{Buffer, Pd, Verbs};
+
+/// The size of `ib_write_bw`'s messages. Each buffer begins with room for one.
+pub const BULK_BYTES: usize = 64 << 10;
+/// Room for the largest packet and a datagram's header.
+pub const SLOT_BYTES: usize = 4096 + 64;
+
+/// A link's places in the buffer that only its own port can reach.
+#[derive(Clone, Copy)]
+pub enum Private {
+    /// What is sent or written in that stage, or where what is read goes.
+    For(Stage),
+    /// One of two.
+    Receive(usize),
+}
+
+/// A link's places in the test buffer, which its peer can reach.
+#[derive(Clone, Copy)]
+pub enum Shared {
+    Written,
+    ToRead,
+}
+
+impl Private {
+    pub const BYTES: usize = BULK_BYTES + MAX_LINKS * 6 * SLOT_BYTES;
+
+    pub const fn offset(self, link: usize) -> usize {
+        let slot = match self {
+            Self::For(Stage::Connect | Stage::Small) => 0,
+            Self::For(stage) => stage as usize - 1,
+            Self::Receive(which) => 4 + which % 2,
+        };
+        BULK_BYTES + (link * 6 + slot) * SLOT_BYTES
+    }
+}
+
+impl Shared {
+    pub const BYTES: usize = BULK_BYTES + MAX_LINKS * 2 * SLOT_BYTES;
+
+    pub const fn offset(self, link: usize) -> usize {
+        BULK_BYTES + (link * 2 + self as usize) * SLOT_BYTES
+    }
+}
+
+/// The device writes here behind the compiler's back, so no reference into it is ever made.
+pub struct Region {
+    buffer: Buffer,
+    local_key: u32,
+    pub remote_key: u32,
+}
+
+impl Region {
+    pub fn new(verbs: &Verbs, pd: &Pd, length: usize, access: c_int) -> Result<Self, Errno> {
+        let buffer = Buffer::map(length)?;
+        let mr = verbs.register_for(pd, &buffer, length, access)?;
+        // SAFETY: the library gave an `ibv_mr`, which is never freed.
+        let mr = unsafe { mr.cast::<Mr>().as_ref() };
+        Ok(Self { buffer, local_key: mr.lkey, remote_key: mr.rkey })
+    }
+
+    pub fn address(&self) -> u64 {
+        self.buffer.start as u64
+    }
+
+    fn at(&self, offset: usize, length: usize) -> *mut u8 {
+        assert!(offset + length <= self.buffer.length);
+        self.buffer.start.cast::<u8>().wrapping_add(offset)
+    }
+
+    pub fn span(&self, offset: usize, length: usize) -> Sge {
+        Sge { addr: self.at(offset, length) as u64, length: length as u32, lkey: self.local_key }
+    }
+
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: `at` checks that the range lies in the mapping, where no Rust value lives.
+        unsafe { self.at(offset, bytes.len()).copy_from(bytes.as_ptr(), bytes.len()) };
+        fence(Ordering::SeqCst);
+    }
+
+    pub fn read(&self, offset: usize, length: usize) -> Vec<u8> {
+        let start = self.at(offset, length);
+        fence(Ordering::SeqCst);
+        // SAFETY: `at` checks that the range lies in the mapping, and any byte is a valid `u8`.
+        (0..length).map(|index| unsafe { start.add(index).read_volatile() }).collect()
+    }
+}
+
+/// Bytes that differ by sender, stage and place, so that stale or shifted ones do not pass.
+pub fn pattern(seed: u32, stage: Stage, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(u64::from(seed) << 8 | stage as u64).fill(&mut bytes);
+    bytes
+}
+
+#[test]
+fn no_two_places_overlap_and_all_lie_in_their_buffer() {
+    let stages = [Stage::Small, Stage::Full, Stage::Write, Stage::Read].map(Private::For);
+    let private = |link| {
+        let places = stages.into_iter().chain([0, 1].map(Private::Receive));
+        places.map(move |place| place.offset(link))
+    };
+    let shared = |link| [Shared::Written, Shared::ToRead].map(|place| place.offset(link));
+    let every_slot = |end| (BULK_BYTES..end).step_by(SLOT_BYTES);
+    assert!((0..MAX_LINKS).flat_map(private).eq(every_slot(Private::BYTES)));
+    assert!((0..MAX_LINKS).flat_map(shared).eq(every_slot(Shared::BYTES)));
+}

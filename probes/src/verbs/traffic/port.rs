@@ -1,0 +1,243 @@
+//! A port and its links: opening and connecting them.
+
+use std::net::IpAddr;
+
+use nix::errno::Errno;
+
+use super::abi::{ACCESS_REMOTE, QPS_RTS, RC_TO_RTS, UD_TO_RTS};
+use super::device::{AddressHandle, Device, QueuePair, failed};
+use super::memory::{Private, Region, SLOT_BYTES, Shared, pattern};
+use super::{Address, MAX_LINKS, Mishap, Queue, Setback, Setup, Stage};
+use crate::verbs::abi::{self, ACCESS_LOCAL_WRITE, AddressAttr, GlobalRoute, QpAttr};
+use crate::verbs::path::{UNICAST_LIDS, mtu_code};
+
+/// Any value without the top bit, which takes a privilege.
+pub const QKEY: u32 = 0x1079_2000;
+/// 4.096 µs times 2 to this power: a lost packet is sent again after half a second.
+const ACK_TIMEOUT: u8 = 17;
+/// Soft-RoCE takes 7 to mean for ever.
+const RETRIES: u8 = 6;
+
+pub struct Port {
+    pub device: Device,
+    pub address: Address,
+    pub private: Region,
+    /// The test buffer. Peers are given no other key, and no other memory allows remote access.
+    pub shared: Region,
+    pub links: Vec<Link>,
+    /// Counts the `Open`s, so that a closed link's completions can be told from its successor's.
+    pub generation: u32,
+    setup: Setup,
+    is_routed_by_lid: bool,
+}
+
+pub struct Link {
+    pub qp: QueuePair,
+    pub own: Queue,
+    /// Once it is connected.
+    pub peer: Option<Queue>,
+    pub handle: Option<AddressHandle>,
+    pub mtu: usize,
+    /// Whether the small and the full message were intact, once they have come.
+    pub arrivals: [Option<bool>; 2],
+}
+
+impl Port {
+    pub fn new(setup: Setup) -> Result<Self, String> {
+        let device = Device::open(&setup.device)?;
+        let now = setup.path.current_port(&device.verbs, &device.context);
+        let now = now.ok_or("its port is no longer active, or its GID has changed")?;
+        let is_reliable = match device.create_qp(abi::QPT_RC) {
+            Ok(qp) => device.destroy(qp, None).map(|()| true),
+            // EFA has no connected transport.
+            Err(Errno::EOPNOTSUPP | Errno::EINVAL) => Ok(false),
+            Err(errno) => Err(errno),
+        };
+        let is_reliable = is_reliable.map_err(failed("creating a QP"))?;
+        let region = |length, access| {
+            Region::new(&device.verbs, &device.pd, length, access)
+                .map_err(failed("registering an MR"))
+        };
+        let remote = if is_reliable { ACCESS_REMOTE } else { 0 };
+        let mtu = setup.path.mtu.map_or(5, mtu_code).min(now.active_mtu).max(1);
+        Ok(Self {
+            address: Address::new(setup.path.gid, now.lid, 128 << mtu, is_reliable),
+            private: region(Private::BYTES, ACCESS_LOCAL_WRITE)?,
+            shared: region(Shared::BYTES, ACCESS_LOCAL_WRITE | remote)?,
+            is_routed_by_lid: now.link_layer == abi::LINK_INFINIBAND,
+            links: Vec::new(),
+            generation: 0,
+            device,
+            setup,
+        })
+    }
+
+    pub fn open(&mut self, count: usize) -> Result<Vec<Queue>, String> {
+        for link in self.links.drain(..) {
+            self.device.destroy(link.qp, link.handle).map_err(failed("destroying a QP"))?;
+        }
+        self.generation += 1;
+        let (kind, mask, access) = match self.address.is_reliable {
+            true => (abi::QPT_RC, abi::RC_TO_INIT, ACCESS_REMOTE),
+            false => (abi::QPT_UD, abi::UD_TO_INIT, 0),
+        };
+        for index in 0..count.min(MAX_LINKS) {
+            let qp = self.device.create_qp(kind).map_err(failed("creating a QP"))?;
+            let mut attributes = QpAttr {
+                qp_state: abi::QPS_INIT,
+                port_num: self.setup.path.port,
+                pkey_index: self.setup.path.pkey_index,
+                qp_access_flags: access as u32,
+                qkey: QKEY,
+                ..QpAttr::default()
+            };
+            self.device
+                .modify(&qp, &mut attributes, mask)
+                .map_err(failed("taking a QP to INIT"))?;
+            let own = Queue {
+                number: qp.number(),
+                seed: fastrand::u32(..),
+                link: index as u8,
+                buffer: self.shared.address(),
+                key: self.shared.remote_key,
+            };
+            self.shared.write(Shared::Written.offset(index), &[0; SLOT_BYTES]);
+            self.links.push(Link {
+                qp,
+                own,
+                peer: None,
+                handle: None,
+                mtu: 0,
+                arrivals: [None; 2],
+            });
+            (0..2).try_for_each(|which| self.post_receive(index, which))?;
+        }
+        Ok(self.links.iter().map(|link| link.own).collect())
+    }
+
+    /// Each link has a thread, since the kernel waits a second for a neighbour that does not answer.
+    pub fn connect(&mut self, peers: &[Option<(Address, Queue)>]) -> Vec<Option<Setback>> {
+        let (device, own, setup) = (&self.device, self.address, &self.setup);
+        let is_routed_by_lid = self.is_routed_by_lid;
+        let connect = |link: &mut Link, (address, queue): (Address, Queue)| {
+            let way = way_to(&address, &own, setup, is_routed_by_lid)?;
+            link.mtu = own.mtu.min(address.mtu).max(256).into();
+            link.connect(device, way, queue, own.is_reliable)
+        };
+        let mut errors = vec![None; self.links.len()];
+        std::thread::scope(|scope| {
+            for ((link, peer), error) in self.links.iter_mut().zip(peers).zip(&mut errors) {
+                if let Some(peer) = *peer {
+                    scope.spawn(move || *error = connect(link, peer).err());
+                }
+            }
+        });
+        for (index, link) in self.links.iter().enumerate() {
+            let to_read = pattern(link.own.seed, Stage::Read, link.mtu);
+            self.shared.write(Shared::ToRead.offset(index), &to_read);
+        }
+        let setback = |errno| match errno {
+            Errno::ETIMEDOUT => (Stage::Connect, Mishap::Silence),
+            _ => (Stage::Connect, Mishap::Refused(format!("{errno:?}"))),
+        };
+        errors.into_iter().map(|error| error.map(setback)).collect()
+    }
+}
+
+impl Link {
+    fn connect(
+        &mut self,
+        device: &Device,
+        way: AddressAttr,
+        peer: Queue,
+        is_reliable: bool,
+    ) -> Result<(), Errno> {
+        const PSN_MASK: u32 = 0xff_ffff;
+        let mut attributes = QpAttr {
+            path_mtu: mtu_code(self.mtu as u32),
+            dest_qp_num: peer.number,
+            rq_psn: peer.seed & PSN_MASK,
+            sq_psn: self.own.seed & PSN_MASK,
+            ah_attr: way,
+            max_dest_rd_atomic: 1,
+            max_rd_atomic: 1,
+            min_rnr_timer: 12,
+            timeout: ACK_TIMEOUT,
+            retry_cnt: RETRIES,
+            rnr_retry: RETRIES,
+            ..QpAttr::default()
+        };
+        let masks = if is_reliable {
+            [abi::RC_TO_RTR, RC_TO_RTS]
+        } else {
+            self.handle = Some(device.create_handle(&mut attributes.ah_attr)?);
+            [abi::UD_TO_RTR, UD_TO_RTS]
+        };
+        for (state, mask) in [abi::QPS_RTR, QPS_RTS].into_iter().zip(masks) {
+            attributes.qp_state = state;
+            device.modify(&self.qp, &mut attributes, mask)?;
+        }
+        self.peer = Some(peer);
+        Ok(())
+    }
+}
+
+/// Refuses an address that would reach any other port than the one that it names.
+fn way_to(
+    peer: &Address,
+    own: &Address,
+    setup: &Setup,
+    is_routed_by_lid: bool,
+) -> Result<AddressAttr, Errno> {
+    let ip = peer.gid.to_canonical();
+    // The third group of an InfiniBand GID is the LID by which other subnets reach it, and the
+    // fourth numbers its subnet: ncclIbRtrQp in NCCL.
+    let [_, _, floating_lid, subnet, ..] = peer.gid.segments();
+    let is_near = !is_routed_by_lid || subnet == own.gid.segments()[3];
+    let lid = if is_near { peer.lid } else { floating_lid };
+    let is_broadcast = matches!(ip, IpAddr::V4(ip) if ip.is_broadcast());
+    if ip.is_multicast() || ip.is_unspecified() || is_broadcast {
+        return Err(Errno::EADDRNOTAVAIL);
+    }
+    if is_routed_by_lid && !UNICAST_LIDS.contains(&lid) {
+        return Err(Errno::ENETUNREACH);
+    }
+    let grh = GlobalRoute {
+        dgid: abi::Gid(peer.gid.octets()),
+        sgid_index: setup.path.gid_index,
+        hop_limit: 255,
+        traffic_class: setup.traffic_class,
+        ..GlobalRoute::default()
+    };
+    // With the global header, a port that has the LID on another fabric drops the packet.
+    Ok(AddressAttr {
+        grh,
+        dlid: lid,
+        sl: setup.service_level,
+        is_global: 1,
+        port_num: setup.path.port,
+        ..AddressAttr::default()
+    })
+}
+
+#[test]
+fn only_an_address_of_one_port_is_sent_to() {
+    let address = |gid: &str, lid| Address::new(gid.parse().unwrap(), lid, 4096, true);
+    let own = address("fe80::1", 1);
+    let setup = Setup::new("mlx5_0".into(), crate::verbs::Path::new(1, 0, own.gid));
+    for (gid, lid, is_routed_by_lid, expected) in [
+        ("::ffff:192.0.2.2", 0, false, Ok(0)),
+        ("2001:db8:0:5::2", 0, false, Ok(0)),
+        ("::ffff:224.0.0.1", 0, false, Err(Errno::EADDRNOTAVAIL)),
+        ("::ffff:255.255.255.255", 0, false, Err(Errno::EADDRNOTAVAIL)),
+        ("ff02::1", 0, false, Err(Errno::EADDRNOTAVAIL)),
+        ("::", 0, false, Err(Errno::EADDRNOTAVAIL)),
+        ("fe80::2", 7, true, Ok(7)),
+        ("fe80::2", 0xc001, true, Err(Errno::ENETUNREACH)),
+        ("fec0:0:0:5::2", 7, true, Err(Errno::ENETUNREACH)),
+        ("fec0:0:9:5::2", 7, true, Ok(9)),
+    ] {
+        let way = way_to(&address(gid, lid), &own, &setup, is_routed_by_lid);
+        assert_eq!(way.map(|it| it.dlid), expected, "{gid} {lid}");
+    }
+}
