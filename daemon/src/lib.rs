@@ -23,3 +23,10 @@ mod model;
 
 pub use commands::{cli, cluster, explain};
 pub use model::{hostlist, report, text};
+
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing {
+    pub use crate::commands::preflight::fuzzing::receive;
+    pub use crate::model::event::{local_time, parse_since};
+}

@@ -13,8 +13,13 @@ SECTIONS {
     *(.text.*commands7explain* .text.*commands..explain* .text.*aho_corasick*)
     *(.text.*commands6bundle* .text.*3tar* .text.*flate2* .text.*crc32fast* .text.*adler*)
     *(.text.*commands5class* .text.*class_text* .text.*commands7history* .text.*history_text*)
+    *(.text.*commands9preflight* .text.*commands..preflight* .text.*present9preflight* .text.*4pmix*)
+    *(.text.*7traffic* .text.*..traffic* .text.*5judge3job* .text.*7observe3job* .text.*5prove3job*)
     *(.text.*commands6manual* .text.*clap_complete* .text.*clap_mangen* .text.*help_template*)
     *(.text.*report_text* .text.*textwrap* .text.*tabwriter* .text.*jiff* .text.*event5clock*)
+    /* Reading JSON, and sorting long lists */
+    *(.text.*serde_json..de* .text.*serde_json2de* .text.*4sort6stable* .text.*4sort8unstable*)
+    *(.text.*4sort6shared5pivot* .text.*small_sort* .text.*sort4_stable* .text.*sort8_stable*)
     /* TLS and passwords, which are off by default */
     *(.text.*rustls* .text.*webpki* .text.*4ring* .text.*ring_core* .text.*bcrypt* .text.*yaml*)
   }

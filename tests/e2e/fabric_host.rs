@@ -62,8 +62,12 @@ impl Host {
     }
 
     /// A command that looks at this host, as `check` does.
-    pub fn look(&self, arguments: &[&str]) -> std::process::Output {
+    pub fn looking(&self, arguments: &[&str]) -> std::process::Command {
         let paths = ["--path.rootfs=root", "--path.procfs=root/proc", "--path.sysfs=root/sys"];
-        self.run(&[arguments, &["--config=config.toml"], &paths].concat())
+        self.program(&[arguments, &["--config=config.toml"], &paths].concat())
+    }
+
+    pub fn look(&self, arguments: &[&str]) -> std::process::Output {
+        self.looking(arguments).output().unwrap()
     }
 }

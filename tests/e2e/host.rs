@@ -82,7 +82,7 @@ impl Host {
         pci
     }
 
-    fn program(&self, arguments: &[&str]) -> Command {
+    pub fn program(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_rdma-health"));
         command.current_dir(self.path("")).env_clear().args(arguments);
         command

@@ -8,4 +8,5 @@ mod explain;
 mod fabric_host;
 mod host;
 mod layers;
+mod preflight;
 mod serve;

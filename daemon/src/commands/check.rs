@@ -3,16 +3,19 @@
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use rdma_health_probes::Roots;
+
 use crate::commands::cli::{self, Failure};
 use crate::commands::cycle::{Collector, PathArgs};
 use crate::config::Config;
 use crate::judge::{self, Judgement, Question};
-use crate::launchers;
+use crate::launchers::predict::Job;
+use crate::launchers::{self, Observation};
 use crate::model::fabric::FullReport;
-use crate::model::report::Limit;
+use crate::model::report::{Finding, Limit};
 use crate::model::text;
-use crate::observe::Directory;
 use crate::observe::events::Journal;
+use crate::observe::{Directory, job};
 use crate::present::report_text;
 
 #[derive(Debug, clap::Args)]
@@ -64,8 +67,13 @@ pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
         ..Question::default()
     };
     let is_live = roots.sysfs_is_live();
-    let observation = Collector::new(config.clone(), roots, None).collect(true, &question);
-    let Judgement { report, mut fabric, .. } = judge::evaluate(&observation, &config, &question);
+    let observation = Collector::new(config.clone(), roots.clone(), None).collect(true, &question);
+    let Judgement { mut report, mut fabric, .. } =
+        judge::evaluate(&observation, &config, &question);
+    if question.launcher.is_none() && question.job() == Job::default() {
+        report.findings.extend(of_caller(&observation, &config, &roots));
+        report.findings.sort_by_key(|it| (it.severity, !it.leaves_unknown, it.scope));
+    }
     if args.json {
         if is_live && let Some(events) = Journal::of_service(config.source_timeout) {
             events.add_to(&mut fabric);
@@ -75,4 +83,19 @@ pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
         cli::print(&report_text::text(&report, &fabric, question.launcher.as_deref()))?;
     }
     Ok(report.status.exit_code().into())
+}
+
+/// The status, and so the exit status, stay the host's. Health checks drain a node by them, and
+/// run under limits that no job gets.
+fn of_caller(observation: &Observation, config: &Config, roots: &Roots) -> Vec<Finding> {
+    let facts = &observation.facts;
+    if facts.processes.caller.for_display().is_none() {
+        return Vec::new();
+    }
+    // Who looks at the host's root from a container does not mean to run a job there.
+    let closed = match roots.rootfs.is_live() {
+        true => job::closed_devices(&facts.hardware),
+        false => Vec::new(),
+    };
+    judge::job::of_caller(observation, config, &job::own(config, roots), &closed)
 }

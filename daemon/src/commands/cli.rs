@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use clap::{Parser, Subcommand};
-use rdma_health_probes::{users, verbs};
+use rdma_health_probes::{pmix, users, verbs};
 
 use crate::commands::logging;
 use crate::launchers;
@@ -49,6 +49,8 @@ enum Command {
     Serve(crate::commands::serve::Args),
     /// Compare hosts: drift between peers, and what submit hosts send to compute nodes
     Cluster(crate::commands::cluster::Args),
+    /// Run as the job: prove its limits on each node, and pass traffic between its nodes
+    Preflight(crate::commands::preflight::Args),
     /// Name the cause of a failed job from its log
     Explain(crate::commands::explain::Args),
     /// Ask the local daemon what has changed, and when
@@ -70,8 +72,12 @@ enum Command {
     Reader,
     #[command(hide = true, name = verbs::CHILD_COMMAND)]
     TryVerbs { request: String },
+    #[command(hide = true, name = verbs::traffic::CHILD_COMMAND)]
+    PassTraffic { setup: String },
     #[command(hide = true, name = users::CHILD_COMMAND)]
     LookUpUsers { request: String },
+    #[command(hide = true, name = pmix::CHILD_COMMAND)]
+    AskPmix { count: u32 },
 }
 
 fn run(cli: Cli) -> Result<ExitCode, Failure> {
@@ -87,6 +93,7 @@ fn run(cli: Cli) -> Result<ExitCode, Failure> {
         Command::Explain(args) => {
             return config().and_then(|_| crate::commands::explain::run(&args));
         }
+        Command::Preflight(args) => return crate::commands::preflight::run(args, config()?),
         Command::History(args) => return crate::commands::history::run(&args),
         Command::Class(args) => return crate::commands::class::run(args, config()?),
         Command::Bundle(args) => return crate::commands::bundle::run(&args, config()?),
@@ -98,6 +105,10 @@ fn run(cli: Cli) -> Result<ExitCode, Failure> {
         }
         Command::Reader => crate::commands::reader::run()?,
         Command::TryVerbs { request } => verbs::perform(&request),
+        Command::PassTraffic { setup } => verbs::traffic::perform(&setup),
+        Command::AskPmix { count } => {
+            print(&pmix::answer(count).map_err(|fault| Failure::Other(fault.detail))?)?;
+        }
         Command::LookUpUsers { request } => {
             print(&users::answer(&request).map_err(|fault| Failure::Other(fault.detail))?)?;
         }

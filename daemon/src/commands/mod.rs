@@ -12,5 +12,6 @@ mod forget;
 mod history;
 mod logging;
 mod manual;
+pub mod preflight;
 mod reader;
 mod serve;

@@ -19,7 +19,7 @@ use crate::model::trial::{self, Outcome};
 
 const MAX_LISTED: usize = 32;
 /// No host can have this name.
-const NAMELESS: &str = "(unnamed)";
+pub const NAMELESS: &str = "(unnamed)";
 
 /// A report without its status, launchers and findings.
 pub fn host(observation: &Observation, case: &Case) -> Report {

@@ -3,8 +3,10 @@
 pub mod across_hosts;
 pub mod codes;
 mod describe;
+pub mod job;
 mod mended;
 mod rules;
+pub mod traffic;
 mod verdict;
 
 use rdma_health_probes::users::User;
@@ -47,8 +49,9 @@ pub fn evaluate(observation: &Observation, config: &Config, question: &Question)
     let node = Node::new(observation, config);
     let (named, job) = (question.launcher.as_deref(), question.job());
     let forecasts = predict::forecasts(&node, &job, named);
+    let hide_names = question.hide_names;
     let case =
-        Case { node: &node, forecasts: &forecasts, named, job, hide_names: question.hide_names };
+        Case { node: &node, forecasts: &forecasts, named, job, hide_names, is_measured: false };
     let diagnosis = rules::diagnose(&case);
     let asked = named.and_then(|name| case.forecast(name));
     let bearing = diagnosis.bearing_on(asked);

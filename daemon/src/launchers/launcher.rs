@@ -150,6 +150,10 @@ pub struct Profile<'a> {
     /// Why its jobs can have a lower limit than a login.
     pub unlike_a_login: &'a str,
     pub propagating: Option<&'static Propagating>,
+    /// A variable that is in the environment of what it starts.
+    pub job_variable: Option<&'static str>,
+    /// The variable in which it tells a job its own name for the host.
+    pub host_variable: Option<&'static str>,
 }
 
 /// The terms in which to speak of a scheduler that sends the submitter's limits with a job.
@@ -167,6 +171,8 @@ pub struct Propagating {
     pub reconfigure: &'static str,
     /// The option with which a submitter sends no limit.
     pub opt_out: &'static str,
+    /// The commands that send the limits, as in "the shell that ran ...".
+    pub senders: &'static str,
 }
 
 impl Propagating {
@@ -189,12 +195,20 @@ impl<'a> Profile<'a> {
                 _ => "limits.conf is not read on this path",
             },
             propagating: None,
+            job_variable: None,
+            host_variable: None,
         }
     }
 
     #[must_use]
     pub const fn starting(mut self, jobs: &'a str) -> Self {
         self.jobs = Some(jobs);
+        self
+    }
+
+    #[must_use]
+    pub const fn exporting(mut self, job_variable: &'static str) -> Self {
+        self.job_variable = Some(job_variable);
         self
     }
 

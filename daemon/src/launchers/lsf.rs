@@ -12,7 +12,9 @@ pub struct Lsf {
 impl Launcher for Lsf {
     fn profile() -> Profile<'static> {
         let units = ["lsfd-sbatchd.service", "lsfd.service"];
-        Profile::new("lsf", Kind::Scheduler, &["sbatchd", "res"], &units).starting("LSF jobs")
+        Profile::new("lsf", Kind::Scheduler, &["sbatchd", "res"], &units)
+            .starting("LSF jobs")
+            .exporting("LSB_JOBID")
     }
 
     /// Its commands find the cluster through `LSF_ENVDIR`, which profile.lsf sets, or /etc/lsf.conf.

@@ -3,6 +3,7 @@
 
 mod added;
 mod launcher;
+pub mod measured;
 pub mod predict;
 mod settings;
 mod survey;

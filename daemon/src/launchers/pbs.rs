@@ -14,7 +14,9 @@ pub struct Pbs {
 
 impl Launcher for Pbs {
     fn profile() -> Profile<'static> {
-        Profile::new("pbs", Kind::Scheduler, &["pbs_mom"], &["pbs.service"]).starting("PBS jobs")
+        Profile::new("pbs", Kind::Scheduler, &["pbs_mom"], &["pbs.service"])
+            .starting("PBS jobs")
+            .exporting("PBS_JOBID")
     }
 
     fn read(survey: &mut Survey, _: &Presence) -> Self {

@@ -40,6 +40,7 @@ impl Launcher for GridEngine {
             unlike_a_login: "Grid Engine does not read limits.conf",
             ..Profile::new(NAME, Kind::Scheduler, &["sge_execd"], &UNITS)
                 .starting("Grid Engine jobs")
+                .exporting("SGE_JOB_SPOOL_DIR")
         }
     }
 

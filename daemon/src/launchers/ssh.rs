@@ -61,7 +61,9 @@ impl Launcher for Ssh {
     fn profile() -> Profile<'static> {
         Profile {
             restart_disturbs: "The restart leaves open sessions alone, with their old limits.",
-            ..Profile::new("ssh", Kind::Login, &["sshd"], &UNITS).starting("Logins over ssh")
+            ..Profile::new("ssh", Kind::Login, &["sshd"], &UNITS)
+                .starting("Logins over ssh")
+                .exporting("SSH_CONNECTION")
         }
     }
 

@@ -10,6 +10,7 @@ use rdma_health_probes::library_conf::{Line, Quirk};
 use crate::model::chain::Oddity;
 use crate::model::fabric::{Gid, Rail, Setting};
 use crate::model::facts::{Device, LibraryFiles};
+use crate::model::preflight::Library;
 pub use nccl::Nccl;
 pub use ucx::Ucx;
 
@@ -28,6 +29,22 @@ impl<'a> Libraries<'a> {
         let forced_class = device.port_wiring(rail.port).and_then(|it| it.traffic_class);
         rail.ucx = self.ucx.choose(rail, device.sysfs.model.as_deref(), forced_class);
         rail.nccl = self.nccl.choose(rail);
+    }
+
+    /// The settings that say which ports this one opens.
+    pub const fn selection(&self, library: Library) -> Option<&Selection<'a>> {
+        match library {
+            Library::Nccl => self.nccl.selection.as_ref(),
+            Library::Ucx => self.ucx.selection.as_ref(),
+        }
+    }
+
+    /// Whether this one opens a port, if that is active.
+    pub fn takes(&self, library: Library, device: &str, port: u32) -> bool {
+        match library {
+            Library::Nccl => self.nccl.takes(device, port),
+            Library::Ucx => self.ucx.takes(device, port),
+        }
     }
 
     /// The settings that say which devices to use.
@@ -145,6 +162,11 @@ impl<'a> Slip<'a> {
 
 pub fn text(line: &Line) -> String {
     format!("{}={}", line.name, line.value)
+}
+
+/// `/etc/nccl.conf:3`, or the environment.
+pub fn place(line: &Line) -> String {
+    if line.is_exported() { line.at.file.clone() } else { line.at.to_string() }
 }
 
 /// The value as a shell would have taken it.

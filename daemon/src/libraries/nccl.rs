@@ -13,6 +13,7 @@ const RANGE: &str = "NCCL_IB_ADDR_RANGE";
 const VERSION: &str = "NCCL_IB_ROCE_VERSION_NUM";
 const FLID_INDEX: &str = "NCCL_IB_ROUTABLE_FLID_GID_INDEX";
 const TRAFFIC_CLASS: &str = "NCCL_IB_TC";
+const SERVICE_LEVEL: &str = "NCCL_IB_SL";
 const NUMBERS: [&str; 6] =
     [Nccl::DISABLE, Nccl::GID_INDEX, Nccl::PKEY, VERSION, FLID_INDEX, TRAFFIC_CLASS];
 const ALL: [&str; 9] = [
@@ -71,6 +72,15 @@ impl<'a> Nccl<'a> {
 
     pub fn pkey_index(&self) -> u32 {
         self.index(Self::PKEY).unwrap_or(0)
+    }
+
+    pub fn service_level(&self) -> u32 {
+        self.index(SERVICE_LEVEL).unwrap_or(0)
+    }
+
+    /// Whether a setting of this name bears on which ports it opens, or how it connects.
+    pub fn heeds(name: &str) -> bool {
+        ALL.contains(&name) || name == SERVICE_LEVEL
     }
 
     pub fn wants_ipv6(&self) -> bool {
@@ -141,7 +151,9 @@ impl<'a> Nccl<'a> {
         for name in ALL {
             let Some(first) = self.conf.get(name) else { continue };
             slips.extend(self.of_value(first));
-            slips.extend(self.conf.named(name).filter(|it| it.value != first.value).map(|line| {
+            // To override another file's value is no slip.
+            let is_lost = |it: &&Line| it.value != first.value && it.at.file == first.at.file;
+            slips.extend(self.conf.named(name).filter(is_lost).map(|line| {
                 let why = format!("NCCL keeps the first value, that of line {}", first.at.line);
                 Slip {
                     line,

@@ -8,6 +8,7 @@ use crate::model::fabric::{Choice, Gid, PKey, Rail, Transport};
 
 const SUBNETS: &str = "UCX_IB_ROCE_SUBNETS";
 const TRAFFIC_CLASS: &str = "UCX_IB_TRAFFIC_CLASS";
+const SERVICE_LEVEL: &str = "UCX_IB_SL";
 const ALL: [&str; 6] =
     [Ucx::DEVICES, Ucx::GID_INDEX, SUBNETS, Ucx::PKEY, Ucx::PATH_MTU, TRAFFIC_CLASS];
 /// UCT_IB_DEFAULT_ROCEV2_DSCP.
@@ -35,6 +36,7 @@ impl<'a> Ucx<'a> {
     pub const GID_INDEX: &'static str = "UCX_IB_GID_INDEX";
     pub const PKEY: &'static str = "UCX_IB_PKEY";
     pub const PATH_MTU: &'static str = "UCX_IB_PATH_MTU";
+    pub const TRANSPORTS: &'static str = "UCX_TLS";
 
     pub fn new(lines: &'a [Line], version: Option<Version>) -> Self {
         let conf = Conf { lines, first_wins: false };
@@ -70,6 +72,53 @@ impl<'a> Ucx<'a> {
 
     pub fn path_mtu(&self) -> Option<u32> {
         self.number(Self::PATH_MTU)
+    }
+
+    /// uct_ib_iface_config_select_sl. For `auto`, its mlx5 transports may find a level that has
+    /// adaptive routing instead.
+    pub fn service_level(&self) -> u32 {
+        self.number(SERVICE_LEVEL).unwrap_or(0)
+    }
+
+    /// Whether a setting of this name bears on which ports it opens, or how it connects.
+    pub fn heeds(name: &str) -> bool {
+        ALL.contains(&name) || name == SERVICE_LEVEL
+    }
+
+    /// A value for which it opens none of these transports.
+    pub fn refused(&self) -> Option<&'a Line> {
+        let names = [Self::GID_INDEX, Self::PKEY, Self::PATH_MTU, TRAFFIC_CLASS];
+        names.into_iter().filter_map(|name| self.conf.get(name)).find(|line| value(line).is_err())
+    }
+
+    /// A list of transports that leaves it none for RDMA: ucp_tl_aliases in ucp_context.c.
+    pub fn without_rdma(&self, has_mlx5: bool) -> Option<&'a Line> {
+        let line = self.conf.get(Self::TRANSPORTS).filter(|line| !line.value.is_empty())?;
+        let is_rdma = |entry: &str| match entry.trim_start_matches('\\').split(':').next() {
+            Some(
+                "all" | "ib" | "rc" | "rc_v" | "rc_verbs" | "ud" | "ud_v" | "ud_verbs" | "srd",
+            ) => true,
+            name => {
+                has_mlx5
+                    && name
+                        .is_some_and(|it| it == "dc" || it.ends_with("_x") || it.ends_with("_mlx5"))
+            }
+        };
+        let has_some = match line.value.strip_prefix('^') {
+            Some(excluded) => excluded.split(',').all(|entry| entry != "ib"),
+            None => line.value.split(',').any(is_rdma),
+        };
+        (!has_some).then_some(line)
+    }
+
+    /// Whether these settings mean the same to every version.
+    pub fn suit_all_versions(&self) -> bool {
+        let is_plain = |it: &Selection| {
+            !it.excludes
+                && !it.line.value.contains('[')
+                && it.entries.iter().all(|it| it.port.is_some())
+        };
+        self.conf.get(SUBNETS).is_none() && self.selection.as_ref().is_none_or(is_plain)
     }
 
     pub fn takes(&self, device: &str, port: u32) -> bool {
@@ -207,7 +256,9 @@ fn value(line: &Line) -> Result<Option<u32>, &'static str> {
             let key = number(16).filter(|&key| text.starts_with("0x") && key <= 0x7fff);
             key.map(Some).ok_or("0x0 to 0x7fff, which is a key without its top bit, and auto")
         }
-        Ucx::GID_INDEX | TRAFFIC_CLASS => number(10).map(Some).ok_or("a number and auto"),
+        Ucx::GID_INDEX | TRAFFIC_CLASS | SERVICE_LEVEL => {
+            number(10).map(Some).ok_or("a number and auto")
+        }
         _ => Ok(None),
     }
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::report::words;
 use super::text::printable;
 
-pub(crate) use clock::{SINCE_HELP, local_time, parse_since};
+pub use clock::{SINCE_HELP, local_time, parse_since};
 pub(crate) use timeline::{Pause, Timeline};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]

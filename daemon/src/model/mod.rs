@@ -7,6 +7,8 @@ pub mod fabric;
 pub mod facts;
 pub mod hostlist;
 pub mod network;
+pub mod own;
+pub mod preflight;
 pub mod reading;
 pub mod report;
 pub mod seen;

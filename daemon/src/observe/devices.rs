@@ -22,30 +22,7 @@ pub struct Devices {
 
 impl Devices {
     pub fn read(&mut self, guard: &mut Guard, config: &Config) -> Hardware {
-        let mut hardware = Hardware::default();
-        let names = match guard.sources().read("sysfs", |roots| devices::names(&roots.sysfs)) {
-            Reading::Value(names) => names,
-            Reading::Absent(_) => return hardware,
-            Reading::Fault(fault) => return Hardware { unread: Some(fault), ..hardware },
-        };
-        let admitted: Vec<String>;
-        (admitted, hardware.left_out) = names.into_iter().partition(|it| config.devices.admits(it));
-        for name in admitted {
-            let owned = name.clone();
-            let read =
-                move |roots: &rdma_health_probes::Roots| devices::inspect(&roots.sysfs, &owned);
-            match guard.sources().read_part("sysfs", &name, read) {
-                Reading::Value(devices::Inspection { device, unread, .. }) => {
-                    hardware.devices.push(Device {
-                        sysfs: device,
-                        doubt: unread,
-                        ..Device::default()
-                    });
-                }
-                Reading::Absent(_) => {}
-                Reading::Fault(fault) => hardware.unread = Some(fault),
-            }
-        }
+        let mut hardware = list(guard, config);
         let gaps: Vec<_> = hardware.devices.iter().map(|device| device.doubt.clone()).collect();
         self.find_management(guard, &mut hardware.devices);
         let for_jobs = hardware.devices.iter().zip(gaps).filter(|(device, _)| !device.management);
@@ -71,7 +48,7 @@ impl Devices {
         hardware
     }
 
-    fn find_management(&mut self, guard: &mut Guard, all: &mut [Device]) {
+    pub fn find_management(&mut self, guard: &mut Guard, all: &mut [Device]) {
         let address = |device: &Device| {
             let pci = device
                 .sysfs
@@ -111,15 +88,39 @@ impl Devices {
     }
 }
 
+/// The devices as sysfs shows them. What is missing of one is its `doubt`.
+pub fn list(guard: &mut Guard, config: &Config) -> Hardware {
+    let mut hardware = Hardware::default();
+    let names = match guard.sources().read("sysfs", |roots| devices::names(&roots.sysfs)) {
+        Reading::Value(names) => names,
+        Reading::Absent(_) => return hardware,
+        Reading::Fault(fault) => return Hardware { unread: Some(fault), ..hardware },
+    };
+    let admitted: Vec<String>;
+    (admitted, hardware.left_out) = names.into_iter().partition(|it| config.devices.admits(it));
+    for name in admitted {
+        let owned = name.clone();
+        let read = move |roots: &rdma_health_probes::Roots| devices::inspect(&roots.sysfs, &owned);
+        match guard.sources().read_part("sysfs", &name, read) {
+            Reading::Value(devices::Inspection { device, unread, .. }) => {
+                hardware.devices.push(Device { sysfs: device, doubt: unread, ..Device::default() });
+            }
+            Reading::Absent(_) => {}
+            Reading::Fault(fault) => hardware.unread = Some(fault),
+        }
+    }
+    hardware
+}
+
 /// NVLink switches are managed over InfiniBand, by a ConnectX-7 (MT4129) or a later chip.
-fn could_manage_switch(device: &Device) -> bool {
+pub fn could_manage_switch(device: &Device) -> bool {
     let chip =
         device.sysfs.model.as_ref().and_then(|it| it.strip_prefix("MT")?.parse::<u32>().ok());
     let is_ethernet = |port: &devices::Port| port.link_layer.as_deref() == Some("ethernet");
     chip.is_none_or(|chip| chip >= 4129) && !device.sysfs.ports.iter().any(is_ethernet)
 }
 
-fn read_access(guard: &mut Guard, devices: &mut [Device]) {
+pub fn read_access(guard: &mut Guard, devices: &mut [Device]) {
     let uverbs = guard.sources().read("uverbs", access::read).into_result();
     for device in devices {
         device.access = match &uverbs {

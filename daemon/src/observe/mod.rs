@@ -9,6 +9,7 @@ pub mod events;
 mod guard;
 pub mod history;
 mod holders;
+pub mod job;
 mod ledger;
 mod network;
 mod presence;

@@ -65,10 +65,15 @@ pub const HELP: [(&str, &str); 42] = [
 type Labels<'a> = [(&'a str, &'a str)];
 
 #[derive(Default)]
-struct Series(BTreeMap<&'static str, Vec<Metric>>);
+pub(super) struct Series(BTreeMap<&'static str, Vec<Metric>>);
 
 impl Series {
-    fn add(&mut self, name: &'static str, labels: &Labels, value: impl Into<Option<f64>>) {
+    pub(super) fn add(
+        &mut self,
+        name: &'static str,
+        labels: &Labels,
+        value: impl Into<Option<f64>>,
+    ) {
         let Some(value) = value.into() else { return };
         let pair = |&(name, value): &(&str, &str)| {
             let mut pair = LabelPair::default();
@@ -107,14 +112,14 @@ impl Series {
         self.limit(name, &[("launcher", launcher), ("bound", "hard")], bounds.hard);
     }
 
-    fn status(&mut self, name: &'static str, labels: &Labels, status: Status) {
+    pub(super) fn status(&mut self, name: &'static str, labels: &Labels, status: Status) {
         for one in [Status::Ok, Status::Warn, Status::Fail, Status::Unknown] {
             self.flag(name, &[labels, &[("status", one.as_str())]].concat(), one == status);
         }
     }
 
-    fn text(mut self) -> String {
-        let family = |(name, help): (&str, &str)| {
+    pub(super) fn text(mut self, helps: &[(&str, &str)]) -> String {
+        let family = |&(name, help): &(&str, &str)| {
             let mut family = MetricFamily::default();
             family.set_metric(self.0.remove(name)?);
             family.set_name(format!("rdma_health_{name}"));
@@ -122,7 +127,7 @@ impl Series {
             family.set_field_type(type_of(name));
             Some(family)
         };
-        let families: Vec<_> = HELP.into_iter().filter_map(family).collect();
+        let families: Vec<_> = helps.iter().filter_map(family).collect();
         debug_assert!(self.0.is_empty(), "metrics without help: {:?}", self.0.keys());
         // Encoding fails only on a family without a name or a series.
         let text = TextEncoder::new().encode_to_string(&families).unwrap_or_default();
@@ -155,14 +160,14 @@ pub fn render(report: &Report, fabric: &Fabric, config: &Config) -> String {
     report.launchers.iter().for_each(|each| launcher(&mut series, each));
     report.devices.iter().for_each(|each| device(&mut series, each));
     rails::add(&mut series, fabric);
-    series.text()
+    series.text(&HELP)
 }
 
 /// What can still be said when the last report is too old to believe, or there is none.
 pub fn render_stale(report: Option<&Report>, config: &Config) -> String {
     let mut series = identity(report, config);
     series.status("status", &[], Status::Unknown);
-    series.text()
+    series.text(&HELP)
 }
 
 fn identity(report: Option<&Report>, config: &Config) -> Series {

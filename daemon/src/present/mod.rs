@@ -6,6 +6,7 @@ pub mod fix_text;
 pub mod history_text;
 pub mod metrics;
 pub mod page;
+pub mod preflight;
 mod rails;
 pub mod report_text;
 mod table;

@@ -4,6 +4,7 @@ use super::fix_text::describe_fix;
 use super::rails;
 use super::table::{self, Cell};
 use super::wrap::paragraph;
+use crate::launchers::measured;
 use crate::model::fabric::Fabric;
 use crate::model::hostlist;
 use crate::model::report::{
@@ -17,6 +18,13 @@ const MOST_DEVICE_ROWS: usize = 16;
 
 pub fn text(report: &Report, fabric: &Fabric, named: Option<&str>) -> String {
     let mut out = heading(report, named);
+    let caller = measured::caller().0.name;
+    let dooms =
+        |it: &Finding| it.status() == Status::Fail && it.launcher.as_deref() == Some(caller);
+    if named.is_none() && report.findings.iter().any(dooms) {
+        out += "That is the host's status. An RDMA job started from here would FAIL: see below,\n\
+                and run `rdma-health preflight`.\n";
+    }
     let launchers = report.launchers.iter().filter(|it| named.is_none_or(|name| name == it.name));
     out += &table(
         ["LAUNCHER", "STATUS", "DAEMON", "JOB MEMLOCK", "TRIAL"],

@@ -1,5 +1,6 @@
 //! Runs the trials that the schedule finds due, each in a child with a deadline.
 
+pub mod job;
 mod paths;
 mod schedule;
 

@@ -59,6 +59,7 @@ pub fn obstacle(case: &Case, device: &Device) -> Option<Finding> {
         }
         Access::Through(uverbs) => match &uverbs.node {
             Err(fault) if fault.is_absent() => missing_node(name, uverbs),
+            _ if case.is_measured => own_attempt(device, uverbs, trial?)?,
             Ok(node) if node.mode & 0o6 != 0o6 && !trial.is_some_and(Trial::passed) => {
                 guarded_node(name, uverbs, node, trial)?
             }
@@ -115,6 +116,22 @@ fn guarded_node(
         raise(Code::DeviceNodeClosed, summary).with_fix(fix)
     };
     Some(finding.at_step("open").with_evidence([Evidence::new(path, seen).expecting("mode 0666")]))
+}
+
+/// The job has tried for itself, so neither the node's mode nor its group leaves a doubt.
+fn own_attempt(device: &Device, uverbs: &Uverbs, trial: &Trial) -> Option<Finding> {
+    let failure = trial.failure()?;
+    let why = match (failure.step, &failure.errno) {
+        (Step::Open, Errno::AccessDenied) => "its mode or a security module forbids it",
+        (Step::Open, Errno::NotPermitted) => "its control group does not allow that device",
+        _ => return unopened(device, uverbs, trial),
+    };
+    let summary = format!("This job cannot open {} ({}): {why}.", device.name(), uverbs.path);
+    let mode = uverbs.node.iter().map(|node| {
+        let seen = format!("mode {:04o}, owner {}, group {}", node.mode, node.uid, node.gid);
+        Evidence::new(&uverbs.path, seen)
+    });
+    Some(raise(Code::DeviceNodeClosed, summary).at_step("open").with_evidence(mode))
 }
 
 /// The trial could not open the device, although its node has the right mode.

@@ -79,15 +79,27 @@ fn missing(case: &Case, rail: &Rail) -> Option<Finding> {
             ),
         ),
         None if gids.is_empty() => (
-            if others.is_empty() || addressed != 1 { Severity::Fail } else { Severity::Warn },
+            if case.is_measured || others.is_empty() || addressed != 1 {
+                Severity::Fail
+            } else {
+                Severity::Warn
+            },
             format!("{subject} has no GID, so no peer can address it."),
         ),
         None if addressed > 0 => (
-            if addressed * 2 > others.len() + 1 { Severity::Fail } else { Severity::Warn },
+            if case.is_measured || addressed * 2 > others.len() + 1 {
+                Severity::Fail
+            } else {
+                Severity::Warn
+            },
             format!(
                 "{subject} has no GID with an {} address, as {addressed} of the host's rails have.",
                 if runs_on_ipv4 { "IPv4" } else { "IP" }
             ),
+        ),
+        None if case.is_measured && like_has_address(case, rail) => (
+            Severity::Fail,
+            format!("{subject} has no GID with an IP address, as its like on this host has."),
         ),
         None => (
             Severity::Warn,
@@ -106,6 +118,19 @@ fn missing(case: &Case, rail: &Rail) -> Option<Finding> {
     };
     let finding = raise(Code::RoceGidMissing, summary).at_most(severity);
     Some(finding.with_evidence(table(rail)).with_fix(fix))
+}
+
+/// Among all the host's ports, of which a job may have selected this one alone.
+fn like_has_address(case: &Case, rail: &Rail) -> bool {
+    let hardware = &case.node.facts.hardware;
+    let Some(own) = hardware.device(&rail.device).map(|it| &it.sysfs) else { return false };
+    let alike = (hardware.devices.iter())
+        .filter(|it| (&it.sysfs.driver, &it.sysfs.model) == (&own.driver, &own.model));
+    alike
+        .flat_map(|device| &device.wiring.ports)
+        .filter(|port| port.netdev.as_ref().is_some_and(|it| it.mtu == rail.netdev_mtu))
+        .flat_map(|port| port.gids.iter().flatten())
+        .any(|gid| !gid.address.is_unicast_link_local())
 }
 
 /// Libraries that choose by themselves follow the address. Job scripts that name an index do not.

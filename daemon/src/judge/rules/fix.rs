@@ -97,8 +97,9 @@ impl Raise<'_> {
         let launcher = &self.forecast.profile;
         let Some(daemon) = self.forecast.daemon().filter(|_| launcher.kind != Kind::Caller) else {
             return Fix::advice(
-                "Raise it with ulimit, or else log in anew: a process keeps the limits that it \
-                 started with.",
+                "Raise it with ulimit. If the hard limit forbids that, take any `ulimit` out of the \
+                 script, ~/.bashrc and ~/.profile, and start anew: a process keeps the limits that \
+                 it started with.",
             );
         };
         let (pid, resource) = (daemon.process.pid, self.resource.name());
@@ -106,7 +107,7 @@ impl Raise<'_> {
         if launcher.kind == Kind::Private {
             let owner = self.case.owner(daemon.process.uid);
             let summary = format!(
-                "Have {owner} restart {} (pid {pid}) from a new login, or raise its limit in place.",
+                "Have {owner} restart {} (pid {pid}) from a shell that has no such limit, or raise its limit in place.",
                 launcher.name
             );
             return Fix::advice(summary).run(in_place);

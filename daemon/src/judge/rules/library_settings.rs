@@ -6,23 +6,12 @@ use super::{Case, fix};
 use crate::judge::codes::{Soften, raise};
 use crate::libraries::{self, Conf, Entry, Libraries, Nccl, Selection, Slip, Ucx};
 use crate::model::fabric::{Choice, Rail, Transport};
+pub use crate::model::preflight::Library;
 use crate::model::report::{Code, Evidence, Finding, Fix, Severity};
 use crate::model::text::shell_word;
 
 /// A file that is all wrong must not bury the report.
 const MAX_FINDINGS: usize = 16;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Library {
-    Nccl,
-    Ucx,
-}
-
-impl std::fmt::Display for Library {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(if *self == Self::Nccl { "NCCL" } else { "UCX" })
-    }
-}
 
 impl Library {
     pub const ALL: [Self; 2] = [Self::Nccl, Self::Ucx];
@@ -30,8 +19,8 @@ impl Library {
     /// One image often serves nodes with and without GPUs, and on the latter no job runs NCCL.
     fn runs_here<'a>(self, case: &'a Case) -> Result<bool, &'a str> {
         match self {
-            Self::Nccl => case.node.facts.host.nvidia_gpu.required().copied(),
-            Self::Ucx => Ok(true),
+            Self::Nccl if !case.is_measured => case.node.facts.host.nvidia_gpu.required().copied(),
+            _ => Ok(true),
         }
     }
 
@@ -78,7 +67,7 @@ pub fn in_file(line: &Line) -> String {
 }
 
 pub fn setting(line: &Line) -> String {
-    format!("`{}` ({})", libraries::text(line), line.at)
+    format!("`{}` ({})", libraries::text(line), libraries::place(line))
 }
 
 /// The command that puts `text` in the place of a line, or makes a comment of it.
@@ -137,8 +126,11 @@ fn slip(Slip { line, oddity, cure }: Slip) -> Finding {
         Some(cure) => Fix::advice(format!("Write `{cure}`.")).run(edit(line, Some(&cure))),
         None => Fix::advice(format!("Correct or remove the line {}.", in_file(line))),
     };
-    raise(oddity.code, format!("`{}` ({}) {does}: {}.", oddity.text, line.at, oddity.why))
-        .with_fix(fix)
+    raise(
+        oddity.code,
+        format!("`{}` ({}) {does}: {}.", oddity.text, libraries::place(line), oddity.why),
+    )
+    .with_fix(fix)
 }
 
 fn selected(

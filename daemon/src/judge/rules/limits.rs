@@ -53,6 +53,9 @@ pub fn memlock(case: &Case, forecast: &Forecast) -> Vec<Finding> {
         let limit = if low { bounds.soft.or(bounds.hard) } else { bounds.soft }?.finite()?;
         let can_pin = format!("{} can pin {}", subject(case, forecast), text::bytes(limit));
         let cause = format!("Cause: {}.{}", chain.blame(), false_comfort(case, forecast, chain));
+        if job.ipc_lock && case.is_measured {
+            return None;
+        }
         Some(match (low, job.ipc_lock) {
             (true, false) => raise(Code::MemlockLow, format!("{can_pin}; {}. {cause}", need(case)))
                 .unless_in_doubt(need_in_doubt(case, limit)),
@@ -202,7 +205,7 @@ pub fn address_space(case: &Case, forecast: &Forecast) -> Vec<Finding> {
             .and_then(Limit::finite)
             .filter(|&it| it <= buffer || (unmapped && soft <= tried))?;
         let summary = format!(
-            "{} get {} of address space, too little for a program and a buffer of {}. Cause: {}.",
+            "{} can use {} of address space, too little for a program and a buffer of {}. Cause: {}.",
             subject(case, forecast),
             text::bytes(limit),
             text::bytes(buffer),

@@ -12,6 +12,7 @@ mod jobs;
 mod library_settings;
 mod limits;
 mod links;
+pub mod measured;
 mod omni_path;
 mod pcie;
 mod ports;
@@ -81,6 +82,9 @@ pub struct Case<'a> {
     pub named: Option<&'a str>,
     pub job: Job<'a>,
     pub hide_names: bool,
+    /// Whether the one forecast is this process's own environment, the rails are the ports that it
+    /// would use, and it ran the trials itself. Much that may harm a predicted job then surely does.
+    pub is_measured: bool,
 }
 
 /// A finding, and how far it reaches beyond its own launcher.
@@ -176,7 +180,7 @@ impl Case<'_> {
             |other: &&Device| facts.proof.of_device(other.name()).is_some_and(Trial::passed);
         let drivers: Vec<_> =
             facts.hardware.usable().filter(works).map(|it| &it.sysfs.driver).collect();
-        drivers.is_empty() || drivers.contains(&&device.sysfs.driver)
+        self.is_measured || drivers.is_empty() || drivers.contains(&&device.sysfs.driver)
     }
 
     /// What an ordinary user's job gets. Mostly, that is the job that was asked about.

@@ -46,7 +46,7 @@ fn was_for_jobs(seen: &SeenDevice, number: u32) -> bool {
 
 /// Grades the loss of a port. Beside others, one that is not surely for jobs may be for storage or management.
 fn as_loss(case: &Case, finding: Finding, is_for_jobs: bool) -> Finding {
-    let finding = match is_for_jobs {
+    let finding = match is_for_jobs || case.is_measured {
         true => finding,
         false if case.node.facts.hardware.active_ports().next().is_some() => {
             finding.at_most(Severity::Warn)
@@ -71,7 +71,7 @@ fn no_manager(device: &Device, port: &Port) -> Finding {
 pub fn lost(case: &Case) -> Vec<Finding> {
     let hardware = &case.node.facts.hardware;
     let none_active = hardware.active_ports().next().is_none();
-    let is_cut_off = has_no_link(hardware);
+    let is_cut_off = has_no_link(hardware) && !case.is_measured;
     let mut findings = Vec::new();
     for rail in hardware.rails.iter().filter(|rail| !rail.active) {
         let Some((device, port)) =
@@ -126,7 +126,8 @@ pub fn lost(case: &Case) -> Vec<Finding> {
 
 /// Only the admin's word makes it sure that a port is meant to be up.
 fn never_up(case: &Case, rail: &Rail, finding: Finding) -> Finding {
-    let gravest = if rail.basis == Basis::Configured { Severity::Fail } else { Severity::Warn };
+    let is_sure = rail.basis == Basis::Configured || case.is_measured;
+    let gravest = if is_sure { Severity::Fail } else { Severity::Warn };
     as_loss(case, finding.at_most(gravest), true)
 }
 
@@ -232,7 +233,8 @@ fn no_active_port(case: &Case) -> Option<Finding> {
     let gravest =
         if hardware.rails.iter().all(is_unasked) { Severity::Warn } else { Severity::Fail };
     let finding = raise(Code::NoActivePort, summary).at_most(gravest).with_evidence(down);
-    has_no_link(hardware).then(|| as_loss(case, finding.with_fix(Fix::advice(advice)), true))
+    (has_no_link(hardware) && !case.is_measured)
+        .then(|| as_loss(case, finding.with_fix(Fix::advice(advice)), true))
 }
 
 fn of_class(case: &Case) -> Option<Finding> {

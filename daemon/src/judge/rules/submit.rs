@@ -171,13 +171,15 @@ impl Sender<'_> {
                 .expecting(text::bytes(required))
         });
         let summary = format!(
-            "A new login is fine, but {} would send too low a memlock limit from {} here; {}.",
+            "{} would send too low a memlock limit from {} here; {}. A login starts with enough, \
+             so the shell is old, or its owner's own profile lowers the limit.",
             self.terms.title,
             text::count(low.len(), "live shell"),
             need(case)
         );
-        let advice = "Have the owners log in anew and end old tmux or screen servers, and look for \
-                      `ulimit -l` in their profiles and in /etc/profile.d.";
+        let advice = "Have the owners take any `ulimit -l` out of ~/.bashrc, ~/.profile and their like, \
+                      or each new login will be as low. Then have them log in anew, and end old tmux \
+                      or screen servers.";
         let finding = raise(Code::SubmitShellMemlockLow, summary)
             .no_wider_than(Scope::Job)
             .for_resource(Resource::Memlock)

@@ -12,7 +12,7 @@ use super::{Daemon, Found, Kind, Presence, Profile};
 use crate::model::chain::Chains;
 use crate::model::environment::Environment;
 use crate::model::reading::Reading;
-use crate::model::report::{Limit, Role};
+use crate::model::report::{Limit, Limits, Role};
 pub use node::Node;
 use origin::Origin;
 
@@ -113,6 +113,12 @@ impl<'a> Forecast<'a> {
         forecast
     }
 
+    /// No forecast, but what a process has, in the form that the rules take.
+    pub fn measured(profile: Profile<'a>, found: &'a Found, job: Environment) -> Self {
+        let origins = vec![Origin::known(job.limits.clone())];
+        Self { profile, found, weight: Weight::Private, origins, job }
+    }
+
     pub const fn presence(&self) -> &'a Presence {
         &self.found.presence
     }
@@ -157,14 +163,17 @@ impl<'a> Forecast<'a> {
     /// The limits under which its trial runs. Those that cannot bind are left out, so that more
     /// launchers share one.
     pub fn load(&self, node: &Node) -> Option<Load> {
-        let limits = &self.job.limits;
-        Some(Load {
-            memlock: limits.memlock.bounds().soft?,
-            nofile: limits.nofile.bounds().soft.filter(|limit| limit.is_below(1024)),
-            address_space: limits.address_space.bounds().soft.filter(|it| it.finite().is_some()),
-            ..bare_load(node)
-        })
+        load(node, &Limits::from_fn(|resource| self.job.limits[resource].bounds()))
     }
+}
+
+pub fn load(node: &Node, limits: &Limits) -> Option<Load> {
+    Some(Load {
+        memlock: limits.memlock.soft?,
+        nofile: limits.nofile.soft.filter(|limit| limit.is_below(1024)),
+        address_space: limits.address_space.soft.filter(|it| it.finite().is_some()),
+        ..bare_load(node)
+    })
 }
 
 /// Just enough memlock for a job, and no other limit.

@@ -58,6 +58,11 @@ impl<'a> Origin<'a> {
         daemons.into_iter().map(|daemon| Self::new(node, profile, parent, daemon)).collect()
     }
 
+    /// For limits that were measured.
+    pub const fn known(limits: Chains) -> Self {
+        Self { daemon: None, unit: None, limits: Ok(limits), next_start: None }
+    }
+
     fn new(node: &Node, profile: &Profile, found: &'a Found, daemon: Option<&'a Daemon>) -> Self {
         let unit = found.presence.unit_of(daemon);
         let next_start = unit.map(|unit| start::next(node, &*found.launcher, unit));

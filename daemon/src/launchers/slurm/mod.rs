@@ -36,6 +36,7 @@ const PROPAGATING: Propagating = Propagating {
     except_key: "PropagateResourceLimitsExcept",
     reconfigure: "scontrol reconfigure",
     opt_out: "--propagate=NONE",
+    senders: "sbatch or srun",
 };
 
 /// The table `[slurm]` of the configuration.
@@ -60,6 +61,8 @@ impl Launcher for Slurm {
         Profile {
             restart_disturbs: "Running jobs outlive the restart, with their old limits.",
             propagating: Some(&PROPAGATING),
+            job_variable: Some("SLURM_JOB_ID"),
+            host_variable: Some("SLURMD_NODENAME"),
             ..Profile::new(NAME, Kind::Scheduler, &["slurmd"], &["slurmd.service"])
                 .starting("Slurm jobs")
         }

@@ -11,7 +11,7 @@ use rdma_health_probes::wiring::{self, PortWiring, Wanted};
 use rdma_health_probes::{Fault, access, library_conf};
 
 use super::guard::Guard;
-use crate::config::{Class, Config, PortPattern};
+use crate::config::{Class, Config};
 use crate::libraries::{Libraries, Ucx};
 use crate::model::fabric::{Gid, OtherPort, PKey, Rail, Transport};
 use crate::model::facts::{Device, Hardware, LibraryFiles};
@@ -43,7 +43,17 @@ pub fn read(guard: &mut Guard, config: &Config, class: Option<&Class>, hardware:
     let ucx = lines(guard.sources().read("ucx_conf", |it| library_conf::read_ucx(&it.rootfs)));
     let ucx_version = read_ucx_version(guard, hardware, &ucx);
     hardware.library_files = LibraryFiles { nccl, ucx, ucx_version };
+    read_wiring(guard, config, class, hardware, gaps);
+}
 
+/// `gaps` are those in the libraries' settings, which `hardware` has by now.
+pub fn read_wiring(
+    guard: &mut Guard,
+    config: &Config,
+    class: Option<&Class>,
+    hardware: &mut Hardware,
+    mut gaps: Vec<Fault>,
+) {
     let libraries = Libraries::new(&hardware.library_files);
     let mut wanted = Wanted::default();
     wanted.gid_indexes.push(libraries.nccl.flid_gid_index());
@@ -92,7 +102,7 @@ pub fn read(guard: &mut Guard, config: &Config, class: Option<&Class>, hardware:
 }
 
 /// Versions differ only in the GID that they take on RoCE, and in how they read a list of devices.
-fn read_ucx_version(guard: &mut Guard, hardware: &Hardware, ucx: &[Line]) -> Option<Version> {
+pub fn read_ucx_version(guard: &mut Guard, hardware: &Hardware, ucx: &[Line]) -> Option<Version> {
     let has_ethernet =
         hardware.all_ports().any(|(_, port)| port.link_layer.as_deref() == Some("ethernet"));
     if !has_ethernet && ucx.iter().all(|line| line.name != Ucx::DEVICES) {
@@ -108,11 +118,17 @@ fn read_ucx_version(guard: &mut Guard, hardware: &Hardware, ucx: &[Line]) -> Opt
 
 /// Fills in `rails` and `other_ports`, and marks the devices that jobs can use.
 pub fn choose(config: &Config, class: Option<&Class>, hardware: &mut Hardware) {
+    let listed = config.listed_rails(class);
+    choose_with(hardware, |name, number| Some(listed?.iter().any(|it| it.matches(name, number))));
+}
+
+/// `is_listed` says whether a port is surely a rail, or surely none.
+pub fn choose_with(hardware: &mut Hardware, is_listed: impl Fn(&str, u32) -> Option<bool>) {
     let libraries = Libraries::new(&hardware.library_files);
     let ports: Vec<(&Device, &Port)> = hardware.all_ports().collect();
     let is_virtual = |it: &Device| it.sysfs.virtual_function || it.wiring.subfunction;
     let describe = |&(device, port): &(&Device, &Port)| {
-        candidate(hardware, device, port, &libraries, config.listed_rails(class))
+        candidate(hardware, device, port, &libraries, is_listed(device.name(), port.number))
     };
     let mut candidates: Vec<Candidate> = ports.iter().map(describe).collect();
     let serves = |wanted: bool| {
@@ -170,7 +186,7 @@ fn candidate(
     device: &Device,
     port: &Port,
     libraries: &Libraries,
-    listed: Option<&[PortPattern]>,
+    is_configured: Option<bool>,
 ) -> Candidate {
     let (name, number, sysfs) = (device.name(), port.number, &device.sysfs);
     let wiring = device.port_wiring(number);
@@ -220,7 +236,7 @@ fn candidate(
         // A record from before there were rails has every port that was active.
         was_rail: seen_rail.is_some()
             || (!port.is_active() && seen.is_some_and(|it| it.ports.contains_key(&number))),
-        is_configured: listed.map(|all| all.iter().any(|pattern| pattern.matches(name, number))),
+        is_configured,
         named_by: libraries
             .selections()
             .find(|it| it.names(name, number))

@@ -16,6 +16,7 @@ use crate::model::text::{self, printable};
 
 /// The page needs its own style element and nothing else.
 pub const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
+pub(super) const STYLE: &str = include_str!("page.css");
 /// A longer table of devices is folded away.
 const SHOWN_DEVICES: usize = 16;
 
@@ -35,7 +36,7 @@ pub fn render(report: &Report, fabric: &Fabric, summary: &str, interval: Duratio
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 title { (printable(&report.host)) ": " (report.status.as_str()) " · rdma-health" }
                 link rel="icon" href="data:,";
-                style { (PreEscaped(include_str!("page.css"))) }
+                style { (PreEscaped(STYLE)) }
             }
             body {
                 header class=(report.status.as_str()) {
@@ -96,7 +97,7 @@ fn headline(report: &Report, summary: &str) -> Markup {
 }
 
 /// A sentence in which backticks enclose commands and names.
-fn prose(sentence: &str) -> Markup {
+pub(super) fn prose(sentence: &str) -> Markup {
     let sentence = printable(sentence);
     let parts: Vec<_> = sentence.split('`').collect();
     html! {
@@ -108,7 +109,7 @@ fn prose(sentence: &str) -> Markup {
     }
 }
 
-fn badge(word: &str) -> Markup {
+pub(super) fn badge(word: &str) -> Markup {
     html! { span class={ "badge " (word) } { (word) } }
 }
 
@@ -116,7 +117,7 @@ fn or_dash(text: Option<&str>) -> Markup {
     html! { (printable(text.unwrap_or("–"))) }
 }
 
-fn table(headings: &[&str], rows: Markup) -> Markup {
+pub(super) fn table(headings: &[&str], rows: Markup) -> Markup {
     html! {
         div.scroll {
             table.wide[headings.len() > 4] {

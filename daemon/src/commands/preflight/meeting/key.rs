@@ -1,0 +1,50 @@
+//! What keeps two runs apart: a key, and ports that follow from it.
+
+use ring::digest::{Context, SHA256};
+
+use super::args::Rendezvous;
+use super::{Identity, Process};
+
+const FIRST_PORT: u16 = 10792;
+const PORT_RANGE: u16 = 32;
+const PORTS_TRIED: usize = 8;
+
+pub fn derive(process: &Process, identity: Identity, run_id: Option<&str>, ranks: u32) -> Vec<u8> {
+    let secret = process.get("RDMA_HEALTH_RUN_KEY");
+    // One user can have different uids on two hosts, so the uid counts only where nothing else
+    // tells users apart.
+    let (values, uid) = match identity {
+        Identity::Reusable(values) if secret.is_none() => (values, process.host.uid().to_string()),
+        Identity::Reusable(values) | Identity::Unique(values) => (values, String::new()),
+    };
+    let ranks = ranks.to_string();
+    let own = [secret.unwrap_or(""), run_id.unwrap_or(""), &ranks, &uid];
+    let mut digest = Context::new(&SHA256);
+    for part in own.into_iter().chain(values.iter().map(String::as_str)) {
+        digest.update(&(part.len() as u64).to_be_bytes());
+        digest.update(part.as_bytes());
+    }
+    digest.finish().as_ref().into()
+}
+
+/// `taken` is the job's own port.
+pub fn ports(
+    key: &[u8],
+    rendezvous: Option<&Rendezvous>,
+    taken: Option<u16>,
+) -> Result<Vec<u16>, String> {
+    let first = match rendezvous.map(|it| it.port) {
+        Some(Some(port)) if Some(port) == taken => {
+            return Err(format!(
+                "port {port} is the job's MASTER_PORT: give --rendezvous another, or none"
+            ));
+        }
+        Some(Some(port)) => return Ok(vec![port]),
+        Some(None) => Some(FIRST_PORT),
+        None => None,
+    };
+    let offset = u16::from(key[0]);
+    let range = (0..PORT_RANGE).map(|step| FIRST_PORT + (offset + step) % PORT_RANGE);
+    let ports = first.into_iter().chain(range.filter(|&port| Some(port) != first));
+    Ok(ports.filter(|&port| Some(port) != taken).take(PORTS_TRIED).collect())
+}

@@ -1,0 +1,132 @@
+//! What a rank can learn of itself. The launchers' files read nothing but this.
+
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::net::{ToSocketAddrs, UdpSocket};
+use std::process::Command;
+use std::time::Duration;
+
+use rdma_health_probes::child::Runner;
+use rdma_health_probes::pmix;
+
+use super::MAX_RANKS;
+
+pub struct Process<'a> {
+    pub variables: BTreeMap<String, String>,
+    pub host: &'a dyn Host,
+    /// What PMIx answered, if it was asked.
+    pub pmix_hosts: OnceCell<Vec<String>>,
+}
+
+impl<'a> Process<'a> {
+    pub fn own(host: &'a dyn Host) -> Self {
+        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
+        Self { variables: variables.collect(), host, pmix_hosts: OnceCell::new() }
+    }
+
+    /// An empty variable counts as unset.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.variables.get(name).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.get(name).is_some()
+    }
+
+    pub fn required(&self, name: &str) -> Result<&str, String> {
+        self.get(name).ok_or_else(|| format!("{name} is not set"))
+    }
+
+    pub fn values(&self, names: &[&str]) -> Vec<String> {
+        names.iter().map(|name| self.get(name).unwrap_or("").into()).collect()
+    }
+
+    pub fn index(&self, name: &str) -> Result<u32, String> {
+        self.number(name, 0, MAX_RANKS - 1)
+    }
+
+    pub fn count(&self, name: &str) -> Result<u32, String> {
+        self.number(name, 1, MAX_RANKS)
+    }
+
+    fn number(&self, name: &str, least: u32, most: u32) -> Result<u32, String> {
+        let number = self.required(name)?.parse().ok().filter(|it| (least..=most).contains(it));
+        number.ok_or_else(|| self.is_not(name, &format!("a number from {least} to {most}")))
+    }
+
+    /// The complaint about a variable's value.
+    pub fn is_not(&self, name: &str, wanted: &str) -> String {
+        let value: String = self.get(name).unwrap_or("").chars().take(60).collect();
+        format!("{name} is {value:?}, which is not {wanted}")
+    }
+}
+
+/// What is not in the variables.
+pub trait Host {
+    fn uid(&self) -> u32;
+    fn pid(&self) -> u32;
+    fn name(&self) -> String;
+    fn has_terminal(&self) -> bool;
+    fn resolves(&self, name: &str) -> bool;
+    /// Whether a name or an address is this host's.
+    fn is(&self, name: &str) -> bool;
+    fn read(&self, path: &str) -> Result<Vec<u8>, String>;
+    fn output(&self, program: &str, arguments: &[&str]) -> Result<String, String>;
+    /// The hosts of the first `count` ranks, from the launcher's PMIx server.
+    fn pmix_hosts(&self, count: u32) -> Result<Vec<String>, String>;
+}
+
+pub struct LiveHost {
+    runner: Runner,
+}
+
+impl LiveHost {
+    pub fn new(timeout: Duration) -> Self {
+        Self { runner: Runner::new(timeout) }
+    }
+}
+
+impl Host for LiveHost {
+    fn uid(&self) -> u32 {
+        rustix::process::getuid().as_raw()
+    }
+
+    fn pid(&self) -> u32 {
+        std::process::id()
+    }
+
+    fn name(&self) -> String {
+        rustix::system::uname().nodename().to_string_lossy().into_owned()
+    }
+
+    fn has_terminal(&self) -> bool {
+        std::fs::File::open("/dev/tty").is_ok()
+    }
+
+    fn resolves(&self, name: &str) -> bool {
+        (name, 0).to_socket_addrs().is_ok()
+    }
+
+    fn is(&self, name: &str) -> bool {
+        // Only an address of this host can be bound. Nothing is sent.
+        name.eq_ignore_ascii_case(&self.name()) || UdpSocket::bind((name, 0)).is_ok()
+    }
+
+    fn read(&self, path: &str) -> Result<Vec<u8>, String> {
+        const MAX_BYTES: u64 = 64 << 20;
+        let mut bytes = Vec::new();
+        let read =
+            std::fs::File::open(path).and_then(|it| it.take(MAX_BYTES).read_to_end(&mut bytes));
+        read.map(|_| bytes).map_err(|error| format!("{path}: {error}"))
+    }
+
+    fn output(&self, program: &str, arguments: &[&str]) -> Result<String, String> {
+        self.runner.output(program, Command::new(program).args(arguments)).map_err(|it| it.detail)
+    }
+
+    fn pmix_hosts(&self, count: u32) -> Result<Vec<String>, String> {
+        pmix::hosts(&self.runner, count).map_err(|fault| fault.detail)
+    }
+}

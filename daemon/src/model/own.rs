@@ -1,0 +1,33 @@
+//! What this very process has, as the job that `preflight` examines or as the caller of `check`.
+
+use std::collections::BTreeMap;
+
+use rdma_health_probes::cgroup::RdmaLimit;
+
+use super::reading::Reading;
+use super::report::Limits;
+
+#[derive(Clone, Debug)]
+pub struct Own {
+    pub limits: Limits,
+    /// Whether CAP_IPC_LOCK exempts it from its memlock limit.
+    pub ipc_lock: bool,
+    /// The rdma limits of its control group and of those above.
+    pub cgroup_limits: Reading<Vec<RdmaLimit>>,
+    pub variables: BTreeMap<String, String>,
+    pub container: Option<Container>,
+}
+
+/// One whose runtime gives it limits and a /dev of its own. Apptainer's keep those of the host.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Container {
+    Pod,
+    Other,
+}
+
+impl Own {
+    /// The value of a variable that is set and not empty.
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.variables.get(name).map(String::as_str).filter(|value| !value.is_empty())
+    }
+}

@@ -1,0 +1,315 @@
+// Draws each rail on its canvas, as a matrix of pairs or as a tile for each port.
+const MARKS = { failed: "✕", slow: "▼", open: "?", retried: "↻", passed: "✓" };
+const MILDEST_FIRST = ["retried", "open", "slow", "failed"];
+const LINE = 14;
+const ZOOMED_PORTS = 40;
+const SHADES = 16;
+
+/** @typedef {{top: number, left: number, count: number}} Zoom */
+/** @typedef {{align?: CanvasTextAlign, isBold?: boolean, colour?: number[], isUpright?: boolean}} Style */
+/**
+ * What to say of a point of the map, and what a click there shows.
+ * @typedef {{hint: string, describe(x: number, y: number): string, zoomAt(x: number, y: number): Zoom}} View
+ */
+
+class Pen {
+  /** @param {HTMLCanvasElement} canvas */
+  constructor(canvas) {
+    this.canvas = canvas;
+    this.ink = canvas.getContext("2d");
+    const style = getComputedStyle(canvas);
+    /** @param {string} name */
+    const rgb = (name) => {
+      // The canvas spells any colour as #rrggbb.
+      this.ink.fillStyle = style.getPropertyValue("--" + name);
+      return [1, 3, 5].map((at) => parseInt(String(this.ink.fillStyle).slice(at, at + 2), 16));
+    };
+    const names = [...Object.keys(MARKS), "dim", "untried", "text", "quiet", "page"];
+    this.colours = Object.fromEntries(names.map((name) => [name, rgb(name)]));
+    const { dim, passed } = this.colours;
+    /** @param {number} share */
+    const mix = (share) => dim.map((part, at) => Math.round(part + (passed[at] - part) * share));
+    this.ramp = Array.from({ length: SHADES + 1 }, (_, shade) => mix(shade / SHADES));
+  }
+
+  /** @param {number} width @param {number} height */
+  resize(width, height) {
+    const [canvas, scale] = [this.canvas, devicePixelRatio];
+    [canvas.width, canvas.height] = [width * scale, height * scale];
+    [canvas.style.width, canvas.style.height] = [width + "px", height + "px"];
+    this.ink.scale(scale, scale);
+  }
+
+  // A link that passed is shaded from half the rail's median up to that median.
+  /** @param {Rail} rail @param {number} link @param {number} gbps */
+  colour(rail, link, gbps) {
+    const kind = rail.outcome(link).kind;
+    if (kind !== "passed" || !(gbps < rail.gbps.median)) return this.colours[kind];
+    return this.ramp[Math.round(Math.max(0, (2 * gbps) / rail.gbps.median - 1) * SHADES)];
+  }
+
+  /** @param {number[]} colour @param {number} x @param {number} y @param {number} width @param {number} height */
+  box(colour, x, y, width, height) {
+    this.ink.fillStyle = `rgb(${colour})`;
+    this.ink.fillRect(x, y, width, height);
+  }
+
+  /** @param {boolean} isBold */
+  font(isBold) {
+    this.ink.font = `${isBold ? "bold " : ""}12px system-ui, sans-serif`;
+  }
+
+  /** @param {string} text */
+  width(text) {
+    this.font(true);
+    return Math.ceil(this.ink.measureText(text).width);
+  }
+
+  /** @param {string} text @param {number} x @param {number} y @param {Style} style */
+  write(text, x, y, { align = "left", isBold = false, colour, isUpright = false } = {}) {
+    this.ink.save();
+    this.font(isBold);
+    this.ink.fillStyle = `rgb(${colour ?? this.colours[isBold ? "text" : "quiet"]})`;
+    Object.assign(this.ink, { textAlign: align, textBaseline: "middle" });
+    this.ink.translate(x, y);
+    if (isUpright) this.ink.rotate(-Math.PI / 2);
+    this.ink.fillText(text, 0, 0);
+    this.ink.restore();
+  }
+
+  /** @param {number[]} colour @param {string} text @param {number} x @param {number} y */
+  writeOn([red, green, blue], text, x, y) {
+    const isLight = 0.3 * red + 0.59 * green + 0.11 * blue > 135;
+    this.write(text, x, y, { align: "center", colour: isLight ? [0, 0, 0] : [255, 255, 255] });
+  }
+}
+
+// As many of the ports from `first` as can be labelled at this pitch. Named ones come first,
+// and of a block of them its edges.
+/** @type {(rail: Rail, first: number, count: number, pitch: number, room: number) => number[]} */
+function labelled(rail, first, count, pitch, room) {
+  /** @param {number} at */
+  const isNamed = (at) => rail.ports[first + at]?.is_named;
+  const all = Array.from({ length: count }, (_, at) => at);
+  const edges = all.filter((at) => isNamed(at) && !(isNamed(at - 1) && isNamed(at + 1)));
+  const every = pitch >= room ? 1 : [2, 5, 10, 20, 50, 100, 200, 500].find((n) => n * pitch >= 2 * room);
+  /** @type {number[]} */
+  const chosen = [];
+  for (const at of [...edges, ...all.filter((at) => at % (every ?? 1000) === 0)]) {
+    if (chosen.every((other) => Math.abs(other - at) * pitch >= room)) chosen.push(at);
+  }
+  return chosen;
+}
+
+/** @type {(pen: Pen, rail: Rail, width: number, zoom: Zoom) => View} */
+function drawMatrix(pen, rail, width, zoom) {
+  const { top, left, count } = zoom ?? { top: 0, left: 0, count: rail.ports.length };
+  const margin = rail.ports.reduce((most, port) => Math.max(most, pen.width(port.label)), 0) + 12;
+  const exact = Math.min(56, (Math.min(width, 900) - margin - 4) / count);
+  const pitch = exact >= 3 ? Math.floor(exact) : exact;
+  const [side, isUpright] = [pitch * count, margin - 6 > pitch];
+  const head = isUpright ? margin : LINE + 10;
+  pen.resize(margin + side + 4, head + side + LINE / 2);
+
+  /** @type {{row: number, column: number, kind: Kind}[]} */
+  const faults = [];
+  const pixels = new ImageData(count, count);
+  for (let link = 0; link < rail.links; link++) {
+    const [low, high] = rail.ends(link);
+    for (const [from, to] of [[low, high], [high, low]]) {
+      const [row, column] = [from - top, to - left];
+      if (row < 0 || column < 0 || row >= count || column >= count) continue;
+      const at = 4 * (row * count + column);
+      pixels.data.set(pen.colour(rail, link, rail.gbpsFrom(from, link)), at);
+      pixels.data[at + 3] = 255;
+      const kind = rail.outcome(link).kind;
+      if (kind !== "passed") faults.push({ row, column, kind });
+    }
+  }
+  const image = Object.assign(document.createElement("canvas"), { width: count, height: count });
+  image.getContext("2d").putImageData(pixels, 0, 0);
+  pen.box(pen.colours.untried, margin, head, side, side);
+  pen.ink.imageSmoothingEnabled = pitch < 1;
+  pen.ink.drawImage(image, margin, head, side, side);
+  /** @param {number} at */
+  const centre = (at) => (at + 0.5) * pitch;
+  if (pitch < 6) {
+    // One bad path among a million cells must still be seen, so a fault on its own is drawn larger.
+    const [inRow, inColumn] = [new Uint32Array(count), new Uint32Array(count)];
+    for (const { row, column } of faults) inRow[row]++, inColumn[column]++;
+    for (const wanted of MILDEST_FIRST) {
+      pen.ink.fillStyle = `rgb(${pen.colours[wanted]})`;
+      for (const { row, column, kind } of faults) {
+        if (kind !== wanted) continue;
+        const size = Math.max(inRow[row], inColumn[column]) < count / 8 ? 7 : Math.max(2, pitch);
+        pen.ink.fillRect(Math.round(margin + centre(column) - size / 2), Math.round(head + centre(row) - size / 2), size, size);
+      }
+    }
+  }
+  for (let at = 0; pitch >= 8 && at <= count; at++) {
+    pen.box(pen.colours.page, margin + at * pitch, head, 1, side);
+    pen.box(pen.colours.page, margin, head + at * pitch, side, 1);
+  }
+  for (let at = 0; pitch >= LINE && at < count * count; at++) {
+    const [row, column] = [Math.floor(at / count), at % count];
+    const link = rail.find(top + row, left + column);
+    if (link < 0) continue;
+    const [kind, gbps] = [rail.outcome(link).kind, rail.gbpsFrom(top + row, link)];
+    const mark = kind === "passed" ? "" : MARKS[kind];
+    const text = pitch < 44 ? mark : gbps >= 0 ? mark + rounded(gbps) : MARKS[kind];
+    pen.writeOn(pen.colour(rail, link, gbps), text, margin + centre(column), head + centre(row) + 1);
+  }
+  for (const at of labelled(rail, top, count, pitch, LINE)) {
+    const { label, is_named: isBold } = rail.ports[top + at];
+    pen.write(label, margin - 8, head + centre(at), { align: "right", isBold });
+  }
+  for (const at of labelled(rail, left, count, pitch, LINE)) {
+    const { label, is_named: isBold } = rail.ports[left + at];
+    const align = isUpright ? "left" : "center";
+    pen.write(label, margin + centre(at), head - (isUpright ? 8 : 12), { align, isBold, isUpright });
+  }
+  for (let at = 0; at < count; at++) {
+    const [start, length] = [centre(at) - Math.max(2, pitch) / 2, Math.max(2, pitch)];
+    if (rail.ports[top + at].is_named) pen.box(pen.colours.text, margin - 5, head + start, 3, length);
+    if (rail.ports[left + at].is_named) pen.box(pen.colours.text, margin + start, head - 5, length, 3);
+  }
+
+  /** @param {number} x @param {number} y */
+  const pairAt = (x, y) => {
+    let [row, column] = [Math.floor((y - head) / pitch), Math.floor((x - margin) / pitch)];
+    if (row < 0 || column < 0 || row >= count || column >= count) return null;
+    // Where cells are too small to aim at, the pointer takes the nearest fault.
+    let nearest = pitch < 6 ? 5 / pitch : 0;
+    const aim = { row, column };
+    for (const fault of nearest ? faults : []) {
+      const distance = Math.max(Math.abs(fault.row - aim.row), Math.abs(fault.column - aim.column));
+      if (distance < nearest) [nearest, row, column] = [distance, fault.row, fault.column];
+    }
+    return [top + row, left + column];
+  };
+  const canZoom = !zoom && pitch < LINE && count > ZOOMED_PORTS;
+  /** @param {number} port */
+  const start = (port) => Math.max(0, Math.min(count - ZOOMED_PORTS, port - ZOOMED_PORTS / 2));
+  return {
+    hint: zoom ? "Click to zoom out." : canZoom ? "Click to zoom in." : "",
+    describe(x, y) {
+      const [from, to] = pairAt(x, y) ?? [];
+      if (from === undefined) return "";
+      return `${rail.name(from)} → ${from === to ? "itself" : rail.name(to)}\n${rail.result(from, to)}`;
+    },
+    zoomAt(x, y) {
+      const pair = canZoom && pairAt(x, y);
+      return pair ? { top: start(pair[0]), left: start(pair[1]), count: ZOOMED_PORTS } : null;
+    },
+  };
+}
+
+/** @type {(pen: Pen, rail: Rail, width: number) => View} */
+function drawTiles(pen, rail, width) {
+  const { ports } = rail;
+  const partners = ports.map(() => /** @type {{link: number, port: number}[]} */ ([]));
+  for (let link = 0; link < rail.links; link++) {
+    const [low, high] = rail.ends(link);
+    partners[low].push({ link, port: high });
+    if (low !== high) partners[high].push({ link, port: low });
+  }
+  const label = ports.reduce((most, port) => Math.max(most, pen.width(port.label)), 0) + 8;
+  const labelsAll = ports.length <= 64;
+  const margin = labelsAll ? 2 : label;
+  const fitting = Math.max(1, Math.floor((width - margin - 2) / (labelsAll ? Math.max(label, 44) : ports.length > 2000 ? 8 : 16)));
+  const across = labelsAll ? fitting : [100, 50, 40, 20, 10, 1].find((count) => count <= fitting);
+  const pitch = Math.floor((width - margin - 2) / across);
+  const height = labelsAll ? 24 : Math.min(pitch, 18) - 2;
+  // A row with labels has room for them above it.
+  /** @type {{first: number, count: number, labels: number[], y: number}[]} */
+  const rows = [];
+  let bottom = 2;
+  for (let first = 0; first < ports.length; first += across) {
+    const count = Math.min(across, ports.length - first);
+    /** @param {number} at */
+    const isWanted = (at) => labelsAll || (ports[first + at].is_named &&
+      !(ports[first + at - 1]?.is_named && ports[first + at + 1]?.is_named));
+    const labels = labelled(rail, first, count, pitch, label).filter(isWanted);
+    const y = bottom + (labels.length ? LINE + 4 : 0);
+    rows.push({ first, count, labels, y });
+    bottom = y + height + 2;
+  }
+  pen.resize(width, bottom + 2);
+  for (const { first, count, labels, y } of rows) {
+    if (!labelsAll && (height >= LINE - 2 || first % (5 * across) === 0)) {
+      pen.write(ports[first].label, margin - 6, y + height / 2, { align: "right" });
+    }
+    for (let at = 0; at < count; at++) {
+      const [x, links, inner] = [margin + at * pitch, partners[first + at], pitch - (labelsAll ? 6 : 2)];
+      if (ports[first + at].is_named) pen.box(pen.colours.text, x - 2, y - 2, inner + 4, height + 4);
+      pen.box(pen.colours.untried, x, y, inner, height);
+      links.forEach(({ link, port }, stripe) => {
+        const [from, to] = [stripe, stripe + 1].map((edge) => Math.round((edge * inner) / links.length));
+        const speeds = [first + at, port].map((end) => rail.gbpsFrom(end, link)).filter((it) => it >= 0);
+        const [colour, kind] = [pen.colour(rail, link, Math.min(...speeds)), rail.outcome(link).kind];
+        pen.box(colour, x + from, y, to - from, height);
+        if (to - from >= 9 && labelsAll && kind !== "passed") pen.writeOn(colour, MARKS[kind], x + (from + to) / 2, y + height / 2 + 1);
+      });
+    }
+    for (const at of labels) {
+      const x = Math.min(margin + at * pitch, width - label);
+      pen.write(ports[first + at].label, x, y - 9, { isBold: ports[first + at].is_named });
+    }
+  }
+  return {
+    hint: "",
+    describe(x, y) {
+      const [row, at] = [rows.find((it) => y >= it.y - 1 && y <= it.y + height + 1), Math.floor((x - margin) / pitch)];
+      if (!row || at < 0 || at >= row.count) return "";
+      const from = row.first + at;
+      /** @param {{port: number}} partner */
+      const line = ({ port }) => `→ ${port === from ? "itself" : ports[port].label}: ${rail.result(from, port)}`;
+      const [lines, more] = [partners[from].slice(0, 12).map(line), partners[from].length - 12];
+      return [rail.name(from), ...(lines.length ? lines : ["No link was tried"]), ...(more > 0 ? [`and ${more} more`] : [])].join("\n");
+    },
+    zoomAt: () => null,
+  };
+}
+
+/** @param {string} text @param {MouseEvent} event */
+function showTip(text, { clientX, clientY }) {
+  const tip = document.getElementById("tip");
+  Object.assign(tip, { textContent: text, hidden: !text });
+  tip.style.left = "0";
+  const fits = clientY + 16 + tip.offsetHeight < innerHeight;
+  tip.style.top = (fits ? clientY + 16 : clientY - 8 - tip.offsetHeight) + "px";
+  tip.style.left = Math.max(0, Math.min(clientX + 12, innerWidth - tip.offsetWidth - 24)) + "px";
+}
+
+// A rail is unpacked when it is first unfolded.
+for (const map of /** @type {NodeListOf<HTMLDetailsElement>} */ (document.querySelectorAll(".map"))) {
+  const [canvas, hint] = [map.querySelector("canvas"), map.querySelector(".zoom")];
+  /** @type {Promise<Rail>} */ let unpacked;
+  /** @type {View} */ let view;
+  /** @type {Zoom} */ let zoom;
+  let drawnWidth = 0;
+  const draw = async () => {
+    if (!map.open) return;
+    drawnWidth = map.clientWidth;
+    try {
+      const rail = await (unpacked ??= Rail.unpack(map.dataset.map));
+      if (!rail.ports.length) return;
+      view = (rail.is_matrix ? drawMatrix : drawTiles)(new Pen(canvas), rail, drawnWidth, zoom);
+      hint.textContent = view.hint;
+      canvas.style.cursor = view.hint ? (zoom ? "zoom-out" : "zoom-in") : "";
+    } catch (error) {
+      hint.textContent = `This browser cannot draw the map: ${error.message}`;
+    }
+  };
+  new ResizeObserver(() => map.clientWidth !== drawnWidth && draw()).observe(map);
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => ((drawnWidth = 0), draw()));
+  document.querySelector(`a[href="#${map.id}"]`).addEventListener("click", () => (map.open = true));
+  canvas.onpointermove = canvas.onpointerdown = (event) => showTip(view?.describe(event.offsetX, event.offsetY), event);
+  canvas.onmouseleave = (event) => showTip("", event);
+  canvas.onclick = (event) => {
+    if (!view?.hint) return;
+    zoom = view.zoomAt(event.offsetX, event.offsetY);
+    showTip("", event);
+    draw();
+  };
+}
