@@ -530,3 +530,140 @@ groups:
     annotations:
       summary: Prometheus has no rdma-health targets{{ with $labels.cluster }} in {{ . }}{{ end }}
       runbook_url: file:///usr/share/doc/rdma-health/monitoring.md#rdmaexporterabsent
+  - uid: RdmaPreflightFailed
+    title: RdmaPreflightFailed
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: rdma-health-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: |
+          max by (cluster, host, device, code) (cause:rdma_health_preflight_hosts{severity="fail"})
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 0
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: $A > 0
+    noDataState: OK
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: critical
+    annotations:
+      summary: 'The fabric test of {{ $labels.cluster }} failed: {{ $labels.code }} on {{ with $labels.host }}{{ . }}{{ else }}{{ $values.A.Value }} node(s){{ end -}} {{ with $labels.device }}, {{ . }}{{
+        end }}'
+      runbook_url: file:///usr/share/doc/rdma-health/monitoring.md#rdmapreflightfailed
+  - uid: RdmaPreflightWarning
+    title: RdmaPreflightWarning
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: rdma-health-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: |
+          max by (cluster, host, device, code) (cause:rdma_health_preflight_hosts{severity="warn"})
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 0
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: $A > 0
+    noDataState: OK
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    annotations:
+      summary: 'The fabric test of {{ $labels.cluster }} warns: {{ $labels.code }} on {{ with $labels.host }}{{ . }}{{ else }}{{ $values.A.Value }} node(s){{ end -}} {{ with $labels.device }}, {{ . }}{{
+        end }}'
+      runbook_url: file:///usr/share/doc/rdma-health/monitoring.md#rdmapreflightwarning
+  - uid: RdmaPreflightUnknown
+    title: RdmaPreflightUnknown
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: rdma-health-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: |
+          group by (cluster) (
+            (
+              rdma_health_preflight_status{status="unknown"} == 1
+              or rdma_health_preflight_finding{severity="unknown"}
+              or sum by (cluster, instance) (rdma_health_preflight_links{result!="unknown"}) == 0
+            )
+            and on (cluster, instance) instance:rdma_health_preflight_newest
+          )
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 0
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: $A > 0
+    noDataState: OK
+    execErrState: Error
+    for: 26h
+    labels:
+      severity: warning
+    annotations:
+      summary: For over a day, the fabric test of {{ $labels.cluster }} could not tell whether all links work
+      runbook_url: file:///usr/share/doc/rdma-health/monitoring.md#rdmapreflightunknown
+  - uid: RdmaPreflightStale
+    title: RdmaPreflightStale
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: rdma-health-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: |
+          time() - cluster:rdma_health_preflight_end:timestamp_seconds > 26 * 3600
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 0
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: $A > 0
+    noDataState: OK
+    execErrState: Error
+    for: 10m
+    labels:
+      severity: warning
+    annotations:
+      summary: No fabric test of {{ $labels.cluster }} has ended for over a day
+      runbook_url: file:///usr/share/doc/rdma-health/monitoring.md#rdmapreflightstale

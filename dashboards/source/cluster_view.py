@@ -193,6 +193,64 @@ def nodes() -> list[p.Json]:
     ]
 
 
+def preflight() -> list[p.Json]:
+    newest = f"on (instance) instance:rdma_health_preflight_newest{{{CLUSTER}}}"
+    hosts = f'{CLUSTER}, host=~".*($nodes).*"'
+    status = p.status_level("rdma_health_preflight_status", CLUSTER, "instance")
+    links = f'rdma_health_preflight_links{{{CLUSTER}, result!="ok"}} and {newest}'
+    speed = "8 * (rdma_health_preflight_bandwidth_bytes_per_second{{{}}} and {})"
+    none = {"noValue": "No run"}
+    strip = {"gridPos": {"w": 8, "h": 4}}
+    return [
+        p.stat(
+            "Fabric test",
+            "The status of the newest `rdma-health preflight --metrics`.",
+            f"max({status} and {newest})",
+            p.STATUS | none,
+            colored=True,
+        )
+        | strip,
+        p.stat(
+            "Fabric test: age",
+            "The time since it ended.",
+            f"time() - max(cluster:rdma_health_preflight_end:timestamp_seconds{{{CLUSTER}}})",
+            p.SECONDS | none,
+        )
+        | strip,
+        p.stat(
+            "Fabric test: links failed or unknown",
+            "Between two ports, on all rails.",
+            f"sum({links})",
+            p.alarm("red") | none,
+            colored=True,
+        )
+        | strip,
+        p.table(
+            "Fabric test: findings",
+            f"The hosts and devices that the newest run names. At most {ROWS} rows.",
+            (10, 8),
+            f"topk({ROWS}, group without (cluster) "
+            f'(host:rdma_health_preflight_finding{{{hosts}, severity!="info"}}))',
+            ["host", "device", "code", "severity"],
+        ),
+        p.table(
+            "Fabric test: slowest ports",
+            "The median of each port's links, in a run with `--bandwidth`.",
+            (7, 8),
+            f"sort(bottomk(20, min by (host, rail) ({speed.format(hosts, newest)})))",
+            ["host", "rail"],
+            ("bandwidth", {"unit": "bps"}),
+        ),
+        p.graph(
+            "Fabric test: bandwidth",
+            "The median port of each rail, run after run.",
+            7,
+            [p.query(f"quantile by (rail) (0.5, {speed.format(CLUSTER, newest)})", "{{rail}}")],
+            {"unit": "bps", "noValue": "Not measured"},
+        ),
+    ]
+
+
 def build() -> p.Json:
     search = {
         "type": "textbox",
@@ -201,7 +259,7 @@ def build() -> p.Json:
         "description": "Part of a name, or a regular expression, for the lists of nodes.",
         "query": "",
     }
-    panels = [*overview(), *rails(), *head_against_compute(), *nodes()]
+    panels = [*overview(), *rails(), *head_against_compute(), *nodes(), *preflight()]
     rise = p.rise(f"rdma_health_rail_link_downed_total{{{CLUSTER}}}")
     flaps = p.annotation("Flaps", f"count by (device) {rise}", "{{device}} lost its link")
     return p.dashboard("rdma-health-cluster", "RDMA health: cluster", [search], panels, [flaps])

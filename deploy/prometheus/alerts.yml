@@ -214,3 +214,63 @@ groups:
           summary: >-
             Prometheus has no rdma-health targets{{ with $labels.cluster }} in {{ . }}{{ end }}
           runbook_url: file:///usr/share/doc/rdma-health/monitoring.md#rdmaexporterabsent
+
+      # The rest are about a scheduled `preflight --metrics`, and silent where there is none.
+      - alert: RdmaPreflightFailed
+        expr: |
+          max by (cluster, host, device, code) (cause:rdma_health_preflight_hosts{severity="fail"})
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            The fabric test of {{ $labels.cluster }} failed: {{ $labels.code }} on
+            {{ with $labels.host }}{{ . }}{{ else }}{{ $value }} node(s){{ end -}}
+            {{ with $labels.device }}, {{ . }}{{ end }}
+          nodes: &hosts >-
+            {{ $match := printf "cluster=%q,code=%q,device=%q" $labels.cluster $labels.code $labels.device -}}
+            {{ range $i, $node := printf "group by (host) (host:rdma_health_preflight_finding{%s})" $match | query | sortByLabel "host" -}}
+            {{ if eq $i 10 }} and more{{ else if lt $i 10 }}{{ if $i }}, {{ end }}{{ $node.Labels.host }}{{ end -}}
+            {{ end }}
+          runbook_url: file:///usr/share/doc/rdma-health/monitoring.md#rdmapreflightfailed
+
+      - alert: RdmaPreflightWarning
+        expr: |
+          max by (cluster, host, device, code) (cause:rdma_health_preflight_hosts{severity="warn"})
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The fabric test of {{ $labels.cluster }} warns: {{ $labels.code }} on
+            {{ with $labels.host }}{{ . }}{{ else }}{{ $value }} node(s){{ end -}}
+            {{ with $labels.device }}, {{ . }}{{ end }}
+          nodes: *hosts
+          runbook_url: file:///usr/share/doc/rdma-health/monitoring.md#rdmapreflightwarning
+
+      # A warning outranks unknown in a run's status, so its findings are looked at too.
+      - alert: RdmaPreflightUnknown
+        expr: |
+          group by (cluster) (
+            (
+              rdma_health_preflight_status{status="unknown"} == 1
+              or rdma_health_preflight_finding{severity="unknown"}
+              or sum by (cluster, instance) (rdma_health_preflight_links{result!="unknown"}) == 0
+            )
+            and on (cluster, instance) instance:rdma_health_preflight_newest
+          )
+        for: 26h
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            For over a day, the fabric test of {{ $labels.cluster }} could not tell whether all
+            links work
+          runbook_url: file:///usr/share/doc/rdma-health/monitoring.md#rdmapreflightunknown
+
+      - alert: RdmaPreflightStale
+        expr: |
+          time() - cluster:rdma_health_preflight_end:timestamp_seconds > 26 * 3600
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            No fabric test of {{ $labels.cluster }} has ended for over a day
+          runbook_url: file:///usr/share/doc/rdma-health/monitoring.md#rdmapreflightstale

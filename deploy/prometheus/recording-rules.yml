@@ -319,3 +319,29 @@ groups:
         expr: |
           instance:rdma_health_problem:start_time_seconds and instance:rdma_health_problem
           or instance:rdma_health_problem * time()
+
+  # A scheduled `preflight --metrics`, read by node_exporter. Rank 0 may be on another host each
+  # night and leave its file behind, so only a cluster's newest run counts.
+  - name: rdma-health-preflight
+    interval: 1m
+    rules:
+      # Remembered for a while, so that no older run takes over when an exporter is down.
+      - record: cluster:rdma_health_preflight_end:timestamp_seconds
+        expr: max by (cluster) (last_over_time(rdma_health_preflight_end_timestamp_seconds[3d]))
+      - record: instance:rdma_health_preflight_newest
+        expr: |
+          topk by (cluster) (1, group by (cluster, instance) (
+            rdma_health_preflight_end_timestamp_seconds
+            == on (cluster) group_left () cluster:rdma_health_preflight_end:timestamp_seconds
+          ))
+      - record: host:rdma_health_preflight_finding
+        expr: |
+          group by (cluster, host, device, code, severity) (
+            rdma_health_preflight_finding
+            and on (cluster, instance) instance:rdma_health_preflight_newest
+          )
+      # A cause on up to three hosts has a series for each. One on more has their number instead.
+      - record: cause:rdma_health_preflight_hosts
+        expr: |
+          count without (host) (host:rdma_health_preflight_finding) > 3
+          or ignoring (host) host:rdma_health_preflight_finding

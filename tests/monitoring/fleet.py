@@ -149,7 +149,9 @@ def promtool_test(
     test = {
         "rule_files": [str(path) for path in RULES],
         "evaluation_interval": "1m",
-        "group_eval_order": ["rdma-health-peers", "rdma-health-problems", "rdma-health-alerts"],
+        "group_eval_order": [
+            f"rdma-health-{group}" for group in ("peers", "problems", "preflight", "alerts")
+        ],
         "tests": [{"interval": "1m", "input_series": series, **checks}],
     }
     (directory / "test.yml").write_text(json.dumps(test))

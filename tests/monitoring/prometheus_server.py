@@ -37,8 +37,11 @@ ONLY_IN_TROUBLE = ONLY_WITH_A_BAD_LINK | {
 """The panels and annotations that a healthy cluster leaves empty."""
 
 
-def panel_queries(**variables: str) -> dict[str, str]:
-    """By "view: title", with the dashboards' variables filled in."""
+def panel_queries(*, of_preflight: bool = False, **variables: str) -> dict[str, str]:
+    """By "view: title", with the dashboards' variables filled in.
+
+    They are the panels that daemons feed, or else those that a run of preflight does.
+    """
     queries = {}
     preset = {"nodes": "", "__rate_interval": "2m", "__range": "1h", "__range_s": "3600"}
     for view in ("cluster", "node"):
@@ -46,6 +49,8 @@ def panel_queries(**variables: str) -> dict[str, str]:
         panels = [(panel["title"], *panel["targets"]) for panel in dashboard["panels"]]
         marks = [(mark["name"], mark) for mark in dashboard["annotations"]["list"]]
         for name, target in panels + marks:
+            if ("rdma_health_preflight" in target["expr"]) != of_preflight:
+                continue
             title = f"{view}: {name}"
             assert title not in queries
             queries[title] = Template(target["expr"]).substitute(preset | variables)

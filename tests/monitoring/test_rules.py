@@ -355,11 +355,12 @@ def test_the_codes_that_rules_name_exist():
 
 
 def test_the_metrics_that_rules_and_dashboards_name_are_exported():
-    source = (ROOT / "daemon/src/present/metrics.rs").read_text()
+    views = ["metrics.rs", "preflight/metrics.rs"]
+    source = "".join((ROOT / "daemon/src/present" / view).read_text() for view in views)
     exported = set(re.findall(r'^    \("(\w+)", "', source, re.MULTILINE))
-    for path in [RULES[0], *ROOT.glob("dashboards/*.json")]:
+    for path in [*RULES, *ROOT.glob("dashboards/*.json")]:
         named = set(re.findall(r"(?<![:\w])rdma_health_(\w+)", path.read_text()))
-        assert "rail_active" in named and named <= exported, named - exported
+        assert set() < named <= exported, named - exported
 
 
 @pytest.mark.parametrize("name", ALERTS)
