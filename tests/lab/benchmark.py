@@ -5,8 +5,9 @@ import json
 import re
 import statistics
 
-from harness import install, machines
+from harness import guests, install
 from harness.jobs import hold
+from harness.machines import Lab
 from harness.node import SOCKET, Node
 
 CURL = f"curl -s -o /dev/null --unix-socket {SOCKET}"
@@ -70,8 +71,8 @@ def many_qps(node: Node) -> None:
 
 
 def main() -> None:
-    with machines.locked():
-        lab = machines.running()
+    with guests.locked():
+        lab = Lab.running()
         if not lab:
             raise SystemExit("the lab is not up: tests/lab/run up")
         install.install(lab)

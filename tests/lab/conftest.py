@@ -1,10 +1,14 @@
 """Options and fixtures for every lab test. See docs/lab.md."""
 
+from contextlib import contextmanager
+
 import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import debian, install, machines
+from harness import debian, guests, install
+from harness.fabric import Fabric
+from harness.machines import Lab
 
 
 def pytest_addoption(parser):
@@ -20,19 +24,26 @@ def release(request):
     return request.config.getoption("release")
 
 
-@pytest.fixture(scope="session")
-def cluster(release):
-    """The lab, with nothing restored between cases. Boots it unless it is up already."""
+@contextmanager
+def installed(shape, release):
+    """Boots the guests unless they are up already."""
     install.product()  # Builds before anybody has to wait for the lock.
-    with machines.locked():
-        was_up = machines.running()
+    with guests.locked():
+        was_up = shape.running()
         try:
-            lab = machines.up(release)
+            lab = shape.up(release)
             install.install(lab)
             yield lab
         finally:
             if not was_up:
-                machines.down(keep_logs=True)
+                guests.down(keep_logs=True)
+
+
+@pytest.fixture(scope="session")
+def cluster(release):
+    """The lab, with nothing restored between cases."""
+    with installed(Lab, release) as lab:
+        yield lab
 
 
 @pytest.fixture
@@ -40,3 +51,16 @@ def lab(cluster):
     """The lab at its healthy baseline, to which it returns after the case."""
     yield cluster
     cluster.each(lambda node: node.restore())
+
+
+@pytest.fixture(scope="session")
+def fabric_as_it_is(release):
+    with installed(Fabric, release) as fabric:
+        yield fabric
+
+
+@pytest.fixture
+def fabric(fabric_as_it_is):
+    """The fabric at its healthy baseline, to which it returns after the case."""
+    yield fabric_as_it_is
+    fabric_as_it_is.each(lambda node: node.restore())

@@ -3,15 +3,16 @@
 
 import json
 
-from harness import install, machines
+from harness import guests, install
+from harness.machines import Lab
 from harness.paths import CHECKOUT
 from test_explain import UCX
 
 
 def main() -> None:
     folder = CHECKOUT / "examples/c3"
-    with machines.locked():
-        lab = machines.running()
+    with guests.locked():
+        lab = Lab.running()
         if not lab:
             raise SystemExit("the lab is not up: tests/lab/run up")
         install.install(lab)

@@ -21,6 +21,8 @@ PACKAGES = """
     rdma-core ibverbs-utils ibverbs-providers perftest rdmacm-utils ucx-utils
     munge slurmd slurmctld slurm-client gridengine-master gridengine-exec gridengine-client
 """
+# The fabric runs on the default release alone, and shares its image.
+FABRIC_PACKAGES = "openmpi-bin"
 UNUSED_MODULES = ["sound", "drivers/gpu", "drivers/media", "drivers/net/wireless", "drivers/scsi"]
 UNUSED_FILES = [
     *(f"/usr/share/{directory}/*" for directory in ("locale", "info")),
@@ -32,7 +34,6 @@ OPTIONS = [
     '--aptopt=Acquire::Check-Valid-Until "false"',
     "--dpkgopt=force-unsafe-io",
     *(f"--dpkgopt=path-exclude={pattern}" for pattern in UNUSED_FILES),
-    f"--include={','.join(PACKAGES.split())}",
 ]
 
 
@@ -60,7 +61,9 @@ def sources(suite: str) -> list[str]:
 def root(release: int) -> Path:
     """Installs the packages, unless the cache has them."""
     suite = SUITES[release]
-    tree = CACHE / f"{suite}-{digest(option.encode() for option in OPTIONS)}"
+    packages = PACKAGES + (FABRIC_PACKAGES if release == DEFAULT_RELEASE else "")
+    options = [*OPTIONS, f"--include={','.join(packages.split())}"]
+    tree = CACHE / f"{suite}-{digest(option.encode() for option in options)}"
     if tree.exists():
         return tree
     if os.geteuid() != 0:
@@ -69,7 +72,7 @@ def root(release: int) -> Path:
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
         partial = Path(scratch, "root")
         subprocess.run(
-            ["mmdebstrap", *OPTIONS, suite, partial, *sources(suite)],
+            ["mmdebstrap", *options, suite, partial, *sources(suite)],
             # Keeps the kernel's package from building an initrd; guest/prepare-image makes one.
             env=os.environ | {"INITRD": "No"},
             check=True,

@@ -10,19 +10,13 @@ import tempfile
 from pathlib import Path
 
 from . import debian
-from .machines import Lab
+from .guests import Cluster
 from .node import CONFIG, Node
 from .paths import CHECKOUT, LAB
 
 FAULTY_VERBS_DIRECTORY = "/usr/local/lib/faulty-verbs"
 PACKAGE = "/var/lib/lab/rdma-health.deb"
 
-# The daemons that run at the baseline, each with the paths under /etc that it reads at its start.
-COMMON_UNITS = "ssh.service ssh/ default/ssh systemd/system/ssh.socket\n"
-UNITS = {
-    "head": COMMON_UNITS + "slurmctld.service slurm/\n",
-    "n001": COMMON_UNITS + "slurmd.service slurm/ default/slurmd\ngridengine-exec.service\n",
-}
 PRODUCT_UNIT = "rdma-health.service rdma-health/\n"
 
 REMOVE = """
@@ -87,8 +81,8 @@ def archive(files: dict[str, bytes]) -> bytes:
     return buffer.getvalue()
 
 
-def install(lab: Lab, *, force: bool = False, with_product: bool = True) -> None:
-    """Brings both guests to the baseline with this checkout's files, unless they have them."""
+def install(lab: Cluster, *, force: bool = False, with_product: bool = True) -> None:
+    """Brings all guests to the baseline with this checkout's files, unless they have them."""
     files, script = product() if with_product else ({}, "")
     files = dict(files)
     files["/var/lib/lab/config.toml"] = (LAB / "guest/config.toml").read_bytes()
@@ -105,7 +99,7 @@ def install(lab: Lab, *, force: bool = False, with_product: bool = True) -> None
             node.restore(check=installed == stamp)
             if installed == stamp:
                 return
-        units = UNITS[node.name] + (PRODUCT_UNIT if with_product else "")
+        units = lab.units(node) + (PRODUCT_UNIT if with_product else "")
         node.run(
             f"""
             echo partly >/var/lib/lab/installed

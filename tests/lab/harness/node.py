@@ -48,6 +48,9 @@ class Node:
     http_port: int
     """The loopback port of the host that leads to the guest's 10791."""
 
+    def ports(self) -> tuple[int, ...]:
+        return self.control_port, self.ssh_port, self.http_port
+
     def control(self) -> list[str]:
         """The command line of a root shell that depends on neither sshd nor PAM."""
         return [
@@ -68,11 +71,17 @@ class Node:
         return self.run(script).stdout.strip()
 
     def login(
-        self, script: str, *, user: str = "alice", check: bool = True, timeout: float = 180
+        self,
+        script: str,
+        *,
+        user: str = "alice",
+        stdin: bytes = b"",
+        check: bool = True,
+        timeout: float = 180,
     ) -> subprocess.CompletedProcess[str]:
         """Runs a script in a new login through the real sshd and its PAM stack."""
         argv = [*SSH, "-p", str(self.ssh_port), f"{user}@127.0.0.1", script]
-        return self._finish(argv, b"", check, timeout)
+        return self._finish(argv, stdin, check, timeout)
 
     def _finish(
         self, argv: list[str], stdin: bytes, check: bool, timeout: float

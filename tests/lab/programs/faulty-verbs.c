@@ -3,6 +3,7 @@
  * /run/faulty-verbs, read at each call, holds `CALL ACTION`: CALL is a name without `ibv_`,
  * ACTION is `hang`, `crash` or an errno's number. Without the file, nothing is faulty.
  * `max_mr N` instead makes a device that reports this cap, and holds each process to it.
+ * `create_rc_qp ERRNO` refuses reliable connections alone, as EFA does.
  */
 #include <dlfcn.h>
 #include <errno.h>
@@ -72,6 +73,15 @@ static long register_within_cap(const char *symbol, long a, long b, long c, long
 	return forward(symbol, a, b, c, d, e);
 }
 
+static long create_unless_rc(const char *symbol, long a, long attributes, long c, long d, long e)
+{
+	int error = injected("create_rc_qp");
+
+	if (error && ((struct ibv_qp_init_attr *)attributes)->qp_type == IBV_QPT_RC)
+		return errno = error, 0;
+	return forward(symbol, a, attributes, c, d, e);
+}
+
 /* The asm label exports each under the real name, which verbs.h declares with other types. */
 #define VERB(call, on_failure, proceed)                                       \
 	long faulty_##call(long, long, long, long, long) asm("ibv_" #call);   \
@@ -90,9 +100,13 @@ VERB(open_device, 0, forward)
 VERB(query_device, error, query_within_cap)
 VERB(alloc_pd, 0, forward)
 VERB(create_cq, 0, forward)
-VERB(create_qp, 0, forward)
+VERB(create_qp, 0, create_unless_rc)
 VERB(query_port, error, forward)
 VERB(query_gid, -1, forward)
 VERB(modify_qp, error, forward)
+VERB(create_ah, 0, forward)
+VERB(destroy_ah, error, forward)
+VERB(destroy_qp, error, forward)
+VERB(wc_status_str, 0, forward)
 VERB(reg_dmabuf_mr, 0, forward)
 VERB(reg_mr, 0, register_within_cap)
