@@ -30,6 +30,8 @@ fn whole_outputs_are_as_kept() {
     assert_golden("split.txt", &text(&split(8, Pairs::All)));
     assert_golden("faulty.json", &json_text(&faulty(4, 2, Pairs::Ring, true)));
     assert_golden("faulty.prom", &metrics(&faulty(4, 2, Pairs::All, true)));
+    assert_golden("healthy.prom", &metrics(&healthy(4, 2, Pairs::Ring, true)));
+    assert_golden("alone.prom", &metrics(&healthy(1, 2, Pairs::Ring, false)));
 }
 
 #[test]
