@@ -9,6 +9,7 @@ pytest.register_assert_rewrite("harness")
 from harness import debian, guests, install
 from harness.fabric import Fabric
 from harness.machines import Lab
+from harness.runtimes import Runtimes
 
 
 def pytest_addoption(parser):
@@ -64,3 +65,16 @@ def fabric(fabric_as_it_is):
     """The fabric at its healthy baseline, to which it returns after the case."""
     yield fabric_as_it_is
     fabric_as_it_is.each(lambda node: node.restore())
+
+
+@pytest.fixture(scope="session")
+def runtimes_as_it_is(release):
+    with installed(Runtimes, release) as runtimes:
+        yield runtimes
+
+
+@pytest.fixture
+def runtimes(runtimes_as_it_is):
+    """The node with the runtimes at its baseline, to which it returns after the case."""
+    yield runtimes_as_it_is
+    runtimes_as_it_is.node.restore()

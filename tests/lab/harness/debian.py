@@ -23,6 +23,7 @@ PACKAGES = """
 """
 # The fabric runs on the default release alone, and shares its image.
 FABRIC_PACKAGES = "openmpi-bin"
+RUNTIME_PACKAGES = " condor containerd docker.io docker-cli podman uidmap busybox-static sudo python3"
 UNUSED_MODULES = ["sound", "drivers/gpu", "drivers/media", "drivers/net/wireless", "drivers/scsi"]
 UNUSED_FILES = [
     *(f"/usr/share/{directory}/*" for directory in ("locale", "info")),
@@ -58,10 +59,10 @@ def sources(suite: str) -> list[str]:
     return sorted(found)
 
 
-def root(release: int) -> Path:
+def root(release: int, more_packages: str = "") -> Path:
     """Installs the packages, unless the cache has them."""
     suite = SUITES[release]
-    packages = PACKAGES + (FABRIC_PACKAGES if release == DEFAULT_RELEASE else "")
+    packages = PACKAGES + (FABRIC_PACKAGES if release == DEFAULT_RELEASE else "") + more_packages
     options = [*OPTIONS, f"--include={','.join(packages.split())}"]
     tree = CACHE / f"{suite}-{digest(option.encode() for option in options)}"
     if tree.exists():

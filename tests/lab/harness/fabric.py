@@ -6,6 +6,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from .debian import DEFAULT_RELEASE
 from .guests import SLURMCTLD_UNIT, SLURMD_UNIT, SSHD_UNIT, Cluster, await_boot, boot
 from .node import Node, wait_for
 from .paths import LAB, STATE
@@ -82,6 +83,7 @@ def start_switch(network: Network, ports: list[socket.socket]) -> None:
 class Fabric(Cluster):
     NAMES = HOSTS
     OPTION = "with --fabric"
+    ONLY_RELEASE = DEFAULT_RELEASE
 
     @property
     def head(self) -> Node:

@@ -35,6 +35,8 @@ class Cluster(ABC):
     NAMES: ClassVar[tuple[str, ...]]
     OPTION: ClassVar[str]
     """What selects it on the command line."""
+    ONLY_RELEASE: ClassVar[int | None] = None
+    MORE_PACKAGES: ClassVar[str] = ""
 
     nodes: list[Node]
     release: int
@@ -64,9 +66,9 @@ class Cluster(ABC):
         nodes = [Node(**node) for node in saved["nodes"]]
         if not all(pid_of(node.name) for node in nodes):
             return None
-        if tuple(node.name for node in nodes) != cls.NAMES:
+        if saved["option"] != cls.OPTION:
             raise SystemExit(
-                f"the lab is up in its other shape: run this {saved['option']}, "
+                f"the lab is up in another shape: run this {saved['option']}, "
                 "or stop it with tests/lab/run down"
             )
         return cls(nodes, saved["release"])
@@ -81,7 +83,7 @@ class Cluster(ABC):
                     f"give --release {lab.release}, or stop it with tests/lab/run down"
                 )
             return lab
-        disk = image.build(release)
+        disk = image.build(release, cls.MORE_PACKAGES)
         down()
         STATE.mkdir(mode=0o700, parents=True)
         shutil.copy(disk / "key", STATE / "key")

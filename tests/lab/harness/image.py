@@ -9,9 +9,9 @@ from . import debian
 from .paths import CACHE, LAB
 
 
-def build(release: int) -> Path:
+def build(release: int, more_packages: str = "") -> Path:
     """Returns a directory with `disk`, `vmlinuz`, `initrd.img` and the ssh `key`."""
-    packages, recipe = debian.root(release), LAB / "guest/prepare-image"
+    packages, recipe = debian.root(release, more_packages), LAB / "guest/prepare-image"
     version = debian.digest([Path(__file__).read_bytes(), recipe.read_bytes()])
     image = CACHE / f"image-{packages.name}-{version}"
     if image.exists():
@@ -28,6 +28,6 @@ def build(release: int) -> Path:
         debian.chroot(root, "sh", f"/tmp/{recipe.name}", (out / "key.pub").read_text())
         for name in ("vmlinuz", "initrd.img"):
             shutil.copy(max(root.glob(f"boot/{name}-*")), out / name)
-        subprocess.run(["mke2fs", "-q", "-t", "ext4", "-d", root, out / "disk", "3G"], check=True)
+        subprocess.run(["mke2fs", "-q", "-t", "ext4", "-d", root, out / "disk", "6G"], check=True)
         out.rename(image)
     return image

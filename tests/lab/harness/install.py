@@ -34,9 +34,9 @@ systemctl restart rdma-health.service || {{ journalctl -n 30 -u rdma-health >&2;
 """
 
 
-def compile_program(release: int, source: str, flags: str) -> bytes:
+def compile_program(release: int, source: str, flags: str, more_packages: str = "") -> bytes:
     """With the release's own compiler and libraries, since the host's glibc may be newer."""
-    root = debian.root(release)
+    root = debian.root(release, more_packages)
     with tempfile.TemporaryDirectory(dir=root / "tmp") as scratch:
         shutil.copytree(LAB / "programs", scratch, dirs_exist_ok=True)
         command = f"gcc -O2 -D_GNU_SOURCE -Wall -Wextra -Werror -o built {source} {flags}"
@@ -85,10 +85,11 @@ def install(lab: Cluster, *, force: bool = False, with_product: bool = True) -> 
     """Brings all guests to the baseline with this checkout's files, unless they have them."""
     files, script = product() if with_product else ({}, "")
     files = dict(files)
+    compiled = functools.partial(compile_program, lab.release, more_packages=lab.MORE_PACKAGES)
     files["/var/lib/lab/config.toml"] = (LAB / "guest/config.toml").read_bytes()
-    files["/usr/local/bin/verbs-job"] = compile_program(lab.release, "verbs-job.c", "-libverbs")
-    files[f"{FAULTY_VERBS_DIRECTORY}/libibverbs.so.1"] = compile_program(
-        lab.release, "faulty-verbs.c", "-shared -fPIC -Wl,--version-script=faulty-verbs.map -ldl"
+    files["/usr/local/bin/verbs-job"] = compiled("verbs-job.c", "-libverbs")
+    files[f"{FAULTY_VERBS_DIRECTORY}/libibverbs.so.1"] = compiled(
+        "faulty-verbs.c", "-shared -fPIC -Wl,--version-script=faulty-verbs.map -ldl"
     )
     payload = archive(files)
     stamp = debian.digest([payload, Path(__file__).read_bytes()])

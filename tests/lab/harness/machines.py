@@ -27,7 +27,7 @@ systemctl start slurmd gridengine-exec
 
 class Lab(Cluster):
     NAMES = ("head", "n001")
-    OPTION = "without --fabric"
+    OPTION = "with no option for a shape"
 
     @property
     def head(self) -> Node:
