@@ -21,3 +21,16 @@ pub fn listed(added: &AddedLauncher) -> Listed<'_> {
     let profile = Profile::new(&added.name, kind, process.as_slice(), unit.as_slice());
     Listed { profile, ..Listed::of::<Added>() }
 }
+
+/// A site's own entry keeps its meaning when a later version knows that launcher too, and one daemon
+/// gets one verdict.
+pub fn replaces(added: &AddedLauncher, built_in: &Listed) -> bool {
+    let Profile { name, processes, units, .. } = &built_in.profile;
+    let is_among = |ours: &Option<String>, theirs: &[&str]| {
+        ours.as_deref().is_some_and(|ours| theirs.contains(&ours))
+    };
+    !built_in.is_reserved
+        && (added.name == *name
+            || is_among(&added.process, processes)
+            || is_among(&added.unit, units))
+}

@@ -250,6 +250,8 @@ pub struct Listed<'a> {
     pub job_id: fn(&Process, &[Process]) -> Option<String>,
     pub check_settings: fn(&Config) -> Result<NamedPaths, String>,
     pub read: fn(&mut Survey, &Presence) -> Box<dyn Launcher>,
+    /// Whether it stays beside a `[[launcher]]` of its daemon, and refuses one of its name.
+    pub is_reserved: bool,
 }
 
 impl Listed<'static> {
@@ -260,7 +262,13 @@ impl Listed<'static> {
             job_id: L::job_id,
             check_settings: L::check_settings,
             read: |survey, presence| Box::new(L::read(survey, presence)),
+            is_reserved: false,
         }
+    }
+
+    #[must_use]
+    pub fn reserved(self) -> Self {
+        Self { is_reserved: true, ..self }
     }
 }
 

@@ -19,23 +19,25 @@ pub use settings::{load_config, named_paths};
 pub use survey::{Answer, Key, PamSession, Read, Sources, Survey};
 
 macro_rules! built_in {
-    ($($module:ident::$launcher:ident,)+) => {
+    ($($module:ident::$launcher:ident $(.$mark:ident())?,)+) => {
         $(mod $module;)+
-        const BUILT_IN: &[fn() -> Listed<'static>] = &[$(Listed::of::<$module::$launcher>,)+];
+        const BUILT_IN: &[fn() -> Listed<'static>] =
+            &[$(|| Listed::of::<$module::$launcher>()$(.$mark())?,)+];
     };
 }
 
+// A new one is never reserved, since sites may have added it by themselves.
 built_in! {
-    slurm::Slurm,
-    sge::GridEngine,
-    pbs::Pbs,
-    lsf::Lsf,
-    ssh::Ssh,
-    mpd::Mpd,
-    containerd::Containerd,
-    docker::Docker,
-    systemd::Systemd,
-    current::Current,
+    slurm::Slurm.reserved(),
+    sge::GridEngine.reserved(),
+    pbs::Pbs.reserved(),
+    lsf::Lsf.reserved(),
+    ssh::Ssh.reserved(),
+    mpd::Mpd.reserved(),
+    containerd::Containerd.reserved(),
+    docker::Docker.reserved(),
+    systemd::Systemd.reserved(),
+    current::Current.reserved(),
 }
 
 pub fn built_in() -> impl Iterator<Item = Profile<'static>> {
@@ -47,9 +49,10 @@ pub fn propagating() -> impl Iterator<Item = (&'static str, &'static Propagating
     built_in().filter_map(|profile| Some((profile.name, profile.propagating?)))
 }
 
-/// The built-in launchers, and those that the configuration adds.
+/// The built-in launchers that the configuration does not replace, and those that it adds.
 pub fn all(config: &Config) -> impl Iterator<Item = Listed<'_>> {
-    BUILT_IN.iter().map(|list| list()).chain(config.launchers.iter().map(added::listed))
+    let stays = |listed: &Listed| !config.launchers.iter().any(|it| added::replaces(it, listed));
+    BUILT_IN.iter().map(|list| list()).filter(stays).chain(config.launchers.iter().map(added::listed))
 }
 
 /// Whether the daemon can be asked about a launcher of this name.

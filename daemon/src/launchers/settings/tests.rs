@@ -81,3 +81,33 @@ fn the_environment_overrides_the_file() {
     assert_eq!(sge["execd_params"], "A=1,B=2");
     assert!(parse(&[("INTERVALL", "5s")]).unwrap_err().contains("intervall"));
 }
+
+#[test]
+fn an_added_launcher_replaces_each_built_in_one_that_was_not_released_with_the_key() {
+    const RELEASED: &str = "slurm sge pbs lsf ssh mpd containerd docker systemd current";
+    let names = |name: &str, key: &str, value: &str| {
+        let config = parse(&format!("[[launcher]]\nname = '{name}'\n{key} = '{value}'"))?;
+        let names = super::all(&config).map(|listed| listed.profile.name.to_owned());
+        Ok::<_, String>(Vec::from_iter(names))
+    };
+    for profile in super::built_in() {
+        let is_released = RELEASED.split(' ').any(|name| name == profile.name);
+        let count = |names: &[String]| names.iter().filter(|name| *name == profile.name).count();
+        match names(profile.name, "process", "own") {
+            Ok(names) => {
+                assert_eq!((is_released, count(&names)), (false, 1), "{}", profile.name);
+                assert_eq!(names.last().unwrap(), profile.name);
+            }
+            Err(error) => assert!(is_released && error.contains("already"), "{error}"),
+        }
+        let services = profile.units.iter().filter(|unit| unit.ends_with(".service"));
+        let processes = profile.processes.iter().map(|process| ("process", process));
+        for (key, value) in processes.chain(services.map(|unit| ("unit", unit))) {
+            assert_eq!(
+                count(&names("own", key, value).unwrap()),
+                usize::from(is_released),
+                "{value}"
+            );
+        }
+    }
+}
