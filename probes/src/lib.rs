@@ -30,6 +30,7 @@ pub mod reader;
 pub mod recorder;
 mod released;
 mod root;
+pub mod runtimes;
 pub mod sge;
 pub mod shell;
 pub mod slurm_conf;

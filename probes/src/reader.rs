@@ -13,7 +13,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::kernel_log::KernelLog;
-use crate::{Fault, FaultKind, Optional, Reading, Roots, devices, holders, pam, processes, sshd};
+use crate::{
+    Fault, FaultKind, Optional, Reading, Roots, devices, holders, pam, processes, runtimes, sshd,
+};
 
 pub const SOCKET: &str = "/run/rdma-health-reader.sock";
 const MAX_REQUEST_BYTES: u64 = 4096;
@@ -36,6 +38,8 @@ pub enum Request {
     PamSession { service: String },
     /// A boolean: whether the bridge at this PCI address has ACS redirect on.
     Redirects { bridge: String },
+    /// [`runtimes::Settings`]. The reader looks at the daemon itself, for its options.
+    Runtime { program: runtimes::Program, pid: Option<u32> },
 }
 
 /// Asks the reader where reading it ourselves was denied. Without a reader the denial stands.
@@ -107,6 +111,9 @@ impl Reader {
                 }
                 Request::Redirects { bridge } => {
                     serde_json::to_vec(&crate::pcie::redirects(&roots.sysfs, &bridge))
+                }
+                Request::Runtime { program, pid } => {
+                    serde_json::to_vec(&runtimes::read_by_pid(roots, program, pid))
                 }
                 Request::KernelLog => serde_json::to_vec(&self.kernel_log.refusals(roots)),
                 Request::Usage { pids } => serde_json::to_vec(&usage(roots, &pids)),

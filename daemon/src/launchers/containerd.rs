@@ -1,43 +1,71 @@
-//! A container inherits containerd's limits, unless its specification sets them.
+//! A container that is started through containerd's CRI, as a pod's are, inherits containerd's
+//! limits unless the `base_runtime_spec` sets them.
+
+use rdma_health_probes::runtimes::Program;
 
 use super::predict::{Job, Node};
+use super::runtime::{self, Defaults, Syntax};
 use super::{Daemon, Kind, Launcher, Presence, Profile, Survey};
-use crate::model::chain::EachChain;
+use crate::model::chain::{Oddity, Remedy};
 use crate::model::environment::Environment;
-use crate::model::reading::Reading;
+use crate::model::report::{Bounds, Code, Fix, Limit, Resource};
 
-const CONFIG: &str = "/etc/containerd/config.toml";
+const SYNTAX: Syntax = Syntax {
+    program: Program::Containerd,
+    source: "containerd_config",
+    profile: Containerd::profile,
+    setting: "base_runtime_spec",
+    edit: |resource, target| {
+        let (kind, value) = (resource.constant(), target.unwrap_or(u64::MAX));
+        let entry = format!(r#"{{"type": "RLIMIT_{kind}", "soft": {value}, "hard": {value}}}"#);
+        format!(r#"s/\{{[^{{}}]*"RLIMIT_{kind}"[^{{}}]*\}}/{entry}/g"#)
+    },
+};
+/// pkg/oci/spec.go, populateDefaultUnixSpec.
+const GENERATED_NOFILE: Bounds = Bounds::both(Limit::Finite(1024));
 
 pub struct Containerd {
-    /// Whether containers start from a specification of the site's, which can have limits.
-    has_base_spec: Reading<bool>,
+    /// One for each daemon, since each has files of its own; or one for the next start.
+    defaults: Vec<Defaults>,
+}
+
+impl Containerd {
+    fn defaults(&self, daemon: Option<&Daemon>) -> Option<&Defaults> {
+        self.defaults.iter().find(|it| it.are_of(daemon))
+    }
 }
 
 impl Launcher for Containerd {
     fn profile() -> Profile<'static> {
-        Profile::new("containerd", Kind::Other, &["containerd"], &["containerd.service"])
+        runtime::profile("containerd", Kind::Other, &["containerd"], &["containerd.service"])
             .starting("containerd's containers")
     }
 
     fn read(survey: &mut Survey, presence: &Presence) -> Self {
-        if presence.daemons.is_empty() && presence.unit.is_none() {
-            return Self { has_base_spec: Reading::Absent("containerd is not installed".into()) };
-        }
-        let names_one =
-            |line: &str| line.trim_start().starts_with("base_runtime_spec") && line.contains('/');
-        let has_base_spec = survey.sources.read("containerd_config", move |roots| {
-            Ok(roots.rootfs.read(CONFIG)?.lines().any(names_one))
-        });
-        Self { has_base_spec }
+        let next_start = presence.daemons.is_empty() && presence.may_be_installed();
+        let daemons = presence.daemons.iter().map(Some).chain(next_start.then_some(None));
+        let read = |daemon| Defaults::read(survey, presence, daemon, &SYNTAX, &[]);
+        Self { defaults: daemons.map(read).collect() }
     }
 
-    fn hand_down(&self, _: &Node, _: &Job, _: Option<&Daemon>, job: &mut Environment) {
-        match self.has_base_spec.optional() {
-            Ok(Some(true)) => {
-                job.limits.lose(&format!("the base_runtime_spec of {CONFIG} is not read"))
-            }
-            Ok(_) => {}
-            Err(fault) => job.limits.lose(&fault.detail),
+    fn hand_down(&self, node: &Node, _: &Job, daemon: Option<&Daemon>, job: &mut Environment) {
+        runtime::restore_nofile(node, self, daemon, &mut job.limits);
+        let Some(defaults) = self.defaults(daemon) else { return };
+        defaults.apply(node, job);
+        let nofile = &mut job.limits.nofile;
+        if nofile.remedy == Remedy::Launcher && nofile.bounds() == GENERATED_NOFILE {
+            let why =
+                "`ctr oci spec` writes that as the hard limit too, so no container can raise it";
+            let trap = Oddity::no_effect("RLIMIT_NOFILE", None, why);
+            nofile.oddities.push(Oddity { code: Code::NofileLow, ..trap });
         }
+    }
+
+    fn job_cgroup(&self) -> Option<&'static str> {
+        Some("/")
+    }
+
+    fn raise(&self, resource: Resource, target: Option<u64>, daemon: Option<&Daemon>) -> Fix {
+        self.defaults(daemon).map(|it| it.raise(resource, target)).unwrap_or_default()
     }
 }

@@ -84,6 +84,12 @@ pub trait Launcher: Send + Sync {
         None
     }
 
+    /// The launcher that starts its jobs for it. They get what that one's jobs get, and then pass
+    /// through its own [`Self::hand_down`].
+    fn through(&self) -> Option<&'static str> {
+        None
+    }
+
     /// For a launcher whose jobs do not start from a daemon's limits: what they start from now, and
     /// after a reboot.
     fn origin(&self, _node: &Node, _presence: &Presence) -> Option<(Chains, Option<Chains>)> {
@@ -149,6 +155,10 @@ pub struct Profile<'a> {
     pub restart_disturbs: &'a str,
     /// Why its jobs can have a lower limit than a login.
     pub unlike_a_login: &'a str,
+    /// A sentence to add wherever its jobs can pin too little.
+    pub on_low_memlock: Option<&'a str>,
+    /// Whether it also runs on hosts from which users submit to another scheduler.
+    pub runs_on_submit_hosts: bool,
     pub propagating: Option<&'static Propagating>,
     /// A variable that is in the environment of what it starts.
     pub job_variable: Option<&'static str>,
@@ -182,6 +192,9 @@ impl Propagating {
 }
 
 impl<'a> Profile<'a> {
+    pub const MAY_END_JOBS: &'static str =
+        "The restart may end what it is running, so drain the node first.";
+
     pub fn new(name: &'a str, kind: Kind, processes: &[&'a str], units: &[&'a str]) -> Self {
         Self {
             name,
@@ -189,11 +202,13 @@ impl<'a> Profile<'a> {
             kind,
             processes: processes.into(),
             units: units.into(),
-            restart_disturbs: "The restart may end what it is running, so drain the node first.",
+            restart_disturbs: Self::MAY_END_JOBS,
             unlike_a_login: match kind {
                 Kind::Private => "a process keeps the limit that it started with",
                 _ => "limits.conf is not read on this path",
             },
+            on_low_memlock: None,
+            runs_on_submit_hosts: false,
             propagating: None,
             job_variable: None,
             host_variable: None,
@@ -300,6 +315,10 @@ impl Presence {
             Some(fault) => Reading::Fault(fault.clone()),
             None => Reading::Value(false),
         }
+    }
+
+    pub const fn may_be_installed(&self) -> bool {
+        !self.daemons.is_empty() || self.unit.is_some() || self.doubt.is_some()
     }
 
     /// The service that runs this daemon, or else the one that would start it.

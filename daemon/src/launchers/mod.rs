@@ -5,6 +5,7 @@ mod added;
 mod launcher;
 pub mod measured;
 pub mod predict;
+mod runtime;
 mod settings;
 mod survey;
 
@@ -32,10 +33,13 @@ built_in! {
     sge::GridEngine.reserved(),
     pbs::Pbs.reserved(),
     lsf::Lsf.reserved(),
+    kubernetes::Kubernetes,
     ssh::Ssh.reserved(),
     mpd::Mpd.reserved(),
     containerd::Containerd.reserved(),
+    crio::Crio,
     docker::Docker.reserved(),
+    podman::Podman,
     systemd::Systemd.reserved(),
     current::Current.reserved(),
 }

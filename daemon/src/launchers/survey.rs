@@ -125,6 +125,11 @@ impl<'a> Survey<'a> {
         self.profiles.get_or_insert_with(|| self.sources.read("profiles", read))
     }
 
+    /// Whether another launcher runs or is enabled, or may be.
+    pub fn may_use(&self, name: &str) -> bool {
+        self.presences.iter().any(|it| it.name == name && it.in_use() != Reading::Value(false))
+    }
+
     /// The files of the unit that runs a launcher's first daemon, or that would start it.
     pub fn service(&self, presence: &Presence) -> Reading<&'a Service> {
         let unit = presence.daemons.first().map_or(presence.unit.as_ref(), |it| it.unit.as_ref());

@@ -2,7 +2,7 @@
 
 use rdma_health_probes::Location;
 
-use crate::model::report::{Bounds, ChainStep, Code, PerResource, Prediction, Resource};
+use crate::model::report::{Bounds, ChainStep, Code, Fix, PerResource, Prediction, Resource};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Chain {
@@ -46,6 +46,10 @@ pub enum Remedy {
     Pam(PamRemedy),
     /// A setting that only the launcher knows how to change.
     Launcher,
+    /// Such a setting, and the limit that it cannot go above.
+    LauncherAnd(Box<Remedy>),
+    /// What to do about a limit that is unknown.
+    Ready(Box<Fix>),
     /// The shell that submits the job.
     Submitter,
 }

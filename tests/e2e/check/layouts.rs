@@ -161,7 +161,7 @@ fn dockers_containers_get_containerds_limits_and_then_the_default_ulimits() {
 
     host.file(
         "/etc/docker/daemon.json",
-        r#"{"default-ulimits": {"memlock": {"soft": 1024, "HARD": -1}}}"#,
+        r#"{"default-ulimits": {"memlock": {"name": "memlock", "soft": 1024, "HARD": -1}}}"#,
     );
     assert_eq!(job_memlock(&host.report(&[]), "docker"), "1024/unlimited");
     host.file("/etc/docker/daemon.json", "{");
@@ -333,16 +333,6 @@ fn a_profile_that_changes_a_logins_limit_warns_either_way() {
         let report = host.report(&[]);
         assert_eq!(verdict(&report), "warn, warn memlock_low node", "{profile}");
         assert_eq!(!super::commands(&report, "memlock_low").is_empty(), has_command, "{profile}");
-    }
-}
-
-#[test]
-fn containerds_own_base_specification_leaves_its_limits_unknown() {
-    let host = debian();
-    host.service(900, "containerd", "8388608", "containerd.service", "");
-    for (spec, status) in [("", "fail"), ("/etc/containerd/spec.json", "unknown")] {
-        host.file("/etc/containerd/config.toml", &format!("  base_runtime_spec = \"{spec}\"\n"));
-        assert_eq!(host.report(&["--launcher=containerd"])["status"], status);
     }
 }
 

@@ -6,6 +6,7 @@ mod launchers;
 mod layouts;
 mod rails;
 mod rails_text;
+mod runtimes;
 
 use serde_json::Value;
 

@@ -54,6 +54,6 @@ def apply_fix(lab: Lab, here: Node, finding: Json) -> None:
     fix = finding["fix"]
     commands = fix["commands"] + fix["restart"]
     assert commands, f"{finding['code']} has no commands: {fix['summary']}"
-    host = {"here": here, "controller": lab.head}[fix["where"]]
+    host = lab.head if fix["where"] == "controller" else here
     for command in commands:
         host.run(f"{FROM_PROFILE}{command}")

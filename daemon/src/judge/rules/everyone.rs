@@ -70,7 +70,9 @@ pub fn users_with_lines(
     resource: Resource,
     is_wanted: impl Fn(Limit) -> bool,
 ) -> Vec<User> {
-    let Some(pam) = forecast.found.launcher.pam(forecast.daemon()) else { return Vec::new() };
+    let Some(pam) = forecast.launchers().find_map(|it| it.pam(forecast.daemon())) else {
+        return Vec::new();
+    };
     let has_such_limit = |entry: &&Entry| match &entry.action {
         Action::Set(setting) => {
             setting.resource == resource

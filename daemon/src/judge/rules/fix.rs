@@ -10,8 +10,6 @@ use crate::model::report::{Fix, FixHost, Limit, Resource};
 use crate::model::text::shell_word;
 
 const DROP_IN: &str = "zz-rdma-health.conf";
-/// What fixes raise nofile to. It has no `unlimited` that every program understands.
-const AMPLE_NOFILE: u64 = 131_072;
 
 struct Raise<'a> {
     case: &'a Case<'a>,
@@ -23,7 +21,7 @@ struct Raise<'a> {
 
 pub fn raise(case: &Case, forecast: &Forecast, resource: Resource, chain: &Chain) -> Fix {
     let hard = chain.bounds().hard.and_then(Limit::finite).unwrap_or(0);
-    let nofile = AMPLE_NOFILE.max(case.node.config.required_nofile).max(hard);
+    let nofile = case.node.ample_nofile().max(hard);
     let target = (resource == Resource::Nofile).then_some(nofile);
     Raise { case, forecast, resource, target }.at(&chain.remedy)
 }
@@ -41,16 +39,27 @@ impl Raise<'_> {
             }
             Remedy::Process => self.process(),
             Remedy::Pam(pam) => self.pam(pam),
-            Remedy::Launcher => self.forecast.found.launcher.raise(
-                self.resource,
-                self.target,
-                self.forecast.daemon(),
-            ),
+            Remedy::Launcher => self.launcher(),
+            Remedy::LauncherAnd(other) => {
+                let (mut fix, other) = (self.launcher(), self.at(other));
+                fix.summary += &format!(" {}", other.summary);
+                fix.commands.extend(other.commands);
+                fix.restart.extend(other.restart);
+                fix
+            }
+            Remedy::Ready(fix) => Fix::clone(fix),
             Remedy::Submitter => self.submitter(),
             Remedy::None => {
                 Fix::advice(format!("Raise it where it is set, to {}.", self.value("unlimited")))
             }
         }
+    }
+
+    fn launcher(&self) -> Fix {
+        let daemon = self.forecast.daemon();
+        let mut fixes =
+            self.forecast.launchers().map(|it| it.raise(self.resource, self.target, daemon));
+        fixes.find(|fix| *fix != Fix::default()).unwrap_or_default()
     }
 
     fn submitter(&self) -> Fix {

@@ -57,8 +57,11 @@ pub fn memlock(case: &Case, forecast: &Forecast) -> Vec<Finding> {
             return None;
         }
         Some(match (low, job.ipc_lock) {
-            (true, false) => raise(Code::MemlockLow, format!("{can_pin}; {}. {cause}", need(case)))
-                .unless_in_doubt(need_in_doubt(case, limit)),
+            (true, false) => {
+                let mut summary = format!("{can_pin}; {}. {cause}", need(case));
+                summary.extend(forecast.profile.on_low_memlock.map(|more| format!(" {more}")));
+                raise(Code::MemlockLow, summary).unless_in_doubt(need_in_doubt(case, limit))
+            }
             (true, true) => {
                 let summary = format!("{can_pin}, though root itself is not held to that. {cause}");
                 raise(Code::MemlockLow, summary).at_most(Severity::Warn)
@@ -180,9 +183,15 @@ pub fn nofile(case: &Case, forecast: &Forecast) -> Vec<Finding> {
     let tried = forecast.job.limits.nofile.bounds().soft;
     judge(case, forecast, Resource::Nofile, |_, chain| {
         let fatal = ran_out && chain.bounds().soft <= tried;
-        let limit = chain.bounds().soft?.finite().filter(|&limit| fatal || limit < required)?;
+        let trap = chain.oddities.iter().find(|it| it.code == Code::NofileLow);
+        let limit = chain.bounds().soft?.finite()?;
+        let trouble = match trap {
+            Some(trap) => &trap.why,
+            None if fatal || limit < required => &format!("a job needs {required}"),
+            None => return None,
+        };
         let summary = format!(
-            "{} can open {limit} files; a job needs {required}. Cause: {}.",
+            "{} can open {limit} files; {trouble}. Cause: {}.",
             subject(case, forecast),
             chain.blame()
         );

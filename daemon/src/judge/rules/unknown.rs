@@ -4,6 +4,7 @@ use super::Case;
 use crate::judge::codes::{Soften, raise};
 use crate::launchers::Kind;
 use crate::launchers::predict::{Forecast, Weight};
+use crate::model::chain::Remedy;
 use crate::model::facts::{Access, Device};
 use crate::model::report::{Code, Finding, Fix, Role, Scope};
 use crate::model::trial::Trial;
@@ -21,6 +22,9 @@ pub fn prediction(case: &Case, forecast: &Forecast) -> Vec<Finding> {
         return Vec::new();
     }
     let finding = unreadable(&format!("The limit of jobs under {name}"), chain.blame());
+    if let Remedy::Ready(fix) = &chain.remedy {
+        return vec![finding.with_fix(Fix::clone(fix))];
+    }
     let is_absent = !forecast.found.is_there() && forecast.presence().doubt.is_none();
     let advice = match case.node.config.job_launchers.iter().any(|required| required == name) {
         true => "Start it, or take it out of job_launchers for this host.",

@@ -90,7 +90,7 @@ impl Host {
 
     fn docker(default_memlock: i64) -> Self {
         let ulimits = format!(
-            r#"{{"default-ulimits": {{"memlock": {{"Soft": {default_memlock}, "Hard": -1}}}}}}"#
+            r#"{{"default-ulimits": {{"memlock": {{"Name": "memlock", "Soft": {default_memlock}, "Hard": -1}}}}}}"#
         );
         Self { launcher: "docker", config: "job_launchers = ['docker']", ..Self::new() }
             .service(900, "/usr/bin/containerd", "8388608", "containerd.service", "")

@@ -8,7 +8,7 @@ pub mod start;
 use rdma_health_probes::users::User;
 use rdma_health_probes::verbs::Load;
 
-use super::{Daemon, Found, Kind, Presence, Profile};
+use super::{Daemon, Found, Kind, Launcher, Presence, Profile};
 use crate::model::chain::Chains;
 use crate::model::environment::Environment;
 use crate::model::reading::Reading;
@@ -121,6 +121,11 @@ impl<'a> Forecast<'a> {
 
     pub const fn presence(&self) -> &'a Presence {
         &self.found.presence
+    }
+
+    /// The launchers that a job passes through, the last first.
+    pub fn launchers(&self) -> impl Iterator<Item = &'a dyn Launcher> {
+        [self.found].into_iter().chain(self.origins[0].through).map(|found| &*found.launcher)
     }
 
     /// Whether it is a scheduler that places no job here, even if its daemon runs.

@@ -76,6 +76,11 @@ impl<'a> Node<'a> {
             || self.class.is_some_and(|class| class.required_ports() > 0)
     }
 
+    /// What fixes raise nofile to. It has no `unlimited` that every program understands.
+    pub fn ample_nofile(&self) -> u64 {
+        self.config.required_nofile.max(131_072)
+    }
+
     /// Without `fs.nr_open`, only an unlimited nofile is known to exceed it.
     pub fn exceeds_nr_open(&self, nofile: Limit) -> bool {
         let most = self.facts.host.nr_open.required();
@@ -94,13 +99,17 @@ fn duties(launchers: &[(Profile, &Found)]) -> impl Iterator<Item = Duties> {
 }
 
 fn observed_roles(launchers: &[(Profile, &Found)]) -> (Vec<Role>, Option<String>) {
+    let schedulers = launchers.iter().filter(|(profile, _)| profile.kind == Kind::Scheduler);
     let duties: Vec<Duties> = duties(launchers).collect();
-    if duties.iter().any(|it| it.executes.is_true()) {
+    let executing: Vec<_> =
+        schedulers.zip(&duties).filter(|(_, it)| it.executes.is_true()).collect();
+    if executing.iter().any(|((profile, _), _)| !profile.runs_on_submit_hosts) {
         return (vec![Role::Compute], None);
     }
     let submits = duties.iter().any(|it| it.submits.is_true());
     let may_execute = duties.iter().find_map(|it| it.executes.fault());
     let may_submit = duties.iter().find_map(|it| it.submits.fault()).filter(|_| !submits);
     let doubt = may_execute.or(may_submit).map(|fault| fault.detail.clone());
-    (submits.then_some(Role::Submit).into_iter().collect(), doubt)
+    let roles = [(!executing.is_empty()).then_some(Role::Compute), submits.then_some(Role::Submit)];
+    (roles.into_iter().flatten().collect(), doubt)
 }

@@ -10,6 +10,8 @@ use crate::model::reading::Reading;
 pub struct Origin<'a> {
     pub daemon: Option<&'a Daemon>,
     unit: Option<&'a str>,
+    /// The launcher that starts the jobs for the one whose origin this is.
+    pub through: Option<&'a Found>,
     /// What the daemon hands down. The error says why no job would start from here.
     pub limits: Result<Chains, String>,
     /// The same after a restart.
@@ -21,22 +23,42 @@ impl<'a> Origin<'a> {
     pub fn all(node: &Node<'a>, job: &Job, profile: &Profile, found: &'a Found) -> Vec<Self> {
         if let Some((limits, next_start)) = found.launcher.origin(node, &found.presence) {
             let daemon = found.presence.daemons.first();
-            return vec![Self { daemon, unit: None, limits: Ok(limits), next_start }];
+            return vec![Self {
+                daemon,
+                unit: None,
+                through: None,
+                limits: Ok(limits),
+                next_start,
+            }];
         }
-        let is_parent = |(other, _): &&(Profile, _)| Some(other.name) == found.launcher.parent();
-        let (profile, parent) =
-            node.launchers.iter().find(is_parent).map_or((profile, found), |it| (&it.0, it.1));
+        let named = |name: Option<&str>| {
+            let mut launchers = node.launchers.iter();
+            launchers.find(|(other, _)| Some(other.name) == name).map(|it| (&it.0, it.1))
+        };
+        let through = named(found.launcher.through());
+        if let (Some(name), None) = (found.launcher.through(), through) {
+            let why = format!("a [[launcher]] of another name has taken the place of {name}");
+            return vec![Self::known(Chains::lost(&why))];
+        }
+        let (profile, starter) = through.unwrap_or((profile, found));
+        let (profile, parent) = named(starter.launcher.parent()).unwrap_or((profile, starter));
         let serves = |daemon: &&Daemon| {
             profile.kind != Kind::Private
                 || daemon.process.uid == 0
                 || job.user.is_none_or(|user| user.uid == daemon.process.uid)
         };
         let mut daemons: Vec<_> = parent.presence.daemons.iter().filter(serves).map(Some).collect();
-        // Of a parent's daemons, one that ours started is the one that it uses.
+        // Of another launcher's daemons, ours uses one that it started or shares a service with.
+        let client = if std::ptr::eq(starter, parent) { found } else { starter };
         let is_started_by_ours = |daemon: &Option<&Daemon>| {
-            let pids = found.presence.daemons.iter().map(|own| own.process.pid);
-            found.launcher.parent().is_some()
-                && pids.into_iter().any(|pid| daemon.is_some_and(|it| it.process.parent == pid))
+            let is_related = |own: &Daemon| {
+                let service = own.process.cgroup.service();
+                daemon.is_some_and(|it| {
+                    it.process.parent == own.process.pid
+                        || (service.is_some() && it.process.cgroup.service() == service)
+                })
+            };
+            !std::ptr::eq(client, parent) && client.presence.daemons.iter().any(is_related)
         };
         if daemons.iter().any(is_started_by_ours) {
             daemons.retain(is_started_by_ours);
@@ -55,12 +77,14 @@ impl<'a> Origin<'a> {
                 })
             });
         }
-        daemons.into_iter().map(|daemon| Self::new(node, profile, parent, daemon)).collect()
+        let through = through.map(|(_, found)| found);
+        let origin = |daemon| Self { through, ..Self::new(node, profile, parent, daemon) };
+        daemons.into_iter().map(origin).collect()
     }
 
     /// For limits that were measured.
     pub const fn known(limits: Chains) -> Self {
-        Self { daemon: None, unit: None, limits: Ok(limits), next_start: None }
+        Self { daemon: None, unit: None, through: None, limits: Ok(limits), next_start: None }
     }
 
     fn new(node: &Node, profile: &Profile, found: &'a Found, daemon: Option<&'a Daemon>) -> Self {
@@ -73,7 +97,7 @@ impl<'a> Origin<'a> {
             (None, None, Some(next)) => Ok(start::stopped(next)),
             (None, None, None) => Err(format!("{} does not run here", profile.name)),
         };
-        Self { daemon, unit, limits, next_start }
+        Self { daemon, unit, through: None, limits, next_start }
     }
 
     pub fn environment(
@@ -89,7 +113,7 @@ impl<'a> Origin<'a> {
             barriers: self.barriers(node, found),
             ..Environment::with(limits.cloned().unwrap_or_else(|why| Chains::lost(why)))
         };
-        if limits.is_ok() {
+        for found in self.through.into_iter().chain([found]).filter(|_| limits.is_ok()) {
             found.launcher.hand_down(node, job, self.daemon, &mut environment);
         }
         environment

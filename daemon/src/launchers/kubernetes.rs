@@ -1,0 +1,66 @@
+//! A pod has no field for limits, and inherits nothing from the kubelet: it gets what the
+//! kubelet's runtime gives any container.
+
+use rdma_health_probes::runtimes::Program;
+
+use super::containerd::Containerd;
+use super::crio::Crio;
+use super::docker::Docker;
+use super::predict::Node;
+use super::{Kind, Launcher, Presence, Profile, Survey, runtime};
+use crate::model::chain::{Chains, EachChain};
+use crate::model::reading::Reading;
+
+pub struct Kubernetes {
+    /// The launcher that runs its pods, or why that is unknown.
+    runtime: Result<&'static str, String>,
+}
+
+impl Launcher for Kubernetes {
+    fn profile() -> Profile<'static> {
+        // k3s and MicroK8s have the kubelet inside a program of their own.
+        let daemons = ["kubelet", "k3s-server", "k3s-agent", "kubelite"];
+        let units = ["kubelet.service", "k3s.service", "k3s-agent.service"];
+        Profile {
+            runs_on_submit_hosts: true,
+            ..runtime::profile("kubernetes", Kind::Scheduler, &daemons, &units).starting("Pods")
+        }
+    }
+
+    fn read(survey: &mut Survey, presence: &Presence) -> Self {
+        if !presence.may_be_installed() {
+            return Self { runtime: Err("no kubelet runs here".into()) };
+        }
+        let kubelet = presence.daemons.first();
+        let settings =
+            runtime::settings(survey, presence, kubelet, (Program::Kubelet, "kubelet"), &[]);
+        let [containerd, crio, docker] =
+            [Containerd::profile, Crio::profile, Docker::profile].map(|profile| profile().name);
+        let in_use: Vec<_> =
+            [containerd, crio, docker].into_iter().filter(|it| survey.may_use(it)).collect();
+        let runtime = match (settings.map(|settings| settings.socket), &in_use[..]) {
+            (Reading::Value(Some(socket)), _) => [docker, crio, containerd]
+                .into_iter()
+                .find(|name| socket.rsplit('/').next().is_some_and(|file| file.contains(name)))
+                .ok_or(format!("the kubelet's runtime, at {socket}, is not one that is known")),
+            (_, [only]) => Ok(*only),
+            // The kubelet's own default.
+            (Reading::Value(None), _) => Ok(containerd),
+            (Reading::Absent(why), _) => Err(why),
+            (Reading::Fault(fault), _) => Err(format!("the kubelet's runtime is unknown: {fault}")),
+        };
+        Self { runtime }
+    }
+
+    fn through(&self) -> Option<&'static str> {
+        self.runtime.as_ref().ok().copied()
+    }
+
+    fn origin(&self, _: &Node, _: &Presence) -> Option<(Chains, Option<Chains>)> {
+        self.runtime.as_ref().err().map(|why| (Chains::lost(why), None))
+    }
+
+    fn job_cgroup(&self) -> Option<&'static str> {
+        Some("/kubepods.slice")
+    }
+}

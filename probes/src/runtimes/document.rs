@@ -1,0 +1,79 @@
+//! The runtimes' files of JSON and TOML, as one kind of tree.
+
+use std::time::SystemTime;
+
+use serde_json::Value;
+
+use crate::{Fault, Optional, Reading, Root};
+
+/// Remembers which were read. No fault quotes a file, since these can hold a registry's password.
+pub struct Files<'a> {
+    pub root: &'a Root,
+    read: Vec<String>,
+}
+
+impl<'a> Files<'a> {
+    pub const fn new(root: &'a Root) -> Self {
+        Self { root, read: Vec::new() }
+    }
+
+    pub fn text(&mut self, path: &str) -> Reading<String> {
+        let text = self.root.read(path)?;
+        self.depend_on(path);
+        Ok(text)
+    }
+
+    pub fn depend_on(&mut self, path: &str) {
+        self.read.push(path.into());
+    }
+
+    pub fn json(&mut self, path: &str) -> Reading<Value> {
+        match self.text(path)?.trim_start_matches('\u{feff}').trim_end() {
+            "" => Ok(Value::Null),
+            text => serde_json::from_str(text).map_err(|error| Fault::malformed(path, error)),
+        }
+    }
+
+    pub fn toml(&mut self, path: &str) -> Reading<Value> {
+        let text = self.text(path)?;
+        toml::from_str(&text).map_err(|error| {
+            let before = text.bytes().take(error.span().map_or(0, |span| span.start));
+            let line = before.filter(|&byte| byte == b'\n').count() + 1;
+            Fault::malformed(format!("{path}:{line}"), error.message())
+        })
+    }
+
+    /// A time that has not come yet tells only of a wrong clock.
+    pub fn changed_since(&self, time: SystemTime) -> Reading<Option<String>> {
+        for path in &self.read {
+            let modified = self.root.resolve(path).metadata().and_then(|it| it.modified());
+            let modified = modified.map_err(|error| Fault::io(path, &error)).optional()?;
+            if modified.is_some_and(|it| it > time && it <= SystemTime::now()) {
+                return Ok(Some(path.clone()));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// Go matches the name of a struct's field in any letter case. What is not there is null.
+pub fn field<'a>(tree: &'a Value, path: &[&str]) -> &'a Value {
+    path.iter().fold(tree, |tree, name| {
+        let mut fields = tree.as_object().into_iter().flatten();
+        let alike = || Some(fields.find(|(key, _)| key.eq_ignore_ascii_case(name))?.1);
+        tree.get(name).or_else(alike).unwrap_or(&Value::Null)
+    })
+}
+
+/// The items of a list, or `None` if it is not set.
+pub fn list<'a>(tree: &'a Value, path: &[&str], file: &str) -> Reading<Option<&'a [Value]>> {
+    match field(tree, path) {
+        Value::Null => Ok(None),
+        Value::Array(items) => Ok(Some(items)),
+        _ => Err(Fault::malformed(file, format!("{} is not a list", path.join(".")))),
+    }
+}
+
+pub fn strings(items: &[Value]) -> impl Iterator<Item = &str> {
+    items.iter().filter_map(Value::as_str)
+}

@@ -1,0 +1,33 @@
+//! The runtime to which a kubelet hands its pods. An option beats the drop-ins, and those the file.
+
+use super::document::Files;
+use super::{Settings, option};
+use crate::{Fault, Reading};
+
+pub fn read(files: &mut Files, words: &[String]) -> Reading<Settings> {
+    let socket = match option(words, &["container-runtime-endpoint"]).last() {
+        Some(socket) => Some(socket.into()),
+        None => in_files(files, words)?,
+    };
+    Ok(Settings { socket, ..Settings::default() })
+}
+
+fn in_files(files: &mut Files, words: &[String]) -> Reading<Option<String>> {
+    let mut paths = Vec::from_iter(option(words, &["config"]).last().map(String::from));
+    if let Some(directory) = option(words, &["config-dir"]).last() {
+        paths.extend(files.root.glob(&format!("{directory}/*.conf"))?);
+    }
+    for path in paths.iter().rev() {
+        let config: serde_yaml_ng::Value =
+            serde_yaml_ng::from_str(&files.text(path)?).map_err(|error| {
+                let line = error.location().map_or(1, |at| at.line());
+                Fault::malformed(format!("{path}:{line}"), "it is not YAML")
+            })?;
+        if let Some(socket) =
+            config["containerRuntimeEndpoint"].as_str().filter(|it| !it.is_empty())
+        {
+            return Ok(Some(socket.into()));
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,169 @@
+//! What container runtimes put into each container's specification, by their files and options.
+
+mod containerd;
+mod crio;
+mod docker;
+mod document;
+mod kubelet;
+mod podman;
+
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use crate::limit::{Bounds, Limit, Resource};
+use crate::processes::{self, Process};
+use crate::root::read_text;
+use crate::{Fault, FaultKind, Optional, Reading, Roots};
+use document::Files;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Program {
+    Containerd,
+    Crio,
+    Dockerd,
+    Kubelet,
+    Podman,
+}
+
+impl Program {
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Containerd => "containerd",
+            Self::Crio => "crio",
+            Self::Dockerd => "dockerd",
+            Self::Kubelet => "kubelet",
+            Self::Podman => "podman",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Settings {
+    /// At most one for each resource.
+    pub ulimits: Vec<Ulimit>,
+    /// Whether a container that runs as root has CAP_IPC_LOCK without asking.
+    pub ipc_lock: bool,
+    /// Why no container would start.
+    pub refusal: Option<String>,
+    /// What these settings do not cover.
+    pub caveat: Option<String>,
+    /// The socket of the runtime to which it hands its containers, if it names one.
+    pub socket: Option<String>,
+    /// A file that has changed since the running daemon read it.
+    pub changed: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Ulimit {
+    pub resource: Resource,
+    pub bounds: Bounds,
+    /// `None` is the command line.
+    pub file: Option<String>,
+}
+
+impl Settings {
+    pub fn ulimit(&self, resource: Resource) -> Option<&Ulimit> {
+        self.ulimits.iter().find(|it| it.resource == resource)
+    }
+
+    /// `name` is as in `memlock`. Resources that jobs do not depend on are left out.
+    fn set(&mut self, name: &str, bounds: Bounds, file: Option<&str>) {
+        if let Some(resource) = Resource::ALL.into_iter().find(|it| it.name() == name) {
+            self.ulimits.retain(|it| it.resource != resource);
+            self.ulimits.push(Ulimit { resource, bounds, file: file.map(Into::into) });
+        }
+    }
+
+    /// `NAME=SOFT[:HARD]`, as in go-units, ParseUlimit.
+    fn set_written(&mut self, ulimit: &str, file: Option<&str>) -> Reading<()> {
+        let parsed = ulimit.split_once('=').and_then(|(name, bounds)| {
+            let (soft, hard) = bounds.split_once(':').unwrap_or((bounds, bounds));
+            let (soft, hard) = (limit(soft.parse().ok()?), limit(hard.parse().ok()?));
+            (is_rlimit(name) && soft <= hard).then_some((name, Bounds::new(soft, hard)))
+        });
+        let (name, bounds) = parsed.ok_or_else(|| {
+            let problem = format!(
+                "the ulimit {ulimit:?} is not NAME=SOFT:HARD, in bytes or -1, with SOFT at most HARD"
+            );
+            Fault::malformed(file.unwrap_or("the command line"), problem)
+        })?;
+        self.set(name, bounds, file);
+        Ok(())
+    }
+}
+
+/// A limit counts in bytes, and is converted to an unsigned number, so that -1 is none.
+fn limit(number: i64) -> Limit {
+    Limit::from_raw(number.cast_unsigned())
+}
+
+/// Whether Linux has a limit of this name, in lower case and without its prefix.
+fn is_rlimit(name: &str) -> bool {
+    "as core cpu data fsize locks memlock msgqueue nice nofile nproc rss rtprio rttime sigpending stack"
+        .split(' ')
+        .any(|known| known == name)
+}
+
+fn has_ipc_lock<'a>(capabilities: impl IntoIterator<Item = &'a str>) -> bool {
+    let is_it = |name: &str| ["IPC_LOCK", "CAP_IPC_LOCK"].contains(&&*name.to_ascii_uppercase());
+    capabilities.into_iter().any(is_it)
+}
+
+/// The values of a Go program's option, as `--name=VALUE` or `-name VALUE`.
+fn option<'a>(words: &'a [String], names: &'a [&str]) -> impl Iterator<Item = &'a str> {
+    words.iter().enumerate().filter_map(move |(index, word)| {
+        let option = word.strip_prefix('-')?.trim_start_matches('-');
+        let value = match option.split_once('=') {
+            Some((name, value)) => names.contains(&name).then_some(value),
+            None => words.get(index + 1).filter(|_| names.contains(&option)).map(String::as_str),
+        };
+        value.map(|value| value.trim_matches(['"', '\'']))
+    })
+}
+
+/// For a daemon that is stopped, `daemon` has the words that would start it and nothing else.
+pub fn read(roots: &Roots, program: Program, daemon: &Process) -> Reading<Settings> {
+    let mut files = Files::new(&roots.rootfs);
+    let mut settings = match program {
+        Program::Containerd => containerd::read(&mut files, daemon),
+        Program::Crio => crio::read(&mut files, &daemon.words),
+        Program::Dockerd => docker::read(&mut files, &daemon.words),
+        Program::Kubelet => kubelet::read(&mut files, &daemon.words),
+        Program::Podman => podman::read(&mut files),
+    }
+    .map_err(Fault::required)?;
+    if let Some(started) = start_time(roots, daemon)? {
+        settings.changed = files.changed_since(started)?;
+    }
+    Ok(settings)
+}
+
+/// For the reader, which believes nothing of a daemon but its pid.
+pub(crate) fn read_by_pid(roots: &Roots, program: Program, pid: Option<u32>) -> Reading<Settings> {
+    let Some(pid) = pid else { return read(roots, program, &Process::default()) };
+    let daemon = processes::inspect(&roots.procfs, pid).map_err(Fault::required)?;
+    if daemon.uid != 0 || daemon.contained || !daemon.is_named(program.name()) {
+        return Err(FaultKind::Denied.because(format!("process {pid} is no {}", program.name())));
+    }
+    read(roots, program, &daemon)
+}
+
+/// A little late, since the kernel gives the time of the boot in whole seconds.
+fn start_time(roots: &Roots, daemon: &Process) -> Reading<Option<SystemTime>> {
+    const TICKS_PER_SECOND: u64 = 100;
+    let Some(ticks) = daemon.started else { return Ok(None) };
+    let path = roots.procfs.join("stat");
+    let stat = read_text(&path).map_err(|error| Fault::io(path.display(), &error)).optional()?;
+    let Some(stat) = stat else { return Ok(None) };
+    let booted = stat.lines().find_map(|line| line.strip_prefix("btime ")?.parse::<u32>().ok());
+    let booted = booted.ok_or_else(|| Fault::malformed(path.display(), "it has no btime"))?;
+    let seconds = u64::from(booted) + ticks / TICKS_PER_SECOND + 2;
+    Ok(Some(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)))
+}
+
+#[cfg(test)]
+mod tests;
