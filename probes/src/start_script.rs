@@ -43,6 +43,17 @@ pub(crate) fn of_command(root: &Root, words: &[String], at: &Location) -> Readin
     Ok(scanner.script)
 }
 
+/// What a program does that a launcher runs jobs through. Only a shell script can be followed.
+pub fn of_program(root: &Root, path: &str) -> Reading<Script> {
+    let mut scanner = Scanner::new(root);
+    if root.has(path)? && is_script(root, path)? {
+        scanner.file(path)?;
+    } else {
+        scanner.script.opaque_at = Some(Location::new(path, 0));
+    }
+    Ok(scanner.script)
+}
+
 /// What the files that every user's login shell reads do.
 pub fn profiles(root: &Root) -> Reading<Script> {
     let mut scanner = Scanner::new(root);

@@ -68,6 +68,12 @@ pub trait Launcher: Send + Sync {
         false
     }
 
+    /// Whether what runs under its name is another launcher's, or starts no jobs. It is then
+    /// reported only to those who ask for it.
+    fn stands_aside(&self) -> bool {
+        false
+    }
+
     /// Asked of schedulers alone.
     fn duties(&self, presence: &Presence) -> Duties {
         Duties { executes: presence.in_use(), submits: Reading::Value(false) }
@@ -351,9 +357,10 @@ pub struct Found {
 impl Found {
     /// Whether it is running or installed.
     pub fn is_there(&self) -> bool {
-        self.presence.in_use().is_true()
+        let has_trace = self.presence.in_use().is_true()
             || self.presence.unit.is_some()
-            || self.launcher.is_installed()
+            || self.launcher.is_installed();
+        has_trace && !self.launcher.stands_aside()
     }
 }
 

@@ -32,7 +32,10 @@ built_in! {
     slurm::Slurm.reserved(),
     sge::GridEngine.reserved(),
     pbs::Pbs.reserved(),
+    torque::Torque,
     lsf::Lsf.reserved(),
+    htcondor::HtCondor,
+    flux::Flux,
     kubernetes::Kubernetes,
     ssh::Ssh.reserved(),
     mpd::Mpd.reserved(),
@@ -56,7 +59,11 @@ pub fn propagating() -> impl Iterator<Item = (&'static str, &'static Propagating
 /// The built-in launchers that the configuration does not replace, and those that it adds.
 pub fn all(config: &Config) -> impl Iterator<Item = Listed<'_>> {
     let stays = |listed: &Listed| !config.launchers.iter().any(|it| added::replaces(it, listed));
-    BUILT_IN.iter().map(|list| list()).filter(stays).chain(config.launchers.iter().map(added::listed))
+    BUILT_IN
+        .iter()
+        .map(|list| list())
+        .filter(stays)
+        .chain(config.launchers.iter().map(added::listed))
 }
 
 /// Whether the daemon can be asked about a launcher of this name.

@@ -7,6 +7,7 @@ mod layouts;
 mod rails;
 mod rails_text;
 mod runtimes;
+mod schedulers;
 
 use serde_json::Value;
 

@@ -1,27 +1,38 @@
-//! A PBS job inherits the limits of pbs_mom, which lifts some of its own as it starts.
+//! An OpenPBS job inherits the limits of pbs_mom, which lifts some of its own as it starts.
+
+pub(super) mod flavour;
 
 use super::{Duties, Kind, Launcher, Presence, Profile, Survey};
 use crate::model::chain::Chains;
 use crate::model::reading::Reading;
-use crate::model::report::{Bounds, Limit};
-
-const CONF: &str = "/etc/pbs.conf";
+use flavour::{CONF, Flavour, OPENPBS_UNIT};
 
 pub struct Pbs {
     /// One unit starts whichever daemons pbs.conf turns on: the init script, pbs_init.d.
     starts_mom: Reading<bool>,
+    flavour: Flavour,
+    stands_aside: bool,
 }
 
 impl Launcher for Pbs {
     fn profile() -> Profile<'static> {
-        Profile::new("pbs", Kind::Scheduler, &["pbs_mom"], &["pbs.service"])
+        Profile::new("pbs", Kind::Scheduler, &["pbs_mom"], &[OPENPBS_UNIT])
             .starting("PBS jobs")
             .exporting("PBS_JOBID")
     }
 
-    fn read(survey: &mut Survey, _: &Presence) -> Self {
+    fn read(survey: &mut Survey, presence: &Presence) -> Self {
         let read = |roots: &rdma_health_probes::Roots| Ok(starts_mom(&roots.rootfs.read(CONF)?));
-        Self { starts_mom: survey.sources.read("pbs_conf", read) }
+        let flavour = Flavour::read(survey, presence);
+        Self {
+            starts_mom: survey.sources.read("pbs_conf", read),
+            flavour,
+            stands_aside: flavour.is_reported_as_torque(survey),
+        }
+    }
+
+    fn stands_aside(&self) -> bool {
+        self.stands_aside
     }
 
     fn duties(&self, presence: &Presence) -> Duties {
@@ -33,12 +44,8 @@ impl Launcher for Pbs {
         Duties { executes, submits: self.starts_mom.as_ref().map(|_| true) }
     }
 
-    /// src/resmom/mom_main.c, main.
     fn at_start(&self, limits: &mut Chains) {
-        for chain in [&mut limits.memlock, &mut limits.nproc] {
-            chain.adjust("pbs_mom raises it as it starts", None, Bounds::both(Limit::Unlimited));
-            chain.guessed_at = None;
-        }
+        self.flavour.at_start(limits);
     }
 }
 
