@@ -9,6 +9,7 @@ set -f
 
 newline='
 '
+safe_characters="A-Za-z0-9 '%()*+,./:;=@_-"
 
 # Each hook sets $hook to its own path.
 # shellcheck source=SCRIPTDIR/settings.sh
@@ -50,7 +51,7 @@ ask() {
         http://localhost/v1/check 2>/dev/null </dev/null) || response=000
     http=${response##*"$newline"}
     answer=$(printf %.300s "${response%%"$newline"*}" |
-        tr '"`' "''" | tr -c "A-Za-z0-9 '%()*+,./:;=@_-" '[?*]')
+        tr '"`' "''" | tr -c "$safe_characters" '[?*]')
     status=${answer%%[ :]*}
     case $http:$status in
     200:ok | 200:warn | 200:fail | 200:unknown | 503:fail)

@@ -86,13 +86,13 @@ class Site:
         lines = [line for line in self.log().splitlines() if " -p user.warning -- " in line]
         return [line.split(": ", 1)[1] for line in lines]
 
-    def start(self, hook: str | Path, *, memlock: int | None = None, **env: str):
+    def start(self, hook: str | Path, *arguments, memlock: int | None = None, **env: str):
         """With no PATH, as Slurm runs a prolog."""
         job = {"SLURMD_NODENAME": "n1", "SLURM_JOB_ID": "7", "SLURM_JOB_PARTITION": "batch"}
         hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
         limit = [] if memlock is None else [shutil.which("prlimit"), f"--memlock={memlock}:{hard}"]
         return subprocess.Popen(
-            [*limit, *self.shell, HOOKS / hook, self.settings],
+            [*limit, *self.shell, HOOKS / hook, *arguments, self.settings],
             env=job | {"QUEUE": "all.q", "JOB_ID": "7"} | env,
             cwd=self.root,
             stdin=subprocess.PIPE,
@@ -100,8 +100,8 @@ class Site:
             text=True,
         )
 
-    def run(self, hook: str | Path, *, stdin: str = "", **options) -> tuple[int, str]:
-        with self.start(hook, **options) as process:
+    def run(self, hook: str | Path, *arguments, stdin: str = "", **options) -> tuple[int, str]:
+        with self.start(hook, *arguments, **options) as process:
             output, _ = process.communicate(stdin, timeout=25)
         return process.returncode, output
 
