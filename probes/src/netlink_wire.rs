@@ -129,7 +129,9 @@ pub fn assert_numbers<N: std::fmt::Display>(
         source += &format!("_Static_assert({name} == {number}, \"{name}\");\n");
     }
     let (_directory, root) = crate::root::tree(&[("numbers.c", &source)]);
-    let mut compiler = std::process::Command::new("cc");
+    // TARGET_CC names a cross compiler, as for the cc crate.
+    let mut compiler =
+        std::process::Command::new(std::env::var("TARGET_CC").unwrap_or("cc".into()));
     let output = compiler.arg("-fsyntax-only").arg(root.resolve("numbers.c")).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
