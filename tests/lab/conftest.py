@@ -9,6 +9,7 @@ pytest.register_assert_rewrite("harness")
 from harness import debian, guests, install
 from harness.fabric import Fabric
 from harness.machines import Lab
+from harness.rollout import Rollout
 from harness.runtimes import Runtimes
 
 
@@ -65,6 +66,19 @@ def fabric(fabric_as_it_is):
     """The fabric at its healthy baseline, to which it returns after the case."""
     yield fabric_as_it_is
     fabric_as_it_is.each(lambda node: node.restore())
+
+
+@pytest.fixture(scope="session")
+def rollout_as_it_is(release):
+    with installed(Rollout, release) as lab:
+        yield lab
+
+
+@pytest.fixture
+def rollout(rollout_as_it_is):
+    """The lab with Python at its baseline, to which it returns after the case."""
+    yield rollout_as_it_is
+    rollout_as_it_is.each(lambda node: node.restore())
 
 
 @pytest.fixture(scope="session")

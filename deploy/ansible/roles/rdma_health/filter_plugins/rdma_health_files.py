@@ -1,0 +1,72 @@
+"""Turns variables into config.toml and hooks.conf. No value can become a second setting."""
+
+import json
+import re
+from collections.abc import Mapping
+
+from ansible.errors import AnsibleFilterError
+
+HEADER = "# Written by Ansible, which will replace any edit.\n"
+
+
+def toml_string(text):
+    # JSON's escapes are TOML's, but it leaves DEL as it is.
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def toml_key(name):
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", str(name)) else toml_string(str(name))
+
+
+def toml_pairs(table):
+    return [f"{toml_key(name)} = {toml_value(name, value)}" for name, value in table.items()]
+
+
+def toml_value(name, value):
+    if isinstance(value, str):
+        return toml_string(value)
+    if isinstance(value, (bool, int, float)):
+        return str(value).lower()
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(toml_pairs(value)) + "}"
+    if isinstance(value, (list, tuple)):
+        return "[" + ", ".join(toml_value(name, item) for item in value) + "]"
+    raise AnsibleFilterError(f"{name} is {value!r}: give text, a number, a list or a mapping")
+
+
+def config_toml(settings):
+    plain, tables = {}, []
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            tables += ["", f"[{toml_key(name)}]", *toml_pairs(value)]
+        elif isinstance(value, list) and value and all(isinstance(it, Mapping) for it in value):
+            for entry in value:
+                tables += ["", f"[[{toml_key(name)}]]", *toml_pairs(entry)]
+        else:
+            plain[name] = value
+    return HEADER + "".join(f"{line}\n" for line in toml_pairs(plain) + tables)
+
+
+def hook_value(name, value):
+    if isinstance(value, bool):  # YAML's reading of yes and no.
+        return "yes" if value else "no"
+    if isinstance(value, (list, tuple)):
+        separator = ":" if name.upper() == "SEARCH_PATH" else " "
+        return separator.join(hook_value(name, item) for item in value)
+    # The file has no escapes.
+    if not isinstance(value, (str, int)) or re.search(r"[\x00-\x1f\"#]", str(value)):
+        raise AnsibleFilterError(f"{name} is {value!r}, which hooks.conf cannot hold")
+    return str(value)
+
+
+def hooks_conf(settings):
+    for name in settings:
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]+", name):
+            raise AnsibleFilterError(f"{name!r} names no setting of hooks.conf")
+    lines = [f'{name}="{hook_value(name, value)}"\n' for name, value in settings.items()]
+    return HEADER + "".join(lines)
+
+
+class FilterModule:
+    def filters(self):
+        return {"rdma_health_config_toml": config_toml, "rdma_health_hooks_conf": hooks_conf}

@@ -1,0 +1,139 @@
+"""Adds hooks to slurm.conf as docs/schedulers.md says, and keeps what the site has there."""
+
+import glob
+import os
+import re
+import tempfile
+
+from ansible.module_utils.basic import AnsibleModule
+from ansible.module_utils.rdma_health_hooks import (
+    ARGUMENTS,
+    HOOKS,
+    refuse_to_replace,
+    require_reached,
+)
+
+PROGRAMS = {
+    "slurm-prolog": "Prolog",
+    "slurm-task-prolog": "TaskProlog",
+    "slurm-health-check": "HealthCheckProgram",
+}
+NO_HOLD = "nohold_on_prolog_fail"
+# Any byte and any line end come back as they were.
+TEXT = {"encoding": "latin-1", "newline": ""}
+
+
+def pattern(key):
+    """Keys have no case, and a line may hold several."""
+    return re.compile(rf'(?i)^[^#]*?(?<!\S){key}\s*=[ \t]*"?([^\s"#]*)')
+
+
+class Conf:
+    """slurm.conf with the files that it includes."""
+
+    def __init__(self, path):
+        self.path = os.path.realpath(path)
+        self.folder = os.path.dirname(path)
+        self.before, self.files, self.order = {}, {}, []
+        self.read(self.path)
+
+    def read(self, path):
+        if path in self.files:
+            return
+        with open(path, **TEXT) as file:
+            self.files[path] = file.readlines()
+        self.before[path] = "".join(self.files[path])
+        for index, line in enumerate(self.files[path]):
+            self.order.append((path, index))
+            include = re.match(r"(?i)\s*include\s+([^\s#]+)", line)
+            if include:
+                name = include.group(1).replace("%c", self.get("ClusterName").lower())
+                name = os.path.join(self.folder, name)
+                for included in sorted(glob.glob(name)) if "*" in name else [name]:
+                    self.read(os.path.realpath(included))
+
+    def places(self, key):
+        search = pattern(key).search
+        found = ((path, index, search(self.files[path][index])) for path, index in self.order)
+        return [place for place in found if place[2]]
+
+    def values(self, key):
+        return [match.group(1) for _, _, match in self.places(key)]
+
+    def get(self, key):
+        """The last one holds."""
+        return (self.values(key) or [""])[-1]
+
+    def set(self, key, value):
+        places = self.places(key)
+        if places:
+            path, index, match = places[-1]
+            line = match.string
+            self.files[path][index] = line[: match.start(1)] + value + line[match.end(1) :]
+            return
+        lines = self.files[self.path]
+        if lines and not lines[-1].endswith("\n"):
+            lines[-1] += "\n"
+        self.order.append((self.path, len(lines)))
+        lines.append(f"{key}={value}\n")
+
+    def changed(self):
+        after = {path: "".join(lines) for path, lines in self.files.items()}
+        return {path: text for path, text in after.items() if text != self.before[path]}
+
+
+def add(module, conf, hook):
+    key, program = PROGRAMS[hook], f"{HOOKS}/{hook}"
+    is_new = program not in conf.values(key)
+    if is_new and conf.get(key):
+        refuse_to_replace(module, key, conf.get(key), hook)
+    if is_new:
+        conf.set(key, program)
+    if hook == "slurm-prolog":
+        parameters = conf.get("SchedulerParameters")
+        if NO_HOLD not in parameters.lower().split(","):
+            conf.set("SchedulerParameters", f"{parameters},{NO_HOLD}".lstrip(","))
+    if hook == "slurm-health-check":
+        if conf.get("HealthCheckInterval") in ("", "0"):
+            conf.set("HealthCheckInterval", "300")
+        if is_new and not conf.get("HealthCheckNodeState"):
+            conf.set("HealthCheckNodeState", "ANY,CYCLE")
+
+
+def nodes(module):
+    command = [module.get_bin_path("sinfo", required=True), "-ahN", "--format=%N %n"]
+    environment = {"SLURM_CONF": module.params["conf"]}
+    listed = module.run_command(command, check_rc=True, environ_update=environment)[1]
+    return [line.split() for line in listed.splitlines()]
+
+
+def main():
+    arguments = dict(ARGUMENTS, conf={"type": "path", "required": True})
+    module = AnsibleModule(arguments, supports_check_mode=True)
+    # A configless node has it from the controller.
+    if not os.path.exists(module.params["conf"]):
+        module.exit_json(changed=False, found=False)
+    try:
+        conf = Conf(module.params["conf"])
+    except OSError as error:
+        module.fail_json(msg=str(error))
+    for hook in module.params["hooks"]:
+        add(module, conf, hook)
+
+    changed = conf.changed()
+    if changed:
+        require_reached(module, lambda: nodes(module))
+    for path, text in {} if module.check_mode else changed.items():
+        # Whole and at once, so that hosts which share the file all write the same.
+        with tempfile.NamedTemporaryFile("w", dir=module.tmpdir, delete=False, **TEXT) as new:
+            new.write(text)
+        module.atomic_move(new.name, path)
+    diff = [
+        {"before_header": path, "after_header": path, "before": conf.before[path], "after": text}
+        for path, text in changed.items()
+    ]
+    module.exit_json(changed=bool(changed), found=True, diff=diff if module._diff else [])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+---
+argument_specs:
+  main:
+    short_description: Installs and configures rdma-health, and adds its hooks to the scheduler
+    options:
+      rdma_health_package_dirs:
+        description: >-
+          Folders of the controller that hold one package for each format and architecture.
+          With none, the package comes from the host's own repositories.
+        type: list
+        elements: path
+      rdma_health_version:
+        description: >-
+          The version to take from a repository, with its revision, such as 0.1.0-1.
+          Without it, whatever is installed stays.
+        type: str
+      rdma_health_config:
+        description: All of config.toml, as a mapping. Without it, the file is left alone.
+        type: dict
+      rdma_health_hook_settings:
+        description: All of hooks.conf, as a mapping. Without it, the file is left alone.
+        type: dict
+      rdma_health_hooks:
+        description: The hooks to add to the scheduler. None is ever removed.
+        type: list
+        elements: str
+        choices:
+          - slurm-prolog
+          - slurm-task-prolog
+          - slurm-health-check
+          - sge-prolog
+          - sge-load-sensor
+      rdma_health_hooks_despite_missing_nodes:
+        description: Add hooks even if the scheduler has nodes that this run has not reached.
+        type: bool
+      rdma_health_slurm_conf:
+        description: Where slurm.conf is, on the hosts that have one.
+        type: path
+      rdma_health_sge_admin_host:
+        description: A host on which root may change Grid Engine's configuration.
+        type: str
+      rdma_health_sge_queues:
+        description: The queues that get Grid Engine's hooks.
+        type: list
+        elements: str
+      rdma_health_scheduler_environment:
+        description: What the scheduler's commands need, such as PATH or SGE_ROOT.
+        type: dict

@@ -1,0 +1,33 @@
+"""What the modules for the schedulers share."""
+
+HOOKS = "/usr/libexec/rdma-health"
+ARGUMENTS = {
+    "hooks": {"type": "list", "elements": "str", "required": True},
+    "reached": {"type": "list", "elements": "str"},
+}
+
+
+def refuse_to_replace(module, setting, program, hook):
+    module.fail_json(
+        msg=f"{setting} is {program} already. Call {HOOKS}/{hook} from it, "
+        f"and leave {hook} out of rdma_health_hooks."
+    )
+
+
+def require_reached(module, list_nodes):
+    """A scheduler takes a node out of service when its prolog is missing there.
+
+    `list_nodes` gives the names of each node.
+    """
+    if module.params["reached"] is None:
+        return
+    reached = {name.partition(".")[0] for name in module.params["reached"]}
+    missing = sorted(
+        {names[0] for names in list_nodes() if not reached & {it.partition(".")[0] for it in names}}
+    )
+    if missing:
+        module.fail_json(
+            msg=f"This run has not reached {len(missing)} of the scheduler's nodes, such as "
+            f"{', '.join(missing[:10])}. Jobs would fail there if the hooks are not installed. "
+            "Include them, or set rdma_health_hooks_despite_missing_nodes."
+        )
