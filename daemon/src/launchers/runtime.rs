@@ -45,7 +45,7 @@ pub struct Syntax {
 /// The script for a list of `"NAME=SOFT:HARD"`.
 pub fn edit_list(resource: Resource, target: Option<u64>) -> String {
     let (name, value) = (resource.name(), signed(target));
-    format!(r"s/\b(rlimit_)?{name}=[-+0-9:]+/{name}={value}:{value}/gI")
+    format!(r"s/\b{name}=[-+0-9:]+/{name}={value}:{value}/g")
 }
 
 pub fn signed(target: Option<u64>) -> String {

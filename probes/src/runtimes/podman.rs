@@ -54,12 +54,9 @@ pub fn read(files: &mut Files) -> Reading<Settings> {
     }
     let ipc_lock = has_ipc_lock(capabilities.items.iter().map(|(name, _)| name.as_str()));
     let mut settings = Settings { ipc_lock, ..Settings::default() };
-    // Podman's pkg/specgenutil, GenRlimits.
-    if ulimits.items.iter().all(|(ulimit, _)| ulimit != "host") {
-        for (ulimit, file) in &ulimits.items {
-            let ulimit = ulimit.to_ascii_lowercase();
-            settings.set_written(ulimit.trim_start_matches("rlimit_"), Some(file))?;
-        }
+    // The file takes neither the `host` nor the `RLIMIT_` that --ulimit does: validateUlimits.
+    for (ulimit, file) in &ulimits.items {
+        settings.set_written(ulimit, Some(file))?;
     }
     Ok(settings)
 }

@@ -247,8 +247,8 @@ fn podman_starts_from_a_login() {
     for (items, of_alice, of_root) in [
         ("", "65536/65536", "34359738368/34359738368"),
         ("'memlock=-1'", "65536/65536", UNLIMITED),
-        ("'RLIMIT_MEMLOCK=1:-1'", "1/65536", "1/unlimited"),
-        ("'memlock=1', 'host'", "65536/65536", "34359738368/34359738368"),
+        ("'memlock=1:-1'", "1/65536", "1/unlimited"),
+        ("'RLIMIT_MEMLOCK=1'", "null/null", "null/null"),
         ("'memlock=unlimited'", "null/null", "null/null"),
     ] {
         host.file(conf, &format!("[containers]\ndefault_ulimits = [{items}]"));

@@ -27,8 +27,7 @@ def docker_job(node, options="--user 1000"):
 
 
 def podman_job(node, options="", user="alice"):
-    # Without a manager of cgroups, a container starts in a fraction of the time.
-    command = f"podman {RUN} --cgroups disabled {options} --rootfs {job_image.ROOT}:O {VERBS_JOB}"
+    command = f"podman {RUN} {options} --rootfs {job_image.ROOT}:O {VERBS_JOB}"
     return Job.parse(node.login(command, user=user, check=False, timeout=400))
 
 
@@ -133,7 +132,7 @@ PODMAN = [
     pytest.param(STOCK, {}, 8 * MIB, id="stock"),
     pytest.param(None, {}, UNLIMITED, id="limits_conf"),
     pytest.param(STOCK, {"": '"memlock=-1:-1"'}, 8 * MIB, id="minus_one_is_the_hard_limit"),
-    pytest.param(STOCK, {"": '"RLIMIT_MEMLOCK=65536"'}, 65536, id="both_low"),
+    pytest.param(STOCK, {"": '"memlock=65536"'}, 65536, id="both_low"),
     pytest.param(
         None,
         {"": '"memlock=65536:65536"', ".d/9.conf": '"nofile=2048:4096", {append = true}'},
