@@ -23,7 +23,9 @@ PACKAGES = """
 """
 # The fabric runs on the default release alone, and shares its image.
 FABRIC_PACKAGES = "openmpi-bin"
-RUNTIME_PACKAGES = " condor containerd docker.io docker-cli podman uidmap busybox-static sudo python3"
+RUNTIME_PACKAGES = (
+    " condor containerd docker.io docker-cli podman uidmap busybox-static sudo python3"
+)
 UNUSED_MODULES = ["sound", "drivers/gpu", "drivers/media", "drivers/net/wireless", "drivers/scsi"]
 UNUSED_FILES = [
     *(f"/usr/share/{directory}/*" for directory in ("locale", "info")),

@@ -27,7 +27,7 @@ def docker_job(node, options="--user 1000"):
 
 
 def podman_job(node, options="", user="alice"):
-    command = f"podman {RUN} {options} --rootfs {job_image.ROOT}:O {VERBS_JOB}"
+    command = f"podman {RUN} {options} {job_image.IMAGE} {VERBS_JOB}"
     return Job.parse(node.login(command, user=user, check=False, timeout=400))
 
 
@@ -73,7 +73,10 @@ DOCKER = [
     pytest.param([], None, 8 * MIB, id="stock", marks=pytest.mark.slice),
     pytest.param([("docker", NO_LIMIT)], None, 8 * MIB, id="dockerds_unit"),
     pytest.param(
-        [("containerd", NO_LIMIT, "LimitNOFILE=2048:524288")], None, UNLIMITED, id="containerds_unit"
+        [("containerd", NO_LIMIT, "LimitNOFILE=2048:524288")],
+        None,
+        UNLIMITED,
+        id="containerds_unit",
     ),
     pytest.param([], ulimits(memlock=-1, stack=64 * MIB), UNLIMITED, id="raised"),
     pytest.param([("containerd", NO_LIMIT)], ulimits(memlock=65536), 65536, id="lowered"),
@@ -120,7 +123,9 @@ def test_dockers_containers_do_not_start(runtimes, daemon_json):
 
 def set_up_podman(node, login, files):
     node.configure('boot_grace = "0s"\njob_launchers = ["podman"]')
-    job_image.make(node)
+    job_image.load(node, "podman")
+    load = f"podman import {job_image.TAR} {job_image.IMAGE}"
+    node.login(f"podman image exists {job_image.IMAGE} || {load}")
     if login:
         limits_conf(node, *login)
     for name, items in files.items():
