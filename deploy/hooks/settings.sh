@@ -6,7 +6,8 @@
 
 # Only for pointing out a misspelling. A test holds this list equal to the daemon's.
 finding_codes='
-acs_redirect address_space_low class_mismatch device_exhausted device_gone device_nearly_full
+acs_redirect address_space_low class_mismatch container_memlock_low
+device_exhausted device_gone device_in_container device_nearly_full
 device_node_closed device_node_missing device_node_restricted firmware_refused gid_index_moved
 gid_index_wrong gpu_peer_memory_missing job_holds_many_objects job_near_limit libibverbs_missing
 link_errors link_flapping link_layers_mixed memlock_limited memlock_low memlock_low_for_some_users

@@ -25,7 +25,8 @@ impl Membership {
         };
         let path = |controller: &str| {
             let v1 = groups().find(|group| group.1.split(',').any(|name| name == controller));
-            v1.or_else(|| groups().find(|group| group.0 == "0")).map(|group| group.2.to_owned())
+            let group = v1.or_else(|| groups().find(|group| group.0 == "0"));
+            group.map(|group| from_common_ancestor(group.2).to_owned())
         };
         let slurm_job = (groups().filter(|group| group.2.contains("slurm")))
             .flat_map(|group| group.2.split('/'))
@@ -42,6 +43,19 @@ impl Membership {
         let path = self.systemd.as_deref().filter(|path| !path.starts_with("/user.slice"))?;
         path.split('/').find(|part| part.ends_with(".service"))
     }
+}
+
+/// In a cgroup namespace, a path leads up from our own group and then down. From a pod to the
+/// host's services and sessions, it leads all the way up.
+fn from_common_ancestor(mut path: &str) -> &str {
+    while let Some(rest) = path.strip_prefix("/..") {
+        match rest {
+            "" => return "/",
+            _ if rest.starts_with('/') => path = rest,
+            _ => break,
+        }
+    }
+    path
 }
 
 /// One finite entry of an `rdma.max`.
@@ -137,6 +151,15 @@ mod tests {
                 [RdmaLimit { file, device, key, max: 2, current: 1 }]
             );
         }
+    }
+
+    #[test]
+    fn paths_are_the_hosts_own_when_seen_from_a_pod() {
+        let seen = |path: &str| Membership::parse(&format!("0::{path}\n"));
+        let service = seen("/../../../../system.slice/ssh.service");
+        assert_eq!(service.rdma.as_deref(), Some("/system.slice/ssh.service"));
+        assert_eq!(seen("/../../user.slice/user-7.slice/user@7.service/a.scope").service(), None);
+        assert_eq!(seen("/../..").rdma.as_deref(), Some("/"));
     }
 
     #[test]

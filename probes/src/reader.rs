@@ -14,7 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::kernel_log::KernelLog;
 use crate::{
-    Fault, FaultKind, Optional, Reading, Roots, devices, holders, pam, processes, runtimes, sshd,
+    Fault, FaultKind, Optional, Reading, Roots, devices, holders, pam, processes, runtimes,
+    slurm_conf, sshd,
 };
 
 pub const SOCKET: &str = "/run/rdma-health-reader.sock";
@@ -40,6 +41,8 @@ pub enum Request {
     Redirects { bridge: String },
     /// [`runtimes::Settings`]. The reader looks at the daemon itself, for its options.
     Runtime { program: runtimes::Program, pid: Option<u32> },
+    /// [`slurm_conf::SlurmConf`], of a slurmd in a privileged container.
+    SlurmConf { slurmd: u32 },
 }
 
 /// Asks the reader where reading it ourselves was denied. Without a reader the denial stands.
@@ -115,6 +118,9 @@ impl Reader {
                 Request::Runtime { program, pid } => {
                     serde_json::to_vec(&runtimes::read_by_pid(roots, program, pid))
                 }
+                Request::SlurmConf { slurmd } => {
+                    serde_json::to_vec(&slurm_conf::read_contained(&roots.procfs, slurmd))
+                }
                 Request::KernelLog => serde_json::to_vec(&self.kernel_log.refusals(roots)),
                 Request::Usage { pids } => serde_json::to_vec(&usage(roots, &pids)),
                 Request::ManagesSwitch { device } => {
@@ -158,6 +164,7 @@ mod tests {
             Request::Pam { service: "../shadow".into() },
             Request::ManagesSwitch { device: "../..".into() },
             Request::Redirects { bridge: "../../../..".into() },
+            Request::SlurmConf { slurmd: std::process::id() },
         ] {
             assert!(ask(&request).starts_with(r#"{"Err""#), "{request:?}");
         }

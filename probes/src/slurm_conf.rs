@@ -2,9 +2,11 @@
 
 use std::path::Path;
 
+use serde::{Deserialize, Deserializer, Serialize};
+
 use crate::processes::Process;
 use crate::root::{Includes, join_continued};
-use crate::{Fault, FaultKind, Location, Optional, Reading, Root};
+use crate::{Fault, FaultKind, Location, Optional, Reading, Root, containers};
 
 /// Where slurmd links what it fetched from the controller.
 pub const CONFIGLESS: &str = "/run/slurm/conf/slurm.conf";
@@ -14,13 +16,13 @@ pub const BUILT_IN: [&str; 3] =
 pub const RESOURCES: [&str; 10] =
     ["CPU", "FSIZE", "DATA", "STACK", "CORE", "RSS", "NPROC", "NOFILE", "MEMLOCK", "AS"];
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Value {
     pub text: String,
     pub at: Location,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SlurmConf {
     pub file: String,
     pub cluster_name: Option<String>,
@@ -33,7 +35,20 @@ pub struct SlurmConf {
     /// Whether a plugin moves jobs into control groups of their own.
     pub job_cgroups: bool,
     /// Those of [`RESOURCES`] that are propagated.
+    #[serde(deserialize_with = "resources")]
     pub propagated: Vec<&'static str>,
+}
+
+fn resources<'de, D: Deserializer<'de>>(names: D) -> Result<Vec<&'static str>, D::Error> {
+    let names = Vec::<String>::deserialize(names)?;
+    Ok(RESOURCES.into_iter().filter(|known| names.iter().any(|name| name == known)).collect())
+}
+
+/// As [`read`], in the root of a slurmd that runs in a privileged container.
+pub fn read_contained(procfs: &Path, pid: u32) -> Reading<SlurmConf> {
+    let refusal = || FaultKind::Denied.because(format!("process {pid} is no privileged slurmd"));
+    let (slurmd, root) = containers::root_of_daemon(procfs, pid, "slurmd")?.ok_or_else(refusal)?;
+    read(&root, Some(&slurmd), None)
 }
 
 /// Reads the file that a slurmd with this command line is likely to read. `named` stands in for

@@ -61,7 +61,7 @@ fn outside_its_own_files_slurm_is_named_in_few() {
     let naming =
         all.filter(|(_, text)| text.to_lowercase().contains("slurm")).map(|(file, _)| file);
     let foreign: Vec<_> = naming.filter(|file| !file.to_string_lossy().contains("slurm")).collect();
-    assert!(foreign.len() <= 8, "{foreign:#?}");
+    assert!(foreign.len() <= 9, "{foreign:#?}");
 }
 
 #[test]

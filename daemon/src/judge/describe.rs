@@ -5,7 +5,7 @@ use std::time::UNIX_EPOCH;
 use rdma_health_probes::FaultKind;
 
 use super::rules::Case;
-use crate::launchers::predict::{Forecast, Node, Weight};
+use crate::launchers::predict::{Forecast, Weight};
 use crate::launchers::{self, Observation};
 use crate::model::chain::EachChain;
 use crate::model::fabric::Fabric;
@@ -51,13 +51,19 @@ pub fn host(observation: &Observation, case: &Case) -> Report {
     }
 }
 
-pub fn fabric(node: &Node) -> Fabric {
+pub fn fabric(case: &Case) -> Fabric {
+    let node = case.node;
+    let container = |job: &facts::Job| {
+        let facts::Job { process, container, .. } = job;
+        Some(container.as_ref()?.of_job(process.pid, process.ipc_lock, case.hide_names))
+    };
     let hardware = &node.facts.hardware;
     let is_known = hardware.unread.is_none() || !hardware.rails.is_empty();
     Fabric {
         rails: is_known.then(|| hardware.rails.clone()),
         other_ports: hardware.other_ports.clone(),
         class_min_firmware: node.class.and_then(|class| class.min_firmware.clone()),
+        containers: listed(node.facts).filter_map(container).collect(),
         ..Fabric::default()
     }
 }
@@ -209,12 +215,17 @@ fn device(facts: &Facts, device: &facts::Device) -> Device {
     }
 }
 
-fn jobs(facts: &Facts, hide_names: bool) -> Vec<Job> {
+/// Those nearest to a limit first.
+fn listed(facts: &Facts) -> impl Iterator<Item = &facts::Job> {
     let nearness =
         |job: &facts::Job| job.uses(&facts.host).map(|it| it.share()).fold(0.0, f64::max);
     let mut jobs: Vec<_> = facts.jobs.iter().map(|job| (nearness(job), job)).collect();
     jobs.sort_by(|a, b| b.0.total_cmp(&a.0));
-    let job = |(_, job): (f64, &facts::Job)| Job {
+    jobs.into_iter().take(MAX_LISTED).map(|(_, job)| job)
+}
+
+fn jobs(facts: &Facts, hide_names: bool) -> Vec<Job> {
+    let job = |job: &facts::Job| Job {
         pid: job.process.pid,
         uid: job.process.uid,
         user: facts.user_names.get(&job.process.uid).filter(|_| !hide_names).cloned(),
@@ -227,5 +238,5 @@ fn jobs(facts: &Facts, hide_names: bool) -> Vec<Job> {
         mappings: job.usage.map(|usage| usage.mappings),
         objects: job.objects.clone(),
     };
-    jobs.into_iter().take(MAX_LISTED).map(job).collect()
+    listed(facts).map(job).collect()
 }

@@ -68,7 +68,7 @@ pub fn evaluate(observation: &Observation, config: &Config, question: &Question)
         ..describe::host(observation, &case)
     };
     let verdict = verdict.or_summary(|| describe::all_is_well(&report, named));
-    Judgement { report, fabric: describe::fabric(&node), verdict }
+    Judgement { report, fabric: describe::fabric(&case), verdict }
 }
 
 impl Judgement {

@@ -327,9 +327,10 @@ impl Presence {
         !self.daemons.is_empty() || self.unit.is_some() || self.doubt.is_some()
     }
 
-    /// The service that runs this daemon, or else the one that would start it.
+    /// The service that runs this daemon, or else the one that would start it. A container has none.
     pub fn unit_of<'a>(&'a self, daemon: Option<&'a Daemon>) -> Option<&'a str> {
-        daemon.and_then(|daemon| daemon.unit.as_deref()).or(self.unit.as_deref())
+        let hosts = self.unit.as_deref().filter(|_| !daemon.is_some_and(|it| it.process.contained));
+        daemon.and_then(|daemon| daemon.unit.as_deref()).or(hosts)
     }
 
     /// Changes when the daemon is restarted.

@@ -8,6 +8,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::container::JobContainer;
 use super::event::Event;
 use super::report::{Report, schema_of, words};
 
@@ -40,6 +41,9 @@ pub struct Fabric {
     pub events: Vec<Event>,
     /// From when on `events` lacks none: RFC 3339, in UTC. `null` where no daemon keeps any.
     pub events_since: Option<String>,
+    /// One for each of `jobs` that runs in a container. Left out where none does.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub containers: Vec<JobContainer>,
 }
 
 impl Fabric {

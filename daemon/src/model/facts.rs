@@ -18,6 +18,7 @@ use rdma_health_probes::verbs::{Caps, Load};
 use rdma_health_probes::wiring::{PortWiring, Wiring};
 use rdma_health_probes::{Fault, devices, pcie};
 
+use super::container::{Contained, Lent};
 use super::fabric::{OtherPort, Rail};
 use super::reading::Reading;
 use super::report::{Bounds, Holder, Limits};
@@ -71,6 +72,8 @@ impl Host {
 pub struct Processes {
     /// Those that have the name of a launcher's daemon or of a shell, by pid.
     pub named: Vec<Process>,
+    /// By pid: where those of `named` run that are `contained`.
+    pub containers: BTreeMap<u32, Contained>,
     /// Why `named` may lack some.
     pub unread: Option<Fault>,
     pub init: Reading<Process>,
@@ -130,6 +133,12 @@ pub struct Hardware {
     pub seen: Seen,
     /// Why `seen` may lack some.
     pub seen_unread: Option<Fault>,
+    /// The devices that other network namespaces have taken.
+    pub lent: Vec<Lent>,
+    /// Why `lent` may lack some.
+    pub lent_unread: Option<Fault>,
+    /// Whether all this was read inside a container, which need not have what the host has.
+    pub is_containers_view: bool,
     /// Whether each device is known to be visible in one network namespace only.
     pub namespaces_exclusive: bool,
     /// Why the objects in use and their holders are not known.
@@ -145,6 +154,10 @@ impl Hardware {
 
     pub fn device(&self, name: &str) -> Option<&Device> {
         self.devices.iter().find(|device| device.name() == name)
+    }
+
+    pub fn is_lent(&self, key: &str) -> bool {
+        self.lent.iter().any(|it| it.device == key)
     }
 
     /// Rails or not.
@@ -273,6 +286,7 @@ pub enum Access {
 pub struct Job {
     pub process: Process,
     pub scheduled: Option<Scheduled>,
+    pub container: Option<Contained>,
     pub usage: Option<Usage>,
     /// Summed over the devices.
     pub objects: Counts,

@@ -1,6 +1,7 @@
 //! The values that all layers share.
 
 pub mod chain;
+pub mod container;
 pub mod environment;
 pub mod event;
 pub mod fabric;

@@ -74,7 +74,7 @@ impl Census {
             }
             return Vec::new();
         }
-        // With no device left, it still matters whether a container may have taken one.
+        // With no device left, the namespaces' mode is still worth a word.
         if hardware.devices.is_empty() && hardware.seen.is_empty() {
             return Vec::new();
         }
@@ -159,7 +159,9 @@ impl Census {
             }
             let schedulers = holders::schedulers(occasion.config);
             guard.sources().read_part("netlink", "holders", move |roots| {
-                Ok(holders::identify(&roots.procfs, owners, &schedulers))
+                let mut holders = holders::identify(&roots.procfs, owners, &schedulers);
+                super::containers::name_pods(&roots.rootfs, &mut holders.jobs);
+                Ok(holders)
             })
         })
     }

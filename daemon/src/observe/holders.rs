@@ -6,8 +6,10 @@ use std::path::Path;
 use rdma_health_probes::netlink::{self, Counts};
 use rdma_health_probes::processes::{self, Process};
 
+use super::containers;
 use crate::config::Config;
 use crate::launchers::{self, Kind};
+use crate::model::container::Contained;
 use crate::model::facts::{FIRST_USER_ID, Holding, Job, Scheduled};
 use crate::model::report::Holder;
 
@@ -64,10 +66,13 @@ pub fn identify(procfs: &Path, owners: Owners, schedulers: &[Scheduler]) -> Hold
             let job = jobs.entry(process.pid).or_insert_with(|| {
                 let first = look_up(process.parent);
                 let ancestors = std::iter::successors(first, |child| look_up(child.parent));
-                let roots: Vec<_> =
-                    ancestors.take(MAX_ANCESTORS).filter(|it| it.uid == 0).collect();
+                let mut ancestors: Vec<_> = ancestors.take(MAX_ANCESTORS).collect();
+                let container =
+                    containers::place(procfs, &process, &ancestors, look_up(1).as_ref());
+                ancestors.retain(|it| it.uid == 0);
                 Job {
-                    scheduled: scheduled(&process, &roots, schedulers),
+                    scheduled: scheduled(&process, &ancestors, schedulers),
+                    container,
                     process,
                     ..Job::default()
                 }
@@ -102,12 +107,16 @@ fn scheduled(
 }
 
 fn holding_of(job: &Job) -> Holding {
+    let container = job.container.as_ref();
+    // systemd can give a service its own pids, so those alone make no container of it.
+    let is_service = job.process.uid < FIRST_USER_ID
+        && job.process.cgroup.service().is_some()
+        && container.is_none_or(|it| it.container == Default::default());
     match job.scheduled {
         Some(_) => Holding::Job,
+        None if container.is_some_and(Contained::is_pod) => Holding::Job,
         // A subnet manager or a file system holds its device for good.
-        None if job.process.uid < FIRST_USER_ID && job.process.cgroup.service().is_some() => {
-            Holding::Idle
-        }
+        None if is_service => Holding::Idle,
         None => Holding::Unscheduled,
     }
 }
@@ -122,6 +131,9 @@ mod tests {
 
     #[test]
     fn a_holder_is_a_job_by_descent_and_a_service_by_its_control_group() {
+        let id = "a".repeat(64);
+        let quadlet = format!("/system.slice/train.service/libpod-payload-{id}");
+        let pod = format!("/../../pod{}/{id}", "b".repeat(32));
         let procfs = tempfile::tempdir().unwrap();
         for (pid, parent, uid, title, cgroup) in [
             (10, 1, 0, "sge_shepherd sge_shepherd-42", "/system.slice/a.scope"),
@@ -130,6 +142,10 @@ mod tests {
             (21, 20, 0, "rank", "/system.slice/pbs.service"),
             (30, 1, 0, "opensm", "/system.slice/opensm.service"),
             (40, 1, 0, "opensm", "/user.slice/session-1.scope"),
+            (50, 1, 0, "rank", &quadlet),
+            (60, 1, 0, "containerd-shim", "/system.slice/containerd.service"),
+            (61, 60, 0, "rank", "/system.slice/containerd.service/default/train"),
+            (62, 60, 0, "rank", &pod),
         ] {
             let directory = procfs.path().join(pid.to_string());
             std::fs::create_dir(&directory).unwrap();
@@ -153,6 +169,8 @@ mod tests {
         assert_eq!(held_by(21), (Holding::Job, Some("pbs None".into())));
         assert_eq!(held_by(30), (Holding::Idle, None));
         assert_eq!(held_by(40), (Holding::Unscheduled, None));
+        assert_eq!([50, 61].map(|pid| held_by(pid).0), [Holding::Unscheduled; 2]);
+        assert_eq!(held_by(62).0, Holding::Job);
         assert_eq!(held_by(99), (Holding::Unscheduled, None));
     }
 }

@@ -3,14 +3,17 @@
 mod background;
 mod census;
 mod cgroups;
+mod containers;
 mod devices;
 mod directory;
+mod enclosure;
 pub mod events;
 mod guard;
 pub mod history;
 mod holders;
 pub mod job;
 mod ledger;
+mod lent;
 mod network;
 mod presence;
 mod processes;
@@ -58,6 +61,7 @@ pub struct Observer {
     processes: processes::Finder,
     devices: devices::Devices,
     history: History,
+    loans: lent::Loans,
     links: rails::Links,
     census: census::Census,
 }
@@ -74,6 +78,7 @@ impl Observer {
             may_submit: true,
             processes: processes::Finder::default(),
             devices: devices::Devices::default(),
+            loans: lent::Loans::default(),
             links: rails::Links::default(),
             census: census::Census::default(),
         }
@@ -120,6 +125,8 @@ impl Observer {
         let class = host.name.for_display().and_then(|name| config.class_of(name));
         rails::read(guard, config, class, &mut hardware);
         let is_ours = self.history.recall(guard, config, host.own_name(), &mut hardware);
+        hardware.is_containers_view = enclosure::hides_the_host(&guard.roots.rootfs);
+        self.loans.read(guard, &mut hardware);
         rails::choose(config, class, &mut hardware);
         network::read(guard, &mut hardware);
         let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs());

@@ -1,13 +1,14 @@
 //! Looks among the processes for the launchers' daemons and for users' shells.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rdma_health_probes::processes::{self, Process, Watcher};
 use rdma_health_probes::{Fault, FaultKind, Roots, process};
 
-use super::Occasion;
 use super::guard::Guard;
+use super::{Occasion, containers};
 use crate::launchers;
 use crate::model::facts::Processes;
 use crate::model::reading::Reading;
@@ -27,23 +28,38 @@ impl Finder {
         let daemons = launchers::all(occasion.config).flat_map(|listed| listed.profile.processes);
         let names: Vec<String> = daemons.chain(shells).map(Into::into).collect();
         let (watcher, fresh) = (self.0.clone(), occasion.fresh);
+        let init =
+            guard.sources().read_part("procfs", "1", |roots| processes::inspect(&roots.procfs, 1));
+        let first = init.for_display().cloned();
         let found = guard.sources().read("procfs", move |roots| {
             let mut watcher = watcher.lock();
             if fresh {
                 watcher.forget();
             }
-            watcher.find(&roots.procfs, &names).map_err(Fault::required)
+            let mut found = watcher.find(&roots.procfs, &names).map_err(Fault::required)?;
+            let mut places = BTreeMap::new();
+            for process in &mut found.processes {
+                let place = containers::place(&roots.procfs, process, &[], first.as_ref());
+                process.contained = place.is_some();
+                places.extend(place.map(|place| (process.pid, place)));
+            }
+            // Its privileges can no longer be read if it has just ended.
+            found
+                .processes
+                .retain(|it| places.get(&it.pid).is_none_or(|it| !it.privileges.is_absent()));
+            Ok((found, places))
         });
-        let (named, unread) = match found.into_result() {
-            Ok(found) => (found.processes, found.unread),
-            Err(fault) => (Vec::new(), Some(fault)),
+        let (named, containers, unread) = match found.into_result() {
+            Ok((found, places)) => (found.processes, places, found.unread),
+            Err(fault) => (Vec::new(), BTreeMap::new(), Some(fault)),
         };
         unread.iter().for_each(|fault| guard.ledger.note_gap("procfs", fault));
         let sources = guard.sources();
         Processes {
             named,
+            containers,
             unread,
-            init: sources.read_part("procfs", "1", |roots| processes::inspect(&roots.procfs, 1)),
+            init,
             caller: match is_once {
                 true => sources.read_part("procfs", "self", caller),
                 false => Reading::Absent("the daemon has no caller".into()),

@@ -2,6 +2,7 @@
 
 pub mod class_text;
 pub mod cluster;
+mod containers;
 pub mod fix_text;
 pub mod history_text;
 pub mod metrics;

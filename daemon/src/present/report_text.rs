@@ -37,6 +37,10 @@ pub fn text(report: &Report, fabric: &Fabric, named: Option<&str>) -> String {
     out += &table(["RAILS", "LINK", "WHY"], rails::taken(fabric).into_iter());
     out += &table(["NOT RAILS", "WHY"], rails::passed_over(fabric).into_iter());
     out += &libraries(fabric);
+    out += &table(
+        ["RUNNING IN", "PID", "USER", "MEMLOCK", "PINNED"],
+        super::containers::rows(report, fabric).into_iter(),
+    );
     let mut printed: Vec<&Finding> = Vec::new();
     for finding in report.findings.iter().filter(|it| named.is_none_or(|name| it.bears_on(name))) {
         out += "\n";

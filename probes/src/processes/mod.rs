@@ -119,9 +119,8 @@ fn inspect_once(procfs: &Path, id: u32) -> Reading<Process> {
         if uid == 0 { whole_file(&directory, "cmdline", '\0').optional()? } else { None };
     let cgroup = whole_file(&directory, "cgroup", '\n').optional()?;
     let effective = first("CapEff").and_then(|mask| u64::from_str_radix(mask, 16).ok());
-    let ipc_lock = effective.is_some_and(|mask| mask & CAP_IPC_LOCK != 0)
-        && (file(&directory, "uid_map").optional()?)
-            .is_none_or(|map| map.split_whitespace().eq(["0", "0", "4294967295"]));
+    let ipc_lock =
+        effective.is_some_and(|mask| mask & CAP_IPC_LOCK != 0) && has_initial_users(&directory)?;
     let started = file(&directory, "stat").ok().and_then(|stat| start_time(&stat));
     // Last, the two files that every process has: if they are there, it had not exited before.
     let limits = match file(&directory, "limits") {
@@ -147,6 +146,12 @@ fn inspect_once(procfs: &Path, id: u32) -> Reading<Process> {
         pinned_bytes: first("VmPin").and_then(|kib| kib.parse::<u64>().ok()?.checked_mul(1024)),
         ipc_lock,
     })
+}
+
+/// Whether a process is in the initial user namespace. A kernel without others has no map.
+pub(crate) fn has_initial_users(directory: &Path) -> Reading<bool> {
+    let map = file(directory, "uid_map").optional()?;
+    Ok(map.is_none_or(|map| map.split_whitespace().eq(["0", "0", "4294967295"])))
 }
 
 /// The 22nd field of `stat`. The second is the name, which can hold blanks and brackets.

@@ -1,5 +1,6 @@
 //! `rdma-health check` on made-up hosts: what a lab of one distribution and soft-RoCE cannot be.
 
+mod containers;
 mod devices;
 mod golden;
 mod launchers;

@@ -13,6 +13,9 @@ use crate::model::text::shell_word;
 
 const ADMIN: &str = "Only an admin can mend this: `rdma-health check` on the node says how.";
 
+/// enroot's conf/hooks/99-mellanox.sh mounts these, and hides the others in sysfs too.
+const ENROOT_DEVICES: &str = "MELLANOX_VISIBLE_DEVICES";
+
 pub struct Adviser<'a> {
     pub own: &'a Own,
     pub node: &'a Node<'a>,
@@ -24,26 +27,31 @@ impl Adviser<'_> {
         use Code::*;
         let Some(code) = codes::named(&finding.code) else { return Fix::advice(ADMIN) };
         let hardware = &self.node.facts.hardware;
-        let contained = self.own.container;
+        let has_image = self.own.container.is_some() || self.own.wrapper.is_some();
         Fix::advice(match code {
             MemlockLow | MemlockLimited => self.limit(Resource::Memlock),
             NofileLow => self.limit(Resource::Nofile),
             AddressSpaceLow => self.limit(Resource::As),
-            DeviceNodeMissing | DeviceNodeClosed if contained.is_some() => self.pass_devices(),
+            DeviceNodeMissing if self.own.has_own_dev() => self.pass_devices(),
+            DeviceNodeClosed if self.own.container.is_some() => self.pass_devices(),
             DeviceNodeClosed => format!(
                 "If the site hands out RDMA devices, by a group or through the scheduler, ask for them. Otherwise: {ADMIN}"
             ),
-            NoActivePort if hardware.devices.is_empty() && contained.is_some() => self.pass_devices(),
+            NoActivePort if hardware.devices.is_empty() && self.own.container.is_some() => self.pass_devices(),
             NoActivePort if hardware.devices.is_empty() => {
                 "Run on nodes that have an RDMA device. If this one should, tell an admin: `rdma-health check` on the node shows what it has.".into()
             }
-            LibibverbsMissing | ProviderMissing if contained.is_some() => {
+            LibibverbsMissing | ProviderMissing if has_image => {
                 "Add libibverbs1 and ibverbs-providers (Debian) or libibverbs (RHEL) to the image.".into()
             }
             LibibverbsMissing | ProviderMissing => format!(
                 "See that no module or LD_LIBRARY_PATH puts another libibverbs before the system's. Otherwise: {ADMIN}"
             ),
             GidIndexWrong => self.gid_index(),
+            NoActivePort | SelectedDeviceMissing if self.enroot_shows_some() => format!(
+                "enroot shows this container only the devices in {ENROOT_DEVICES}. Set that to `all` before it starts. Or: {}",
+                self.selection()
+            ),
             NoActivePort | SelectedDeviceMissing | NonRailSelected | LinkLayersMixed => self.selection(),
             SettingMisread | SettingHasNoEffect => format!(
                 "{} If that is the site's file, export the right value, which overrides it.",
@@ -119,8 +127,19 @@ impl Adviser<'_> {
         }
     }
 
+    fn enroot_shows_some(&self) -> bool {
+        let is_list = |value: &str| !["all", "none", "void"].contains(&value);
+        self.own.wrapper.is_some_and(|it| it.is_enroot)
+            && self.own.variable(ENROOT_DEVICES).is_some_and(is_list)
+    }
+
+    /// enroot's conf/hooks/10-devices.sh, and addDevMount in Apptainer's container_linux.go.
     fn pass_devices(&self) -> String {
         match self.own.container {
+            None if self.own.wrapper.is_some_and(|it| it.is_enroot) => return format!(
+                "enroot gave this container a minimal /dev, as it does under ENROOT_RESTRICT_DEV or `--ipc`. Export {ENROOT_DEVICES}=all before it starts, which brings back mlx4 and mlx5 devices, or mount /dev/infiniband: `--container-mounts=/dev/infiniband:/dev/infiniband` under pyxis."
+            ),
+            None => "Apptainer gave this container a minimal /dev, as it does under `--contain`, `--containall` or `mount dev = minimal` in apptainer.conf. Add `--bind /dev/infiniband`.",
             Some(Container::Pod) => "Ask for the cluster's RDMA resource under resources.limits in the pod's spec. An admin knows its name, and `rdma-health check` on the node shows the devices.",
             _ => "Start the container with `--device /dev/infiniband`, and on RoCE with `--network host`.",
         }

@@ -69,7 +69,10 @@ pub fn of_caller(
     }
     let (mut profile, found) = measured::caller();
     let launcher = measured::launcher(own);
-    if own.container.is_some() || launcher.as_ref().is_some_and(|it| it.kind == Kind::Scheduler) {
+    if own.container.is_some()
+        || own.wrapper.is_some()
+        || launcher.as_ref().is_some_and(|it| it.kind == Kind::Scheduler)
+    {
         profile = profile.starting("This job");
     }
     let (name, subject) = (profile.name, profile.jobs());

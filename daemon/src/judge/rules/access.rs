@@ -58,6 +58,11 @@ pub fn obstacle(case: &Case, device: &Device) -> Option<Finding> {
             ))
         }
         Access::Through(uverbs) => match &uverbs.node {
+            Err(fault) if fault.is_absent() && case.node.facts.hardware.is_containers_view => {
+                let why = format!("this container's own /dev has no {}", uverbs.path);
+                unknown::unreadable(&format!("Whether the host's jobs can open {name}"), why)
+                    .with_fix(Fix::advice("Run `rdma-health check` outside the container."))
+            }
             Err(fault) if fault.is_absent() => missing_node(name, uverbs),
             _ if case.is_measured => own_attempt(device, uverbs, trial?)?,
             Ok(node) if node.mode & 0o6 != 0o6 && !trial.is_some_and(Trial::passed) => {

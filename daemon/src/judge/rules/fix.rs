@@ -121,9 +121,20 @@ impl Raise<'_> {
             );
             return Fix::advice(summary).run(in_place);
         }
-        if daemon.process.contained {
-            let summary = "Raise its limit in place, and have its container runtime set that limit from now on.";
-            return Fix::advice(summary).run(in_place);
+        if let Some(contained) = self.case.node.facts.processes.containers.get(&pid) {
+            let from_now_on = match contained.is_pod() {
+                true => format!(
+                    "Its pod's spec has no ulimits, so for the next pod put `ulimit -{} {}` first in \
+                     the image's entry point, or raise the container runtime's limit.",
+                    ulimit_letter(self.resource),
+                    self.value("unlimited")
+                ),
+                false => format!(
+                    "From now on, start its container with `--ulimit {resource}={0}:{0}`.",
+                    self.value("-1")
+                ),
+            };
+            return Fix::advice(format!("Raise its limit in place. {from_now_on}")).run(in_place);
         }
         let next = self.forecast.next_start().map(|next| &next[self.resource]);
         let target = self.target.map_or(Limit::Unlimited, Limit::Finite);
@@ -201,15 +212,19 @@ pub fn in_unit(
     if forecast.daemon().is_none() { fix } else { forecast.profile.then_restart(fix, unit) }
 }
 
-/// Changes the value within the `ulimit` command alone: another on the line can have the same option.
-pub fn rewrite_ulimit(resource: Resource, value: &str, at: &Location) -> String {
-    let letter = match resource {
+const fn ulimit_letter(resource: Resource) -> char {
+    match resource {
         Resource::Memlock => 'l',
         Resource::Nofile => 'n',
         Resource::Stack => 's',
         Resource::As => 'v',
         Resource::Nproc => 'u',
-    };
+    }
+}
+
+/// Changes the value within the `ulimit` command alone: another on the line can have the same option.
+pub fn rewrite_ulimit(resource: Resource, value: &str, at: &Location) -> String {
+    let letter = ulimit_letter(resource);
     let option = format!(r"ulimit[^;&|#]*\s-[SH]*{letter}[SH]*(\s+-[SH])?\s+");
     let edit = format!(r#"{}s/({option}["']?)[^[:space:];&|"']+/\1{value}/g"#, at.line);
     format!("sed -i --follow-symlinks -E {} {}", shell_word(&edit), shell_word(&at.file))

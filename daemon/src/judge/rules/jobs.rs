@@ -18,11 +18,14 @@ pub fn running(case: &Case) -> Vec<Finding> {
     near.into_iter().chain([many_objects(case), contradicted(case)]).flatten().collect()
 }
 
-fn describe(case: &Case, job: &Job) -> String {
+pub fn describe(case: &Case, job: &Job) -> String {
     let process = &job.process;
     let mut text = format!("pid {} of {}", process.pid, case.owner(process.uid));
     if let Some(Scheduled { launcher, id: Some(id) }) = &job.scheduled {
         text += &format!(" in {launcher} job {id}");
+    }
+    if let Some(contained) = &job.container {
+        text += &format!(" ({})", contained.of_job(process.pid, process.ipc_lock, case.hide_names));
     }
     text
 }

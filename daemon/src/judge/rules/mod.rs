@@ -5,6 +5,7 @@ mod addresses;
 mod capacity;
 mod class;
 mod connecting;
+mod containers;
 mod everyone;
 mod fix;
 mod hardware;
@@ -67,6 +68,7 @@ const NODE_RULES: &[fn(&Case) -> Vec<Finding>] = &[
     pcie::devices,
     hardware::devices,
     jobs::running,
+    containers::running,
     unknown::sources,
 ];
 

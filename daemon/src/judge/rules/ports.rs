@@ -117,7 +117,10 @@ pub fn lost(case: &Case) -> Vec<Finding> {
         findings.push(finding.for_rail(rail));
     }
     findings.extend(hardware.other_ports.iter().filter_map(|other| beside_the_rails(case, other)));
-    let missing = hardware.seen.iter().filter(|(key, _)| hardware.device(key).is_none());
+    let missing = hardware
+        .seen
+        .iter()
+        .filter(|(key, _)| hardware.device(key).is_none() && !hardware.is_lent(key));
     findings.extend(
         missing.filter(|_| hardware.unread.is_none()).map(|(key, seen)| gone(case, key, seen)),
     );
@@ -159,26 +162,24 @@ fn gone(case: &Case, key: &str, seen: &SeenDevice) -> Finding {
     if key != last_name(key) {
         summary += " Another device has its name now.";
     }
-    if hardware.namespaces_exclusive {
-        summary += " It may have been moved to a container's network namespace.";
-    }
     let advice = format!(
         "Look for it in `lspci` and in the kernel log; it may need a reboot. {}",
         accept(key)
     );
     let finding = raise(Code::DeviceGone, summary)
-        .at_most(if hardware.namespaces_exclusive { Severity::Info } else { Severity::Fail })
         .for_device(key)
         .with_evidence(
             seen.pci_address.iter().map(|address| Evidence::new("its PCI address", address)),
         )
         .with_fix(Fix::advice(advice));
     let moved = hardware
-        .census_unread
+        .lent_unread
         .as_ref()
         .map(|why| format!("Whether a container has it is unknown: {why}."));
+    let unseen = (hardware.is_containers_view && hardware.namespaces_exclusive)
+        .then(|| "This container sees only the devices of its own network namespace.".into());
     as_loss(case, finding, seen.ports.keys().any(|&number| was_for_jobs(seen, number)))
-        .unless_in_doubt(moved)
+        .unless_in_doubt(moved.or(unseen))
 }
 
 pub fn required(case: &Case) -> Vec<Finding> {
@@ -195,7 +196,9 @@ fn unmatched(case: &Case) -> Option<Finding> {
         (&case.node.facts.hardware, case.node.config.listed_rails(case.node.class)?);
     let absent = listed
         .iter()
-        .filter(|it| !hardware.rails.iter().any(|rail| it.matches(&rail.device, rail.port)));
+        .filter(|it| !hardware.rails.iter().any(|rail| it.matches(&rail.device, rail.port)))
+        .filter(|it| !lent_rails(hardware).any(|(device, port)| it.matches(device, port)))
+        .filter(|it| !hardware.lent.iter().any(|lent| it.matches(&lent.device, 1)));
     let absent = Vec::from_iter(absent.map(|pattern| pattern.written.as_str())).join(", ");
     let summary = format!(
         "The configuration lists {absent} among the rails, and this host has no such port for jobs."
@@ -203,6 +206,24 @@ fn unmatched(case: &Case) -> Option<Finding> {
     let fix = Fix::advice("See that `lspci` lists every HCA, or correct `rails`.");
     (!absent.is_empty())
         .then(|| raise(Code::RailDown, summary).at_most(Severity::Warn).with_fix(fix))
+}
+
+/// The ports that were active rails when a container took their device.
+fn lent_rails(hardware: &Hardware) -> impl Iterator<Item = (&str, u32)> {
+    let lent = hardware.seen.iter().filter(|(key, _)| hardware.is_lent(key));
+    lent.flat_map(|(key, seen)| seen.ports.keys().map(|&number| (last_name(key), number)))
+}
+
+/// Why the host may have this many more rails than it is known to.
+fn may_have_lent(hardware: &Hardware, lacking: usize) -> Option<String> {
+    let has_physical = hardware.usable().any(|device| !device.sysfs.virtual_function);
+    let unseen = hardware.lent.iter().filter(|it| !hardware.seen.contains_key(&it.device));
+    let unseen = unseen.filter(|it| !(it.virtual_function && has_physical));
+    match &hardware.lent_unread {
+        Some(why) => Some(format!("Whether a container has the others is unknown: {why}.")),
+        None => (unseen.count() >= lacking)
+            .then(|| "Containers have devices that were never seen on the host.".into()),
+    }
 }
 
 fn inactive(hardware: &Hardware) -> impl Iterator<Item = Evidence> {
@@ -239,7 +260,8 @@ fn no_active_port(case: &Case) -> Option<Finding> {
 
 fn of_class(case: &Case) -> Option<Finding> {
     let (class, hardware) = (case.node.class?, &case.node.facts.hardware);
-    let (active, needed) = (hardware.active_ports().count(), class.required_ports());
+    let active = hardware.active_ports().count() + lent_rails(hardware).count();
+    let needed = class.required_ports();
     let wanted = class.rate_gbps.unwrap_or(0.0);
     let slow: Vec<Evidence> = (hardware.active_ports())
         .filter_map(|(device, port)| {
@@ -253,6 +275,7 @@ fn of_class(case: &Case) -> Option<Finding> {
     let finding = if active < needed {
         raise(Code::TooFewActivePorts, format!("{needs}; this node has {active}."))
             .with_evidence(inactive(hardware))
+            .unless_in_doubt(may_have_lent(hardware, needed - active))
     } else if fast < needed {
         raise(Code::PortRateLow, format!("{needs} at {wanted} Gb/s; this node has {fast}."))
             .with_evidence(slow)

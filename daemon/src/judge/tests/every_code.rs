@@ -140,6 +140,10 @@ fn case(code: Code) -> (Rig, &'static str) {
             };
             (healthy().with(fill), "warn job")
         }
+        Code::ContainerMemlockLow => {
+            (healthy().with(|rig| _ = containers::run_container(rig, None, false)), "warn job")
+        }
+        Code::DeviceInContainer => (Rig::new(&[containers::THIRD_DEVICE], ""), "info node"),
         Code::JobHoldsManyObjects => (
             healthy()
                 .with(|rig| rig.run_job(Limit::Unlimited).objects = [("mr".into(), 1000)].into()),

@@ -1,6 +1,7 @@
 //! Rules on a made-up node. Its files are read as a real host's are. Trials, objects and running
 //! jobs, which no tree of files can stand in for, are then put into the observation.
 
+mod containers;
 mod every_code;
 mod faults;
 mod mended;

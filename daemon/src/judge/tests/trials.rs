@@ -171,7 +171,7 @@ fn a_lost_device_fails_the_node_if_it_was_infiniband() {
     };
     assert_eq!(lost(true, false), "drain, device_gone node");
     assert_eq!(lost(false, false), "warn, device_gone node");
-    assert_eq!(lost(true, true), "ok");
+    assert_eq!(lost(true, true), "drain, device_gone node");
 }
 
 #[test]

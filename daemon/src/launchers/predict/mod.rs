@@ -68,7 +68,8 @@ fn weight(node: &Node, profile: &Profile, found: &Found, asked: bool, required: 
     // A hook that asks about a running daemon is about to start a job under it.
     let has_job = !presence.daemons.is_empty() && (asked || node.is(Role::Compute));
     let only_submits = is_idle(&executes) && !has_job && node.is(Role::Submit);
-    let in_containers = presence.daemons.iter().any(|daemon| daemon.process.contained);
+    let place = |daemon: &Daemon| node.facts.processes.containers.get(&daemon.process.pid);
+    let in_containers = presence.daemons.iter().filter_map(place).any(|it| !it.serves_node());
     match profile.kind {
         // It seems to run for the configuration alone, but scontrol can give it jobs at any time.
         Kind::Scheduler if only_submits && !presence.daemons.is_empty() => Weight::Advisory,

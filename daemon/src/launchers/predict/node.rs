@@ -72,6 +72,7 @@ impl<'a> Node<'a> {
         !hardware.rails.is_empty()
             || hardware.unread.is_some()
             || !hardware.seen.is_empty()
+            || !hardware.lent.is_empty()
             || hardware.seen_unread.is_some()
             || self.class.is_some_and(|class| class.required_ports() > 0)
     }

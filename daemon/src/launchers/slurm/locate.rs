@@ -5,6 +5,7 @@
 //! The built-in path is known only to the binary, so it is inferred from where that is installed.
 
 use rdma_health_probes::processes::Process;
+use rdma_health_probes::reader::{self, Request};
 use rdma_health_probes::shell::Variables;
 use rdma_health_probes::slurm_conf::{self, BUILT_IN, CONFIGLESS, SlurmConf};
 use rdma_health_probes::{Fault, FaultKind, Optional, Root};
@@ -42,6 +43,7 @@ pub struct Slurmd {
     pub conf: SlurmConf,
     /// False on a login node that runs slurmd only to fetch the configuration.
     pub takes_users_jobs: bool,
+    pub is_contained: bool,
     /// Its path, if it is installed under a prefix of its own.
     pub unpackaged_program: Option<String>,
 }
@@ -91,6 +93,7 @@ pub fn of_slurmd(
         let variables = || Ok([service.script.clone()?.variables, service.environment.clone()?]);
         Reading::from(variables()).map(|all| all.iter().find_map(|it| plain(it.get(VARIABLE))))
     });
+    let is_given = given.is_some();
     let named = if command.words.iter().any(|word| word.starts_with("--conf-server")) {
         Some(CONFIGLESS.into())
     } else if let Some(file) = command.option_values('f', SWITCHES).pop().map(Into::into).or(given)
@@ -103,18 +106,21 @@ pub fn of_slurmd(
             _ => std::env::var(VARIABLE).ok(),
         }
     };
-    let identity = NodeIdentity::of(&command, SWITCHES, survey.host.name.for_display());
     let container = presence.daemons.first().map(|it| &it.process).filter(|it| it.contained);
-    let container = container.map(|process| format!("{}/root", process.pid));
+    let container = container.map(|process| process.pid);
+    // A container has a host name of its own, so the host's is in no partition.
+    let identity = NodeIdentity::of(&command, SWITCHES, survey.host.name.for_display())
+        .filter(|_| container.is_none());
     let is_needed = presence.in_use().is_true();
     survey.sources.read("slurm_conf", move |roots| {
-        let root = container.map_or(roots.rootfs.clone(), |it| Root::new(roots.procfs.join(it)));
+        let inside = |pid| Root::new(roots.procfs.join(format!("{pid}/root")));
+        let root = container.map_or(roots.rootfs.clone(), inside);
         let mut layout = Layout::default();
         let mut read = |files: &[String]| {
             slurm_conf::read_first(&root, files, &mut |definition| layout.add(definition))
         };
-        let conf = match (named, prefix.as_deref()) {
-            (Some(file), _) => read(&[file]),
+        let mut find = || match (&named, prefix.as_deref()) {
+            (Some(file), _) => read(std::slice::from_ref(file)),
             (None, prefix) => match read(&prefix.map_or(elsewhere(None), beside)).optional()? {
                 Some(conf) => Ok(conf),
                 None => {
@@ -124,12 +130,18 @@ pub fn of_slurmd(
                 }
             },
         };
+        // Only root can look into a container. The reader is told no file, and finds it by itself.
+        let conf = match container.filter(|_| !is_given) {
+            Some(slurmd) => reader::or_ask(find(), roots, || Request::SlurmConf { slurmd }),
+            None => find(),
+        };
         let conf =
             conf.map_err(
                 |fault| if is_needed && fault.is_absent() { with_hint(fault) } else { fault },
             )?;
         Ok(Slurmd {
             conf,
+            is_contained: container.is_some(),
             takes_users_jobs: identity.is_none_or(|node| layout.may_place_jobs_on(&node)),
             unpackaged_program: (prefix.filter(|prefix| !["", "/usr"].contains(&prefix.as_str())))
                 .map(|prefix| prefix + "/sbin/slurmd"),

@@ -16,6 +16,7 @@ use super::{
 use crate::config::hooks::PathKind;
 use crate::config::{self, Config};
 use crate::model::chain::{Chain, Chains, EachChain, Oddity, Remedy};
+use crate::model::container::Contained;
 use crate::model::environment::Environment;
 use crate::model::facts::Processes;
 use crate::model::reading::Reading;
@@ -68,14 +69,23 @@ impl Launcher for Slurm {
         }
     }
 
-    /// Under Kubernetes the node's slurmd runs in a pod. Beside one of the host's own, a slurmd in a
-    /// container is somebody's experiment.
+    /// Under Kubernetes the node's slurmd runs in a pod. Beside one of the host's own, or without
+    /// privileges, a slurmd in a container is somebody's experiment.
     fn daemons(profile: &Profile, processes: &Processes) -> Vec<Process> {
         // With these options slurmd prints something and ends.
         let serves =
             |it: &Process| !it.words.iter().any(|word| ["-C", "-G", "-V"].contains(&word.as_str()));
-        let own = profile.daemons_among(processes, |process| serves(process) && !process.contained);
-        if own.is_empty() { profile.daemons_among(processes, serves) } else { own }
+        let places: [fn(Option<&Contained>) -> bool; 3] = [
+            |place| place.is_none(),
+            |place| place.is_some_and(Contained::serves_node),
+            |place| place.is_some_and(Contained::may_serve_node),
+        ];
+        let in_place = |is_it: fn(Option<&Contained>) -> bool| {
+            profile.daemons_among(processes, |it| {
+                serves(it) && is_it(processes.containers.get(&it.pid))
+            })
+        };
+        places.into_iter().map(in_place).find(|found| !found.is_empty()).unwrap_or_default()
     }
 
     /// A step's daemon has the title `slurmstepd: [123.batch]`.
@@ -184,7 +194,7 @@ impl Launcher for Slurm {
     }
 
     fn job_cgroup(&self) -> Option<&'static str> {
-        let is_moved = self.slurmd.is_known_to(|slurmd| slurmd.conf.job_cgroups);
+        let is_moved = self.slurmd.is_known_to(|it| it.conf.job_cgroups && !it.is_contained);
         is_moved.then_some("/system.slice/slurmstepd.scope")
     }
 

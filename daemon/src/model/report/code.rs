@@ -84,4 +84,6 @@ codes! {
     ClassMismatch = "class_mismatch",
     AcsRedirect = "acs_redirect",
     NoUserContexts = "no_user_contexts",
+    ContainerMemlockLow = "container_memlock_low",
+    DeviceInContainer = "device_in_container",
 }

@@ -98,6 +98,7 @@ impl Finding {
             JobNearLimit,
             JobHoldsManyObjects,
             PredictionContradicted,
+            ContainerMemlockLow,
         ]
         .iter()
         .any(|code| code.as_str() == self.code)

@@ -70,7 +70,8 @@ pub fn note(seen: &mut Seen, hardware: &Hardware, moment: &Moment) {
     if hardware.unread.is_some() {
         return;
     }
-    for device in &hardware.devices {
+    // One that a container has is no rail for now, and must still be missed if it fails.
+    for device in hardware.devices.iter().filter(|device| !hardware.is_lent(device.name())) {
         note_device(seen, hardware, device, moment);
     }
     if let Some(name) = moment.host.own_name() {

@@ -11,12 +11,12 @@ use rdma_health_probes::{Fault, Roots, access, cgroup, host, process, processes}
 use super::devices::{self, Devices};
 use super::guard::Guard;
 use super::history::{History, Moment};
-use super::{Ledger, network, rails};
+use super::{Ledger, enclosure, network, rails};
 use crate::config::Config;
 use crate::launchers::Observation;
 use crate::libraries::Ucx;
 use crate::model::facts::{Access, Device, Facts, Hardware, Host, Processes, Proof, Systemd};
-use crate::model::own::{Container, Own};
+use crate::model::own::Own;
 use crate::model::preflight::Library;
 use crate::model::reading::Reading;
 pub use settings::other_library;
@@ -45,13 +45,8 @@ pub fn own(config: &Config, roots: &Roots) -> Own {
             process.cgroup.rdma.map_or(Ok(Vec::new()), limits)
         })
     });
-    // The first is Docker's, and the second Podman's and CRI-O's.
-    let has_mark = ["/.dockerenv", "/run/.containerenv"].iter().any(|it| roots.rootfs.exists(it));
-    let container = match variables.contains_key("KUBERNETES_SERVICE_HOST") {
-        true => Some(Container::Pod),
-        false => has_mark.then_some(Container::Other),
-    };
-    Own { limits: process::own_limits(), ipc_lock, cgroup_limits, variables, container }
+    let (container, wrapper) = enclosure::around(&roots.rootfs);
+    Own { limits: process::own_limits(), ipc_lock, cgroup_limits, variables, container, wrapper }
 }
 
 /// The devices of the rails that this process may not open, each with the reason.
@@ -150,6 +145,7 @@ fn without_launchers(host: Host, hardware: Hardware) -> Observation {
         host,
         processes: Processes {
             named: Vec::new(),
+            containers: BTreeMap::new(),
             unread: None,
             init: not_read(),
             caller: not_read(),

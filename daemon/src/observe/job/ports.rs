@@ -46,7 +46,7 @@ pub fn choose(
         )
     };
     let is_named = |rail: &Rail| selection.is_some_and(|it| it.names(&rail.device, rail.port));
-    let has_some = own.container.is_some() && !rails.iter().all(lacks_node);
+    let has_some = own.has_own_dev() && !rails.iter().all(lacks_node);
     let (withheld, rails): (Vec<_>, _) =
         rails.into_iter().partition(|rail| has_some && lacks_node(rail) && !is_named(rail));
     for device in &mut hardware.devices {

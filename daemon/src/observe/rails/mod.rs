@@ -146,7 +146,10 @@ pub fn choose_with(hardware: &mut Hardware, is_listed: impl Fn(&str, u32) -> Opt
             it.aside = Some("it is a virtual function or a subfunction, beside a physical one");
         }
     }
-    let gone = hardware.seen.iter().filter(|(key, _)| hardware.device(key).is_none());
+    let gone = hardware
+        .seen
+        .iter()
+        .filter(|(key, _)| hardware.device(key).is_none() || hardware.is_lent(key));
     let lost = gone.flat_map(|(_, seen)| seen.rails.values()).filter_map(|rail| rail.rate_gbps);
     let places = choose::choose(&candidates, lost.reduce(f64::max));
 
@@ -202,6 +205,7 @@ fn candidate(
         unfit: first(&[
             (device.management, "it manages an NVLink switch"),
             (device.wiring.sub_device, "it is a sub-device for subnet management"),
+            (hardware.is_lent(name), "its interface is in another network namespace"),
             (wiring.is_some_and(|it| it.raw_only), "it has raw Ethernet queues alone"),
         ]),
         aside: first(&[

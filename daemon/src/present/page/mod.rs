@@ -65,6 +65,7 @@ pub fn render(report: &Report, fabric: &Fabric, summary: &str, interval: Duratio
                             }
                         }
                     }
+                    (containers(report, fabric))
                     (sources(report))
                 }
                 footer.quiet {
@@ -78,6 +79,20 @@ pub fn render(report: &Report, fabric: &Fabric, summary: &str, interval: Duratio
         }
     };
     page.into_string()
+}
+
+fn containers(report: &Report, fabric: &Fabric) -> Markup {
+    let rows = super::containers::rows(report, fabric);
+    html! {
+        @if !rows.is_empty() {
+            h2 { "Running containers" }
+            (table(&["Container", "Pid", "User", "Memlock", "Pinned"], html! {
+                @for [container, cells @ ..] in &rows {
+                    tr { th { (printable(container)) } @for cell in cells { td { (printable(cell)) } } }
+                }
+            }))
+        }
+    }
 }
 
 /// The verdict's summary is mostly a finding's, and that has its own card right below.

@@ -1,0 +1,257 @@
+//! The container or pod of a process, from what any user can read. No runtime is asked.
+
+use std::path::Path;
+
+use crate::processes::{self, Process};
+use crate::root::list;
+use crate::{Optional, Reading, Root, attribute};
+
+/// The prefixes that runtimes give a container's id in the name of its control group.
+const PREFIXES: [(&str, Runtime); 7] = [
+    ("docker-", Runtime::Docker),
+    ("cri-containerd-", Runtime::Containerd),
+    ("nerdctl-", Runtime::Containerd),
+    ("libpod-", Runtime::Podman),
+    ("libpod-payload-", Runtime::Podman),
+    ("crio-", Runtime::Crio),
+    ("containerd-", Runtime::Containerd),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Runtime {
+    Docker,
+    Containerd,
+    Podman,
+    Crio,
+}
+
+impl Runtime {
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Docker => "docker",
+            Self::Containerd => "containerd",
+            Self::Podman => "podman",
+            Self::Crio => "crio",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Container {
+    pub runtime: Option<Runtime>,
+    /// 64 hexadecimal digits.
+    pub id: Option<String>,
+    pub pod_uid: Option<String>,
+}
+
+impl Container {
+    /// By the name of its control group, the outermost if they nest. A host can itself be a
+    /// container, so that of `init` does not count.
+    pub fn by_cgroup(process: &Process, init: Option<&Process>) -> Option<Self> {
+        let hosts = init.and_then(|it| it.cgroup.systemd.as_deref()).unwrap_or_default();
+        let path = process.cgroup.systemd.as_deref()?;
+        // containerd writes `SLICE:cri-containerd:ID` where it and kubelet disagree on the driver.
+        let parts: Vec<&str> = path.split(['/', ':']).collect();
+        let is_the_hosts = |part: &&str| with_id(part).is_some_and(|(_, id)| hosts.contains(id));
+        let parts = &parts[parts.iter().rposition(is_the_hosts).map_or(0, |at| at + 1)..];
+        let (at, (runtime, id)) =
+            parts.iter().enumerate().find_map(|(at, part)| Some((at, with_id(part)?)))?;
+        let above = parts[..at].last().copied();
+        let runtime = runtime.or(match above {
+            Some("docker") => Some(Runtime::Docker),
+            Some("cri-containerd") => Some(Runtime::Containerd),
+            _ => None,
+        });
+        // Users name the groups below their own slice as they please.
+        let pod_uid = parts[..at].iter().find_map(|part| pod_uid(part));
+        let pod_uid = pod_uid.filter(|_| !parts.contains(&"user.slice"));
+        Some(Self { runtime, id: Some(id.into()), pod_uid })
+    }
+
+    /// By the monitor from which it descends, for `ctr` and for Podman without control groups.
+    pub fn by_descent(ancestors: &[Process]) -> Option<Self> {
+        let runtime = ancestors.iter().find_map(|ancestor| match ancestor.name.as_str() {
+            "containerd-shim" => Some(Runtime::Containerd),
+            "conmon" => Some(Runtime::Podman),
+            _ => None,
+        })?;
+        Some(Self { runtime: Some(runtime), ..Self::default() })
+    }
+
+    /// `NAMESPACE/NAME`, from the names of kubelet's logs. Newer kubelets close `pods` to others.
+    pub fn pod_name(&self, root: &Root) -> Option<String> {
+        let (uid, id) = (self.pod_uid.as_ref()?, self.id.as_ref()?);
+        let find = |directory: &str, end: String| {
+            let names = list(&root.resolve(directory)).ok()?;
+            let mut words = names.iter().find(|name| name.ends_with(&end))?.split('_');
+            Some([words.next()?, words.next()?].map(String::from))
+        };
+        // kuberuntime/legacy.go, logSymlink; and helpers.go, BuildPodLogsDirectory.
+        let by_id = find("/var/log/containers", format!("-{id}.log"));
+        let by_id = by_id.map(|[name, namespace]| [namespace, name]);
+        Some(by_id.or_else(|| find("/var/log/pods", format!("_{uid}")))?.join("/"))
+    }
+}
+
+fn is_hexadecimal(text: &str, digits: usize) -> bool {
+    text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// A monitor's own group, such as `libpod-conmon-ID.scope`, is none.
+fn with_id(part: &str) -> Option<(Option<Runtime>, &str)> {
+    let part = part.strip_suffix(".scope").unwrap_or(part);
+    let prefixes = PREFIXES.iter().map(|&(prefix, runtime)| (prefix, Some(runtime)));
+    prefixes.chain([("", None)]).find_map(|(prefix, runtime)| {
+        Some((runtime, part.strip_prefix(prefix).filter(|id| is_hexadecimal(id, 64))?))
+    })
+}
+
+/// From `podUID`, or `kubepods-burstable-podUID.slice` with `_` for each `-`. A static pod's has none.
+fn pod_uid(part: &str) -> Option<String> {
+    let uid = match part.strip_suffix(".slice") {
+        Some(slice) => slice.rsplit_once("-pod")?.1.replace('_', "-"),
+        None => part.strip_prefix("pod")?.into(),
+    };
+    is_hexadecimal(&uid.replace('-', ""), 32).then_some(uid)
+}
+
+/// A capability counts for the kernel's own limits only in the initial user namespace.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Privileges {
+    /// Whether its user namespace is another than the initial one.
+    pub user_namespace: bool,
+    /// Whether CAP_IPC_LOCK is in its bounding set. Unless it runs as root, that gives it nothing.
+    pub granted_ipc_lock: bool,
+    /// Whether CAP_SYS_ADMIN is effective and counts, as for root in a privileged container.
+    pub administers: bool,
+}
+
+pub fn privileges(procfs: &Path, pid: u32) -> Reading<Privileges> {
+    const CAP_IPC_LOCK: u64 = 1 << 14;
+    const CAP_SYS_ADMIN: u64 = 1 << 21;
+    let user_namespace = !processes::has_initial_users(&procfs.join(pid.to_string()))?;
+    let file = procfs.join(format!("{pid}/status"));
+    let status = attribute::lines(&file)?;
+    let mask = |key: &str| {
+        let text = status.lines().find_map(|line| line.strip_prefix(key));
+        text.and_then(|text| u64::from_str_radix(text.trim(), 16).ok())
+            .ok_or_else(|| attribute::cut_short(&file))
+    };
+    Ok(Privileges {
+        user_namespace,
+        granted_ipc_lock: mask("CapBnd:")? & CAP_IPC_LOCK != 0,
+        administers: mask("CapEff:")? & CAP_SYS_ADMIN != 0 && !user_namespace,
+    })
+}
+
+/// The root of a daemon that runs as root in a privileged container, and so may be the node's own.
+/// `None` for any other process, whose files are some user's.
+pub fn root_of_daemon(procfs: &Path, pid: u32, name: &str) -> Reading<Option<(Process, Root)>> {
+    let Some(process) = processes::inspect(procfs, pid).optional()? else { return Ok(None) };
+    let is_daemon =
+        process.uid == 0 && process.is_named(name) && privileges(procfs, pid)?.administers;
+    Ok(is_daemon.then(|| (process, Root::new(procfs.join(format!("{pid}/root"))))))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cgroup::Membership;
+    use crate::root::tree;
+
+    const UID: &str = "0f1e2d3c-4b5a-6978-8796-a5b4c3d2e1f0";
+
+    /// `ID` and `OTHER` stand for containers' ids, and `UID` and `U_ID` for a pod's in both spellings.
+    fn process(cgroup: &str) -> Process {
+        let cgroup = cgroup.replace("U_ID", &UID.replace('-', "_")).replace("UID", UID);
+        let cgroup = cgroup.replace("ID", &"a".repeat(64)).replace("OTHER", &"b".repeat(64));
+        let lines = if cgroup.starts_with('/') { format!("0::{cgroup}\n") } else { cgroup };
+        Process { cgroup: Membership::parse(&lines), ..Process::default() }
+    }
+
+    fn describe(container: Option<Container>) -> String {
+        container.map_or("host".into(), |Container { runtime, id, pod_uid }| {
+            assert_eq!(id, Some("a".repeat(64)));
+            assert!(pod_uid.as_ref().is_none_or(|uid| uid == UID), "{pod_uid:?}");
+            runtime.map_or("?", Runtime::name).to_owned() + pod_uid.map_or("", |_| " pod")
+        })
+    }
+
+    #[test]
+    fn each_runtime_is_known_under_each_driver() {
+        for (cgroup, expected) in [
+            ("/system.slice/docker-ID.scope", "docker"),
+            ("/docker/ID", "docker"),
+            (
+                "5:rdma:/\n1:name=systemd:/docker/ID\n0::/system.slice/containerd.service\n",
+                "docker",
+            ),
+            ("/user.slice/user-7.slice/user@7.service/user.slice/docker-ID.scope", "docker"),
+            ("/system.slice/nerdctl-ID.scope", "containerd"),
+            ("/default/ID", "?"),
+            ("/machine.slice/libpod-ID.scope/container", "podman"),
+            ("/libpod_parent/libpod-ID", "podman"),
+            ("/system.slice/train.service/libpod-payload-ID", "podman"),
+            ("/user.slice/user-7.slice/user@7.service/user.slice/libpod-ID.scope", "podman"),
+            ("/kubepods.slice/kubepods-podU_ID.slice/crio-ID.scope/container", "crio pod"),
+            ("/kubepods/burstable/podUID/crio-ID", "crio pod"),
+            ("/kubepods/besteffort/podUID/ID", "? pod"),
+            (
+                "/system.slice/containerd.service/kubepods-burstable-podU_ID.slice:cri-containerd:ID",
+                "containerd pod",
+            ),
+            // As a daemon in a pod with its own cgroup namespace sees them.
+            ("/../../kubepods-burstable-podU_ID.slice/cri-containerd-ID.scope", "containerd pod"),
+            ("/../../podUID/ID", "? pod"),
+            ("/../../../../system.slice/docker-ID.scope", "docker"),
+            ("/../../../../system.slice/containerd.service", "host"),
+            // What runs in a container is that container's, pods too.
+            ("/kubepods/podUID/ID/system.slice/docker-OTHER.scope", "? pod"),
+            ("/docker/ID/kubepods/podUID/OTHER", "docker"),
+            ("/user.slice/user-7.slice/user@7.service/podUID/ID", "?"),
+            ("/machine.slice/libpod-conmon-ID.scope", "host"),
+            ("/kubepods.slice/kubepods-podU_ID.slice/crio-conmon-ID.scope", "host"),
+            ("/system.slice/docker.service", "host"),
+        ] {
+            assert_eq!(
+                describe(Container::by_cgroup(&process(cgroup), None)),
+                expected,
+                "{cgroup}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_host_that_is_a_container_does_not_count_as_one() {
+        let init = process("/docker/OTHER/init.scope");
+        let seen = |cgroup| describe(Container::by_cgroup(&process(cgroup), Some(&init)));
+        assert_eq!(seen("/docker/OTHER/system.slice/ssh.service"), "host");
+        assert_eq!(seen("/docker/OTHER/kubepods/podUID/ID"), "? pod");
+    }
+
+    #[test]
+    fn a_pod_is_named_by_either_directory_of_logs() {
+        let pod = Container::by_cgroup(&process("/kubepods/podUID/ID"), None).unwrap();
+        let name = |file: String| pod.pod_name(&tree(&[(&file, "")]).1);
+        let log = |id: &str| format!("/var/log/containers/train-0_ml_main-{}.log", id.repeat(64));
+        assert_eq!(name(log("a")).unwrap(), "ml/train-0");
+        assert_eq!(name(format!("/var/log/pods/ml_train-0_{UID}/main")).unwrap(), "ml/train-0");
+        assert_eq!(name(log("b")), None);
+    }
+
+    #[test]
+    fn capabilities_count_only_in_the_initial_user_namespace() {
+        let read = |effective: &str, map: &str| {
+            let status = format!("CapEff:\t{effective}\nCapBnd:\t000001ffffffffff\n");
+            let (procfs, _) = tree(&[("/7/status", &status), ("/7/uid_map", map)]);
+            let found = privileges(procfs.path(), 7).unwrap();
+            (found.administers, found.user_namespace, found.granted_ipc_lock)
+        };
+        assert_eq!(read("000001ffffffffff", "0 0 4294967295\n"), (true, false, true));
+        assert_eq!(read("000001ffffffffff", "0 1000 1\n"), (false, true, true));
+        assert_eq!(read("0000000000000000", "0 0 4294967295\n"), (false, false, true));
+    }
+}
