@@ -52,7 +52,7 @@ pub fn or_ask<T: DeserializeOwned>(
     request: impl FnOnce() -> Request,
 ) -> Reading<T> {
     let denied = match own {
-        Err(fault) if fault.kind == FaultKind::Denied && roots.rootfs.is_live() => fault,
+        Err(fault) if fault.kind == FaultKind::Denied && roots.rootfs.is_running() => fault,
         other => return other,
     };
     let exchange = || -> io::Result<Reading<T>> {

@@ -54,11 +54,34 @@ impl fmt::Display for Location {
 }
 
 #[derive(Clone, Debug)]
-pub struct Root(PathBuf);
+pub struct Root(PathBuf, Origin);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Origin {
+    Any,
+    /// The root of PID 1, mounted elsewhere.
+    Host,
+}
 
 impl Root {
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self(path.into())
+        Self(path.into(), Origin::Any)
+    }
+
+    /// As [`Self::new`], and finds out whether this is the running host's root, as a pod mounts it.
+    pub fn beside(path: PathBuf, procfs: &Path) -> Self {
+        let mounts = |pid: &str| read_text(&procfs.join(pid).join("mountinfo")).ok();
+        let is_hosts = || {
+            let (own, hosts) = (mounts("self")?, mounts("1")?);
+            Some(mounted_at(&own, path.to_str()?)? == mounted_at(&hosts, "/")?)
+        };
+        let is_hosts = path != Path::new("/") && is_hosts() == Some(true);
+        Self(path, if is_hosts { Origin::Host } else { Origin::Any })
+    }
+
+    /// Whether these are the files of the running host, and no saved copy.
+    pub fn is_running(&self) -> bool {
+        self.is_live() || self.1 == Origin::Host
     }
 
     pub fn is_live(&self) -> bool {
@@ -157,6 +180,15 @@ impl Root {
         }
         Ok(by_name.into_values().collect())
     }
+}
+
+/// The device and the directory of it that are on top at a mount point: proc_pid_mountinfo(5).
+fn mounted_at<'a>(mountinfo: &'a str, point: &str) -> Option<(&'a str, &'a str)> {
+    mountinfo.lines().rev().find_map(|line| {
+        let mut fields = line.split(' ').skip(2);
+        let source = (fields.next()?, fields.next()?);
+        (fields.next()? == point).then_some(source)
+    })
 }
 
 /// Keeps a tree of included files finite.
@@ -273,6 +305,14 @@ mod tests {
             root.drop_ins(["/etc", "/none", "/usr"]).unwrap(),
             ["/usr/a.conf", "/etc/b.conf"]
         );
+    }
+
+    #[test]
+    fn only_a_mount_of_the_first_processs_root_is_the_running_host() {
+        let own = "7 1 0:40 / / rw\n8 7 8:1 / /host ro\n9 7 8:1 /srv/copy /copy ro\n";
+        let (procfs, _) = tree(&[("/1/mountinfo", "2 1 8:1 / / rw\n"), ("/self/mountinfo", own)]);
+        let is_running = |path: &str| Root::beside(path.into(), procfs.path()).is_running();
+        assert_eq!(["/", "/host", "/copy", "/tmp"].map(is_running), [true, true, false, false]);
     }
 
     #[test]

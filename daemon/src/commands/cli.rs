@@ -61,6 +61,8 @@ enum Command {
     Bundle(crate::commands::bundle::Args),
     /// Accept that a device or its port is gone on purpose
     Forget(crate::commands::forget::Args),
+    /// Keep a Kubernetes node's condition and taint; the Helm chart starts this
+    NodeCondition(crate::commands::kubernetes::Args),
     /// Print the JSON Schema of the report
     Schema,
     /// Validate the configuration, as before a restart
@@ -69,7 +71,7 @@ enum Command {
     Manual(crate::commands::manual::Args),
     /// Read for the service what only root can; systemd starts this
     #[command(hide = true)]
-    Reader,
+    Reader(crate::commands::reader::Args),
     #[command(hide = true, name = verbs::CHILD_COMMAND)]
     TryVerbs { request: String },
     #[command(hide = true, name = verbs::traffic::CHILD_COMMAND)]
@@ -98,12 +100,13 @@ fn run(cli: Cli) -> Result<ExitCode, Failure> {
         Command::Class(args) => return crate::commands::class::run(args, config()?),
         Command::Bundle(args) => return crate::commands::bundle::run(&args, config()?),
         Command::Forget(args) => return crate::commands::forget::run(&args),
+        Command::NodeCondition(args) => return crate::commands::kubernetes::run(args),
         Command::Manual(args) => return crate::commands::manual::run(args),
         Command::Schema => print_json(&crate::model::fabric::FullReport::json_schema())?,
         Command::CheckConfig(args) => {
             return crate::commands::check_config::run(&args, cli.config.as_deref());
         }
-        Command::Reader => crate::commands::reader::run()?,
+        Command::Reader(args) => crate::commands::reader::run(&args)?,
         Command::TryVerbs { request } => verbs::perform(&request),
         Command::PassTraffic { setup } => verbs::traffic::perform(&setup),
         Command::AskPmix { count } => {

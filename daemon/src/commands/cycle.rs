@@ -33,9 +33,11 @@ impl PathArgs {
                 Failure::Usage(format!("--path.{option}: {}: {error}", path.display()))
             })
         };
+        let (rootfs, procfs) =
+            (directory("rootfs", &self.rootfs)?, directory("procfs", &self.procfs)?);
         Ok(Roots {
-            rootfs: Root::new(directory("rootfs", &self.rootfs)?),
-            procfs: directory("procfs", &self.procfs)?,
+            rootfs: Root::beside(rootfs, &procfs),
+            procfs,
             sysfs: directory("sysfs", &self.sysfs)?,
         })
     }

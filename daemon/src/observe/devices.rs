@@ -38,7 +38,7 @@ impl Devices {
         let is_mellanox =
             |it: &Device| it.sysfs.driver.as_ref().is_some_and(|it| it.starts_with("mlx"));
         // The live kernel's log says nothing of a copied tree.
-        if hardware.devices.iter().any(is_mellanox) && is_live == guard.roots.rootfs.is_live() {
+        if hardware.devices.iter().any(is_mellanox) && is_live == guard.roots.rootfs.is_running() {
             let log = self.kernel_log.clone();
             let refusals = guard.sources().read("kernel_log", move |roots| {
                 reader::or_ask(log.lock().refusals(roots), roots, || Request::KernelLog)

@@ -29,7 +29,7 @@ pub fn read(guard: &mut Guard, config: &Config, processes: &Processes) -> (Syste
     }
     let systemd = ask_manager(guard, on_disk);
     // Where another init runs, the unit files that packages brought along start nothing.
-    let units_count = !systemd.defaults.is_absent() || !guard.roots.rootfs.is_live();
+    let units_count = !systemd.defaults.is_absent() || !guard.roots.rootfs.is_running();
     let presence = |(profile, daemons): (Profile, Vec<Daemon>)| {
         let doubt = processes.unread.clone().filter(|_| !profile.processes.is_empty());
         let mut presence =

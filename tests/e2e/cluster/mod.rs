@@ -1,5 +1,6 @@
 //! `rdma-health cluster` against stand-in hosts on loopback.
 
+mod kubernetes;
 mod saved;
 mod tls;
 

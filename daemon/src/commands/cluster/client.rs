@@ -58,7 +58,8 @@ impl Client {
         let Some(connector) = self.tls.as_ref().filter(|_| address.tls) else {
             return self.get(stream, address).await;
         };
-        let name = self.server_name.clone().map_or_else(|| tls::server_name(host), Ok)?;
+        let own = || tls::server_name(address.name.as_deref().unwrap_or(host));
+        let name = self.server_name.clone().map_or_else(own, Ok)?;
         // Boxed, or every plain connection would carry the room for a TLS session.
         Box::pin(async {
             let _ = stream.set_nodelay(true);

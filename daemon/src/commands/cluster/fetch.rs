@@ -52,6 +52,10 @@ fn duration(text: &str) -> Result<Duration, String> {
 }
 
 impl Options {
+    pub(super) const fn uses_tls(&self) -> bool {
+        self.tls.wanted()
+    }
+
     fn client(&self, targets: &[Target]) -> Result<Client, String> {
         let credentials = self.user.as_deref().zip(self.password_file.as_deref());
         Ok(Client {
@@ -73,7 +77,11 @@ impl Options {
 
 /// Refuses targets that a survey would refuse, and asks none.
 pub fn check_targets(words: &[String], options: &Options) -> Result<(), Failure> {
-    target::parse(words, options.tls.wanted()).map(drop).map_err(Failure::Usage)
+    targets(words, options).map(drop)
+}
+
+pub fn targets(words: &[String], options: &Options) -> Result<Targets, Failure> {
+    target::parse(words, options.uses_tls()).map_err(Failure::Usage)
 }
 
 /// Reads every target and compares them.
@@ -91,18 +99,16 @@ pub fn survey_visiting(
     options: &Options,
     visit: &mut dyn FnMut(&Report, &Fabric),
 ) -> Result<Survey, Failure> {
-    survey_since(words, options, None, visit)
+    survey_since(targets(words, options)?, options, None, visit)
 }
 
 /// With `since`, the survey has the hosts' events from then on.
 pub fn survey_since(
-    words: &[String],
+    Targets { list: targets, passed_over }: Targets,
     options: &Options,
     since: Option<SystemTime>,
     visit: &mut dyn FnMut(&Report, &Fabric),
 ) -> Result<Survey, Failure> {
-    let Targets { list: targets, passed_over } =
-        target::parse(words, options.tls.wanted()).map_err(Failure::Usage)?;
     let client = options.client(&targets).map_err(Failure::Usage)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let tally = runtime.block_on(read_all(&targets, Arc::new(client), options, since, visit));

@@ -18,7 +18,7 @@ mod rails;
 mod settings;
 mod summary;
 mod target;
-mod tls;
+pub(super) mod tls;
 
 use std::process::ExitCode;
 use std::time::SystemTime;
@@ -27,6 +27,7 @@ pub use fetch::{Options, survey};
 pub(super) use fetch::{check_targets, survey_visiting};
 
 use crate::commands::cli::{self, Failure};
+use crate::commands::kubernetes;
 use crate::model::event::{SINCE_HELP, parse_since};
 use crate::model::report::Report;
 use crate::present::cluster::text::text;
@@ -40,8 +41,21 @@ pub struct Args {
     /// A hostlist (head,n[004-008], with an optional :port), a URL, a saved report or a
     /// directory of them. A file or directory that exists wins over a host of its name:
     /// write NAME:10791 for the host
-    #[arg(required = true, value_name = "TARGET")]
+    #[arg(required_unless_present = "selector", value_name = "TARGET")]
     targets: Vec<String>,
+    /// Also ask the nodes of a Kubernetes cluster, or those that a label selector matches. In a
+    /// pod its service account lists them, and elsewhere kubectl
+    #[arg(
+        long = "kubernetes-nodes", value_name = "SELECTOR", num_args = 0..=1,
+        require_equals = true, default_missing_value = ""
+    )]
+    selector: Option<String>,
+    /// The port on which those nodes answer
+    #[arg(
+        long = "kubernetes-port", value_name = "PORT", requires = "selector",
+        default_value_t = target::DEFAULT_PORT, value_parser = clap::value_parser!(u16).range(1..)
+    )]
+    port: u16,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -55,7 +69,15 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode, Failure> {
-    let survey = fetch::survey_since(&args.targets, &args.options, args.since, &mut |_, _| {})?;
+    let mut targets = fetch::targets(&args.targets, &args.options)?;
+    if let Some(selector) = &args.selector {
+        let nodes = kubernetes::addresses(selector).map_err(Failure::Other)?;
+        if nodes.is_empty() {
+            return Err(Failure::Other(format!("no node of the cluster matches {selector:?}")));
+        }
+        targets.add_named(nodes, args.port, args.options.uses_tls());
+    }
+    let survey = fetch::survey_since(targets, &args.options, args.since, &mut |_, _| {})?;
     if args.json {
         cli::print_json(&survey)?;
     } else {

@@ -8,7 +8,7 @@ use hyper::Uri;
 use super::folder;
 use crate::model::hostlist::{Hostlist, MAX_HOSTS};
 
-const DEFAULT_PORT: u16 = 10791;
+pub const DEFAULT_PORT: u16 = 10791;
 const REPORT_PATH: &str = "/v1/report";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,6 +25,8 @@ pub struct Address {
     pub tls: bool,
     /// `None` is the usual one.
     path: Option<Arc<str>>,
+    /// Of a host that is reached by its address.
+    pub name: Option<Box<str>>,
 }
 
 impl Address {
@@ -38,6 +40,7 @@ impl Target {
     pub fn label(&self) -> String {
         match self {
             Self::File(path) => path.display().to_string(),
+            Self::Daemon(Address { name: Some(name), .. }) => name.to_string(),
             Self::Daemon(Address { host, port: DEFAULT_PORT, path: None, .. }) => host.to_string(),
             Self::Daemon(Address { host, port, path, .. }) => {
                 format!("{host}:{port}{}", path.as_deref().unwrap_or(""))
@@ -56,6 +59,18 @@ pub struct Targets {
     pub list: Vec<Target>,
     /// The files in folders that hold no report.
     pub passed_over: Vec<PathBuf>,
+}
+
+impl Targets {
+    /// Adds hosts by their name and their address.
+    pub fn add_named(&mut self, hosts: Vec<(String, String)>, port: u16, tls: bool) {
+        self.list.extend(hosts.into_iter().map(|(name, address)| {
+            let host = if address.contains(':') { format!("[{address}]") } else { address };
+            let name = Some(name.into());
+            Target::Daemon(Address { host: host.into(), port, tls, path: None, name })
+        }));
+        self.list.sort_unstable();
+    }
 }
 
 /// `tls` is for hostlists; a URL says so itself.
@@ -114,8 +129,16 @@ fn hosts(word: &str, tls: bool) -> Result<Vec<Address>, String> {
     let common_port = last_port.map_or(Ok(DEFAULT_PORT), |(_, text)| port(text))?;
     let address = |name: &String| match name.split_once(':') {
         Some(("", _)) => Err("a port needs a host before it".to_owned()),
-        Some((host, text)) => Ok(Address { host: host.into(), port: port(text)?, tls, path: None }),
-        None => Ok(Address { host: name.as_str().into(), port: common_port, tls, path: None }),
+        Some((host, text)) => {
+            Ok(Address { host: host.into(), port: port(text)?, tls, path: None, name: None })
+        }
+        None => Ok(Address {
+            host: name.as_str().into(),
+            port: common_port,
+            tls,
+            path: None,
+            name: None,
+        }),
     };
     names.iter().map(address).collect()
 }
@@ -139,7 +162,8 @@ fn url(word: &str) -> Result<Address, String> {
         (_, None) => uri.path().to_owned(),
         (_, Some(query)) => format!("{}?{query}", uri.path()),
     };
-    Ok(Address { host: host.into(), port, tls, path: (path != REPORT_PATH).then(|| path.into()) })
+    let path = (path != REPORT_PATH).then(|| path.into());
+    Ok(Address { host: host.into(), port, tls, path, name: None })
 }
 
 #[cfg(test)]

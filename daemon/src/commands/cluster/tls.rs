@@ -37,6 +37,11 @@ pub fn server_name(host: &str) -> Result<ServerName<'static>, String> {
 }
 
 impl Options {
+    pub const fn trusting(ca_file: PathBuf) -> Self {
+        let ca_file = Some(ca_file);
+        Self { enabled: true, ca_file, cert_file: None, key_file: None, server_name: None }
+    }
+
     pub const fn wanted(&self) -> bool {
         self.enabled
             || self.ca_file.is_some()

@@ -40,6 +40,9 @@ pub struct Args {
     /// Also listen on this Unix socket, which the scheduler hooks use
     #[arg(long = "web.socket", value_name = "PATH")]
     socket: Option<PathBuf>,
+    /// A user besides root who may ask for a new cycle on the socket
+    #[arg(long = "web.fresh-uid", value_name = "UID", requires = "socket")]
+    fresh_uid: Option<u32>,
     /// TLS and passwords for TCP, in the format of the Prometheus exporter toolkit
     #[arg(long = "web.config.file", value_name = "FILE")]
     web_config: Option<PathBuf>,
@@ -92,7 +95,7 @@ async fn serve(args: Args, load: Arc<Load>) -> Result<(), Failure> {
     heartbeat.beat();
     let mut collector = Collector::new(config.clone(), roots, Some(heartbeat.clone()));
     let directory = Arc::new(Mutex::new(collector.directory()));
-    let reader = question::Reader::new(directory.clone());
+    let reader = question::Reader::new(directory.clone(), args.fresh_uid);
     let (worker, died) = Worker::start(config, heartbeat, move |order| {
         if let Some(config) = order.reloaded {
             collector.reconfigure(config);

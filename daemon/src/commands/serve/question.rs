@@ -53,12 +53,15 @@ pub struct Reader {
     /// Apart, so that users' lookups never hold up the prolog's.
     root_lookups: Gate,
     user_lookups: Gate,
+    /// Who may ask for a new cycle besides root.
+    fresh_for: Option<Peer>,
 }
 
 impl Reader {
-    pub fn new(directory: Arc<Mutex<Arc<Directory>>>) -> Self {
+    pub fn new(directory: Arc<Mutex<Arc<Directory>>>, fresh_uid: Option<u32>) -> Self {
         let gate = || Gate::new(1, MAX_WAITING_LOOKUPS);
-        Self { directory, root_lookups: gate(), user_lookups: gate() }
+        let fresh_for = fresh_uid.map(|uid| Peer::Socket { uid });
+        Self { directory, root_lookups: gate(), user_lookups: gate(), fresh_for }
     }
 
     pub async fn read(&self, uri: &Uri, peer: Peer, config: &Config) -> Result<Asked, Refusal> {
@@ -84,7 +87,7 @@ impl Reader {
         if given.drained_for.len() > MAX_REASON {
             return Err(bad(format!("drained_for: longer than {MAX_REASON} bytes")));
         }
-        if fresh && peer != Peer::ROOT {
+        if fresh && peer != Peer::ROOT && Some(peer) != self.fresh_for {
             return Err(forbidden("fresh"));
         }
 

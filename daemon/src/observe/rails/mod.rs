@@ -80,7 +80,7 @@ pub fn read_wiring(
         });
         let is_omni_path = device.sysfs.driver.as_deref() == Some("hfi1");
         // A saved sysfs says nothing of the /dev of the host that replays it.
-        if is_omni_path && guard.roots.sysfs_is_live() == guard.roots.rootfs.is_live() {
+        if is_omni_path && guard.roots.sysfs_is_live() == guard.roots.rootfs.is_running() {
             let name = device.name().to_owned();
             let mode = guard
                 .sources()
