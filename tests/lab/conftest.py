@@ -6,8 +6,9 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import debian, guests, install
+from harness import debian, guests, install, kubernetes_chart
 from harness.fabric import Fabric
+from harness.kubernetes import Kubernetes
 from harness.machines import Lab
 from harness.rollout import Rollout
 from harness.runtimes import Runtimes
@@ -92,3 +93,17 @@ def runtimes(runtimes_as_it_is):
     """The node with the runtimes at its baseline, to which it returns after the case."""
     yield runtimes_as_it_is
     runtimes_as_it_is.node.restore()
+
+
+@pytest.fixture(scope="session")
+def kubernetes_as_it_is(release):
+    with installed(Kubernetes, release) as kubernetes:
+        kubernetes_chart.load_image(kubernetes)
+        yield kubernetes
+
+
+@pytest.fixture
+def kubernetes(kubernetes_as_it_is):
+    """Both nodes at their baseline, with the package and the image, and containerd's low limit."""
+    yield kubernetes_as_it_is
+    kubernetes_as_it_is.each(lambda node: node.restore())

@@ -30,13 +30,13 @@ class CommandError(Exception):
     """A command in a guest exited with a failure."""
 
 
-def wait_for(condition: Callable[[], T], what: str, seconds: float = 60) -> T:
-    """Asks every half second until the answer is true, and returns it."""
+def wait_for(condition: Callable[[], T], what: str, seconds: float = 60, pause: float = 0.5) -> T:
+    """Asks after each `pause` until the answer is true, and returns it."""
     deadline = time.monotonic() + seconds
     while not (answer := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {seconds} s for {what}")
-        time.sleep(0.5)
+        time.sleep(pause)
     return answer
 
 

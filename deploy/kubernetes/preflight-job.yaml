@@ -1,0 +1,46 @@
+# Passes traffic between nodes, with one pod on each. Pod 0 prints the result.
+# Set the image, your device plugin's resource, and the number of nodes in its three places.
+apiVersion: v1
+kind: Service
+metadata:
+  name: rdma-preflight
+spec:
+  # Gives pod 0 the name at which the others meet it.
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {batch.kubernetes.io/job-name: rdma-preflight}
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: rdma-preflight
+spec:
+  completionMode: Indexed
+  completions: 2
+  parallelism: 2
+  # No pod is tried again, and none is ended because another has failed.
+  backoffLimitPerIndex: 0
+  template:
+    spec:
+      restartPolicy: Never
+      subdomain: rdma-preflight
+      # As your jobs have it: with a secondary network, replace these two by its annotation.
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels: {batch.kubernetes.io/job-name: rdma-preflight}
+      containers:
+        - name: preflight
+          image: registry.example.org/rdma-health:0.1.0
+          # Pods start minutes apart while images are pulled.
+          args: [preflight, --ranks=2, --rendezvous=rdma-preflight-0.rdma-preflight, --timeout=5m]
+          resources:
+            limits: {rdma/hca: 1}
+          securityContext:
+            runAsUser: 1000
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
