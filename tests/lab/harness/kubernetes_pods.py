@@ -46,11 +46,12 @@ def run_job(node: Node, options: str = "") -> Job:
     }
     spec = {"nodeName": node.name, "hostNetwork": True, "restartPolicy": "Never"}
     spec |= {"automountServiceAccountToken": False, "containers": [container]}
-    create({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "job"}, "spec": spec})
+    name = f"job-on-{node.name}"
+    create({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
     try:
-        output = log(node, ended("job"), "job")
+        output = log(node, ended(name), "job")
     finally:
-        kubectl("delete", "pod", "job")
+        kubectl("delete", "pod", name)
     return Job.parse(subprocess.CompletedProcess("the pod", 0, output, ""))
 
 

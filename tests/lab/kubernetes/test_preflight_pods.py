@@ -64,7 +64,7 @@ def test_the_pod_without_the_device_is_named(cluster):
     assert statuses == [2, 2]
     (failure,) = (line for line in printed.splitlines() if line.startswith("FAIL"))
     assert failure.startswith("FAIL device_node_missing on n002")
-    assert "container" in printed and "/dev/infiniband/uverbs0" in printed
+    assert "/dev/infiniband/uverbs0" in failure and "resources.limits" in printed
 
 
 @pytest.mark.parametrize(("memlock", "starts"), [("8M", False), ("infinity", True)])
