@@ -14,7 +14,7 @@ from harness.predictions import (
     assert_trial_is_the_jobs_fate,
     assert_verdict_is_the_jobs_fate,
 )
-from harness.reports import UNLIMITED, finding, named, node_failures
+from harness.reports import UNLIMITED, finding, findings, named, node_failures
 
 CONFIG_D = "/etc/condor/config.d"
 PATIENCE = 600
@@ -134,3 +134,49 @@ def test_the_stock_memlock_fails_a_job_and_the_hook_keeps_the_next_off_until_the
     job = result(node)
     assert (job.passed, job.limits["memlock"]["soft"]) == (True, UNLIMITED)
     report_that_agrees(node, job)
+
+
+def test_what_the_starter_does_to_a_job(node):
+    """Each starter reads the configuration anew. Each job meets a new fault, and the last one's fix."""
+    settings(node)
+    if node.out("systemctl show --value --property LimitMEMLOCK condor") != "infinity":
+        node.drop_in("condor", "LimitMEMLOCK=infinity")
+
+    few_files = """
+        starter.max_file_descriptors = 5000
+        STARTER.MAX_FILE_DESCRIPTORS = \\
+            $(FEW)
+        FEW = 700
+        include ifexist : /etc/condor/$(HOSTNAME).conf
+    """
+    included = "if defined FEW\r\nFEW = 600\r\nelse\r\nFEW = 1\r\nendif\r\n"
+    node.write("/etc/condor/n001.conf", included)
+    node.write(f"{CONFIG_D}/70-files.dpkg-old", "FEW = 9000\n")
+    node.write(f"{CONFIG_D}/60-files", few_files)
+    job, report = job_and_report(node)
+    assert (job.passed, job.limits["nofile"]) == (True, {"soft": 600, "hard": 40000})
+    apply_fix(node, report, "nofile_low")
+
+    node.write("/etc/condor/condor_config.local", "STARTER_RLIMIT_AS = 40")
+    job, report = job_and_report(node)
+    assert job.limits["nofile"]["soft"] == 131072
+    assert (job.passed, job.limits["as"]["soft"]) == (False, 40 * MIB)
+    apply_fix(node, report, "address_space_low")
+
+    wrapper = '#!/bin/bash\nulimit -n 999999\nulimit -S -l 4096\nexec "$@"\n'
+    node.write("/etc/condor/wrapper", wrapper, mode=0o755)
+    node.write(f"{CONFIG_D}/60-wrapper", "USER_JOB_WRAPPER = $(ETC)/wrapper\n")
+    job, report = job_and_report(node)
+    assert (job.limits["as"]["soft"], job.step) == (UNLIMITED, "mr")
+    assert job.limits["memlock"]["soft"] == 4 * MIB
+    # The restart is for the unit's hard limit, which is high enough already.
+    apply_fix(node, report, "memlock_low", parts=["commands"])
+
+    job_id = submit(node, "--hold")
+    wait_until(node, "test -s /tmp/job.out")
+    job = Job.parse(node.run("cat /tmp/job.out"))
+    assert job.passed
+    report = node.report()
+    assert_predicted(named(report["launchers"], "htcondor"), job)
+    assert [(it["launcher"], it["job_id"]) for it in report["jobs"]] == [("htcondor", job_id)]
+    assert not findings(report, launcher="htcondor")
