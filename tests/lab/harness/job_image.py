@@ -28,3 +28,9 @@ def load(node: Node, engine: str) -> None:
     """Gives `IMAGE` to root's `docker`, which must be running, or `podman`."""
     make(node)
     node.run(f"{engine} image inspect {IMAGE} >/dev/null 2>&1 || {engine} import {TAR} {IMAGE}")
+
+
+def load_into_podmans(node: Node) -> None:
+    """Root's and alice's."""
+    load(node, "podman")
+    node.login(f"podman image exists {IMAGE} || podman import {TAR} {IMAGE}")

@@ -123,9 +123,7 @@ def test_dockers_containers_do_not_start(runtimes, daemon_json):
 
 def set_up_podman(node, login, files):
     node.configure('boot_grace = "0s"\njob_launchers = ["podman"]')
-    job_image.load(node, "podman")
-    load = f"podman import {job_image.TAR} {job_image.IMAGE}"
-    node.login(f"podman image exists {job_image.IMAGE} || {load}")
+    job_image.load_into_podmans(node)
     if login:
         limits_conf(node, *login)
     for name, items in files.items():

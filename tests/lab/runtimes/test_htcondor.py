@@ -1,7 +1,6 @@
 """HTCondor on one node: the prediction, the verdict, the fix and the hook, beside real jobs."""
 
 import re
-from dataclasses import replace
 
 import pytest
 
@@ -86,7 +85,10 @@ def report_that_agrees(node, job):
     launcher = named(report["launchers"], "htcondor")
     assert_predicted(launcher, job)
     assert_verdict_is_the_jobs_fate(launcher, job)
-    assert_trial_is_the_jobs_fate(launcher, replace(job, step=job.step.replace("buffer", "map")))
+    if job.step == "buffer":  # Where address space runs out depends on the size of the program.
+        assert [trial["result"] for trial in launcher["trials"]] == ["fail"]
+    else:
+        assert_trial_is_the_jobs_fate(launcher, job)
     assert report["roles"] == ["compute"]
     assert bool(node_failures(report)) != job.passed
     return report

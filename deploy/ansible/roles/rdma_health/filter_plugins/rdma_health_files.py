@@ -9,20 +9,20 @@ from ansible.errors import AnsibleFilterError
 HEADER = "# Written by Ansible, which will replace any edit.\n"
 
 
-def toml_string(text):
+def toml_string(text: str) -> str:
     # JSON's escapes are TOML's, but it leaves DEL as it is.
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def toml_key(name):
+def toml_key(name: str) -> str:
     return name if re.fullmatch(r"[A-Za-z0-9_-]+", str(name)) else toml_string(str(name))
 
 
-def toml_pairs(table):
+def toml_pairs(table: Mapping[str, object]) -> list[str]:
     return [f"{toml_key(name)} = {toml_value(name, value)}" for name, value in table.items()]
 
 
-def toml_value(name, value):
+def toml_value(name: str, value: object) -> str:
     if isinstance(value, str):
         return toml_string(value)
     if isinstance(value, (bool, int, float)):
@@ -34,7 +34,7 @@ def toml_value(name, value):
     raise AnsibleFilterError(f"{name} is {value!r}: give text, a number, a list or a mapping")
 
 
-def config_toml(settings):
+def config_toml(settings: Mapping[str, object]) -> str:
     plain, tables = {}, []
     for name, value in settings.items():
         if isinstance(value, Mapping):
@@ -47,7 +47,7 @@ def config_toml(settings):
     return HEADER + "".join(f"{line}\n" for line in toml_pairs(plain) + tables)
 
 
-def hook_value(name, value):
+def hook_value(name: str, value: object) -> str:
     if isinstance(value, bool):  # YAML's reading of yes and no.
         return "yes" if value else "no"
     if isinstance(value, (list, tuple)):
@@ -59,7 +59,7 @@ def hook_value(name, value):
     return str(value)
 
 
-def hooks_conf(settings):
+def hooks_conf(settings: Mapping[str, object]) -> str:
     for name in settings:
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]+", name):
             raise AnsibleFilterError(f"{name!r} names no setting of hooks.conf")
@@ -68,5 +68,5 @@ def hooks_conf(settings):
 
 
 class FilterModule:
-    def filters(self):
+    def filters(self) -> dict[str, object]:
         return {"rdma_health_config_toml": config_toml, "rdma_health_hooks_conf": hooks_conf}

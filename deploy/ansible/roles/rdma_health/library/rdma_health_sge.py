@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 
 from ansible.module_utils.basic import AnsibleModule
 from ansible.module_utils.rdma_health_hooks import (
@@ -15,25 +16,28 @@ SENSOR = f"{HOOKS}/sge-load-sensor"
 PROLOG = f"{HOOKS}/sge-prolog"
 
 
-def qconf(module, *arguments):
+def qconf(module: AnsibleModule, *arguments: str) -> str:
     command = [module.get_bin_path("qconf", required=True), *arguments]
-    return module.run_command(command, check_rc=True, environ_update={"SGE_SINGLE_LINE": "1"})[1]
+    environment = {"SGE_SINGLE_LINE": "1"}
+    return str(module.run_command(command, check_rc=True, environ_update=environment)[1])
 
 
-def value(listing, key):
+def value(listing: str, key: str) -> str:
     """Empty for Grid Engine's `none`."""
     found = re.search(rf"(?m)^{key}[ \t]+(.*\S)", listing)
     return found.group(1) if found and found.group(1).lower() != "none" else ""
 
 
-def saved(module, name, text):
+def saved(module: AnsibleModule, name: str, text: str) -> str:
     path = os.path.join(module.tmpdir, name)
     with open(path, "w") as file:
         file.write(text)
     return path
 
 
-def sensor_changes(module, configuration, queues):
+def sensor_changes(
+    module: AnsibleModule, configuration: str, queues: "dict[str, str]"
+) -> "Iterator[list[str]]":
     complexes = qconf(module, "-sc")
     missing = [name for name in ("rdma_status", "rdma_blocked") if not value(complexes, name)]
     if missing:
@@ -50,7 +54,9 @@ def sensor_changes(module, configuration, queues):
             yield ["-aattr", "queue", "load_thresholds", "rdma_blocked=1", name]
 
 
-def prolog_changes(module, configuration, queues):
+def prolog_changes(
+    module: AnsibleModule, configuration: str, queues: "dict[str, str]"
+) -> "Iterator[list[str]]":
     for name, queue in queues.items():
         # A queue's prolog runs instead of the global one.
         prolog = value(queue, "prolog") or value(configuration, "prolog")
@@ -60,7 +66,7 @@ def prolog_changes(module, configuration, queues):
             refuse_to_replace(module, f"The prolog of {name}", prolog, "sge-prolog")
 
 
-def main():
+def main() -> None:
     arguments = dict(ARGUMENTS, queues={"type": "list", "elements": "str", "required": True})
     module = AnsibleModule(arguments, supports_check_mode=True)
     configuration = qconf(module, "-sconf")

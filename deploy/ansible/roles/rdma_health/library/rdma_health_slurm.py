@@ -4,6 +4,7 @@ import glob
 import os
 import re
 import tempfile
+from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 from ansible.module_utils.rdma_health_hooks import (
@@ -20,10 +21,10 @@ PROGRAMS = {
 }
 NO_HOLD = "nohold_on_prolog_fail"
 # Any byte and any line end come back as they were.
-TEXT = {"encoding": "latin-1", "newline": ""}
+TEXT: "dict[str, Any]" = {"encoding": "latin-1", "newline": ""}
 
 
-def pattern(key):
+def pattern(key: str) -> "re.Pattern[str]":
     """Keys have no case, and a line may hold several."""
     return re.compile(rf'(?i)^[^#]*?(?<!\S){key}\s*=[ \t]*"?([^\s"#]*)')
 
@@ -31,13 +32,15 @@ def pattern(key):
 class Conf:
     """slurm.conf with the files that it includes."""
 
-    def __init__(self, path):
+    def __init__(self, path: str) -> None:
         self.path = os.path.realpath(path)
         self.folder = os.path.dirname(path)
-        self.before, self.files, self.order = {}, {}, []
+        self.before: dict[str, str] = {}
+        self.files: dict[str, list[str]] = {}
+        self.order: list[tuple[str, int]] = []
         self.read(self.path)
 
-    def read(self, path):
+    def read(self, path: str) -> None:
         if path in self.files:
             return
         with open(path, **TEXT) as file:
@@ -52,19 +55,19 @@ class Conf:
                 for included in sorted(glob.glob(name)) if "*" in name else [name]:
                     self.read(os.path.realpath(included))
 
-    def places(self, key):
+    def places(self, key: str) -> "list[tuple[str, int, re.Match[str]]]":
         search = pattern(key).search
         found = ((path, index, search(self.files[path][index])) for path, index in self.order)
-        return [place for place in found if place[2]]
+        return [(path, index, match) for path, index, match in found if match]
 
-    def values(self, key):
+    def values(self, key: str) -> "list[str]":
         return [match.group(1) for _, _, match in self.places(key)]
 
-    def get(self, key):
+    def get(self, key: str) -> str:
         """The last one holds."""
         return (self.values(key) or [""])[-1]
 
-    def set(self, key, value):
+    def set(self, key: str, value: str) -> None:
         places = self.places(key)
         if places:
             path, index, match = places[-1]
@@ -77,12 +80,12 @@ class Conf:
         self.order.append((self.path, len(lines)))
         lines.append(f"{key}={value}\n")
 
-    def changed(self):
+    def changed(self) -> "dict[str, str]":
         after = {path: "".join(lines) for path, lines in self.files.items()}
         return {path: text for path, text in after.items() if text != self.before[path]}
 
 
-def add(module, conf, hook):
+def add(module: AnsibleModule, conf: Conf, hook: str) -> None:
     key, program = PROGRAMS[hook], f"{HOOKS}/{hook}"
     is_new = program not in conf.values(key)
     if is_new and conf.get(key):
@@ -100,14 +103,14 @@ def add(module, conf, hook):
             conf.set("HealthCheckNodeState", "ANY,CYCLE")
 
 
-def nodes(module):
+def nodes(module: AnsibleModule) -> "list[list[str]]":
     command = [module.get_bin_path("sinfo", required=True), "-ahN", "--format=%N %n"]
     environment = {"SLURM_CONF": module.params["conf"]}
     listed = module.run_command(command, check_rc=True, environ_update=environment)[1]
     return [line.split() for line in listed.splitlines()]
 
 
-def main():
+def main() -> None:
     arguments = dict(ARGUMENTS, conf={"type": "path", "required": True})
     module = AnsibleModule(arguments, supports_check_mode=True)
     # A configless node has it from the controller.

@@ -1,5 +1,9 @@
 """What the modules for the schedulers share."""
 
+from collections.abc import Callable
+
+from ansible.module_utils.basic import AnsibleModule
+
 HOOKS = "/usr/libexec/rdma-health"
 ARGUMENTS = {
     "hooks": {"type": "list", "elements": "str", "required": True},
@@ -7,14 +11,14 @@ ARGUMENTS = {
 }
 
 
-def refuse_to_replace(module, setting, program, hook):
+def refuse_to_replace(module: AnsibleModule, setting: str, program: str, hook: str) -> None:
     module.fail_json(
         msg=f"{setting} is {program} already. Call {HOOKS}/{hook} from it, "
         f"and leave {hook} out of rdma_health_hooks."
     )
 
 
-def require_reached(module, list_nodes):
+def require_reached(module: AnsibleModule, list_nodes: "Callable[[], list[list[str]]]") -> None:
     """A scheduler takes a node out of service when its prolog is missing there.
 
     `list_nodes` gives the names of each node.
