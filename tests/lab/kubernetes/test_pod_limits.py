@@ -1,4 +1,4 @@
-"""The launcher `kubernetes` against real pods, under several configurations of containerd."""
+"""The launchers `kubernetes` and `containerd` against real pods, under several configurations of containerd."""
 
 import pytest
 
@@ -17,10 +17,11 @@ BASE_WITH_MEMLOCK = '.process.rlimits = [{{type: "RLIMIT_MEMLOCK", soft: {0}, ha
 
 def job_and_report(node):
     job, report = run_job(node), node.report(launcher="kubernetes")
-    launcher = named(report["launchers"], "kubernetes")
-    assert_predicted(launcher, job)
-    assert_verdict_is_the_jobs_fate(launcher, job)
-    assert_trial_is_the_jobs_fate(launcher, job)
+    # A pod's container is one of containerd's CRI.
+    for name in ("containerd", "kubernetes"):
+        assert_predicted(named(report["launchers"], name), job)
+        assert_verdict_is_the_jobs_fate(named(report["launchers"], name), job)
+    assert_trial_is_the_jobs_fate(named(report["launchers"], "kubernetes"), job)
     return job, report
 
 
