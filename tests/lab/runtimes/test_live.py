@@ -23,6 +23,8 @@ POD_UID = "0f1e2d3c-4b5a-6978-8796-a5b4c3d2e1f0"
 IN_POD = f"--cgroup-parent kubepods-pod{POD_UID.replace('-', '_')}.slice"
 ADD_RXE0 = "rdma link add rxe0 type rxe netdev eth1; udevadm settle"
 SLOW = 600
+# With Slurm's client and no slurmd it would be a submit host, where a lost device only warns.
+COMPUTE = 'boot_grace = "0s"\nroles = ["compute"]'
 
 
 @pytest.fixture
@@ -88,11 +90,13 @@ def test_ipc_lock_is_said_to_free_a_container_just_where_it_does(
     report = node.report()
     container, job = the_container(report)
     runtime = "docker" if engine == "docker" else "podman"
+    # Without a user's D-Bus, a rootless container gets no control group that would tell its id.
+    id_ = None if engine == "rootless" else id_
     assert (container["runtime"], container["id"], container["pod_uid"]) == (runtime, id_, None)
     assert container["user_namespace"] == (engine == "rootless")
     assert bounds(job["limits"]["memlock"]) == bounds(held.limits["memlock"])
     assert not node_failures(report)
-    assert f"{runtime} {id_[:12]}" in node.get("/", accept="text/html")[1]
+    assert f"{runtime} {(id_ or '')[:12]}".strip() in node.get("/", accept="text/html")[1]
 
     assert container["ipc_lock"] == start(node, engine, options, VERBS_JOB)[1].passed == (not why)
     if why:
@@ -195,6 +199,7 @@ def test_a_device_in_another_namespace_is_not_gone_until_it_is(node):
         command = "ip netns exec other rdma-health check --json"
         return json.loads(node.run(command, check=False).stdout)
 
+    node.configure(COMPUTE)
     node.change(
         "systemctl stop rdma-health-reader.service\n"
         "for try in $(seq 30); do rdma system set netns exclusive && break; sleep 1; done\n"
@@ -214,6 +219,7 @@ def test_a_device_in_another_namespace_is_not_gone_until_it_is(node):
 
 def test_a_soft_device_whose_interface_a_container_has_is_not_gone(docker):
     node = docker
+    node.configure(COMPUTE)
     container = node.out(f"docker run -d --network none {IMAGE} sleep 3600")
     pid = node.out(f"docker inspect -f '{{{{.State.Pid}}}}' {container}")
     assert not node_failures(node.report())
