@@ -89,6 +89,8 @@ def spawn(name: str, *options: str) -> None:
             start_new_session=True,
         )
     pidfile.write_text(str(process.pid))
+    # Its command line is empty for a moment after Popen has returned.
+    wait_for(lambda: pid_of(name), f"{name} to start (see {log.name})")
 
 
 def is_ready() -> bool:
