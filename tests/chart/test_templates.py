@@ -96,3 +96,16 @@ def test_the_configuration_stays_text_and_a_change_restarts_the_pods(tmp_path):
 def test_a_mistaken_value_is_refused(setting):
     done = helm("template", CHART, "--kube-version=1.30.0", f"--set={setting}", check=False)
     assert done.returncode and "schema" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("condition.enforceCodes={memlock_low,memlok_low}", "no finding is named memlok_low"),
+        ("condition.enabled=false,condition.enforceCodes={all}", "needs condition.enabled"),
+        ("nodeSelector.rdma=true", "string"),
+    ],
+)
+def test_values_that_cannot_work_are_refused(setting, message):
+    done = helm("template", CHART, "--kube-version=1.30.0", f"--set={setting}", check=False)
+    assert done.returncode and message in done.stderr

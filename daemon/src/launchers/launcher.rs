@@ -233,6 +233,11 @@ impl<'a> Profile<'a> {
         self
     }
 
+    /// Whether it runs containers for others, and is only shown.
+    pub fn is_runtime(&self) -> bool {
+        self.kind == Kind::Other && self.on_low_memlock.is_some()
+    }
+
     pub fn jobs(&self) -> String {
         self.jobs.map_or_else(|| format!("Jobs under {}", self.name), Into::into)
     }

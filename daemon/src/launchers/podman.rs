@@ -32,7 +32,7 @@ impl Launcher for Podman {
             restart_disturbs: Ssh::profile().restart_disturbs,
             unlike_a_login: "containers.conf replaces that",
             on_low_memlock: Some(
-                "IPC_LOCK does nothing for a rootless container, even for its root.",
+                "IPC_LOCK frees a container only if root starts it and it runs as root.",
             ),
             ..Profile::new("podman", Kind::Other, &[], &[]).starting("Podman's containers")
         }

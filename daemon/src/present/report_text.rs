@@ -4,7 +4,7 @@ use super::fix_text::describe_fix;
 use super::rails;
 use super::table::{self, Cell};
 use super::wrap::paragraph;
-use crate::launchers::measured;
+use crate::launchers::{self, measured};
 use crate::model::fabric::Fabric;
 use crate::model::hostlist;
 use crate::model::report::{
@@ -30,6 +30,7 @@ pub fn text(report: &Report, fabric: &Fabric, named: Option<&str>) -> String {
         ["LAUNCHER", "STATUS", "DAEMON", "JOB MEMLOCK", "TRIAL"],
         launchers.map(launcher_row),
     );
+    out.extend(report.launchers.iter().filter(|_| named.is_none()).filter_map(failing_runtime));
     out += &table(
         ["DEVICE", "MODEL", "FIRMWARE", "USED", "PORTS"],
         device_rows(&report.devices).into_iter(),
@@ -72,6 +73,16 @@ fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; 
         [_heading] => String::new(),
         drawn => format!("\n{}", drawn.concat()),
     }
+}
+
+/// Many hosts have a runtime that starts no RDMA job, so its status does not count unless asked for.
+fn failing_runtime(launcher: &Launcher) -> Option<String> {
+    let runtime = launchers::built_in().find(|it| it.name == launcher.name && it.is_runtime())?;
+    let would_fail = !launcher.in_verdict && launcher.status == Status::Fail;
+    would_fail.then(|| {
+        let (jobs, name) = (runtime.jobs(), runtime.name);
+        format!("RDMA would fail in {jobs}: see `check --launcher {name}`.\n")
+    })
 }
 
 fn launcher_row(launcher: &Launcher) -> [String; 5] {

@@ -47,6 +47,7 @@ fn load(files: &mut Files, daemon: &Process) -> Reading<Vec<Value>> {
     let is_of_k3s = daemon.cgroup.service().is_some_and(|unit| unit.starts_with("k3s"));
     let named = option(&daemon.words, &["c", "config"]).last().or(is_of_k3s.then_some(K3S_FILE));
     if named.is_none() && !files.root.has(DEFAULT_FILE)? {
+        files.depend_on_directory_of(DEFAULT_FILE);
         return Ok(Vec::new());
     }
     let mut pending = VecDeque::from([named.unwrap_or(DEFAULT_FILE).to_owned()]);
@@ -59,7 +60,10 @@ fn load(files: &mut Files, daemon: &Process) -> Reading<Vec<Value>> {
         for import in strings(list(&config, &["imports"], &path)?.unwrap_or_default()) {
             let import = Path::new(&path).with_file_name("").join(import);
             match import.to_string_lossy() {
-                pattern if pattern.contains('*') => pending.extend(files.root.glob(&pattern)?),
+                pattern if pattern.contains('*') => {
+                    files.depend_on_directory_of(&pattern);
+                    pending.extend(files.root.glob(&pattern)?);
+                }
                 file => pending.push_back(file.into()),
             }
             if loaded.len() + pending.len() > MAX_FILES {

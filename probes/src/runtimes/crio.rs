@@ -43,7 +43,6 @@ fn walk(files: &mut Files, directory: &str, depth: usize, paths: &mut Vec<String
     let depth =
         depth.checked_sub(1).ok_or_else(|| Fault::malformed(directory, "nested too deep"))?;
     let names = crate::root::list(&files.root.resolve(directory)).optional()?;
-    // Removing a file changes only the time of its directory.
     files.depend_on(directory);
     for name in names.unwrap_or_default() {
         let path = format!("{directory}/{name}");

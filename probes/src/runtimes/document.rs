@@ -18,9 +18,17 @@ impl<'a> Files<'a> {
     }
 
     pub fn text(&mut self, path: &str) -> Reading<String> {
-        let text = self.root.read(path)?;
-        self.depend_on(path);
-        Ok(text)
+        let text = self.root.read(path);
+        match text.is_ok() {
+            true => self.depend_on(path),
+            false => self.depend_on_directory_of(path),
+        }
+        text
+    }
+
+    /// Removing a file changes only the time of its directory.
+    pub fn depend_on_directory_of(&mut self, path: &str) {
+        self.read.extend(path.rsplit_once('/').map(|(directory, _)| directory.into()));
     }
 
     pub fn depend_on(&mut self, path: &str) {

@@ -220,6 +220,10 @@ fn an_edit_counts_only_once_the_daemon_has_read_it() {
     assert_eq!(verdict(&report), UNKNOWN);
     assert_eq!(commands(&report, "source_unreadable"), ["systemctl restart containerd.service"]);
     assert_eq!(verdict(&start_after(1000)), "ok");
+
+    std::fs::remove_file(host.path(&format!("root{CONFIG}"))).unwrap();
+    assert_eq!(verdict(&start_after(500)), UNKNOWN);
+    assert_eq!(verdict(&start_after(1000)), FAILS);
 }
 
 #[test]
@@ -261,4 +265,14 @@ fn podman_starts_from_a_login() {
     assert!(others.last().unwrap().contains("limits.d"), "{others:?}");
     host.file("/etc/security/limits.conf", "* - memlock unlimited\n");
     assert_eq!(verdict(&host.report(&[])), "ok");
+}
+
+#[test]
+fn check_points_to_a_runtime_that_is_only_shown_and_would_fail() {
+    let host = debian();
+    let printed = || String::from_utf8(host.check(&[]).stdout).unwrap();
+    daemon(&host, 920, "dockerd", "docker.service");
+    assert!(printed().contains("--launcher docker"), "{}", printed());
+    daemon(&host, 920, "dockerd --default-ulimit memlock=-1", "docker.service");
+    assert!(!printed().contains("--launcher"), "{}", printed());
 }
