@@ -20,6 +20,8 @@ def flags(help_text: str) -> set[str]:
     found = set()
     for short, form, description in zip(pieces[::3], pieces[1::3], pieces[2::3]):
         found.add(form)
+        if form.startswith("["):  # An argument that may be left out can still be given.
+            found.add(form.replace("[", "<").replace("]", ">"))
         if short:
             found.add(f"{short} is {form}")
         for default in re.findall(r"\[default: (\S+)\]", description):
