@@ -23,12 +23,23 @@ pub const UD_TO_RTR: c_int = 0x1;
 pub struct Gid(pub [u8; 16]);
 
 /// Declares a C structure. With `abi-check`, a test compares its size and every offset with bindgen's.
+///
+/// Padding is declared after `=>`, so that it is zero and not undefined. The library may read it:
+/// rdma-core 33 takes the end of `ibv_qp_init_attr` for a mask of flags.
 macro_rules! c_struct {
-    ($name:ident = $reference:ident { $($field:ident: $kind:ty,)+ }) => {
+    ($name:ident = $reference:ident {
+        $($field:ident: $kind:ty $(=> $padding:ident[$bytes:literal])?,)+
+    }) => {
         #[repr(C)]
         pub struct $name {
-            $(pub $field: $kind,)+
+            $(pub $field: $kind, $(pub $padding: [u8; $bytes],)?)+
         }
+
+        #[cfg(target_pointer_width = "64")]
+        const _: () = assert!(
+            size_of::<$name>() == 0 $(+ size_of::<$kind>() $(+ $bytes)?)+,
+            "some padding is not declared"
+        );
 
         impl Default for $name {
             fn default() -> Self {
@@ -90,7 +101,7 @@ c_struct!(
         max_srq_sge: c_int,
         max_pkeys: u16,
         local_ca_ack_delay: u8,
-        phys_port_cnt: u8,
+        phys_port_cnt: u8 => _end[4],
     }
 );
 
@@ -111,7 +122,7 @@ c_struct!(QpInitAttr = ibv_qp_init_attr {
     srq: *mut c_void,
     cap: QpCap,
     qp_type: c_uint,
-    sq_sig_all: c_int,
+    sq_sig_all: c_int => _end[4],
 });
 
 c_struct!(
@@ -137,7 +148,7 @@ c_struct!(
         phys_state: u8,
         link_layer: u8,
         flags: u8,
-        port_cap_flags2: u16,
+        port_cap_flags2: u16 => _end[2],
     }
 );
 
@@ -147,7 +158,7 @@ c_struct!(
         flow_label: u32,
         sgid_index: u8,
         hop_limit: u8,
-        traffic_class: u8,
+        traffic_class: u8 => _end[1],
     }
 );
 
@@ -159,7 +170,7 @@ c_struct!(
         src_path_bits: u8,
         static_rate: u8,
         is_global: u8,
-        port_num: u8,
+        port_num: u8 => _end[1],
     }
 );
 
@@ -189,8 +200,8 @@ c_struct!(
         retry_cnt: u8,
         rnr_retry: u8,
         alt_port_num: u8,
-        alt_timeout: u8,
-        rate_limit: u32,
+        alt_timeout: u8 => _gap[1],
+        rate_limit: u32 => _end[4],
     }
 );
 

@@ -175,16 +175,15 @@ impl Verbs {
             max_recv_sge: 1,
             max_inline_data: 0,
         };
-        // Filled in place, which keeps its padding zero. rdma-core 33 takes that for a mask of flags.
-        let mut zeroed = std::mem::MaybeUninit::<QpInitAttr>::zeroed();
-        // SAFETY: it has only numbers and raw pointers, for which zero is a value.
-        let attributes = unsafe { zeroed.assume_init_mut() };
-        attributes.send_cq = cq.0.as_ptr();
-        attributes.recv_cq = cq.0.as_ptr();
-        attributes.cap = cap;
-        attributes.qp_type = qp_type;
+        let mut attributes = QpInitAttr {
+            send_cq: cq.0.as_ptr(),
+            recv_cq: cq.0.as_ptr(),
+            cap,
+            qp_type,
+            ..QpInitAttr::default()
+        };
         // SAFETY: the PD and the CQ are alive, and the structure has the library's layout.
-        let head = checked(|| unsafe { (self.create_qp)(pd.0.as_ptr(), attributes) })?;
+        let head = checked(|| unsafe { (self.create_qp)(pd.0.as_ptr(), &mut attributes) })?;
         Ok(Qp { head, kind: qp_type })
     }
 

@@ -24,7 +24,7 @@ c_struct!(RecvWr = ibv_recv_wr {
     wr_id: u64,
     next: *mut c_void,
     sg_list: *mut Sge,
-    num_sge: c_int,
+    num_sge: c_int => _end[4],
 });
 
 c_struct!(Mr = ibv_mr {
@@ -34,7 +34,7 @@ c_struct!(Mr = ibv_mr {
     length: usize,
     handle: u32,
     lkey: u32,
-    rkey: u32,
+    rkey: u32 => _end[4],
 });
 
 #[derive(Default)]

@@ -144,7 +144,7 @@ impl Device {
     }
 
     pub fn receive(&self, qp: &QueuePair, id: u64, mut span: Sge) -> Result<(), Errno> {
-        let mut request = RecvWr { wr_id: id, next: null_mut(), sg_list: &mut span, num_sge: 1 };
+        let mut request = RecvWr { wr_id: id, sg_list: &mut span, num_sge: 1, ..RecvWr::default() };
         let post = self.calls().post_recv;
         // SAFETY: as in `send`.
         succeeded(unsafe { post(qp.0.head.as_ptr(), &mut request, &mut null_mut()) })
