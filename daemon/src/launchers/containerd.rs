@@ -37,7 +37,7 @@ impl Containerd {
 
 impl Launcher for Containerd {
     fn profile() -> Profile<'static> {
-        runtime::profile("containerd", Kind::Other, &["containerd"], &["containerd.service"])
+        runtime::profile("containerd", Kind::Runtime, &["containerd"], &["containerd.service"])
             .starting("containerd's containers")
     }
 

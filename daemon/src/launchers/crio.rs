@@ -29,7 +29,7 @@ pub struct Crio(Option<Defaults>);
 
 impl Launcher for Crio {
     fn profile() -> Profile<'static> {
-        runtime::profile("crio", Kind::Other, &["crio"], &["crio.service"])
+        runtime::profile("crio", Kind::Runtime, &["crio"], &["crio.service"])
             .starting("CRI-O's containers")
     }
 

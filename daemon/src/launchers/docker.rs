@@ -35,7 +35,7 @@ impl Launcher for Docker {
         let units = ["docker.service", "docker.socket"];
         Profile {
             restart_disturbs: Profile::MAY_END_JOBS,
-            ..runtime::profile("docker", Kind::Other, &["dockerd"], &units)
+            ..runtime::profile("docker", Kind::Runtime, &["dockerd"], &units)
                 .starting("Docker's containers")
         }
     }

@@ -142,6 +142,8 @@ pub enum Kind {
     Private,
     /// Starts RDMA jobs only at some sites, so its limits are shown and not judged.
     Other,
+    /// Runs containers. It is only shown too, but a limit that would fail them is worth a word.
+    Runtime,
     /// The shell from which `check` was run.
     Caller,
 }
@@ -233,9 +235,8 @@ impl<'a> Profile<'a> {
         self
     }
 
-    /// Whether it runs containers for others, and is only shown.
-    pub fn is_runtime(&self) -> bool {
-        self.kind == Kind::Other && self.on_low_memlock.is_some()
+    pub const fn has_no_daemon(&self) -> bool {
+        self.processes.is_empty() && self.units.is_empty()
     }
 
     pub fn jobs(&self) -> String {

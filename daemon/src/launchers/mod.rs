@@ -10,6 +10,7 @@ mod settings;
 mod survey;
 
 use crate::config::Config;
+use crate::model::report::{self, Report, Status};
 pub use launcher::{
     Daemon, Duties, Found, Kind, Launcher, Listed, NamedPaths, Observation, Presence, Profile,
     Propagating,
@@ -54,6 +55,19 @@ pub fn built_in() -> impl Iterator<Item = Profile<'static>> {
 /// The schedulers that send a submitter's limits with a job, by name.
 pub fn propagating() -> impl Iterator<Item = (&'static str, &'static Propagating)> {
     built_in().filter_map(|profile| Some((profile.name, profile.propagating?)))
+}
+
+/// The container runtimes in a report that are only shown, and under which RDMA would fail.
+pub fn failing_runtimes(
+    report: &Report,
+) -> impl Iterator<Item = (Profile<'static>, &report::Launcher)> {
+    let failing = report.launchers.iter().filter(|it| !it.in_verdict && it.status == Status::Fail);
+    failing.filter_map(|launcher| {
+        Some((
+            built_in().find(|it| it.name == launcher.name && it.kind == Kind::Runtime)?,
+            launcher,
+        ))
+    })
 }
 
 /// The built-in launchers that the configuration does not replace, and those that it adds.

@@ -34,7 +34,7 @@ impl Launcher for Podman {
             on_low_memlock: Some(
                 "IPC_LOCK frees a container only if root starts it and it runs as root.",
             ),
-            ..Profile::new("podman", Kind::Other, &[], &[]).starting("Podman's containers")
+            ..Profile::new("podman", Kind::Runtime, &[], &[]).starting("Podman's containers")
         }
     }
 

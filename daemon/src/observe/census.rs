@@ -61,11 +61,13 @@ fn list(devices: &Summaries, kinds: &[Kind]) -> Result<Owners, Fault> {
 }
 
 impl Census {
-    /// Fills in each device's counts and holders, and returns the processes.
+    /// Fills in each device's counts and holders, and returns the processes. `aside` are the
+    /// launchers that stand aside for another.
     pub fn take(
         &mut self,
         guard: &mut Guard,
         occasion: Occasion,
+        aside: &[&str],
         hardware: &mut Hardware,
     ) -> Vec<Job> {
         if !guard.roots.sysfs_is_live() {
@@ -78,7 +80,7 @@ impl Census {
         if hardware.devices.is_empty() && hardware.seen.is_empty() {
             return Vec::new();
         }
-        match self.count(guard, occasion, hardware) {
+        match self.count(guard, occasion, aside, hardware) {
             Reading::Value(jobs) => return jobs,
             Reading::Absent(_) => {}
             Reading::Fault(fault) => hardware.census_unread = Some(fault),
@@ -90,6 +92,7 @@ impl Census {
         &mut self,
         guard: &mut Guard,
         occasion: Occasion,
+        aside: &[&str],
         hardware: &mut Hardware,
     ) -> Reading<Vec<Job>> {
         let counted = guard.sources().read("netlink", |_| {
@@ -116,18 +119,22 @@ impl Census {
                 self.trends.clear();
                 return Reading::Value(Vec::new());
             }
-            self.holders(guard, occasion, summaries).map(|Holders { mut jobs, mut devices }| {
-                for device in &mut hardware.devices {
-                    let Some((holders, holding)) = devices.remove(device.name()) else { continue };
-                    // A kernel that counts no contexts has every device listed, idle ones too.
-                    let is_idle = holders.is_empty() && !device.in_use.contains_key("ctx");
-                    (device.holders, device.holding) =
-                        (holders, if is_idle { Holding::Idle } else { holding });
-                }
-                self.follow_trends(&mut jobs, occasion.announced);
-                self.measure(guard, occasion.fresh, &mut jobs);
-                jobs
-            })
+            self.holders(guard, occasion, aside, summaries).map(
+                |Holders { mut jobs, mut devices }| {
+                    for device in &mut hardware.devices {
+                        let Some((holders, holding)) = devices.remove(device.name()) else {
+                            continue;
+                        };
+                        // A kernel that counts no contexts has every device listed, idle ones too.
+                        let is_idle = holders.is_empty() && !device.in_use.contains_key("ctx");
+                        (device.holders, device.holding) =
+                            (holders, if is_idle { Holding::Idle } else { holding });
+                    }
+                    self.follow_trends(&mut jobs, occasion.announced);
+                    self.measure(guard, occasion.fresh, &mut jobs);
+                    jobs
+                },
+            )
         })
     }
 
@@ -135,6 +142,7 @@ impl Census {
         &mut self,
         guard: &mut Guard,
         occasion: Occasion,
+        aside: &[&str],
         busy: Summaries,
     ) -> Reading<Holders> {
         let counts =
@@ -157,7 +165,7 @@ impl Census {
                     threads.entry(*thread).or_default().extend(counts.clone());
                 }
             }
-            let schedulers = holders::schedulers(occasion.config);
+            let schedulers = holders::schedulers(occasion.config, aside);
             guard.sources().read_part("netlink", "holders", move |roots| {
                 let mut holders = holders::identify(&roots.procfs, owners, &schedulers);
                 super::containers::name_pods(&roots.rootfs, &mut holders.jobs);

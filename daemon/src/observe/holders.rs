@@ -33,14 +33,17 @@ pub struct Scheduler {
     job_id: fn(&Process, &[Process]) -> Option<String>,
 }
 
-pub fn schedulers(config: &Config) -> Vec<Scheduler> {
+/// Two can have a daemon of the same name, so those that stand `aside` come last.
+pub fn schedulers(config: &Config, aside: &[&str]) -> Vec<Scheduler> {
     let listed = launchers::all(config).filter(|listed| listed.profile.kind == Kind::Scheduler);
+    let mut listed = Vec::from_iter(listed);
+    listed.sort_by_key(|listed| aside.contains(&listed.profile.name));
     let scheduler = |listed: launchers::Listed| Scheduler {
         name: listed.profile.name.into(),
         daemons: listed.profile.processes.iter().map(|&name| name.into()).collect(),
         job_id: listed.job_id,
     };
-    listed.map(scheduler).collect()
+    listed.into_iter().map(scheduler).collect()
 }
 
 pub fn identify(procfs: &Path, owners: Owners, schedulers: &[Scheduler]) -> Holders {
@@ -159,12 +162,14 @@ mod tests {
                 std::fs::write(directory.join(file), text).unwrap();
             }
         }
-        let held_by = |pid| {
+        let held_beside = |aside: &[&str], pid| {
             let owners = [("mlx5_0".into(), [(pid, [("pd".into(), 1)].into())].into())].into();
-            let found = identify(procfs.path(), owners, &schedulers(&Config::default()));
+            let found = identify(procfs.path(), owners, &schedulers(&Config::default(), aside));
             let scheduled = found.jobs.first().and_then(|job| job.scheduled.clone());
             (found.devices["mlx5_0"].1, scheduled.map(|it| format!("{} {:?}", it.launcher, it.id)))
         };
+        let held_by = |pid| held_beside(&["torque"], pid);
+        assert_eq!(held_beside(&["pbs"], 21), (Holding::Job, Some("torque None".into())));
         assert_eq!(held_by(11), (Holding::Job, Some("sge Some(\"42\")".into())));
         assert_eq!(held_by(21), (Holding::Job, Some("pbs None".into())));
         assert_eq!(held_by(30), (Holding::Idle, None));

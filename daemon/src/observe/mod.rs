@@ -136,7 +136,9 @@ impl Observer {
             self.history.note(guard, &history::Moment { config, host: &host, now }, &mut hardware);
         }
         rails::read_pcie(guard, &mut hardware);
-        let jobs = self.census.take(guard, occasion, &mut hardware);
+        let aside = launchers.iter().filter(|found| found.launcher.stands_aside());
+        let aside: Vec<&str> = aside.map(|found| found.presence.name.as_str()).collect();
+        let jobs = self.census.take(guard, occasion, &aside, &mut hardware);
         let mut proof = Proof::default();
         if hardware.usable().next().is_some() {
             cgroups::read(guard, &mut launchers, &mut proof);

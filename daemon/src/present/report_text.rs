@@ -30,7 +30,7 @@ pub fn text(report: &Report, fabric: &Fabric, named: Option<&str>) -> String {
         ["LAUNCHER", "STATUS", "DAEMON", "JOB MEMLOCK", "TRIAL"],
         launchers.map(launcher_row),
     );
-    out.extend(report.launchers.iter().filter(|_| named.is_none()).filter_map(failing_runtime));
+    out.extend(failing_runtimes(report).filter(|_| named.is_none()));
     out += &table(
         ["DEVICE", "MODEL", "FIRMWARE", "USED", "PORTS"],
         device_rows(&report.devices).into_iter(),
@@ -76,10 +76,8 @@ fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; 
 }
 
 /// Many hosts have a runtime that starts no RDMA job, so its status does not count unless asked for.
-fn failing_runtime(launcher: &Launcher) -> Option<String> {
-    let runtime = launchers::built_in().find(|it| it.name == launcher.name && it.is_runtime())?;
-    let would_fail = !launcher.in_verdict && launcher.status == Status::Fail;
-    would_fail.then(|| {
+fn failing_runtimes(report: &Report) -> impl Iterator<Item = String> {
+    launchers::failing_runtimes(report).map(|(runtime, _)| {
         let (jobs, name) = (runtime.jobs(), runtime.name);
         format!("RDMA would fail in {jobs}: see `check --launcher {name}`.\n")
     })
@@ -88,6 +86,9 @@ fn failing_runtime(launcher: &Launcher) -> Option<String> {
 fn launcher_row(launcher: &Launcher) -> [String; 5] {
     let daemon = match launcher.daemons.first() {
         Some(daemon) => text::limit(MEMLOCK, daemon.limits.memlock.soft),
+        None if launchers::built_in().any(|it| it.name == launcher.name && it.has_no_daemon()) => {
+            "-".into()
+        }
         None => "stopped".into(),
     };
     let predicted = !launcher.job.memlock.chain.is_empty();

@@ -276,3 +276,37 @@ fn check_points_to_a_runtime_that_is_only_shown_and_would_fail() {
     daemon(&host, 920, "dockerd --default-ulimit memlock=-1", "docker.service");
     assert!(!printed().contains("--launcher"), "{}", printed());
 }
+
+#[test]
+fn explain_points_to_such_a_runtime_where_it_fits_the_log() {
+    let host = debian();
+    let explained = |writer: &str, kibibytes: u32| {
+        let mut report = host.report(&[]);
+        report["host"] = "n1".into();
+        host.write("n1.json", &report.to_string());
+        let line = format!(
+            "[1.0] [{writer}:7:0] ib_iface.c:1 UCX ERROR ibv_create_cq(cqe=4096) failed: Cannot \
+             allocate memory : Please set max locked memory (ulimit -l) to 'unlimited' (current: \
+             {kibibytes} kbytes)"
+        );
+        host.write("job.log", &line);
+        let [log, saved] = ["job.log", "n1.json"].map(|it| host.path(it).display().to_string());
+        let printed = host.run(&["explain", "--json", &log, "--cluster", &saved]).stdout;
+        serde_json::from_slice::<Value>(&printed).unwrap()["conclusion"]["summary"].to_string()
+    };
+    daemon(&host, 920, "dockerd", "docker.service");
+    assert!(explained("n1", 8192).contains("docker gives 8 MiB on n1"));
+    assert!(explained("n1", 64).contains("No report shows that limit"));
+    assert!(explained("n2", 8192).contains("no report from n2"));
+    daemon(&host, 920, "dockerd --default-ulimit memlock=-1", "docker.service");
+    assert!(explained("n1", 8192).contains("No report shows that limit"));
+}
+
+#[test]
+fn podman_is_not_called_stopped() {
+    let host = debian();
+    host.file("/usr/bin/podman", "");
+    let printed = String::from_utf8(host.check(&[]).stdout).unwrap();
+    let row = printed.lines().find(|line| line.starts_with("podman")).unwrap();
+    assert_eq!(row.split_whitespace().nth(2), Some("-"), "{printed}");
+}

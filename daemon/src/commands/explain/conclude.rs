@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::join::Connection;
 use super::messages::{Cause, Level, Step};
 use super::origin::short_name;
+use super::runtimes::LowRuntimes;
 use super::scan::{Match, Scan};
 use super::timeline::sentence;
 use super::verdicts::{BACKEND_FAILED, FOLLOWS, PORT_DOWN};
@@ -43,13 +44,16 @@ pub struct Conclusion {
 pub struct Reports<'a> {
     pub summary: Summary,
     pub connections: &'a [Connection],
+    pub runtimes: LowRuntimes,
     /// In which times are told.
     pub zone: &'a TimeZone,
 }
 
 pub fn conclude(scan: Scan, cluster: Option<Summary>) -> Explanation {
     let zone = &TimeZone::UTC;
-    conclude_with(scan, cluster.map(|summary| Reports { summary, connections: &[], zone }))
+    let reports =
+        |summary| Reports { summary, connections: &[], runtimes: Default::default(), zone };
+    conclude_with(scan, cluster.map(reports))
 }
 
 pub fn conclude_with(scan: Scan, reports: Option<Reports>) -> Explanation {
@@ -159,6 +163,9 @@ fn with_reports(mut by_log: Conclusion, subjects: &[&Match], reports: &Reports) 
         }
         (None, Some(fit)) => return Conclusion { certain: fit.certain && by_log.certain, ..fit },
         (None, None) => {}
+    }
+    if let Some(remark) = subjects.iter().find_map(|entry| reports.runtimes.remark(entry)) {
+        return Conclusion { summary: format!("{} {remark}", by_log.summary), ..by_log };
     }
     let missing = subjects[0].hosts.iter().filter(|host| !read.contains(&short_name(host)));
     by_log.summary += &match crate::model::hostlist::fold(missing) {

@@ -22,6 +22,7 @@ mod reason;
 mod recognise;
 mod rejoin;
 mod render;
+mod runtimes;
 mod scan;
 mod search;
 mod stamp;
@@ -89,14 +90,16 @@ pub fn run(args: &Args) -> Result<ExitCode, Failure> {
     }
     let zone = &TimeZone::system();
     let mut join = join::Join::new(clues.finish(), zone.clone());
+    let mut runtimes = runtimes::LowRuntimes::default();
     let survey = has_cluster.then(|| {
         cluster::survey_visiting(&args.cluster, &args.options, &mut |report, fabric| {
             join.visit(report, fabric);
+            runtimes.visit(report);
         })
     });
     let (summary, caveats) = survey.transpose()?.map(|it| (it.summary, it.caveats)).unzip();
     let (connections, caveats) = (&join.finish()[..], &caveats.unwrap_or_default());
-    let reports = summary.map(|summary| conclude::Reports { summary, connections, zone });
+    let reports = summary.map(|summary| conclude::Reports { summary, connections, runtimes, zone });
     let explanation = &conclude::conclude_with(scan, reports);
     if args.json {
         cli::print_json(&Printed { explanation, caveats, connections })?;

@@ -77,7 +77,7 @@ fn weight(node: &Node, profile: &Profile, found: &Found, asked: bool, required: 
         Kind::Private => Weight::Private,
         Kind::Caller if asked || required => Weight::Private,
         _ if asked || required => Weight::Full,
-        Kind::Other | Kind::Caller => Weight::Shown,
+        Kind::Other | Kind::Runtime | Kind::Caller => Weight::Shown,
         _ if is_idle(&executes) && !has_job => Weight::Shown,
         // It may be the node's scheduler or one user's.
         Kind::Scheduler if in_containers => Weight::Advisory,

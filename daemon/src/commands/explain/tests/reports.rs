@@ -92,8 +92,10 @@ fn explain_in(zone: &TimeZone, log: &str, hosts: Vec<Host>) -> Outcome {
     hosts.iter().for_each(|(report, fabric)| join.visit(report, fabric));
     let connections = join.finish();
     let summary = summarize(hosts.into_iter().map(|(report, _)| report));
-    let explanation =
-        conclude_with(scan, Some(Reports { summary, connections: &connections, zone }));
+    let explanation = conclude_with(
+        scan,
+        Some(Reports { summary, connections: &connections, runtimes: Default::default(), zone }),
+    );
     let text = render::text(&explanation, timeline::text(&connections, zone), &Default::default());
     Outcome {
         explanation,
