@@ -1,6 +1,4 @@
-"""Options and fixtures for every lab test. See docs/lab.md."""
-
-from contextlib import contextmanager
+"""Options and fixtures for every lab test. See tests/lab/README.md."""
 
 import pytest
 
@@ -27,83 +25,37 @@ def release(request):
     return request.config.getoption("release")
 
 
-@contextmanager
-def installed(shape, release):
-    """Boots the guests unless they are up already."""
-    install.product()  # Builds before anybody has to wait for the lock.
-    with guests.locked():
-        was_up = shape.running()
-        try:
-            lab = shape.up(release)
-            install.install(lab)
-            yield lab
-        finally:
-            if not was_up:
-                guests.down(keep_logs=True)
+def fixtures_of(shape, name, prepare=lambda _: None):
+    """The guests with the product: as they are, under `name`, and restored after each case."""
 
+    @pytest.fixture(scope="session", name=name)
+    def as_it_is(release):
+        install.product()  # Builds before anybody has to wait for the lock.
+        with guests.locked():
+            was_up = shape.running()
+            try:
+                lab = shape.up(release)
+                install.install(lab)
+                prepare(lab)
+                yield lab
+            finally:
+                if not was_up:
+                    guests.down(keep_logs=True)
 
-@pytest.fixture(scope="session")
-def cluster(release):
-    """The lab, with nothing restored between cases."""
-    with installed(Lab, release) as lab:
+    @pytest.fixture
+    def restored(request):
+        lab = request.getfixturevalue(name)
         yield lab
+        lab.each(lambda node: node.restore())
+
+    return as_it_is, restored
 
 
-@pytest.fixture
-def lab(cluster):
-    """The lab at its healthy baseline, to which it returns after the case."""
-    yield cluster
-    cluster.each(lambda node: node.restore())
-
-
-@pytest.fixture(scope="session")
-def fabric_as_it_is(release):
-    with installed(Fabric, release) as fabric:
-        yield fabric
-
-
-@pytest.fixture
-def fabric(fabric_as_it_is):
-    """The fabric at its healthy baseline, to which it returns after the case."""
-    yield fabric_as_it_is
-    fabric_as_it_is.each(lambda node: node.restore())
-
-
-@pytest.fixture(scope="session")
-def rollout_as_it_is(release):
-    with installed(Rollout, release) as lab:
-        yield lab
-
-
-@pytest.fixture
-def rollout(rollout_as_it_is):
-    """The lab with Python at its baseline, to which it returns after the case."""
-    yield rollout_as_it_is
-    rollout_as_it_is.each(lambda node: node.restore())
-
-
-@pytest.fixture(scope="session")
-def runtimes_as_it_is(release):
-    with installed(Runtimes, release) as runtimes:
-        yield runtimes
-
-
-@pytest.fixture
-def runtimes(runtimes_as_it_is):
-    """The node with the runtimes at its baseline, to which it returns after the case."""
-    yield runtimes_as_it_is
-    runtimes_as_it_is.node.restore()
-
-
-@pytest.fixture(scope="session")
-def kubernetes_as_it_is(release):
-    with installed(Kubernetes, release) as kubernetes:
-        kubernetes_chart.load_image(kubernetes)
-        yield kubernetes
-
-
-@pytest.fixture
-def kubernetes(kubernetes_as_it_is):
-    """Both nodes at their baseline, with the package and the image, and containerd's low limit."""
-    yield kubernetes_as_it_is
-    kubernetes_as_it_is.each(lambda node: node.restore())
+cluster, lab = fixtures_of(Lab, "cluster")
+fabric_as_it_is, fabric = fixtures_of(Fabric, "fabric_as_it_is")
+rollout_as_it_is, rollout = fixtures_of(Rollout, "rollout_as_it_is")
+runtimes_as_it_is, runtimes = fixtures_of(Runtimes, "runtimes_as_it_is")
+# At their baseline, these nodes have containerd's low limit.
+kubernetes_as_it_is, kubernetes = fixtures_of(
+    Kubernetes, "kubernetes_as_it_is", kubernetes_chart.load_image
+)

@@ -178,11 +178,12 @@ def test_enforcement_is_capped_and_only_a_passed_check_ends_it(cluster):
     second.write("/etc/containerd/config.toml", "[unfinished")
     chart.deploy(*ENFORCING)
     await_tainted(first)
-    await_log(second, "memlock_low is not proved mended: Nothing proves")
+    await_log(second, "memlock_low is not proved mended")
     kept = chart.condition(second.name)
     assert (kept["status"], kept["lastTransitionTime"]) == ("True", since)
 
     second.write("/etc/containerd/config.toml", CONTAINERD)
+    second.run("systemctl restart containerd")  # Until then, it may have read something else.
     chart.report(second)
     await_log(second, "would exceed the cap of 1")
     assert chart.tainted() == [first.name]
