@@ -1,4 +1,4 @@
-//! The shape of the source, as docs/architecture.md gives it.
+//! The shape of the source, as ARCHITECTURE.md gives it.
 
 use std::path::{Path, PathBuf};
 

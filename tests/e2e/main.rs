@@ -8,5 +8,6 @@ mod explain;
 mod fabric_host;
 mod host;
 mod layers;
+mod manual;
 mod preflight;
 mod serve;

@@ -1,5 +1,5 @@
 #!/usr/bin/python3
-"""`preflight` beside perftest on the fabric, in interleaved runs. See docs/preflight.md."""
+"""`preflight` beside perftest on the fabric, in interleaved runs. See docs/performance.md."""
 
 import contextlib
 import io

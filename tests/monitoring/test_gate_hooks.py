@@ -94,7 +94,7 @@ def test_text_stays_text_in_the_class_ad(site):
 
 def from_manual(site, launcher):
     """The manual's script for a scheduler, with the hook and its files in this site."""
-    manual = (HOOKS.parents[1] / "docs/schedulers.md").read_text()
+    manual = (HOOKS.parents[1] / "docs/other-schedulers.md").read_text()
     blocks = re.findall(r"^```\w*\n(.*?)^```", manual, re.MULTILINE | re.DOTALL)
     (text,) = [it for it in blocks if re.search(rf'(node-check |"){launcher}\b', it)]
     hook = site.root / "node-check"

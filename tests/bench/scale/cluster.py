@@ -1,5 +1,5 @@
 #!/usr/bin/python3
-"""Times `rdma-health cluster` on simulated nodes, beside curl. See docs/cluster.md."""
+"""Times `rdma-health cluster` on simulated nodes, beside curl. See docs/performance.md."""
 
 import argparse
 import json

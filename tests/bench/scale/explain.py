@@ -1,5 +1,5 @@
 #!/usr/bin/python3
-"""Measures `rdma-health explain` on 100 MB and 1 GB of log. See docs/explain.md."""
+"""Measures `rdma-health explain` on 100 MB and 1 GB of log. See docs/performance.md."""
 
 import json
 import sys

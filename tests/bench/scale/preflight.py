@@ -1,5 +1,5 @@
 #!/usr/bin/python3
-"""Measures rank 0 of `rdma-health preflight` among 250 and 1,000 ranks. See docs/preflight.md."""
+"""Measures rank 0 of `rdma-health preflight` among 250 and 1,000 ranks. See docs/performance.md."""
 
 import contextlib
 import json

@@ -1,1 +1,1 @@
-"""Two QEMU guests with soft-RoCE devices, Slurm and Grid Engine. See docs/lab.md."""
+"""Two QEMU guests with soft-RoCE devices, Slurm and Grid Engine. See tests/lab/README.md."""

@@ -1,4 +1,14 @@
-//! Tells the ports that jobs are meant to use from the rest. Pure; docs/rails.md gives the rules.
+//! Tells the ports that jobs are meant to use from the rest. Pure.
+//!
+//! Never a rail: a function that manages an NVLink switch, a sub-device for subnet management, and a
+//! device with raw Ethernet queues alone. Of the rest, the configuration decides; else the
+//! libraries' settings; else the main group of ports whose link layer, chip and board are alike:
+//!
+//! - That is the group with the most bandwidth. A rail that is down keeps its weight.
+//! - Another kind of card joins it with the same driver, rate and MTU. A slower storage card does not.
+//! - A port that was never active joins it only as RoCE with an address and its like's MTU.
+//! - Passed over are virtual functions and subfunctions beside a physical one, usNIC, and the Mellanox
+//!   function behind a Hyper-V guest's Ethernet.
 
 use std::collections::{BTreeMap, BTreeSet};
 
