@@ -32,9 +32,11 @@ def everything(lab):
         )
         for node in get("nodes")["items"]
     ]
-    # The image and the pods' logs are the kubelet's to remove, in its own time.
+    # The image and the pods' logs are the kubelet's to remove, in its own time. What systemd
+    # keeps for a running service is the package's, whose reader starts when it is first needed.
     files = """
         find /etc /dev /run /tmp /var -path /var/lib/containerd -prune -o -path /var/log -prune \\
+            -o -path /run/systemd -prune -o -name 'systemd-private-*' -prune \\
             -o -path '*rdma-health*' -print -o -name '*.at-start' -print 2>/dev/null | sort
         ls /var/lib/kubelet/pods; stat -c '%F %a %u' /dev/infiniband /dev/infiniband/*
     """
@@ -88,7 +90,13 @@ def test_the_pod_gives_the_packages_report(cluster):
     node = cluster.node
     # Only the reader can read this file, and only a trial with a lifted limit can prove ssh's.
     node.run("chmod 600 /etc/ssh/sshd_config")
-    of_pod, of_package = chart.report(node), node.report()
+
+    def undisturbed():
+        """Each daemon takes the other's trial for a job."""
+        both = chart.report(node), node.report()
+        return None if any(report["jobs"] for report in both) else both
+
+    of_pod, of_package = wait_for(undisturbed, "a moment with one trial at a time", PATIENCE)
     assert named(of_pod["launchers"], "ssh")["trials"][0]["result"] == "ok"
     assert named(of_pod["launchers"], "kubernetes")["trials"][0]["errno"] == "ENOMEM"
     assert lasting(of_pod) == lasting(of_package)

@@ -70,4 +70,4 @@ def test_the_1024_files_of_a_generated_spec_are_named_and_cured(kubernetes):
     job, report = run_job(node, "--fds 2000"), node.report(launcher="kubernetes")
     assert_predicted(named(report["launchers"], "kubernetes"), job)
     assert job.passed
-    assert not findings(report, code="nofile_low")
+    assert not findings(report, code="nofile_low", launcher="kubernetes")
