@@ -23,7 +23,8 @@ pub fn profile<'a>(
     units: &[&'a str],
 ) -> Profile<'a> {
     Profile {
-        restart_disturbs: "Containers that run go on with their old limit, as do later ones in their pods.",
+        restart_disturbs: "Running containers and pods keep their old limit until they are made anew, \
+                           and none starts during the restart.",
         unlike_a_login: "a container does not read limits.conf",
         on_low_memlock: Some(IPC_LOCK),
         ..Profile::new(name, kind, daemons, units)

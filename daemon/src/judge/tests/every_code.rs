@@ -296,3 +296,13 @@ fn the_manual_has_a_section_for_every_code() {
     codes.sort_unstable();
     assert_eq!(headings, codes);
 }
+
+#[test]
+fn the_manual_lists_the_codes_that_can_take_a_node_out() {
+    let manual = include_str!("../../../../docs/findings.md");
+    let section = manual.split("\n## ").find(|it| it.starts_with("What can take")).unwrap();
+    for &code in Code::ALL {
+        let can_drain = crate::judge::codes::raise(code, "").fails_node();
+        assert_eq!(section.contains(&format!("`{}`", code.as_str())), can_drain, "{code:?}");
+    }
+}

@@ -151,7 +151,7 @@ pub fn of_slurmd(
 
 fn with_hint(fault: Fault) -> Fault {
     let Fault { kind, detail } = fault.required();
-    kind.because(format!("{detail}; slurm.conf in the configuration can name the file"))
+    kind.because(format!("{detail}; the key `slurm.conf` of config.toml can name the file"))
 }
 
 /// Absent where nothing of Slurm is found.
