@@ -219,11 +219,11 @@ fn an_edit_counts_only_once_the_daemon_has_read_it() {
     let report = start_after(500);
     assert_eq!(verdict(&report), UNKNOWN);
     assert_eq!(commands(&report, "source_unreadable"), ["systemctl restart containerd.service"]);
-    assert_eq!(verdict(&start_after(1000)), "ok");
+    assert_eq!(verdict(&start_after(9000)), "ok");
 
     std::fs::remove_file(host.path(&format!("root{CONFIG}"))).unwrap();
     assert_eq!(verdict(&start_after(500)), UNKNOWN);
-    assert_eq!(verdict(&start_after(1000)), FAILS);
+    assert_eq!(verdict(&start_after(9000)), FAILS);
 }
 
 #[test]

@@ -102,13 +102,14 @@ def container_id(node: Node, name: str) -> str:
 
 
 def report(node: Node, query: str = "fresh=1") -> Json:
-    """From the daemon in the node's pod, on its socket."""
+    """From the daemon in the node's pod, on its socket. It may be starting, as after containerd has."""
     volumes = f"/var/lib/kubelet/pods/{pod_on(node)['metadata']['uid']}/volumes"
     script = f"""
         cd {volumes}/kubernetes.io~empty-dir/http-socket
-        curl -sSf --unix-socket http.sock 'http://localhost/v1/report?{query}'
+        curl -sSf --retry 100 --retry-all-errors --retry-delay 3 \\
+            --unix-socket http.sock 'http://localhost/v1/report?{query}'
     """
-    return json.loads(node.out(script))
+    return json.loads(node.run(script, timeout=PATIENCE).stdout)
 
 
 def condition(name: str) -> Json:

@@ -198,7 +198,8 @@ def test_enforcement_is_capped_and_only_a_passed_check_ends_it(cluster):
 
     cure(cluster, first)
     chart.await_condition(first, "False")
-    assert get("node", first.name)["spec"]["taints"] == [FOREIGN_TAINT]
+    assert first.name not in chart.tainted()
+    assert FOREIGN_TAINT in get("node", first.name)["spec"]["taints"]
     await_tainted(second)
 
 

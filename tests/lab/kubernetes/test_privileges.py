@@ -7,8 +7,7 @@ import pytest
 
 from harness import kubernetes_chart as chart
 from harness.kubernetes_control import kubectl
-from harness.kubernetes_pods import PATIENCE, get
-from harness.node import wait_for
+from harness.kubernetes_pods import get
 from harness.reports import finding, named
 
 
@@ -29,9 +28,6 @@ def report_of(lab, pod):
     patch = json.dumps([{"op": "replace", "path": "/spec/template/spec", "value": pod}])
     kubectl("patch", chart.namespace(), "daemonset/rdma-health", "--type=json", f"--patch={patch}")
     kubectl("rollout", "status", chart.namespace(), "daemonset/rdma-health")
-    # A pod without probes is ready before it listens.
-    socket = f"find /var/lib/kubelet/pods/{chart.pod_on(lab.node)['metadata']['uid']} -type s"
-    wait_for(lambda: "http.sock" in lab.node.out(socket), "the daemon's socket", PATIENCE)
     return chart.report(lab.node)
 
 
