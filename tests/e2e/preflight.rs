@@ -186,10 +186,8 @@ fn rank_0_serves_more_ranks_than_it_has_descriptors() {
 
 #[test]
 fn the_command_gets_all_that_it_would_have_without() {
-    // Under qemu-user, the signals that glibc keeps for itself show as real-time ones.
     const SHOW: &str = "/bin/cat - /proc/$$/limits; /usr/bin/env; /bin/ls /proc/$$/fd; \
-                        /bin/grep -E 'SigBlk|Umask' /proc/self/status; \
-                        /bin/bash -c trap | /bin/grep -v SIGRT; exit 7";
+                        /bin/grep -E 'SigBlk|Umask' /proc/self/status; /bin/bash -c trap; exit 7";
     let job = Job::new(1);
     job.host.write("input", "the input\n");
     for setting in ["ulimit -S -n 99; exec <input 8<input", "trap '' HUP; exec <input"] {
