@@ -1,5 +1,7 @@
 //! `rdma-health forget`: accepts that a device or a port is gone on purpose.
 
+use std::collections::BTreeSet;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -8,7 +10,7 @@ use rdma_health_probes::{FaultKind, Optional};
 use crate::commands::cli::{Failure, print};
 use crate::model::seen::Seen;
 use crate::model::text::printable;
-use crate::observe::history::{self, FILE, SERVICE_DIRECTORIES};
+use crate::observe::history::{FILE, SERVICE_DIRECTORIES, file};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -25,9 +27,15 @@ pub struct Args {
 
 /// The daemon drops what has left its files, and remembers anew what is active.
 pub fn run(args: &Args) -> Result<ExitCode, Failure> {
+    let real = |directory: &PathBuf| directory.canonicalize().unwrap_or(directory.clone());
+    // Each is locked once and in one order, so that no two calls wait for each other.
+    let files: BTreeSet<PathBuf> = args.directories.iter().map(|it| real(it).join(FILE)).collect();
+    let stored = files.iter().filter(|file| file.exists());
+    let _locks: Vec<File> =
+        stored.map(|it| file::lock(it).map_err(cannot_write(it))).collect::<Result<_, _>>()?;
     let mut records: Vec<(PathBuf, Seen)> = Vec::new();
-    for file in args.directories.iter().map(|directory| directory.join(FILE)) {
-        match history::load(&file).optional() {
+    for file in files {
+        match file::load(&file).optional() {
             Ok(seen) => records.extend(seen.map(|seen| (file, seen))),
             Err(fault) if args.all && fault.kind == FaultKind::Malformed => {
                 records.push((file, Seen::new()))
@@ -48,7 +56,7 @@ pub fn run(args: &Args) -> Result<ExitCode, Failure> {
     }
     for (file, mut seen) in records {
         seen.retain(|name, _| !args.all && !args.devices.contains(name));
-        store(&file, &seen)?;
+        file::store(&file, &seen).map_err(cannot_write(&file))?;
     }
     let forgotten = if args.all { "every device".into() } else { args.devices.join(", ") };
     print(&format!(
@@ -58,13 +66,13 @@ pub fn run(args: &Args) -> Result<ExitCode, Failure> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn store(file: &Path, seen: &Seen) -> Result<(), Failure> {
-    history::store_beside_daemon(file, seen).map_err(|error| {
+fn cannot_write(file: &Path) -> impl Fn(std::io::Error) -> Failure {
+    move |error| {
         let hint = if error.kind() == std::io::ErrorKind::PermissionDenied {
             "; run this as root"
         } else {
             ""
         };
         Failure::Other(format!("{}: {error}{hint}", file.display()))
-    })
+    }
 }

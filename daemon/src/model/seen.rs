@@ -16,6 +16,9 @@ pub struct SeenDevice {
     pub pci_address: Option<String>,
     /// The ports that were active, and whether each is InfiniBand.
     pub ports: BTreeMap<u32, bool>,
+    /// As `ports`, for those that are no rails now. They count again if they become rails again.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub former_ports: BTreeMap<u32, bool>,
     pub virtual_function: bool,
     /// Whether its product data have never been read, so that it may manage a switch instead.
     pub unconfirmed: bool,
@@ -24,6 +27,16 @@ pub struct SeenDevice {
     /// More of each of `ports`. A record from before there were rails has none.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub rails: BTreeMap<u32, SeenRail>,
+    /// The boot in which the times of `rails` were last compared with the clock.
+    pub boot: Option<Boot>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Boot {
+    pub id: Option<String>,
+    /// The wall clock less the uptime, in seconds. Within one boot it changes only if the clock is set.
+    pub at: i64,
 }
 
 /// Times are in seconds since 1970.
@@ -39,7 +52,7 @@ pub struct SeenRail {
     /// On RoCE, its last address, with the lowest index that this boot has given it.
     pub gid: Option<Gid>,
     pub boot_id: Option<String>,
-    /// When it went down, within the window.
+    /// When it last went down.
     pub flaps: Vec<u64>,
 }
 

@@ -129,11 +129,11 @@ impl Observer {
         self.loans.read(guard, &mut hardware);
         rails::choose(config, class, &mut hardware);
         network::read(guard, &mut hardware);
-        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs());
-        hardware.time = now;
-        self.links.count(guard, config, now, &mut hardware);
+        let time = history::Time::now();
+        hardware.time = time.wall;
+        self.links.count(guard, config, time.since_boot, &mut hardware);
         if is_ours {
-            self.history.note(guard, &history::Moment { config, host: &host, now }, &mut hardware);
+            self.history.note(guard, &history::Moment { config, host: &host, time }, &mut hardware);
         }
         rails::read_pcie(guard, &mut hardware);
         let aside = launchers.iter().filter(|found| found.launcher.stands_aside());

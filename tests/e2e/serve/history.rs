@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use serde_json::{Value, json};
+
 use super::daemon::{Daemon, Host, eventually};
 
 const SECOND: &str = "root/sys/class/infiniband/mlx5_1";
@@ -63,11 +65,42 @@ fn a_card_that_a_reboot_loses_fails_the_node_until_it_is_forgotten() {
 }
 
 #[test]
-fn forget_leaves_alone_the_file_that_the_daemon_is_writing() {
-    let host = stop(start(node()));
-    host.write("state/seen.partial", "{");
-    assert!(host.run(&["forget", "mlx5_1", "--directory=state"]).status.success());
-    assert_eq!(fs::read_to_string(host.path("state/seen.partial")).unwrap(), "{");
+fn calls_of_forget_at_one_time_all_take_effect() {
+    let host = node();
+    let names: Vec<_> = (0..8).map(|number| format!("mlx5_{number}")).collect();
+    let seen = names.iter().map(|name| (name.clone(), json!({"ports": {"1": true}})));
+    host.write("state/seen.json", &Value::Object(seen.collect()).to_string());
+    let forget = |name| {
+        let mut call = host.program(&["forget", name, "--directory=state"]);
+        call.stdout(std::process::Stdio::null()).spawn().unwrap()
+    };
+    let calls: Vec<_> = names.iter().map(String::as_str).map(forget).collect();
+    assert!(calls.into_iter().all(|mut call| call.wait().unwrap().success()));
+    assert_eq!(fs::read_to_string(host.path("state/seen.json")).unwrap(), "{}");
+}
+
+#[test]
+fn a_setting_that_is_taken_back_has_erased_nothing() {
+    const PORT: &str = "/sys/class/infiniband/mlx5_1/ports/1";
+    let go_down = |host: &Host| host.file(&format!("{PORT}/state"), "1: DOWN\n");
+    let flap = |host: &Host| host.file(&format!("{PORT}/counters/link_downed"), "9\n");
+    let faults: [(fn(&Host), _); 3] =
+        [(remove_card, "fail device_gone"), (go_down, "fail port_lost"), (flap, "fail link_flap")];
+    for (fault, verdict) in faults {
+        let host = node();
+        host.file(&format!("{PORT}/counters/link_downed"), "0\n");
+        let mut daemon = start(host);
+        until(&daemon, "ok");
+        fault(&daemon.host);
+        until(&daemon, verdict);
+        for mistake in
+            ["devices.include = ['mlx4_*']", "devices.exclude = ['mlx5_1']", "rails = ['mlx5_0']"]
+        {
+            daemon.reload(&format!("interval = '50ms'\n{mistake}"));
+            daemon = reboot(daemon, |host| host.write("config.toml", "interval = '50ms'"));
+            assert!(answer(&daemon).starts_with(verdict), "{mistake}: {}", answer(&daemon));
+        }
+    }
 }
 
 #[test]

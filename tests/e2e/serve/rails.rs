@@ -37,6 +37,20 @@ fn flaps_warn_and_then_drain_across_a_reboot_until_they_are_forgotten() {
 }
 
 #[test]
+fn flaps_count_again_when_the_window_is_widened() {
+    let host = node();
+    host.write("config.toml", "interval = '50ms'\nlinks.window = '3s'");
+    set(&host, "counters/link_downed", "0");
+    let daemon = start(host);
+    until(&daemon, "", "ok");
+    set(&daemon.host, "counters/link_downed", "5");
+    until(&daemon, "", "fail link_flapping");
+    until(&daemon, "", "ok");
+    daemon.reload("interval = '50ms'");
+    until(&daemon, "", "fail link_flapping");
+}
+
+#[test]
 fn errors_only_warn_and_pass_with_the_window() {
     let host = node();
     host.write(

@@ -108,7 +108,7 @@ impl Journal {
 impl Copy {
     fn load(&mut self, guard: &mut Guard) -> Option<Record> {
         let (file, name) = (self.file.clone(), self.file.display().to_string());
-        let load = move |_: &Roots| history::load_json(&file, MAX_FILE_BYTES);
+        let load = move |_: &Roots| history::file::load_json(&file, MAX_FILE_BYTES);
         match guard.sources().read_part("events", &name, load) {
             Reading::Value(record) => return Some(record),
             Reading::Absent(_) => {}
@@ -124,7 +124,7 @@ impl Copy {
     fn write(&mut self, guard: &mut Guard, json: Arc<Vec<u8>>) {
         let (file, name) = (self.file.clone(), self.file.display().to_string());
         let written = guard.sources().read_part("events", &name, move |_| {
-            let stored = history::replace(&file, &json);
+            let stored = history::file::replace(&file, &json);
             stored.map_err(|error| Fault::io(file.display(), &error).required())
         });
         if let Some(fault) = written.fault().filter(|_| self.fault.is_none()) {

@@ -89,32 +89,35 @@ impl Record {
     }
 }
 
+fn time(text: &str) -> SystemTime {
+    humantime::parse_rfc3339(text).unwrap_or(UNIX_EPOCH)
+}
+
 impl Events {
+    /// Old events leave the record only when a new one comes, and are hidden until then. So a clock
+    /// that is wrong for a while erases none by itself.
     fn extend(&mut self, changes: Vec<Entry>) {
+        if changes.is_empty() {
+            return;
+        }
         for change in changes {
             room::add(Arc::make_mut(&mut self.entries), change);
         }
-        if self.entries.len() > KEPT.events {
-            let (stays, complete_since) = self.fit(KEPT);
-            let mut stays = stays.into_iter();
-            Arc::make_mut(&mut self.entries).retain(|_| stays.next() == Some(true));
-            self.complete_since = complete_since;
-        }
+        let (kept, complete_since) = self.fit(KEPT);
+        (self.entries, self.complete_since) = (Arc::new(kept.cloned().collect()), complete_since);
     }
 
-    /// Which entries stay, and since when those are all that there were.
-    fn fit(&self, room: Room) -> (Vec<bool>, String) {
-        if self.entries.len() <= room.events {
-            return (vec![true; self.entries.len()], self.complete_since.clone());
-        }
-        let time = |text: &str| humantime::parse_rfc3339(text).unwrap_or(UNIX_EPOCH);
+    /// The entries that stay, and since when those are all that there were.
+    fn fit(&self, room: Room) -> (impl Iterator<Item = &Entry>, String) {
         let now = time(&self.until);
         let stays = room.choose(&self.entries, now);
         let dropped = self.entries.iter().zip(&stays).filter(|(_, stays)| !**stays);
         // An event from a time when the clock ran ahead must not put this off for good.
         let after = |entry: &Entry| time(&entry.event.time).min(now) + Duration::from_secs(1);
         let since = dropped.map(|it| after(it.0)).fold(time(&self.complete_since), SystemTime::max);
-        (stays, humantime::format_rfc3339_seconds(since).to_string())
+        let kept =
+            self.entries.iter().zip(stays).filter_map(|(entry, stays)| stays.then_some(entry));
+        (kept, humantime::format_rfc3339_seconds(since).to_string())
     }
 
     pub(super) fn unsaved_because(self, unsaved: Option<String>) -> Self {
@@ -123,21 +126,22 @@ impl Events {
 
     /// Gives a report as many as it may carry.
     pub fn add_to(&self, fabric: &mut Fabric) {
-        let (stays, complete_since) = self.fit(REPORTED);
-        let chosen = self.entries.iter().zip(stays).filter(|(_, stays)| *stays);
-        fabric.events = chosen.map(|(entry, _)| entry.event.clone()).collect();
+        let (kept, complete_since) = self.fit(REPORTED);
+        fabric.events = kept.map(|entry| entry.event.clone()).collect();
         fabric.events_since = Some(complete_since);
     }
 
     pub fn timeline(&self, host: &str) -> Timeline {
+        let (kept, complete_since) = self.fit(KEPT);
+        let is_recent = |pause: &&Pause| time(&pause.to) + KEPT.old_after >= time(&self.until);
         Timeline {
             schema: SCHEMA_VERSION,
             host: host.into(),
-            complete_since: self.complete_since.clone(),
+            complete_since,
             until: self.until.clone(),
-            pauses: self.pauses.to_vec(),
+            pauses: self.pauses.iter().filter(is_recent).cloned().collect(),
             unsaved: self.unsaved.clone(),
-            events: self.entries.iter().map(|entry| entry.event.clone()).collect(),
+            events: kept.map(|entry| entry.event.clone()).collect(),
         }
     }
 }

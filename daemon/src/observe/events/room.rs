@@ -1,4 +1,4 @@
-//! Which events stay when there is no room for all. Pure.
+//! Which events stay: none that is too old, and of the rest as many as there is room for. Pure.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -13,7 +13,7 @@ const MERGED_WITHIN: Duration = Duration::from_secs(15 * 60);
 #[derive(Clone, Copy)]
 pub struct Room {
     pub events: usize,
-    /// Older events go first, whatever they are about.
+    /// Older events go, whatever they are about.
     pub old_after: Duration,
 }
 
@@ -45,16 +45,15 @@ impl Room {
     /// oldest in the branch that is fullest at every fork, so whatever is noisy displaces itself.
     pub fn choose(self, entries: &[Entry], now: SystemTime) -> Vec<bool> {
         let mut stays = vec![true; entries.len()];
-        let mut excess = entries.len().saturating_sub(self.events);
         let recent_from = now.checked_sub(self.old_after).unwrap_or(now);
         let mut tree = Branch::default();
         for (at, entry) in entries.iter().enumerate() {
-            if excess > 0 && !entry.event.is_since(recent_from) {
-                (stays[at], excess) = (false, excess - 1);
-            } else {
+            stays[at] = entry.event.is_since(recent_from);
+            if stays[at] {
                 tree.insert(&path(entry), at);
             }
         }
+        let excess = tree.places.len().saturating_sub(self.events);
         for at in (0..excess).filter_map(|_| tree.take()) {
             stays[at] = false;
         }

@@ -247,6 +247,30 @@ fn a_report_prefers_the_last_day() {
 }
 
 #[test]
+fn an_event_leaves_the_report_after_a_day_and_the_history_after_30() {
+    const HOUR: u64 = 3600;
+    let mut node = Node::new();
+    node.set("/rails/0/mtu", json!(1024)).advance(true);
+    let noticed = node.seconds;
+    let mut after = |hours: u64| {
+        node.seconds = noticed + hours * HOUR;
+        node.advance(false);
+        let (reported, kept) = (node.reported(), node.timeline());
+        assert_eq!(reported.events.is_empty(), reported.events_since.unwrap() > time(noticed));
+        assert_eq!(kept.events.is_empty(), kept.complete_since > time(noticed));
+        [reported.events.len(), kept.events.len(), kept.pauses.len()]
+    };
+    let expected = [[1, 1, 1], [0, 1, 1], [0, 1, 1], [0, 0, 0]];
+    assert_eq!([23, 25, 30 * 24 - 1, 30 * 24 + 1].map(&mut after), expected);
+    assert_eq!(after(1), [1, 1, 1], "a clock that was wrong has erased nothing");
+
+    node.seconds += 31 * 24 * HOUR;
+    node.set("/devices/3/firmware", json!("28.41")).cycle();
+    let stored = serde_json::to_value(&node.record).unwrap();
+    assert_eq!(stored["events"]["entries"].as_array().unwrap().len(), 1);
+}
+
+#[test]
 fn a_record_follows_the_cards_and_not_the_disk_image() {
     let mut node = Node::new();
     node.set("/rails/3/mtu", json!(1024)).cycle();

@@ -3,29 +3,26 @@
 //! The daemon's memory is the record, and `seen.json` is its copy: one in the state directory, and
 //! one in the runtime directory for a node whose disk cannot be written.
 
+mod clock;
+pub mod file;
 mod remember;
 
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use rdma_health_probes::Fault;
-use serde::de::DeserializeOwned;
 
 use super::guard::Guard;
 use crate::config::Config;
 use crate::model::fabric::Rail;
 use crate::model::facts::Hardware;
 use crate::model::reading::Reading;
-use crate::model::seen::{Seen, last_name};
+use crate::model::seen::{Seen, SeenDevice, last_name};
+pub use clock::Time;
 pub use remember::Moment;
 
 pub const FILE: &str = "seen.json";
 /// The packaged service's `StateDirectory` and `RuntimeDirectory`.
 pub const SERVICE_DIRECTORIES: [&str; 2] = ["/var/lib/rdma-health", "/run/rdma-health"];
-/// A thousand devices take a fifth of this.
-const MAX_FILE_BYTES: u64 = 1 << 20;
 
 struct Copy {
     file: PathBuf,
@@ -62,7 +59,6 @@ impl History {
         hardware: &mut Hardware,
     ) -> bool {
         hardware.seen_unread = self.take_in_copies(guard);
-        self.seen.retain(|key, _| config.devices.admits(last_name(key)));
         if self.is_another_nodes(host, hardware) {
             if hardware.devices.is_empty() || hardware.unread.is_some() {
                 // It may be this node's after all, under a passing name, and nothing replaces it yet.
@@ -71,7 +67,12 @@ impl History {
             self.seen.clear();
         }
         remember::recognise(&mut self.seen, hardware);
-        hardware.seen = self.seen.clone();
+        // A former rail that is down can only be chosen again if it is known to have been one.
+        hardware.seen = self.watched(config, |name, device| {
+            if hardware.device(name).is_some() {
+                device.ports.append(&mut device.former_ports);
+            }
+        });
         for device in &mut hardware.devices {
             // So `check` without root knows what the service has read of the product data.
             if hardware.unread.is_none()
@@ -85,17 +86,34 @@ impl History {
 
     /// Remembers the rails that are active.
     pub fn note(&mut self, guard: &mut Guard, moment: &Moment, hardware: &mut Hardware) {
+        clock::follow(&mut self.seen, moment);
         remember::note(&mut self.seen, hardware, moment);
         // A file that could not be read may hold a loss. Neither it nor its twin is overwritten,
         // or the next start would take what is left for the whole record.
         if self.is_whole && !self.is_read_only {
             self.copies.iter_mut().for_each(|copy| copy.write(guard, &self.seen));
         }
+        hardware.seen = self.watched(moment.config, |_, device| {
+            for rail in device.rails.values_mut() {
+                rail.flaps.retain(|&time| clock::is_in_window(time, moment));
+            }
+        });
         for rail in &mut hardware.rails {
-            let record = self.seen.get(&rail.device).and_then(|it| it.rails.get(&rail.port));
+            let record = hardware.seen.get(&rail.device).and_then(|it| it.rails.get(&rail.port));
             rail.recent.extend(record.map(|it| (Rail::FLAPS.into(), it.flaps.len() as u64)));
         }
-        hardware.seen = self.seen.clone();
+    }
+
+    /// The part of the record that the configuration asks about, after `adjust`. The rest stays
+    /// stored, so that a mistaken setting erases no loss.
+    fn watched(&self, config: &Config, adjust: impl Fn(&str, &mut SeenDevice)) -> Seen {
+        let mut watched = self.seen.clone();
+        watched.retain(|key, device| {
+            adjust(key, device);
+            device.rails.retain(|number, _| device.ports.contains_key(number));
+            config.devices.admits(last_name(key)) && !device.ports.is_empty()
+        });
+        watched
     }
 
     /// As after a disk image was copied: it has another host's name, and none of this one's cards.
@@ -114,15 +132,17 @@ impl History {
         let (mut unread, mut forgotten, mut has_record) = (None, Vec::new(), false);
         for copy in &mut self.copies {
             let file = copy.file.clone();
-            let stored =
-                match guard.sources().read_part("history", &copy.name(), move |_| load(&file)) {
-                    Reading::Value(stored) => stored,
-                    Reading::Absent(_) => Seen::new(),
-                    Reading::Fault(fault) => {
-                        (copy.last, unread) = (None, Some(fault));
-                        continue;
-                    }
-                };
+            let stored = match guard
+                .sources()
+                .read_part("history", &copy.name(), move |_| file::load(&file))
+            {
+                Reading::Value(stored) => stored,
+                Reading::Absent(_) => Seen::new(),
+                Reading::Fault(fault) => {
+                    (copy.last, unread) = (None, Some(fault));
+                    continue;
+                }
+            };
             has_record |= !stored.is_empty() && copy.last.is_none();
             let last = copy.last.replace(stored.clone()).unwrap_or_default();
             forgotten.extend(last.keys().filter(|key| !stored.contains_key(*key)).cloned());
@@ -145,11 +165,12 @@ impl Copy {
         if self.last.as_ref() == Some(seen) {
             return;
         }
-        let (file, content) = (self.file.clone(), seen.clone());
+        let (file, last, content) = (self.file.clone(), self.last.clone(), seen.clone());
         let written = guard.sources().read_part("history", &self.name(), move |_| {
-            store(&file, &content).map_err(|error| Fault::io(file.display(), &error).required())
+            file::store_unless_edited(&file, last.as_ref(), &content)
+                .map_err(|error| Fault::io(file.display(), &error).required())
         });
-        if written == Reading::Value(()) {
+        if written == Reading::Value(true) {
             self.last = Some(seen.clone());
         }
     }
@@ -159,40 +180,4 @@ impl Copy {
 pub(super) fn own_directories() -> Vec<PathBuf> {
     let variables = ["STATE_DIRECTORY", "RUNTIME_DIRECTORY"];
     variables.iter().filter_map(std::env::var_os).map(Into::into).collect()
-}
-
-pub fn load(file: &Path) -> Result<Seen, Fault> {
-    load_json(file, MAX_FILE_BYTES)
-}
-
-pub(super) fn load_json<T: DeserializeOwned>(file: &Path, max_bytes: u64) -> Result<T, Fault> {
-    let mut bytes = Vec::new();
-    let read = File::open(file).and_then(|it| it.take(max_bytes).read_to_end(&mut bytes));
-    read.map_err(|error| Fault::io(file.display(), &error))?;
-    serde_json::from_slice(&bytes).map_err(|error| Fault::malformed(file.display(), error))
-}
-
-pub fn store(file: &Path, seen: &Seen) -> io::Result<()> {
-    replace(file, &serde_json::to_vec(seen)?)
-}
-
-/// For any other process. The daemon may be writing its own partial file at the same moment.
-pub fn store_beside_daemon(file: &Path, seen: &Seen) -> io::Result<()> {
-    replace_through(file, "edited", &serde_json::to_vec(seen)?)
-}
-
-pub(super) fn replace(file: &Path, content: &[u8]) -> io::Result<()> {
-    replace_through(file, "partial", content)
-}
-
-fn replace_through(file: &Path, extension: &str, content: &[u8]) -> io::Result<()> {
-    // Root writes here too, in the service's directory, so a link of this name must not be followed.
-    let partial = file.with_extension(extension);
-    let _ = fs::remove_file(&partial);
-    let mut output = File::create_new(&partial)?;
-    output.write_all(content)?;
-    // For `check`, whoever runs it.
-    output.set_permissions(PermissionsExt::from_mode(0o644))?;
-    output.sync_all()?;
-    fs::rename(partial, file)
 }

@@ -5,6 +5,7 @@
 
 use rdma_health_probes::devices::card;
 
+use super::Time;
 use crate::config::{Config, Links};
 use crate::model::fabric::{Basis, Gid, Rail};
 use crate::model::facts::{Device, Hardware, Host};
@@ -62,8 +63,7 @@ pub fn recognise(seen: &mut Seen, hardware: &Hardware) {
 pub struct Moment<'a> {
     pub config: &'a Config,
     pub host: &'a Host,
-    /// In seconds since 1970.
-    pub now: u64,
+    pub time: Time,
 }
 
 pub fn note(seen: &mut Seen, hardware: &Hardware, moment: &Moment) {
@@ -81,7 +81,7 @@ pub fn note(seen: &mut Seen, hardware: &Hardware, moment: &Moment) {
     let has_physical = hardware.usable().any(|device| !is_virtual(device));
     seen.retain(|key, old| {
         let is_passing = has_physical && old.virtual_function && hardware.device(key).is_none();
-        !old.ports.is_empty() && !is_passing
+        !(is_passing || old.ports.is_empty() && old.former_ports.is_empty())
     });
 }
 
@@ -104,14 +104,24 @@ fn note_device(seen: &mut Seen, hardware: &Hardware, device: &Device, moment: &M
     entry.virtual_function = is_virtual(device);
     let rail =
         |number: u32| hardware.rails.iter().find(|it| it.device == sysfs.name && it.port == number);
-    // A replacement card may have fewer ports, and a port may have turned out to be no rail.
-    entry.ports.retain(|&number, _| rail(number).is_some());
-    entry.rails.retain(|&number, _| rail(number).is_some());
+    // A replacement card may have fewer ports, and an active port may have turned out to be no rail.
+    // One that is down, or that the configuration leaves out, may have been dropped by mistake.
+    let may_return = |number: u32| {
+        let port = sysfs.ports.iter().find(|port| port.number == number);
+        port.is_some_and(|port| !port.is_active() || moment.lists_rails())
+    };
+    entry.ports.append(&mut entry.former_ports);
+    (entry.ports, entry.former_ports) =
+        entry.ports.iter().partition(|(number, _)| rail(**number).is_some());
+    entry.former_ports.retain(|&number, _| may_return(number));
+    entry
+        .rails
+        .retain(|number, _| rail(*number).is_some() || entry.former_ports.contains_key(number));
     for port in &sysfs.ports {
         let Some(rail) = rail(port.number) else { continue };
         if rail.active {
             entry.ports.insert(port.number, port.is_infiniband());
-            let new = SeenRail { since: moment.now, ..SeenRail::default() };
+            let new = SeenRail { since: moment.time.wall, ..SeenRail::default() };
             let record = entry.rails.entry(port.number).or_insert(new);
             record.guessed = rail.basis == Basis::Guessed;
             record.rate_gbps = port.rate_gbps.into_iter().chain(record.rate_gbps).reduce(f64::max);
@@ -140,12 +150,16 @@ fn note_address(record: &mut SeenRail, rail: &Rail, moment: &Moment) {
 fn note_flaps(record: &mut SeenRail, rail: &Rail, moment: &Moment) {
     // Links go up and down as they are set up.
     let new = if moment.is_booting() { 0 } else { rail.new_flaps.min(Links::MAX_FLAPS) };
-    record.flaps.extend((0..new).map(|_| moment.now));
-    record.flaps.retain(|time| moment.now.abs_diff(*time) < moment.config.links.window.as_secs());
+    record.flaps.extend((0..new).map(|_| moment.time.wall));
     record.flaps.drain(..record.flaps.len().saturating_sub(Links::MAX_FLAPS as usize));
 }
 
 impl Moment<'_> {
+    fn lists_rails(&self) -> bool {
+        let class = self.host.own_name().and_then(|name| self.config.class_of(name));
+        self.config.listed_rails(class).is_some()
+    }
+
     fn is_booting(&self) -> bool {
         self.host.uptime_seconds.is_known_to(|&it| it < self.config.boot_grace.as_secs_f64())
     }
@@ -187,7 +201,11 @@ mod tests {
             let rails = devices.iter().map(rail).collect();
             let hardware = Hardware { devices, rails, ..Hardware::default() };
             recognise(&mut seen, &hardware);
-            note(&mut seen, &hardware, &Moment { config: &config, host: &host, now: 0 });
+            note(
+                &mut seen,
+                &hardware,
+                &Moment { config: &config, host: &host, time: Time::default() },
+            );
         }
         Vec::from_iter(seen.into_keys()).join(" ")
     }

@@ -10,7 +10,7 @@ use rdma_health_probes::{Fault, Roots, access, cgroup, host, process, processes}
 
 use super::devices::{self, Devices};
 use super::guard::Guard;
-use super::history::{History, Moment};
+use super::history::{History, Moment, Time};
 use super::{Ledger, enclosure, network, rails};
 use crate::config::Config;
 use crate::launchers::Observation;
@@ -90,9 +90,10 @@ pub fn observe(config: &Config, roots: Roots, own: &Own, library: Option<Library
         ports::overlook_gaps_elsewhere(library, &mut hardware);
     }
     network::read(guard, &mut hardware);
-    hardware.time = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs());
+    let time = Time::now();
+    hardware.time = time.wall;
     if is_ours {
-        history.note(guard, &Moment { config, host: &host, now: hardware.time }, &mut hardware);
+        history.note(guard, &Moment { config, host: &host, time }, &mut hardware);
     }
     ports::forget_others(library, &mut hardware);
     JobView { observation: without_launchers(host, hardware), library, withheld }
