@@ -16,10 +16,14 @@ def overview() -> list[p.Json]:
     problem = f"instance:rdma_health_problem{{{CLUSTER}}}"
     silent = f"count({targets} unless on (instance) rdma_health_status{{{CLUSTER}}})"
     odd = f"count(group by (instance) (instance_trait:rdma_health_outlier{{{CLUSTER}}}))"
+    unknown = (
+        f'sum(max by (instance) (rdma_health_status{{{CLUSTER}, status="unknown"}} '
+        f"or rdma_health_has_unknown{{{CLUSTER}}}))"
+    )
     counts = [
         ("Failing", "Hosts on which, or from which, RDMA jobs fail.", nodes_with("fail"), "red"),
         ("Warning", "Hosts whose jobs work, but may not go on to.", nodes_with("warn"), "orange"),
-        ("Unknown", "Hosts that could not be judged.", nodes_with("unknown"), "purple"),
+        ("Unknown", "Hosts that could not be judged in full.", unknown, "purple"),
         ("Silent", "Targets that do not answer.", f"{silent} or 0 * count({targets})", "purple"),
         (
             "Odd",
@@ -37,7 +41,7 @@ def overview() -> list[p.Json]:
         p.table(
             "Findings",
             "Every finding, with the hosts that have it. findings.md explains each code.",
-            (14, 8),
+            (10, 8),
             "sort_desc(count by (severity, code, scope, launcher) (group by (instance, severity, "
             f"code, scope, launcher) (rdma_health_finding{{{CLUSTER}}})))",
             ["severity", "code", "scope", "launcher"],
@@ -46,13 +50,21 @@ def overview() -> list[p.Json]:
         p.graph(
             "Hosts with a problem",
             "What the alerts count, before their waiting time.",
-            10,
+            8,
             [
                 p.query(
                     f"count by (problem) (group by (problem, instance) ({problem}))", "{{problem}}"
                 )
             ],
             {"decimals": 0, "noValue": "No problems"},
+        ),
+        p.table(
+            "Versions",
+            "The builds of rdma-health that the hosts run. `rdma-health cluster` names the hosts.",
+            (6, 8),
+            f"sort_desc(topk({ROWS}, count by (version) (rdma_health_info{{{CLUSTER}}})))",
+            ["version"],
+            ("hosts", p.COUNT),
         ),
     ]
 

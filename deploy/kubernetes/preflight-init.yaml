@@ -10,7 +10,7 @@ spec:
   initContainers:
     # It speaks for the job only with the job's user, capabilities, devices and NCCL or UCX settings.
     - name: preflight
-      image: registry.example.org/rdma-health:0.1.0
+      image: registry.example.org/rdma-health:0.2.0
       # With a command to become, it stops the pod on a failure, and not on a warning or unknown.
       args: [preflight, --, "true"]
       terminationMessagePolicy: FallbackToLogsOnError

@@ -35,7 +35,7 @@ spec:
                 matchLabels: {batch.kubernetes.io/job-name: rdma-preflight}
       containers:
         - name: preflight
-          image: registry.example.org/rdma-health:0.1.0
+          image: registry.example.org/rdma-health:0.2.0
           # Pods start minutes apart while images are pulled.
           args: [preflight, --ranks=2, --rendezvous=rdma-preflight-0.rdma-preflight, --timeout=5m]
           resources:

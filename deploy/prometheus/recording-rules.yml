@@ -296,13 +296,18 @@ groups:
               > 3 * rdma_health_collection_interval_seconds
             and changes(rdma_health_last_collection_timestamp_seconds[3m]) == 0
           )
-      # A warning outranks unknown in a node's status, so its launchers are looked at too.
+      # A warning outranks unknown in a status. A node that fails has an alert of its own, and one
+      # that runs 0.1.0 has no `has_unknown`.
       - record: instance:rdma_health_problem
         labels: {problem: status_unknown}
         expr: |
           group by (cluster, instance) (
             rdma_health_status{status="unknown"} == 1
             or rdma_health_launcher_status{status="unknown"} == 1
+            or (
+              rdma_health_has_unknown == 1
+              and on (cluster, instance) rdma_health_status{status="warn"} == 1
+            )
           )
           unless on (cluster, instance)
           instance:rdma_health_problem{problem=~"trial_stuck|collection_stale"}

@@ -101,3 +101,11 @@ fn a_node_that_is_not_good_or_not_known_gets_no_class() {
     refused(host.look(&["class"]), 3, "could be read");
     refused(Host::with_rails(0).look(&["class"]), 2, "n004 cannot stand for a class");
 }
+
+#[test]
+fn nothing_is_printed_that_the_configuration_would_refuse() {
+    let host = Host::with_rails(1);
+    let (status, class, error) = parts(host.look(&["class", "--hosts=n004.example.org"]));
+    assert_eq!((status, class.as_str()), (64, ""));
+    assert!(error.contains("short names"), "{error}");
+}

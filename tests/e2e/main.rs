@@ -4,6 +4,7 @@ mod bundle;
 mod check;
 mod class;
 mod cluster;
+mod durations;
 mod explain;
 mod fabric_host;
 mod host;

@@ -158,6 +158,11 @@ def test_a_lasting_unknown(alpha, fires, status):
     fires("StatusUnknown")
 
 
+def test_an_unknown_beside_a_warning(alpha, fires):
+    alpha.nodes[0].status("warn").launcher("warn").set("has_unknown", 1)
+    fires("StatusUnknown")
+
+
 def test_a_stuck_cycle(alpha, fires):
     alpha.nodes[0].status("unknown").drop("launcher").set("last_collection_timestamp_seconds", 0)
     fires("CollectionStale")

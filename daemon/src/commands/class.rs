@@ -9,10 +9,10 @@ use std::sync::Arc;
 use crate::commands::cli::{self, Failure};
 use crate::commands::cluster::parse;
 use crate::commands::cycle::{Collector, PathArgs};
-use crate::config::Config;
+use crate::config::{self, Config};
 use crate::judge::{self, Judgement, Question};
+use crate::launchers;
 use crate::model::fabric::Fabric;
-use crate::model::hostlist::Hostlist;
 use crate::model::report::{Report, Status};
 use crate::model::text::printable;
 use crate::present::class_text::{self, Refusal};
@@ -52,10 +52,14 @@ pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
     };
     let name = args.name.as_ref().or(report.class.as_ref()).map_or("compute", String::as_str);
     let hosts = args.hosts.as_ref().unwrap_or(&report.host);
-    Hostlist::parse(hosts).map_err(|error| Failure::Usage(format!("--hosts: {error}")))?;
+    config::class_hosts(hosts).map_err(|error| Failure::Usage(format!("--hosts: {error}")))?;
     let say = |line: &str| eprintln!("rdma-health: {}", printable(line));
     let status = match class_text::describe(&report, &fabric, name, hosts) {
         Ok(class) => {
+            // A saved report may hold values that no configuration can.
+            launchers::config_from_text(&class.toml).map_err(|problem| {
+                Failure::Other(format!("the configuration would refuse this class: {problem}"))
+            })?;
             cli::print(&class.toml)?;
             class.warnings.iter().for_each(|warning| say(&format!("warning: {warning}")));
             if class.warnings.is_empty() { Status::Ok } else { Status::Warn }

@@ -29,7 +29,7 @@ impl From<std::io::Error> for Failure {
 
 /// Will an RDMA job launched here get its queues and memory? If not, why, and what is the fix?
 #[derive(Debug, Parser)]
-#[command(name = "rdma-health", version)]
+#[command(name = "rdma-health", version = crate::model::report::VERSION)]
 #[command(
     after_help = "Exit status: 0 ok, 1 warn, 2 fail, 3 unknown, 64 wrong usage or configuration."
 )]

@@ -15,7 +15,7 @@ use crate::model::hostlist::Hostlist;
 use crate::model::report::{Finding, Role};
 pub use fabric::{LinkLayer, Links, Models, PortPattern};
 pub use load::{DEFAULT_FILE, Extension};
-pub use values::{Bytes, Pattern, Trials, version};
+pub use values::{Bytes, Pattern, Trials, class_hosts, duration, version};
 
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]

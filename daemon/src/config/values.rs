@@ -89,11 +89,14 @@ pub fn roles<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Vec<Role>>, D
 }
 
 pub fn hostlist<'de, D: Deserializer<'de>>(input: D) -> Result<Hostlist, D::Error> {
-    let written = String::deserialize(input)?;
+    class_hosts(&String::deserialize(input)?).map_err(Error::custom)
+}
+
+pub fn class_hosts(written: &str) -> Result<Hostlist, String> {
     if written.contains('.') {
-        return Err(Error::custom(format!("{written:?}: give hosts by their short names")));
+        return Err(format!("{written:?}: give hosts by their short names"));
     }
-    Hostlist::parse(&written).map_err(Error::custom)
+    Hostlist::parse(written).map_err(|error| error.to_string())
 }
 
 pub fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {

@@ -4,6 +4,7 @@ use std::time::UNIX_EPOCH;
 
 use rdma_health_probes::FaultKind;
 
+use super::Verdict;
 use super::rules::Case;
 use crate::launchers::predict::{Forecast, Weight};
 use crate::launchers::{self, Observation};
@@ -11,8 +12,8 @@ use crate::model::chain::EachChain;
 use crate::model::fabric::Fabric;
 use crate::model::facts::{self, Facts, Holding};
 use crate::model::report::{
-    Assumed, Code, Daemon, Device, Job, Launcher, Limits, PcieLink, Port, Report, Role,
-    SCHEMA_VERSION, Status, Trial, TrialResult,
+    Assumed, Code, Daemon, Device, Job, Launcher, Limits, PcieLink, Port, Report, Role, Trial,
+    TrialResult,
 };
 use crate::model::text::count;
 use crate::model::trial::{self, Outcome};
@@ -29,8 +30,6 @@ pub fn host(observation: &Observation, case: &Case) -> Report {
         && facts.hardware.usable().all(|device| device.holding != Holding::Unknown);
     let pinned = facts.jobs.iter().filter_map(|job| job.process.pinned_bytes);
     Report {
-        schema: SCHEMA_VERSION,
-        host: facts.host.name.for_display().map_or(NAMELESS.into(), String::clone),
         cluster: node.config.cluster.as_deref().or(schedulers_name).map(Into::into),
         class: node.class.map(|class| class.name.clone()),
         roles: node.roles.clone(),
@@ -47,7 +46,9 @@ pub fn host(observation: &Observation, case: &Case) -> Report {
         job_count: jobs_are_known.then_some(facts.jobs.len() as u64),
         jobs_pinned_bytes: jobs_are_known.then(|| pinned.sum()),
         sources: observation.sources.clone(),
-        ..Report::default()
+        ..Report::of_this_build(
+            facts.host.name.for_display().map_or(NAMELESS.into(), String::clone),
+        )
     }
 }
 
@@ -85,7 +86,7 @@ pub fn all_is_well(report: &Report, launcher: Option<&str>) -> String {
     }
 }
 
-pub fn launcher(case: &Case, forecast: &Forecast, status: Status) -> Launcher {
+pub fn launcher(case: &Case, forecast: &Forecast, verdict: &Verdict) -> Launcher {
     let node = case.node;
     let in_verdict = forecast.is_in_verdict(case.named);
     let propagation =
@@ -111,7 +112,8 @@ pub fn launcher(case: &Case, forecast: &Forecast, status: Status) -> Launcher {
     };
     Launcher {
         name: forecast.profile.name.into(),
-        status,
+        status: verdict.status,
+        has_unknown: verdict.has_unknown,
         in_verdict,
         daemons: daemons.into_iter().take(MAX_LISTED).map(daemon).collect(),
         next_start: forecast.next_start().map_or_else(Limits::default, |next| {

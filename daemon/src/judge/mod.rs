@@ -15,7 +15,7 @@ use crate::config::Config;
 use crate::launchers::Observation;
 use crate::launchers::predict::{self, Job, Node};
 use crate::model::fabric::Fabric;
-use crate::model::report::{Limit, Report, SCHEMA_VERSION, Source, SourceState, Status};
+use crate::model::report::{Limit, Report, Source, SourceState, Status};
 use rules::Case;
 pub use verdict::Verdict;
 
@@ -58,11 +58,12 @@ pub fn evaluate(observation: &Observation, config: &Config, question: &Question)
     let verdict = mended::verdict(&case, asked, &bearing, question.drained_for.as_deref());
     let launchers = forecasts.iter().map(|forecast| {
         let is_asked = named == Some(forecast.profile.name);
-        let status = || Verdict::of(&diagnosis.bearing_on(Some(forecast))).status;
-        describe::launcher(&case, forecast, if is_asked { verdict.status } else { status() })
+        let own = (!is_asked).then(|| Verdict::of(&diagnosis.bearing_on(Some(forecast))));
+        describe::launcher(&case, forecast, own.as_ref().unwrap_or(&verdict))
     });
     let report = Report {
         status: verdict.status,
+        has_unknown: verdict.has_unknown,
         launchers: launchers.collect(),
         findings: diagnosis.into_shown(),
         ..describe::host(observation, &case)
@@ -75,10 +76,11 @@ impl Judgement {
     /// For when `source` keeps a question from being answered. What was `last` seen stays in the
     /// report, and what was concluded from it goes.
     pub fn withheld(last: Option<Report>, host: String, source: &str, reason: String) -> Self {
-        let mut report =
-            last.unwrap_or(Report { schema: SCHEMA_VERSION, host, ..Report::default() });
-        report.status = Status::Unknown;
-        report.launchers.iter_mut().for_each(|launcher| launcher.status = Status::Unknown);
+        let mut report = last.unwrap_or_else(|| Report::of_this_build(host));
+        (report.status, report.has_unknown) = (Status::Unknown, true);
+        for launcher in &mut report.launchers {
+            (launcher.status, launcher.has_unknown) = (Status::Unknown, true);
+        }
         report.findings.clear();
         report.sources.retain(|known| known.name != source);
         report.sources.push(Source {

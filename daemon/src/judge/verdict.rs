@@ -7,6 +7,8 @@ use crate::model::text::printable;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Verdict {
     pub status: Status,
+    /// Whether something that the verdict needs is unknown, also where a graver status stands for it.
+    pub has_unknown: bool,
     /// Whether the node is broken for everyone, so that it may be drained.
     pub drains: bool,
     /// Of the findings behind the status; where the node may be drained, of those alone that say so.
@@ -22,14 +24,27 @@ impl Verdict {
         let is_behind = |finding: &&&Finding| {
             status != Status::Ok && finding.status() == status && finding.fails_node() == drains
         };
-        let mut verdict = Self { status, drains, codes: Vec::new(), summary: String::new() };
+        let unknown = findings.iter().find(|finding| finding.leaves_unknown);
+        let has_unknown = unknown.is_some();
+        let mut verdict =
+            Self { status, has_unknown, drains, codes: Vec::new(), summary: String::new() };
         verdict.summary.extend(findings.iter().find(is_behind).map(|it| it.summary.as_str()));
         findings.iter().filter(is_behind).for_each(|finding| verdict.add_code(&finding.code));
+        // The line of a node that drains becomes the drain's reason, and names that fault alone.
+        if let Some(unknown) = unknown.filter(|_| status != Status::Unknown && !drains) {
+            verdict.summary += &format!(" Also unknown: {}", unknown.summary);
+        }
         verdict
     }
 
     pub const fn unknown(summary: String) -> Self {
-        Self { status: Status::Unknown, drains: false, codes: Vec::new(), summary }
+        Self {
+            status: Status::Unknown,
+            has_unknown: true,
+            drains: false,
+            codes: Vec::new(),
+            summary,
+        }
     }
 
     pub(super) fn add_code(&mut self, code: &str) {

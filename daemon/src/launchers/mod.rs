@@ -17,7 +17,7 @@ pub use launcher::{
 };
 #[cfg(test)]
 pub use settings::parse_config;
-pub use settings::{load_config, named_paths};
+pub use settings::{config_from_text, load_config, named_paths};
 pub use survey::{Answer, Key, PamSession, Read, Sources, Survey};
 
 macro_rules! built_in {

@@ -11,9 +11,13 @@ pub fn load_config(named: Option<&Path>) -> Result<Config, String> {
     Config::load(named, &extension())
 }
 
+pub fn config_from_text(toml: &str) -> Result<Config, String> {
+    Config::parse(toml, [], &extension())
+}
+
 #[cfg(test)]
 pub fn parse_config(toml: &str) -> Config {
-    Config::parse(toml, [], &extension()).unwrap()
+    config_from_text(toml).unwrap()
 }
 
 fn extension() -> Extension {

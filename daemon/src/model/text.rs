@@ -1,6 +1,7 @@
 //! Values as people read and write them, and foreign text made safe for where it goes.
 
 use std::borrow::Cow;
+use std::time::Duration;
 
 use crate::model::report::{Bounds, Limit, Resource};
 
@@ -56,11 +57,18 @@ pub fn parse_bytes(text: &str) -> Result<u64, String> {
         .ok_or_else(|| format!("{text:?} is not a whole number of bytes, KiB, MiB, GiB or TiB"))
 }
 
-pub(crate) fn parse_duration(text: &str) -> Option<std::time::Duration> {
+/// Every duration that a user writes is read here.
+pub(crate) fn parse_duration(text: &str) -> Option<Duration> {
     // humantime panics on a sum of just 2^64 seconds, which takes several long numbers.
     let numbers = text.split(|c: char| !c.is_ascii_digit()).filter(|digits| !digits.is_empty());
     let is_safe = numbers.clone().count() == 1 || numbers.clone().all(|it| it.len() <= 9);
     humantime::parse_duration(Some(text).filter(|_| is_safe && text.len() <= 100)?).ok()
+}
+
+/// As [`parse_duration`], or a bare number of seconds.
+pub(crate) fn parse_seconds_or_duration(text: &str) -> Option<Duration> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.or_else(|| parse_duration(text))
 }
 
 /// As [`parse_bytes`], or `unlimited`.

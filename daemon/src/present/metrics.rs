@@ -17,11 +17,12 @@ use crate::model::report::{
 use crate::model::text::printable;
 
 #[rustfmt::skip]
-pub const HELP: [(&str, &str); 42] = [
+pub const HELP: [(&str, &str); 43] = [
     ("info", "The version, and the cluster that the host belongs to."),
     ("role", "The host's roles."),
     ("class", "The host's class."),
     ("status", "1 for the host's status, 0 for the others."),
+    ("has_unknown", "1 if something that the verdict needs is unknown, whatever the status."),
     ("last_collection_timestamp_seconds", "When the last cycle ran."),
     ("collection_interval_seconds", "The time between cycles."),
     ("memory_bytes", "The host's RAM."),
@@ -146,6 +147,7 @@ fn seconds_since_epoch(time: &str) -> Option<f64> {
 pub fn render(report: &Report, fabric: &Fabric, config: &Config) -> String {
     let mut series = identity(Some(report), config);
     series.status("status", &[], report.status);
+    series.flag("has_unknown", &[], report.has_unknown);
     series.count("memory_bytes", &[], report.memory_bytes);
     series.count("required_memlock_bytes", &[], report.required_memlock);
     series.count("jobs", &[], report.job_count);
@@ -167,13 +169,14 @@ pub fn render(report: &Report, fabric: &Fabric, config: &Config) -> String {
 pub fn render_stale(report: Option<&Report>, config: &Config) -> String {
     let mut series = identity(report, config);
     series.status("status", &[], Status::Unknown);
+    series.flag("has_unknown", &[], true);
     series.text(&HELP)
 }
 
 fn identity(report: Option<&Report>, config: &Config) -> Series {
     let mut series = Series::default();
     let cluster = report.map_or(&config.cluster, |report| &report.cluster).as_deref();
-    let version = ("version", env!("CARGO_PKG_VERSION"));
+    let version = ("version", crate::model::report::VERSION);
     series.flag("info", &[version, ("cluster_name", cluster.unwrap_or_default())], true);
     series.add("collection_interval_seconds", &[], config.interval.as_secs_f64());
     let Some(report) = report else { return series };
@@ -210,7 +213,8 @@ fn launcher(series: &mut Series, launcher: &Launcher) {
     let labels = [("launcher", name)];
     if launcher.in_verdict {
         series.status("launcher_status", &labels, launcher.status);
-        if launcher.status != Status::Unknown {
+        // A warning does not make a launcher ready whose jobs may fail for all that is known.
+        if launcher.status == Status::Fail || !launcher.has_unknown {
             series.flag("launcher_ready", &labels, launcher.status != Status::Fail);
         }
     }

@@ -64,7 +64,11 @@ fn heading(report: &Report, named: Option<&str>) -> String {
         if kind.is_empty() { report.host.clone() } else { format!("{} ({kind})", report.host) };
     heading.extend(named.map(|name| format!(", {name}")));
     heading.extend(report.assumed.user.as_ref().map(|user| format!(", for {user}")));
-    paragraph("", "  ", &format!("{heading}: {}", report.status.as_str().to_uppercase()))
+    paragraph(
+        "",
+        "  ",
+        &format!("{heading}: {}", report.status.in_words(report.has_unknown).to_uppercase()),
+    )
 }
 
 /// Empty where there are no rows.
@@ -97,8 +101,12 @@ fn launcher_row(launcher: &Launcher) -> [String; 5] {
         Some(sent) => format!("sends {}", text::limit(MEMLOCK, Some(sent))),
         None => "-".into(),
     };
-    let status = if launcher.in_verdict || !predicted { launcher.status.as_str() } else { "shown" };
-    [launcher.name.clone(), status.into(), daemon, job, trials(&launcher.trials)]
+    let status = if launcher.in_verdict || !predicted {
+        launcher.status.in_words(launcher.has_unknown)
+    } else {
+        "shown".into()
+    };
+    [launcher.name.clone(), status, daemon, job, trials(&launcher.trials)]
 }
 
 fn trials(trials: &[Trial]) -> String {

@@ -26,7 +26,7 @@ fn assert_golden(name: &str, text: &str) {
     let kept =
         text.lines().filter(|line| !varies.iter().any(|it| line.trim_start().starts_with(it)));
     let text: String =
-        kept.map(|line| line.replace(env!("CARGO_PKG_VERSION"), "VERSION") + "\n").collect();
+        kept.map(|line| line.replace(env!("BUILD_VERSION"), "VERSION") + "\n").collect();
     let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/e2e/check/golden").join(name);
     if std::env::var_os("UPDATE_GOLDEN").is_some() {
         std::fs::write(&file, &text).unwrap();

@@ -109,6 +109,27 @@ fn without_an_hca_only_what_is_sent_counts() {
 }
 
 #[test]
+fn a_warning_does_not_hide_an_unknown() {
+    for (slurm_conf, has_unknown) in [("", false), ("Include slurm.conf\n", true)] {
+        let host = slurm_node("unlimited", NO_LIMIT, slurm_conf);
+        host.file("/etc/security/limits.conf", "* - memlock 64\n");
+        let report = host.report(&[]);
+        assert_eq!(report["status"], "warn");
+        assert_eq!(report["has_unknown"], has_unknown);
+        host.write("saved.json", &report.to_string());
+        for output in [host.check(&[]), host.run(&["cluster", "saved.json"])] {
+            let text = String::from_utf8(output.stdout).unwrap().to_lowercase();
+            assert_eq!(text.lines().next().unwrap().contains("unknown"), has_unknown, "{text}");
+            assert_eq!(output.status.code(), Some(1));
+        }
+        let daemon = host.serve();
+        assert_eq!(daemon.remote("/v1/check").body.contains("Also unknown: "), has_unknown);
+        let sample = format!("\nrdma_health_has_unknown {}\n", u8::from(has_unknown));
+        assert!(daemon.remote("/metrics").body.contains(&sample));
+    }
+}
+
+#[test]
 fn a_malformed_file_costs_its_launcher_alone() {
     let host = slurm_node("unlimited", NO_LIMIT, "Include slurm.conf\n");
     let report = host.report(&[]);

@@ -138,3 +138,19 @@ fn rails_and_events_are_read_from_saved_reports_and_an_old_report_is_unknown() {
     let (status, text) = run_in(&root, &["cluster", "--since", "teatime", "reports"]);
     assert!(status != 0 && text.contains("\"teatime\" is not a time"), "{text}");
 }
+
+#[test]
+fn a_fleet_of_several_versions_is_shown_and_is_no_fault() {
+    let root = workspace();
+    assert!(!run_in(&root, &["cluster", "reports"]).1.contains("versions"));
+    for host in ["n2", "n3"] {
+        let mut newer: Value = serde_json::from_str(&report(host)).unwrap();
+        newer["version"] = json!("0.9.0+20300101000000.gabcdef0");
+        save(&root, host, newer.to_string());
+    }
+    let (status, text) = run_in(&root, &["cluster", "reports"]);
+    let listed = "2 versions of rdma-health: 0.9.0+20300101000000.gabcdef0: n[2-3] 0.1.0: n1";
+    assert!(status == 0 && text.contains(listed), "{text}");
+    let versions = &summary(&[root.path().join("reports").to_str().unwrap()])["versions"];
+    assert_eq!(versions[1], json!({"version": null, "hosts": {"list": "n1", "count": 1}}));
+}

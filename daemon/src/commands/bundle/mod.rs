@@ -94,7 +94,7 @@ fn readme(report: &Report, fabric: &Fabric) -> String {
          {}\nTo replay it:\n\n    rdma-health check --path.sysfs=sys\n\n\
          /etc and /proc are then your own. To give it the roles and rails that the host had:\n\n    \
          RDMA_HEALTH_ROLES={} RDMA_HEALTH_RAILS={} rdma-health check --path.sysfs=sys\n",
-        env!("CARGO_PKG_VERSION"),
+        crate::model::report::VERSION,
         paragraph("", "", CONTENTS),
         shell_word(&roles.join(",")),
         shell_word(&rails.join(",")),

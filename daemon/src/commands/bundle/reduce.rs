@@ -25,10 +25,12 @@ pub fn report(report: Report) -> Report {
     };
     Report {
         schema: report.schema,
+        version: report.version,
         host: report.host,
         roles: report.roles,
         collected_at: report.collected_at,
         status: report.status,
+        has_unknown: report.has_unknown,
         memory_bytes: report.memory_bytes,
         devices: report.devices.into_iter().map(device).collect(),
         findings: report.findings.into_iter().map(finding).collect(),

@@ -42,11 +42,8 @@ pub struct Options {
     password_file: Option<PathBuf>,
 }
 
-/// A bare number is seconds.
 fn duration(text: &str) -> Result<Duration, String> {
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let duration = seconds.or_else(|| crate::model::text::parse_duration(text));
-    duration
+    crate::model::text::parse_seconds_or_duration(text)
         .filter(|d| !d.is_zero())
         .ok_or_else(|| "expected a time such as 5s, 500ms or 2d".into())
 }

@@ -13,6 +13,7 @@ use crate::present::cluster::{Difference, Group, Hosts, Peers};
 struct Profile {
     peers: Peers,
     status: Status,
+    has_unknown: bool,
     unreadable: Vec<String>,
     usable_devices: Option<usize>,
     headline: Vec<String>,
@@ -27,10 +28,12 @@ impl Groups {
     pub fn add(&mut self, index: usize, report: &Report, fabric: &Fabric) {
         let usable = report.devices.iter().filter(|device| device.usable).count();
         let faults = report.sources.iter().filter(|source| source.state.is_fault());
-        let faults = faults.filter(|_| report.status == Status::Unknown);
+        let has_unknown = report.has_unknown || report.status == Status::Unknown;
+        let faults = faults.filter(|_| has_unknown);
         let profile = Profile {
             peers: Peers::of(report),
             status: report.status,
+            has_unknown,
             unreadable: faults
                 .map(|source| format!("{} ({})", source.name, source.state))
                 .collect(),
@@ -60,6 +63,7 @@ impl Groups {
                     hosts: names.of(members),
                     peers: profile.peers,
                     status: profile.status,
+                    has_unknown: profile.has_unknown,
                     unreadable: profile.unreadable,
                     usable_devices: profile.usable_devices,
                     headline: profile.headline,

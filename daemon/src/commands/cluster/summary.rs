@@ -13,7 +13,7 @@ use super::rails::Rails;
 use crate::judge::across_hosts::{self, Comparison};
 use crate::model::fabric::Fabric;
 use crate::model::report::{Report, SCHEMA_VERSION};
-use crate::present::cluster::{Caveats, Hosts, Summary, Survey, Unread};
+use crate::present::cluster::{Caveats, Hosts, Summary, Survey, Unread, Version};
 
 /// The hosts' names, by the index of their target.
 pub struct Names(Vec<String>);
@@ -41,6 +41,7 @@ pub struct Tally {
     propagation: Propagation,
     rails: Rails,
     changes: Option<Changes>,
+    versions: BTreeMap<Option<String>, Vec<usize>>,
     unread: BTreeMap<String, Vec<usize>>,
 }
 
@@ -59,6 +60,7 @@ impl Tally {
         }
         self.propagation.add(index, &report);
         self.findings.add(index, &report);
+        self.versions.entry(report.version).or_default().push(index);
         self.names[index] = report.host;
     }
 
@@ -113,6 +115,9 @@ impl Tally {
         let findings = faults.into_iter().flatten().collect();
         let unread = self.unread.into_iter();
         let unread = unread.map(|(reason, members)| Unread { hosts: names.of(members), reason });
+        let version = |(version, members)| Version { version, hosts: names.of(members) };
+        let mut versions: Vec<_> = self.versions.into_iter().map(version).collect();
+        versions.sort_by_key(|it| Reverse(it.hosts.0.len()));
         Survey {
             summary: Summary {
                 schema: SCHEMA_VERSION,
@@ -122,6 +127,7 @@ impl Tally {
                 unread: unread.collect(),
             },
             caveats: Caveats { old, passed_over: Vec::new() },
+            versions,
             libraries,
             history: self.changes.map(|changes| changes.finish(&names)),
             fault_sizes,

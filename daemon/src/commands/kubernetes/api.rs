@@ -72,7 +72,7 @@ impl Api {
         let request = request
             .header(HOST, format!("{bracketed}:{port}"))
             .header(ACCEPT, "application/json")
-            .header(USER_AGENT, concat!("rdma-health/", env!("CARGO_PKG_VERSION")))
+            .header(USER_AGENT, concat!("rdma-health/", env!("BUILD_VERSION")))
             .header(AUTHORIZATION, format!("Bearer {}", token.trim()))
             .body(Full::new(body))?;
         within(PATIENCE, async {

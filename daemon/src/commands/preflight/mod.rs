@@ -54,10 +54,9 @@ pub struct Args {
 }
 
 fn parse_timeout(text: &str) -> Result<Duration, String> {
-    let seconds = text.parse().map(Duration::from_secs);
-    let time = seconds.or_else(|_| humantime::parse_duration(text)).map_err(|it| it.to_string())?;
+    let time = crate::model::text::parse_seconds_or_duration(text);
     let allowed = Duration::from_secs(1)..=Duration::from_secs(24 * 3600);
-    allowed.contains(&time).then_some(time).ok_or("it must be from 1s to 24h".into())
+    time.filter(|time| allowed.contains(time)).ok_or("expected a time from 1s to 24h".into())
 }
 
 pub fn run(args: Args, mut config: Config) -> Result<ExitCode, Failure> {

@@ -162,6 +162,7 @@ async fn status_page(
 #[derive(Serialize)]
 struct CheckJson<'a> {
     status: Status,
+    has_unknown: bool,
     codes: &'a [String],
     summary: &'a str,
     age_seconds: Option<u64>,
@@ -184,6 +185,7 @@ async fn check(
     let bears = |finding: &&Finding| launcher.as_ref().is_none_or(|name| finding.bears_on(name));
     let json = reply::json_line(&CheckJson {
         status: answer.status,
+        has_unknown: answer.has_unknown,
         codes: &answer.codes,
         summary: &answer.summary,
         age_seconds: age.map(|age| age.as_secs()),

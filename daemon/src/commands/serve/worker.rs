@@ -243,11 +243,10 @@ impl Thread {
         };
 
         let answer = snapshot.public().verdict.clone();
-        if self
-            .logged
-            .as_ref()
-            .is_none_or(|old| (old.status, &old.codes) != (answer.status, &answer.codes))
-        {
+        if self.logged.as_ref().is_none_or(|old| {
+            (old.status, old.has_unknown, &old.codes)
+                != (answer.status, answer.has_unknown, &answer.codes)
+        }) {
             let line = answer.line();
             log::log!(level(answer.status), "{line}");
             let _ = sd_notify::notify(&[NotifyState::Status(line.trim_end())]);

@@ -12,6 +12,8 @@ pub struct Launcher {
     pub name: String,
     /// The fate of the job that was asked about.
     pub status: Status,
+    /// Whether some of that fate is unknown. A status of `warn` or `fail` does not tell.
+    pub has_unknown: bool,
     /// False for a launcher that is only shown: its status then bears on nothing.
     pub in_verdict: bool,
     pub daemons: Vec<Daemon>,

@@ -20,11 +20,16 @@ pub use launcher::{ChainStep, Daemon, Launcher, Prediction, Propagation};
 pub use rdma_health_probes::limit::{Bounds, Limit, Limits, PerResource, Resource};
 
 pub const SCHEMA_VERSION: u32 = 1;
+/// The release, and the commit that this program was built from.
+pub const VERSION: &str = env!("BUILD_VERSION");
 
 /// What one host says of the RDMA jobs that are launched on it or submitted from it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Report {
     pub schema: u32,
+    /// Of the program that made the report. Releases up to 0.1.0 gave none.
+    #[serde(default)]
+    pub version: Option<String>,
     pub host: String,
     #[serde(default)]
     pub cluster: Option<String>,
@@ -38,6 +43,9 @@ pub struct Report {
     #[serde(default)]
     pub assumed: Assumed,
     pub status: Status,
+    /// Whether something that the verdict needs is unknown. A status of `warn` or `fail` does not tell.
+    #[serde(default)]
+    pub has_unknown: bool,
     /// The bytes that a job must be able to pin on this host.
     #[serde(default)]
     pub required_memlock: Option<u64>,
@@ -65,6 +73,10 @@ pub struct Report {
 }
 
 impl Report {
+    pub fn of_this_build(host: String) -> Self {
+        Self { schema: SCHEMA_VERSION, version: Some(VERSION.into()), host, ..Self::default() }
+    }
+
     pub fn launcher(&self, name: &str) -> Option<&Launcher> {
         self.launchers.iter().find(|launcher| launcher.name == name)
     }
@@ -139,6 +151,12 @@ impl Status {
             .into_iter()
             .find(|&status| status == self || status == other)
             .unwrap_or(Self::Ok)
+    }
+
+    /// The word for people, which also tells of an unknown that a graver status outranks.
+    pub fn in_words(self, has_unknown: bool) -> String {
+        let more = if has_unknown && self != Self::Unknown { " and unknown" } else { "" };
+        format!("{self}{more}")
     }
 
     pub const fn exit_code(self) -> u8 {

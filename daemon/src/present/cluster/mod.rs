@@ -19,6 +19,8 @@ pub struct Survey {
     pub summary: Summary,
     #[serde(flatten)]
     pub caveats: Caveats,
+    /// The commonest first.
+    pub versions: Vec<Version>,
     pub libraries: Vec<Libraries>,
     #[serde(flatten)]
     pub history: Option<History>,
@@ -28,6 +30,14 @@ pub struct Survey {
     /// The lengths of the runs of `summary.findings` that are one fault with several fixes.
     #[serde(skip)]
     pub fault_sizes: Vec<usize>,
+}
+
+/// The hosts that run one version of rdma-health.
+#[derive(Debug, Serialize)]
+pub struct Version {
+    /// `null` for reports that name none.
+    pub version: Option<String>,
+    pub hosts: Hosts,
 }
 
 /// What a job on one class of peers can tell NCCL and UCX.
@@ -141,7 +151,9 @@ pub struct Group {
     #[serde(flatten)]
     pub peers: Peers,
     pub status: Status,
-    /// Where the status is unknown, the sources that could not be read.
+    /// Whether something is unknown, also beside a warning or a failure.
+    pub has_unknown: bool,
+    /// Where something is unknown, the sources that could not be read.
     pub unreadable: Vec<String>,
     pub usable_devices: Option<usize>,
     #[serde(skip)]

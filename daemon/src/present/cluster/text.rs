@@ -1,7 +1,8 @@
 //! The summary as text for 80 columns.
 
 use super::{
-    Caveats, ClusterFinding, Difference, Group, Libraries, OldReports, Survey, Unread, history,
+    Caveats, ClusterFinding, Difference, Group, Libraries, OldReports, Survey, Unread, Version,
+    history,
 };
 use crate::model::hostlist;
 use crate::model::report::Status;
@@ -13,6 +14,7 @@ use crate::present::wrap::{clipped, paragraph};
 const DIFFERENCES_SHOWN: usize = 8;
 const FIXES_SHOWN: usize = 3;
 const FILES_SHOWN: usize = 5;
+const VERSIONS_SHOWN: usize = 8;
 
 pub fn text(survey: &Survey) -> String {
     let Survey { summary, caveats, fault_sizes, .. } = survey;
@@ -39,6 +41,10 @@ pub fn text(survey: &Survey) -> String {
         out += "\n";
         out += &history::text(changes);
     }
+    if survey.versions.len() > 1 {
+        out += "\n";
+        out += &describe_versions(&survey.versions);
+    }
     for unread in &summary.unread {
         out += "\n";
         out += &describe_unread(unread);
@@ -46,6 +52,19 @@ pub fn text(survey: &Survey) -> String {
     for note in describe_caveats(caveats) {
         out += "\n";
         out += &note;
+    }
+    out
+}
+
+fn describe_versions(versions: &[Version]) -> String {
+    let describe = |Version { version, hosts }: &Version| {
+        let version = clipped(version.as_deref().unwrap_or("0.1.0"));
+        paragraph("  ", "      ", &format!("{version}: {}", hosts.folded()))
+    };
+    let mut out = format!("The hosts run {} versions of rdma-health:\n", versions.len());
+    out.extend(versions.iter().take(VERSIONS_SHOWN).map(describe));
+    if versions.len() > VERSIONS_SHOWN {
+        out += &format!("  and {} more, in --json\n", versions.len() - VERSIONS_SHOWN);
     }
     out
 }
@@ -123,6 +142,7 @@ fn verdict(Survey { summary, caveats, unlike_peers, .. }: &Survey) -> String {
     let counts = statuses.map(|status| (hosts(&|g| g.status == status), status.as_str()));
     let old = caveats.old.iter().filter(|old| old.age_seconds >= Some(0));
     let others = [
+        (hosts(&|g| g.has_unknown && g.status != Status::Unknown), "also unknown"),
         (unread, "not read"),
         (*unlike_peers, "unlike peers"),
         (old.map(|old| old.hosts.0.len()).sum(), "from old reports"),
@@ -140,7 +160,7 @@ fn row(group: &Group) -> [Cell; 5] {
     [
         Cell::hostlist(&group.hosts.folded()),
         Cell::lines(roles.chain(class)),
-        Cell::text(group.status.as_str()),
+        Cell::text(group.status.in_words(group.has_unknown)),
         Cell::text(group.usable_devices.map_or_else(|| "?".into(), |number| number.to_string())),
         Cell::lines(&group.headline),
     ]

@@ -40,7 +40,11 @@ pub fn render(report: &Report, fabric: &Fabric, summary: &str, interval: Duratio
             }
             body {
                 header class=(report.status.as_str()) {
-                    h1 { (printable(&report.host)) " " (badge(report.status.as_str())) }
+                    h1 { (printable(&report.host)) " " (badge(report.status.as_str()))
+                        @if report.has_unknown && report.status != Status::Unknown {
+                            " " (badge(Status::Unknown.as_str()))
+                        }
+                    }
                     p.summary { (headline(report, summary)) }
                     p.quiet { (printable(&facts.join(" · "))) }
                 }
@@ -69,7 +73,7 @@ pub fn render(report: &Report, fabric: &Fabric, summary: &str, interval: Duratio
                     (sources(report))
                 }
                 footer.quiet {
-                    "rdma-health " (env!("CARGO_PKG_VERSION")) " looks every "
+                    "rdma-health " (crate::model::report::VERSION) " looks every "
                     (humantime::format_duration(interval).to_string())
                     @for route in ["metrics", "v1/report", "v1/check", "v1/history", "v1/schema", "healthz"] {
                         " · " a href=(route) { "/" (route) }

@@ -33,7 +33,7 @@ struct HttpSection {
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct RateLimit {
-    #[serde(with = "humantime_serde")]
+    #[serde(deserialize_with = "crate::config::duration")]
     pub interval: Duration,
     pub burst: u32,
 }
@@ -167,7 +167,8 @@ mod tests {
             ("http_server_config: {http2: maybe}", "not true or false"),
             ("http_server_config: {headers: {Server: x}}", "headers.Server"),
             ("http_server_config: {headers: {X-Frame-Options: allow}}", "deny or sameorigin"),
-            ("rate_limit: {interval: soon, burst: 1}", "rate_limit.interval"),
+            ("rate_limit: {interval: 18446744073709551615s 1000000000ns}", "is not a time"),
+            ("rate_limit: {interval: soon, burst: 1}", "rate_limit: \"soon\" is not a time"),
             ("tls_server_config: {certfile: a}", "unknown field `certfile`"),
             ("tls_server_config: {key_file: a}", "cert_file: missing"),
             ("tls_server_config: {cert_file: a, key_file: b}", "/nonexistent/a"),

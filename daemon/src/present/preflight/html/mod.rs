@@ -66,7 +66,7 @@ pub fn html(run: &Run) -> String {
                         (maps(run, &rails))
                     }
                 }
-                footer.quiet { "rdma-health " (env!("CARGO_PKG_VERSION")) }
+                footer.quiet { "rdma-health " (crate::model::report::VERSION) }
                 div #tip role="status" hidden {}
                 script { (PreEscaped(SCRIPT)) }
             }

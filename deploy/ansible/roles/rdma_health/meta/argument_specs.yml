@@ -11,7 +11,8 @@ argument_specs:
         elements: path
       rdma_health_version:
         description: >-
-          The version to take from a repository, with its revision, such as 0.1.0-1.
+          The version to take from a repository, with its revision, such as
+          0.2.0+20270105093000.g1a2b3c4-1.
           Without it, whatever is installed stays.
         type: str
       rdma_health_config:
