@@ -14,10 +14,12 @@ pub const INFINIBAND_ERRORS: [&str; 5] = [
     "local_link_integrity_errors",
     "excessive_buffer_overrun_errors",
 ];
-pub const ETHERNET_ERRORS: [&str; 1] = ["rx_crc_errors"];
-/// Each counts the times that the link went down. A driver may have any of them.
-pub const FLAPS: [&str; 3] =
-    ["counters/link_downed", "hw_counters/link_downed", "carrier_down_count"];
+pub const CRC_ERRORS: &str = "rx_crc_errors";
+/// Each counts the times that the link went down. A driver may have either, or neither.
+pub const FLAPS: [&str; 2] = ["counters/link_downed", "hw_counters/link_downed"];
+/// It also rises while the link stays up, when the MTU, the rings or the channels are changed:
+/// mlx5e_switch_priv_channels in mlx5/core/en_main.c, and bnxt_tx_disable in bnxt/bnxt.c.
+pub const CARRIER_DROPS: &str = "carrier_down_count";
 
 /// Those of `names`, out of the lists above, that the port has and that can be read.
 pub fn read(
@@ -31,8 +33,8 @@ pub fn read(
     let netdev = netdev.map(|name| sysfs.join("class/net").join(name));
     let value = |&name: &&'static str| {
         let file = match name {
-            "carrier_down_count" => netdev.as_ref()?.join(name),
-            _ if ETHERNET_ERRORS.contains(&name) => netdev.as_ref()?.join("statistics").join(name),
+            CARRIER_DROPS => netdev.as_ref()?.join(name),
+            CRC_ERRORS => netdev.as_ref()?.join("statistics").join(name),
             _ if FLAPS.contains(&name) => port.join(name),
             _ => port.join("counters").join(name),
         };

@@ -7,9 +7,14 @@ use std::path::{Path, PathBuf};
 use rustix::io::Errno;
 
 use crate::root::{list, read_text};
-use crate::{Fault, FaultKind, Optional, Reading, attribute};
+use crate::{Fault, FaultKind, Optional, Reading, attribute, netdev};
 
 const MELLANOX: &str = "0x15b3";
+/// Their ports are down whenever the interface has no carrier, and each read of a port's state,
+/// physical state or rate then logs "speed is unknown": ib_get_eth_speed in core/verbs.c.
+const FOLLOW_THE_CARRIER: [&str; 6] = ["ice", "i40e", "idpf", "bnxt_en", "rdma_rxe", "siw"];
+/// Up to Linux 6.5, that function gives this rate for every speed above 40 Gb/s.
+const ROUNDED_GBPS: f64 = 100.0;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Device {
@@ -29,9 +34,24 @@ pub struct Device {
     pub ports: Vec<Port>,
 }
 
+impl Device {
+    /// What tells one chip from another. Broadcom's driver gives all of its chips one model.
+    pub fn chip(&self) -> (Option<&str>, Option<&str>) {
+        (self.model.as_deref(), self.pci.as_ref().and_then(|pci| pci.id.as_deref()))
+    }
+
+    pub fn is_software(&self) -> bool {
+        matches!(self.driver.as_deref(), Some("rdma_rxe" | "siw"))
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pci {
     pub address: String,
+    /// The device id, such as `0x1021`.
+    pub id: Option<String>,
+    /// Of a virtual function: the address of its physical one.
+    pub physical_function: Option<String>,
     pub mellanox: bool,
     pub width: Option<u32>,
     /// Of the card and the port above it, the lower.
@@ -85,6 +105,10 @@ impl Port {
 
     pub fn is_infiniband(&self) -> bool {
         self.link_layer.as_deref() == Some("infiniband")
+    }
+
+    pub fn is_ethernet(&self) -> bool {
+        self.link_layer.as_deref() == Some("ethernet")
     }
 }
 
@@ -149,7 +173,7 @@ impl Gaps {
         let node_type = self.keep(word(&directory.join("node_type"), &["ca", "rnic"]));
         let iwarp = node_type.as_deref() == Some("rnic");
         let numbers = self.keep(port_numbers(directory)).unwrap_or_default();
-        Device {
+        let mut device = Device {
             name: name.into(),
             firmware: label("fw_ver"),
             model: label("hca_type").or_else(|| {
@@ -162,28 +186,51 @@ impl Gaps {
             virtual_function: self.keep(is_virtual_function(&parent)) == Some(true),
             free_contexts: self.keep(attribute::number(&directory.join("nfreectxts"))),
             translation_table: self.translation_table(sysfs, driver.as_deref().unwrap_or(name)),
-            ports: numbers.into_iter().map(|number| self.port(directory, number, iwarp)).collect(),
+            ports: Vec::new(),
             // Software devices have no parent in sysfs, and are told by the netdev that they name.
             driver: driver
                 .or_else(|| label("parent").map(|_| if iwarp { "siw" } else { "rdma_rxe" }.into())),
+        };
+        // Mellanox's drivers ask the firmware, and need no interface to tell a port's rate.
+        let is_other_card = device.pci.as_ref().is_some_and(|pci| !pci.mellanox);
+        let follows_carrier =
+            device.driver.as_deref().is_some_and(|driver| FOLLOW_THE_CARRIER.contains(&driver));
+        for &number in &numbers {
+            let asked = (is_other_card || follows_carrier)
+                .then(|| netdev::of_port(directory, numbers.len(), number));
+            let interface = asked.and_then(|name| name.ok().flatten());
+            let is_unplugged = follows_carrier
+                && interface.as_ref().is_some_and(|name| netdev::is_unplugged(sysfs, name));
+            let mut port = self.port(directory, number, iwarp, is_unplugged);
+            if is_other_card && port.is_active() && port.is_ethernet() {
+                let speed = interface.and_then(|name| netdev::gbps(sysfs, &name));
+                port.rate_gbps = speed.or(port.rate_gbps.filter(|&rate| rate != ROUNDED_GBPS));
+            }
+            device.ports.push(port);
         }
+        device
     }
 
     /// The words are those of core/sysfs.c: state_show and link_layer_show.
-    fn port(&mut self, device: &Path, number: u32, iwarp: bool) -> Port {
+    fn port(&mut self, device: &Path, number: u32, iwarp: bool, is_unplugged: bool) -> Port {
         const STATES: [&str; 6] = ["nop", "down", "init", "armed", "active", "active_defer"];
         let directory = device.join(format!("ports/{number}"));
+        let link_layer =
+            self.keep(word(&directory.join("link_layer"), &["infiniband", "ethernet"]));
+        if is_unplugged {
+            return Port { number, state: Some("down".into()), link_layer, ..Port::default() };
+        }
         let rate = label(directory.join("rate"));
         let rate = rate.as_ref().and_then(|rate| rate.split_once(" Gb")?.0.parse::<f64>().ok());
         let mut port = Port {
             number,
             state: self.keep(word(&directory.join("state"), &STATES).map_err(Fault::required)),
             physical_state: word(&directory.join("phys_state"), &[]).ok(),
-            link_layer: self.keep(word(&directory.join("link_layer"), &["infiniband", "ethernet"])),
+            link_layer,
             rate_gbps: rate.filter(|rate| rate.is_finite()),
             has_gid: None,
         };
-        if port.is_active() && port.link_layer.as_deref() == Some("ethernet") && !iwarp {
+        if port.is_active() && port.is_ethernet() && !iwarp {
             port.has_gid = self.keep(has_gid(&directory.join("gids")));
         }
         port
@@ -199,6 +246,8 @@ impl Gaps {
         let is_real = |width: &u32| (1..=32).contains(width);
         Some(Pci {
             address: self.keep(attribute::link_name(parent))?.filter(|name| name.contains(':'))?,
+            id: self.keep(attribute::lines(&parent.join("device"))).map(|id| id.trim().into()),
+            physical_function: self.keep(attribute::link_name(&parent.join("physfn"))).flatten(),
             mellanox: self.keep(word(&parent.join("vendor"), &[MELLANOX])).as_deref()
                 == Some(MELLANOX),
             width: attribute::number(&parent.join("current_link_width")).ok().filter(is_real),

@@ -49,6 +49,12 @@ pub fn has_nvidia_gpu(roots: &Roots) -> Reading<bool> {
     Ok(is_loaded(roots, "nvidia")? || attribute::exists(&roots.procfs.join("driver/nvidia"))?)
 }
 
+/// The module alone says nothing, since it also loads on a host without a GPU.
+pub fn has_amd_gpu(roots: &Roots) -> Reading<bool> {
+    let entries = list(&roots.sysfs.join("bus/pci/drivers/amdgpu")).optional()?;
+    Ok(entries.into_iter().flatten().any(|name| name.contains(':')))
+}
+
 /// Whether NVIDIA's driver is the open one. The other cannot hand out GPU memory as a dma-buf.
 pub fn has_open_nvidia_driver(roots: &Roots) -> Reading<bool> {
     let version = attribute::lines(&roots.procfs.join("driver/nvidia/version")).optional()?;

@@ -17,6 +17,7 @@ pub mod library_conf;
 pub mod limit;
 pub mod limits_conf;
 pub mod namespaces;
+pub mod netdev;
 pub mod netlink;
 mod netlink_wire;
 pub mod network;

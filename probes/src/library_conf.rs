@@ -1,8 +1,32 @@
-//! The site's nccl.conf and ucx.conf, each read as its library reads it.
+//! The site's nccl.conf, rccl.conf and ucx.conf, each read as its library reads it.
 
 use crate::{Location, Optional, Reading, Root};
 
-pub const NCCL_FILE: &str = "/etc/nccl.conf";
+/// NCCL, or AMD's port of it, which has the same settings in files of its own name.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Flavour {
+    #[default]
+    Nccl,
+    Rccl,
+}
+
+impl Flavour {
+    pub const fn site_file(self) -> &'static str {
+        match self {
+            Self::Nccl => "/etc/nccl.conf",
+            Self::Rccl => "/etc/rccl.conf",
+        }
+    }
+
+    /// Its name in a user's home.
+    pub const fn user_file(self) -> &'static str {
+        match self {
+            Self::Nccl => ".nccl.conf",
+            Self::Rccl => ".rccl.conf",
+        }
+    }
+}
+
 /// SYSCONFDIR/ucx, and then LIBDIR/../etc/ucx, for a UCX that is installed under /usr:
 /// ucs_config_parse_config_files in src/ucs/config/parser.c.
 pub const UCX_FILES: [&str; 2] = ["/etc/ucx/ucx.conf", "/usr/etc/ucx/ucx.conf"];
@@ -55,10 +79,6 @@ pub enum Quirk {
 }
 
 /// Absent if there is no file.
-pub fn read_nccl(root: &Root) -> Reading<Vec<Line>> {
-    read_nccl_file(root, NCCL_FILE)
-}
-
 pub fn read_nccl_file(root: &Root, file: &str) -> Reading<Vec<Line>> {
     let text = root.read(file)?;
     within_limit(parse_nccl(&text, file).into_iter().chain(lost(&text, file)).collect())

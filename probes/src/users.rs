@@ -57,12 +57,6 @@ pub fn by_name(root: &Root, runner: &Runner, name: &str) -> Reading<Option<User>
     Ok(user)
 }
 
-/// This process's home directory as the name service has it, whatever `HOME` says.
-pub fn own_home() -> Reading<Option<std::path::PathBuf>> {
-    let user = unistd::User::from_uid(unistd::Uid::current());
-    Ok(user.map_err(|errno| Fault::io("the name service", &errno.into()))?.map(|user| user.dir))
-}
-
 /// The names of those `uids` that have one.
 pub fn names(root: &Root, runner: &Runner, uids: &[u32]) -> Reading<BTreeMap<u32, String>> {
     if root.is_live() {

@@ -7,6 +7,7 @@ use std::path::Path;
 use rustix::io::Errno;
 
 use crate::devices::{self, Device, Port};
+use crate::netdev::{self, Netdev};
 use crate::root::{list, read_text};
 use crate::{Fault, Optional, Reading, attribute};
 
@@ -44,15 +45,6 @@ pub struct PortWiring {
     pub lid: Option<u32>,
     /// What NVIDIA's own drivers force on all RoCE traffic of the port.
     pub traffic_class: Option<u32>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Netdev {
-    pub name: String,
-    pub mtu: Option<u32>,
-    /// Whether it only accelerates a Hyper-V guest's synthetic interface.
-    pub behind_netvsc: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -109,18 +101,18 @@ fn read_port(
     let directory = device_directory.join(format!("ports/{}", port.number));
     let mut wiring = PortWiring::default();
     if port.link_layer.as_deref() != Some("ethernet") {
-        wiring.gids = gids(&directory, INFINIBAND_GAP, &wanted.gid_indexes)?;
+        wiring.gids = gids(&directory, port, INFINIBAND_GAP, &wanted.gid_indexes)?;
         if port.is_infiniband() && port.is_active() {
             wiring.pkeys = pkeys(&directory.join("pkeys"), wanted)?;
             wiring.lid = hexadecimal(&directory.join("lid")).optional()?;
         }
         return Ok(wiring);
     }
-    wiring.gids = gids(&directory, ROCE_GID_GAP, &wanted.gid_indexes)?;
+    wiring.gids = gids(&directory, port, ROCE_GID_GAP, &wanted.gid_indexes)?;
     // That a port has no address is said only of the whole table.
     let has_address = |all: &Vec<Gid>| all.iter().any(|it| !it.address.is_unicast_link_local());
     if port.is_active() && wiring.gids.as_ref().is_some_and(|all| !has_address(all)) {
-        wiring.gids = gids(&directory, MAX_ENTRIES, &[])?;
+        wiring.gids = gids(&directory, port, MAX_ENTRIES, &[])?;
     }
     if let Some(gids) = &mut wiring.gids {
         *gids = of_this_namespace(sysfs, std::mem::take(gids))?;
@@ -132,9 +124,9 @@ fn read_port(
     let of_first_gid = wiring.gids.iter().flatten().find_map(|gid| gid.netdev.clone());
     let name = match of_first_gid.filter(|_| wiring.gids.iter().flatten().any(|it| it.index == 0)) {
         Some(name) => Some(name),
-        None => own_netdev(device_directory, device, port)?,
+        None => netdev::of_port(device_directory, device.ports.len(), port.number)?,
     };
-    wiring.netdev = name.map(|name| netdev(sysfs, name)).transpose()?;
+    wiring.netdev = name.map(|name| netdev::read(sysfs, name)).transpose()?;
     let forced =
         attribute::text(&device_directory.join(format!("tc/{}/traffic_class", port.number)));
     wiring.traffic_class = forced.ok().and_then(|text| {
@@ -157,32 +149,6 @@ fn of_this_namespace(sysfs: &Path, gids: Vec<Gid>) -> Reading<Vec<Gid>> {
         ours.extend(is_ours.then_some(gid));
     }
     Ok(ours)
-}
-
-/// A software device names its interface. A card's are under its function, numbered by `dev_port`.
-fn own_netdev(directory: &Path, device: &Device, port: &Port) -> Reading<Option<String>> {
-    if let Some(name) = attribute::value(&directory.join("parent")).optional()? {
-        return Ok(Some(name));
-    }
-    let interfaces = directory.join("device/net");
-    for name in list(&interfaces).optional()?.unwrap_or_default() {
-        let number = || attribute::number::<u32>(&interfaces.join(&name).join("dev_port"));
-        if device.ports.len() == 1 || number().optional()? == port.number.checked_sub(1) {
-            return Ok(Some(name));
-        }
-    }
-    Ok(None)
-}
-
-fn netdev(sysfs: &Path, name: String) -> Reading<Netdev> {
-    let directory = sysfs.join("class/net").join(&name);
-    let above = attribute::link_name(&directory.join("master/device/driver"))?;
-    let mtu = match attribute::lines(&directory.join("mtu")) {
-        // An interface that is being removed refuses every read.
-        Err(_) if !attribute::exists(&directory.join("mtu"))? => None,
-        text => text?.trim().parse().ok(),
-    };
-    Ok(Netdev { name, mtu, behind_netvsc: above.as_deref() == Some("hv_netvsc") })
 }
 
 enum Entry<T> {
@@ -231,9 +197,9 @@ fn table<T>(
     Ok(Some(set))
 }
 
-fn gids(port: &Path, gap: u32, also: &[u32]) -> Reading<Option<Vec<Gid>>> {
+fn gids(directory: &Path, port: &Port, gap: u32, also: &[u32]) -> Reading<Option<Vec<Gid>>> {
     table(gap, also, |index| {
-        let file = port.join(format!("gids/{index}"));
+        let file = directory.join(format!("gids/{index}"));
         let address: Ipv6Addr = match entry(&file)? {
             Entry::Set(text) if text.len() < GID_CHARACTERS => {
                 return Err(attribute::cut_short(&file));
@@ -244,13 +210,13 @@ fn gids(port: &Path, gap: u32, also: &[u32]) -> Reading<Option<Vec<Gid>>> {
             Entry::Empty => return Ok(Entry::Empty),
             Entry::PastTheEnd => return Ok(Entry::PastTheEnd),
         };
-        // On InfiniBand an unset entry keeps the subnet's prefix.
+        // On InfiniBand an unset entry keeps the subnet's prefix, whichever that is, and has no GUID.
         let [high, low] = [address.to_bits() >> 64, address.to_bits() & u128::from(u64::MAX)];
-        if low == 0 && (high == 0 || high >> 54 == 0xfe80 >> 6) {
+        if low == 0 && (port.is_infiniband() || high == 0 || high >> 54 == 0xfe80 >> 6) {
             return Ok(Entry::Empty);
         }
         let attribute = |name: &str| -> Reading<Option<String>> {
-            let text = entry(&port.join(format!("gid_attrs/{name}/{index}")))?;
+            let text = entry(&directory.join(format!("gid_attrs/{name}/{index}")))?;
             Ok(if let Entry::Set(text) = text { Some(text) } else { None })
         };
         let netdev = attribute("ndevs")?;
@@ -325,6 +291,16 @@ mod tests {
         assert_eq!(indexes(&crowded, &[]), [0, 10]);
         assert_eq!(indexes(&crowded, &[90, 90, 500]), [0, 10, 90]);
         assert_eq!(indexes(&[(0, LINK_LOCAL), (90, ADDRESS)], &[]), [0, 90]);
+    }
+
+    #[test]
+    fn a_gid_without_a_lower_half_is_empty_on_infiniband_alone() {
+        const PREFIX: &str = "2001:0db8:0000:0001:0000:0000:0000:0000\n";
+        for (layer, expected) in [("infiniband", 1), ("ethernet", 2)] {
+            let set = [(0, LINK_LOCAL), (1, PREFIX)];
+            let gids = port(layer, "gids", ZERO, &set, &Wanted::default()).gids.unwrap();
+            assert_eq!(gids.len(), expected, "{layer}");
+        }
     }
 
     #[test]

@@ -111,13 +111,15 @@ impl Default for Links {
     }
 }
 
-const WARN_ERRORS: [(&str, u64); 6] = [
+const WARN_ERRORS: [(&str, u64); 7] = [
     ("symbol_error", 120),
     ("link_error_recovery", 10),
     ("port_rcv_errors", 1000),
     ("local_link_integrity_errors", 1),
     ("excessive_buffer_overrun_errors", 1),
     ("rx_crc_errors", 120),
+    // Far more than a script that tunes the interface makes.
+    ("carrier_down_count", 30),
 ];
 
 impl Links {

@@ -21,7 +21,10 @@ pub struct Libraries<'a> {
 
 impl<'a> Libraries<'a> {
     pub fn new(files: &'a LibraryFiles) -> Self {
-        Self { nccl: Nccl::new(&files.nccl), ucx: Ucx::new(&files.ucx, files.ucx_version) }
+        Self {
+            nccl: Nccl::new(&files.nccl, files.flavour),
+            ucx: Ucx::new(&files.ucx, files.ucx_version),
+        }
     }
 
     /// Fills in what each would choose on a rail of this device.
@@ -58,6 +61,8 @@ impl<'a> Libraries<'a> {
 pub struct Conf<'a> {
     lines: &'a [Line],
     first_wins: bool,
+    /// Where the site would add a setting.
+    pub site_file: &'static str,
 }
 
 impl<'a> Conf<'a> {

@@ -1,6 +1,6 @@
-//! NCCL's own InfiniBand transport, after src/transport/net_ib in its version 2.30.
+//! NCCL's own InfiniBand transport, after src/transport/net_ib in its version 2.30. RCCL has a copy.
 
-use rdma_health_probes::library_conf::{Line, Quirk};
+use rdma_health_probes::library_conf::{Flavour, Line, Quirk};
 
 use super::{
     Conf, Entry, Network, Selection, Slip, has_floating_lid, leading_number, text, unquoted,
@@ -16,7 +16,8 @@ const TRAFFIC_CLASS: &str = "NCCL_IB_TC";
 const SERVICE_LEVEL: &str = "NCCL_IB_SL";
 const NUMBERS: [&str; 6] =
     [Nccl::DISABLE, Nccl::GID_INDEX, Nccl::PKEY, VERSION, FLID_INDEX, TRAFFIC_CLASS];
-const ALL: [&str; 9] = [
+const ALL: [&str; 10] = [
+    Nccl::NET,
     Nccl::DISABLE,
     Nccl::HCA,
     Nccl::GID_INDEX,
@@ -27,6 +28,9 @@ const ALL: [&str; 9] = [
     Nccl::PKEY,
     TRAFFIC_CLASS,
 ];
+/// The names of the networks that are built in.
+const SOCKET: &str = "Socket";
+const IB: &str = "IB";
 /// MAX_IB_DEVS: the most entries of the list that are read.
 const MAX_ENTRIES: usize = 32;
 
@@ -37,13 +41,14 @@ pub struct Nccl<'a> {
 
 impl<'a> Nccl<'a> {
     pub const DISABLE: &'static str = "NCCL_IB_DISABLE";
+    pub const NET: &'static str = "NCCL_NET";
     pub const HCA: &'static str = "NCCL_IB_HCA";
     pub const GID_INDEX: &'static str = "NCCL_IB_GID_INDEX";
     pub const FAMILY: &'static str = FAMILY;
     pub const PKEY: &'static str = "NCCL_IB_PKEY";
 
-    pub fn new(lines: &'a [Line]) -> Self {
-        let conf = Conf { lines, first_wins: true };
+    pub fn new(lines: &'a [Line], flavour: Flavour) -> Self {
+        let conf = Conf { lines, first_wins: true, site_file: flavour.site_file() };
         Self { conf, selection: conf.get(Self::HCA).map(selection) }
     }
 
@@ -57,8 +62,12 @@ impl<'a> Nccl<'a> {
         self.number(name)?.try_into().ok()
     }
 
-    pub fn is_disabled(&self) -> bool {
-        self.number(Self::DISABLE).is_some_and(|number| number != 0)
+    /// The line that keeps it off every port. `NCCL_NET` picks the one network by its name, in any
+    /// case: ncclNetInit in src/plugin/net.cc. Any other name may be that of a plug-in that does RDMA.
+    pub fn disabled_by(&self) -> Option<&'a Line> {
+        let is_off = self.number(Self::DISABLE).is_some_and(|number| number != 0);
+        let sockets = self.conf.get(Self::NET).filter(|it| it.value.eq_ignore_ascii_case(SOCKET));
+        self.conf.get(Self::DISABLE).filter(|_| is_off).or(sockets)
     }
 
     /// It holds for RoCE alone.
@@ -98,7 +107,8 @@ impl<'a> Nccl<'a> {
 
     /// Whether it opens this port, if that is active.
     pub fn takes(&self, device: &str, port: u32) -> bool {
-        !self.is_disabled() && self.selection.as_ref().is_none_or(|it| it.takes(device, port))
+        self.disabled_by().is_none()
+            && self.selection.as_ref().is_none_or(|it| it.takes(device, port))
     }
 
     /// `None` for a fabric that NCCL reaches through a plug-in, or not at all.
@@ -108,14 +118,23 @@ impl<'a> Nccl<'a> {
             Transport::Roce => {
                 choice.gid_index = self.gid_index().or_else(|| self.roce_gid_index(rail));
                 choice.traffic_class = Some(self.index(TRAFFIC_CLASS).unwrap_or(0));
-                &[Self::DISABLE, Self::HCA, Self::GID_INDEX, FAMILY, RANGE, VERSION, TRAFFIC_CLASS]
+                &[
+                    Self::NET,
+                    Self::DISABLE,
+                    Self::HCA,
+                    Self::GID_INDEX,
+                    FAMILY,
+                    RANGE,
+                    VERSION,
+                    TRAFFIC_CLASS,
+                ]
             }
             Transport::Infiniband | Transport::OmniPath => {
                 let floating = rail.gid(self.flid_gid_index()).filter(|it| has_floating_lid(it));
                 choice.gid_index = rail.gids.as_ref().map(|_| floating.map_or(0, |it| it.index));
                 let mut keys = rail.pkeys.iter().flatten().copied();
                 choice.pkey = keys.find(|key| key.index == self.pkey_index());
-                &[Self::DISABLE, Self::HCA, FLID_INDEX, Self::PKEY]
+                &[Self::NET, Self::DISABLE, Self::HCA, FLID_INDEX, Self::PKEY]
             }
             _ => return None,
         };
@@ -175,6 +194,9 @@ impl<'a> Nccl<'a> {
             Self::HCA if selects_otherwise(line, unquoted(value)) => {
                 "NCCL takes quotes, blanks and comments for a part of a device's name"
             }
+            Self::NET if !is_built_in(value) && is_built_in(&unquoted(value)) => {
+                "NCCL takes quotes, blanks and comments for a part of the name, and finds no such network"
+            }
             FAMILY if !["AF_INET", "AF_INET6"].contains(&value.as_str()) => {
                 "NCCL knows AF_INET and AF_INET6, and takes all else for the first"
             }
@@ -189,12 +211,17 @@ impl<'a> Nccl<'a> {
     /// The lines that mean something else to the versions that do not strip a carriage return.
     pub fn with_carriage_return(&self) -> impl Iterator<Item = &'a Line> + use<'a> {
         let conf = self.conf;
-        let of_text = [Self::HCA, FAMILY].into_iter().filter_map(move |name| conf.get(name));
+        let of_text =
+            [Self::NET, Self::HCA, FAMILY].into_iter().filter_map(move |name| conf.get(name));
         let matters = |line: &Line| {
-            line.name == FAMILY || selects_otherwise(line, format!("{}\r", line.value))
+            line.name != Self::HCA || selects_otherwise(line, format!("{}\r", line.value))
         };
         of_text.filter(move |line| line.quirk == Some(Quirk::CarriageReturn) && matters(line))
     }
+}
+
+fn is_built_in(network: &str) -> bool {
+    [SOCKET, IB].iter().any(|name| name.eq_ignore_ascii_case(network))
 }
 
 /// What follows a port's number is passed over, so not every blank does harm.

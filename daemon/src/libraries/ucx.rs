@@ -1,6 +1,6 @@
 //! UCX's InfiniBand transports, after src/uct/ib/base in its version 1.22.
 
-use rdma_health_probes::library_conf::{Line, Quirk};
+use rdma_health_probes::library_conf::{Line, Quirk, UCX_FILES};
 use rdma_health_probes::packages::Version;
 
 use super::{Conf, Entry, Network, Selection, Slip, has_floating_lid, leading_number, unquoted};
@@ -39,7 +39,7 @@ impl<'a> Ucx<'a> {
     pub const TRANSPORTS: &'static str = "UCX_TLS";
 
     pub fn new(lines: &'a [Line], version: Option<Version>) -> Self {
-        let conf = Conf { lines, first_wins: false };
+        let conf = Conf { lines, first_wins: false, site_file: UCX_FILES[0] };
         let listed = conf.get(Self::DEVICES).filter(|line| line.value != "all");
         Self { conf, selection: listed.map(selection), version }
     }

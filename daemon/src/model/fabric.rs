@@ -87,6 +87,7 @@ pub struct Rail {
     /// Why it is taken for a rail.
     pub why: String,
     pub transport: Transport,
+    /// False also for a port that has a link, if its RoCE is turned off.
     pub active: bool,
     pub netdev: Option<String>,
     pub netdev_mtu: Option<u32>,

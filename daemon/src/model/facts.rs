@@ -7,7 +7,7 @@ use rdma_health_probes::access::Uverbs;
 use rdma_health_probes::cgroup::RdmaLimit;
 use rdma_health_probes::holders::Usage;
 use rdma_health_probes::kernel_log::Refusal;
-use rdma_health_probes::library_conf::Line;
+use rdma_health_probes::library_conf::{Flavour, Line};
 use rdma_health_probes::netlink::Counts;
 use rdma_health_probes::packages::{PamBuild, Version};
 use rdma_health_probes::processes::Process;
@@ -54,6 +54,7 @@ pub struct Host {
     pub nr_open: Reading<u64>,
     pub max_map_count: Reading<u64>,
     pub nvidia_gpu: Reading<bool>,
+    pub amd_gpu: Reading<bool>,
     /// Whether NVIDIA's open kernel driver is loaded, which dma-buf needs.
     pub open_gpu_driver: Reading<bool>,
     /// Whether a module is loaded through which GPU memory can be registered.
@@ -62,6 +63,24 @@ pub struct Host {
 }
 
 impl Host {
+    /// Whether it has a GPU that NCCL or RCCL runs on.
+    pub const fn gpu(&self) -> &Reading<bool> {
+        match (&self.nvidia_gpu, &self.amd_gpu) {
+            (Reading::Value(false), amd) | (Reading::Fault(_), amd @ Reading::Value(true)) => amd,
+            (nvidia, _) => nvidia,
+        }
+    }
+
+    /// Beside an NVIDIA GPU, one of AMD's most likely drives the display.
+    pub fn nccl_flavour(&self) -> Result<Flavour, &Fault> {
+        match &self.amd_gpu {
+            _ if self.nvidia_gpu.is_true() => Ok(Flavour::Nccl),
+            Reading::Value(true) => Ok(Flavour::Rccl),
+            Reading::Fault(fault) => Err(fault),
+            _ => Ok(Flavour::Nccl),
+        }
+    }
+
     /// The name, unless it is one that hosts have until the network gives them their own.
     pub fn own_name(&self) -> Option<&String> {
         self.name.for_display().filter(|name| !["localhost", "(none)"].contains(&name.as_str()))
@@ -178,7 +197,7 @@ impl Hardware {
     }
 
     pub fn active_ports(&self) -> impl Iterator<Item = (&Device, &devices::Port)> {
-        self.ports().filter(|(_, port)| port.is_active())
+        self.active_rails().filter_map(|rail| self.port(&rail.device, rail.port))
     }
 
     pub fn active_rails(&self) -> impl Iterator<Item = &Rail> + Clone {
@@ -200,6 +219,8 @@ pub fn awaits_manager(port: &devices::Port) -> bool {
 #[derive(Clone, Debug, Default)]
 pub struct LibraryFiles {
     pub nccl: Vec<Line>,
+    /// Whose files `nccl` is from.
+    pub flavour: Flavour,
     pub ucx: Vec<Line>,
     /// Of the host's own UCX. Without it, the newest one's rules are taken.
     pub ucx_version: Option<Version>,
@@ -256,6 +277,11 @@ impl Device {
 
     pub fn port_wiring(&self, number: u32) -> Option<&PortWiring> {
         self.wiring.ports.get(self.sysfs.ports.iter().position(|port| port.number == number)?)
+    }
+
+    /// Whether the port has raw Ethernet queues alone, as with RoCE turned off or in switchdev mode.
+    pub fn lacks_roce(&self, number: u32) -> bool {
+        self.port_wiring(number).is_some_and(|port| port.raw_only)
     }
 
     /// The most objects of a kind, such as `qp`, that it claims to hold.

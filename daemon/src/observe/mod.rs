@@ -123,7 +123,7 @@ impl Observer {
 
         let mut hardware = self.devices.read(guard, config);
         let class = host.name.for_display().and_then(|name| config.class_of(name));
-        rails::read(guard, config, class, &mut hardware);
+        rails::read(guard, config, class, &host, &mut hardware);
         let is_ours = self.history.recall(guard, config, host.own_name(), &mut hardware);
         hardware.is_containers_view = enclosure::hides_the_host(&guard.roots.rootfs);
         self.loans.read(guard, &mut hardware);
@@ -173,6 +173,7 @@ fn read_host(sources: &mut dyn Sources) -> Host {
         nr_open: sources.read_part("host", "nr_open", host::nr_open),
         max_map_count: sources.read_part("host", "max_map_count", host::max_map_count),
         nvidia_gpu: sources.read_part("host", "gpu", host::has_nvidia_gpu),
+        amd_gpu: sources.read_part("host", "amd_gpu", host::has_amd_gpu),
         open_gpu_driver: sources.read_part("host", "gpu_driver", host::has_open_nvidia_driver),
         peer_memory: sources.read_part("host", "peer_memory", host::has_peer_memory),
         pam: {

@@ -7,6 +7,7 @@ use super::Caps;
 pub const QPT_RC: c_uint = 2;
 pub const QPT_UD: c_uint = 4;
 pub const ACCESS_LOCAL_WRITE: c_int = 1;
+pub const ACCESS_RELAXED_ORDERING: c_int = 1 << 20;
 pub const QPS_INIT: c_uint = 1;
 pub const QPS_RTR: c_uint = 2;
 pub const PORT_ACTIVE: c_uint = 4;
@@ -215,6 +216,12 @@ pub struct QpHead {
 }
 
 impl DeviceAttr {
+    /// Only Amazon's EFA has no connected transport by design. Any other device that refuses one is broken.
+    pub const fn lacks_rc(&self) -> bool {
+        const AMAZON: u32 = 0x1d0f;
+        self.vendor_id == AMAZON
+    }
+
     pub fn caps(&self) -> Caps {
         macro_rules! named {
             ($($field:ident),+) => { [$((stringify!($field), u64::try_from(self.$field).ok())),+] };
@@ -264,6 +271,7 @@ fn constants() {
             (mask(to_rtr), RC_TO_RTR as u32),
             (mask("STATE PKEY_INDEX PORT QKEY"), UD_TO_INIT as u32),
             (mask("STATE"), UD_TO_RTR as u32),
+            ("IBV_ACCESS_RELAXED_ORDERING".into(), ACCESS_RELAXED_ORDERING as u32),
             ("IBV_PORT_ACTIVE".into(), PORT_ACTIVE),
             ("IBV_LINK_LAYER_INFINIBAND".into(), LINK_INFINIBAND.into()),
         ],

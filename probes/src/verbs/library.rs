@@ -11,7 +11,8 @@ use nix::errno::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 
 use super::abi::{
-    ACCESS_LOCAL_WRITE, DeviceAttr, Gid, PortAttr, QpAttr, QpCap, QpHead, QpInitAttr,
+    ACCESS_LOCAL_WRITE, ACCESS_RELAXED_ORDERING, DeviceAttr, Gid, PortAttr, QpAttr, QpCap, QpHead,
+    QpInitAttr,
 };
 
 type Raw = *mut c_void;
@@ -71,6 +72,8 @@ pub struct Verbs {
     query_port: unsafe extern "C" fn(Raw, u8, *mut PortAttr) -> c_int,
     query_gid: unsafe extern "C" fn(Raw, u8, c_int, *mut Gid) -> c_int,
     reg_mr: unsafe extern "C" fn(Raw, Raw, usize, c_int) -> Raw,
+    /// The call that verbs.h makes for optional access flags. Libraries before those flags lack it.
+    reg_mr_iova2: Option<unsafe extern "C" fn(Raw, Raw, usize, u64, c_uint) -> Raw>,
     /// From rdma-core 34.
     reg_dmabuf_mr: Option<unsafe extern "C" fn(Raw, u64, usize, u64, c_int, c_int) -> Raw>,
 }
@@ -110,6 +113,7 @@ impl Verbs {
                     query_port: *library.get(c"ibv_query_port")?,
                     query_gid: *library.get(c"ibv_query_gid")?,
                     reg_mr: *library.get(c"ibv_reg_mr")?,
+                    reg_mr_iova2: library.get(c"ibv_reg_mr_iova2").ok().map(|symbol| *symbol),
                     reg_dmabuf_mr: library.get(c"ibv_reg_dmabuf_mr").ok().map(|symbol| *symbol),
                 })
             }
@@ -211,7 +215,12 @@ impl Verbs {
     pub fn takes_dma_buf(&self, pd: &Pd) -> Option<bool> {
         let Some(register) = self.reg_dmabuf_mr else { return Some(false) };
         // SAFETY: the PD is alive, and no memory is named.
-        match checked(|| unsafe { register(pd.0.as_ptr(), 0, 0, 0, -1, 0) }) {
+        let ask = |access| checked(|| unsafe { register(pd.0.as_ptr(), 0, 0, 0, -1, access) });
+        let answer = match ask(0) {
+            Err(Errno::EOPNOTSUPP) => ask(ACCESS_RELAXED_ORDERING),
+            answer => answer,
+        };
+        match answer {
             Err(Errno::EBADF) => Some(true),
             Err(Errno::EOPNOTSUPP | Errno::EPROTONOSUPPORT) => Some(false),
             _ => None,
@@ -223,7 +232,8 @@ impl Verbs {
         self.register_for(pd, buffer, length, ACCESS_LOCAL_WRITE).map(drop)
     }
 
-    /// Gives the `ibv_mr`.
+    /// Gives the `ibv_mr`. Some cards refuse every region without relaxed ordering, and NCCL and UCX
+    /// ask for that there: validate_ordering_access in Linux's drivers/infiniband/hw/mlx5/mr.c.
     pub fn register_for(
         &self,
         pd: &Pd,
@@ -231,9 +241,16 @@ impl Verbs {
         length: usize,
         access: c_int,
     ) -> Result<NonNull<c_void>, Errno> {
+        let (pd, start, length) = (pd.0.as_ptr(), buffer.start, length.min(buffer.length));
         // SAFETY: the PD is alive, the range lies in a mapping that is never removed, and no Rust value lives there.
-        checked(|| unsafe {
-            (self.reg_mr)(pd.0.as_ptr(), buffer.start, length.min(buffer.length), access)
-        })
+        let ordered = checked(|| unsafe { (self.reg_mr)(pd, start, length, access) });
+        match (ordered, self.reg_mr_iova2) {
+            (Err(Errno::EOPNOTSUPP), Some(register)) => {
+                let access = (access | ACCESS_RELAXED_ORDERING) as c_uint;
+                // SAFETY: as above, and the region has its own address, as that call gives it.
+                checked(|| unsafe { register(pd, start, length, start as u64, access) })
+            }
+            _ => ordered,
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! The child's side of a trial: take on the job's limits, then allocate and connect as an MPI rank does.
 
+use std::ffi::c_uint;
 use std::fs::File;
 
 use nix::errno::Errno;
@@ -94,6 +95,8 @@ struct Queues {
     context: Context,
     pd: Pd,
     cq: Cq,
+    /// Of its QPs.
+    kind: c_uint,
     unused_qp: Option<Qp>,
 }
 
@@ -101,21 +104,16 @@ impl Queues {
     /// `None` if the path could not be tried. Each gets a new QP, since not every driver reuses one.
     fn connect(&mut self, verbs: &Verbs, path: &Path) -> Option<(Path, Option<String>)> {
         let port = path.current_port(verbs, &self.context)?;
-        let qp = self.unused_qp.take().or_else(|| create_qp(verbs, &self.pd, &self.cq).ok())?;
+        let qp = self
+            .unused_qp
+            .take()
+            .or_else(|| verbs.create_qp(&self.pd, &self.cq, self.kind).ok())?;
         let refusal = path.connect(verbs, &qp, &port).err();
         // A port that changed during the call has not refused anything.
         if refusal.is_some() {
             path.current_port(verbs, &self.context)?;
         }
         Some((*path, refusal.map(|errno| format!("{errno:?}"))))
-    }
-}
-
-fn create_qp(verbs: &Verbs, pd: &Pd, cq: &Cq) -> Result<Qp, Errno> {
-    match verbs.create_qp(pd, cq, QPT_RC) {
-        // EFA has no connected transport.
-        Err(Errno::EOPNOTSUPP | Errno::EINVAL) => verbs.create_qp(pd, cq, QPT_UD),
-        other => other,
     }
 }
 
@@ -163,7 +161,8 @@ impl Rank {
         self.begin(target, Step::Cq);
         let cq = self.verbs.create_cq(&context, CQ_ENTRIES.min(attributes.max_cqe))?;
         self.begin(target, Step::Qp);
-        let qp = create_qp(&self.verbs, &pd, &cq)?;
+        let kind = if attributes.lacks_rc() { QPT_UD } else { QPT_RC };
+        let qp = self.verbs.create_qp(&pd, &cq, kind)?;
         let queue_bytes = kernel_pinned_bytes()
             .zip(pinned_before)
             .map_or(0, |(now, before)| now.saturating_sub(before));
@@ -191,6 +190,7 @@ impl Rank {
             context,
             pd,
             cq,
+            kind,
             unused_qp: Some(qp),
         });
         Ok(())

@@ -172,10 +172,11 @@ impl Adviser<'_> {
     fn selection(&self) -> String {
         let hardware = &self.node.facts.hardware;
         let libraries = Libraries::new(&hardware.library_files);
-        if libraries.nccl.is_disabled() {
+        if let Some(line) = libraries.nccl.disabled_by() {
+            let value = if line.name == Nccl::NET { "IB" } else { "0" };
             return format!(
-                "Export {}=0, unless the job is meant to run without RDMA.",
-                Nccl::DISABLE
+                "Export {}={value}, unless the job is meant to run without RDMA.",
+                line.name
             );
         }
         if let Some(line) = super::library::ucx_obstacle(hardware, &libraries.ucx) {

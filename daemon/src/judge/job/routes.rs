@@ -13,7 +13,6 @@ use crate::model::trial::Trial;
 const MAX_PORTS: usize = 64;
 /// A failure of one of these leaves a port that is up nothing to connect with.
 const NO_ADDRESS: [Code; 3] = [Code::RoceGidMissing, Code::GidIndexWrong, Code::PkeyUnusable];
-const SOFTWARE_DRIVERS: [&str; 2] = ["rdma_rxe", "siw"];
 
 /// Adds a finding for what is left untested, where none says why.
 pub fn ports(facts: &Facts, library: Library, findings: &mut Vec<Finding>) -> Vec<JobPort> {
@@ -33,10 +32,8 @@ pub fn ports(facts: &Facts, library: Library, findings: &mut Vec<Finding>) -> Ve
             );
             findings.push(raise(Code::SourceUnreadable, summary).for_rail(rail));
         }
-        let is_hardware = |it: &String| !SOFTWARE_DRIVERS.contains(&it.as_str());
         let sysfs = hardware.port(&rail.device, rail.port);
-        let sysfs =
-            sysfs.filter(|(device, _)| device.sysfs.driver.as_ref().is_none_or(is_hardware));
+        let sysfs = sysfs.filter(|(device, _)| !device.sysfs.is_software());
         ports.extend(u8::try_from(rail.port).map(|port| {
             JobPort {
                 device: rail.device.clone(),

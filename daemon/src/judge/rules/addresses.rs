@@ -125,7 +125,7 @@ fn like_has_address(case: &Case, rail: &Rail) -> bool {
     let hardware = &case.node.facts.hardware;
     let Some(own) = hardware.device(&rail.device).map(|it| &it.sysfs) else { return false };
     let alike = (hardware.devices.iter())
-        .filter(|it| (&it.sysfs.driver, &it.sysfs.model) == (&own.driver, &own.model));
+        .filter(|it| (&it.sysfs.driver, it.sysfs.chip()) == (&own.driver, own.chip()));
     alike
         .flat_map(|device| &device.wiring.ports)
         .filter(|port| port.netdev.as_ref().is_some_and(|it| it.mtu == rail.netdev_mtu))
@@ -213,13 +213,13 @@ fn index(case: &Case, rail: &Rail, library: Library, libraries: &Libraries) -> O
         (Some(pin), _) => better_pin(case, library, pin, libraries),
         (None, Some(good)) if library == Library::Nccl && !good.is_ipv4() && !nccl.wants_ipv6() => {
             let fix = Fix::advice("Tell NCCL that the fabric runs on IPv6.");
-            rewrite(fix, library, conf, Nccl::FAMILY, Some("AF_INET6"))
+            rewrite(fix, conf, Nccl::FAMILY, Some("AF_INET6"))
         }
         (None, Some(good))
             if library == Library::Ucx && !good.is_ipv4() && !ucx.prefers_global_ipv6() =>
         {
             let fix = Fix::advice("Name the index, or install UCX 1.21 or later, which finds it.");
-            rewrite(fix, library, conf, name, Some(&good.index.to_string()))
+            rewrite(fix, conf, name, Some(&good.index.to_string()))
         }
         (None, _) => Fix::advice(format!(
             "Correct the address family, range or subnets in {library}'s file."
@@ -239,7 +239,7 @@ fn better_pin(case: &Case, library: Library, pin: &Line, libraries: &Libraries) 
         // NCCL's own rule finds no IPv6 address unless it is told to.
         Some(gid) if !gid.is_ipv4() => {
             let fix = Fix::advice(format!("Set {}={} {}.", pin.name, gid.index, in_file(pin)));
-            rewrite(fix, library, conf, &pin.name, Some(&gid.index.to_string()))
+            rewrite(fix, conf, &pin.name, Some(&gid.index.to_string()))
         }
         _ => {
             let since = if library == Library::Nccl { ", from 2.21 on," } else { "" };
@@ -248,7 +248,7 @@ fn better_pin(case: &Case, library: Library, pin: &Line, libraries: &Libraries) 
                 "Take the setting out: {library}{since} finds each port's GID by itself.{}",
                 or.unwrap_or_default()
             );
-            rewrite(Fix::advice(advice), library, conf, &pin.name, None)
+            rewrite(Fix::advice(advice), conf, &pin.name, None)
         }
     }
 }
@@ -304,7 +304,7 @@ fn partition(case: &Case, rail: &Rail, libraries: &Libraries) -> Vec<Finding> {
             .map_or("by default".into(), |line| format!("because of {}", setting(line)));
         let summary = format!("{library} takes {asked} of {} {cause}, and {problem}.", rail.device);
         let advice = format!("Set {name}={better}, if that is the jobs' partition.");
-        let fix = rewrite(Fix::advice(advice), library, conf, name, Some(&better));
+        let fix = rewrite(Fix::advice(advice), conf, name, Some(&better));
         Some(library.weigh(case, finding(summary, severity, fix)))
     };
     Library::ALL.iter().filter_map(of_library).collect()

@@ -1,6 +1,7 @@
 //! What the cards and their drivers can do, beside what they should.
 
 use rdma_health_probes::devices::TranslationTable;
+use rdma_health_probes::library_conf::Flavour;
 
 use super::{Case, fix, unknown};
 use crate::judge::codes::{Soften, raise};
@@ -107,6 +108,14 @@ fn peer_memory(case: &Case) -> Option<Finding> {
         required.map(|_| unknown::unreadable("Whether GPU memory can be registered", why))
     };
     let takes_dma_buf = |device: &Device| facts.proof.dma_buf.get(device.name()).copied();
+    // amdgpu needs no module for either way, and not every kernel shows in sysfs that it has the other.
+    if facts.host.nccl_flavour() != Ok(Flavour::Nccl) {
+        let other = facts.hardware.usable().find(|device| takes_dma_buf(device) != Some(true))?;
+        let name = other.name();
+        return unknown(&format!(
+            "no peer memory shows, and {name} is not known to take a dma-buf"
+        ));
+    }
     let refuses = facts.hardware.usable().find(|device| takes_dma_buf(device) == Some(false));
     let obstacle = match (facts.host.open_gpu_driver.optional(), refuses) {
         (Ok(None | Some(false)), _) => "NVIDIA's open kernel driver is not loaded".into(),

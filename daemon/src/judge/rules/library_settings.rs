@@ -1,6 +1,6 @@
 //! Lines of nccl.conf and ucx.conf that do not do what was meant, and the devices that they select.
 
-use rdma_health_probes::library_conf::{Line, NCCL_FILE, Quirk, UCX_FILES};
+use rdma_health_probes::library_conf::{Line, Quirk};
 
 use super::{Case, fix};
 use crate::judge::codes::{Soften, raise};
@@ -19,7 +19,7 @@ impl Library {
     /// One image often serves nodes with and without GPUs, and on the latter no job runs NCCL.
     fn runs_here<'a>(self, case: &'a Case) -> Result<bool, &'a str> {
         match self {
-            Self::Nccl if !case.is_measured => case.node.facts.host.nvidia_gpu.required().copied(),
+            Self::Nccl if !case.is_measured => case.node.facts.host.gpu().required().copied(),
             _ => Ok(true),
         }
     }
@@ -58,7 +58,7 @@ impl Library {
             Self::Ucx => (Ucx::DEVICES, list),
         };
         let fix = Fix::advice(format!("Select this host's rails: {name}={value}."));
-        rewrite(fix, self, self.conf(libraries), name, Some(&value))
+        rewrite(fix, self.conf(libraries), name, Some(&value))
     }
 }
 
@@ -78,15 +78,14 @@ fn edit(line: &Line, text: Option<&str>) -> String {
 }
 
 /// Adds the commands after which `name` has this value, or is unset.
-pub fn rewrite(mut fix: Fix, library: Library, conf: Conf, name: &str, value: Option<&str>) -> Fix {
+pub fn rewrite(mut fix: Fix, conf: Conf, name: &str, value: Option<&str>) -> Fix {
     let (text, winner) = (value.map(|value| format!("{name}={value}")), conf.get(name));
     let losers = conf.named(name).filter(|line| Some(*line) != winner && !line.is_conditional);
     fix.commands.extend(losers.take(MAX_FINDINGS).map(|line| edit(line, None)));
-    let file = if library == Library::Nccl { NCCL_FILE } else { UCX_FILES[0] };
     fix.commands.extend(match winner {
         Some(line) => Some(edit(line, text.as_deref())),
         // The file may not end with a line end.
-        None => text.map(|text| fix::append(file, &["", &text])),
+        None => text.map(|text| fix::append(conf.site_file, &["", &text])),
     });
     fix
 }
@@ -186,10 +185,13 @@ fn of_nccl(case: &Case, libraries: &Libraries, is_sound: bool) -> Vec<Finding> {
         raise(Code::SettingMisread, summary).at_most(Severity::Info).with_fix(fix)
     };
     let mut findings: Vec<Finding> = nccl.with_carriage_return().map(older).collect();
-    if let Some(line) = nccl.conf.get(Nccl::DISABLE).filter(|_| nccl.is_disabled()) {
-        let fix = Fix::advice("Take it out, unless a plug-in carries NCCL's traffic.");
+    if let Some(line) = nccl.disabled_by() {
+        let fix = Fix::advice(match line.name.as_str() {
+            Nccl::NET => "Take it out, unless jobs are meant to run over TCP.",
+            _ => "Take it out, unless a plug-in carries NCCL's traffic.",
+        });
         let summary = format!("With {}, NCCL is left without a rail.", setting(line));
-        let fix = rewrite(fix, Library::Nccl, nccl.conf, Nccl::DISABLE, None);
+        let fix = rewrite(fix, nccl.conf, &line.name, None);
         findings.push(raise(Code::SelectedDeviceMissing, summary).with_fix(fix));
     }
     if !is_sound || Library::Nccl.runs_here(case) == Ok(false) {
@@ -266,7 +268,7 @@ fn of_ucx(case: &Case, libraries: &Libraries) -> Vec<Finding> {
         let summary =
             format!("{} is above the MTU of {}, which is {mtu}.", setting(line), rail.device);
         let fix = Fix::advice("Take the setting out, or raise the port's MTU.");
-        let fix = rewrite(fix, Library::Ucx, ucx.conf, Ucx::PATH_MTU, None);
+        let fix = rewrite(fix, ucx.conf, Ucx::PATH_MTU, None);
         findings.push(raise(Code::MtuDiffers, summary).for_rail(rail).with_fix(fix));
     }
     findings

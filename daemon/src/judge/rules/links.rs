@@ -1,5 +1,7 @@
 //! Rails that are up, and are worse than their like or than they should be.
 
+use rdma_health_probes::netdev::{Bond, Member, MemberState};
+
 use super::Case;
 use crate::judge::codes::{Soften, raise};
 use crate::model::fabric::Rail;
@@ -10,7 +12,8 @@ const RESEAT: &str = "Reseat or replace its cable and transceivers, and look at 
 
 pub fn of_rails(case: &Case) -> Vec<Finding> {
     let of_rail = |rail: &Rail| {
-        let all = [flaps(case, rail), errors(case, rail), slow(case, rail), mtu(case, rail)];
+        let narrow = narrow_bond(case, rail).or_else(|| slow(case, rail));
+        let all = [flaps(case, rail), errors(case, rail), narrow, mtu(case, rail)];
         all.map(|finding| finding.map(|it| case.where_jobs_run(it.for_rail(rail))))
     };
     case.node.facts.hardware.rails.iter().flat_map(of_rail).flatten().collect()
@@ -68,7 +71,7 @@ fn usual(case: &Case, rail: &Rail, value: impl Fn(&Rail) -> Option<u32>) -> Opti
     let hardware = &case.node.facts.hardware;
     let kind = |rail: &Rail| {
         let sysfs = &hardware.device(&rail.device)?.sysfs;
-        Some((rail.transport, &sysfs.model, &sysfs.board_id))
+        Some((rail.transport, sysfs.chip(), &sysfs.board_id))
     };
     let (own, mut counts) = (kind(rail), std::collections::BTreeMap::<u32, usize>::new());
     for value in hardware.active_rails().filter(|other| kind(other) == own).filter_map(value) {
@@ -77,14 +80,62 @@ fn usual(case: &Case, rail: &Rail, value: impl Fn(&Rail) -> Option<u32>) -> Opti
     counts.into_iter().max_by_key(|&(value, count)| (count, value)).map(|(value, _)| value)
 }
 
+fn bond<'a>(case: &'a Case, rail: &Rail) -> Option<&'a Bond> {
+    let device = case.node.facts.hardware.device(&rail.device)?;
+    device.port_wiring(rail.port)?.netdev.as_ref()?.bond.as_ref()
+}
+
+/// The port follows its bond's carrier and shows one member's rate, so only the interfaces tell:
+/// mlx5_query_port_roce in Linux's drivers/infiniband/hw/mlx5/main.c.
+fn narrow_bond(case: &Case, rail: &Rail) -> Option<Finding> {
+    let (bond, name) = (bond(case, rail).filter(|_| rail.active)?, rail.netdev.as_ref()?);
+    let idle = |member: &Member| {
+        let state = match member.state {
+            MemberState::Up => return None,
+            MemberState::Down => "down",
+            MemberState::NotAggregated => "up, but in another LACP aggregator",
+        };
+        Some(Evidence::new(&member.name, state).expecting("up"))
+    };
+    let idle: Vec<Evidence> = bond.members.iter().filter_map(idle).collect();
+    let (severity, harm) = match bond.aggregates() {
+        true => (Severity::Warn, "so it carries less"),
+        false => (Severity::Info, "which costs it a spare and no bandwidth"),
+    };
+    let summary = format!(
+        "{} port {} runs on {} of the {} members of {name}, {harm}.",
+        rail.device,
+        rail.port,
+        bond.members.len() - idle.len(),
+        bond.members.len()
+    );
+    let names = Vec::from_iter(idle.iter().map(|it| it.source.as_str())).join(", ");
+    let fix = Fix::advice(format!(
+        "Check the cable and the switch port of {names}; /proc/net/bonding/{name} shows each member."
+    ));
+    (!idle.is_empty())
+        .then(|| raise(Code::RailSlow, summary).at_most(severity).with_evidence(idle).with_fix(fix))
+}
+
 fn slow(case: &Case, rail: &Rail) -> Option<Finding> {
     let hardware = &case.node.facts.hardware;
-    let mbps =
-        |rail: &Rail| Some((hardware.port(&rail.device, rail.port)?.1.rate_gbps? * 1e3) as u32);
+    // Bonds that spread their traffic are compared with each other, by what all members carry.
+    let spreading = |rail: &Rail| bond(case, rail).filter(|bond| bond.aggregates());
+    let is_bond = spreading(rail).is_some();
+    let mbps = |rail: &Rail| {
+        let gbps = match spreading(rail) {
+            Some(bond) if is_bond => bond.gbps,
+            None if !is_bond => hardware.port(&rail.device, rail.port)?.1.rate_gbps,
+            _ => None,
+        };
+        Some((gbps? * 1e3) as u32)
+    };
     let own = mbps(rail).filter(|_| rail.active)?;
     let usual = usual(case, rail, mbps).filter(|&usual| own < usual)?;
     let [own, usual] = [own, usual].map(|mbps| f64::from(mbps) / 1e3);
-    if case.node.class.and_then(|class| class.rate_gbps).is_some_and(|stated| own >= stated) {
+    // A class states the rate of a port, which is that of one member.
+    let stated = case.node.class.and_then(|class| class.rate_gbps).filter(|_| !is_bond);
+    if stated.is_some_and(|stated| own >= stated) {
         return None;
     }
     let summary = format!(

@@ -2,12 +2,12 @@
 
 use super::library_settings::setting;
 use super::{
-    Case, access, addresses, capacity, hardware, library_settings, limits, links, omni_path, ports,
-    trials, unknown,
+    Case, access, addresses, capacity, hardware, library_settings, limits, links, omni_path, pcie,
+    ports, roce_off, trials, unknown,
 };
 use crate::judge::codes::{Soften, raise};
 use crate::launchers::predict::Forecast;
-use crate::libraries::{Libraries, Nccl};
+use crate::libraries::Libraries;
 use crate::model::report::{Code, Finding, Scope, Severity};
 use crate::model::trial::Trial;
 
@@ -17,6 +17,7 @@ const VITAL_RULES: &[fn(&Case) -> Vec<Finding>] = &[
     trials::of_devices,
     capacity::devices,
     ports::lost,
+    roce_off::of_rails,
     addresses::of_rails,
     library_settings::of_files,
     omni_path::devices,
@@ -47,7 +48,8 @@ pub fn diagnose(case: &Case, job: &Forecast, has_all_rails: bool) -> Vec<Finding
     }
     vital.extend(VITAL_RULES.iter().flat_map(|rule| rule(case)));
     vital.extend(no_port(case));
-    let mut others = [links::of_rails(case), hardware::devices(case)].concat();
+    let mut others =
+        [links::of_rails(case), hardware::devices(case), pcie::redirects(case)].concat();
     if has_all_rails {
         others.extend(ports::required(case));
     }
@@ -87,8 +89,7 @@ fn no_port(case: &Case) -> Option<Finding> {
         return None;
     }
     let libraries = Libraries::new(&hardware.library_files);
-    let disabled = libraries.nccl.conf.get(Nccl::DISABLE).filter(|_| libraries.nccl.is_disabled());
-    let line = disabled.or(libraries.selections().next().map(|it| it.line));
+    let line = libraries.nccl.disabled_by().or(libraries.selections().next().map(|it| it.line));
     let summary = match (hardware.other_ports.first(), line) {
         _ if hardware.devices.is_empty() && hardware.left_out.is_empty() => {
             "This job finds no RDMA device.".into()

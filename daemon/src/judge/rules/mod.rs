@@ -18,6 +18,7 @@ mod omni_path;
 mod pcie;
 mod ports;
 mod profiles;
+mod roce_off;
 mod settings;
 mod submit;
 mod trials;
@@ -59,6 +60,7 @@ const NODE_RULES: &[fn(&Case) -> Vec<Finding>] = &[
     capacity::devices,
     capacity::firmware,
     ports::lost,
+    roce_off::of_rails,
     ports::required,
     addresses::of_rails,
     links::of_rails,

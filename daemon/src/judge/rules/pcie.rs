@@ -16,6 +16,11 @@ pub fn devices(case: &Case) -> Vec<Finding> {
     case.node.facts.hardware.usable().flat_map(each).flatten().collect()
 }
 
+pub fn redirects(case: &Case) -> Vec<Finding> {
+    let each = |device: &Device| Some(acs(device)?.for_device(device.name()));
+    case.node.facts.hardware.usable().filter_map(each).collect()
+}
+
 /// Each pair is what the link has now, and its best.
 fn shortfalls(width: Option<(u32, u32)>, speed: Option<(f64, f64)>) -> Vec<Evidence> {
     let width = width.filter(|(now, most)| now < most);

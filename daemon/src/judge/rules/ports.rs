@@ -45,7 +45,7 @@ fn was_for_jobs(seen: &SeenDevice, number: u32) -> bool {
 }
 
 /// Grades the loss of a port. Beside others, one that is not surely for jobs may be for storage or management.
-fn as_loss(case: &Case, finding: Finding, is_for_jobs: bool) -> Finding {
+pub fn as_loss(case: &Case, finding: Finding, is_for_jobs: bool) -> Finding {
     let finding = match is_for_jobs || case.is_measured {
         true => finding,
         false if case.node.facts.hardware.active_ports().next().is_some() => {
@@ -74,8 +74,9 @@ pub fn lost(case: &Case) -> Vec<Finding> {
     let is_cut_off = has_no_link(hardware) && !case.is_measured;
     let mut findings = Vec::new();
     for rail in hardware.rails.iter().filter(|rail| !rail.active) {
-        let Some((device, port)) =
-            hardware.port(&rail.device, rail.port).filter(|(_, port)| port.state.is_some())
+        let Some((device, port)) = hardware
+            .port(&rail.device, rail.port)
+            .filter(|(_, port)| port.state.is_some() && !port.is_active())
         else {
             continue;
         };

@@ -90,6 +90,9 @@ pub fn observe(config: &Config, roots: Roots, own: &Own, library: Option<Library
         ports::overlook_gaps_elsewhere(library, &mut hardware);
     }
     network::read(guard, &mut hardware);
+    if host.gpu().is_true() {
+        rails::read_pcie(guard, &mut hardware);
+    }
     let time = Time::now();
     hardware.time = time.wall;
     if is_ours {
@@ -111,6 +114,7 @@ fn read_host(guard: &mut Guard) -> Host {
         boot_id: sources.read_part("host", "boot", host::boot_id),
         memory_bytes: sources.read_part("host", "memory", host::memory_bytes),
         nvidia_gpu: sources.read_part("host", "gpu", host::has_nvidia_gpu),
+        amd_gpu: sources.read_part("host", "amd_gpu", host::has_amd_gpu),
         open_gpu_driver: sources.read_part("host", "gpu_driver", host::has_open_nvidia_driver),
         peer_memory: sources.read_part("host", "peer_memory", host::has_peer_memory),
         uptime_seconds: not_read(),

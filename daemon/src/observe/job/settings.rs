@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use rdma_health_probes::library_conf::{self, Line, NCCL_FILE, UCX_FILES};
-use rdma_health_probes::{Fault, FaultKind, Root, Roots, users};
+use rdma_health_probes::library_conf::{self, Flavour, Line, UCX_FILES};
+use rdma_health_probes::{Fault, FaultKind, Root, Roots};
 
 use crate::libraries::{Nccl, Ucx};
 use crate::model::facts::{Hardware, Host};
@@ -24,7 +24,9 @@ pub fn read(
     asked: Option<Library>,
     hardware: &mut Hardware,
 ) -> (Library, Option<Fault>) {
-    let has_gpu = host.nvidia_gpu.is_true();
+    let has_gpu = host.gpu().is_true();
+    let (flavour, flavour_gap) =
+        (host.nccl_flavour().unwrap_or_default(), host.nccl_flavour().err());
     let (nccl, ucx) = (exported(own, "NCCL_"), exported(own, "UCX_"));
     // Beside NCCL, UCX is often kept to TCP on purpose.
     let is_meant = |lines: &[Line]| {
@@ -41,25 +43,31 @@ pub fn read(
         (nccl, ucx) => only(nccl, ucx),
     };
     let known = asked.or(by_environment);
-    let mut read =
-        |library, source, read: fn(&Roots, &Own, Vec<Line>) -> Lines, exported: &[Line]| {
-            if known.is_some_and(|known| known != library) {
-                return (Vec::new(), None);
-            }
-            let (own, lines) = (own.clone(), exported.to_vec());
-            match guard.sources().read(source, move |roots| read(roots, &own, lines)).into_result()
-            {
-                Ok(lines) => (lines, None),
-                Err(fault) => (exported.to_vec(), Some(fault)),
-            }
-        };
+    let mut read = |library,
+                    source,
+                    read: fn(&Roots, &Own, Flavour, Vec<Line>) -> Lines,
+                    exported: &[Line]| {
+        if known.is_some_and(|known| known != library) {
+            return (Vec::new(), None);
+        }
+        let (own, lines) = (own.clone(), exported.to_vec());
+        match guard
+            .sources()
+            .read(source, move |roots| read(roots, &own, flavour, lines))
+            .into_result()
+        {
+            Ok(lines) => (lines, None),
+            Err(fault) => (exported.to_vec(), Some(fault)),
+        }
+    };
     let (nccl, nccl_gap) = read(Library::Nccl, "nccl_conf", of_nccl, &nccl);
-    let (ucx, ucx_gap) = read(Library::Ucx, "ucx_conf", of_ucx, &ucx);
+    let (ucx, ucx_gap) =
+        read(Library::Ucx, "ucx_conf", |roots, own, _, lines| of_ucx(roots, own, lines), &ucx);
     let by_files = || only(heeded(&nccl, Nccl::heeds), heeded(&ucx, Ucx::heeds) && is_meant(&ucx));
     let library = known.or_else(by_files).unwrap_or(usual(has_gpu));
     if library == Library::Nccl {
-        hardware.library_files.nccl = nccl;
-        (library, nccl_gap)
+        (hardware.library_files.nccl, hardware.library_files.flavour) = (nccl, flavour);
+        (library, nccl_gap.or(flavour_gap.cloned()))
     } else {
         hardware.library_files.ucx = ucx;
         (library, ucx_gap)
@@ -94,17 +102,15 @@ fn exported(own: &Own, prefix: &str) -> Vec<Line> {
     settings.map(|(name, value)| Line::exported(name, value)).collect()
 }
 
-/// initEnvFunc in NCCL's src/misc/param.cc. The first value wins, and the home is not `HOME`.
-fn of_nccl(roots: &Roots, own: &Own, mut lines: Vec<Line>) -> Lines {
-    let file = match own.variable("NCCL_CONF_FILE") {
-        Some(file) => Some(PathBuf::from(file)),
-        // NCCL too goes on without, if the name service fails.
-        None => users::own_home().ok().flatten().map(|home| home.join(".nccl.conf")),
-    };
-    if let Some(file) = file.and_then(|file| absolute(&file)).filter(|file| file != NCCL_FILE) {
+/// initEnvFunc in src/misc/param.cc of NCCL and of RCCL. The first value wins.
+fn of_nccl(roots: &Roots, own: &Own, flavour: Flavour, mut lines: Vec<Line>) -> Lines {
+    let in_home = || Some(Path::new(own.variable("HOME")?).join(flavour.user_file()));
+    let file = own.variable("NCCL_CONF_FILE").map(PathBuf::from).or_else(in_home);
+    let site_file = flavour.site_file();
+    if let Some(file) = file.and_then(|file| absolute(&file)).filter(|file| file != site_file) {
         lines.extend(unless_closed(library_conf::read_nccl_file(&Root::new("/"), &file))?);
     }
-    lines.extend(unless_closed(library_conf::read_nccl(&roots.rootfs))?);
+    lines.extend(unless_closed(library_conf::read_nccl_file(&roots.rootfs, site_file))?);
     Ok(lines)
 }
 

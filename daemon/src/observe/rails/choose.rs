@@ -1,8 +1,9 @@
 //! Tells the ports that jobs are meant to use from the rest. Pure.
 //!
-//! Never a rail: a function that manages an NVLink switch, a sub-device for subnet management, and a
-//! device with raw Ethernet queues alone. Of the rest, the configuration decides; else the
-//! libraries' settings; else the main group of ports whose link layer, chip and board are alike:
+//! Never a rail: a function that manages an NVLink switch, and a sub-device for subnet management.
+//! A port with raw Ethernet queues alone is one only if its RoCE seems to be off by mistake. Of the
+//! rest, the configuration decides; else the libraries' settings; else the main group of ports
+//! whose link layer, chip and board are alike:
 //!
 //! - That is the group with the most bandwidth. A rail that is down keeps its weight.
 //! - Another kind of card joins it with the same driver, rate and MTU. A slower storage card does not.
@@ -24,12 +25,15 @@ const MANY: usize = 4;
 pub struct Candidate {
     /// Why no job can use it.
     pub unfit: Option<&'static str>,
+    /// It is unfit only for want of RoCE, which its card may have had.
+    pub may_be_turned_off: bool,
     /// Why it is a rail only if it is asked for by name.
     pub aside: Option<&'static str>,
     pub transport: Transport,
     pub card: String,
     pub driver: Option<String>,
     pub model: Option<String>,
+    pub pci_id: Option<String>,
     pub board: Option<String>,
     pub is_active: bool,
     /// It has a link, and waits for a subnet manager.
@@ -55,6 +59,11 @@ pub enum Place {
 }
 
 impl Candidate {
+    /// What the ports of one kind of card share.
+    fn kind(&self) -> (Transport, [&Option<String>; 4]) {
+        (self.transport, [&self.driver, &self.model, &self.pci_id, &self.board])
+    }
+
     fn is_ethernet(&self) -> bool {
         matches!(self.transport, Transport::Roce | Transport::Iwarp)
     }
@@ -128,8 +137,7 @@ pub fn choose(ports: &[Candidate], lost_gbps: Option<f64>) -> Vec<Place> {
     let is_in_pool = |port: &&Candidate| !heeds_settings || port.left_out_by.is_none();
     let mut groups = BTreeMap::<_, Group>::new();
     for port in ports.iter().filter(is_open).filter(is_in_pool) {
-        let kind = (port.transport, &port.driver, &port.model, &port.board);
-        groups.entry(kind).or_insert(Group(Vec::new())).0.push(port);
+        groups.entry(port.kind()).or_insert(Group(Vec::new())).0.push(port);
     }
     let (live, dead): (Vec<_>, Vec<_>) = groups.values().partition(|it| it.live().next().is_some());
     let live = live.into_iter().rev().max_by_key(|group| group.weight());
@@ -170,7 +178,34 @@ pub fn choose(ports: &[Candidate], lost_gbps: Option<f64>) -> Vec<Place> {
             },
         }
     };
-    ports.iter().map(place).collect()
+    let places: Vec<Place> = ports.iter().map(place).collect();
+    let rails = ports.iter().zip(&places).filter(|(_, place)| matches!(place, Place::Rail { .. }));
+    let rails: Vec<&Candidate> = rails.map(|(port, _)| port).collect();
+    let or_turned_off = |(port, place)| turned_off(port, &rails).unwrap_or(place);
+    ports.iter().zip(places).map(or_turned_off).collect()
+}
+
+/// Takes a port without RoCE for a rail, if something says that it should have some. A pattern
+/// such as `mlx5_*` does not: it also matches a management NIC, or the switch below the rails.
+fn turned_off(port: &Candidate, rails: &[&Candidate]) -> Option<Place> {
+    let is_like = |rail: &&Candidate| {
+        (rail.kind(), rail.rate_gbps, rail.netdev_mtu)
+            == (port.kind(), port.rate_gbps, port.netdev_mtu)
+    };
+    let has_like = rails.iter().any(is_like);
+    let (why, basis) = match (port.is_configured, &port.named_by) {
+        _ if !port.may_be_turned_off => return None,
+        (Some(false), _) => return None,
+        (Some(true), _) if has_like || port.was_rail || rails.is_empty() => {
+            ("the configuration lists it".into(), Basis::Configured)
+        }
+        (_, Some(setting)) => (format!("{setting} names it"), Basis::Named),
+        _ if port.aside.is_some() || port.left_out_by.is_some() => return None,
+        _ if port.was_rail => ("it was a rail earlier".into(), Basis::Likeness),
+        _ if has_like => ("it is like the ports that have RoCE".into(), Basis::Likeness),
+        _ => return None,
+    };
+    Some(Place::Rail { why, basis })
 }
 
 fn by_likeness(

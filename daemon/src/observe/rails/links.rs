@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use rdma_health_probes::counters::{self, ETHERNET_ERRORS, FLAPS, INFINIBAND_ERRORS};
+use rdma_health_probes::counters::{self, CARRIER_DROPS, CRC_ERRORS, FLAPS, INFINIBAND_ERRORS};
 
 use crate::config::Config;
 use crate::model::fabric::{Rail, Transport};
@@ -12,6 +12,9 @@ use crate::observe::guard::Guard;
 /// Stands among the counters of flaps for the times that a cycle found the port down. Some drivers
 /// have no counter, and InfiniBand's sticks at 255.
 const SEEN_DOWN: &str = "seen down";
+/// A card's Ethernet port also reads as down while its driver changes the interface's queues. A link
+/// that has dropped takes longer than that to come back.
+const RETRAINING_SECONDS: u64 = 3;
 /// Rises within this share of the window are kept as one, which bounds their number.
 const SLOTS: u64 = 60;
 
@@ -25,6 +28,8 @@ struct Link {
     readable: Option<Vec<&'static str>>,
     last: BTreeMap<&'static str, u64>,
     was_active: bool,
+    /// When the port was first found down, until that counts as a flap.
+    down_since: Option<u64>,
     /// What the kernel had counted before we looked.
     earlier_flaps: u64,
     /// By counter. They all count the same flaps, though not always in the same cycle.
@@ -37,6 +42,8 @@ struct Link {
 struct Sample {
     is_active: bool,
     is_down: bool,
+    /// Whether its carrier can drop while its link stays up.
+    is_ethernet_card: bool,
     values: BTreeMap<&'static str, u64>,
 }
 
@@ -62,7 +69,9 @@ impl Links {
             let Some(values) = values.for_display().cloned() else { continue };
             let port = device.sysfs.ports.iter().find(|port| port.number == rail.port);
             let is_down = port.is_some_and(|port| port.state.as_deref() == Some("down"));
-            let sample = Sample { is_active: rail.active, is_down, values };
+            let is_ethernet_card =
+                port.is_some_and(|port| port.is_ethernet()) && !device.sysfs.is_software();
+            let sample = Sample { is_active: rail.active, is_down, is_ethernet_card, values };
             link.take(sample, now, config.links.window.as_secs(), rail);
         }
         hardware.rails = rails;
@@ -72,7 +81,7 @@ impl Links {
 fn watched(rail: &Rail) -> Vec<&'static str> {
     match rail.transport {
         Transport::Infiniband | Transport::OmniPath => [&FLAPS[..1], &INFINIBAND_ERRORS].concat(),
-        Transport::Roce | Transport::Iwarp => [&FLAPS[..], &ETHERNET_ERRORS].concat(),
+        Transport::Roce | Transport::Iwarp => [&FLAPS[..], &[CARRIER_DROPS, CRC_ERRORS]].concat(),
         Transport::Efa | Transport::Other => Vec::new(),
     }
 }
@@ -82,11 +91,30 @@ impl Link {
         self.flaps.values().copied().max().unwrap_or(0)
     }
 
+    /// Whether this cycle shows that the port has been down for `least` seconds. Each outage counts once.
+    fn completes_outage(&mut self, sample: &Sample, now: u64, least: u64) -> bool {
+        if self.was_active && sample.is_down {
+            self.down_since = Some(now);
+        }
+        let is_long = self.down_since.is_some_and(|since| now.abs_diff(since) >= least);
+        if is_long || !sample.is_down {
+            self.down_since = None;
+        }
+        is_long
+    }
+
     fn take(&mut self, sample: Sample, now: u64, window: u64, rail: &mut Rail) {
-        let Sample { is_active, is_down, values } = sample;
+        let least = if sample.is_ethernet_card { RETRAINING_SECONDS } else { 0 };
+        let outages = u64::from(self.completes_outage(&sample, now, least));
+        let Sample { is_active, is_ethernet_card, values, .. } = sample;
+        let counts_flaps = |name: &str| {
+            FLAPS.contains(&name)
+                || name == SEEN_DOWN
+                || (name == CARRIER_DROPS && !is_ethernet_card)
+        };
         if self.last.is_empty() {
-            self.earlier_flaps =
-                FLAPS.iter().find_map(|name| values.get(name)).copied().unwrap_or(0);
+            let mut names = FLAPS.into_iter().chain([CARRIER_DROPS]).filter(|it| counts_flaps(it));
+            self.earlier_flaps = names.find_map(|name| values.get(name)).copied().unwrap_or(0);
         }
         if is_active {
             self.readable.get_or_insert_with(|| values.keys().copied().collect());
@@ -95,12 +123,8 @@ impl Link {
         let rise = |(&name, &value): (&&'static str, &u64)| {
             Some((name, value.checked_sub(*self.last.get(name)?)?))
         };
-        let rises = values
-            .iter()
-            .filter_map(rise)
-            .chain([(SEEN_DOWN, u64::from(self.was_active && is_down))]);
-        let (flaps, errors): (Vec<_>, Vec<_>) =
-            rises.partition(|(name, _)| FLAPS.contains(name) || *name == SEEN_DOWN);
+        let rises = values.iter().filter_map(rise).chain([(SEEN_DOWN, outages)]);
+        let (flaps, errors): (Vec<_>, Vec<_>) = rises.partition(|(name, _)| counts_flaps(name));
         let before = self.total_flaps();
         for (name, rise) in flaps {
             let total = self.flaps.entry(name).or_default();
@@ -109,7 +133,8 @@ impl Link {
         rail.new_flaps = self.total_flaps() - before;
         // A link that goes down or trains makes a burst of errors, which says nothing more.
         let is_steady = self.was_active && is_active && rail.new_flaps == 0;
-        for (name, rise) in errors.into_iter().filter(|&(_, rise)| rise > 0 && is_steady) {
+        let counts = |&(name, rise): &(&str, u64)| rise > 0 && (is_steady || name == CARRIER_DROPS);
+        for (name, rise) in errors.into_iter().filter(|it| counts(it)) {
             let rises = self.errors.entry(name).or_default();
             match rises.back_mut().filter(|(time, _)| now.abs_diff(*time) < window.div_ceil(SLOTS))
             {
@@ -117,7 +142,7 @@ impl Link {
                 None => rises.push_back((now, rise)),
             }
         }
-        for (name, &value) in values.iter().filter(|(name, _)| !FLAPS.contains(name)) {
+        for (name, &value) in values.iter().filter(|(name, _)| !counts_flaps(name)) {
             let rises = self.errors.entry(name).or_default();
             rises.retain(|(time, _)| now.abs_diff(*time) < window);
             rail.counters.insert((*name).into(), value);
@@ -141,7 +166,12 @@ mod tests {
         for (&(state, values), now) in cycles.iter().zip((0..).step_by(30)) {
             let values = values.iter().copied().collect();
             link.take(
-                Sample { is_active: state == "up", is_down: state == "down", values },
+                Sample {
+                    is_active: state == "up",
+                    is_down: state == "down",
+                    is_ethernet_card: false,
+                    values,
+                },
                 now,
                 window,
                 &mut rail,
@@ -153,7 +183,7 @@ mod tests {
 
     #[test]
     fn a_flap_counts_once_whichever_counters_show_it_and_whenever() {
-        let [port, _, carrier] = FLAPS;
+        let (port, carrier) = (FLAPS[0], CARRIER_DROPS);
         let flaps = |cycles: &[(&str, &[_])]| after(cycles, 3600).0;
         assert_eq!(flaps(&[("up", &[(port, 212)]), ("up", &[(port, 212)])]), 0);
         assert_eq!(flaps(&[("up", &[(port, 3)]), ("up", &[(port, 13)])]), 10);
@@ -166,6 +196,35 @@ mod tests {
             ("up", &[(port, 1), (carrier, 8)]),
         ];
         assert_eq!(after(&late, 3600).0, 1);
+    }
+
+    #[test]
+    fn on_an_ethernet_card_only_its_own_counter_and_long_outages_are_flaps() {
+        // Each cycle has its time, its state, the port's own counter and the drops of the carrier.
+        let flaps_and_drops = |cycles: &[(u64, &str, u64, u64)]| {
+            let (mut link, mut rail, mut flaps) = (Link::default(), Rail::default(), 0);
+            for &(now, state, own, drops) in [(0, "up", 0, 0)].iter().chain(cycles) {
+                let values = [(FLAPS[0], own), (CARRIER_DROPS, drops)].into();
+                let (is_active, is_down) = (state == "up", state == "down");
+                let sample = Sample { is_active, is_down, is_ethernet_card: true, values };
+                link.take(sample, now, 3600, &mut rail);
+                flaps += rail.new_flaps;
+            }
+            (flaps, rail.recent[CARRIER_DROPS])
+        };
+        for (cycles, expected) in [
+            (&[(30, "up", 0, 5)][..], (0, 5)),
+            (&[(30, "down", 0, 1), (31, "up", 0, 1), (40, "down", 0, 2), (41, "up", 0, 2)], (0, 2)),
+            (&[(30, "up", 5, 5)], (5, 5)),
+            (&[(30, "down", 0, 1), (31, "down", 0, 1), (35, "up", 0, 1)], (1, 1)),
+            (
+                &[(30, "down", 0, 1), (60, "down", 0, 1), (90, "down", 0, 1), (95, "up", 0, 1)],
+                (1, 1),
+            ),
+            (&[(30, "down", 1, 1), (35, "up", 1, 1)], (1, 1)),
+        ] {
+            assert_eq!(flaps_and_drops(cycles), expected, "{cycles:?}");
+        }
     }
 
     #[test]

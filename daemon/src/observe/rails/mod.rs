@@ -14,7 +14,7 @@ use super::guard::Guard;
 use crate::config::{Class, Config};
 use crate::libraries::{Libraries, Ucx};
 use crate::model::fabric::{Gid, OtherPort, PKey, Rail, Transport};
-use crate::model::facts::{Device, Hardware, LibraryFiles};
+use crate::model::facts::{Device, Hardware, Host, LibraryFiles};
 use crate::model::reading::Reading;
 use choose::{Candidate, Place};
 pub use links::Links;
@@ -26,11 +26,18 @@ const USNIC: [u32; 2] = [5, 6];
 
 /// Reads the libraries' files and each device's wiring. What is missing of either leaves it unknown
 /// which ports are rails.
-pub fn read(guard: &mut Guard, config: &Config, class: Option<&Class>, hardware: &mut Hardware) {
+pub fn read(
+    guard: &mut Guard,
+    config: &Config,
+    class: Option<&Class>,
+    host: &Host,
+    hardware: &mut Hardware,
+) {
     if hardware.devices.is_empty() {
         return;
     }
-    let mut gaps = Vec::<Fault>::new();
+    let flavour = host.nccl_flavour().unwrap_or_default();
+    let mut gaps = Vec::from_iter(host.nccl_flavour().err().cloned());
     let mut lines = |reading: Reading<Vec<_>>| match reading {
         Reading::Value(lines) => lines,
         Reading::Absent(_) => Vec::new(),
@@ -39,10 +46,12 @@ pub fn read(guard: &mut Guard, config: &Config, class: Option<&Class>, hardware:
             Vec::new()
         }
     };
-    let nccl = lines(guard.sources().read("nccl_conf", |it| library_conf::read_nccl(&it.rootfs)));
+    let nccl = lines(guard.sources().read("nccl_conf", move |it| {
+        library_conf::read_nccl_file(&it.rootfs, flavour.site_file())
+    }));
     let ucx = lines(guard.sources().read("ucx_conf", |it| library_conf::read_ucx(&it.rootfs)));
     let ucx_version = read_ucx_version(guard, hardware, &ucx);
-    hardware.library_files = LibraryFiles { nccl, ucx, ucx_version };
+    hardware.library_files = LibraryFiles { nccl, flavour, ucx, ucx_version };
     read_wiring(guard, config, class, hardware, gaps);
 }
 
@@ -62,18 +71,27 @@ pub fn read_wiring(
         .extend(libraries.nccl.gid_index().into_iter().chain(libraries.ucx.gid_index()));
     (wanted.pkey_index, wanted.partition) =
         (Some(libraries.nccl.pkey_index()), libraries.ucx.partition());
-    let is_up = |it: &Device| !it.management && it.sysfs.ports.iter().any(Port::is_active);
-    let has_physical = hardware.devices.iter().any(|it| is_up(it) && !it.sysfs.virtual_function);
-    for device in hardware.devices.iter_mut().filter(|device| !device.management) {
+    // Physical functions come first, since they decide which virtual ones matter.
+    let mut order = Vec::from_iter(0..hardware.devices.len());
+    order.retain(|&at| !hardware.devices[at].management);
+    order.sort_by_key(|&at| hardware.devices[at].sysfs.virtual_function);
+    let mut has_physical = false;
+    for at in order {
+        let device = &hardware.devices[at];
         let is_asked_for = device.sysfs.ports.iter().any(|port| {
             let (name, number) = (device.name(), port.number);
             config.listed_rails(class).into_iter().flatten().any(|it| it.matches(name, number))
                 || libraries.selections().any(|it| it.names(name, number))
         });
         // A host may have hundreds of these for its guests.
-        if device.sysfs.virtual_function && has_physical && !is_asked_for {
+        if device.sysfs.virtual_function
+            && has_physical
+            && !is_asked_for
+            && !is_above_switch(hardware, device)
+        {
             continue;
         }
+        let device = &mut hardware.devices[at];
         let (sysfs, wanted) = (device.sysfs.clone(), wanted.clone());
         let read = guard.sources().read_part("wiring", device.name(), move |roots| {
             wiring::read(&roots.sysfs, &sysfs, &wanted)
@@ -92,6 +110,8 @@ pub fn read_wiring(
             Reading::Absent(_) => {}
             Reading::Fault(fault) => gaps.push(fault),
         }
+        let serves = |port: &Port| port.is_active() && !device.lacks_roce(port.number);
+        has_physical |= !device.sysfs.virtual_function && device.sysfs.ports.iter().any(serves);
     }
     if let Some(gap) = gaps.into_iter().next() {
         for device in &mut hardware.devices {
@@ -99,6 +119,18 @@ pub fn read_wiring(
         }
         hardware.unread.get_or_insert(gap);
     }
+}
+
+/// Whether it is a virtual function whose physical one cannot do RDMA itself, as in switchdev mode:
+/// Linux's drivers/infiniband/hw/mlx5/ib_rep.c.
+fn is_above_switch(hardware: &Hardware, device: &Device) -> bool {
+    let physical = device.sysfs.pci.as_ref().and_then(|pci| pci.physical_function.as_deref());
+    let is_it = |other: &&Device| physical.is_some() && address(other) == physical;
+    hardware.devices.iter().filter(is_it).any(|other| other.lacks_roce(1))
+}
+
+fn address(device: &Device) -> Option<&str> {
+    device.sysfs.pci.as_ref().map(|pci| pci.address.as_str())
 }
 
 /// Versions differ only in the GID that they take on RoCE, and in how they read a list of devices.
@@ -140,10 +172,11 @@ pub fn choose_with(hardware: &mut Hardware, is_listed: impl Fn(&str, u32) -> Opt
     // Virtual functions are for guests and containers, unless they are all that there is.
     let has_physical = ports.iter().any(|(device, _)| !is_virtual(device) && !device.management);
     if serves(false) || (has_physical && !serves(true)) {
-        for (_, it) in
-            ports.iter().zip(&mut candidates).filter(|((device, _), _)| is_virtual(device))
-        {
-            it.aside = Some("it is a virtual function or a subfunction, beside a physical one");
+        for ((device, _), it) in ports.iter().zip(&mut candidates) {
+            let is_the_hosts = (it.has_address || it.was_rail) && is_above_switch(hardware, device);
+            if is_virtual(device) && !is_the_hosts {
+                it.aside = Some("it is a virtual function or a subfunction, beside a physical one");
+            }
         }
     }
     let gone = hardware
@@ -201,12 +234,18 @@ fn candidate(
         libraries.selections().map(|it| (!it.takes(name, number)).then_some(it.line.name.as_str()));
     let left_out_by = left_out_by.collect::<Option<Vec<_>>>().filter(|names| !names.is_empty());
     let gids = wiring.into_iter().flat_map(|it| it.gids.iter().flatten());
+    // MANA has a device with raw queues beside each one that does RoCE.
+    let has_twin = || {
+        let mut others = hardware.devices.iter().filter(|it| it.name() != name);
+        address(device).is_some() && others.any(|it| address(it) == address(device))
+    };
     Candidate {
+        may_be_turned_off: device.lacks_roce(number) && !hardware.is_lent(name) && !has_twin(),
         unfit: first(&[
             (device.management, "it manages an NVLink switch"),
             (device.wiring.sub_device, "it is a sub-device for subnet management"),
             (hardware.is_lent(name), "its interface is in another network namespace"),
-            (wiring.is_some_and(|it| it.raw_only), "it has raw Ethernet queues alone"),
+            (device.lacks_roce(number), "it has raw Ethernet queues alone"),
         ]),
         aside: first(&[
             (
@@ -224,6 +263,7 @@ fn candidate(
         card: sysfs.pci.as_ref().map_or(name, |pci| card(&pci.address)).into(),
         driver: sysfs.driver.clone(),
         model: sysfs.model.clone(),
+        pci_id: sysfs.chip().1.map(Into::into),
         board: sysfs.board_id.clone(),
         is_active: port.is_active(),
         is_waiting: crate::model::facts::awaits_manager(port),
@@ -273,7 +313,7 @@ fn rail(device: &Device, port: &Port, transport: Transport, libraries: &Librarie
         device: device.name().into(),
         port: port.number,
         transport,
-        active: port.is_active(),
+        active: port.is_active() && !wiring.raw_only,
         netdev: wiring.netdev.as_ref().map(|it| it.name.clone()),
         netdev_mtu,
         mtu: roce_frame.and_then(|mtu| roce_mtu(mtu, device.sysfs.driver.as_deref())),

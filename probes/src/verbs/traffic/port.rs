@@ -47,13 +47,8 @@ impl Port {
         let device = Device::open(&setup.device)?;
         let now = setup.path.current_port(&device.verbs, &device.context);
         let now = now.ok_or("its port is no longer active, or its GID has changed")?;
-        let is_reliable = match device.create_qp(abi::QPT_RC) {
-            Ok(qp) => device.destroy(qp, None).map(|()| true),
-            // EFA has no connected transport.
-            Err(Errno::EOPNOTSUPP | Errno::EINVAL) => Ok(false),
-            Err(errno) => Err(errno),
-        };
-        let is_reliable = is_reliable.map_err(failed("creating a QP"))?;
+        let attributes = device.verbs.query(&device.context).map_err(failed("querying it"))?;
+        let is_reliable = !attributes.lacks_rc();
         let region = |length, access| {
             Region::new(&device.verbs, &device.pd, length, access)
                 .map_err(failed("registering an MR"))
