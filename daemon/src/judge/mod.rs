@@ -4,7 +4,7 @@ pub mod across_hosts;
 pub mod codes;
 mod describe;
 pub mod job;
-mod mended;
+pub mod mended;
 mod rules;
 pub mod traffic;
 mod verdict;

@@ -1,6 +1,9 @@
 //! What needs Kubernetes' API: `rdma-health node-condition`, and the targets of `cluster`.
 
 mod api;
+mod cap;
+#[cfg(test)]
+mod cluster_tests;
 mod daemon;
 mod node;
 mod review;
@@ -15,8 +18,9 @@ use crate::commands::cli::Failure;
 use crate::judge::codes;
 use crate::model::text;
 use api::Api;
+use cap::Cap;
 use daemon::Answer;
-use node::{Condition, Node};
+use node::{Condition, Mark, Node};
 use review::{Policy, World};
 
 #[derive(Debug, clap::Args)]
@@ -67,11 +71,11 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let Some(name) = args.node else {
         return remove_all(&api).map(|()| ExitCode::SUCCESS).map_err(Failure::Other);
     };
-    let policy = Policy { enforced: args.enforce_codes, max_tainted: args.max_tainted };
+    let mut policy = Policy { enforced: args.enforce_codes, cap: Cap::new(args.max_tainted) };
     let mut world = Live { api, name, socket: args.socket, launcher: args.launcher };
     let mut said = String::new();
     loop {
-        let outcome = review::review(&mut world, &policy);
+        let outcome = review::review(&mut world, &mut policy);
         let (Ok(line) | Err(line)) = &outcome;
         if *line != said {
             log::log!(if outcome.is_ok() { log::Level::Info } else { log::Level::Warn }, "{line}");
@@ -87,7 +91,7 @@ fn remove_all(api: &Api) -> Result<(), String> {
     let clear = |node: &Node| {
         let name = &node.metadata.name;
         if node.is_marked() {
-            node::set_taint(api, name, None)?;
+            node::set_mark(api, name, Mark::None)?;
         }
         node.condition().map_or(Ok(()), |_| node::set_condition(api, name, None))
     };
@@ -121,12 +125,17 @@ impl World for Live {
         node::set_condition(&self.api, &self.name, Some(condition))
     }
 
-    fn set_taint(&mut self, code: Option<&str>) -> Result<(), String> {
-        node::set_taint(&self.api, &self.name, code)
+    fn set_mark(&mut self, mark: Mark) -> Result<(), String> {
+        node::set_mark(&self.api, &self.name, mark)
     }
 
-    fn others_tainted(&mut self) -> Result<usize, String> {
-        let marked = node::list(&self.api, node::MARK)?;
-        Ok(marked.iter().filter(|node| node.metadata.name != self.name).count())
+    fn other_marked_nodes(&mut self) -> Result<Vec<Node>, String> {
+        let mut marked = node::list(&self.api, node::MARK)?;
+        marked.retain(|node| node.metadata.name != self.name);
+        Ok(marked)
+    }
+
+    fn pause(&mut self) {
+        std::thread::sleep(Duration::from_secs(1));
     }
 }

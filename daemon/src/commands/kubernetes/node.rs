@@ -1,7 +1,7 @@
 //! A Node object, and the three things that are ours on it: a condition, a taint and a label.
 
 use std::collections::BTreeMap;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -14,8 +14,22 @@ const TAINT: &str = "rdma-health/unhealthy";
 /// The label that comes and goes with our taint. Unlike a taint it can be selected, so counting
 /// the tainted nodes does not list a whole cluster.
 pub const MARK: &str = "rdma-health/tainted";
+/// The label's value while a node only claims a place under the cap. The time in seconds follows.
+const CLAIM: &str = "claimed-";
+/// A claim lasts seconds. One that is this old was left by a keeper that died.
+const CLAIM_LIFETIME: Duration = Duration::from_secs(600);
 const PATH: &str = "/api/v1/nodes";
 const MAX_CONFLICTS: usize = 5;
+
+/// What a node has of our label and our taint.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mark<'a> {
+    None,
+    /// The label alone.
+    Claim,
+    /// The label, and the taint with this finding's code.
+    Taint(&'a str),
+}
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
@@ -99,7 +113,24 @@ impl Node {
         self.metadata.labels.contains_key(MARK)
     }
 
-    /// The value of the taint with our key. Without the mark, somebody else has set it.
+    fn claimed_at(&self) -> Option<u64> {
+        self.metadata.labels.get(MARK)?.strip_prefix(CLAIM)?.parse().ok()
+    }
+
+    pub fn is_claiming(&self) -> bool {
+        self.claimed_at().is_some()
+    }
+
+    pub fn has_abandoned_claim(&self) -> bool {
+        self.claimed_at().is_some_and(|time| time.abs_diff(now()) > CLAIM_LIFETIME.as_secs())
+    }
+
+    /// The value of the taint, if the label shows that we set it.
+    pub fn our_taint(&self) -> Option<&str> {
+        self.taint().filter(|_| self.is_marked() && !self.is_claiming())
+    }
+
+    /// The value of the taint with our key, whoever has set it.
     pub fn taint(&self) -> Option<&str> {
         let taint = self.spec.taints.iter().find(|taint| is_our_kind(taint))?;
         Some(taint["value"].as_str().unwrap_or_default())
@@ -113,21 +144,28 @@ impl Node {
     }
 
     /// Taints can only be replaced as a whole, so the patch holds for this version alone.
-    /// `None` if the node has a taint with our key that we did not set.
-    pub(super) fn taint_patch(&self, code: Option<&str>) -> Option<Value> {
-        if self.taint().is_some() && !self.is_marked() {
-            return None;
-        }
-        let others = self.spec.taints.iter().filter(|taint| !is_our_kind(taint)).cloned();
-        let ours = code.map(|code| json!({"key": TAINT, "value": code, "effect": "NoSchedule"}));
-        Some(json!({
-            "metadata": {
-                "resourceVersion": self.metadata.resource_version,
-                "labels": {MARK: code.map(|_| "true")},
-            },
-            "spec": {"taints": others.chain(ours).collect::<Vec<_>>()},
-        }))
+    /// A taint with our key that somebody else set stays, and the node then gets no mark.
+    pub(super) fn mark_patch(&self, mark: Mark) -> Value {
+        let is_anothers = self.taint().is_some() && self.our_taint().is_none();
+        let mut taints = self.spec.taints.clone();
+        taints.retain(|taint| is_anothers || !is_our_kind(taint));
+        let label = match if is_anothers { Mark::None } else { mark } {
+            Mark::None => None,
+            Mark::Claim => Some(format!("{CLAIM}{}", now())),
+            Mark::Taint(code) => {
+                taints.push(json!({"key": TAINT, "value": code, "effect": "NoSchedule"}));
+                Some("true".into())
+            }
+        };
+        json!({
+            "metadata": {"resourceVersion": self.metadata.resource_version, "labels": {MARK: label}},
+            "spec": {"taints": taints},
+        })
     }
+}
+
+fn now() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
 fn is_our_kind(taint: &Value) -> bool {
@@ -165,9 +203,9 @@ pub fn set_condition(api: &Api, name: &str, condition: Option<Condition>) -> Res
     is_done.then_some(()).ok_or_else(|| format!("{name} changed as its condition was set"))
 }
 
-pub fn set_taint(api: &Api, name: &str, code: Option<&str>) -> Result<(), String> {
+pub fn set_mark(api: &Api, name: &str, mark: Mark) -> Result<(), String> {
     for _ in 0..MAX_CONFLICTS {
-        let Some(patch) = get(api, name)?.taint_patch(code) else { return Ok(()) };
+        let patch = get(api, name)?.mark_patch(mark);
         if api.patch(&format!("{PATH}/{name}"), &patch)? {
             return Ok(());
         }

@@ -1,8 +1,9 @@
 use hyper::StatusCode;
 use serde_json::{Value, json};
 
+use super::cap::Cap;
 use super::daemon::Answer::{self, Broken, OthersFault, Unknown, Works};
-use super::node::{Condition, MARK, Node, State};
+use super::node::{Condition, MARK, Mark, Node, State};
 use super::review::{Policy, World, review};
 
 const LOW: &str = "memlock_low: Pods can pin 8 MiB. The node had 2 active ports.";
@@ -11,8 +12,10 @@ const LOW: &str = "memlock_low: Pods can pin 8 MiB. The node had 2 active ports.
 struct Fake {
     node: Value,
     answers: [Answer; 2],
-    /// What each count of the other tainted nodes gives; the last one stays.
-    others: Vec<Result<usize, String>>,
+    /// What each list of the other marked nodes gives; the last one stays.
+    others: Vec<Result<Vec<Node>, String>>,
+    policy: Option<Policy>,
+    has_been_tainted: bool,
     asked_for: Option<String>,
     writes: usize,
 }
@@ -33,25 +36,35 @@ impl World for Fake {
         Ok(())
     }
 
-    fn set_taint(&mut self, code: Option<&str>) -> Result<(), String> {
+    fn set_mark(&mut self, mark: Mark) -> Result<(), String> {
         self.writes += 1;
-        if let Some(mut patch) = self.node()?.taint_patch(code) {
-            patch["metadata"]["labels"].as_object_mut().unwrap().retain(|_, it| !it.is_null());
-            self.node["metadata"] = patch["metadata"].take();
-            self.node["spec"] = patch["spec"].take();
-        }
+        self.has_been_tainted |= matches!(mark, Mark::Taint(_));
+        let mut patch = self.node()?.mark_patch(mark);
+        patch["metadata"]["labels"].as_object_mut().unwrap().retain(|_, it| !it.is_null());
+        self.node["metadata"]["labels"] = patch["metadata"]["labels"].take();
+        self.node["spec"] = patch["spec"].take();
         Ok(())
     }
 
-    fn others_tainted(&mut self) -> Result<usize, String> {
+    fn other_marked_nodes(&mut self) -> Result<Vec<Node>, String> {
         if self.others.len() > 1 { self.others.remove(0) } else { self.others[0].clone() }
     }
+
+    fn pause(&mut self) {}
 }
 
 impl Fake {
     fn new() -> Self {
-        let node = json!({"spec": {"taints": [{"key": "gpu", "effect": "NoSchedule"}]}});
-        Self { node, answers: [works(), works()], others: vec![Ok(0)], asked_for: None, writes: 0 }
+        let taints = json!([{"key": "gpu", "effect": "NoSchedule"}]);
+        Self {
+            node: json!({"metadata": {"name": "m"}, "spec": {"taints": taints}}),
+            answers: [works(), works()],
+            others: vec![Ok(Vec::new())],
+            policy: None,
+            has_been_tainted: false,
+            asked_for: None,
+            writes: 0,
+        }
     }
 
     fn tainted() -> Self {
@@ -64,7 +77,10 @@ impl Fake {
     fn after(&mut self, answers: [Answer; 2], enforced: &str) -> (State, bool) {
         self.answers = answers;
         let enforced = enforced.split_whitespace().map(Into::into).collect();
-        let _ = review(self, &Policy { enforced, max_tainted: 2 });
+        let cap = self.policy.take().map_or(Cap::new(2), |it| it.cap);
+        let mut policy = Policy { enforced, cap };
+        let _ = review(self, &mut policy);
+        self.policy = Some(policy);
         assert_eq!(self.node["spec"]["taints"][0]["key"], "gpu");
         let node = self.node().unwrap();
         (node.condition().map_or(State::Unknown, |it| it.status), node.taint().is_some())
@@ -73,6 +89,24 @@ impl Fake {
     fn sees(&mut self, answer: Answer, enforced: &str) -> (State, bool) {
         self.after([answer.clone(), answer], enforced)
     }
+}
+
+/// Other nodes, each named by a letter. This node is "m".
+fn marked(names: &str, mark: Mark) -> Vec<Node> {
+    let node = |name| {
+        let mut node = Node::default().mark_patch(mark);
+        node["metadata"]["name"] = json!(name);
+        serde_json::from_value(node).unwrap()
+    };
+    names.chars().map(node).collect()
+}
+
+fn tainted(names: &str) -> Vec<Node> {
+    marked(names, Mark::Taint("memlock_low"))
+}
+
+fn claiming(names: &str) -> Vec<Node> {
+    marked(names, Mark::Claim)
 }
 
 fn broken() -> Answer {
@@ -130,18 +164,63 @@ fn a_node_comes_back_only_when_its_reason_is_mended() {
 }
 
 #[test]
-fn the_cap_holds_among_nodes_that_fail_together() {
+fn a_node_is_never_tainted_before_it_has_won_a_place() {
     let unread = || Err("refused".to_owned());
-    for (others, is_tainted) in [
-        (vec![Ok(1)], true),
-        (vec![Ok(2)], false),
-        (vec![Ok(1), Ok(2)], false),
-        (vec![unread()], false),
-        (vec![Ok(0), unread()], false),
+    let none = || Ok(Vec::new());
+    for (case, others, is_tainted) in [
+        ("room", vec![Ok(tainted("a"))], true),
+        ("full", vec![Ok(tainted("yz"))], false),
+        ("filled meanwhile", vec![none(), Ok(tainted("yz"))], false),
+        ("behind two claims", vec![none(), Ok(claiming("ab")), none()], false),
+        ("ahead of a claim that goes", vec![none(), Ok(claiming("az")), Ok(claiming("a"))], true),
+        ("ahead of a claim that stays", vec![none(), Ok(claiming("az"))], false),
+        ("no count", vec![unread()], false),
+        ("no second count", vec![none(), unread()], false),
     ] {
         let mut fake = Fake { others, ..Fake::new() };
-        assert_eq!(fake.sees(broken(), "all"), (State::True, is_tainted));
-        assert_eq!(fake.node().unwrap().is_marked(), is_tainted);
+        assert_eq!(fake.sees(broken(), "all"), (State::True, is_tainted), "{case}");
+        assert_eq!(fake.has_been_tainted, is_tainted, "{case}");
+        assert_eq!(fake.node().unwrap().is_marked(), is_tainted, "{case}");
+    }
+}
+
+#[test]
+fn a_claim_that_was_left_behind_holds_no_place() {
+    let old = json!({"metadata": {"name": "a", "labels": {MARK: "claimed-1000"}}});
+    let others = vec![Ok(vec![serde_json::from_value(old).unwrap(); 2])];
+    assert!(Fake { others, ..Fake::new() }.sees(broken(), "all").1);
+
+    let mut fake = Fake::new();
+    fake.set_mark(Mark::Claim).unwrap();
+    fake.sees(unknown(), "all");
+    assert!(!fake.node().unwrap().is_marked());
+}
+
+#[test]
+fn taints_above_the_cap_come_off_whatever_the_verdict() {
+    for answer in [broken(), unknown()] {
+        for (others, rounds_kept) in [
+            (Ok(tainted("ab")), 0),
+            (Ok(tainted("az")), 3),
+            (Ok([tainted("a"), claiming("bc")].concat()), 9),
+            (Err("refused".to_owned()), 9),
+        ] {
+            let mut fake = Fake { others: vec![others], ..Fake::tainted() };
+            let kept = (0..9).take_while(|_| fake.sees(answer.clone(), "all").1).count();
+            assert_eq!(kept, rounds_kept, "{answer:?}");
+            assert_eq!(fake.node().unwrap().condition().unwrap().message, LOW);
+        }
+    }
+}
+
+#[test]
+fn the_reason_follows_the_ports_that_the_node_had_and_no_other_figure() {
+    let more_ports = LOW.replace("2 active", "8 active");
+    for (verdict, kept) in [(LOW.replace("8 MiB", "9 MiB"), LOW), (more_ports.clone(), &more_ports)]
+    {
+        let mut fake = Fake::tainted();
+        fake.sees(Broken(verdict), "all");
+        assert_eq!(fake.node().unwrap().condition().unwrap().message, kept);
     }
 }
 
@@ -150,6 +229,9 @@ fn a_taint_that_an_admin_set_stays_and_one_that_was_removed_no_longer_counts() {
     let mut fake = Fake::tainted();
     fake.node["metadata"]["labels"].as_object_mut().unwrap().remove(MARK);
     assert_eq!(fake.sees(works(), "all"), (State::False, true));
+    fake.node["metadata"]["labels"][MARK] = json!("claimed-1000");
+    assert_eq!(fake.sees(broken(), "all"), (State::True, true));
+    assert!(!fake.node().unwrap().is_marked());
 
     let mut fake = Fake::tainted();
     fake.node["spec"]["taints"].as_array_mut().unwrap().pop();
