@@ -23,7 +23,7 @@ def assert_noticed(read, text, old, new):
         ("check", "--user <NAME>", "--user"),
         ("check", "-h, ", "    "),
         ("serve", "[default: :10791]", "[default: :9100]"),
-        ("cluster", "<TARGET>...", "<TARGET>"),
+        ("cluster", "[TARGET]...", "[TARGET]"),
         ("explain", "--cluster <TARGET>...", "--cluster <TARGET>"),
         ("explain", "[FILE]", "<FILE>"),
     ],

@@ -9,13 +9,13 @@ import pytest
 
 import hosts
 from hosts import KIB
-from versions import RELEASED, TODAY
+from versions import FORMATS, RELEASED, TODAY, shipped
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root may confirm a drain")
 
 
-def example_settings(**values):
-    text = (RELEASED.source / "deploy/hooks/hooks.conf").read_text()
+def example_settings(commit=FORMATS[-1], **values):
+    text = shipped(commit, "deploy/hooks/hooks.conf")
     text = re.sub(r"^#(?=[A-Z_]+=)", "", text, flags=re.MULTILINE)
     for name, value in values.items():
         text, count = re.subn(f"^{name}=.*", f"{name}={value}", text, flags=re.MULTILINE)
@@ -119,12 +119,13 @@ def test_a_node_that_the_released_hook_drained_is_resumed_once_mended(broken, tm
         assert after.node_state == state, (after.folder / "log").read_text()
 
 
-def test_check_config_accepts_the_example(broken):
+@pytest.mark.parametrize("commit", FORMATS)
+def test_check_config_accepts_the_example(broken, commit):
     """check-config reads the hooks.conf beside the configuration, and the paths in it."""
     file = broken.config.with_name("hooks.conf")
     with TODAY.serve(broken) as daemon:
         for enforced in '""', '"all"', '"memlock_low no_active_port"':
-            file.write_text(example_settings(SOCKET=daemon.socket, ENFORCE_CODES=enforced))
+            file.write_text(example_settings(commit, SOCKET=daemon.socket, ENFORCE_CODES=enforced))
             done = TODAY.run("check-config", "--config", broken.config)
             assert done.returncode == 0, done.stdout + done.stderr
         file.write_text(example_settings(SOCKET=daemon.socket, MAX_DRAINED="many"))

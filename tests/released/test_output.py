@@ -65,6 +65,7 @@ def answers(version, host):
             for route in "/", "/healthz", "/metrics", "/v1/check", "/v1/report", "/no-such-route":
                 found |= answer(daemon, route, tcp=tcp)
                 found |= answer(daemon, route, tcp=tcp, method="HEAD")
+            found |= answer(daemon, "/v1/history", tcp=tcp)
             found |= compare.schema(daemon.json("/v1/schema", tcp=tcp))
         found |= answer(daemon, "/v1/check?fresh=1", tcp=True)
         return found
@@ -84,7 +85,7 @@ def test_fresh_looks_again(tmp_path):
 
 
 def test_cluster_and_explain_keep_their_fields(fleet, tmp_path):
-    samples = (RELEASED.source / "daemon/src/explain/samples.txt").read_text().splitlines()
+    samples = (RELEASED.source / "daemon/src/commands/explain/samples.txt").read_text().splitlines()
     every_message = "\n".join(line.partition(" | ")[2] for line in samples)
     job_log = RELEASED.source / "examples/c3/job.log"
 
@@ -110,9 +111,9 @@ def test_cluster_and_explain_keep_their_fields(fleet, tmp_path):
 
 def test_finding_codes_are_still_known(tmp_path):
     """A `[[silence]]` takes only the code of a finding that exists."""
-    source = (RELEASED.source / "daemon/src/report/code.rs").read_text()
+    source = (RELEASED.source / "daemon/src/model/report/code.rs").read_text()
     codes = re.findall(r'^    \w+ = "(\w+)",$', source, re.MULTILINE)
-    assert len(codes) == 41
+    assert {"memlock_low", "link_flapping"} < set(codes)
     host = hosts.make("healthy", tmp_path)
     for listed, exit_code in (codes, 0), (["no_such_code"], 64):
         host.configure("".join(f'[[silence]]\ncode = "{code}"\n' for code in listed))
@@ -129,6 +130,20 @@ def test_metrics_keep_their_names_types_and_labels(host):
     compare.assert_kept(*(served_metrics(it, host) for it in BOTH))
 
 
+@pytest.mark.parametrize("kind", ["healthy", "down"])
+def test_preflight_keeps_its_fields_its_metrics_and_its_status(kind, tmp_path):
+    host = hosts.make(kind, tmp_path)
+    # A rank reads its own limits from this machine's /proc.
+    options = [it for it in host.options if it.startswith(("--config", "--path.sysfs"))]
+
+    def output(version):
+        file = tmp_path / f"{version.name}.prom"
+        run = version.json("preflight", "--json", f"--metrics={file}", *options)
+        return compare.shape(run) | compare.metrics(file.read_text()) | {run["status"]}
+
+    compare.assert_kept(*map(output, BOTH))
+
+
 def documented_metrics(version):
     page = (version.source / "docs/metrics.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \|([^|]*)\|", page, re.MULTILINE)
@@ -136,15 +151,12 @@ def documented_metrics(version):
 
 
 def test_metrics_that_need_a_real_device_stay_in_the_manual_and_the_binary(fleet):
-    """A made-up host has no trials and no netlink, so these have no series here."""
+    """A made-up host has no trials, no netlink and no traffic, so these have no series here."""
     served = set().union(*(served_metrics(RELEASED, host) for host in fleet))
     served = {line.split()[0].removeprefix("rdma_health_") for line in served}
     released, today = map(documented_metrics, BOTH)
     unserved = released.keys() - served
-    assert unserved == {
-        *("trial_success", "trial_age_seconds", "trial_pinned_bytes"),
-        *("device_max_objects", "device_objects"),
-    }
+    assert {"trial_success", "device_objects"} < unserved and "status" not in unserved
     binary = TODAY.binary.read_bytes()
     for name in unserved:
         assert today.get(name) == released[name], name

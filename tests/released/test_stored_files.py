@@ -1,5 +1,7 @@
-"""The configuration, seen.json and reports of the released version mean the same today."""
+"""The configuration, seen.json, events.json and reports of the released version mean the same today."""
 
+import json
+import os
 import re
 import shutil
 
@@ -8,12 +10,12 @@ import pytest
 import compare
 import hosts
 from hosts import KIB, MIB, Host
-from versions import BOTH, RELEASED, TODAY
+from versions import BOTH, FORMATS, RELEASED, TODAY, shipped
 
 
-def example_config():
+def example_config(commit=FORMATS[-1]):
     """With every setting uncommented. Its remarks begin with ##."""
-    text = (RELEASED.source / "deploy/config.toml").read_text()
+    text = shipped(commit, "deploy/config.toml")
     return re.sub(r"^#(?!#)", "", text, flags=re.MULTILINE)
 
 
@@ -23,19 +25,25 @@ def gpu_node(tmp_path):
     host = Host(tmp_path, "g007").add_slurmd(conf="/opt/slurm/etc/slurm.conf")
     host.add_sge_execd(64 * KIB).write({"/opt/sge/default/common/act_qmaster": "head"})
     host.add_service(700, "flux-broker-0", "flux.service", 64 * KIB)
+    host.add_service(750, "nomad", "nomad.service", 64 * KIB)
+    host.write({"/opt/condor/etc/condor_config": ""})
     host.add_service(800, "containerd", "containerd.service", 64 * KIB)
     host.add_device("mlx5_bond_0", 0x32).add_device("irdma0", 0x33)
     return host.limit_logins(4 * MIB).configure(example_config())
 
 
-def test_the_example_configuration_means_the_same(gpu_node):
+@pytest.mark.parametrize(
+    ("commit", "custom_launcher"), zip(FORMATS, ["flux", "nomad"], strict=True)
+)
+def test_the_example_configuration_means_the_same(gpu_node, commit, custom_launcher):
+    gpu_node.configure(example_config(commit))
     released, today = (it.report(gpu_node) for it in BOTH)
     assert compare.meaning(released) >= {
         "cluster is alpha",
         "class is gpu",
         f"required_memlock is {2048 * MIB}",
         "devices are ['mlx5_0']",
-        "flux gives 65536/65536",
+        f"{custom_launcher} gives 65536/65536",
         "sge gives unlimited/unlimited",
         "finds too_few_active_ports fail node None None None None",
     }
@@ -47,9 +55,10 @@ def test_the_example_configuration_means_the_same(gpu_node):
         compare.assert_kept(compare.meaning(released), compare.meaning(daemon.json("/v1/report")))
 
 
-def test_check_config_accepts_the_example(gpu_node):
+@pytest.mark.parametrize("commit", FORMATS)
+def test_check_config_accepts_the_example(gpu_node, commit):
     # check-config looks at this machine, so the paths must lead to the made-up host's files.
-    gpu_node.configure(example_config().replace('"/opt/', f'"{gpu_node.root}/opt/'))
+    gpu_node.configure(example_config(commit).replace('"/opt/', f'"{gpu_node.root}/opt/'))
     for version in BOTH:
         done = version.run("check-config", "--config", gpu_node.config)
         assert done.returncode == 0, f"{version.name}: {done.stdout}{done.stderr}"
@@ -92,22 +101,28 @@ def test_every_key_is_accepted_as_a_variable_which_overrides_the_file(gpu_node):
         elif line and not line.startswith("#"):
             key, value = line.split(" = ")
             env |= variable(table + key, value)
-    assert len(env) == 20
+    assert len(env) == 31
     env["RDMA_HEALTH_INTERVAL"] = "7m"
     for version in BOTH:
         with version.serve(gpu_node, env=env) as daemon:
             assert "\nrdma_health_collection_interval_seconds 420\n" in daemon.ask("/metrics").text
 
 
+@pytest.mark.parametrize("has_rails", [False, True])
 @pytest.mark.parametrize("has_state_directory", [False, True])
 @pytest.mark.parametrize("loss", ["device_gone", "port_lost"])
-def test_seen_json_still_shows_a_loss(loss, has_state_directory, tmp_path):
+def test_seen_json_still_shows_a_loss(loss, has_state_directory, has_rails, tmp_path):
     host = hosts.make("healthy", tmp_path).add_device("mlx5_1", 0x32)
     written = tmp_path / "written"
     written.mkdir()
     with RELEASED.serve(host, env={"RUNTIME_DIRECTORY": written}) as daemon:
         assert daemon.json("/v1/report")["status"] == "ok"
-    assert "mlx5_1" in (written / "seen.json").read_text()
+    seen = json.loads((written / "seen.json").read_text())
+    assert seen["mlx5_1"]["rails"]
+    if not has_rails:
+        keys = ("node_guid", "pci_address", "ports")  # All that the earlier format has.
+        seen = {name: {key: device[key] for key in keys} for name, device in seen.items()}
+        (written / "seen.json").write_text(json.dumps(seen))
     if loss == "device_gone":
         host.remove_device("mlx5_1")
     else:
@@ -124,6 +139,23 @@ def test_seen_json_still_shows_a_loss(loss, has_state_directory, tmp_path):
         return compare.meaning(report)
 
     compare.assert_kept(*map(after_restart, BOTH))
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root may ask for a fresh cycle")
+def test_flaps_and_events_outlast_an_upgrade(tmp_path):
+    host, state = hosts.make("healthy", tmp_path), {"STATE_DIRECTORY": tmp_path}
+    counter = "/sys/class/infiniband/mlx5_0/ports/1/counters/link_downed"
+    with RELEASED.serve(host.write({counter: "0"}), env=state) as daemon:
+        host.write({counter: "5"})
+        verdict = daemon.ask("/v1/check?fresh=1").text
+        events = daemon.json("/v1/history")["events"]
+        daemon.process.terminate()
+        daemon.process.wait()
+    assert verdict.startswith("fail link_flapping")
+    assert {it["kind"] for it in events} == {"counter", "finding"}
+    with TODAY.serve(host, env=state) as daemon:
+        assert daemon.ask("/v1/check").text.startswith("fail link_flapping")
+        assert daemon.json("/v1/history")["events"] == events
 
 
 def explanation(version, reports):

@@ -105,3 +105,10 @@ _cache = Path(os.environ["RELEASED"])
 RELEASED = Version("released", _cache / "rdma-health", _cache / "source")
 TODAY = Version("today", Path(os.environ["BINARY"]), Path(__file__).parents[2])
 BOTH = (RELEASED, TODAY)
+# Users may still have the files of an earlier release.
+FORMATS = ("9f686aa", _cache.name[:7])
+
+
+def shipped(commit: str, path: str) -> str:
+    """A file as that commit had it."""
+    return subprocess.check_output(["git", "show", f"{commit}:{path}"], cwd=TODAY.source, text=True)
