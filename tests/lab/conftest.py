@@ -4,7 +4,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import debian, guests, install, kubernetes_chart
+from harness import debian, guests, install, kubernetes_chart, shards
 from harness.fabric import Fabric
 from harness.kubernetes import Kubernetes
 from harness.machines import Lab
@@ -14,6 +14,15 @@ from harness.runtimes import Runtimes
 
 def pytest_addoption(parser):
     parser.addoption("--release", type=int, choices=debian.SUITES, default=debian.DEFAULT_RELEASE)
+    parser.addoption("--shard", type=shards.Shard.parse, metavar="N/COUNT")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if shard := config.getoption("shard"):
+        ours = shard.files([item.path for item in items])
+        config.hook.pytest_deselected(items=[item for item in items if item.path not in ours])
+        items[:] = [item for item in items if item.path in ours]
 
 
 def pytest_report_header(config):

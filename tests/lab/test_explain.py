@@ -87,7 +87,12 @@ FAILURES = {
 }
 
 
-@pytest.mark.parametrize("case", FAILURES)
+WIDE = ["ucx-8m", "ucx-0", "perftest-0"]
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(name, marks=[pytest.mark.wide] * (name in WIDE)) for name in FAILURES]
+)
 def test_a_failure_gets_its_step_and_no_wrong_cause(node, case):
     tool, wrapper, step, concluded, truth = FAILURES[case]
     log = log_of(node, tool, wrapper)

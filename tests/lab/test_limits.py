@@ -205,6 +205,8 @@ SLICE = [
 ]
 # test_pam_limits.py holds these spellings and precedences against the real pam_limits too.
 WIDE = ["soft-above-hard", "group-beats-wildcard", "suffix-k", "capital", "minus-one-and-comment"]
+# These spell the value of another case in another way.
+WIDE += ["slurmd-above-i64", "sge-infinity", "sge-decimal-soft"]
 
 
 def marks(name):

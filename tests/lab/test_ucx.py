@@ -40,7 +40,13 @@ LAYOUTS = {
     "subnets": (THREE, "UCX_IB_ROCE_SUBNETS=10.0.3.0/24\n"),
 }
 WIDE = [
+    "two-ipv6",
+    "second-link-local",
+    "gap-filled-later",
     "pinned-to-link-local",
+    "colon-section-and-comment",
+    "export",
+    "indented-later-line",
     "back-to-auto",
     "lower-case",
     "indented-first-line",
