@@ -44,16 +44,28 @@ pub fn changed_at(root: &Root) -> Reading<SystemTime> {
     modified.map_err(|error| Fault::io(DPKG_STATUS, &error))
 }
 
+/// Empty where the host has no such file.
+fn os_release(root: &Root) -> Reading<String> {
+    let release = root.read_first(["/etc/os-release", "/usr/lib/os-release"])?;
+    Ok(release.map(|(text, _)| text).unwrap_or_default())
+}
+
+fn release_field<'a>(release: &'a str, key: &str) -> &'a str {
+    let value = release.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('='));
+    value.unwrap_or_default().trim().trim_matches(['"', '\''])
+}
+
+/// The `ID` of os-release(5). Empty if there is none.
+pub fn os_id(root: &Root) -> Reading<String> {
+    Ok(release_field(&os_release(root)?, "ID").into())
+}
+
 pub fn pam_build(root: &Root) -> Reading<PamBuild> {
     if let Some(version) = installed(root, "libpam-modules").optional()? {
         return Ok(PamBuild { debian: true, version: Some(version) });
     }
-    let release = root.read_first(["/etc/os-release", "/usr/lib/os-release"])?;
-    let release = release.map(|(text, _)| text).unwrap_or_default();
-    let field = |key: &str| {
-        let value = release.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('='));
-        value.unwrap_or_default().trim().trim_matches(['"', '\''])
-    };
+    let release = os_release(root)?;
+    let field = |key: &str| release_field(&release, key);
     let is =
         |name: &str| field("ID") == name || field("ID_LIKE").split(' ').any(|like| like == name);
     let debian_version = root.read("/etc/debian_version").optional()?;

@@ -13,9 +13,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::kernel_log::KernelLog;
+use crate::shell::Variables;
 use crate::{
-    Fault, FaultKind, Optional, Reading, Roots, devices, holders, pam, processes, runtimes,
-    slurm_conf, sshd,
+    Fault, FaultKind, Optional, Reading, Root, Roots, devices, holders, pam, processes, runtimes,
+    slurm_conf, sshd, unit_files,
 };
 
 pub const SOCKET: &str = "/run/rdma-health-reader.sock";
@@ -43,6 +44,10 @@ pub enum Request {
     Runtime { program: runtimes::Program, pid: Option<u32> },
     /// [`slurm_conf::SlurmConf`], of a slurmd in a privileged container.
     SlurmConf { slurmd: u32 },
+    /// By pid, the id of the user who started its program.
+    Starters { pids: Vec<u32> },
+    /// Those variables of a launcher's unit that say how its daemon starts.
+    UnitVariables { unit: String },
 }
 
 /// Asks the reader where reading it ourselves was denied. Without a reader the denial stands.
@@ -86,6 +91,24 @@ pub fn usage(roots: &Roots, pids: &[u32]) -> Reading<BTreeMap<u32, holders::Usag
     Ok(usage)
 }
 
+/// A unit's variables can hold secrets. So this answers only for the launchers whose files are known
+/// to be closed at some sites, and only with their options and the place of their settings.
+fn unit_variables(root: &Root, unit: &str) -> Reading<Variables> {
+    if !["slurmd.service", "ssh.service", "sshd.service"].contains(&unit) {
+        return Err(
+            FaultKind::Denied.because(format!("only root can read the variables of {unit}"))
+        );
+    }
+    let service = unit_files::read(root, unit).map_err(Fault::required)?;
+    let mut variables = service.environment?;
+    let is_option = |name: &str| {
+        let uses = [format!("${name}"), format!("${{{name}}}")];
+        service.command.iter().any(|word| *word == uses[0] || word.contains(&uses[1]))
+    };
+    variables.retain(|name, _| name == "SLURM_CONF" || is_option(name));
+    Ok(variables)
+}
+
 /// The reader's side.
 #[derive(Default)]
 pub struct Reader {
@@ -121,6 +144,12 @@ impl Reader {
                 Request::SlurmConf { slurmd } => {
                     serde_json::to_vec(&slurm_conf::read_contained(&roots.procfs, slurmd))
                 }
+                Request::Starters { pids } => {
+                    serde_json::to_vec(&processes::starter::uids(&roots.procfs, &pids))
+                }
+                Request::UnitVariables { unit } => {
+                    serde_json::to_vec(&unit_variables(&roots.rootfs, &unit))
+                }
                 Request::KernelLog => serde_json::to_vec(&self.kernel_log.refusals(roots)),
                 Request::Usage { pids } => serde_json::to_vec(&usage(roots, &pids)),
                 Request::ManagesSwitch { device } => {
@@ -142,11 +171,16 @@ mod tests {
     use super::*;
     use crate::root::tree;
 
+    const UNIT: &str = "[Service]\nEnvironmentFile=/etc/default/a\nExecStart=/a $OPTIONS\n";
+
     fn ask(request: &Request) -> String {
         let (directory, rootfs) = tree(&[
             ("/etc/ssh/sshd_config", "HostKey secret\nUsePAM yes"),
             ("/etc/shadow", "secret"),
             ("/device/vpd", ""),
+            ("/etc/default/a", "OPTIONS=-b\nSLURM_CONF=/a.conf\nSLURM_JWT=secret\n"),
+            ("/lib/systemd/system/slurmd.service", UNIT),
+            ("/lib/systemd/system/other.service", UNIT),
         ]);
         let roots = Roots { rootfs, procfs: "/proc".into(), sysfs: directory.path().into() };
         let (mut ours, theirs) = UnixStream::pair().unwrap();
@@ -160,7 +194,10 @@ mod tests {
     fn answers_are_parsed_facts_and_requests_name_no_path() {
         let sshd = ask(&Request::Sshd { listener: Some(std::process::id()) });
         assert!(sshd.contains(r#""use_pam":[true"#) && !sshd.contains("secret"), "{sshd}");
+        let variables = ask(&Request::UnitVariables { unit: "slurmd.service".into() });
+        assert_eq!(variables, r#"{"Ok":{"OPTIONS":"-b","SLURM_CONF":"/a.conf"}}"#);
         for request in [
+            Request::UnitVariables { unit: "other.service".into() },
             Request::Pam { service: "../shadow".into() },
             Request::ManagesSwitch { device: "../..".into() },
             Request::Redirects { bridge: "../../../..".into() },

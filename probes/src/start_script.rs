@@ -2,11 +2,13 @@
 //!
 //! Sites often raise a daemon's limit there, and the unit's properties then say nothing of it.
 
+use serde::{Deserialize, Serialize};
+
 use crate::limit::{Limit, Resource};
 use crate::shell::{Scanner, Script, is_script};
 use crate::{FaultKind, Location, Reading, Root};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ulimit {
     pub resource: Resource,
     pub soft: bool,

@@ -82,6 +82,13 @@ def test_without_the_condition_the_pods_have_no_account():
     assert containers(objects).keys() == {"daemon"}
 
 
+def test_only_a_site_that_says_so_has_pods_that_are_not_root():
+    setting = {"name": "RDMA_HEALTH_KUBERNETES__NON_ROOT_PODS", "value": "true"}
+    assert setting in containers(render("--set=nonRootPods=true"))["daemon"]["env"]
+    # Even as false, the variable would override the text of `config`.
+    assert setting["name"] not in json.dumps(render())
+
+
 def test_the_configuration_stays_text_and_a_change_restarts_the_pods(tmp_path):
     text = "cluster = '{{ .Release.Name }}'\n---\n  \"a\": b\n"
     (tmp_path / "config.toml").write_text(text)

@@ -52,6 +52,10 @@ impl Launcher for Docker {
         self.has_containerd.then(|| Containerd::profile().name)
     }
 
+    fn socket(&self) -> Option<&str> {
+        self.defaults.as_ref()?.settings.for_display()?.socket.as_deref()
+    }
+
     fn hand_down(&self, node: &Node, _: &Job, daemon: Option<&Daemon>, job: &mut Environment) {
         runtime::restore_nofile(node, self, daemon, &mut job.limits);
         match &self.defaults {

@@ -5,6 +5,7 @@ use std::time::SystemTime;
 use rdma_health_probes::Fault;
 use rdma_health_probes::cgroup::RdmaLimit;
 use rdma_health_probes::processes::Process;
+use rdma_health_probes::shell::Script;
 
 use super::predict::{Job, Node};
 use super::{PamSession, Survey};
@@ -68,6 +69,11 @@ pub trait Launcher: Send + Sync {
         false
     }
 
+    /// Whether the host has the files or the other daemons without which its daemon would not run.
+    fn is_set_up(&self) -> bool {
+        true
+    }
+
     /// Whether what runs under its name is another launcher's, or starts no jobs. It is then
     /// reported only to those who ask for it.
     fn stands_aside(&self) -> bool {
@@ -96,9 +102,24 @@ pub trait Launcher: Send + Sync {
         None
     }
 
+    /// The socket of the daemon that it hands its jobs to, if its settings name one.
+    fn socket(&self) -> Option<&str> {
+        None
+    }
+
+    /// The socket on which one of its daemons takes another launcher's jobs, if that is known.
+    fn listens_on(&self, _daemon: &Daemon) -> Option<&str> {
+        None
+    }
+
     /// For a launcher whose jobs do not start from a daemon's limits: what they start from now, and
     /// after a reboot.
     fn origin(&self, _node: &Node, _presence: &Presence) -> Option<(Chains, Option<Chains>)> {
+        None
+    }
+
+    /// The script that this unit runs before the daemon, where the unit's files do not lead to it.
+    fn start_script(&self, _unit: &str) -> Option<&Script> {
         None
     }
 
@@ -107,6 +128,12 @@ pub trait Launcher: Send + Sync {
 
     /// What happens between the daemon and a job. There is no `daemon` while it is stopped.
     fn hand_down(&self, _node: &Node, _job: &Job, _daemon: Option<&Daemon>, _: &mut Environment) {}
+
+    /// Where its jobs may be root with CAP_IPC_LOCK, and so free of any memlock limit: a sentence
+    /// that says so.
+    fn spared_by_ipc_lock(&self) -> Option<&'static str> {
+        None
+    }
 
     /// The PAM session through which its jobs pass.
     fn pam(&self, _daemon: Option<&Daemon>) -> Option<&PamSession> {
@@ -368,6 +395,25 @@ impl Found {
             || self.presence.unit.is_some()
             || self.launcher.is_installed();
         has_trace && !self.launcher.stands_aside()
+    }
+
+    /// Whether nothing but the name of a process speaks for it: no unit, no file and no setting.
+    pub fn is_known_by_name_alone(&self, config: &Config) -> bool {
+        let Presence { name, daemons, unit, .. } = &self.presence;
+        !daemons.is_empty()
+            && daemons.iter().all(|daemon| daemon.unit.is_none())
+            && unit.is_none()
+            && !self.launcher.is_set_up()
+            && !config.job_launchers.contains(name)
+    }
+
+    /// A name alone makes no compute node.
+    pub fn duties(&self, config: &Config) -> Duties {
+        let duties = self.launcher.duties(&self.presence);
+        match self.is_known_by_name_alone(config) {
+            true => Duties { executes: Reading::Value(false), ..duties },
+            false => duties,
+        }
     }
 }
 

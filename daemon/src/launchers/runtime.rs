@@ -59,7 +59,7 @@ pub struct Defaults {
     pub settings: Reading<Settings>,
     pid: Option<u32>,
     /// The service that must be restarted to read them again.
-    unit: Option<String>,
+    pub unit: Option<String>,
 }
 
 impl Defaults {

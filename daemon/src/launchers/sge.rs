@@ -72,6 +72,10 @@ impl Launcher for GridEngine {
         Self { installation, params }
     }
 
+    fn is_set_up(&self) -> bool {
+        !self.installation.is_absent()
+    }
+
     fn duties(&self, presence: &Presence) -> Duties {
         Duties { executes: presence.in_use(), submits: self.installation.as_ref().map(|_| true) }
     }

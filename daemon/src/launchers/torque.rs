@@ -25,6 +25,10 @@ impl Launcher for Torque {
         }
     }
 
+    fn is_set_up(&self) -> bool {
+        self.flavour == Flavour::Torque
+    }
+
     fn stands_aside(&self) -> bool {
         self.stands_aside
     }

@@ -18,6 +18,7 @@ mod network;
 mod presence;
 mod processes;
 mod rails;
+mod setuid;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;

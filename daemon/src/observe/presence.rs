@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use rdma_health_probes::reader::{self, Request};
 use rdma_health_probes::unit_files::{self, Service};
-use rdma_health_probes::{Fault, Root, processes, systemctl};
+use rdma_health_probes::{Fault, Roots, processes, systemctl};
 
 use super::guard::Guard;
 use crate::config::Config;
@@ -74,7 +75,7 @@ fn read_files(guard: &mut Guard, profile: &Profile, daemons: &[Daemon]) -> OnDis
     }
     let asked = names.clone();
     let read = guard.sources().read_part("unit_files", profile.name, move |roots| {
-        Ok(asked.into_iter().filter_map(|name| read_unit(&roots.rootfs, name)).collect())
+        Ok(asked.into_iter().filter_map(|name| read_unit(roots, name)).collect())
     });
     let units: OnDisk = read.into_result().unwrap_or_else(|fault| {
         names.into_iter().map(|name| (name, (Reading::Fault(fault.clone()), None))).collect()
@@ -85,9 +86,14 @@ fn read_files(guard: &mut Guard, profile: &Profile, daemons: &[Daemon]) -> OnDis
     units
 }
 
-fn read_unit(root: &Root, name: String) -> Option<(String, Files)> {
-    let files = Some(Reading::from(unit_files::read(root, &name))).filter(|it| !it.is_absent())?;
-    let invocation = systemctl::invocation(root, &name);
+fn read_unit(roots: &Roots, name: String) -> Option<(String, Files)> {
+    let service = unit_files::read(&roots.rootfs, &name).map(|mut service| {
+        let request = || Request::UnitVariables { unit: name.clone() };
+        service.environment = reader::or_ask(service.environment, roots, request);
+        service
+    });
+    let files = Some(Reading::from(service)).filter(|it| !it.is_absent())?;
+    let invocation = systemctl::invocation(&roots.rootfs, &name);
     Some((name, (files, invocation)))
 }
 
@@ -158,9 +164,7 @@ fn find_main_process(guard: &mut Guard, presence: &mut Presence, systemd: &Syste
     let loaded =
         presence.unit.as_ref().and_then(|unit| systemd.units.get(unit)?.loaded.for_display());
     let Some(pid) = loaded.map(|loaded| loaded.main_pid).filter(|&pid| pid != 0) else { return };
-    let read = move |roots: &rdma_health_probes::Roots| -> Result<_, Fault> {
-        processes::inspect(&roots.procfs, pid)
-    };
+    let read = move |roots: &Roots| -> Result<_, Fault> { processes::inspect(&roots.procfs, pid) };
     match guard.sources().read_part("procfs", &presence.name, read) {
         Reading::Value(process) => {
             presence.daemons.push(Daemon { process, unit: presence.unit.clone() })

@@ -8,13 +8,14 @@ use rdma_health_probes::processes::{self, Process, Watcher};
 use rdma_health_probes::{Fault, FaultKind, Roots, process};
 
 use super::guard::Guard;
+use super::setuid::Starters;
 use super::{Occasion, containers};
 use crate::launchers;
 use crate::model::facts::Processes;
 use crate::model::reading::Reading;
 
 #[derive(Default)]
-pub struct Finder(Arc<Mutex<Watcher>>);
+pub struct Finder(Arc<Mutex<(Watcher, Starters)>>);
 
 impl Finder {
     pub fn find(
@@ -27,16 +28,17 @@ impl Finder {
         let shells = Processes::SHELLS.into_iter().filter(|_| with_shells);
         let daemons = launchers::all(occasion.config).flat_map(|listed| listed.profile.processes);
         let names: Vec<String> = daemons.chain(shells).map(Into::into).collect();
-        let (watcher, fresh) = (self.0.clone(), occasion.fresh);
+        let (memory, fresh) = (self.0.clone(), occasion.fresh);
         let init =
             guard.sources().read_part("procfs", "1", |roots| processes::inspect(&roots.procfs, 1));
         let first = init.for_display().cloned();
         let found = guard.sources().read("procfs", move |roots| {
-            let mut watcher = watcher.lock();
+            let (watcher, starters) = &mut *memory.lock();
             if fresh {
                 watcher.forget();
             }
             let mut found = watcher.find(&roots.procfs, &names).map_err(Fault::required)?;
+            starters.keep_roots_own(roots, &mut found.processes);
             let mut places = BTreeMap::new();
             for process in &mut found.processes {
                 let place = containers::place(&roots.procfs, process, &[], first.as_ref());

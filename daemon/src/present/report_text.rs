@@ -83,7 +83,8 @@ fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; 
 fn failing_runtimes(report: &Report) -> impl Iterator<Item = String> {
     launchers::failing_runtimes(report).map(|(runtime, _)| {
         let (jobs, name) = (runtime.jobs(), runtime.name);
-        format!("RDMA would fail in {jobs}: see `check --launcher {name}`.\n")
+        let hint = format!("RDMA can fail in {jobs}: see `check --launcher {name}`.");
+        paragraph("", "  ", &hint)
     })
 }
 

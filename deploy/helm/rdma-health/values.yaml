@@ -18,6 +18,10 @@ priorityClassName: system-node-critical
 resources:
   requests: {cpu: 5m, memory: 16Mi}
 
+# Whether your RDMA pods run as another user than root. IPC_LOCK cannot free those, so a low memlock
+# limit then fails the node. Otherwise it only warns.
+nonRootPods: false
+
 # On the host's network.
 port: 10791
 # The text of config.toml.

@@ -1,5 +1,6 @@
 //! Processes and their limits, from procfs.
 
+pub mod starter;
 mod watcher;
 
 use std::path::Path;
@@ -23,6 +24,8 @@ pub struct Process {
     pub parent: u32,
     /// The real user id.
     pub uid: u32,
+    /// The real group id.
+    pub gid: Option<u32>,
     pub name: String,
     /// The words of the command line, or of the title that replaced it.
     pub words: Vec<String>,
@@ -134,6 +137,7 @@ fn inspect_once(procfs: &Path, id: u32) -> Reading<Process> {
         pid,
         parent: number("PPid").unwrap_or(0),
         uid,
+        gid: number("Gid"),
         name: name.strip_suffix('\n').unwrap_or(&name).into(),
         words: (command_line.iter().flat_map(|line| line.split(['\0', ' '])))
             .filter(|word| !word.is_empty())

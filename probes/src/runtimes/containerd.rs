@@ -7,13 +7,15 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::document::{Files, field, list, strings};
-use super::{Settings, has_ipc_lock, is_rlimit, option};
+use super::{Settings, has_ipc_lock, is_rlimit, microk8s, option, socket_path};
 use crate::limit::{Bounds, Limit};
 use crate::processes::Process;
 use crate::{Fault, FaultKind, Optional, Reading, packages};
 
 const DEFAULT_FILE: &str = "/etc/containerd/config.toml";
 const K3S_FILE: &str = "/var/lib/rancher/k3s/agent/etc/containerd/config.toml";
+const DEFAULT_SOCKET: &str = "/run/containerd/containerd.sock";
+const K3S_SOCKET: &str = "/run/k3s/containerd/containerd.sock";
 const MAX_FILES: usize = 256;
 /// The plugin's name in versions 1, 2 and 3 of the file's format.
 const PLUGIN: [&str; 3] = ["cri", "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime"];
@@ -38,14 +40,36 @@ pub fn read(files: &mut Files, daemon: &Process) -> Reading<Settings> {
             "this holds for the default runtime, {default}; base_runtime_spec differs for {others}"
         )
     });
+    settings.listens_on = Some(socket_path(address(daemon, &configs)));
+    if let Some(file) = named_file(daemon) {
+        settings.start_script = microk8s::containerd_script(files, file)?;
+    }
     Ok(settings)
+}
+
+/// k3s hides the options of the containerd that it starts.
+fn is_of_k3s(daemon: &Process) -> bool {
+    daemon.cgroup.service().is_some_and(|unit| unit.starts_with("k3s"))
+}
+
+fn named_file(daemon: &Process) -> Option<&str> {
+    option(&daemon.words, &["c", "config"]).last().or(is_of_k3s(daemon).then_some(K3S_FILE))
+}
+
+/// An option beats the files. From version 4 of their format, the server is a plugin too.
+fn address<'a>(daemon: &'a Process, configs: &'a [Value]) -> &'a str {
+    let servers = configs.iter().rev().flat_map(|config| {
+        [plugin(config, "io.containerd.server.v1.grpc"), field(config, &["grpc"])]
+    });
+    let written =
+        servers.filter_map(|it| field(it, &["address"]).as_str()).find(|it| !it.is_empty());
+    let default = if is_of_k3s(daemon) { K3S_SOCKET } else { DEFAULT_SOCKET };
+    option(&daemon.words, &["a", "address"]).last().or(written).unwrap_or(default)
 }
 
 /// The main file and then its imports, breadth first: config.go, LoadConfig.
 fn load(files: &mut Files, daemon: &Process) -> Reading<Vec<Value>> {
-    // k3s hides the options of the containerd that it starts.
-    let is_of_k3s = daemon.cgroup.service().is_some_and(|unit| unit.starts_with("k3s"));
-    let named = option(&daemon.words, &["c", "config"]).last().or(is_of_k3s.then_some(K3S_FILE));
+    let named = named_file(daemon);
     if named.is_none() && !files.root.has(DEFAULT_FILE)? {
         files.depend_on_directory_of(DEFAULT_FILE);
         return Ok(Vec::new());

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::document::{Files, field};
-use super::{Settings, is_rlimit, limit, option};
+use super::{Settings, is_rlimit, limit, option, socket_path};
 use crate::limit::Bounds;
 use crate::{Fault, Optional, Reading};
 
@@ -13,7 +13,7 @@ pub fn read(files: &mut Files, words: &[String]) -> Reading<Settings> {
     let file = option(words, &["config-file"]).last().unwrap_or(DEFAULT_FILE);
     let json = files.json(file).optional()?.unwrap_or_default();
     let socket = option(words, &["containerd"]).last().or(json["containerd"].as_str());
-    let mut settings = Settings { socket: socket.map(Into::into), ..Settings::default() };
+    let mut settings = Settings { socket: socket.map(socket_path), ..Settings::default() };
     for (key, ulimit) in json["default-ulimits"].as_object().into_iter().flatten() {
         let bound = |name| match field(ulimit, &[name]) {
             Value::Null => Ok(limit(0)),

@@ -35,6 +35,11 @@ impl<'a> Files<'a> {
         self.read.push(path.into());
     }
 
+    /// For a file that each start writes anew, some time after its process began.
+    pub fn forget(&mut self, path: &str) {
+        self.read.retain(|read| read != path);
+    }
+
     pub fn json(&mut self, path: &str) -> Reading<Value> {
         match self.text(path)?.trim_start_matches('\u{feff}').trim_end() {
             "" => Ok(Value::Null),

@@ -1,15 +1,17 @@
 //! The runtime to which a kubelet hands its pods. An option beats the drop-ins, and those the file.
 
 use super::document::Files;
-use super::{Settings, option};
+use super::{Settings, microk8s, option, socket_path};
 use crate::{Fault, Reading};
 
 pub fn read(files: &mut Files, words: &[String]) -> Reading<Settings> {
+    let from_file = microk8s::kubelet_options(files, words)?;
+    let words = from_file.as_deref().unwrap_or(words);
     let socket = match option(words, &["container-runtime-endpoint"]).last() {
         Some(socket) => Some(socket.into()),
         None => in_files(files, words)?,
     };
-    Ok(Settings { socket, ..Settings::default() })
+    Ok(Settings { socket: socket.as_deref().map(socket_path), ..Settings::default() })
 }
 
 fn in_files(files: &mut Files, words: &[String]) -> Reading<Option<String>> {

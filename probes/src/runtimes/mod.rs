@@ -5,6 +5,7 @@ mod crio;
 mod docker;
 mod document;
 mod kubelet;
+mod microk8s;
 mod podman;
 
 use std::time::{Duration, SystemTime};
@@ -14,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::limit::{Bounds, Limit, Resource};
 use crate::processes::{self, Process};
 use crate::root::read_text;
+use crate::shell::Script;
 use crate::{Fault, FaultKind, Optional, Reading, Roots};
 use document::Files;
 
@@ -52,6 +54,10 @@ pub struct Settings {
     pub caveat: Option<String>,
     /// The socket of the runtime to which it hands its containers, if it names one.
     pub socket: Option<String>,
+    /// The socket on which it takes containers.
+    pub listens_on: Option<String>,
+    /// What starts it, where its unit does not show that.
+    pub start_script: Option<Script>,
     /// A file that has changed since the running daemon read it.
     pub changed: Option<String>,
 }
@@ -125,6 +131,12 @@ fn option<'a>(words: &'a [String], names: &'a [&str]) -> impl Iterator<Item = &'
     })
 }
 
+/// One spelling for all the ways to name a socket. /var/run is a link to /run.
+fn socket_path(address: &str) -> String {
+    let path = address.strip_prefix("unix://").unwrap_or(address);
+    path.strip_prefix("/var").filter(|rest| rest.starts_with("/run/")).unwrap_or(path).into()
+}
+
 /// For a daemon that is stopped, `daemon` has the words that would start it and nothing else.
 pub fn read(roots: &Roots, program: Program, daemon: &Process) -> Reading<Settings> {
     let mut files = Files::new(&roots.rootfs);
@@ -146,7 +158,9 @@ pub fn read(roots: &Roots, program: Program, daemon: &Process) -> Reading<Settin
 pub(crate) fn read_by_pid(roots: &Roots, program: Program, pid: Option<u32>) -> Reading<Settings> {
     let Some(pid) = pid else { return read(roots, program, &Process::default()) };
     let daemon = processes::inspect(&roots.procfs, pid).map_err(Fault::required)?;
-    if daemon.uid != 0 || daemon.contained || !daemon.is_named(program.name()) {
+    let is_it = daemon.is_named(program.name())
+        || (program == Program::Kubelet && daemon.is_named(microk8s::KUBELET));
+    if daemon.uid != 0 || daemon.contained || !is_it {
         return Err(FaultKind::Denied.because(format!("process {pid} is no {}", program.name())));
     }
     read(roots, program, &daemon)

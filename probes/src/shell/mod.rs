@@ -6,6 +6,8 @@ mod ulimit;
 use std::collections::BTreeMap;
 use std::io::Read;
 
+use serde::{Deserialize, Serialize};
+
 use crate::root::join_continued;
 use crate::start_script::Ulimit;
 use crate::{Fault, FaultKind, Location, Optional, Reading, Root};
@@ -28,7 +30,7 @@ const MAX_VARIABLES: usize = 2048;
 
 pub type Variables = BTreeMap<String, String>;
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Script {
     /// In the order in which they run.

@@ -101,6 +101,19 @@ fn a_login_node_whose_slurmd_takes_no_jobs_is_a_submit_host() {
 }
 
 #[test]
+fn a_login_node_whose_slurmd_only_fetches_the_file_and_ends_is_a_submit_host() {
+    let host = head();
+    let unit = "[Service]\nExecStart=/usr/sbin/slurmd -D --conf-server head\nLimitMEMLOCK=infinity";
+    host.file("/lib/systemd/system/slurmd.service", unit);
+    host.link("/etc/systemd/system/multi-user.target.wants/slurmd.service", "x");
+    let conf = |nodes| format!("NodeName={nodes}\nPartitionName=p Nodes=ALL\n");
+    host.file("/run/slurm/conf/slurm.conf", &conf("n[001-003]"));
+    assert_eq!(verdict(&host.report(&[])), SENDS_TOO_LITTLE);
+    host.file("/run/slurm/conf/slurm.conf", &conf("n[001-004]"));
+    assert_eq!(host.report(&[])["roles"][0], "compute");
+}
+
+#[test]
 fn slurmd_reads_the_file_that_its_prefix_options_and_unit_lead_to() {
     let options = "EnvironmentFile=/etc/default/slurmd\nExecStart=/usr/sbin/slurmd $OPTIONS";
     for (command, settings, defaults, conf) in [

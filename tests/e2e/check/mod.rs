@@ -2,9 +2,11 @@
 
 mod containers;
 mod devices;
+mod distributions;
 mod golden;
 mod launchers;
 mod layouts;
+mod namesakes;
 mod rails;
 mod rails_text;
 mod runtimes;

@@ -12,16 +12,19 @@ const STOCK: &str = "8388608/8388608";
 const UNLIMITED: &str = "unlimited/unlimited";
 const FAILS: &str = "fail, fail memlock_low node";
 const UNKNOWN: &str = "unknown, info source_unreadable node";
+const NOT_ROOT: &str = "kubernetes.non_root_pods = true";
 const CONFIG: &str = "/etc/containerd/config.toml";
 const SPEC: &str = "/etc/containerd/base.json";
 
-fn daemon(host: &Host, pid: u32, command: &str, unit: &str) {
+pub(super) fn daemon(host: &Host, pid: u32, command: &str, unit: &str) {
     host.service(pid, command.split(' ').next().unwrap(), "8388608", unit, "");
     host.file(&format!("/proc/{pid}/cmdline"), &format!("{}\0", command.replace(' ', "\0")));
 }
 
-fn kubernetes_node() -> Host {
+/// Of a site whose pods are not root.
+pub(super) fn kubernetes_node() -> Host {
     let host = debian();
+    host.write("config.toml", NOT_ROOT);
     daemon(&host, 900, "containerd", "containerd.service");
     daemon(&host, 990, "kubelet", "kubelet.service");
     host
@@ -31,7 +34,7 @@ fn runtime(plugin: &str, name: &str, spec: &str) -> String {
     format!("[plugins.'{plugin}'.containerd.runtimes.{name}]\nbase_runtime_spec = '{spec}'\n")
 }
 
-fn with_spec(host: &Host, rlimits: &[(&str, &str)]) {
+pub(super) fn with_spec(host: &Host, rlimits: &[(&str, &str)]) {
     let rlimit = |(name, value): &(&str, &str)| {
         format!("{{\n \"type\": \"RLIMIT_{name}\",\n \"hard\": {value},\n \"soft\": {value}\n}}")
     };
@@ -61,6 +64,65 @@ fn pods_get_their_runtimes_limit_and_not_the_kubelets() {
     assert_eq!(job_memlock(&report, "kubernetes"), STOCK);
     assert_eq!(commands(&report, "memlock_low")[3], "systemctl restart containerd.service");
     assert!(report["findings"][0]["summary"].as_str().unwrap().contains("IPC_LOCK"));
+}
+
+#[test]
+fn a_low_limit_fails_the_node_only_where_the_site_says_that_its_pods_are_not_root() {
+    let host = kubernetes_node();
+    for config in ["", "kubernetes.non_root_pods = false", "job_launchers = ['kubernetes']"] {
+        host.write("config.toml", config);
+        for options in [&[][..], &["--launcher=kubernetes"]] {
+            let report = host.report(options);
+            assert_eq!(verdict(&report), "warn, warn memlock_low node", "{config}");
+            assert_eq!(commands(&report, "memlock_low")[3], "systemctl restart containerd.service");
+        }
+    }
+    let of_alice = host.report(&["--launcher=kubernetes", "--user=alice"]);
+    assert_eq!(verdict(&of_alice), "fail, fail memlock_low job, warn memlock_low node");
+    let mut as_in_the_chart = host.check_command(&[]);
+    as_in_the_chart.env("RDMA_HEALTH_KUBERNETES__NON_ROOT_PODS", "true");
+    assert_eq!(as_in_the_chart.output().unwrap().status.code(), Some(2));
+
+    // No capability starts a pod that the runtime refuses.
+    with_spec(&host, &[("MEMLOCK", "18446744073709551615"), ("NOFILE", "18446744073709551615")]);
+    assert_eq!(verdict(&host.report(&[])), "fail, fail session_denied node");
+}
+
+#[test]
+fn a_runtimes_low_limit_fails_the_node_only_where_the_site_runs_jobs_under_it() {
+    let host = debian();
+    daemon(&host, 920, "dockerd", "docker.service");
+    assert_eq!(verdict(&host.report(&["--launcher=docker"])), "fail, fail memlock_low job");
+    host.write("config.toml", "job_launchers = ['docker']");
+    assert_eq!(verdict(&host.report(&["--launcher=docker"])), FAILS);
+}
+
+#[test]
+fn of_two_containerds_a_client_uses_the_one_at_its_socket() {
+    let host = kubernetes_node();
+    host.file("/own.toml", "version = 2\n[grpc]\naddress = '/run/own/containerd.sock'\n");
+    for (options, socket, memlock) in [
+        ("-c /own.toml", "/run/own/containerd.sock", UNLIMITED),
+        ("-c /own.toml", "/var/run/own/containerd.sock", UNLIMITED),
+        ("-c /own.toml", "/run/containerd/containerd.sock", STOCK),
+        ("-c /own.toml --address=/b/containerd.sock", "/b/containerd.sock", UNLIMITED),
+        ("-c /own.toml -a /b/containerd.sock", "/run/own/containerd.sock", "null/null"),
+        ("-c /missing.toml", "/run/own/containerd.sock", "null/null"),
+    ] {
+        daemon(&host, 980, &format!("containerd {options}"), "own.service");
+        host.service(980, "containerd", "unlimited", "own.service", "LimitMEMLOCK=infinity");
+        let kubelet = format!("kubelet --container-runtime-endpoint=unix://{socket}");
+        daemon(&host, 990, &kubelet, "kubelet.service");
+        daemon(&host, 920, &format!("dockerd --containerd={socket}"), "docker.service");
+        let report = host.report(&[]);
+        assert_eq!(job_memlock(&report, "kubernetes"), memlock, "{options}: {socket}");
+        if !options.contains("missing") {
+            assert_eq!(job_memlock(&report, "docker"), memlock, "{options}: {socket}");
+        }
+    }
+    std::fs::remove_dir_all(host.path("root/proc/920")).unwrap();
+    daemon(&host, 990, "kubelet --config=/missing.yaml", "kubelet.service");
+    assert_eq!(job_memlock(&host.report(&[]), "kubernetes"), "null/null");
 }
 
 #[test]
@@ -164,6 +226,7 @@ fn containerds_files_are_merged_as_its_release_does() {
 #[test]
 fn crio_takes_the_last_list_of_any_file_in_its_directory() {
     let host = debian();
+    host.write("config.toml", NOT_ROOT);
     daemon(&host, 910, "crio", "crio.service");
     daemon(&host, 990, "kubelet", "kubelet.service");
     assert_eq!(job_memlock(&host.report(&[]), "kubernetes"), STOCK);

@@ -56,7 +56,6 @@ fn a_running_pbs_mom_has_one_verdict_under_the_name_that_fits() {
         ("pbs_mom\0-d\0/site/mom", &["/site/mom/server_name"], "torque"),
         ("/opt/torque/sbin/pbs_mom", &["/etc/pbs.conf", "/var/lib/torque/server_name"], "torque"),
         ("pbs_mom", &["/etc/pbs.conf"], "pbs"),
-        ("pbs_mom", &[], "pbs"),
     ] {
         let host = debian();
         host.process(800, "pbs_mom", "8388608");

@@ -20,13 +20,17 @@ pub fn devices(case: &Case) -> Vec<Finding> {
     if facts.hardware.namespaces_exclusive {
         let summary = "Each RDMA device is visible in one network namespace only, so a job in a \
                        container sees none unless one is moved there.";
-        let advice =
-            "If that is not meant: `rdma system set netns shared`, with no container running.";
-        findings.push(
-            raise(Code::NetnsExclusive, summary)
-                .at_most(Severity::Info)
-                .with_fix(Fix::advice(advice)),
-        );
+        // drivers/infiniband/core/device.c, rdma_compatdev_set.
+        let advice = "If that is not meant, share them, now and at boot. Linux refuses the change while \
+                      any other network namespace exists (`lsns -t net`, `ip netns`); then reboot, after \
+                      rebuilding the initramfs if it has ib_core.";
+        let fix = Fix::advice(advice)
+            .run(fix::append(
+                "/etc/modprobe.d/zz-rdma-health.conf",
+                &["options ib_core netns_mode=1"],
+            ))
+            .run("rdma system set netns shared");
+        findings.push(raise(Code::NetnsExclusive, summary).at_most(Severity::Info).with_fix(fix));
     }
     findings
 }

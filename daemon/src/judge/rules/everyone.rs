@@ -1,5 +1,5 @@
 //! A node is broken for everyone only if it is for every ordinary user, under every daemon through
-//! which a login can come.
+//! which a login can come, and for pods that follow their vendor's recipe.
 
 use rdma_health_probes::limits_conf::{Action, Domain, Entry};
 use rdma_health_probes::users::{Group, User};
@@ -8,7 +8,6 @@ use super::Case;
 use crate::judge::codes::Soften;
 use crate::launchers::Kind;
 use crate::launchers::predict::{Forecast, Job};
-use crate::model::chain::Chain;
 use crate::model::environment::Environment;
 use crate::model::facts::{FIRST_USER_ID, NOBODY};
 use crate::model::report::{Finding, Limit, Resource, Scope, Severity};
@@ -32,7 +31,7 @@ pub fn judge(
     };
     let fails = |job: &Environment| rule(job).is_some_and(|it| it.severity == Severity::Fail);
     let spared = (shared.severity == Severity::Fail)
-        .then(|| who_is_spared(case, forecast, resource, &ordinary.limits[resource], &fails))
+        .then(|| who_is_spared(case, forecast, resource, &ordinary, &fails))
         .flatten();
     let is_same = forecast.job.limits[resource].blame() == ordinary.limits[resource].blame();
     let shared = match spared {
@@ -49,10 +48,15 @@ fn who_is_spared(
     case: &Case,
     forecast: &Forecast,
     resource: Resource,
-    ordinary: &Chain,
+    ordinary: &Environment,
     fails: &dyn Fn(&Environment) -> bool,
 ) -> Option<&'static str> {
-    let gives_more = |limit: Limit| Some(limit) > ordinary.bounds().soft;
+    if let Some(who) = forecast.found.launcher.spared_by_ipc_lock()
+        && !fails(&Environment { ipc_lock: true, ..ordinary.clone() })
+    {
+        return Some(who);
+    }
+    let gives_more = |limit: Limit| Some(limit) > ordinary.limits[resource].bounds().soft;
     let users = users_with_lines(forecast, resource, gives_more);
     let mut jobs = users.iter().map(|user| Job { user: Some(user), ..Job::default() });
     if jobs.any(|job| !fails(&forecast.for_job(case.node, &job))) {

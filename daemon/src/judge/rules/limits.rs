@@ -80,10 +80,14 @@ pub fn memlock(case: &Case, forecast: &Forecast) -> Vec<Finding> {
                 .push(Evidence::new(format!("trial on {device}"), trials::describe(failure)));
         }
     }
-    if forecast.profile.kind == Kind::Login {
-        through_profiles(case, forecast, findings)
-    } else {
-        findings
+    let is_required = case.node.config.job_launchers.iter().any(|it| it == forecast.profile.name);
+    match forecast.profile.kind {
+        Kind::Login => through_profiles(case, forecast, findings),
+        // Whoever starts a container can free it of the limit. Only the site knows that nobody does.
+        Kind::Runtime if !is_required => {
+            findings.into_iter().map(|finding| finding.no_wider_than(Scope::Job)).collect()
+        }
+        _ => findings,
     }
 }
 

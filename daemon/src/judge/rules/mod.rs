@@ -127,8 +127,17 @@ fn of_launcher(case: &Case, forecast: &Forecast) -> Vec<Raised> {
         _ if !forecast.found.is_there() => unknown::prediction(case, forecast),
         _ => Vec::new(),
     };
+    let is_unconfirmed = forecast.weight == Weight::Advisory
+        && forecast.found.is_known_by_name_alone(case.node.config);
     let weighed = |finding: Finding| {
-        let finding = finding.for_launcher(forecast.profile.name);
+        let name = forecast.profile.name;
+        let mut finding = finding.for_launcher(name);
+        if is_unconfirmed && finding.severity == Severity::Fail {
+            finding.summary += &format!(
+                " Only the name of a process shows that {name} runs here; if it does, add it to \
+                 job_launchers."
+            );
+        }
         // Beside a scheduler, logins that cannot be predicted do not make the node unknown.
         let is_side_door = forecast.profile.kind == Kind::Login && finding.leaves_unknown;
         let (finding, counts_for_host) = match forecast.weight {

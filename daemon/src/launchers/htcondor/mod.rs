@@ -95,6 +95,10 @@ impl Launcher for HtCondor {
         Self { conf, unit }
     }
 
+    fn is_set_up(&self) -> bool {
+        self.conf.required().is_ok()
+    }
+
     fn duties(&self, presence: &Presence) -> Duties {
         let runs = |daemon| match presence.in_use() {
             Reading::Value(true) => self.lists(daemon),

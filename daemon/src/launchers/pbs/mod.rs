@@ -31,6 +31,10 @@ impl Launcher for Pbs {
         }
     }
 
+    fn is_set_up(&self) -> bool {
+        !self.starts_mom.is_absent() || self.flavour != Flavour::Unknown
+    }
+
     fn stands_aside(&self) -> bool {
         self.stands_aside
     }

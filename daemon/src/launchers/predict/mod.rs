@@ -60,9 +60,9 @@ pub fn forecasts<'a>(node: &Node<'a>, job: &Job, named: Option<&str>) -> Vec<For
 }
 
 fn weight(node: &Node, profile: &Profile, found: &Found, asked: bool, required: bool) -> Weight {
-    let Found { presence, launcher, .. } = found;
+    let presence = &found.presence;
     let is_idle = |reading: &Reading<bool>| *reading == Reading::Value(false);
-    let duties = launcher.duties(presence);
+    let duties = found.duties(node.config);
     let executes =
         if profile.kind == Kind::Scheduler { duties.executes } else { presence.in_use() };
     // A hook that asks about a running daemon is about to start a job under it.
@@ -78,6 +78,7 @@ fn weight(node: &Node, profile: &Profile, found: &Found, asked: bool, required: 
         Kind::Caller if asked || required => Weight::Private,
         _ if asked || required => Weight::Full,
         Kind::Other | Kind::Runtime | Kind::Caller => Weight::Shown,
+        Kind::Scheduler if found.is_known_by_name_alone(node.config) => Weight::Advisory,
         _ if is_idle(&executes) && !has_job => Weight::Shown,
         // It may be the node's scheduler or one user's.
         Kind::Scheduler if in_containers => Weight::Advisory,

@@ -31,7 +31,7 @@ impl<'a> Node<'a> {
             .then(|| facts.host.name.required().err().unwrap_or("the host has no name yet"));
         let (roles, role_doubt) = match config.declared_roles(facts.host.name.for_display()) {
             Some(roles) => (roles.clone(), None),
-            None => observed_roles(&launchers),
+            None => observed_roles(&launchers, config),
         };
         let usable_devices = facts.hardware.usable().count();
         let required_memlock = required_memlock(config, class, usable_devices);
@@ -59,7 +59,7 @@ impl<'a> Node<'a> {
 
     /// What each scheduler does on this host.
     pub fn duties(&self) -> impl Iterator<Item = Duties> {
-        duties(&self.launchers)
+        duties(&self.launchers, self.config)
     }
 
     pub fn required_per_device(&self) -> u64 {
@@ -94,14 +94,14 @@ fn required_memlock(config: &Config, class: Option<&Class>, devices: usize) -> u
     stated.map_or(config.required_memlock_per_device.0 * devices.max(1) as u64, |bytes| bytes.0)
 }
 
-fn duties(launchers: &[(Profile, &Found)]) -> impl Iterator<Item = Duties> {
+fn duties(launchers: &[(Profile, &Found)], config: &Config) -> impl Iterator<Item = Duties> {
     let schedulers = launchers.iter().filter(|(profile, _)| profile.kind == Kind::Scheduler);
-    schedulers.map(|(_, found)| found.launcher.duties(&found.presence))
+    schedulers.map(|(_, found)| found.duties(config))
 }
 
-fn observed_roles(launchers: &[(Profile, &Found)]) -> (Vec<Role>, Option<String>) {
+fn observed_roles(launchers: &[(Profile, &Found)], config: &Config) -> (Vec<Role>, Option<String>) {
     let schedulers = launchers.iter().filter(|(profile, _)| profile.kind == Kind::Scheduler);
-    let duties: Vec<Duties> = duties(launchers).collect();
+    let duties: Vec<Duties> = duties(launchers, config).collect();
     let executing: Vec<_> =
         schedulers.zip(&duties).filter(|(_, it)| it.executes.is_true()).collect();
     if executing.iter().any(|((profile, _), _)| !profile.runs_on_submit_hosts) {

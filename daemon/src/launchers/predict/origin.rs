@@ -48,7 +48,8 @@ impl<'a> Origin<'a> {
                 || job.user.is_none_or(|user| user.uid == daemon.process.uid)
         };
         let mut daemons: Vec<_> = parent.presence.daemons.iter().filter(serves).map(Some).collect();
-        // Of another launcher's daemons, ours uses one that it started or shares a service with.
+        // Of another launcher's daemons, ours uses the one at its socket, or else one that it started
+        // or shares a service with.
         let client = if std::ptr::eq(starter, parent) { found } else { starter };
         let is_started_by_ours = |daemon: &Option<&Daemon>| {
             let is_related = |own: &Daemon| {
@@ -60,6 +61,19 @@ impl<'a> Origin<'a> {
             };
             !std::ptr::eq(client, parent) && client.presence.daemons.iter().any(is_related)
         };
+        let socket = client.launcher.socket().filter(|_| !std::ptr::eq(client, parent));
+        if let Some(socket) = socket.filter(|_| !daemons.is_empty()) {
+            let own_socket = |it: &Option<&Daemon>| parent.launcher.listens_on((*it)?);
+            if daemons.iter().any(|it| own_socket(it) == Some(socket)) {
+                daemons.retain(|it| own_socket(it) == Some(socket));
+            } else {
+                daemons.retain(|it| own_socket(it).is_none() || is_started_by_ours(it));
+            }
+            if daemons.is_empty() {
+                let why = format!("no {} that runs here listens on {socket}", profile.name);
+                return vec![Self::known(Chains::lost(&why))];
+            }
+        }
         if daemons.iter().any(is_started_by_ours) {
             daemons.retain(is_started_by_ours);
         } else if daemons.is_empty() {

@@ -82,12 +82,12 @@ pub fn defaults_now(node: &Node) -> Chains {
 }
 
 pub fn next(node: &Node, launcher: &dyn Launcher, unit: &str) -> Chains {
-    let mut chains = Chains::from_fn(|resource| of_unit(node, unit, resource));
+    let mut chains = Chains::from_fn(|resource| of_unit(node, launcher, unit, resource));
     launcher.at_start(&mut chains);
     chains
 }
 
-fn of_unit(node: &Node, name: &str, resource: Resource) -> Chain {
+fn of_unit(node: &Node, launcher: &dyn Launcher, name: &str, resource: Resource) -> Chain {
     let (mut chain, default_is_written) = default(node, resource);
     let unit = node.facts.systemd.units.get(name);
     // Even where systemd has loaded the unit, only its files show what a start script does.
@@ -126,7 +126,7 @@ fn of_unit(node: &Node, name: &str, resource: Resource) -> Chain {
     {
         chain.set(format!("{key} of {name}, as systemd has it"), None, loaded, remedy(None));
     }
-    let script = match &files.script {
+    let script = match launcher.start_script(name).map_or(files.script.as_ref(), Ok) {
         Ok(script) => script,
         Err(fault) => {
             chain.set(&fault.detail, None, Bounds::UNKNOWN, Remedy::None);

@@ -94,6 +94,9 @@ pub fn of_slurmd(
         Reading::from(variables()).map(|all| all.iter().find_map(|it| plain(it.get(VARIABLE))))
     });
     let is_given = given.is_some();
+    let is_running = !presence.daemons.is_empty();
+    // Why the unit may name another file than the one that is found.
+    let mut doubt = None;
     let named = if command.words.iter().any(|word| word.starts_with("--conf-server")) {
         Some(CONFIGLESS.into())
     } else if let Some(file) = command.option_values('f', SWITCHES).pop().map(Into::into).or(given)
@@ -102,6 +105,10 @@ pub fn of_slurmd(
     } else {
         match from_unit {
             Reading::Value(Some(file)) => Some(file),
+            Reading::Fault(fault) if fault.kind == FaultKind::Denied && is_running => {
+                doubt = Some(fault);
+                None
+            }
             Reading::Fault(fault) => return Reading::Fault(with_hint(fault)),
             _ => std::env::var(VARIABLE).ok(),
         }
@@ -139,10 +146,18 @@ pub fn of_slurmd(
             conf.map_err(
                 |fault| if is_needed && fault.is_absent() { with_hint(fault) } else { fault },
             )?;
+        // A file that lists this very node is its cluster's.
+        if let Some(fault) = doubt.filter(|_| !identity.as_ref().is_some_and(|it| layout.lists(it)))
+        {
+            return Err(with_hint(fault));
+        }
+        let takes_jobs = |node| {
+            (is_running || layout.lets_slurmd_start(&node)) && layout.may_place_jobs_on(&node)
+        };
         Ok(Slurmd {
             conf,
             is_contained: container.is_some(),
-            takes_users_jobs: identity.is_none_or(|node| layout.may_place_jobs_on(&node)),
+            takes_users_jobs: identity.is_none_or(takes_jobs),
             unpackaged_program: (prefix.filter(|prefix| !["", "/usr"].contains(&prefix.as_str())))
                 .map(|prefix| prefix + "/sbin/slurmd"),
         })

@@ -13,6 +13,8 @@ pub struct NodeIdentity {
     name: String,
     /// For a dynamic node, which has no line in slurm.conf: the features that it registers with.
     dynamic_features: Option<String>,
+    /// Whether the controller picks its line, among those of future nodes.
+    is_future: bool,
 }
 
 impl NodeIdentity {
@@ -29,6 +31,11 @@ impl NodeIdentity {
         });
         Some(Self {
             name,
+            is_future: slurmd.words.iter().any(|word| {
+                word.strip_prefix('-').is_some_and(|it| {
+                    it.trim_start_matches(|c| switches.contains(c)).starts_with('F')
+                })
+            }),
             dynamic_features: is_dynamic.then(|| features.collect::<Vec<_>>().join(",")),
         })
     }
@@ -38,6 +45,8 @@ impl NodeIdentity {
 #[derive(Clone, Default)]
 struct Line {
     name: String,
+    /// Of a node's line: its `NodeHostname` and `NodeAddr`.
+    aliases: Vec<String>,
     nodes: String,
     features: String,
     is_for_root_only: bool,
@@ -64,6 +73,7 @@ impl Layout {
         for &(key, value) in definition {
             match key.to_ascii_lowercase().as_str() {
                 "nodes" => line.nodes = value.into(),
+                "nodehostname" | "nodeaddr" => line.aliases.push(value.into()),
                 "feature" | "features" => line.features = value.into(),
                 "rootonly" => {
                     line.is_for_root_only =
@@ -73,6 +83,26 @@ impl Layout {
             }
         }
         if name.eq_ignore_ascii_case("default") { *defaults = line } else { lines.push(line) }
+    }
+
+    /// Whether a `NodeName` line has this very name.
+    pub fn lists(&self, node: &NodeIdentity) -> bool {
+        let mut lists = self.nodes.iter().filter_map(|line| Hostlist::parse(&line.name).ok());
+        lists.any(|list| list.contains(&node.name))
+    }
+
+    /// A slurmd ends at once, after fetching the configuration, if no line is its host's or
+    /// `localhost`: slurmd.c, _read_config. One that runs has found a line, maybe by a name in DNS.
+    pub fn lets_slurmd_start(&self, node: &NodeIdentity) -> bool {
+        let is_ours = |name: String| {
+            let short = name.split('.').next().unwrap_or_default();
+            short.eq_ignore_ascii_case(&node.name) || name == node.name || short == "localhost"
+        };
+        let mut lists = self.nodes.iter().flat_map(|line| line.aliases.iter().chain([&line.name]));
+        node.dynamic_features.is_some()
+            || node.is_future
+            || self.nodes.is_empty()
+            || lists.any(|list| Hostlist::parse(list).map_or(true, |it| it.iter().any(is_ours)))
     }
 
     pub fn may_place_jobs_on(&self, node: &NodeIdentity) -> bool {
@@ -118,14 +148,38 @@ fn has_member_among<'a>(nodes: &str, partitions: impl Iterator<Item = &'a Line>)
 mod tests {
     use super::*;
 
-    fn reaches(conf: &str, options: &str) -> bool {
+    fn login_node(conf: &str, options: &str) -> (Layout, NodeIdentity) {
         let mut layout = Layout::default();
         for line in conf.split("; ") {
             layout.add(&line.split(' ').filter_map(|it| it.split_once('=')).collect::<Vec<_>>());
         }
         let slurmd =
             Process { words: options.split(' ').map(Into::into).collect(), ..Process::default() };
-        layout.may_place_jobs_on(&NodeIdentity::of(&slurmd, "DZ", Some(&"login".into())).unwrap())
+        (layout, NodeIdentity::of(&slurmd, "DZ", Some(&"login".into())).unwrap())
+    }
+
+    fn reaches(conf: &str, options: &str) -> bool {
+        let (layout, node) = login_node(conf, options);
+        layout.may_place_jobs_on(&node)
+    }
+
+    #[test]
+    fn slurmd_starts_only_on_a_host_that_has_a_line_or_needs_none() {
+        for (conf, options, expected) in [
+            ("NodeName=n[1-8]", "slurmd", false),
+            ("NodeName=n[1-8] NodeAddr=10.0.0.[1-8]", "slurmd --conf-server Front", false),
+            ("NodeName=n[1-8],login", "slurmd", true),
+            ("NodeName=n1 NodeHostname=login.example.org", "slurmd", true),
+            ("NodeName=localhost", "slurmd", true),
+            ("NodeName=n[1-8]", "slurmd -N n3", true),
+            ("NodeName=n[1-8]", "slurmd -DZ", true),
+            ("NodeName=n[1-8] State=FUTURE", "slurmd -DFgpu", true),
+            ("NodeName=n[1-", "slurmd", true),
+            ("PartitionName=p Nodes=ALL", "slurmd", true),
+        ] {
+            let (layout, node) = login_node(conf, options);
+            assert_eq!(layout.lets_slurmd_start(&node), expected, "{conf}: {options}");
+        }
     }
 
     #[test]

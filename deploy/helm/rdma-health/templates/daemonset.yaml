@@ -61,6 +61,9 @@ spec:
           env:
             - {name: STATE_DIRECTORY, value: /var/lib/rdma-health}
             - {name: SYSTEMD_IGNORE_CHROOT, value: "1"}
+            {{- if .Values.nonRootPods }}
+            - {name: RDMA_HEALTH_KUBERNETES__NON_ROOT_PODS, value: "true"}
+            {{- end }}
           securityContext: &starts-as-root
             privileged: true
             runAsUser: 0

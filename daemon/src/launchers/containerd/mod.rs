@@ -1,7 +1,10 @@
 //! A container that is started through containerd's CRI, as a pod's are, inherits containerd's
 //! limits unless the `base_runtime_spec` sets them.
 
+mod image;
+
 use rdma_health_probes::runtimes::Program;
+use rdma_health_probes::shell::Script;
 
 use super::predict::{Job, Node};
 use super::runtime::{self, Defaults, Syntax};
@@ -9,6 +12,7 @@ use super::{Daemon, Kind, Launcher, Presence, Profile, Survey};
 use crate::model::chain::{Oddity, Remedy};
 use crate::model::environment::Environment;
 use crate::model::report::{Bounds, Code, Fix, Limit, Resource};
+use image::Image;
 
 const SYNTAX: Syntax = Syntax {
     program: Program::Containerd,
@@ -27,6 +31,7 @@ const GENERATED_NOFILE: Bounds = Bounds::both(Limit::Finite(1024));
 pub struct Containerd {
     /// One for each daemon, since each has files of its own; or one for the next start.
     defaults: Vec<Defaults>,
+    image: Option<Image>,
 }
 
 impl Containerd {
@@ -45,7 +50,17 @@ impl Launcher for Containerd {
         let next_start = presence.daemons.is_empty() && presence.may_be_installed();
         let daemons = presence.daemons.iter().map(Some).chain(next_start.then_some(None));
         let read = |daemon| Defaults::read(survey, presence, daemon, &SYNTAX, &[]);
-        Self { defaults: daemons.map(read).collect() }
+        let defaults: Vec<Defaults> = daemons.map(read).collect();
+        Self { image: defaults.first().and_then(|_| Image::read(survey)), defaults }
+    }
+
+    fn listens_on(&self, daemon: &Daemon) -> Option<&str> {
+        self.defaults(Some(daemon))?.settings.for_display()?.listens_on.as_deref()
+    }
+
+    fn start_script(&self, unit: &str) -> Option<&Script> {
+        let defaults = self.defaults.iter().find(|it| it.unit.as_deref() == Some(unit))?;
+        defaults.settings.for_display()?.start_script.as_ref()
     }
 
     fn hand_down(&self, node: &Node, _: &Job, daemon: Option<&Daemon>, job: &mut Environment) {
@@ -59,6 +74,7 @@ impl Launcher for Containerd {
             let trap = Oddity::no_effect("RLIMIT_NOFILE", None, why);
             nofile.oddities.push(Oddity { code: Code::NofileLow, ..trap });
         }
+        self.image.iter().for_each(|image| image.take_over(&mut job.limits));
     }
 
     fn job_cgroup(&self) -> Option<&'static str> {
@@ -66,6 +82,9 @@ impl Launcher for Containerd {
     }
 
     fn raise(&self, resource: Resource, target: Option<u64>, daemon: Option<&Daemon>) -> Fix {
-        self.defaults(daemon).map(|it| it.raise(resource, target)).unwrap_or_default()
+        match self.image {
+            Some(image) => image.raise(resource, target),
+            None => self.defaults(daemon).map(|it| it.raise(resource, target)).unwrap_or_default(),
+        }
     }
 }
