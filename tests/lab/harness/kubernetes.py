@@ -71,6 +71,7 @@ WantedBy=multi-user.target
 """,
     # The DaemonSet takes the usual port, beside the package that it is compared with.
     "/etc/default/rdma-health": "ARGS=--web.listen-address=127.0.0.1:10790\n"
+    + "RDMA_HEALTH_KUBERNETES__NON_ROOT_PODS=true\n"
     + "".join(f"RDMA_HEALTH_{key.upper()}={value}\n" for key, value in SETTINGS.items()),
 }
 # The rule stands in for kube-proxy, for the one Service that pods use.

@@ -17,6 +17,7 @@ from .paths import CACHE, CHECKOUT
 
 CONDITION = "RDMAUnhealthy"
 TAINT = "rdma-health/unhealthy"
+NOT_ROOT = "nonRootPods=true"
 
 
 def readme_command() -> list[str]:
@@ -73,13 +74,13 @@ def load_image(lab: Kubernetes) -> None:
 
 
 def deploy(*settings: str) -> None:
-    """With the README's command and the lab's timeouts; with further settings, as an upgrade."""
-    command = readme_command()
-    if settings:
-        command = ["upgrade", "--install", *command[1:], *(f"--set={it}" for it in settings)]
+    """With the README's command and the lab's timeouts, or as an upgrade where it is installed."""
+    command = [*readme_command(), *(f"--set={it}" for it in settings)]
+    if is_upgrade := helm("list", "--short", namespace()).strip():
+        command[0] = "upgrade"
     config = "".join(f'{key} = "{value}"\n' for key, value in SETTINGS.items())
     helm(*command, f"--set-literal=config={config}")
-    if settings:  # All nodes at once, where a rolling update would take each in turn.
+    if is_upgrade:  # All nodes at once, where a rolling update would take each in turn.
         current = get("daemonset/rdma-health", namespace())["metadata"]["generation"]
         outdated = f"--selector=pod-template-generation,pod-template-generation!={current}"
         kubectl("delete", "pods", namespace(), outdated)

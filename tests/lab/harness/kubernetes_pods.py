@@ -11,6 +11,12 @@ from .node import Json, Node, wait_for
 
 PATIENCE = 900
 BASE_SPEC = "/etc/containerd/base.json"
+# What a device plugin's answer adds to a container: the node, and the device cgroup's leave.
+UVERBS = 'type: "c", major: 231, minor: 192'
+WITH_DEVICE = f"""
+    .linux.devices += [{{path: "/dev/infiniband/uverbs0", {UVERBS}, fileMode: 438}}]
+    | .linux.resources.devices += [{{allow: true, {UVERBS}, access: "rw"}}]
+"""
 
 
 def get(*what: str) -> Json:
@@ -27,7 +33,7 @@ def ended(name: str) -> Json:
         pod = get("pod", name)
         return pod if pod["status"]["phase"] in ("Succeeded", "Failed") else None
 
-    return wait_for(has_ended, f"the pod {name} to end", PATIENCE, pause=3)
+    return wait_for(has_ended, f"the pod {name} to end", PATIENCE, pause=1)
 
 
 def log(node: Node, pod: Json, container: str) -> str:
@@ -36,13 +42,13 @@ def log(node: Node, pod: Json, container: str) -> str:
     return node.out(f"cat {files} | cut -d' ' -f4-")
 
 
-def run_job(node: Node, options: str = "") -> Job:
-    """Not as root, and privileged: that gives it the device, and no capability."""
+def run_job(node: Node, options: str = "", context: Json | None = None) -> Job:
+    """By default not as root, and privileged: that gives it the device, and no capability."""
     container = {
         "name": "job",
         "image": job_image.IMAGE,
         "command": [VERBS_JOB, *options.split()],
-        "securityContext": {"privileged": True, "runAsUser": 1000},
+        "securityContext": context or {"privileged": True, "runAsUser": 1000},
     }
     spec = {"nodeName": node.name, "hostNetwork": True, "restartPolicy": "Never"}
     spec |= {"automountServiceAccountToken": False, "containers": [container]}

@@ -1,4 +1,4 @@
-"""The Helm chart, installed with the README's command. Both nodes start with too low a limit."""
+"""The Helm chart, at a site whose pods are not root. Both nodes start with too low a limit."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from harness.node import wait_for
 from harness.reports import finding, named
 
 FOREIGN_TAINT = {"key": "lab", "value": "another", "effect": "PreferNoSchedule"}
-ENFORCING = ("condition.enforceCodes={memlock_low}", "condition.maxTainted=1")
+ENFORCING = (chart.NOT_ROOT, "condition.enforceCodes={memlock_low}", "condition.maxTainted=1")
 # When and how fast something was read, and events, which each daemon has from its own start.
 PASSING = {"collected_at", "age_seconds", "seconds", "events", "events_since", "counters"}
 
@@ -52,7 +52,7 @@ def before(kubernetes_as_it_is):
     for name in lab.NAMES:
         kubectl("patch", "node", name, f"--patch={taints}")
     found = everything(lab)
-    chart.deploy()
+    chart.deploy(chart.NOT_ROOT)
     yield found
     chart.uninstall()
 
@@ -85,7 +85,6 @@ def await_tainted(node):
     wait_for(lambda: chart.tainted() == [node.name], f"{node.name}'s taint", PATIENCE, pause=3)
 
 
-@pytest.mark.slice
 def test_the_pod_gives_the_packages_report(cluster):
     node = cluster.node
     # Only the reader can read this file, and only a trial with a lifted limit can prove ssh's.
@@ -142,7 +141,6 @@ def test_cluster_takes_its_targets_from_the_nodes(cluster):
     assert compare("--kubernetes-nodes=kubernetes.io/hostname=n002") == ["n002"]
 
 
-@pytest.mark.slice
 def test_a_low_limit_sets_the_condition_and_the_fix_clears_it(cluster):
     node = cluster.node
     assert chart.await_condition(node, "True")["message"].startswith("memlock_low: ")

@@ -28,7 +28,7 @@ def job_and_report(node):
 @pytest.mark.parametrize(
     ("unit", "spec", "memlock"),
     [
-        pytest.param(None, None, 8 * MIB, id="stock", marks=pytest.mark.slice),
+        pytest.param(None, None, 8 * MIB, id="stock"),
         pytest.param("16M", None, 16 * MIB, id="a low limit in the unit"),
         pytest.param("infinity", BASE_WITH_MEMLOCK.format(MIB), MIB, id="a low one in the spec"),
         pytest.param(None, ".", 8 * MIB, id="a generated spec"),

@@ -8,17 +8,11 @@ import yaml
 from harness import job_image
 from harness.jobs import VERBS_JOB
 from harness.kubernetes_control import kubectl
-from harness.kubernetes_pods import PATIENCE, base_spec, create, ended, get, log
+from harness.kubernetes_pods import PATIENCE, WITH_DEVICE, base_spec, create, ended, get, log
 from harness.node import wait_for
 from harness.paths import CHECKOUT
 
 MANIFESTS = CHECKOUT / "deploy/kubernetes"
-# What a device plugin's answer adds to a container: the node, and the device cgroup's leave.
-UVERBS = 'type: "c", major: 231, minor: 192'
-WITH_DEVICE = f"""
-    .linux.devices += [{{path: "/dev/infiniband/uverbs0", {UVERBS}, fileMode: 438}}]
-    | .linux.resources.devices += [{{allow: true, {UVERBS}, access: "rw"}}]
-"""
 
 
 @pytest.fixture
@@ -50,7 +44,6 @@ def run_indexed_job(cluster):
     return [state["terminated"]["exitCode"] for state in states], printed
 
 
-@pytest.mark.slice
 def test_an_indexed_job_passes_traffic_between_two_pods(cluster):
     cluster.each(provide)
     statuses, printed = run_indexed_job(cluster)

@@ -105,6 +105,23 @@ def test_ipc_lock_helps_only_root_and_an_edit_only_after_a_restart(runtimes):
     agreeing_report(node, "docker", docker_job(node))
 
 
+def test_docker_takes_its_limit_from_the_containerd_at_its_socket(runtimes):
+    node, socket = runtimes.node, "/run/own/containerd.sock"
+    own = f"--address {socket} --root /var/lib/own --state /run/own"
+    node.change(
+        f"systemd-run --quiet --unit own -p Type=notify -p LimitMEMLOCK=16M containerd {own}",
+        undo="systemctl stop own",
+    )
+    start = ("ExecStart=", f"ExecStart=/usr/sbin/dockerd -H fd:// --containerd={socket}")
+    start_docker(node, [("containerd", NO_LIMIT), ("docker", *start)])
+    node.run("systemctl start containerd")
+    job = docker_job(node)
+    assert bounds(job.limits["memlock"])[0] == 16 * MIB
+    report = agreeing_report(node, "docker", job)
+    fix = finding(report, "memlock_low", launcher="docker")["fix"]
+    assert fix["restart"] == ["systemctl restart own.service"]
+
+
 @pytest.mark.parametrize(
     "daemon_json",
     ['{"default-ulimits": {"memlock": {"Soft": -1, "Hard": -1}}}', ulimits(memlock=-1, nofile=-1)],
@@ -132,7 +149,7 @@ def set_up_podman(node, login, files):
 
 STOCK = ["# nothing"]
 PODMAN = [
-    pytest.param(STOCK, {}, 8 * MIB, id="stock"),
+    pytest.param(STOCK, {}, 8 * MIB, id="stock", marks=pytest.mark.slice),
     pytest.param(None, {}, UNLIMITED, id="limits_conf"),
     pytest.param(STOCK, {"": '"memlock=-1:-1"'}, 8 * MIB, id="minus_one_is_the_hard_limit"),
     pytest.param(STOCK, {"": '"memlock=65536"'}, 65536, id="both_low"),

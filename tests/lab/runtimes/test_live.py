@@ -201,7 +201,6 @@ def test_a_device_in_another_namespace_is_not_gone_until_it_is(node):
 
     node.configure(COMPUTE)
     node.change(
-        "systemctl stop rdma-health-reader.service\n"
         "for try in $(seq 30); do rdma system set netns exclusive && break; sleep 1; done\n"
         "rdma system | grep -q exclusive; ip netns add other",
         undo=f"{FORGET}; ip netns delete other; [ -e /sys/class/infiniband/rxe0 ] || {{ {ADD_RXE0}; }}\n"
