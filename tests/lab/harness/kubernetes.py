@@ -6,6 +6,7 @@ They have no CNI plugin, so every pod uses its host's network, as soft-RoCE need
 import json
 import subprocess
 from pathlib import Path
+from typing import ClassVar
 
 from . import install, job_image
 from . import kubernetes_control as control
@@ -87,7 +88,7 @@ SANDBOX = '{"Entrypoint": ["/bin/sleep", "1000000000"]}'
 
 
 class Kubernetes(Cluster):
-    NAMES = ("n001", "n002")
+    NAMES: ClassVar[tuple[str, ...]] = ("n001", "n002")
     OPTION = "with --kubernetes"
     ONLY_RELEASE = 13
     MORE_PACKAGES = RUNTIME_PACKAGES
@@ -104,12 +105,15 @@ class Kubernetes(Cluster):
     def units(self, node: Node) -> str:
         return SSHD_UNIT + "containerd.service containerd/\nkubelet.service kubernetes/\n"
 
-    def start(self, disk: Path) -> None:
-        taken = {port for node in self.nodes for port in node.ports()}
+    def _boot(self, disk: Path, taken: set[int]) -> None:
         ends = [port for port in free_ports(len(taken) + 2) if port not in taken][:2]
         for number, (node, own, other) in enumerate(zip(self.nodes, ends, ends[::-1]), 1):
             link = f"udp=127.0.0.1:{other},localaddr=127.0.0.1:{own}"
             boot(node, disk, [f"mac=52:54:00:00:01:0{number},{link}"])
+
+    def start(self, disk: Path) -> None:
+        taken = {port for node in self.nodes for port in node.ports()}
+        self._boot(disk, taken)
         api_port, token = control.start(taken)
         files = {path: text.encode() for path, text in FILES.items()} | {
             "/etc/kubernetes/admin.conf": control.kubeconfig(API_PORT, token).encode(),
@@ -121,18 +125,28 @@ class Kubernetes(Cluster):
             ),
         }
         self.each(lambda node: self._join(node, files, api_port))
+        self._serve_names()
+        ready = '-o=jsonpath={.items[*].status.conditions[?(@.type=="Ready")].status}'
+        all_ready = ["True"] * len(self.nodes)
+        wait_for(
+            lambda: control.kubectl("get", "nodes", ready).split() == all_ready,
+            "the nodes",
+            900,
+            pause=2,
+        )
+
+    def _serve_names(self) -> None:
         self.node.run(
             "install /dev/stdin /usr/local/bin/coredns\n"
             "systemd-run --quiet --unit coredns coredns -conf /etc/kubernetes/Corefile",
             stdin=control.tool("coredns").read_bytes(),
             timeout=900,
         )
-        ready = '-o=jsonpath={.items[*].status.conditions[?(@.type=="Ready")].status}'
-        wait_for(lambda: control.kubectl("get", "nodes", ready) == "True True", "the nodes", 900)
 
     def _join(self, node: Node, files: dict[str, bytes], api_port: int) -> None:
         await_boot(node)
         node.run(f"""
+            [ -e /sys/class/net/eth1 ] || ip link add eth1 type dummy
             ip address add 10.0.0.{self.NAMES.index(node.name) + 1}/24 dev eth1
             ip link set eth1 up
             rdma link add rxe0 type rxe netdev eth1
@@ -147,3 +161,15 @@ class Kubernetes(Cluster):
             "systemctl start kubelet",
             timeout=900,
         )
+
+
+class LoneNode(Kubernetes):
+    """Half the cost, for a case that needs no peer and no DNS."""
+
+    NAMES = ("n001",)
+
+    def _boot(self, disk: Path, taken: set[int]) -> None:
+        boot(self.node, disk, [])
+
+    def _serve_names(self) -> None:
+        pass
