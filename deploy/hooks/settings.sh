@@ -158,7 +158,10 @@ take_value() {
     ENFORCE_CODES) take_codes ;;
     ENFORCE_PARTITIONS) take_partitions ;;
     SEARCH_PATH) take_search_path ;;
-    MAX_DRAINED) needs 'a whole number' is_number && MAX_DRAINED=$value ;;
+    MAX_DRAINED)
+        lower_value
+        needs 'a whole number, or unlimited' is_cap && MAX_DRAINED=$value
+        ;;
     TIMEOUT) needs 'whole seconds, from 1 up' is_seconds && TIMEOUT=$value ;;
     CONFIRM_TIMEOUT) needs 'whole seconds, from 1 up' is_seconds && CONFIRM_TIMEOUT=$value ;;
     REPAIR_SUBMITTER_MEMLOCK)
@@ -185,6 +188,10 @@ needs() {
 is_number() {
     case $1 in '' | *[!0-9]*) return 1 ;; esac
     [ ${#1} -le 18 ]
+}
+
+is_cap() {
+    is_number "$1" || [ "$1" = unlimited ]
 }
 
 # To curl, a timeout of 0 means none.

@@ -2,6 +2,11 @@
 # shellcheck shell=sh
 # shellcheck disable=SC2034,SC2154 # variables are shared with common.sh and the hooks
 
+# shellcheck source=SCRIPTDIR/cap.sh
+. "${hook%/*}/cap.sh"
+# shellcheck source=SCRIPTDIR/slurm-claim.sh
+. "${hook%/*}/slurm-claim.sh"
+
 mark='rdma-health:'
 node=${SLURMD_NODENAME:-$(uname -n | cut -d. -f1)}
 
@@ -14,7 +19,11 @@ slurm() {
 read_node() {
     rows=$(slurm sinfo --all --noheader --Node --nodes="$node" --format='%R|%T|%E')
     if [ -z "$rows" ]; then
-        warn "sinfo says nothing of $node"
+        if command -v sinfo >/dev/null; then
+            warn "sinfo says nothing of $node"
+        else
+            warn "sinfo is not in SEARCH_PATH, so $node is neither drained nor resumed"
+        fi
         return 1
     fi
     node_partitions=$(printf '%s\n' "$rows" | cut -d'|' -f1)
@@ -37,25 +46,37 @@ is_ours() {
     has_our_reason && is_drained
 }
 
-# Whether this many more drains of ours would stay within the cap.
-has_room_for() {
+# Sets what count_hosts sets. The claims are read first, since one ends only after its drain begins.
+count_drains() {
+    listing=''
+    [ "$claims_work" = no ] || list_claims || return 1
     rows=$(slurm sinfo --all --noheader --Node --states=drain --format='%N %E') || return 1
-    # A node is listed once for each of its partitions.
-    drained=$(printf '%s\n' "$rows" | sort -u | grep -c "^[^ ]* $mark ")
-    [ $((drained + $1)) -le "$MAX_DRAINED" ]
+    listing=$listing$newline$(printf '%s\n' "$rows" | sed -n "s/^\([^ ]*\) $mark .*/\1 blocked/p")
+    count_hosts "$node"
 }
 
-may_drain() {
+# Whether this drain is one too many. The last by name go first. The others go if those do not, as
+# when they are down or have their health check later.
+exceeds_cap() {
+    has_cap && count_drains && [ "$room" -le 0 ] || return 1
+    place_is_lost && return
+    sleep 2
+    count_drains && [ "$room" -le 0 ]
+}
+
+has_no_reason() {
     if has_our_reason; then
         warn "not draining $node, which is already $node_state: $verdict"
         return 1
     elif [ "$node_reason" != none ]; then
         warn "not draining $node, which has another's reason: $verdict"
         return 1
-    elif ! has_room_for 1; then
-        warn "not draining $node, as that could exceed MAX_DRAINED=$MAX_DRAINED: $verdict"
-        return 1
     fi
+}
+
+refuse_for_cap() {
+    warn "not draining $node, as that could exceed MAX_DRAINED=$MAX_DRAINED: $verdict"
+    return 1
 }
 
 set_drain() {
@@ -73,20 +94,36 @@ undrain() {
 
 # drain PARTITIONS, after read_node. Succeeds if the node ends up drained by this call.
 drain() {
-    may_drain || return 1
+    has_no_reason || return 1
+    ! has_cap || { count_drains && has_room; } || refuse_for_cap || return 1
     # The last verdict may be from before a repair.
     ask "$CONFIRM_TIMEOUT" launcher=slurm fresh=1
     if ! { node_is_broken && enforced "$1"; }; then
         log "not draining $node, as a new check says: $status $verdict"
         return 1
     fi
-    read_node && may_drain && set_drain || return 1
-    # Nodes that fail together all find room. Each counts again, and steps back if there is none.
-    if ! has_room_for 0; then
-        read_node && is_ours && undrain &&
-            warn "took back the drain of $node, as it could exceed MAX_DRAINED=$MAX_DRAINED: $verdict"
-        return 1
-    fi
+    if has_cap; then drain_within_cap; else drain_if_free; fi || return 1
     warn "drained $node: $verdict"
     return 0
+}
+
+# An admin may have given the node a reason meanwhile.
+drain_if_free() {
+    read_node && has_no_reason && set_drain
+}
+
+drain_within_cap() {
+    { learn_if_claims_work && count_drains && has_room; } || refuse_for_cap || return 1
+    if [ "$claims_work" = yes ]; then
+        { wins_claim || refuse_for_cap; } && drain_if_free
+        outcome=$?
+        withdraw_claim
+        return "$outcome"
+    fi
+    # Without claims, nodes that fail together all find room. Each counts again, and steps back.
+    drain_if_free || return 1
+    exceeds_cap || return 0
+    read_node && is_ours && undrain &&
+        warn "took back the drain of $node, as it exceeded MAX_DRAINED=$MAX_DRAINED: $verdict"
+    return 1
 }

@@ -3,6 +3,8 @@
 import re
 import shlex
 
+import pytest
+
 from harness.hooks import HOOKS, drain_reason, install_hooks, settings
 from harness.jobs import VERBS_JOB, run_job
 from harness.node import wait_for
@@ -116,63 +118,132 @@ def test_C3_slurm_warns_once_repairs_and_drains_nothing(lab):
     assert drain_reason(lab) == ""
 
 
-def test_C2_grid_engine_reschedules_and_closes_the_queue(lab):
-    head, node = lab.head, lab.node
-    install_hooks(node)
-    settings(node, ENFORCE)
+@pytest.mark.wide
+def test_slurm_claims_a_place_keeps_the_comment_and_regains_the_cap(lab):
+    def update(words):
+        lab.head.run(f"scontrol update {words}")
 
-    def queue(attribute, value):
-        change = f"qconf -rattr queue {attribute} {{}} all.q"
-        head.change(change.format(value), undo=change.format("NONE"))
+    def health_check(cap):
+        settings(lab.node, ENFORCE, f"MAX_DRAINED={cap}")
+        lab.node.run(f"env -i {HOOKS}/slurm-health-check")
+        return lab.head.out("sinfo --noheader --nodes=n001 --Format='StateLong:0 ,Comment:0'")
 
-    def in_alarm():
-        return "all.q@n001" in head.run("qselect -qs a", check=False).stdout
+    # No slurmd runs for this node.
+    spare = "NodeName=a001 NodeAddr=10.0.0.1 Port=16818\nPartitionName=spare Nodes=a001\n"
+    set_up_slurm(lab, spare)
+    lab.head.change(":", undo="scontrol update NodeName=n001 Comment=")
+    slurmd_memlock(lab, "64K")
+    update("NodeName=n001 Comment='rack \"4\"'")
 
-    def reported():
-        return dict(re.findall(r"(rdma_\w+)=(\d)", head.out("qhost -h n001 -F")))
+    update(f"NodeName=a001 Comment=rdma-health-claim-{lab.node.out('date +%s')}")
+    assert health_check(1) == 'idle rack "4"'
+    update("NodeName=a001 Comment= State=DRAIN Reason='rdma-health: memlock_low: 64 KiB'")
+    assert health_check(2) == 'drained rack "4"'
+    assert health_check(1) == 'idle rack "4"'
 
-    def node_has(name):
-        return node.run(f"test -e /tmp/hooks-{name}", check=False).returncode == 0
 
-    def submit(name):
-        head.login(f"qsub -b y -j y -o /tmp/hooks-output touch /tmp/hooks-{name}")
+def set_queue(lab, attribute, value):
+    change = f"qconf -rattr queue {attribute} {{}} all.q"
+    lab.head.change(change.format(value), undo=change.format("NONE"))
 
-    node.change(":", undo="rm -f /tmp/hooks-*")
+
+def in_alarm(lab):
+    return "all.q@n001" in lab.head.run("qselect -qs a", check=False).stdout
+
+
+def reported(lab):
+    return dict(re.findall(r"(rdma_\w+)=(-?\d)", lab.head.out("qhost -h n001 -F")))
+
+
+def submit(lab, name):
+    lab.head.login(f"qsub -b y -j y -o /tmp/hooks-output touch /tmp/hooks-{name}")
+
+
+def has_run(lab, name):
+    return lab.node.run(f"test -e /tmp/hooks-{name}", check=False).returncode == 0
+
+
+def set_up_grid_engine(lab):
+    """With the sensor and the prolog. Both act once sge_execd is restarted."""
+    install_hooks(lab.node)
+    lab.node.change(":", undo="rm -f /tmp/hooks-*")
     manual = (CHECKOUT / "docs/schedulers.md").read_text()
     complexes = "\n".join(re.findall(r"`qconf -mc` \| `(.*)`", manual))
-    head.change(
+    lab.head.change(
         f"qconf -sc >/tmp/complexes; (cat /tmp/complexes; echo '{complexes}') >/tmp/ours\n"
         "qconf -Mc /tmp/ours",
         undo="qconf -Mc /tmp/complexes; rm /tmp/complexes /tmp/ours",
     )
-    head.change(
+    lab.head.change(
         f"printf '%s\\n' 'load_sensor {HOOKS}/sge-load-sensor' 'load_report_time 0:0:3' "
         ">/tmp/n001; qconf -Aconf /tmp/n001",
         undo="qconf -dconf n001; rm /tmp/n001",
     )
-    queue("prolog", f"{HOOKS}/sge-prolog")
-    head.change(":", undo="qdel -u alice || :")
+    set_queue(lab, "prolog", f"{HOOKS}/sge-prolog")
+    lab.head.change(":", undo="qdel -u alice || :")
+
+
+def test_C2_grid_engine_reschedules_and_closes_the_queue(lab):
+    head, node = lab.head, lab.node
+    settings(node, ENFORCE)
+    set_up_grid_engine(lab)
     node.drop_in("gridengine-exec")
     node.report()
 
-    submit("first")
+    submit(lab, "first")
     wait_for(
         lambda: "rescheduling job" in node.out("cat /tmp/hooks-output 2>/dev/null || :"),
         "the prolog",
     )
-    queue("load_thresholds", "rdma_blocked=1")
-    wait_for(in_alarm, "the sensor to close the queue")
-    assert reported() == {"rdma_status": "2", "rdma_blocked": "1"}
+    set_queue(lab, "load_thresholds", "rdma_blocked=1")
+    wait_for(lambda: in_alarm(lab), "the sensor to close the queue")
+    assert reported(lab) == {"rdma_status": "2", "rdma_blocked": "1"}
     wait_for(lambda: " Rq " in head.out("qstat -u alice"), "the job to be queued again")
-    assert "memlock_low" in node.out("cat /tmp/hooks-output") and not node_has("first")
+    assert "memlock_low" in node.out("cat /tmp/hooks-output") and not has_run(lab, "first")
 
     node.drop_in("gridengine-exec", "LimitMEMLOCK=infinity")
     node.report()
-    wait_for(lambda: node_has("first"), "the job to run on the mended node")
-    assert reported() == {"rdma_status": "0", "rdma_blocked": "0"}
+    wait_for(lambda: has_run(lab, "first"), "the job to run on the mended node")
+    assert reported(lab) == {"rdma_status": "0", "rdma_blocked": "0"}
 
     node.run("systemctl stop rdma-health")
     node.drop_in("gridengine-exec")
-    submit("second")
-    wait_for(lambda: node_has("second"), "a job to run without the service")
-    wait_for(lambda: reported() == {"rdma_status": "3", "rdma_blocked": "0"}, "unknown")
+    submit(lab, "second")
+    wait_for(lambda: has_run(lab, "second"), "a job to run without the service")
+    wait_for(lambda: reported(lab) == {"rdma_status": "3", "rdma_blocked": "0"}, "unknown")
+
+
+@pytest.mark.wide
+def test_grid_engine_keeps_within_the_cap(lab):
+    head, node = lab.head, lab.node
+
+    def await_blocked(value):
+        wait_for(lambda: reported(lab).get("rdma_blocked") == value, f"rdma_blocked={value}")
+
+    settings(node, ENFORCE, "MAX_DRAINED=1")
+    set_up_grid_engine(lab)
+    set_queue(lab, "load_thresholds", "rdma_blocked=1")
+    # A fixed value stands for the sensor of a second host.
+    head.change(
+        "qconf -se n001 | sed -E '/^(load_values|processors| )/d; s/n001/head/' >/tmp/host\n"
+        "qconf -Ae /tmp/host; qconf -rattr exechost complex_values rdma_blocked=1 head",
+        undo="qconf -de head; rm /tmp/host",
+    )
+    log = logs(node, lambda: node.drop_in("gridengine-exec"))
+    node.report()
+    wait_for(lambda: "would exceed MAX_DRAINED=1" in log(), "the sensor to meet the cap")
+    submit(lab, "capped")
+    wait_for(lambda: has_run(lab, "capped"), "a job to run on the host that stays open")
+    assert "no place under MAX_DRAINED=1" in node.out("cat /tmp/hooks-output")
+
+    head.change("qconf -dh n001", undo="qconf -ah n001 || :")
+    wait_for(lambda: "neither submit nor admin host" in log(), "the refusal in the log")
+    settings(node, ENFORCE, "MAX_DRAINED=2")
+    assert reported(lab) == {"rdma_status": "2", "rdma_blocked": "0"}
+    head.change("qconf -as n001", undo="qconf -ds n001")
+    await_blocked("1")
+    assert in_alarm(lab) and "not yet decided" in log()
+
+    settings(node, ENFORCE, "MAX_DRAINED=1")
+    await_blocked("0")
+    assert not in_alarm(lab)

@@ -55,6 +55,7 @@ class Site:
         if curl:
             (root / "bin/curl").symlink_to(curl)
         (root / "nodes").mkdir()
+        (root / "comments").mkdir()
         (root / "log").touch()
         self.set_node("idle|none")
         self.settings = root / "hooks.conf"

@@ -86,7 +86,12 @@ def test_text_stays_text_in_the_class_ad(site):
     text = 'memlock_low: a\\" || $(b) `c`\nRdmaBlocked = false'
     site.answer = (503, f"fail {text}")
     reason = "memlock_low: a?' ?? ?(b) 'c'"
-    assert class_ad(site) == {"RdmaStatus": "fail", "RdmaBlocked": "true", "RdmaReason": reason}
+    assert class_ad(site) == {
+        "RdmaStatus": "fail",
+        "RdmaBlocked": "true",
+        "RdmaClaim": "false",
+        "RdmaReason": reason,
+    }
     (site.root / "state").write_text(text)
     site.answer = UNSURE[0]
     assert class_ad(site)["RdmaBlocked"] == "true"

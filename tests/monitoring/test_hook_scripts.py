@@ -18,6 +18,13 @@ OURS = f"drained|rdma-health: {WHY}"
 ENFORCE = "ENFORCE_CODES=all"
 
 
+def had(ports):
+    """The sentence of a drain's reason, with the opening that the daemon's source has."""
+    source = (HOOKS.parents[1] / "daemon/src/judge/mended.rs").read_text()
+    opening = re.search(r'const OPENING: &str = "(.*)";', source)[1]
+    return f"{opening}{ports} active InfiniBand ports."
+
+
 def acts(site, hook, **env):
     """Whether the hook keeps jobs off the node, having checked that it does nothing else."""
     site.set_node(IDLE)
@@ -159,20 +166,6 @@ def test_the_cap_counts_only_our_drains(site, hook):
     assert "MAX_DRAINED=2" in site.log()
 
 
-def test_nodes_that_fail_at_once_stay_within_the_cap(site):
-    site.configure(ENFORCE, "MAX_DRAINED=3", "TIMEOUT=20")
-    site.answer = BROKEN
-    names = [f"n{i}" for i in range(16)]
-    for name in names:
-        site.set_node(IDLE, name)
-    for process in [site.start("slurm-health-check", SLURMD_NODENAME=name) for name in names]:
-        process.communicate(timeout=60)
-    assert sum(site.node(name) != IDLE for name in names) <= 3
-    for name in names:
-        site.run("slurm-health-check", SLURMD_NODENAME=name)
-    assert sum(site.node(name) != IDLE for name in names) == 3
-
-
 @pytest.mark.parametrize(
     ("before", "answer", "after"),
     [
@@ -208,7 +201,7 @@ def test_only_our_own_drain_is_put_to_the_daemon_with_one_new_check(site):
         site.run("slurm-health-check")
     assert site.queries == [{"launcher": "slurm"}] * 3
     site.queries.clear()
-    reason = "port_lost,trial_failed: (had 8 active ports) a&b=c+d%20 @e|f " + "x" * 400
+    reason = "port_lost,trial_failed: The node had 8 active ports. a&b=c+d%20 @e|f " + "x" * 400
     site.set_node(f"drained|rdma-health: {reason}")
     site.run("slurm-health-check")
     assert site.queries == [{"launcher": "slurm", "drained_for": reason[:300], "fresh": "1"}]
@@ -217,10 +210,13 @@ def test_only_our_own_drain_is_put_to_the_daemon_with_one_new_check(site):
 @pytest.mark.parametrize(
     ("old", "new", "replaced"),
     [
-        ("port_lost: a", "port_lost: (had 8 active ports) a", True),
-        ("port_lost: (had 4 active ports) a", "port_lost: (had 8 active ports) a", True),
-        ("port_lost: (had 8 active ports) a", "port_lost: (had 8 active ports) b", False),
-        ("port_lost: (had 8 active ports) a", "nofile_low,port_lost: (had 8 active ports) b", True),
+        ("port_lost: A.", f"port_lost: A. {had(8)}", True),
+        (f"port_lost: A. {had(4)}", f"port_lost: A. {had(8)}", True),
+        (f"port_lost: A. {had(8)}", f"port_lost: B. {had(8)}", False),
+        # Before a long summary, so that it is not cut off.
+        (f"port_lost: A. {had(8)}", f"port_lost: {had(8)} B: C.", False),
+        (f"port_lost: {had(4)} A.", f"port_lost: {had(8)} A.", True),
+        (f"port_lost: A. {had(8)}", f"nofile_low,port_lost: B. {had(8)}", True),
     ],
 )
 def test_the_reason_keeps_what_the_node_had(site, old, new, replaced):

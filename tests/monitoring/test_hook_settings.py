@@ -53,6 +53,7 @@ def try_settings(site, text, encoding="utf-8"):
         (CLEAN.replace("=", " =\t"), "utf-8"),
         (CLEAN.lower(), "utf-8"),
         (CLEAN + CLEAN, "utf-8"),
+        (CLEAN + "MAX_DRAINED=Unlimited", "utf-8"),
         ("\u00a0\tENFORCE_CODES=Memlock_Low\t # “and” a comment", "utf-8"),
         ("\ufeff  export \tENFORCE_CODES='ALL'", "utf-8"),
         ("ENFORCE_CODES=port_lost, memlock_low,", "utf-8"),

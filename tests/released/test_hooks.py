@@ -81,7 +81,6 @@ def site_with(request, broken, tmp_path):
         ({"ENFORCE_CODES": "no_active_port"}, False, False, False),
         ({"ENFORCE_CODES": "all", "ENFORCE_PARTITIONS": "other,batch"}, True, True, True),
         ({"ENFORCE_CODES": "all", "ENFORCE_PARTITIONS": "other"}, False, False, True),
-        ({"ENFORCE_CODES": "all", "MAX_DRAINED": 0}, False, True, True),
     ],
     ids=str,
 )
@@ -95,6 +94,13 @@ def test_enforcement(site_with, settings, slurm_acts, sge_acts, sensor_blocks):
     assert site.run("sge-prolog").returncode == (99 if sge_acts else 0)
     values = re.findall(r":(\w+:\d)$", site.run("sge-load-sensor").stdout, re.MULTILINE)
     assert values == ["rdma_status:2", f"rdma_blocked:{int(sensor_blocks)}"]
+
+
+@needs_root
+def test_a_cap_of_none_drains_no_slurm_node(site_with):
+    site = site_with({"ENFORCE_CODES": "all", "MAX_DRAINED": 0})
+    assert [site.run(it).returncode for it in ("slurm-health-check", "slurm-prolog")] == [0, 0]
+    assert site.node_state == "idle"
 
 
 @pytest.mark.parametrize("repair", ["no", "yes"])

@@ -23,7 +23,7 @@ struct Ports {
 }
 
 impl Ports {
-    /// Schedulers store this sentence, and deploy/hooks/slurm-health-check looks for it.
+    /// Schedulers store this sentence, and `gist` in deploy/hooks looks for it.
     const OPENING: &str = "The node had ";
 
     fn of(kinds: impl Iterator<Item = bool> + Clone) -> Option<Self> {
@@ -83,7 +83,7 @@ impl<'a> Reason<'a> {
 }
 
 /// Whether two reasons have the same codes and count the same ports, so that one can stand for the
-/// other. `gist` in deploy/hooks/slurm-health-check makes the same comparison.
+/// other. `gist` in deploy/hooks makes the same comparison.
 pub fn asks_the_same(one: &str, other: &str) -> bool {
     let [one, other] = [one, other].map(Reason::parse);
     one.codes == other.codes && Ports::parse(one.summary) == Ports::parse(other.summary)

@@ -124,6 +124,8 @@ def test_the_stock_memlock_fails_a_job_and_the_hook_keeps_the_next_off_until_the
 
     settings(node, "ENFORCE_CODES=memlock_low")
     advertises(node, "fail true memlock_low: HTCondor jobs can pin 8 MiB")
+    log = node.out("journalctl -q -o cat -t rdma-health-hook")
+    assert "claim to a place under MAX_DRAINED" in log and "has no effect" not in log
     is_turned_down(node, submit(node))
 
     node.run("systemctl stop rdma-health")
