@@ -7,6 +7,7 @@ mod cluster;
 mod durations;
 mod explain;
 mod fabric_host;
+mod hook_commands;
 mod host;
 mod layers;
 mod manual;

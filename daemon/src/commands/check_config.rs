@@ -6,10 +6,14 @@ use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use rdma_health_probes::Roots;
+
 use crate::commands::cli::{Failure, print};
+use crate::commands::cycle::PathArgs;
+use crate::commands::hook_commands;
 use crate::commands::serve::WebConfig;
-use crate::config::DEFAULT_FILE;
 use crate::config::hooks::{self, HookSettings, NamedPath, PathKind};
+use crate::config::{Config, DEFAULT_FILE};
 use crate::judge::codes;
 use crate::launchers;
 use crate::model::text::printable;
@@ -26,19 +30,23 @@ pub struct Args {
     /// Leave out the hooks' settings, which the daemon does not read
     #[arg(long, conflicts_with = "hooks")]
     no_hooks: bool,
+    #[command(flatten)]
+    paths: PathArgs,
 }
 
 /// Every file is checked, whatever is wrong with another.
-#[derive(Default)]
 struct Outcome {
+    roots: Roots,
     remarks: Vec<String>,
     problems: Vec<String>,
 }
 
 pub fn run(args: &Args, named: Option<&Path>) -> Result<ExitCode, Failure> {
     let file = named.unwrap_or(Path::new(DEFAULT_FILE));
-    let mut outcome = Outcome::default();
-    match launchers::load_config(named).and_then(|config| launchers::named_paths(&config)) {
+    let mut outcome =
+        Outcome { roots: args.paths.roots()?, remarks: Vec::new(), problems: Vec::new() };
+    let config = launchers::load_config(named);
+    match config.as_ref().map_err(String::clone).and_then(launchers::named_paths) {
         Ok(paths) => outcome.check_config(file, &paths),
         Err(problem) => outcome.problems.push(problem),
     }
@@ -47,9 +55,9 @@ pub fn run(args: &Args, named: Option<&Path>) -> Result<ExitCode, Failure> {
     let beside = file.with_file_name(hooks::FILE_NAME);
     let absent = beside.symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound);
     match &args.hooks {
-        Some(named) => outcome.check_hooks(named),
+        Some(named) => outcome.check_hooks(named, config.as_ref().ok()),
         None if args.no_hooks || absent => {}
-        None => outcome.check_hooks(&beside),
+        None => outcome.check_hooks(&beside, config.as_ref().ok()),
     }
 
     for remark in &outcome.remarks {
@@ -78,7 +86,7 @@ impl Outcome {
                     file,
                     &format!("[{table}] names {path}, which is not an absolute path"),
                 );
-            } else if let Err(error) = check_path(Path::new(path), *kind) {
+            } else if let Err(error) = check_path(&self.roots.rootfs.resolve(path), *kind) {
                 self.problem(file, &format!("[{table}] names {path}: {error}"));
             }
         }
@@ -90,7 +98,8 @@ impl Outcome {
         }
     }
 
-    fn check_hooks(&mut self, file: &Path) {
+    /// Without a `config`, nothing says which schedulers the host has.
+    fn check_hooks(&mut self, file: &Path, config: Option<&Config>) {
         let settings = match read_hooks(file) {
             Ok(bytes) => HookSettings::parse(&bytes),
             Err(error) => return self.problem(file, &error.to_string()),
@@ -98,24 +107,34 @@ impl Outcome {
         let problems_before = self.problems.len();
         settings.problems.iter().for_each(|problem| self.problem(file, problem));
         for NamedPath { line, path, kind } in settings.paths() {
-            let shown = path.display();
+            let (shown, real) = (path.display(), self.roots.rootfs.resolve(&path));
             // The socket and its usual folder are there only while the daemon runs.
             let may_come = |folder: &Path| {
-                folder.is_dir() || SERVICE_DIRECTORIES.map(Path::new).contains(&folder)
+                self.roots.rootfs.resolve(folder).is_dir()
+                    || SERVICE_DIRECTORIES.map(Path::new).contains(&folder)
             };
-            if kind == PathKind::Socket && !path.exists() && path.parent().is_some_and(may_come) {
+            if kind == PathKind::Socket && !real.exists() && path.parent().is_some_and(may_come) {
                 self.remark(
                     file,
                     &format!("names {shown} on line {line}, where nothing listens now"),
                 );
-            } else if let Err(error) = check_path(&path, kind) {
+            } else if let Err(error) = check_path(&real, kind) {
                 self.problem(file, &format!("line {line}: {shown}: {error}"));
             }
         }
         for code in settings.codes.iter().filter(|&&code| !codes::raise(code, "").fails_node()) {
             self.remark(file, &format!("enforces {}, which never fails a node", code.as_str()));
         }
-        if self.problems.len() == problems_before {
+        let missing = config.map(|it| hook_commands::missing(&settings, it, &self.roots));
+        for sentence in missing.iter().flatten() {
+            // The package brings this file to hosts that use no hook, too.
+            if settings.enforces() {
+                self.problem(file, sentence);
+            } else {
+                self.remark(file, &format!("is not ready for enforcing: {sentence}"));
+            }
+        }
+        if self.problems.len() == problems_before && missing.iter().all(Vec::is_empty) {
             self.remark(file, "is valid");
         }
         if file.metadata().is_ok_and(|it| it.permissions().mode() & 0o004 == 0) {

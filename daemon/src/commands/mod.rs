@@ -10,6 +10,7 @@ mod cycle;
 pub mod explain;
 mod forget;
 mod history;
+mod hook_commands;
 mod kubernetes;
 mod logging;
 mod manual;

@@ -18,6 +18,7 @@ const MAX_SETTING_LINES: usize = 1000;
 const MAX_PROBLEMS: usize = 10;
 const DEFAULT_SEARCH_PATH: &[u8] = b"/usr/local/bin";
 const DEFAULT_SOCKET: &[u8] = b"/run/rdma-health/http.sock";
+const NO_CAP: &[u8] = b"unlimited";
 const SCHEDULER_CONF: &str = "SLURM_CONF";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -71,6 +72,25 @@ impl HookSettings {
         settings
     }
 
+    fn value(&self, name: &str) -> Option<&[u8]> {
+        self.given.get(name).map(|(_, value)| &value[..])
+    }
+
+    pub fn enforces(&self) -> bool {
+        self.value("ENFORCE_CODES").is_some_and(|it| !means_none(it) && words(it).next().is_some())
+    }
+
+    pub fn has_cap(&self) -> bool {
+        self.value("MAX_DRAINED") != Some(NO_CAP)
+    }
+
+    /// The folders of the hooks' `PATH`.
+    pub fn search_path(&self) -> Vec<String> {
+        let own = String::from_utf8_lossy(self.value("SEARCH_PATH").unwrap_or(DEFAULT_SEARCH_PATH));
+        let own = own.split(':').filter(|folder| folder.starts_with('/'));
+        own.chain(["/usr/bin", "/bin"]).map(Into::into).collect()
+    }
+
     /// The absolute paths in force, apart from the defaults, which need not exist.
     pub fn paths(&self) -> Vec<NamedPath> {
         let mut named = Vec::new();
@@ -115,7 +135,10 @@ impl HookSettings {
             }
             "ENFORCE_PARTITIONS" => self.check_partitions(setting, &value),
             "SEARCH_PATH" => self.check_search_path(&value),
-            "MAX_DRAINED" => need(is_number(&value), "needs a whole number")?,
+            "MAX_DRAINED" => {
+                value.make_ascii_lowercase();
+                need(is_number(&value) || value == NO_CAP, "needs a whole number, or unlimited")?;
+            }
             "TIMEOUT" | "CONFIRM_TIMEOUT" => {
                 need(is_number(&value) && value[0] != b'0', "needs whole seconds, from 1 up")?;
             }
@@ -139,7 +162,7 @@ impl HookSettings {
     }
 
     fn check_codes(&mut self, value: &[u8]) {
-        if matches!(value, b"none" | b"no" | b"off" | b"false") {
+        if means_none(value) {
             return;
         }
         for word in words(value).filter(|word| word != b"all") {
@@ -240,6 +263,10 @@ fn need(holds: bool, cause: &'static str) -> Result<(), &'static str> {
 /// Digits only, and few enough for the shell's arithmetic.
 fn is_number(value: &[u8]) -> bool {
     (1..=18).contains(&value.len()) && value.iter().all(u8::is_ascii_digit)
+}
+
+fn means_none(codes: &[u8]) -> bool {
+    matches!(codes, b"none" | b"no" | b"off" | b"false")
 }
 
 fn is_blank(byte: u8) -> bool {

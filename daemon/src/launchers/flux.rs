@@ -59,6 +59,7 @@ impl Launcher for Flux {
     fn profile() -> Profile<'static> {
         Profile::new(NAME, Kind::Scheduler, &[], &["flux.service"])
             .starting("Flux jobs")
+            .counted_with(&["flux"])
             .exporting("FLUX_JOB_ID")
     }
 

@@ -89,6 +89,11 @@ pub trait Launcher: Send + Sync {
         None
     }
 
+    /// Patterns for the folders in which its hooks look for its commands, beside `SEARCH_PATH`.
+    fn command_folders(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     // What a job gets.
 
     /// The launcher whose daemon is the real parent of its jobs.
@@ -199,6 +204,15 @@ pub struct Profile<'a> {
     pub job_variable: Option<&'static str>,
     /// The variable in which it tells a job its own name for the host.
     pub host_variable: Option<&'static str>,
+    pub hook_commands: HookCommands,
+}
+
+/// The commands of a scheduler that the hooks in deploy/hooks run.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HookCommands {
+    pub to_drain: &'static [&'static str],
+    /// Those that only the cap needs.
+    pub to_count: &'static [&'static str],
 }
 
 /// The terms in which to speak of a scheduler that sends the submitter's limits with a job.
@@ -247,6 +261,7 @@ impl<'a> Profile<'a> {
             propagating: None,
             job_variable: None,
             host_variable: None,
+            hook_commands: HookCommands::default(),
         }
     }
 
@@ -259,6 +274,18 @@ impl<'a> Profile<'a> {
     #[must_use]
     pub const fn exporting(mut self, job_variable: &'static str) -> Self {
         self.job_variable = Some(job_variable);
+        self
+    }
+
+    #[must_use]
+    pub const fn drained_with(mut self, commands: &'static [&'static str]) -> Self {
+        self.hook_commands.to_drain = commands;
+        self
+    }
+
+    #[must_use]
+    pub const fn counted_with(mut self, commands: &'static [&'static str]) -> Self {
+        self.hook_commands.to_count = commands;
         self
     }
 

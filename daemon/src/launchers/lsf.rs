@@ -17,6 +17,7 @@ impl Launcher for Lsf {
         let units = ["lsfd-sbatchd.service", "lsfd.service"];
         Profile::new("lsf", Kind::Scheduler, &DAEMONS, &units)
             .starting("LSF jobs")
+            .counted_with(&["lsload"])
             .exporting("LSB_JOBID")
     }
 

@@ -40,6 +40,7 @@ impl Launcher for GridEngine {
             unlike_a_login: "Grid Engine does not read limits.conf",
             ..Profile::new(NAME, Kind::Scheduler, &["sge_execd"], &UNITS)
                 .starting("Grid Engine jobs")
+                .counted_with(&["qhost"])
                 .exporting("SGE_JOB_SPOOL_DIR")
         }
     }
@@ -78,6 +79,10 @@ impl Launcher for GridEngine {
 
     fn duties(&self, presence: &Presence) -> Duties {
         Duties { executes: presence.in_use(), submits: self.installation.as_ref().map(|_| true) }
+    }
+
+    fn command_folders(&self) -> Vec<String> {
+        self.installation.for_display().iter().map(|it| format!("{}/bin/*", it.root)).collect()
     }
 
     fn hand_down(&self, node: &Node, _: &Job, _: Option<&Daemon>, job: &mut Environment) {

@@ -13,7 +13,9 @@ pub struct Torque {
 
 impl Launcher for Torque {
     fn profile() -> Profile<'static> {
-        Profile::new("torque", Kind::Scheduler, &["pbs_mom"], &TORQUE_UNITS).starting("Torque jobs")
+        Profile::new("torque", Kind::Scheduler, &["pbs_mom"], &TORQUE_UNITS)
+            .starting("Torque jobs")
+            .counted_with(&["pbsnodes"])
     }
 
     fn read(survey: &mut Survey, presence: &Presence) -> Self {

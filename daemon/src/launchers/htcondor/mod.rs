@@ -57,6 +57,7 @@ impl Launcher for HtCondor {
             restart_disturbs: "The restart evicts running jobs, so drain the node first.",
             ..Profile::new(NAME, Kind::Scheduler, &processes, &["condor.service"])
                 .starting("HTCondor jobs")
+                .counted_with(&["condor_status", "condor_config_val"])
                 .exporting("_CONDOR_JOB_AD")
         }
     }

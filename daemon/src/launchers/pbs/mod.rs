@@ -18,6 +18,7 @@ impl Launcher for Pbs {
     fn profile() -> Profile<'static> {
         Profile::new("pbs", Kind::Scheduler, &["pbs_mom"], &[OPENPBS_UNIT])
             .starting("PBS jobs")
+            .counted_with(&["pbsnodes"])
             .exporting("PBS_JOBID")
     }
 
@@ -37,6 +38,10 @@ impl Launcher for Pbs {
 
     fn stands_aside(&self) -> bool {
         self.stands_aside
+    }
+
+    fn command_folders(&self) -> Vec<String> {
+        vec!["/opt/pbs/bin".into()]
     }
 
     fn duties(&self, presence: &Presence) -> Duties {

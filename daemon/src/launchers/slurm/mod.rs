@@ -66,6 +66,7 @@ impl Launcher for Slurm {
             host_variable: Some("SLURMD_NODENAME"),
             ..Profile::new(NAME, Kind::Scheduler, &["slurmd"], &["slurmd.service"])
                 .starting("Slurm jobs")
+                .drained_with(&["sinfo", "scontrol"])
         }
     }
 
