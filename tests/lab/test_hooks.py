@@ -126,7 +126,9 @@ def test_slurm_claims_a_place_keeps_the_comment_and_regains_the_cap(lab):
     def health_check(cap):
         settings(lab.node, ENFORCE, f"MAX_DRAINED={cap}")
         lab.node.run(f"env -i {HOOKS}/slurm-health-check")
-        return lab.head.out("sinfo --noheader --nodes=n001 --Format='StateLong:0 ,Comment:0'")
+        shown = lab.head.out("sinfo --noheader --nodes=n001 --Format='StateLong:0 ,Comment:0'")
+        # A star only says that slurmd has not answered since its restart.
+        return shown.replace("*", "")
 
     # No slurmd runs for this node.
     spare = "NodeName=a001 NodeAddr=10.0.0.1 Port=16818\nPartitionName=spare Nodes=a001\n"
@@ -170,7 +172,7 @@ def set_up_grid_engine(lab):
     manual = (CHECKOUT / "docs/schedulers.md").read_text()
     complexes = "\n".join(re.findall(r"`qconf -mc` \| `(.*)`", manual))
     lab.head.change(
-        f"qconf -sc >/tmp/complexes; (cat /tmp/complexes; echo '{complexes}') >/tmp/ours\n"
+        f"qconf -sc >/tmp/complexes; (grep -v ^rdma_ /tmp/complexes; echo '{complexes}') >/tmp/ours\n"
         "qconf -Mc /tmp/ours",
         undo="qconf -Mc /tmp/complexes; rm /tmp/complexes /tmp/ours",
     )
