@@ -246,7 +246,7 @@ impl Gaps {
         let is_real = |width: &u32| (1..=32).contains(width);
         Some(Pci {
             address: self.keep(attribute::link_name(parent))?.filter(|name| name.contains(':'))?,
-            id: self.keep(attribute::lines(&parent.join("device"))).map(|id| id.trim().into()),
+            id: self.keep(attribute::value(&parent.join("device"))),
             physical_function: self.keep(attribute::link_name(&parent.join("physfn"))).flatten(),
             mellanox: self.keep(word(&parent.join("vendor"), &[MELLANOX])).as_deref()
                 == Some(MELLANOX),

@@ -61,6 +61,13 @@ impl Host {
         format!("/sys/{pci}")
     }
 
+    /// The port stays active, and its GID table has no room.
+    pub fn turn_roce_off(&self, number: u32) {
+        let table = self.path(&format!("root/sys/class/infiniband/mlx5_{number}/ports/1/gids"));
+        std::fs::rename(&table, self.path(&format!("gids{number}"))).unwrap();
+        std::fs::create_dir(table).unwrap();
+    }
+
     /// A command that looks at this host, as `check` does.
     pub fn looking(&self, arguments: &[&str]) -> std::process::Command {
         let paths = ["--path.rootfs=root", "--path.procfs=root/proc", "--path.sysfs=root/sys"];

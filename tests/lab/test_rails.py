@@ -8,7 +8,7 @@ import pytest
 from harness.changes import FORGET, apply_fix
 from harness.node import wait_for
 from harness.rails import change_rail, perftest, rail, rping
-from harness.reports import alarms, finding, findings
+from harness.reports import alarms, finding, findings, named
 
 ADDRESS = "10.0.0.2/24 dev eth1"
 MOVE_THE_INDEX = f"""
@@ -107,6 +107,60 @@ def test_three_flaps_of_4_seconds_are_named_and_outlast_a_restart(lab):
     # These are too short for any cycle to see the port down.
     node.run("for _ in 1 2; do ip link set eth1 down; ip link set eth1 up; sleep 1.2; done")
     finding(node.report(), "link_flapping", device="rxe0", severity="fail", scope="node")
+
+
+def test_a_bond_that_loses_a_member(lab):
+    def speed():
+        return int(node.out("cat /sys/class/net/bond7/speed"))
+
+    node = lab.head
+    node.change(
+        """modprobe bonding max_bonds=0; ip link add bond7 type bond mode balance-xor miimon 100
+        for n in 1 2; do
+            ip link add member$n type veth peer name far$n
+            ip link set member$n master bond7; ip link set far$n up
+        done
+        ip address add 10.0.1.1/24 dev bond7; ip link set bond7 up
+        rdma link add rxe1 type rxe netdev bond7""",
+        undo=f"{FORGET}; for name in bond7 member1 member2; do ip link delete $name; done",
+    )
+    wait_for(lambda: speed() == 20000, "both members")
+    assert not findings(node.report(), code="rail_slow")
+
+    node.run("ip link set far2 down")
+    wait_for(lambda: speed() == 10000, "half the speed")
+    report = node.report()
+    assert rail(report, "rxe1")["active"]
+    found = finding(report, "rail_slow", device="rxe1", severity="warn")
+    assert [it["source"] for it in found["evidence"]] == ["member2"]
+
+    node.run("ip link set far2 up")
+    wait_for(lambda: speed() == 20000, "both members")
+    assert not findings(node.report(), code="rail_slow")
+
+
+def test_a_port_without_a_link_costs_no_line_in_the_kernel_log(lab):
+    """Soft-RoCE asks for an interface's speed as irdma does, and a dummy has none to tell."""
+
+    def lines():
+        return node.out("dmesg").count("idle1 speed is unknown")
+
+    node = lab.head
+    node.change(
+        """ip link add idle1 type dummy; rdma link add rxe1 type rxe netdev idle1
+        udevadm settle""",
+        undo=f"{FORGET}; ip link delete idle1",
+    )
+    before = lines()
+    assert node.out("cat /sys/class/infiniband/rxe1/ports/1/state").endswith("DOWN")
+    assert lines() > before
+
+    for change in (":", "ip link set idle1 carrier off; ip link set idle1 up"):
+        node.run(change)
+        node.report()
+        before = lines()
+        assert named(node.report()["devices"], "rxe1")["ports"][0]["state"] == "down"
+        assert lines() == before
 
 
 def test_prefixes_routes_and_the_mtu_are_those_that_the_standard_tools_show(lab):

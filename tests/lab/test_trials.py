@@ -158,6 +158,24 @@ class TestFaultyLibrary:
         finding(report, code, severity="fail", scope="node", step=STEPS[call])
         assert not [f for f in report["findings"] if "memlock" in f["code"]]
 
+    def test_only_efa_may_refuse_reliable_connections(self, node):
+        node.run(f"echo create_rc_qp {errno.EOPNOTSUPP} >/run/faulty-verbs")
+        assert self.trial(node.report()) == ("fail", "qp", "EOPNOTSUPP")
+        node.run("echo efa 1 >/run/faulty-verbs")
+        assert self.trial(node.report()) == ("ok", None, None)
+
+    def test_a_card_that_demands_relaxed_ordering_passes(self, node):
+        node.run("echo relaxed_only 1 >/run/faulty-verbs")
+        faulty = f"LD_LIBRARY_PATH={FAULTY_VERBS_DIRECTORY}"
+        ordered = Job.parse(node.login(f"{faulty} {VERBS_JOB}", check=False))
+        assert (ordered.step, ordered.passed) == ("mr", False)
+
+        report = node.report()
+        (trial,) = named(report["launchers"], "ssh")["trials"]
+        assert trial["result"] == "ok" and trial["pinned_bytes"] >= report["required_memlock"]
+        alone = node.login(f"{faulty} rdma-health preflight --json", check=False)
+        assert json.loads(alone.stdout)["status"] == "ok", alone.stdout
+
     def test_a_refusal_at_rtr_is_named_and_ends_with_its_gid(self, node):
         node.run(f"echo modify_qp {errno.ENOMEM} >/run/faulty-verbs")
         assert not node_failures(node.report())

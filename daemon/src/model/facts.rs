@@ -243,6 +243,8 @@ pub struct Device {
     /// The mode of its `/dev/hfi1_N`, on Omni-Path.
     pub psm_node: Option<Result<u32, Fault>>,
     pub redirect: Option<Redirect>,
+    /// Whether a bridge on the way to its GPU could not be read, as by any user but root.
+    pub has_unread_bridge: bool,
     /// Whether it manages an NVLink switch, and so carries no jobs.
     pub management: bool,
     /// Why it may not be a device for jobs after all. It can then fail no node.

@@ -3,6 +3,7 @@
 mod containers;
 mod devices;
 mod distributions;
+mod drivers;
 mod golden;
 mod launchers;
 mod layouts;

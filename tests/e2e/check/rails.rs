@@ -70,6 +70,8 @@ fn each_wrong_setting_is_named_and_its_printed_fix_cures_it() {
         (usual, NCCL, "NCCL_IB_HCA=ibp", "warn selected_device_missing"),
         (usual, NCCL, "NCCL_IB_HCA=^mlx5", "warn selected_device_missing"),
         (usual, NCCL, "NCCL_IB_DISABLE=1", "warn selected_device_missing"),
+        (usual, NCCL, "NCCL_NET=Socket", "warn selected_device_missing"),
+        (usual, NCCL, "NCCL_NET=\"IB\"", "warn setting_misread"),
         (usual, UCX, "UCX_NET_DEVICES=mlx5_0:1,mlx5_1:2,eth0", "warn selected_device_missing"),
         (usual, UCX, "UCX_NET_DEVICES=mlx5_0", "warn setting_misread"),
         (usual, UCX, "UCX_TLS=rc\n\tUCX_IB_GID_INDEX=3\n", "warn setting_misread"),

@@ -94,3 +94,33 @@ fn an_address_that_goes_drains_and_one_that_moves_warns() {
         until(&daemon, "", expected);
     }
 }
+
+fn roce_node() -> Host {
+    let host = Host::with_rails(2);
+    host.write("config.toml", "interval = '50ms'\nroles = ['compute']\njob_launchers = ['ssh']");
+    ["state", "run"].into_iter().for_each(|it| std::fs::create_dir(host.path(it)).unwrap());
+    host
+}
+
+#[test]
+fn drops_of_a_cards_carrier_only_warn_and_its_ports_own_counter_drains() {
+    let host = roce_node();
+    set(&host, "counters/link_downed", "0");
+    let daemon = start(host);
+    daemon.host.file("/sys/class/net/eth1/carrier_down_count", "11\n");
+    until(&daemon, "?fresh=1", "ok");
+    daemon.host.file("/sys/class/net/eth1/carrier_down_count", "31\n");
+    until(&daemon, "", "warn link_errors");
+    set(&daemon.host, "counters/link_downed", "5");
+    until(&daemon, "", "fail link_flapping");
+}
+
+#[test]
+fn a_rail_that_comes_back_without_roce_drains_until_it_is_forgotten() {
+    let daemon = start(roce_node());
+    until(&daemon, "", "ok");
+    let daemon = reboot(daemon, |host| host.turn_roce_off(1));
+    until(&daemon, "?fresh=1", "fail roce_gid_missing: mlx5_1 port 1 has a link but no GID table");
+    daemon.host.run(&["forget", "mlx5_1", "--directory=state", "--directory=run"]);
+    until(&daemon, "", "warn roce_gid_missing");
+}

@@ -76,7 +76,7 @@ def test_the_command_starts_on_no_rank_after_a_failure(fabric, launcher):
 
 
 def test_without_reliable_connections_datagrams_are_sent(fabric):
-    fabric.each(lambda node: node.write("/run/faulty-verbs", "create_rc_qp 95"))
+    fabric.each(lambda node: node.write("/run/faulty-verbs", "efa 1"))
     before = dict.fromkeys(HOSTS, FAULTY)
     done = preflight.launch(fabric, "srun", PREFLIGHT, before=before)
     assert (done.returncode, "as datagrams" in " ".join(done.stdout.split())) == (0, True)

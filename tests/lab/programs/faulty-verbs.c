@@ -3,7 +3,8 @@
  * /run/faulty-verbs, read at each call, holds `CALL ACTION`: CALL is a name without `ibv_`,
  * ACTION is `hang`, `crash` or an errno's number. Without the file, nothing is faulty.
  * `max_mr N` instead makes a device that reports this cap, and holds each process to it.
- * `create_rc_qp ERRNO` refuses reliable connections alone, as EFA does.
+ * `create_rc_qp ERRNO` refuses reliable connections alone, and `efa 1` does so with EFA's vendor id.
+ * `relaxed_only 1` refuses every memory region without relaxed ordering.
  */
 #include <dlfcn.h>
 #include <errno.h>
@@ -15,6 +16,7 @@
 #include <unistd.h>
 
 #define REAL_LIBRARY "/usr/lib/x86_64-linux-gnu/libibverbs.so.1"
+#define AMAZON 0x1d0f
 
 /* All arguments below are integers or pointers. Only reg_dmabuf_mr has a sixth, which the kernel
  * never gets to. */
@@ -60,6 +62,8 @@ static long query_within_cap(const char *symbol, long a, long attributes, long c
 
 	if (cap && !error)
 		((struct ibv_device_attr *)attributes)->max_mr = cap;
+	if (injected("efa") && !error)
+		((struct ibv_device_attr *)attributes)->vendor_id = AMAZON;
 	return error;
 }
 
@@ -68,14 +72,24 @@ static long register_within_cap(const char *symbol, long a, long b, long c, long
 	static int registered;
 	int cap = injected("max_mr");
 
+	if (injected("relaxed_only") && !(d & IBV_ACCESS_RELAXED_ORDERING))
+		return errno = EOPNOTSUPP, 0;
 	if (cap && ++registered > cap)
 		return errno = ENOMEM, 0;
 	return forward(symbol, a, b, c, d, e);
 }
 
+/* Soft-RoCE takes the flag and ignores it. */
+static long register_at(const char *symbol, long a, long b, long c, long d, long access)
+{
+	if (!(access & IBV_ACCESS_RELAXED_ORDERING) && injected("relaxed_only"))
+		return errno = EOPNOTSUPP, 0;
+	return forward(symbol, a, b, c, d, access);
+}
+
 static long create_unless_rc(const char *symbol, long a, long attributes, long c, long d, long e)
 {
-	int error = injected("create_rc_qp");
+	int error = injected("efa") ? EOPNOTSUPP : injected("create_rc_qp");
 
 	if (error && ((struct ibv_qp_init_attr *)attributes)->qp_type == IBV_QPT_RC)
 		return errno = error, 0;
@@ -110,3 +124,4 @@ VERB(destroy_qp, error, forward)
 VERB(wc_status_str, 0, forward)
 VERB(reg_dmabuf_mr, 0, forward)
 VERB(reg_mr, 0, register_within_cap)
+VERB(reg_mr_iova2, 0, register_at)

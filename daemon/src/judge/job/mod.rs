@@ -39,6 +39,7 @@ pub fn examine(
 
     let mut findings = rules::diagnose(&case(&node, &jobs), &jobs[0], has_all_rails);
     findings.extend(withheld(&view.withheld));
+    findings.extend(unseen_redirects(view));
     findings.extend(library::ucx_without_rdma(hardware));
     let ports = routes::ports(node.facts, view.library, &mut findings);
     let adviser = Adviser { own, node: &node, job: &jobs[0].job };
@@ -97,6 +98,18 @@ pub fn of_caller(
 
 fn case<'a>(node: &'a Node<'a>, forecasts: &'a [Forecast<'a>]) -> Case<'a> {
     Case { node, forecasts, named: None, job: Job::default(), hide_names: true, is_measured: true }
+}
+
+/// Only root can read a bridge's ACS settings, so the daemon's word is taken for the job's devices.
+fn unseen_redirects(view: &JobView) -> impl Iterator<Item = Finding> {
+    let unread = view.observation.facts.hardware.usable();
+    let unread = unread.filter(|device| device.has_unread_bridge && device.redirect.is_none());
+    unread.filter_map(|device| {
+        let is_its = |it: &&Finding| {
+            it.code == Code::AcsRedirect.as_str() && it.device.as_deref() == Some(device.name())
+        };
+        Some(view.daemon_findings.iter().find(is_its)?.clone().at_most(Severity::Warn))
+    })
 }
 
 fn withheld(devices: &[String]) -> Option<Finding> {

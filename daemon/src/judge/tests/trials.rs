@@ -105,6 +105,17 @@ fn gpu_memory_needs_a_module_or_else_dma_buf_and_the_open_driver() {
 }
 
 #[test]
+fn beside_an_amd_gpu_no_module_of_nvidias_is_asked_for() {
+    const CLASS: &str = "[[class]]\nname = 'gpu'\nhosts = 'n004'\ngpu_peer_memory = true";
+    for (takes_it, expected) in [(true, "ok"), (false, "unknown, source_unreadable node")] {
+        let mut rig = Rig::new(&[("/sys/bus/pci/drivers/amdgpu/0000:04:00.0/vendor", "")], CLASS);
+        rig.observation.facts.proof.dma_buf =
+            [("mlx5_0".into(), true), ("mlx5_1".into(), takes_it)].into();
+        assert_eq!(rig.verdict(), expected);
+    }
+}
+
+#[test]
 fn a_nic_of_another_make_beside_working_hcas_only_warns() {
     let unreachable = |driver: &str, access: Access| {
         verdict(|rig| {

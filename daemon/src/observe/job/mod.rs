@@ -19,6 +19,7 @@ use crate::model::facts::{Access, Device, Facts, Hardware, Host, Processes, Proo
 use crate::model::own::Own;
 use crate::model::preflight::Library;
 use crate::model::reading::Reading;
+use crate::model::report::Finding;
 pub use settings::other_library;
 
 /// An observation without launchers, whose rails are the ports that the job would use.
@@ -27,6 +28,8 @@ pub struct JobView {
     pub library: Library,
     /// The devices of the rails that its container was not given.
     pub withheld: Vec<String>,
+    /// What the node's daemon has found, if it was asked.
+    pub daemon_findings: Vec<Finding>,
 }
 
 /// What this process has. Only the control groups' files and the marks of a container are under `roots`.
@@ -90,7 +93,7 @@ pub fn observe(config: &Config, roots: Roots, own: &Own, library: Option<Library
         ports::overlook_gaps_elsewhere(library, &mut hardware);
     }
     network::read(guard, &mut hardware);
-    if host.gpu().is_true() {
+    if library == Library::Nccl && host.gpu().is_true() {
         rails::read_pcie(guard, &mut hardware);
     }
     let time = Time::now();
@@ -99,7 +102,12 @@ pub fn observe(config: &Config, roots: Roots, own: &Own, library: Option<Library
         history.note(guard, &Moment { config, host: &host, time }, &mut hardware);
     }
     ports::forget_others(library, &mut hardware);
-    JobView { observation: without_launchers(host, hardware), library, withheld }
+    JobView {
+        observation: without_launchers(host, hardware),
+        library,
+        withheld,
+        daemon_findings: Vec::new(),
+    }
 }
 
 fn not_read<T>() -> Reading<T> {

@@ -33,6 +33,7 @@ pub fn read_pcie(guard: &mut Guard, hardware: &mut Hardware) {
                 let request = || Request::Redirects { bridge: owned.clone() };
                 reader::or_ask(pcie::redirects(&roots.sysfs, &owned), roots, request)
             });
+            device.has_unread_bridge |= answer.fault().is_some();
             answer.is_true()
         };
         let bridges: Vec<String> = bridges.into_iter().filter(redirects).collect();

@@ -1,4 +1,4 @@
-//! Asks the node's daemon, if there is one, which limits it predicts. A job can do without the answer.
+//! Asks the node's daemon, if there is one, what a job cannot read itself. A job can do without the answer.
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rdma_health_probes::Roots;
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::model::report::{PerResource, Prediction, Report};
+use crate::model::report::{Finding, PerResource, Prediction, Report};
 
 /// Where the packaged service listens.
 pub const SOCKET: &str = "/run/rdma-health/http.sock";
@@ -21,26 +21,29 @@ pub fn prediction(
     launcher: &str,
     user: Option<&str>,
 ) -> Option<PerResource<Prediction>> {
+    let for_anyone = format!("launcher={launcher}");
+    let escaped = |name: &str| String::from_iter(name.bytes().map(|byte| format!("%{byte:02X}")));
+    let for_user = user.map(|name| format!("{for_anyone}&user={}", escaped(name)));
+    Some(report(roots, &for_anyone, for_user.as_deref())?.launcher(launcher)?.job.clone())
+}
+
+pub fn findings(roots: &Roots) -> Vec<Finding> {
+    report(roots, "", None).map_or(Vec::new(), |report| report.findings)
+}
+
+fn report(roots: &Roots, for_anyone: &str, for_user: Option<&str>) -> Option<Report> {
     let deadline = Instant::now() + PATIENCE;
     let socket = SockAddr::unix(roots.rootfs.resolve(SOCKET)).ok();
     // The daemon on loopback knows nothing of a saved tree.
     let is_live = roots.rootfs.is_live() && roots.sysfs_is_live();
     let loopback = is_live.then(|| SocketAddr::from((Ipv4Addr::LOCALHOST, PORT)).into());
-    let for_anyone = format!("launcher={launcher}");
-    let escaped = |name: &str| String::from_iter(name.bytes().map(|byte| format!("%{byte:02X}")));
     // It answers for a user only on its socket, and only to that user.
-    let for_user = user.map(|name| format!("{for_anyone}&user={}", escaped(name)));
-    let tries = [
-        (&socket, for_user.as_ref()),
-        (&socket, Some(&for_anyone)),
-        (&loopback, Some(&for_anyone)),
-    ];
+    let tries = [(&socket, for_user), (&socket, Some(for_anyone)), (&loopback, Some(for_anyone))];
     tries.into_iter().find_map(|(address, query)| {
         let answer = exchange(address.as_ref()?, query?, deadline).ok()?;
         let (head, body) = str::from_utf8(&answer).ok()?.split_once("\r\n\r\n")?;
         head.split(' ').nth(1).filter(|status| *status == "200")?;
-        let report: Report = serde_json::from_str(body).ok()?;
-        Some(report.launcher(launcher)?.job.clone())
+        serde_json::from_str(body).ok()
     })
 }
 

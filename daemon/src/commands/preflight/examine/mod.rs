@@ -32,6 +32,9 @@ fn prove_and_judge(
     roots: &Roots,
 ) -> Examination {
     prove::prove(&mut view.observation, config, own);
+    if view.observation.facts.hardware.usable().any(|device| device.has_unread_bridge) {
+        view.daemon_findings = daemon::findings(roots);
+    }
     let alone = judge::examine(&view, config, own, None);
     let has_low_limit = alone.findings.iter().any(|finding| finding.resource.is_some());
     let launcher = measured::launcher(own).filter(|_| has_low_limit);
