@@ -1,6 +1,6 @@
 //! Child processes with a deadline.
 
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -50,6 +50,25 @@ impl Runner {
 
     /// What the child wrote, also when it did not end well.
     pub fn run(&self, name: &str, command: &mut Command) -> Reading<Output> {
+        self.supervise(name, command.stdin(Stdio::null()))
+    }
+
+    /// For what others must not see in a command line. `input` is at most the page that any pipe holds.
+    pub fn run_with_input(
+        &self,
+        name: &str,
+        command: &mut Command,
+        input: &str,
+    ) -> Reading<Output> {
+        if input.len() > libc::PIPE_BUF {
+            return Err(Fault::malformed(name, "its input is too long"));
+        }
+        let filled = std::io::pipe()
+            .and_then(|(reader, mut writer)| writer.write_all(input.as_bytes()).map(|()| reader));
+        self.supervise(name, command.stdin(filled.map_err(|error| Fault::io(name, &error))?))
+    }
+
+    fn supervise(&self, name: &str, command: &mut Command) -> Reading<Output> {
         let mut undying = self.undying.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(earlier) = undying.as_mut()
             && matches!(earlier.try_wait(), Ok(None))
@@ -63,7 +82,7 @@ impl Runner {
         *undying = None;
 
         let deadline = Instant::now() + self.timeout;
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+        command.stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
         // Only the daemon itself may speak to systemd.
         command.env_remove("NOTIFY_SOCKET").env("LC_ALL", "C");
         let mut child = command.spawn().map_err(|error| Fault::io(name, &error))?;

@@ -16,6 +16,7 @@ pub mod kernel_log;
 pub mod library_conf;
 pub mod limit;
 pub mod limits_conf;
+pub mod munge;
 pub mod namespaces;
 pub mod netdev;
 pub mod netlink;
@@ -24,6 +25,8 @@ pub mod network;
 pub mod packages;
 pub mod pam;
 pub mod pcie;
+#[allow(unsafe_code)]
+pub mod pmi;
 #[allow(unsafe_code)]
 pub mod pmix;
 #[allow(unsafe_code)]
@@ -36,6 +39,8 @@ mod root;
 pub mod runtimes;
 pub mod sge;
 pub mod shell;
+#[allow(unsafe_code)]
+pub mod signals;
 pub mod slurm_conf;
 pub mod sshd;
 pub mod start_script;

@@ -95,7 +95,7 @@ fn run(cli: Cli) -> Result<ExitCode, Failure> {
         Command::Explain(args) => {
             return config().and_then(|_| crate::commands::explain::run(&args));
         }
-        Command::Preflight(args) => return crate::commands::preflight::run(args, config()?),
+        Command::Preflight(args) => return crate::commands::preflight::run(args, config),
         Command::History(args) => return crate::commands::history::run(&args),
         Command::Class(args) => return crate::commands::class::run(args, config()?),
         Command::Bundle(args) => return crate::commands::bundle::run(&args, config()?),
@@ -134,7 +134,11 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<(), Failure> {
 pub fn main() -> ExitCode {
     const USAGE: u8 = 64;
     logging::start();
-    let cli = match Cli::try_parse() {
+    let parsed = Cli::try_parse();
+    if parsed.as_ref().is_err_and(clap::Error::use_stderr) {
+        crate::commands::preflight::refuse(&Vec::from_iter(std::env::args_os()));
+    }
+    let cli = match parsed {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() && logging::stderr_is_journal() => {
             log::error!("{error}");

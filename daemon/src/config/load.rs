@@ -143,11 +143,13 @@ impl Config {
 
 /// Kubernetes gives every pod variables such as `RDMA_HEALTH_SERVICE_HOST` and
 /// `RDMA_HEALTH_METRICS_PORT_80_TCP` for each Service whose name begins like ours
-/// (pkg/kubelet/envvars). No key of ours has either word.
+/// (pkg/kubelet/envvars). No key of ours has either word. `RUN_KEY` is read by `preflight` alone.
 fn is_setting(variable: &str) -> bool {
     let variable = variable.to_ascii_uppercase();
     variable.strip_prefix("RDMA_HEALTH_").is_some_and(|key| {
-        !key.ends_with("SERVICE_HOST") && !key.split('_').any(|word| word == "PORT")
+        key != "RUN_KEY"
+            && !key.ends_with("SERVICE_HOST")
+            && !key.split('_').any(|word| word == "PORT")
     })
 }
 

@@ -274,6 +274,7 @@ fn the_variables_of_a_kubernetes_service_are_not_settings() {
     for name in ["SERVICE_HOST", "SERVICE_PORT_HTTP", "PORT", "METRICS_PORT_80_TCP_ADDR"] {
         assert_eq!(status(&format!("RDMA_HEALTH_{name}")), Some(0), "{name}");
     }
+    assert_eq!(status("RDMA_HEALTH_RUN_KEY"), Some(0), "preflight's own");
     assert_eq!(status("RDMA_HEALTH_INTERVALL"), Some(64));
 }
 

@@ -140,11 +140,12 @@ impl Drivers {
     }
 
     /// A command that follows finds no child, and all its memory and queues free.
-    pub async fn end(mut self) {
+    pub async fn end(&mut self) {
         let deadline = Instant::now() + TIME_TO_DIE;
         self.running.values_mut().for_each(|driver| drop(driver.child.kill()));
         for driver in self.running.values_mut() {
             driver.end(deadline).await;
         }
+        self.running.clear();
     }
 }

@@ -11,7 +11,7 @@ pub fn receive(bytes: &[u8]) -> usize {
     let calls = runtime.block_on(wire::receive_every_way(bytes));
     let examination = |call: wire::Call| match call.answer? {
         Answer::Examined(examination) => Some(examination),
-        Answer::Done(_) => None,
+        _ => None,
     };
     let mut campaign =
         Campaign::new(calls.into_iter().map(examination).collect(), Pairs::All, true);

@@ -13,8 +13,19 @@ use crate::judge::traffic::Absence;
 const WATCH: Duration = Duration::from_millis(100);
 const MAX_PULSE: Duration = Duration::from_secs(5);
 
+/// How a rank's first connection came about.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Arrival {
+    #[default]
+    FromThisHost,
+    FromAnotherHost,
+    /// Rank 0 connected to it.
+    CalledBack,
+}
+
 struct Seat {
     process: Option<u64>,
+    arrival: Option<Arrival>,
     heard: Instant,
     /// Of its latest order, which is kept until it has said that it has it.
     number: u32,
@@ -28,6 +39,7 @@ struct State {
     seats: Vec<Seat>,
     awaited: usize,
     ending: Option<Ending>,
+    has_met_a_stranger: bool,
 }
 
 pub struct Hub {
@@ -36,6 +48,11 @@ pub struct Hub {
     news: Vec<Notify>,
     settled: Notify,
     pub patience: Duration,
+}
+
+/// How long either side stays quiet at most.
+pub fn pulse(patience: Duration) -> Duration {
+    (patience / 4).min(MAX_PULSE)
 }
 
 impl State {
@@ -51,6 +68,7 @@ impl Hub {
     pub fn new(ranks: u32, patience: Duration) -> Self {
         let seat = |_| Seat {
             process: None,
+            arrival: None,
             heard: Instant::now(),
             number: 0,
             order: None,
@@ -63,6 +81,7 @@ impl Hub {
                 seats: (0..ranks).map(seat).collect(),
                 awaited: 0,
                 ending: None,
+                has_met_a_stranger: false,
             }),
             news: (0..ranks).map(|_| Notify::new()).collect(),
             settled: Notify::new(),
@@ -74,16 +93,15 @@ impl Hub {
         self.news.len() as u32
     }
 
-    /// How long either side stays quiet at most.
     pub fn pulse(&self) -> Duration {
-        (self.patience / 4).min(MAX_PULSE)
+        pulse(self.patience)
     }
 
     pub fn awaited(&self) -> usize {
         self.state.lock().awaited
     }
 
-    pub fn admit(&self, Hello { rank, process }: Hello) -> Welcome {
+    pub fn admit(&self, Hello { rank, process }: Hello, arrival: Arrival) -> Welcome {
         let mut state = self.state.lock();
         let refusal = match state.seats.get_mut(rank as usize) {
             None => format!("the run has only {} ranks", self.ranks()),
@@ -93,10 +111,24 @@ impl Hub {
             }
             Some(seat) => {
                 (seat.process, seat.heard) = (Some(process), Instant::now());
+                seat.arrival.get_or_insert(arrival);
                 return Welcome::Admitted { pulse_ms: self.pulse().as_millis() as u32 };
             }
         };
         Welcome::Refused(refusal)
+    }
+
+    pub fn arrival(&self, rank: u32) -> Option<Arrival> {
+        self.state.lock().seats[rank as usize].arrival
+    }
+
+    /// Something that is not of this run has connected from another host, so the port is open.
+    pub fn meet_a_stranger(&self) {
+        self.state.lock().has_met_a_stranger = true;
+    }
+
+    pub fn has_met_a_stranger(&self) -> bool {
+        self.state.lock().has_met_a_stranger
     }
 
     /// Takes in an admitted rank's call. With `may_hold`, an idle rank waits here for news.
@@ -161,20 +193,20 @@ impl Hub {
     pub async fn settle(&self) {
         while self.awaited() > 0 {
             if timeout(WATCH, self.settled.notified()).await.is_err() {
-                self.give_up_the_silent();
+                self.give_up_the_silent(self.patience);
             }
         }
     }
 
-    fn give_up_the_silent(&self) {
+    pub fn give_up_the_silent(&self, patience: Duration) {
         let (mut state, now) = (self.state.lock(), Instant::now());
         // Rank 0 is this process.
         for rank in 1..state.seats.len() {
             let seat = &mut state.seats[rank];
-            if seat.absence.is_none() && now.duration_since(seat.heard) >= self.patience {
+            if seat.absence.is_none() && now.duration_since(seat.heard) >= patience {
                 let absence =
                     if seat.process.is_some() { Absence::Silent } else { Absence::NeverCame };
-                seat.absence = Some(absence(self.patience));
+                seat.absence = Some(absence(patience));
                 state.set_awaited(rank, false);
             }
         }

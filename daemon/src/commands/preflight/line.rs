@@ -1,7 +1,7 @@
 //! Another rank's line to rank 0: finding it, and connecting again where it hangs up.
 
 use std::io::ErrorKind;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,8 +10,11 @@ use tokio::net::{TcpStream, lookup_host};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use super::door;
+use super::hub;
 use super::meeting::Meeting;
 use super::member::Line;
+use super::run_key::RunKey;
 use super::wire::{Call, Channel, Error, Hello, Reply, Side, Welcome};
 
 /// Rank 0 is nearly always on the first port, which gets this long before the others are tried.
@@ -20,31 +23,52 @@ const FIRST_RETRY: Duration = Duration::from_millis(25);
 const LAST_RETRY: Duration = Duration::from_millis(500);
 /// A pod's name resolves only once it runs, and may then change its address.
 const RESOLVE_AGAIN: Duration = Duration::from_secs(15);
+/// After this process was suspended, timers fire before what has arrived meanwhile is read.
+const LAST_LOOK: Duration = Duration::from_millis(100);
 
 #[derive(Debug, PartialEq)]
 pub enum Parting {
+    /// The launcher does not tell where rank 0 is.
+    NoRendezvous(String),
+    /// Nothing answers there, as behind a firewall.
+    Unreachable(String),
+    /// Something answers there, but not as this run's rank 0.
     NotFound(String),
     Refused(String),
     Ended,
     Silent,
 }
 
+/// Why rank 0 has not been found, from the least telling reason to the most.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Obstacle {
+    NoAnswer,
+    Name,
+    Connection,
+    Credential,
+    /// From here on, rank 0 takes its port for open and a missing rank for a failure.
+    NoGreeting,
+    Stranger,
+}
+
 struct Caller {
-    key: Vec<u8>,
+    key: RunKey,
     hello: Hello,
-    /// The most telling reason why rank 0 has not been found, after how telling it is.
-    obstacle: Mutex<(u8, String)>,
+    /// How long a greeting may take before that is noted, and rank 0 before it is expected to call back.
+    pulse: Duration,
+    obstacle: Mutex<(Obstacle, String)>,
 }
 
 pub struct Remote {
     caller: Arc<Caller>,
-    address: SocketAddr,
+    /// `None` where rank 0 called back.
+    address: Option<SocketAddr>,
     channel: Option<Channel<TcpStream>>,
     pulse: Duration,
     patience: Duration,
 }
 
-type Found = (SocketAddr, Channel<TcpStream>, Welcome);
+type Found = (Option<SocketAddr>, Channel<TcpStream>, Welcome);
 
 impl Caller {
     async fn knock(&self, address: SocketAddr) -> Result<Found, Error> {
@@ -53,6 +77,17 @@ impl Caller {
         if stream.local_addr()? == address {
             return Err(Error::Io(ErrorKind::ConnectionRefused.into()));
         }
+        if timeout(self.pulse * 2, stream.readable()).await.is_err() {
+            self.note(Obstacle::NoGreeting, || format!("what listens at {address} says nothing"));
+        }
+        self.introduce(stream, Some(address)).await
+    }
+
+    async fn introduce(
+        &self,
+        stream: TcpStream,
+        address: Option<SocketAddr>,
+    ) -> Result<Found, Error> {
         stream.set_nodelay(true)?;
         let mut channel = Channel::greet(stream, &self.key, Side::Member).await?;
         channel.send(&self.hello).await?;
@@ -61,7 +96,7 @@ impl Caller {
         Ok((address, channel, welcome))
     }
 
-    fn note(&self, weight: u8, obstacle: impl FnOnce() -> String) {
+    fn note(&self, weight: Obstacle, obstacle: impl FnOnce() -> String) {
         let mut known = self.obstacle.lock();
         if weight > known.0 {
             *known = (weight, obstacle());
@@ -75,7 +110,11 @@ impl Caller {
             match self.knock(address).await {
                 Ok(found) => return found,
                 Err(error) => {
-                    let weight = 2 + u8::from(!matches!(error, Error::Io(_)));
+                    let weight = match error {
+                        Error::Io(_) => Obstacle::Connection,
+                        Error::Credential(_) => Obstacle::Credential,
+                        _ => Obstacle::Stranger,
+                    };
                     self.note(weight, || format!("at {address}, {error}"));
                 }
             }
@@ -87,7 +126,8 @@ impl Caller {
     async fn search(self: Arc<Self>, host: String, ports: Vec<u16>) -> Found {
         loop {
             let addresses = lookup_host((host.as_str(), 0)).await;
-            let addresses = addresses.map_err(|error| self.note(1, || format!("{host}: {error}")));
+            let addresses =
+                addresses.map_err(|error| self.note(Obstacle::Name, || format!("{host}: {error}")));
             let mut knocks = JoinSet::new();
             for address in addresses.into_iter().flatten() {
                 for (index, &port) in ports.iter().enumerate() {
@@ -103,21 +143,52 @@ impl Caller {
             }
         }
     }
+
+    /// Listens for rank 0, which connects to the ranks that have not come.
+    async fn await_call_back(self: Arc<Self>, port: u16, is_on_loopback: bool) -> Found {
+        const MOST_AT_ONCE: usize = 8;
+        sleep(self.pulse).await;
+        let address = is_on_loopback.then_some(Ipv4Addr::LOCALHOST.into());
+        let Ok(listener) = door::listen(address, &[port], true) else {
+            return std::future::pending().await;
+        };
+        let mut calls = JoinSet::new();
+        loop {
+            tokio::select! {
+                accepted = listener.accept(), if calls.len() < MOST_AT_ONCE => match accepted {
+                    Ok((stream, _)) => {
+                        let this = self.clone();
+                        calls.spawn(async move { timeout(this.pulse * 2, this.introduce(stream, None)).await });
+                    }
+                    Err(_) => sleep(LAST_RETRY).await,
+                },
+                Some(call) = calls.join_next() => if let Ok(Ok(Ok(found))) = call {
+                    return found;
+                },
+            }
+        }
+    }
 }
 
 impl Remote {
-    pub async fn find(
-        meeting: &Meeting,
-        process: u64,
-        patience: Duration,
-    ) -> Result<Self, Parting> {
+    pub async fn find(meeting: &Meeting, key: RunKey, process: u64) -> Result<Self, Parting> {
+        if let Some(why) = &meeting.obstacle {
+            return Err(Parting::NoRendezvous(why.clone()));
+        }
+        let (hosts, patience) = (meeting.hosts.join(" or "), meeting.patience);
+        let silence = format!("{hosts} does not answer on TCP port {}", meeting.ports[0]);
         let caller = Arc::new(Caller {
-            key: meeting.key.clone(),
+            key,
             hello: Hello { rank: meeting.rank, process },
-            obstacle: Mutex::new((0, format!("{} does not answer", meeting.hosts.join(" or ")))),
+            pulse: hub::pulse(patience),
+            obstacle: Mutex::new((Obstacle::NoAnswer, silence)),
         });
         let search = |host: &String| caller.clone().search(host.clone(), meeting.ports.clone());
         let mut searches: JoinSet<Found> = meeting.hosts.iter().map(search).collect();
+        if let Some(port) = meeting.call_back_port() {
+            let is_on_loopback = meeting.listen_on.is_some_and(|it| it.is_loopback());
+            searches.spawn(caller.clone().await_call_back(port, is_on_loopback));
+        }
         match timeout(patience, searches.join_next()).await {
             Ok(Some(Ok((address, channel, Welcome::Admitted { pulse_ms })))) => {
                 let pulse = Duration::from_millis(pulse_ms.into());
@@ -126,13 +197,16 @@ impl Remote {
                 Ok(Self { caller, address, channel: Some(channel), pulse, patience })
             }
             Ok(Some(Ok((.., Welcome::Refused(why))))) => Err(Parting::Refused(why)),
-            _ => Err(Parting::NotFound(caller.obstacle.lock().1.clone())),
+            _ => Err(match caller.obstacle.lock().clone() {
+                (obstacle, why) if obstacle < Obstacle::NoGreeting => Parting::Unreachable(why),
+                (_, why) => Parting::NotFound(why),
+            }),
         }
     }
 
     async fn connect(&self) -> Result<Channel<TcpStream>, Parting> {
         loop {
-            match self.caller.knock(self.address).await {
+            match self.caller.knock(self.address.ok_or(Parting::Ended)?).await {
                 Ok((.., Welcome::Refused(why))) => return Err(Parting::Refused(why)),
                 Ok((_, channel, _)) => return Ok(channel),
                 Err(Error::Io(error)) if error.kind() == ErrorKind::ConnectionRefused => {
@@ -165,6 +239,11 @@ impl Line for Remote {
     }
 
     async fn call(&mut self, call: Call) -> Result<Reply, Parting> {
-        timeout(self.patience, self.deliver(&call)).await.unwrap_or(Err(Parting::Silent))
+        let patience = self.patience;
+        let mut reply = std::pin::pin!(self.deliver(&call));
+        match timeout(patience, &mut reply).await {
+            Ok(reply) => reply,
+            Err(_) => timeout(LAST_LOOK, reply).await.unwrap_or(Err(Parting::Silent)),
+        }
     }
 }

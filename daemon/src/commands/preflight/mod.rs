@@ -7,6 +7,7 @@ mod examine;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 mod hub;
+mod interruption;
 mod lead;
 mod line;
 mod meeting;
@@ -14,18 +15,22 @@ mod member;
 mod output;
 mod progress;
 mod rank;
+mod run_key;
 mod wire;
 
 use std::ffi::OsString;
-use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rdma_health_probes::signals;
+
+use self::run_key::RunKey;
 use crate::commands::cli::Failure;
 use crate::commands::cycle::PathArgs;
 use crate::config::Config;
 use crate::model::preflight::{Library, Pairs};
+use crate::model::report::Status;
 
 #[derive(Debug, clap::Args)]
 #[group(id = "preflight")]
@@ -39,9 +44,9 @@ pub struct Args {
     /// Choose devices, GID and P_Key as this does [default: the one that has settings]
     #[arg(long, value_enum)]
     library: Option<Library>,
-    /// How long a rank may be late or silent, such as 90s or 5m
-    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = parse_timeout)]
-    timeout: Duration,
+    /// How long a rank may be late or silent, such as 90s [default: 60s; between pods, 5m]
+    #[arg(long, value_name = "TIME", value_parser = parse_timeout)]
+    timeout: Option<Duration>,
     #[command(flatten)]
     output: output::Args,
     #[command(flatten)]
@@ -59,23 +64,46 @@ fn parse_timeout(text: &str) -> Result<Duration, String> {
     time.filter(|time| allowed.contains(time)).ok_or("expected a time from 1s to 24h".into())
 }
 
-pub fn run(args: Args, mut config: Config) -> Result<ExitCode, Failure> {
-    let roots = args.paths.roots()?;
-    let meeting = meeting::find(&args.meeting, args.timeout)?;
-    config.trial_timeout = config.trial_timeout.min(args.timeout);
-    config.source_timeout = config.source_timeout.min(args.timeout);
+/// For a command line that could not be parsed.
+pub fn refuse(words: &[OsString]) {
+    output::Args::salvage(words).clear_bad_hosts(None);
+}
+
+pub fn run(
+    args: Args,
+    config: impl FnOnce() -> Result<Config, Failure>,
+) -> Result<ExitCode, Failure> {
+    signals::keep_exit_statuses();
+    // A rank that is late must not clear what rank 0 has written by then.
+    let on_rank_0 = || args.output.clear_bad_hosts(None);
+    let meeting = meeting::find(&args.meeting, args.timeout, on_rank_0)?;
+    if let Some(why) = meeting.obstacle.clone().filter(|_| args.command.is_empty()) {
+        return Err(Failure::Usage(why));
+    }
+    let (mut config, roots) = (config()?, args.paths.roots()?);
+    config.trial_timeout = config.trial_timeout.min(meeting.patience);
+    config.source_timeout = config.source_timeout.min(meeting.patience);
+    let key = match meeting.has_munge {
+        true => RunKey::with_munge(&meeting.key, meeting.patience / 4),
+        false => RunKey::plain(&meeting.key),
+    };
     let drivers = drivers::Drivers::new(config.trial_timeout, roots.sysfs_is_live());
     let (library, config) = (args.library, Arc::new(config));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let examining = runtime.spawn_blocking(move || examine::examine(&config, roots, library));
-    let ending = runtime.block_on(rank::take_part(&args, &meeting, examining, drivers));
+    let ending = runtime.block_on(rank::take_part(&args, &meeting, key, examining, drivers));
     // A name lookup may still hang.
     runtime.shutdown_background();
     let ending = ending?;
-    let Some((program, arguments)) = args.command.split_first().filter(|_| ending.may_start) else {
+    let Some((program, arguments)) = args.command.split_first() else {
         return Ok(ending.status.exit_code().into());
     };
-    let error = Command::new(program).args(arguments).exec();
+    if !ending.may_start {
+        // Ok or warn would pass for the command's own status.
+        let status = if ending.status == Status::Fail { Status::Fail } else { Status::Unknown };
+        return Ok(status.exit_code().into());
+    }
+    let error = signals::exec(Command::new(program).args(arguments));
     output::complain(&format!("cannot start {}: {error}", program.display()));
     // As a shell has it.
     Ok(ExitCode::from(if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 }))

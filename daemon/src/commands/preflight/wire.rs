@@ -1,8 +1,8 @@
 //! What ranks send each other.
 //!
-//! Rank 0 greets first, with the magic, the version and a nonce, and the other rank answers in
-//! kind. From then on they take turns with frames: a length, that much JSON, and a tag that only a
-//! holder of the run's key can make, for this place in this connection alone.
+//! Rank 0 greets first, with the magic, the version, a nonce and its credential, and the other rank
+//! answers with the first three. From then on they take turns with frames: a length, that much JSON,
+//! and a tag that only a holder of the run's key can make, for this place in this connection alone.
 
 use std::io;
 
@@ -13,13 +13,14 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+use super::run_key::RunKey;
 use crate::judge::traffic::Loss;
 use crate::model::preflight::Examination;
 use crate::model::report::Status;
 
 const MAGIC: [u8; 8] = *b"rdmahlth";
 /// Changes with any of the types below. All ranks of a run need the same.
-const VERSION: u16 = 1;
+const VERSION: u16 = 2;
 const TAG_BYTES: usize = 32;
 /// Until a frame's tag has been checked, its sender may be anybody.
 const MAX_FIRST_FRAME_BYTES: usize = 512;
@@ -78,6 +79,8 @@ pub enum Order {
     Examine,
     /// At most one task for each port, by its place in the examination.
     Work(Vec<(u8, Task)>),
+    /// The last before a command may start.
+    Prepare,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -85,6 +88,8 @@ pub enum Answer {
     Examined(Examination),
     /// In the order of the tasks.
     Done(Vec<Result<Outcome, Loss>>),
+    /// Whether the rank will start its command if it is told to.
+    Prepared(bool),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -97,6 +102,8 @@ pub enum Error {
     Version(u16),
     #[error("it belongs to another run")]
     OtherRun,
+    #[error("{0}")]
+    Credential(String),
     #[error("a message of {0} bytes is past the limit")]
     TooLong(usize),
     #[error("a message is malformed: {0}")]
@@ -123,13 +130,20 @@ pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     Ok(bytes)
 }
 
+/// 128 random bits, in hexadecimal.
+pub fn random_text() -> io::Result<String> {
+    Ok(format!("{:032x}", u128::from_ne_bytes(random()?)))
+}
+
 impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
     /// A member sends nothing to a program that has not greeted it.
-    pub async fn greet(mut stream: S, run_key: &[u8], side: Side) -> Result<Self, Error> {
+    pub async fn greet(mut stream: S, run_key: &RunKey, side: Side) -> Result<Self, Error> {
         let (own, mut theirs, mut magic) = (random::<16>()?, [0; 16], [0; 8]);
         let greeting = [&MAGIC[..], &VERSION.to_be_bytes(), &own].concat();
+        let (credential, mut run_secret) = run_key.as_rank_0();
         if side == Side::Lead {
-            stream.write_all(&greeting).await?;
+            let length = (credential.len() as u16).to_be_bytes();
+            stream.write_all(&[&greeting, &length[..], credential.as_bytes()].concat()).await?;
         }
         stream.read_exact(&mut magic).await?;
         if magic != MAGIC {
@@ -140,10 +154,15 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
             other => return Err(Error::Version(other)),
         };
         if side == Side::Member {
+            let mut credential = vec![0; stream.read_u16().await?.into()];
+            stream.read_exact(&mut credential).await?;
             stream.write_all(&greeting).await?;
+            let credential = String::from_utf8_lossy(&credential).into();
+            run_secret = run_key.as_another(credential).await.map_err(Error::Credential)?;
         }
         let nonces = if side == Side::Lead { [own, theirs] } else { [theirs, own] };
-        let secret = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, run_key), nonces.as_flattened());
+        let secret =
+            hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &run_secret), nonces.as_flattened());
         Ok(Self {
             stream,
             key: hmac::Key::new(hmac::HMAC_SHA256, secret.as_ref()),
@@ -194,7 +213,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
 pub async fn receive_every_way(bytes: &[u8]) -> Vec<Call> {
     for side in [Side::Lead, Side::Member] {
         let stream = tokio::io::join(bytes, tokio::io::sink());
-        if let Ok(mut channel) = Channel::greet(stream, b"key", side).await {
+        if let Ok(mut channel) = Channel::greet(stream, &RunKey::plain(b"key"), side).await {
             assert!(channel.receive::<serde::de::IgnoredAny>().await.is_err(), "a forged frame");
         }
     }
@@ -224,8 +243,9 @@ mod tests {
 
     async fn pair(member_key: &[u8]) -> (Channel<DuplexStream>, Channel<DuplexStream>) {
         let (lead, member) = duplex(2 * MAX_FRAME_BYTES);
-        let lead = Channel::greet(lead, b"key", Side::Lead);
-        tokio::try_join!(lead, Channel::greet(member, member_key, Side::Member)).unwrap()
+        let keys = [b"key", member_key].map(RunKey::plain);
+        let lead = Channel::greet(lead, &keys[0], Side::Lead);
+        tokio::try_join!(lead, Channel::greet(member, &keys[1], Side::Member)).unwrap()
     }
 
     #[tokio::test]
@@ -260,8 +280,12 @@ mod tests {
             [(&b"SSH-2.0-OpenSSH"[..], "another program"), (b"rdmahlth\0\x09", "version 9")]
         {
             let mut said = Vec::new();
-            let greeted =
-                Channel::greet(tokio::io::join(greeting, &mut said), b"key", Side::Member).await;
+            let greeted = Channel::greet(
+                tokio::io::join(greeting, &mut said),
+                &RunKey::plain(b"key"),
+                Side::Member,
+            )
+            .await;
             assert!(greeted.err().unwrap().to_string().contains(why));
             assert!(said.is_empty());
         }

@@ -1,12 +1,19 @@
 //! From a campaign's results to the run's findings and status.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::codes::RunCode;
-use super::{Absence, Campaign, Loss, rails};
+use super::{Absence, Campaign, Loss, Unreached, rails};
 use crate::judge::Verdict;
 use crate::model::preflight::{Blame, Examination, Rank, Run, RunFinding};
 use crate::model::report::{Finding, Severity, Status};
+
+/// A finding's code and resource. Its words also hold values, which may differ from host to host.
+type Kind = (String, Option<String>);
+
+fn kind(finding: &Finding) -> Kind {
+    (finding.code.clone(), finding.resource.clone())
+}
 
 /// Findings in the same words become one.
 #[derive(Default)]
@@ -49,13 +56,16 @@ impl Campaign {
     /// `expected_hosts` name the ranks that did not say where they are. `cut_short` says why the
     /// waves did not come to their end.
     pub fn conclude(mut self, expected_hosts: &[String], cut_short: Option<&str>) -> Run {
-        let mut findings = Findings::default();
+        let (mut findings, shared) = (Findings::default(), self.shared_faults());
         for (rank, examination) in (0..).zip(&mut self.examinations) {
             for finding in examination.iter_mut().flat_map(|it| it.findings.drain(..)) {
                 findings.add(finding, [rank]);
             }
         }
-        self.name_the_absent(&mut findings);
+        if !self.are_absent_excused {
+            self.name_the_absent(&mut findings);
+        }
+        self.name_the_unreached(&mut findings);
         self.name_lost_ports(&mut findings);
         self.blame(&mut findings);
         self.name_small_mtus(&mut findings);
@@ -69,7 +79,68 @@ impl Campaign {
             Rank { rank, host: examination.map(|it| it.host).or_else(expected), status }
         };
         self.run.ranks = (0..).zip(self.examinations).map(rank).collect();
-        sum_up(self.run, findings.all)
+        let run = sum_up(self.run, findings.all, &shared);
+        // Without the others, a fault of rank 0's host cannot be told from one of the job.
+        let is_cut_off = self.unreached.is_some_and(|it| it.leaves_ranks_out());
+        if is_cut_off { Run { bad_hosts: Vec::new(), ..run } } else { run }
+    }
+
+    /// Leaving hosts out cures nothing where all of them have the same fault, or none joined rank 0.
+    fn shared_faults(&self) -> HashSet<Kind> {
+        let mut hosts_with = HashMap::<Kind, HashSet<&str>>::new();
+        let mut hosts = HashSet::new();
+        for examination in self.examinations.iter().flatten() {
+            hosts.insert(&examination.host);
+            for finding in examination.findings.iter().filter(|it| it.severity == Severity::Fail) {
+                hosts_with.entry(kind(finding)).or_default().insert(&examination.host);
+            }
+        }
+        hosts_with.retain(|_, with| hosts.len() > 1 && with.len() == hosts.len());
+        let mut shared: HashSet<_> = hosts_with.into_keys().collect();
+        if hosts.len() == 1 && self.absent.values().all(|it| matches!(it, Absence::NeverCame(_))) {
+            shared.insert(kind(&RunCode::RankMissing.raise(String::new(), "")));
+        }
+        shared
+    }
+
+    fn name_the_unreached(&self, findings: &mut Findings) {
+        const OPEN: &str =
+            "Have the admin open that port on rank 0's host; the default ones are 10792 to 10823.";
+        const STARTS: &str = "A command starts on every rank, whatever each found in itself.";
+        let (summary, advice, ranks) = match &self.unreached {
+            None => return,
+            Some(Unreached::NoRendezvous(why)) => (format!("{why}."), STARTS.into(), None),
+            Some(Unreached::ByAll { port, wait }) => {
+                let wait = humantime::format_duration(*wait);
+                let summary = format!(
+                    "no rank of another host joined at rank 0's TCP port {port} within {wait}."
+                );
+                (
+                    summary,
+                    format!(
+                        "{OPEN} If the ranks are only slow to start, raise --timeout. {STARTS}"
+                    ),
+                    None,
+                )
+            }
+            Some(Unreached::CalledBack { port, only }) => {
+                let who = if only.is_some() {
+                    "its rank did not reach"
+                } else {
+                    "no rank of another host reached"
+                };
+                let summary = format!(
+                    "{who} rank 0's TCP port {port}, so the job's own connections to that host may fail too."
+                );
+                (
+                    summary,
+                    format!("Rank 0 connected the other way, and ran the test. {OPEN}"),
+                    only.clone(),
+                )
+            }
+        };
+        findings
+            .add(RunCode::RendezvousUnreachable.raise(summary, advice), ranks.unwrap_or_default());
     }
 
     fn name_the_absent(&self, findings: &mut Findings) {
@@ -124,7 +195,7 @@ impl Campaign {
     }
 }
 
-fn sum_up(mut run: Run, mut findings: Vec<RunFinding>) -> Run {
+fn sum_up(mut run: Run, mut findings: Vec<RunFinding>, shared: &HashSet<Kind>) -> Run {
     let mut on_host = HashMap::<String, Vec<u32>>::new();
     for rank in &run.ranks {
         rank.host.iter().for_each(|host| on_host.entry(host.clone()).or_default().push(rank.rank));
@@ -145,8 +216,9 @@ fn sum_up(mut run: Run, mut findings: Vec<RunFinding>) -> Run {
         }
         let is_placed = !matches!(found.blame, Some(Blame::Path | Blame::Rail | Blame::Undecided));
         // What every rank finds in itself comes with the job, and would follow it to other hosts.
+        let is_on_all = on_host.len() > 1 && found.hosts.len() == on_host.len();
         let is_common =
-            found.blame.is_none() && on_host.len() > 1 && found.hosts.len() == on_host.len();
+            found.blame.is_none() && (is_on_all || shared.contains(&kind(&found.finding)));
         if is_placed && !is_common && found.finding.severity == Severity::Fail {
             bad_hosts.extend(found.hosts.iter().cloned());
         }

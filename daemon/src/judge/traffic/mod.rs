@@ -56,6 +56,28 @@ pub enum Absence {
     Ended,
 }
 
+/// Which ranks could not connect to rank 0. That tells nothing about their hosts.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Unreached {
+    /// With why there is no place to connect to.
+    NoRendezvous(String),
+    ByAll {
+        port: u16,
+        wait: Duration,
+    },
+    /// They took part after rank 0 had connected to them: all on other hosts, or `only` these.
+    CalledBack {
+        port: u16,
+        only: Option<Vec<u32>>,
+    },
+}
+
+impl Unreached {
+    pub const fn leaves_ranks_out(&self) -> bool {
+        !matches!(self, Self::CalledBack { .. })
+    }
+}
+
 /// Why a port takes no part.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum Loss {
@@ -97,6 +119,8 @@ pub struct Campaign {
     next_round: usize,
     tallies: Vec<Tally>,
     absent: BTreeMap<u32, Absence>,
+    are_absent_excused: bool,
+    unreached: Option<Unreached>,
     lost: BTreeMap<u32, Loss>,
     /// Of each link that fails now: its last attempt, and whether the one before failed too.
     failures: HashMap<u32, (Attempt, bool)>,
@@ -121,6 +145,8 @@ impl Campaign {
             is_reduced,
             next_round: 0,
             absent: BTreeMap::new(),
+            are_absent_excused: false,
+            unreached: None,
             lost: BTreeMap::new(),
             failures: HashMap::new(),
             measured_twice: HashSet::new(),
@@ -173,6 +199,15 @@ impl Campaign {
 
     pub fn lose_rank(&mut self, rank: u32, absence: Absence) {
         self.absent.entry(rank).or_insert(absence);
+    }
+
+    /// For when rank 0 is itself the reason why ranks have left.
+    pub const fn excuse_the_absent(&mut self) {
+        self.are_absent_excused = true;
+    }
+
+    pub fn record_unreached(&mut self, unreached: Unreached) {
+        self.unreached = Some(unreached);
     }
 
     pub fn lose_port(&mut self, end: u32, loss: Loss) {

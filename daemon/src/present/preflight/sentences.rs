@@ -18,6 +18,14 @@ pub fn size(run: &Run, tally: &Tally) -> String {
     format!("{ranks}, {rails}, {} in {:.1} s", count(tally.links(), "link"), run.seconds)
 }
 
+/// A warning outranks an unknown, and must not pass for the whole answer.
+pub fn hidden_unknown(run: &Run) -> Option<&'static str> {
+    let is_unknown = |found: &RunFinding| found.finding.status() == Status::Unknown;
+    let has_unknown = run.findings.iter().any(is_unknown)
+        || run.ranks.iter().any(|it| it.status == Status::Unknown);
+    (run.status == Status::Warn && has_unknown).then_some(", and partly UNKNOWN")
+}
+
 /// `198 ok, 2 fail`, unless each rank's status is the run's.
 pub fn rank_statuses(run: &Run) -> Option<String> {
     let with = |status| (run.ranks.iter().filter(|rank| rank.status == status).count(), status);

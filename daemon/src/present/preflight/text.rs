@@ -16,7 +16,7 @@ const MOST_RAIL_ROWS: usize = 16;
 
 pub fn text(run: &Run) -> String {
     let tally = Tally::of(run, &run.links);
-    let status = run.status.as_str().to_uppercase();
+    let status = run.status.as_str().to_uppercase() + sentences::hidden_unknown(run).unwrap_or("");
     let ranks = sentences::rank_statuses(run).map(|it| format!(" ({it})")).unwrap_or_default();
     let heading = format!("{}: {status}{ranks}", sentences::size(run, &tally));
     let mut parts = vec![

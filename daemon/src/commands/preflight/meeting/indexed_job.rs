@@ -1,6 +1,8 @@
 //! A Kubernetes Job with `completionMode: Indexed`. Its controller names each pod's host JOB-INDEX.
 
-use super::{Identity, Launcher, Process, Seat, args};
+use std::time::Duration;
+
+use super::{Identity, Launcher, POD_PATIENCE, Process, Seat, args};
 
 const INDEX: &str = "JOB_COMPLETION_INDEX";
 
@@ -9,6 +11,15 @@ pub struct IndexedJob;
 impl Launcher for IndexedJob {
     fn started(&self, process: &Process) -> bool {
         process.has(INDEX)
+    }
+
+    /// An init container has the variable too, and examines its own pod.
+    fn counts_ranks(&self, _: &Process) -> bool {
+        false
+    }
+
+    fn patience(&self) -> Duration {
+        POD_PATIENCE
     }
 
     fn rank(&self, process: &Process) -> Result<u32, String> {

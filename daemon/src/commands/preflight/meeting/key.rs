@@ -5,12 +5,13 @@ use ring::digest::{Context, SHA256};
 use super::args::Rendezvous;
 use super::{Identity, Process};
 
+pub const VARIABLE: &str = "RDMA_HEALTH_RUN_KEY";
 const FIRST_PORT: u16 = 10792;
 const PORT_RANGE: u16 = 32;
 const PORTS_TRIED: usize = 8;
 
 pub fn derive(process: &Process, identity: Identity, run_id: Option<&str>, ranks: u32) -> Vec<u8> {
-    let secret = process.get("RDMA_HEALTH_RUN_KEY");
+    let secret = process.get(VARIABLE);
     // One user can have different uids on two hosts, so the uid counts only where nothing else
     // tells users apart.
     let (values, uid) = match identity {

@@ -3,6 +3,7 @@
 mod args;
 mod indexed_job;
 mod key;
+mod kubeflow;
 mod open_mpi;
 mod pals;
 mod pmi;
@@ -21,6 +22,9 @@ use process::Process;
 use crate::commands::cli::Failure;
 
 const MAX_RANKS: u32 = 200_000;
+const PATIENCE: Duration = Duration::from_secs(60);
+/// Pods start minutes apart while images are pulled.
+const POD_PATIENCE: Duration = Duration::from_secs(300);
 
 pub struct Meeting {
     pub rank: u32,
@@ -36,6 +40,19 @@ pub struct Meeting {
     pub key: Vec<u8>,
     /// For rank 0, the host of each rank, where the launcher tells. Else empty.
     pub expected_hosts: Vec<String>,
+    /// Whether the ranks' hosts may be expected to share a MUNGE key.
+    pub has_munge: bool,
+    /// How long a rank may be late or silent.
+    pub patience: Duration,
+    /// Why the ranks cannot meet, where their launcher does not tell them enough.
+    pub obstacle: Option<String>,
+}
+
+impl Meeting {
+    /// Where a rank that cannot reach rank 0 listens for it. A lone port is left to rank 0.
+    pub fn call_back_port(&self) -> Option<u16> {
+        self.ports[1..].last().copied()
+    }
 }
 
 /// What a launcher tells its processes. It is asked only for what no flag gives.
@@ -48,6 +65,25 @@ trait Launcher {
     /// Where to look for rank 0.
     fn hosts(&self, process: &Process, seat: Seat) -> Result<Vec<String>, String>;
     fn identity(&self, process: &Process) -> Identity;
+
+    /// Whether it tells how many ranks there are. If not, a process is alone unless flags say more.
+    fn counts_ranks(&self, _: &Process) -> bool {
+        true
+    }
+
+    /// Lets the ranks learn from each other, through the launcher, what its variables do not tell.
+    fn exchange(&self, _: &Process, _: Seat) -> Result<(), String> {
+        Ok(())
+    }
+
+    /// Whether every rank runs in a step of Slurm's.
+    fn is_under_slurm(&self, _: &Process) -> bool {
+        false
+    }
+
+    fn patience(&self) -> Duration {
+        PATIENCE
+    }
 
     /// The host of each rank, if that is certain.
     fn expected_hosts(&self, _: &Process, _ranks: u32) -> Option<Vec<String>> {
@@ -77,10 +113,32 @@ enum Identity {
 /// For ranks that all run on one host.
 const LOOPBACK: &str = "127.0.0.1";
 
-/// `timeout` bounds each question to the launcher.
-pub fn find(args: &Args, timeout: Duration) -> Result<Meeting, Failure> {
-    let host = process::LiveHost::new(timeout);
-    arrange(args, &Process::own(&host)).map_err(Failure::Usage)
+/// `on_rank_0` is called before anything that may fail or take long, unless this is another rank.
+pub fn find(
+    args: &Args,
+    timeout: Option<Duration>,
+    on_rank_0: impl FnOnce(),
+) -> Result<Meeting, Failure> {
+    let host = process::LiveHost::new(timeout.unwrap_or(PATIENCE));
+    let process = Process::own(&host);
+    let launcher = launcher(args, &process);
+    let seat = seat(args, launcher, &process);
+    if !seat.as_ref().is_ok_and(|it| it.rank > 0) {
+        on_rank_0();
+    }
+    let seat = seat.map_err(Failure::Usage)?;
+    if let Some(launcher) = launcher.filter(|_| seat.ranks > 1) {
+        launcher.exchange(&process, seat).map_err(Failure::Other)?;
+    }
+    let meeting = arrange(args, launcher, &process, seat).map_err(Failure::Usage)?;
+    Ok(Meeting { patience: timeout.unwrap_or(meeting.patience), ..meeting })
+}
+
+fn launcher(args: &Args, process: &Process) -> Option<&'static dyn Launcher> {
+    // Ranks that are numbered by hand may each come from a different job or shell.
+    let by_hand = args.rank.is_some() && args.ranks.is_some() && args.rendezvous.is_some();
+    let has_peers = args.ranks.is_some_and(|it| it > 1) || args.rendezvous.is_some();
+    innermost(process).filter(|it| !by_hand && (has_peers || it.counts_ranks(process)))
 }
 
 /// A process inherits the variables of every launcher around it. These are in the order in which
@@ -88,6 +146,9 @@ pub fn find(args: &Args, timeout: Duration) -> Result<Meeting, Failure> {
 fn innermost(process: &Process) -> Option<&'static dyn Launcher> {
     let launchers: [&dyn Launcher; 4] = [&open_mpi::OpenMpi, &pals::Pals, &pmi::Pmi, &slurm::Srun];
     let launcher = launchers.into_iter().find(|it| it.started(process));
+    if launcher.is_none() && kubeflow::Kubeflow.started(process) {
+        return Some(&kubeflow::Kubeflow);
+    }
     if torch::Variables.started(process)
         && launcher.is_none_or(|outer| torch::is_inside(process, outer))
     {
@@ -101,18 +162,24 @@ fn is_in_step(process: &Process) -> bool {
     slurm::Srun.started(process)
 }
 
-fn arrange(args: &Args, process: &Process) -> Result<Meeting, String> {
-    // Ranks that are numbered by hand may each come from a different job or shell.
-    let by_hand = args.rank.is_some() && args.ranks.is_some() && args.rendezvous.is_some();
-    let launcher = if by_hand { None } else { innermost(process) };
-    let seat @ Seat { rank, ranks } = seat(args, launcher, process)?;
+fn arrange(
+    args: &Args,
+    launcher: Option<&dyn Launcher>,
+    process: &Process,
+    seat: Seat,
+) -> Result<Meeting, String> {
+    let Seat { rank, ranks } = seat;
     let hosts = match (&args.rendezvous, launcher) {
         _ if ranks == 1 => Ok(Vec::new()),
         (Some(rendezvous), _) => Ok(vec![rendezvous.host.clone()]),
         (None, Some(launcher)) => launcher.hosts(process, seat),
         (None, None) => Err("no launcher tells where rank 0 runs".into()),
     };
-    let hosts = hosts.map_err(|why| format!("{why}: give rank 0's host with --rendezvous HOST"))?;
+    let hosts = hosts.map_err(|why| format!("{why}: give rank 0's host with --rendezvous HOST"));
+    let (hosts, obstacle) = match hosts {
+        Err(why) if launcher.is_some() => (Vec::new(), Some(why)),
+        hosts => (hosts?, None),
+    };
     let identity = launcher.map_or(Identity::Reusable(Vec::new()), |it| it.identity(process));
     let key = key::derive(process, identity, args.run_id.as_deref(), ranks);
     let taken = launcher.and_then(|it| it.taken_port(process));
@@ -126,7 +193,23 @@ fn arrange(args: &Args, process: &Process) -> Result<Meeting, String> {
         .and_then(|it| it.expected_hosts(process, ranks))
         .filter(|hosts| hosts.len() == ranks as usize)
         .unwrap_or_default();
-    Ok(Meeting { rank, ranks, hosts, ports, listen_on, key, expected_hosts })
+    let has_munge = ranks > 1
+        && !process.has(key::VARIABLE)
+        && launcher.is_some_and(|it| it.is_under_slurm(process))
+        && slurm::uses_munge(process);
+    let patience = launcher.map_or(PATIENCE, |it| it.patience());
+    Ok(Meeting {
+        rank,
+        ranks,
+        hosts,
+        ports,
+        listen_on,
+        key,
+        expected_hosts,
+        has_munge,
+        patience,
+        obstacle,
+    })
 }
 
 fn seat(args: &Args, launcher: Option<&dyn Launcher>, process: &Process) -> Result<Seat, String> {

@@ -8,7 +8,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use rdma_health_probes::child::Runner;
-use rdma_health_probes::pmix;
+use rdma_health_probes::{Reading, pmi, pmix};
 
 use super::MAX_RANKS;
 
@@ -17,13 +17,20 @@ pub struct Process<'a> {
     pub host: &'a dyn Host,
     /// What PMIx answered, if it was asked.
     pub pmix_hosts: OnceCell<Vec<String>>,
+    /// What rank 0 told all ranks through PMI.
+    pub pmi_value: OnceCell<String>,
 }
 
 impl<'a> Process<'a> {
     pub fn own(host: &'a dyn Host) -> Self {
         let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
         let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
-        Self { variables: variables.collect(), host, pmix_hosts: OnceCell::new() }
+        Self {
+            variables: variables.collect(),
+            host,
+            pmix_hosts: OnceCell::new(),
+            pmi_value: OnceCell::new(),
+        }
     }
 
     /// An empty variable counts as unset.
@@ -72,19 +79,23 @@ pub trait Host {
     fn resolves(&self, name: &str) -> bool;
     /// Whether a name or an address is this host's.
     fn is(&self, name: &str) -> bool;
+    fn exists(&self, path: &str) -> bool;
     fn read(&self, path: &str) -> Result<Vec<u8>, String>;
     fn output(&self, program: &str, arguments: &[&str]) -> Result<String, String>;
     /// The hosts of the first `count` ranks, from the launcher's PMIx server.
     fn pmix_hosts(&self, count: u32) -> Result<Vec<String>, String>;
+    /// The `value` that rank 0 gave, from the launcher's PMI server.
+    fn pmi_share(&self, socket: i32, value: Option<&str>) -> Reading<String>;
 }
 
 pub struct LiveHost {
     runner: Runner,
+    timeout: Duration,
 }
 
 impl LiveHost {
     pub fn new(timeout: Duration) -> Self {
-        Self { runner: Runner::new(timeout) }
+        Self { runner: Runner::new(timeout), timeout }
     }
 }
 
@@ -112,6 +123,14 @@ impl Host for LiveHost {
     fn is(&self, name: &str) -> bool {
         // Only an address of this host can be bound. Nothing is sent.
         name.eq_ignore_ascii_case(&self.name()) || UdpSocket::bind((name, 0)).is_ok()
+    }
+
+    fn exists(&self, path: &str) -> bool {
+        std::path::Path::new(path).exists()
+    }
+
+    fn pmi_share(&self, socket: i32, value: Option<&str>) -> Reading<String> {
+        pmi::share(socket, value, self.timeout)
     }
 
     fn read(&self, path: &str) -> Result<Vec<u8>, String> {

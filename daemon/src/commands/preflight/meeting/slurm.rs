@@ -84,6 +84,10 @@ impl Launcher for Srun {
         Identity::Unique(values)
     }
 
+    fn is_under_slurm(&self, _: &Process) -> bool {
+        true
+    }
+
     fn expected_hosts(&self, process: &Process, _: u32) -> Option<Vec<String>> {
         let layout = layout(process).ok()?;
         let is_counted = process.has("SLURM_LOCALID") && !deals_in_turns(process);
@@ -91,6 +95,19 @@ impl Launcher for Srun {
         let each = layout.into_iter().flat_map(|(node, tasks)| vec![node; tasks as usize]);
         is_certain.then(|| each.collect())
     }
+}
+
+/// Whether this step spans several nodes, so that a launcher inside it has no rank outside it.
+pub fn spans_nodes(process: &Process) -> bool {
+    Srun.started(process) && nodes(process).is_ok_and(|it| it.len() > 1)
+}
+
+/// With auth/slurm, slurmd listens on this socket (sack.c), and a munged that runs too may have a key
+/// of its own on each node. Of a heterogeneous step, only some components may run in containers.
+pub fn uses_munge(process: &Process) -> bool {
+    !process.host.exists("/run/slurm/sack.socket")
+        && process.has("SLURM_JOB_UID")
+        && !process.has("SLURM_HET_SIZE")
 }
 
 /// In `srun --pty bash`, the other tasks are shells that nobody types in. An srun that is typed

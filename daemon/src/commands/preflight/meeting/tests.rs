@@ -1,9 +1,10 @@
 use std::cell::OnceCell;
 
 use clap::Parser;
+use rdma_health_probes::{FaultKind, Reading};
 
 use super::process::{Host, Process};
-use super::{Args, Meeting, arrange};
+use super::{Args, Meeting, arrange, launcher};
 
 #[derive(Default)]
 struct Fake {
@@ -37,6 +38,18 @@ impl Host for Fake {
         name == self.name
     }
 
+    fn exists(&self, path: &str) -> bool {
+        self.read(path).is_ok()
+    }
+
+    fn pmi_share(&self, socket: i32, value: Option<&str>) -> Reading<String> {
+        match socket {
+            5 => Ok(value.unwrap_or("5ec2e7,n7-ib,n7").into()),
+            6 => Err(FaultKind::Timeout.because("PMI")),
+            _ => Err(FaultKind::Unreadable.because("PMI")),
+        }
+    }
+
     fn read(&self, path: &str) -> Result<Vec<u8>, String> {
         let file = self.files.iter().find(|(name, _)| *name == path);
         file.map(|(_, bytes)| bytes.clone()).ok_or(format!("{path} is missing"))
@@ -64,7 +77,13 @@ fn meet_on(host: &Fake, words: &str) -> Result<Meeting, String> {
     let variables = variables.iter().map(|it| it.split_once('=').unwrap());
     let variables = variables.map(|(name, value)| (name.into(), value.into())).collect();
     let Flags { args } = Flags::parse_from(["preflight"].into_iter().chain(flags));
-    arrange(&args, &Process { variables, host, pmix_hosts: OnceCell::new() })
+    let process =
+        Process { variables, host, pmix_hosts: OnceCell::new(), pmi_value: OnceCell::new() };
+    let launcher = launcher(&args, &process);
+    let seat = super::seat(&args, launcher, &process)?;
+    launcher.iter().try_for_each(|it| it.exchange(&process, seat))?;
+    let meeting = arrange(&args, launcher, &process, seat)?;
+    meeting.obstacle.clone().map_or(Ok(meeting), Err)
 }
 
 fn meet(words: &str) -> Result<Meeting, String> {
@@ -84,6 +103,8 @@ const MPIRUN: &str = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WO
 const VERSION_4: &str = "OMPI_MCA_orte_hnp_uri=9.0;tcp://127.0.0.1,192.0.2.9:5 \
     OMPI_MCA_orte_local_daemon_uri=9.2;tcp://192.0.2.2:6 OMPI_MCA_orte_node_regex=head,n[2:1-2]@0(3)";
 const TORCH: &str = "RANK=9 WORLD_SIZE=16 MASTER_ADDR=gpu1 MASTER_PORT=29500";
+const POD: &str = "PET_NNODES=2 PET_NODE_RANK=1 PET_NPROC_PER_NODE=8 PET_MASTER_ADDR=job-master-0";
+const HYDRA: &str = "PMI_RANK=1 PMI_SIZE=4 MPI_LOCALNRANKS=1 PMI_FD=5";
 
 #[test]
 fn each_launcher_gives_a_seat() {
@@ -108,6 +129,19 @@ fn each_launcher_gives_a_seat() {
         (TORCH.into(), "9 of 16 at gpu1"),
         (format!("{SRUN} {TORCH} TORCHELASTIC_RUN_ID=a"), "9 of 16 at gpu1"),
         (format!("{SRUN} {TORCH}"), "3 of 5 at n1"),
+        (HYDRA.into(), "1 of 4 at n7-ib,n7"),
+        (format!("{SRUN} {HYDRA}"), "1 of 4 at n7-ib,n7"),
+        (format!("{HYDRA} PMI_RANK=0 HYDRA_BSTRAP_LOCALHOST=n2-ib"), "0 of 4 at n2-ib,n2"),
+        // A PyTorchJob, a TrainJob, and the workers of a launcher inside either.
+        (format!("{POD} {TORCH} RANK=1"), "1 of 2 at job-master-0"),
+        (format!("{POD} JOB_COMPLETION_INDEX=1"), "1 of 2 at job-master-0"),
+        (format!("{POD} PET_NNODES=2:2"), "1 of 2 at job-master-0"),
+        (format!("{POD} {TORCH} LOCAL_RANK=1"), "9 of 16 at gpu1"),
+        // An elastic job's pod and an indexed Job's init container are alone.
+        (format!("{POD} {TORCH} PET_NNODES=1:4"), "0 of 1 at "),
+        ("PET_NNODES=1:4 PET_RDZV_ENDPOINT=job-worker-0:23456".into(), "0 of 1 at "),
+        ("JOB_COMPLETION_INDEX=2".into(), "0 of 1 at "),
+        ("JOB_COMPLETION_INDEX=2 --ranks=1".into(), "0 of 1 at "),
     ] {
         assert_eq!(seat(meet(&words)), expected, "{words}");
     }
@@ -147,7 +181,10 @@ fn what_cannot_be_told_names_its_cause_and_the_flag() {
         ("--rank=1".into(), "no launcher", "--ranks"),
         ("--rank=1 --ranks=2".into(), "no launcher", "--rendezvous"),
         ("--rank=2 --ranks=2 --rendezvous=n1".into(), "not below", "--rank"),
-        ("JOB_COMPLETION_INDEX=2".into(), "completions", "--ranks"),
+        ("JOB_COMPLETION_INDEX=2 --rendezvous=n1".into(), "completions", "--ranks"),
+        (format!("{POD} PET_NNODES=two"), "PET_NNODES is \"two\"", "--ranks"),
+        (format!("{HYDRA} PMI_FD=6"), "not all of mpiexec's ranks", "--timeout"),
+        (format!("{HYDRA} PMI_FD=7"), "PMI does not tell", "--rendezvous"),
         ("PMI_RANK=1 PMI_SIZE=4".into(), "PMI does not tell", "--rendezvous"),
         (format!("{TORCH} WORLD_SIZE=many"), "WORLD_SIZE is \"many\"", "--ranks"),
         (format!("{TORCH} --rendezvous=gpu1:29500"), "MASTER_PORT", "--rendezvous"),
@@ -170,4 +207,29 @@ fn ranks_of_one_run_share_a_key_that_no_other_run_has() {
     }
     assert_ne!(key(TORCH), key(&format!("{TORCH} MASTER_PORT=29501")));
     assert_ne!(key(TORCH), meet_on(&Fake { uid: 9, ..Fake::default() }, TORCH).unwrap().key);
+}
+
+#[test]
+fn under_hydra_no_variable_gives_the_key_away() {
+    let key = || meet(&format!("{HYDRA} PMI_RANK=0")).unwrap().key;
+    assert_ne!(key(), key());
+}
+
+#[test]
+fn munge_is_used_only_where_all_ranks_can_be_expected_to_have_it() {
+    let step = format!("{SRUN} SLURM_JOB_UID=1000");
+    let torchrun = format!("{step} {TORCH} TORCHELASTIC_RUN_ID=a");
+    for (words, expected) in [
+        (step.clone(), true),
+        (torchrun.clone(), true),
+        (format!("{torchrun} SLURM_STEP_NODELIST=n2"), false),
+        (format!("{step} RDMA_HEALTH_RUN_KEY=x"), false),
+        (format!("{step} SLURM_HET_SIZE=2"), false),
+        (format!("{step} {MPIRUN} PMIX_NAMESPACE=a"), false),
+        (format!("{step} --rank=1 --ranks=2 --rendezvous=n1"), false),
+    ] {
+        assert_eq!(meet(&words).unwrap().has_munge, expected, "{words}");
+    }
+    let auth_slurm = Fake { files: vec![("/run/slurm/sack.socket", vec![])], ..Fake::default() };
+    assert!(!meet_on(&auth_slurm, &step).unwrap().has_munge);
 }

@@ -37,6 +37,10 @@ impl Launcher for Variables {
         Identity::Reusable(process.values(&["TORCHELASTIC_RUN_ID", "MASTER_PORT"]))
     }
 
+    fn is_under_slurm(&self, process: &Process) -> bool {
+        super::slurm::spans_nodes(process)
+    }
+
     fn taken_port(&self, process: &Process) -> Option<u16> {
         process.get("MASTER_PORT")?.parse().ok()
     }

@@ -47,7 +47,7 @@ pub fn html(run: &Run) -> String {
             }
             body {
                 header class=(status) {
-                    h1 { "Preflight " (badge(status)) }
+                    h1 { "Preflight " (badge(status)) (sentences::hidden_unknown(run).unwrap_or("")) }
                     p.summary {
                         (sentences::size(run, &tally))
                         @if let Some(ranks) = sentences::rank_statuses(run) { ". Ranks: " (ranks) }

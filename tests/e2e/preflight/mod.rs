@@ -1,5 +1,9 @@
 //! Real ranks that meet on loopback. Their devices are made up, so traffic is left to the lab.
 
+mod agreement;
+mod files;
+mod rendezvous;
+
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::process::{Child, Command, Output, Stdio};
@@ -12,6 +16,7 @@ use crate::host::Host;
 
 const UNKNOWN: Option<i32> = Some(3);
 const FAIL: Option<i32> = Some(2);
+const COMMAND: [&str; 3] = ["--", "/bin/echo", "started"];
 
 struct Job {
     host: Host,
@@ -60,6 +65,17 @@ impl Job {
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     }
 
+    /// For a launcher's rank, which `script` gives its variables.
+    fn launch(&self, script: &str, arguments: &[&str]) -> Child {
+        let mut command = self.host.looking(&["preflight"]);
+        let mut command = after(script, command.args(arguments));
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    }
+
+    fn read(&self, file: &str) -> String {
+        std::fs::read_to_string(self.host.path(file)).unwrap()
+    }
+
     fn start_all(&self, script: &str, arguments: &[&str]) -> Vec<Child> {
         (0..self.ranks).map(|rank| self.start(rank, script, arguments)).collect()
     }
@@ -85,6 +101,15 @@ impl Job {
 
 fn finish(ranks: impl IntoIterator<Item = Child>) -> Vec<Output> {
     ranks.into_iter().map(|rank| rank.wait_with_output().unwrap()).collect()
+}
+
+/// Which ranks started [`COMMAND`].
+fn started(outputs: &[Output]) -> Vec<bool> {
+    outputs.iter().map(|it| it.stdout == b"started\n").collect()
+}
+
+fn with_command<'a>(options: &[&'a str]) -> Vec<&'a str> {
+    [options, &COMMAND].concat()
 }
 
 fn stderr(output: &Output) -> String {
@@ -130,7 +155,7 @@ fn strangers_and_another_run_disturb_nothing() {
     let job = Job::new(2);
     let lead = job.start(0, ":", &[]);
     let noises =
-        [&b"GET / HTTP/1.0\r\n\r\n"[..], b"rdmahlth\0\x01sixteen bytes...\xff\xff\xff\xff", b""];
+        [&b"GET / HTTP/1.0\r\n\r\n"[..], b"rdmahlth\0\x02sixteen bytes...\xff\xff\xff\xff", b""];
     let strangers = noises.map(|noise| {
         let mut stream = job.knock();
         stream.write_all(noise).unwrap();
@@ -143,7 +168,7 @@ fn strangers_and_another_run_disturb_nothing() {
     assert_eq!((failures(&outputs[0]), outputs[1].status.code()), (json!([]), UNKNOWN));
     let mut heard = Vec::new();
     let _ = (&strangers[2]).read_to_end(&mut heard);
-    assert_eq!(heard.len(), 26, "only the greeting");
+    assert_eq!(heard.len(), 28, "only the greeting");
 }
 
 #[test]
@@ -169,7 +194,7 @@ fn a_rank_that_loses_rank_0_says_so_and_starts_nothing() {
     let job = Job::new(3);
     job.host.write("bad", "n9\n");
     let mut lead = job.start(0, ":", &["--bad-hosts=bad"]);
-    let other = job.seat(1, &["--", "/bin/echo", "started"]);
+    let other = job.seat(1, &COMMAND);
     lead.kill().unwrap();
     let outputs = finish([lead, other]);
     assert_eq!((outputs[1].status.code(), outputs[1].stdout.len()), (FAIL, 0));
@@ -190,7 +215,7 @@ fn the_command_gets_all_that_it_would_have_without() {
                         /bin/grep -E 'SigBlk|Umask' /proc/self/status; /bin/bash -c trap; exit 7";
     let job = Job::new(1);
     job.host.write("input", "the input\n");
-    for setting in ["ulimit -S -n 99; exec <input 8<input", "trap '' HUP; exec <input"] {
+    for setting in ["ulimit -S -n 99; exec <input 8<input", "trap '' HUP TERM PIPE; exec <input"] {
         let guarded = finish([job.start(0, setting, &["--", "/bin/sh", "-c", SHOW])]).remove(0);
         let mut plain = Command::new("/bin/sh");
         plain.args(["-c", SHOW]).current_dir(job.host.path(""));
@@ -204,7 +229,7 @@ fn the_command_gets_all_that_it_would_have_without() {
 
 #[test]
 fn the_command_starts_on_no_rank_after_a_failure() {
-    let (job, command) = (Job::new(2), ["--", "/bin/echo", "started"]);
+    let (job, command) = (Job::new(2), COMMAND);
     for output in finish([job.start(0, ":", &command), job.start(1, "ulimit -l 16", &command)]) {
         assert_eq!((output.status.code(), output.stdout.len()), (FAIL, 0));
     }
@@ -292,7 +317,24 @@ fn a_setting_that_keeps_a_library_off_the_rails_is_named() {
 
 #[test]
 fn a_fault_that_the_job_brings_to_every_host_excludes_none() {
-    let outputs = finish(Job::new(3).start_all("ulimit -l 16", &[]));
-    assert_eq!(failures(&outputs[0]), json!([["memlock_low", [0, 1, 2]]]));
+    let job = Job::new(3);
+    let ranks =
+        (0..).zip([16, 16, 32]).map(|(n, kib)| job.start(n, &format!("ulimit -l {kib}"), &[]));
+    let outputs = finish(Vec::from_iter(ranks));
+    assert_eq!(failures(&outputs[0]), json!([["memlock_low", [0, 1]], ["memlock_low", [2]]]));
     assert_eq!(result(&outputs[0])["bad_hosts"]["count"], 0);
+}
+
+#[test]
+fn a_warning_does_not_hide_an_unknown() {
+    let job = Job::new(1);
+    let output =
+        finish([job.launch(
+            "export UCX_NET_DEVICES=mlx5_0:1 NCCL_IB_HCA=mlx5_0 NCCL_IB_GID_INDEX=2",
+            &[],
+        )])
+        .remove(0);
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(text.lines().next().unwrap().ends_with("WARN, and partly UNKNOWN"), "{text}");
+    assert_eq!(output.status.code(), Some(1));
 }

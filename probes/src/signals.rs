@@ -1,0 +1,65 @@
+//! Hands a command the signals that this process was started with.
+
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use libc::{SIG_DFL, SIG_IGN, SIGCHLD, SIGPIPE, SIGTERM, c_int};
+
+/// The signals whose handling this program changes, and whether each was ignored at its start.
+static IGNORED: [(c_int, AtomicBool); 3] = [
+    (SIGPIPE, AtomicBool::new(false)),
+    (SIGTERM, AtomicBool::new(false)),
+    (SIGCHLD, AtomicBool::new(false)),
+];
+
+/// Rust's runtime ignores SIGPIPE before `main`, so the loader has to call this earlier.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static RECORD: extern "C" fn() = record;
+
+extern "C" fn record() {
+    for (signal, is_ignored) in &IGNORED {
+        // SAFETY: all zeros are a valid `sigaction`, and without a new action the call only fills it in.
+        let handler = unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(*signal, std::ptr::null(), &mut action);
+            action.sa_sigaction
+        };
+        is_ignored.store(handler == SIG_IGN, Ordering::Relaxed);
+    }
+}
+
+fn was_ignored(signal: c_int) -> bool {
+    IGNORED.iter().any(|(it, is_ignored)| *it == signal && is_ignored.load(Ordering::Relaxed))
+}
+
+fn set(signal: c_int, is_ignored: bool) {
+    // SAFETY: neither disposition runs any code of ours.
+    unsafe { libc::signal(signal, if is_ignored { SIG_IGN } else { SIG_DFL }) };
+}
+
+pub fn is_sigterm_ignored() -> bool {
+    was_ignored(SIGTERM)
+}
+
+/// Takes away a handler of SIGTERM, which would swallow a signal that comes just before [`exec`].
+pub fn restore_sigterm() {
+    set(SIGTERM, is_sigterm_ignored());
+}
+
+/// While SIGCHLD is ignored, the kernel discards the exit status of each child.
+pub fn keep_exit_statuses() {
+    set(SIGCHLD, false);
+}
+
+/// Becomes `command`, or returns why not.
+pub fn exec(command: &mut Command) -> io::Error {
+    let restore = || {
+        IGNORED.iter().for_each(|&(signal, _)| set(signal, was_ignored(signal)));
+        Ok(())
+    };
+    // SAFETY: the hook only reads atomics and calls `signal`, and no fork precedes it.
+    unsafe { command.pre_exec(restore) }.exec()
+}
