@@ -9,6 +9,7 @@ spec:
   hostNetwork: true
   initContainers:
     # It speaks for the job only with the job's user, capabilities, devices and NCCL or UCX settings.
+    # It examines its own pod alone, also in an indexed Job.
     - name: preflight
       image: registry.example.org/rdma-health:0.2.0
       # With a command to become, it stops the pod on a failure, and not on a warning or unknown.

@@ -38,6 +38,12 @@ spec:
           image: registry.example.org/rdma-health:0.2.0
           # Pods start minutes apart while images are pulled.
           args: [preflight, --ranks=2, --rendezvous=rdma-preflight-0.rdma-preflight, --timeout=5m]
+          # Without a key, any pod that reaches pod 0 can join as a rank. Set one with:
+          #   head -c 16 /dev/urandom | base64 | kubectl create secret generic rdma-preflight --from-file=key=/dev/stdin
+          env:
+            - name: RDMA_HEALTH_RUN_KEY
+              valueFrom:
+                secretKeyRef: {name: rdma-preflight, key: key, optional: true}
           resources:
             limits: {rdma/hca: 1}
           securityContext:

@@ -26,8 +26,6 @@ pub mod packages;
 pub mod pam;
 pub mod pcie;
 #[allow(unsafe_code)]
-pub mod pmi;
-#[allow(unsafe_code)]
 pub mod pmix;
 #[allow(unsafe_code)]
 pub mod process;

@@ -1,6 +1,8 @@
 //! This process's own limits and privileges.
 
 use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::{FromRawFd, RawFd};
 
 use nix::unistd::{Gid, Uid, setgid, setgroups, setuid};
 use rustix::process::{self, DumpableBehavior, Rlimit, Signal};
@@ -73,6 +75,17 @@ pub(crate) fn become_helper() -> io::Result<()> {
     thread::set_name(c"rdma-health")?;
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
+}
+
+/// The other end of a TCP connection that this process has inherited. Nothing is read or sent.
+pub fn inherited_peer(descriptor: RawFd) -> io::Result<SocketAddr> {
+    // SAFETY: the call takes only integers, and fails for a descriptor that is not open.
+    let copy = unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 0) };
+    if copy < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    unsafe { TcpStream::from_raw_fd(copy) }.peer_addr()
 }
 
 /// glibc gives each thread a heap of its own and never merges them. One is enough for threads that take turns.

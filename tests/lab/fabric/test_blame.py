@@ -36,7 +36,6 @@ def test_udp_is_dropped_one_way(fabric):
     assert "sends but receives nothing" in finding["summary"]
 
 
-@pytest.mark.slice
 def test_jumbo_frames_are_dropped(fabric):
     faults.drop_jumbo_frames(fabric, "n002", RXE0)
     assert perftest.passes(fabric, "n002", "n004", RXE0, size=64)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::net::{TcpStream, lookup_host};
+use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
@@ -25,6 +25,8 @@ const LAST_RETRY: Duration = Duration::from_millis(500);
 const RESOLVE_AGAIN: Duration = Duration::from_secs(15);
 /// After this process was suspended, timers fire before what has arrived meanwhile is read.
 const LAST_LOOK: Duration = Duration::from_millis(100);
+/// How many connections a rank other than 0 attends to at once.
+const MOST_VISITORS: usize = 8;
 
 #[derive(Debug, PartialEq)]
 pub enum Parting {
@@ -107,7 +109,11 @@ impl Caller {
         sleep(after).await;
         let mut pause = FIRST_RETRY.max(after);
         loop {
-            match self.knock(address).await {
+            let mut knocked = self.knock(address).await;
+            if let Ok((.., Welcome::Elsewhere(address))) = knocked {
+                knocked = self.knock(address).await;
+            }
+            match knocked {
                 Ok(found) => return found,
                 Err(error) => {
                     let weight = match error {
@@ -144,9 +150,28 @@ impl Caller {
         }
     }
 
+    /// Tells each rank that looks for rank 0 on this host where it is.
+    async fn redirect(self: Arc<Self>, listener: TcpListener, rank_0: SocketAddr) {
+        let mut visits = JoinSet::new();
+        loop {
+            while visits.len() >= MOST_VISITORS {
+                visits.join_next().await;
+            }
+            let Ok((stream, _)) = listener.accept().await else {
+                sleep(LAST_RETRY).await;
+                continue;
+            };
+            let this = self.clone();
+            visits.spawn(timeout(self.pulse * 2, async move {
+                let mut channel = Channel::greet(stream, &this.key, Side::Lead).await?;
+                channel.receive::<Hello>().await?;
+                channel.send(&Welcome::Elsewhere(rank_0)).await
+            }));
+        }
+    }
+
     /// Listens for rank 0, which connects to the ranks that have not come.
     async fn await_call_back(self: Arc<Self>, port: u16, is_on_loopback: bool) -> Found {
-        const MOST_AT_ONCE: usize = 8;
         sleep(self.pulse).await;
         let address = is_on_loopback.then_some(Ipv4Addr::LOCALHOST.into());
         let Ok(listener) = door::listen(address, &[port], true) else {
@@ -155,7 +180,7 @@ impl Caller {
         let mut calls = JoinSet::new();
         loop {
             tokio::select! {
-                accepted = listener.accept(), if calls.len() < MOST_AT_ONCE => match accepted {
+                accepted = listener.accept(), if calls.len() < MOST_VISITORS => match accepted {
                     Ok((stream, _)) => {
                         let this = self.clone();
                         calls.spawn(async move { timeout(this.pulse * 2, this.introduce(stream, None)).await });
@@ -191,6 +216,11 @@ impl Remote {
         }
         match timeout(patience, searches.join_next()).await {
             Ok(Some(Ok((address, channel, Welcome::Admitted { pulse_ms })))) => {
+                if let Some(rank_0) = address.filter(|_| meeting.redirects)
+                    && let Ok(listener) = door::listen(None, &meeting.ports, false)
+                {
+                    tokio::spawn(caller.clone().redirect(listener, rank_0));
+                }
                 let pulse = Duration::from_millis(pulse_ms.into());
                 // Rank 0 may have been given a longer timeout, and hold a call for longer.
                 let patience = patience.max(pulse * 2);
@@ -245,5 +275,33 @@ impl Line for Remote {
             Ok(reply) => reply,
             Err(_) => timeout(LAST_LOOK, reply).await.unwrap_or(Err(Parting::Silent)),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::commands::preflight::door::Door;
+    use crate::commands::preflight::hub::Hub;
+
+    #[tokio::test]
+    async fn a_rank_that_knows_only_its_parents_host_is_sent_on_to_rank_0() {
+        let (patience, key) = (Duration::from_secs(60), || RunKey::plain(b"key"));
+        let listen = || door::listen(Some(Ipv4Addr::LOCALHOST.into()), &[0], false).unwrap();
+        let caller = |rank| {
+            let obstacle = Mutex::new((Obstacle::NoAnswer, String::new()));
+            Arc::new(Caller {
+                key: key(),
+                hello: Hello { rank, process: 1 },
+                pulse: patience,
+                obstacle,
+            })
+        };
+        let (first, parent) = (listen(), listen());
+        let [rank_0, known] = [&first, &parent].map(|it| it.local_addr().unwrap());
+        tokio::spawn(Door::new(Arc::new(Hub::new(3, patience)), key(), 1024).serve(first));
+        tokio::spawn(caller(1).redirect(parent, rank_0));
+        let (address, _, welcome) = caller(2).keep_knocking(known, Duration::ZERO).await;
+        assert_eq!((address, welcome), (Some(rank_0), Welcome::Admitted { pulse_ms: 5000 }));
     }
 }

@@ -42,6 +42,8 @@ pub enum Welcome {
         pulse_ms: u32,
     },
     Refused(String),
+    /// From another rank than 0, with where that is.
+    Elsewhere(std::net::SocketAddr),
 }
 
 /// Repeating one does no harm.

@@ -2,6 +2,7 @@
 
 mod args;
 mod indexed_job;
+mod intel_mpi;
 mod key;
 mod kubeflow;
 mod open_mpi;
@@ -42,6 +43,8 @@ pub struct Meeting {
     pub expected_hosts: Vec<String>,
     /// Whether the ranks' hosts may be expected to share a MUNGE key.
     pub has_munge: bool,
+    /// Whether this rank must tell others where it has found rank 0.
+    pub redirects: bool,
     /// How long a rank may be late or silent.
     pub patience: Duration,
     /// Why the ranks cannot meet, where their launcher does not tell them enough.
@@ -71,9 +74,9 @@ trait Launcher {
         true
     }
 
-    /// Lets the ranks learn from each other, through the launcher, what its variables do not tell.
-    fn exchange(&self, _: &Process, _: Seat) -> Result<(), String> {
-        Ok(())
+    /// Whether other ranks know only this one's host, and ask there for rank 0's.
+    fn has_ranks_below(&self, _: &Process) -> bool {
+        false
     }
 
     /// Whether every rank runs in a step of Slurm's.
@@ -127,9 +130,6 @@ pub fn find(
         on_rank_0();
     }
     let seat = seat.map_err(Failure::Usage)?;
-    if let Some(launcher) = launcher.filter(|_| seat.ranks > 1) {
-        launcher.exchange(&process, seat).map_err(Failure::Other)?;
-    }
     let meeting = arrange(args, launcher, &process, seat).map_err(Failure::Usage)?;
     Ok(Meeting { patience: timeout.unwrap_or(meeting.patience), ..meeting })
 }
@@ -144,7 +144,8 @@ fn launcher(args: &Args, process: &Process) -> Option<&'static dyn Launcher> {
 /// A process inherits the variables of every launcher around it. These are in the order in which
 /// they nest, from the inside.
 fn innermost(process: &Process) -> Option<&'static dyn Launcher> {
-    let launchers: [&dyn Launcher; 4] = [&open_mpi::OpenMpi, &pals::Pals, &pmi::Pmi, &slurm::Srun];
+    let launchers: [&dyn Launcher; 5] =
+        [&open_mpi::OpenMpi, &pals::Pals, &intel_mpi::IntelMpi, &pmi::Pmi, &slurm::Srun];
     let launcher = launchers.into_iter().find(|it| it.started(process));
     if launcher.is_none() && kubeflow::Kubeflow.started(process) {
         return Some(&kubeflow::Kubeflow);
@@ -207,6 +208,8 @@ fn arrange(
         key,
         expected_hosts,
         has_munge,
+        redirects: args.rendezvous.is_none()
+            && launcher.is_some_and(|it| it.has_ranks_below(process)),
         patience,
         obstacle,
     })

@@ -3,12 +3,12 @@
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::io::Read;
-use std::net::{ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, ToSocketAddrs, UdpSocket};
 use std::process::Command;
 use std::time::Duration;
 
 use rdma_health_probes::child::Runner;
-use rdma_health_probes::{Reading, pmi, pmix};
+use rdma_health_probes::pmix;
 
 use super::MAX_RANKS;
 
@@ -17,20 +17,13 @@ pub struct Process<'a> {
     pub host: &'a dyn Host,
     /// What PMIx answered, if it was asked.
     pub pmix_hosts: OnceCell<Vec<String>>,
-    /// What rank 0 told all ranks through PMI.
-    pub pmi_value: OnceCell<String>,
 }
 
 impl<'a> Process<'a> {
     pub fn own(host: &'a dyn Host) -> Self {
         let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
         let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
-        Self {
-            variables: variables.collect(),
-            host,
-            pmix_hosts: OnceCell::new(),
-            pmi_value: OnceCell::new(),
-        }
+        Self { variables: variables.collect(), host, pmix_hosts: OnceCell::new() }
     }
 
     /// An empty variable counts as unset.
@@ -79,23 +72,22 @@ pub trait Host {
     fn resolves(&self, name: &str) -> bool;
     /// Whether a name or an address is this host's.
     fn is(&self, name: &str) -> bool;
+    /// To whom an inherited socket is connected.
+    fn peer(&self, descriptor: i32) -> Option<IpAddr>;
     fn exists(&self, path: &str) -> bool;
     fn read(&self, path: &str) -> Result<Vec<u8>, String>;
     fn output(&self, program: &str, arguments: &[&str]) -> Result<String, String>;
     /// The hosts of the first `count` ranks, from the launcher's PMIx server.
     fn pmix_hosts(&self, count: u32) -> Result<Vec<String>, String>;
-    /// The `value` that rank 0 gave, from the launcher's PMI server.
-    fn pmi_share(&self, socket: i32, value: Option<&str>) -> Reading<String>;
 }
 
 pub struct LiveHost {
     runner: Runner,
-    timeout: Duration,
 }
 
 impl LiveHost {
     pub fn new(timeout: Duration) -> Self {
-        Self { runner: Runner::new(timeout), timeout }
+        Self { runner: Runner::new(timeout) }
     }
 }
 
@@ -125,12 +117,12 @@ impl Host for LiveHost {
         name.eq_ignore_ascii_case(&self.name()) || UdpSocket::bind((name, 0)).is_ok()
     }
 
-    fn exists(&self, path: &str) -> bool {
-        std::path::Path::new(path).exists()
+    fn peer(&self, descriptor: i32) -> Option<IpAddr> {
+        Some(rdma_health_probes::process::inherited_peer(descriptor).ok()?.ip().to_canonical())
     }
 
-    fn pmi_share(&self, socket: i32, value: Option<&str>) -> Reading<String> {
-        pmi::share(socket, value, self.timeout)
+    fn exists(&self, path: &str) -> bool {
+        std::path::Path::new(path).exists()
     }
 
     fn read(&self, path: &str) -> Result<Vec<u8>, String> {

@@ -97,6 +97,10 @@ impl Launcher for Srun {
     }
 }
 
+pub fn first_node_of_job(process: &Process) -> Option<String> {
+    args::host(&Hostlist::parse(process.get("SLURM_JOB_NODELIST")?).ok()?.iter().next()?)
+}
+
 /// Whether this step spans several nodes, so that a launcher inside it has no rank outside it.
 pub fn spans_nodes(process: &Process) -> bool {
     Srun.started(process) && nodes(process).is_ok_and(|it| it.len() > 1)

@@ -1,7 +1,6 @@
 use std::cell::OnceCell;
 
 use clap::Parser;
-use rdma_health_probes::{FaultKind, Reading};
 
 use super::process::{Host, Process};
 use super::{Args, Meeting, arrange, launcher};
@@ -42,12 +41,8 @@ impl Host for Fake {
         self.read(path).is_ok()
     }
 
-    fn pmi_share(&self, socket: i32, value: Option<&str>) -> Reading<String> {
-        match socket {
-            5 => Ok(value.unwrap_or("5ec2e7,n7-ib,n7").into()),
-            6 => Err(FaultKind::Timeout.because("PMI")),
-            _ => Err(FaultKind::Unreadable.because("PMI")),
-        }
+    fn peer(&self, descriptor: i32) -> Option<std::net::IpAddr> {
+        (descriptor == 7).then_some([192, 0, 2, 7].into())
     }
 
     fn read(&self, path: &str) -> Result<Vec<u8>, String> {
@@ -77,11 +72,9 @@ fn meet_on(host: &Fake, words: &str) -> Result<Meeting, String> {
     let variables = variables.iter().map(|it| it.split_once('=').unwrap());
     let variables = variables.map(|(name, value)| (name.into(), value.into())).collect();
     let Flags { args } = Flags::parse_from(["preflight"].into_iter().chain(flags));
-    let process =
-        Process { variables, host, pmix_hosts: OnceCell::new(), pmi_value: OnceCell::new() };
+    let process = Process { variables, host, pmix_hosts: OnceCell::new() };
     let launcher = launcher(&args, &process);
     let seat = super::seat(&args, launcher, &process)?;
-    launcher.iter().try_for_each(|it| it.exchange(&process, seat))?;
     let meeting = arrange(&args, launcher, &process, seat)?;
     meeting.obstacle.clone().map_or(Ok(meeting), Err)
 }
@@ -104,7 +97,7 @@ const VERSION_4: &str = "OMPI_MCA_orte_hnp_uri=9.0;tcp://127.0.0.1,192.0.2.9:5 \
     OMPI_MCA_orte_local_daemon_uri=9.2;tcp://192.0.2.2:6 OMPI_MCA_orte_node_regex=head,n[2:1-2]@0(3)";
 const TORCH: &str = "RANK=9 WORLD_SIZE=16 MASTER_ADDR=gpu1 MASTER_PORT=29500";
 const POD: &str = "PET_NNODES=2 PET_NODE_RANK=1 PET_NPROC_PER_NODE=8 PET_MASTER_ADDR=job-master-0";
-const HYDRA: &str = "PMI_RANK=1 PMI_SIZE=4 MPI_LOCALNRANKS=1 PMI_FD=5";
+const INTEL: &str = "PMI_RANK=1 PMI_SIZE=4 MPI_LOCALNRANKS=1 HYDRA_BSTRAP_UPSTREAM_FD=7";
 
 #[test]
 fn each_launcher_gives_a_seat() {
@@ -129,9 +122,9 @@ fn each_launcher_gives_a_seat() {
         (TORCH.into(), "9 of 16 at gpu1"),
         (format!("{SRUN} {TORCH} TORCHELASTIC_RUN_ID=a"), "9 of 16 at gpu1"),
         (format!("{SRUN} {TORCH}"), "3 of 5 at n1"),
-        (HYDRA.into(), "1 of 4 at n7-ib,n7"),
-        (format!("{SRUN} {HYDRA}"), "1 of 4 at n7-ib,n7"),
-        (format!("{HYDRA} PMI_RANK=0 HYDRA_BSTRAP_LOCALHOST=n2-ib"), "0 of 4 at n2-ib,n2"),
+        (INTEL.into(), "1 of 4 at 192.0.2.7"),
+        (format!("{SRUN} {INTEL} SLURM_JOB_NODELIST=n[1-3]"), "1 of 4 at 192.0.2.7,n1"),
+        (format!("{INTEL} PMI_RANK=0 SLURM_JOB_NODELIST=n[2-3]"), "0 of 4 at n2"),
         // A PyTorchJob, a TrainJob, and the workers of a launcher inside either.
         (format!("{POD} {TORCH} RANK=1"), "1 of 2 at job-master-0"),
         (format!("{POD} JOB_COMPLETION_INDEX=1"), "1 of 2 at job-master-0"),
@@ -183,8 +176,8 @@ fn what_cannot_be_told_names_its_cause_and_the_flag() {
         ("--rank=2 --ranks=2 --rendezvous=n1".into(), "not below", "--rank"),
         ("JOB_COMPLETION_INDEX=2 --rendezvous=n1".into(), "completions", "--ranks"),
         (format!("{POD} PET_NNODES=two"), "PET_NNODES is \"two\"", "--ranks"),
-        (format!("{HYDRA} PMI_FD=6"), "not all of mpiexec's ranks", "--timeout"),
-        (format!("{HYDRA} PMI_FD=7"), "PMI does not tell", "--rendezvous"),
+        (format!("{INTEL} HYDRA_BSTRAP_UPSTREAM_FD=8"), "an open connection", "--rendezvous"),
+        (format!("{INTEL} PMI_RANK=0"), "put rank 0 on n2", "--rendezvous"),
         ("PMI_RANK=1 PMI_SIZE=4".into(), "PMI does not tell", "--rendezvous"),
         (format!("{TORCH} WORLD_SIZE=many"), "WORLD_SIZE is \"many\"", "--ranks"),
         (format!("{TORCH} --rendezvous=gpu1:29500"), "MASTER_PORT", "--rendezvous"),
@@ -205,14 +198,9 @@ fn ranks_of_one_run_share_a_key_that_no_other_run_has() {
     for other in ["SLURM_JOB_ID=8", "SLURM_STEP_ID=1", "--run-id=b", "RDMA_HEALTH_RUN_KEY=x"] {
         assert_ne!(key(SRUN), key(&format!("{SRUN} {other}")), "{other}");
     }
+    assert_ne!(key(INTEL), key(&format!("{INTEL} I_MPI_HYDRA_UUID=453c")));
     assert_ne!(key(TORCH), key(&format!("{TORCH} MASTER_PORT=29501")));
     assert_ne!(key(TORCH), meet_on(&Fake { uid: 9, ..Fake::default() }, TORCH).unwrap().key);
-}
-
-#[test]
-fn under_hydra_no_variable_gives_the_key_away() {
-    let key = || meet(&format!("{HYDRA} PMI_RANK=0")).unwrap().key;
-    assert_ne!(key(), key());
 }
 
 #[test]
