@@ -1,8 +1,8 @@
 //! This process's own limits and privileges.
 
 use std::io;
-use std::net::{SocketAddr, TcpStream};
-use std::os::fd::{FromRawFd, RawFd};
+use std::net::{IpAddr, Ipv4Addr, TcpStream};
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
 use nix::unistd::{Gid, Uid, setgid, setgroups, setuid};
 use rustix::process::{self, DumpableBehavior, Rlimit, Signal};
@@ -77,15 +77,20 @@ pub(crate) fn become_helper() -> io::Result<()> {
     Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
 }
 
-/// The other end of a TCP connection that this process has inherited. Nothing is read or sent.
-pub fn inherited_peer(descriptor: RawFd) -> io::Result<SocketAddr> {
+/// The host at the other end of an inherited socket, which is loopback for a Unix one. Nothing is
+/// read or sent.
+pub fn inherited_peer(descriptor: RawFd) -> io::Result<IpAddr> {
     // SAFETY: the call takes only integers, and fails for a descriptor that is not open.
     let copy = unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 0) };
     if copy < 0 {
         return Err(io::Error::last_os_error());
     }
     // SAFETY: the descriptor is new, and nothing else owns it.
-    unsafe { TcpStream::from_raw_fd(copy) }.peer_addr()
+    let socket = unsafe { OwnedFd::from_raw_fd(copy) };
+    if rustix::net::getsockname(&socket)?.address_family() == rustix::net::AddressFamily::UNIX {
+        return Ok(Ipv4Addr::LOCALHOST.into());
+    }
+    Ok(TcpStream::from(socket).peer_addr()?.ip().to_canonical())
 }
 
 /// glibc gives each thread a heap of its own and never merges them. One is enough for threads that take turns.
@@ -95,4 +100,17 @@ pub fn use_one_heap() {
     unsafe {
         libc::mallopt(libc::M_ARENA_MAX, 1);
     }
+}
+
+#[test]
+fn only_a_socket_has_a_peer() {
+    use std::os::fd::AsRawFd;
+
+    let peer = |descriptor| inherited_peer(descriptor).ok().map(|it| it.to_string());
+    let listener = std::net::TcpListener::bind("127.0.0.2:0").unwrap();
+    let tcp = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    let (unix, pipe) = (std::os::unix::net::UnixStream::pair().unwrap(), io::pipe().unwrap());
+    assert_eq!(peer(tcp.as_raw_fd()).unwrap(), "127.0.0.2");
+    assert_eq!(peer(unix.0.as_raw_fd()).unwrap(), "127.0.0.1");
+    assert_eq!((peer(pipe.0.as_raw_fd()), peer(-1)), (None, None));
 }

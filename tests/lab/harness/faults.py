@@ -4,7 +4,7 @@ Frames are dropped where they arrive, so that the sender hears as little of it a
 """
 
 from .changes import FORGET
-from .fabric import HOSTS, MANAGEMENT, Fabric, Network
+from .fabric import HOSTS, NETWORKS, Fabric, Network
 from .node import Node
 
 ROCE = "protocol ip flower ip_proto udp dst_port 4791"
@@ -78,5 +78,9 @@ def move_gid_index(node: Node, rail: Network) -> None:
 
 
 def block_preflight_ports(node: Node) -> None:
-    """As a host's firewall does that admits only ssh and the scheduler."""
-    _filter(node, MANAGEMENT, "protocol ip flower ip_proto tcp dst_port 10792-10823 action drop")
+    """As a host's firewall does that admits only ssh and the scheduler.
+
+    On the rails too, since Open MPI's ranks try each of mpirun's addresses.
+    """
+    for net in NETWORKS:
+        _filter(node, net, "protocol ip flower ip_proto tcp dst_port 10792-10823 action drop")

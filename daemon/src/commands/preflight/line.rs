@@ -170,6 +170,13 @@ impl Caller {
         }
     }
 
+    /// A caller that does not greet is a rank of another run, in search of its rank 0. It is hung up
+    /// on before it would take this port for one that is silent.
+    async fn take_call(self: Arc<Self>, stream: TcpStream) -> Option<Found> {
+        timeout(self.pulse, stream.readable()).await.ok()?.ok()?;
+        timeout(self.pulse * 2, self.introduce(stream, None)).await.ok()?.ok()
+    }
+
     /// Listens for rank 0, which connects to the ranks that have not come.
     async fn await_call_back(self: Arc<Self>, port: u16, is_on_loopback: bool) -> Found {
         sleep(self.pulse).await;
@@ -183,11 +190,11 @@ impl Caller {
                 accepted = listener.accept(), if calls.len() < MOST_VISITORS => match accepted {
                     Ok((stream, _)) => {
                         let this = self.clone();
-                        calls.spawn(async move { timeout(this.pulse * 2, this.introduce(stream, None)).await });
+                        calls.spawn(this.take_call(stream));
                     }
                     Err(_) => sleep(LAST_RETRY).await,
                 },
-                Some(call) = calls.join_next() => if let Ok(Ok(Ok(found))) = call {
+                Some(call) = calls.join_next() => if let Ok(Some(found)) = call {
                     return found;
                 },
             }
@@ -210,7 +217,7 @@ impl Remote {
         });
         let search = |host: &String| caller.clone().search(host.clone(), meeting.ports.clone());
         let mut searches: JoinSet<Found> = meeting.hosts.iter().map(search).collect();
-        if let Some(port) = meeting.call_back_port() {
+        if let Some(port) = meeting.call_back_port {
             let is_on_loopback = meeting.listen_on.is_some_and(|it| it.is_loopback());
             searches.spawn(caller.clone().await_call_back(port, is_on_loopback));
         }

@@ -44,7 +44,7 @@ pub struct Args {
     /// Choose devices, GID and P_Key as this does [default: the one that has settings]
     #[arg(long, value_enum)]
     library: Option<Library>,
-    /// How long a rank may be late or silent, such as 90s [default: 60s; between pods, 5m]
+    /// How long a rank may be late or silent, such as 90s; between pods, 5m unless given [default: 60s]
     #[arg(long, value_name = "TIME", value_parser = parse_timeout)]
     timeout: Option<Duration>,
     #[command(flatten)]

@@ -102,7 +102,7 @@ fn open(door: &Arc<Door>, meeting: &Meeting) -> Result<Result<u16, String>, Fail
     };
     let port = listener.local_addr()?.port();
     tokio::spawn(door.clone().serve(listener));
-    if let Some(port) = meeting.call_back_port() {
+    if let Some(port) = meeting.call_back_port {
         tokio::spawn(door.clone().call_back(meeting.expected_hosts.clone(), port));
     }
     Ok(Ok(port))

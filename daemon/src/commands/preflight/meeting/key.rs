@@ -28,24 +28,26 @@ pub fn derive(process: &Process, identity: Identity, run_id: Option<&str>, ranks
     digest.finish().as_ref().into()
 }
 
-/// `taken` is the job's own port.
+/// Rank 0's ports, and the one for calling back. That is none of the former, since an address of rank
+/// 0's, such as that of Docker's bridge, may be every host's. `taken` is the job's own port.
 pub fn ports(
     key: &[u8],
     rendezvous: Option<&Rendezvous>,
     taken: Option<u16>,
-) -> Result<Vec<u16>, String> {
+) -> Result<(Vec<u16>, Option<u16>), String> {
     let first = match rendezvous.map(|it| it.port) {
         Some(Some(port)) if Some(port) == taken => {
             return Err(format!(
                 "port {port} is the job's MASTER_PORT: give --rendezvous another, or none"
             ));
         }
-        Some(Some(port)) => return Ok(vec![port]),
+        Some(Some(port)) => return Ok((vec![port], None)),
         Some(None) => Some(FIRST_PORT),
         None => None,
     };
     let offset = u16::from(key[0]);
     let range = (0..PORT_RANGE).map(|step| FIRST_PORT + (offset + step) % PORT_RANGE);
     let ports = first.into_iter().chain(range.filter(|&port| Some(port) != first));
-    Ok(ports.filter(|&port| Some(port) != taken).take(PORTS_TRIED).collect())
+    let mut ports = ports.filter(|&port| Some(port) != taken);
+    Ok((ports.by_ref().take(PORTS_TRIED).collect(), ports.next()))
 }

@@ -35,6 +35,8 @@ pub struct Meeting {
     pub hosts: Vec<String>,
     /// Rank 0 listens on the first of these that is free. The others try each.
     pub ports: Vec<u16>,
+    /// Where a rank that cannot reach rank 0 listens for it. There is none beside a port that was given.
+    pub call_back_port: Option<u16>,
     /// The one address that rank 0 listens on. Without it, it listens on all.
     pub listen_on: Option<IpAddr>,
     /// The same in all ranks of a run, and different in any other. Never sent.
@@ -49,13 +51,6 @@ pub struct Meeting {
     pub patience: Duration,
     /// Why the ranks cannot meet, where their launcher does not tell them enough.
     pub obstacle: Option<String>,
-}
-
-impl Meeting {
-    /// Where a rank that cannot reach rank 0 listens for it. A lone port is left to rank 0.
-    pub fn call_back_port(&self) -> Option<u16> {
-        self.ports[1..].last().copied()
-    }
 }
 
 /// What a launcher tells its processes. It is asked only for what no flag gives.
@@ -184,7 +179,7 @@ fn arrange(
     let identity = launcher.map_or(Identity::Reusable(Vec::new()), |it| it.identity(process));
     let key = key::derive(process, identity, args.run_id.as_deref(), ranks);
     let taken = launcher.and_then(|it| it.taken_port(process));
-    let ports = key::ports(&key, args.rendezvous.as_ref(), taken)?;
+    let (ports, call_back_port) = key::ports(&key, args.rendezvous.as_ref(), taken)?;
     let listen_on = match &args.rendezvous {
         Some(rendezvous) => rendezvous.host.parse().ok(),
         None => LOOPBACK.parse().ok().filter(|_| hosts == [LOOPBACK]),
@@ -204,6 +199,7 @@ fn arrange(
         ranks,
         hosts,
         ports,
+        call_back_port,
         listen_on,
         key,
         expected_hosts,

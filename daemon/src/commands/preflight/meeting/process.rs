@@ -118,7 +118,7 @@ impl Host for LiveHost {
     }
 
     fn peer(&self, descriptor: i32) -> Option<IpAddr> {
-        Some(rdma_health_probes::process::inherited_peer(descriptor).ok()?.ip().to_canonical())
+        rdma_health_probes::process::inherited_peer(descriptor).ok()
     }
 
     fn exists(&self, path: &str) -> bool {

@@ -221,3 +221,12 @@ fn munge_is_used_only_where_all_ranks_can_be_expected_to_have_it() {
     let auth_slurm = Fake { files: vec![("/run/slurm/sack.socket", vec![])], ..Fake::default() };
     assert!(!meet_on(&auth_slurm, &step).unwrap().has_munge);
 }
+
+#[test]
+fn no_rank_looks_for_rank_0_where_it_listens_itself() {
+    for job in 0..100 {
+        let meeting = meet(&format!("{SRUN} SLURM_JOB_ID={job}")).unwrap();
+        assert!(!meeting.ports.contains(&meeting.call_back_port.unwrap()));
+    }
+    assert_eq!(meet(&format!("{SRUN} --rendezvous=n1:7")).unwrap().call_back_port, None);
+}
