@@ -16,6 +16,7 @@ use crate::model::report::Status;
 const PROGRESS_EVERY: Duration = Duration::from_millis(250);
 /// mpirun stops every rank once one has died, and that one's connection may close after the signal.
 const WAIT_FOR_THE_DEAD: Duration = Duration::from_millis(150);
+const TURNS_TO_CATCH_UP: u32 = 20;
 const TERMINATED: &str = "the run was told to stop before it had tested everything.";
 const SUSPENDED: &str = "rank 0 was suspended for so long that other ranks gave it up.";
 
@@ -48,6 +49,13 @@ pub async fn lead(hub: &Hub, plan: Plan<'_>, interruptions: &Interruptions) -> (
     };
     let examinations = (0..hub.ranks()).map(examination).collect();
     let mut campaign = Campaign::new(examinations, plan.pairs, plan.with_bandwidth);
+    if interruptions.was_suspended(hub.patience) {
+        // The connections of ranks that have given up meanwhile are still to be accepted, and each
+        // takes the runtime a few turns.
+        for _ in 0..TURNS_TO_CATCH_UP {
+            sleep(Duration::from_millis(10)).await;
+        }
+    }
     // Now, since those who are not here give up at about this time.
     let unreached = unreached(hub, &plan);
     if is_whole {
