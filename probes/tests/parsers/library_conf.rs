@@ -1,9 +1,7 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
-use rdma_health_probes::library_conf::{
-    Line, MAX_SETTINGS, parse_nccl, parse_ucx, read_nccl_file,
-};
+use rdma_health_probes::library_conf::{Line, MAX_SETTINGS, parse_nccl, parse_ucx, read_nccl_file};
 
 use crate::layout::jumble;
 
@@ -84,7 +82,9 @@ proptest! {
 #[test]
 fn too_many_settings_are_refused() {
     const FILE: &str = "/etc/nccl.conf";
-    let read = |count| crate::with_files(&[(FILE, &"A=1\n".repeat(count))], |root| read_nccl_file(root, FILE));
+    let read = |count| {
+        crate::with_files(&[(FILE, &"A=1\n".repeat(count))], |root| read_nccl_file(root, FILE))
+    };
     assert_eq!(read(MAX_SETTINGS).unwrap().len(), MAX_SETTINGS);
     assert_eq!(
         read(MAX_SETTINGS + 1).unwrap_err().detail,

@@ -115,7 +115,6 @@ def is_turned_down(node, job_id):
     wait_until(node, f"sleep 5; {query} | grep -qx '1 0 true'")
 
 
-@pytest.mark.slice
 def test_the_stock_memlock_fails_a_job_and_the_hook_keeps_the_next_off_until_the_fix(node):
     job, report = job_and_report(node)
     assert (job.passed, job.limits["memlock"]["soft"]) == (False, SERVICE_MEMLOCK[13])

@@ -98,6 +98,17 @@ impl Host {
             .file("/etc/docker/daemon.json", &ulimits)
     }
 
+    /// Beside Docker's containerd, whose limit is the opposite of that of the kubelet's.
+    fn kubernetes(is_low: bool) -> Self {
+        let [own, dockers] = if is_low { ["65536", "unlimited"] } else { ["unlimited", "65536"] };
+        Self { launcher: "kubernetes", config: "kubernetes.non_root_pods = true", ..Self::new() }
+            .service(900, "/usr/bin/containerd", dockers, "containerd.service", "")
+            .service(960, "/opt/containerd -c /opt/c.toml", own, "own.service", "")
+            .service(990, "/opt/kubelet --config=/opt/k.yaml", "65536", "kubelet.service", "")
+            .file("/opt/c.toml", "version = 2\ngrpc.address = '/run/own/containerd.sock'\n")
+            .file("/opt/k.yaml", "containerRuntimeEndpoint: unix:///run/own/containerd.sock\n")
+    }
+
     fn file(mut self, name: &str, text: &str) -> Self {
         self.files.insert(name.into(), text.into());
         self
@@ -374,6 +385,7 @@ fn no_fault_of_a_read_drains_a_healthy_host() {
         ),
         ("an uncabled head", Host::head().device(0, DOWN, "InfiniBand")),
         ("Docker", Host::docker(-1)),
+        ("Kubernetes", Host::kubernetes(false)),
         ("a spare port that NCCL leaves out", Host::gpu_node("NCCL_IB_HCA=^mlx5_2\n")),
     ];
     assert_right(&hosts, false);
@@ -401,6 +413,7 @@ fn no_fault_of_a_read_passes_or_resumes_a_broken_host() {
         ("PAM denies", denied.file("/etc/pam.d/other", "session required pam_deny.so\n")),
         ("a low head", Host::head().logins(LOW_LOGINS)),
         ("Docker", Host::docker(65536)),
+        ("Kubernetes", Host::kubernetes(true)),
         ("an empty GID entry", Host::gpu_node("NCCL_IB_HCA=^mlx5_2\nNCCL_IB_GID_INDEX=3\n")),
     ];
     assert_right(&hosts, true);
