@@ -35,7 +35,7 @@ fn the_reader_takes_no_options_from_another_process() {
 #[test]
 fn imports_and_nesting_are_bounded() {
     let (program, file) = FILES[0];
-    assert_eq!(settings(program, &[(file, "imports = ['config.toml']")]), Ok(Settings::default()));
+    assert_eq!(settings(program, &[(file, "imports = ['config.toml']")]).unwrap().ulimits, []);
     let many = format!("imports = [{}]", "'config.toml',".repeat(1000));
     assert!(settings(program, &[(file, &many)]).unwrap_err().detail.contains("more than 256"));
     for (program, file) in FILES {

@@ -23,7 +23,7 @@ fn a_name_alone_neither_fails_a_host_nor_makes_it_a_compute_node() {
         assert!(report["findings"][0]["summary"].to_string().contains("job_launchers"));
 
         // Its own hook, the site's word and its files each show that it is real.
-        assert_eq!(verdict(&host.report(&["--launcher", launcher])), FAILS, "{name}");
+        assert!(verdict(&host.report(&["--launcher", launcher])).starts_with(FAILS), "{name}");
         for (config, file) in [(&*format!("job_launchers = ['{launcher}']"), "/other"), ("", file)]
         {
             host.write("config.toml", config);

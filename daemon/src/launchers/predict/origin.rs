@@ -42,6 +42,12 @@ impl<'a> Origin<'a> {
         }
         let (profile, starter) = through.unwrap_or((profile, found));
         let (profile, parent) = named(starter.launcher.parent()).unwrap_or((profile, starter));
+        // A daemon that may be running unseen may also name another runtime than the usual one.
+        let clients = [found, starter].into_iter().filter(|it| !std::ptr::eq(*it, parent));
+        let mut unseen = clients.filter(|it| it.presence.daemons.is_empty());
+        if let Some(fault) = unseen.find_map(|it| it.presence.doubt.as_ref()) {
+            return vec![Self::known(Chains::lost(&fault.detail))];
+        }
         let serves = |daemon: &&Daemon| {
             profile.kind != Kind::Private
                 || daemon.process.uid == 0
