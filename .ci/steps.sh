@@ -93,7 +93,7 @@ step_monitoring() {
     with_packages
     python dashboards/source/generate.py --check
     promtool check metrics <tests/e2e/check/golden/metrics.txt
-    python -m pytest -q -ra --durations=5 tests/monitoring tests/chart tests/sysfs
+    BINARY=$LAB_BINARY python -m pytest -q -ra --durations=5 tests/monitoring tests/chart tests/sysfs
     python tests/lab/run --rollout -q test_role_files.py
 }
 

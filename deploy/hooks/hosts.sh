@@ -5,7 +5,7 @@
 
 # list_hosts SCHEDULER
 # Sets what count_hosts sets. If it fails, $list_problem says why, and $can_list is "no" where the
-# scheduler can never be asked from here, unlike one that is busy or refuses.
+# scheduler can never be asked from here, unlike one that is busy.
 list_hosts() {
     can_list=yes own_name=${host:-$(uname -n)} list_problem='awk failed'
     case $1 in
@@ -42,7 +42,10 @@ list_sge() {
     own=$(set +f && for it in "${SGE_ROOT:-/none}"/bin/*/qhost; do
         [ -x "$it" ] && "$it" -help >/dev/null 2>&1 && printf %s "$it" && break
     done)
-    query "$(command -v qhost || printf %s "${own:-qhost}")" -xml -F rdma_blocked || return
+    query "$(command -v qhost || printf %s "${own:-qhost}")" -xml -F rdma_blocked || {
+        case $reply in *'neither submit nor admin host'*) can_list=no ;; esac
+        return 1
+    }
     list_by -F "['\"<>]" '
         $2 == "host name=" && $3 != "global" { name = $3; print name, "open" }
         $2 == "resourcevalue name=" && $3 == "rdma_blocked" && name != "" {

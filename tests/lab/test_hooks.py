@@ -239,10 +239,12 @@ def test_grid_engine_keeps_within_the_cap(lab):
     assert "no place under MAX_DRAINED=1" in node.out("cat /tmp/hooks-output")
 
     head.change("qconf -dh n001", undo="qconf -ah n001 || :")
-    wait_for(lambda: "neither submit nor admin host" in log(), "the refusal in the log")
-    settings(node, ENFORCE, "MAX_DRAINED=2")
-    assert reported(lab) == {"rdma_status": "2", "rdma_blocked": "0"}
+    await_blocked("1")
+    assert "MAX_DRAINED has no effect" in log()
     head.change("qconf -as n001", undo="qconf -ds n001")
+    await_blocked("0")
+
+    settings(node, ENFORCE, "MAX_DRAINED=2")
     await_blocked("1")
     assert in_alarm(lab) and "not yet decided" in log()
 

@@ -267,6 +267,14 @@ def test_without_the_command_a_node_is_blocked_and_the_log_says_that_there_is_no
     assert hosts.round() == []
 
 
+def test_a_host_that_grid_engine_never_answers_is_blocked_without_a_cap(site, cluster):
+    hosts = cluster("sge", 2, 1)
+    denial = 'error: denied: host "n00" is neither submit nor admin host'
+    stand_in(site, "qhost", f"echo '{denial}' >&2; exit 1")
+    assert hosts.round(["n00"]) == ["n00"]
+    assert "MAX_DRAINED has no effect" in site.warnings()[-1]
+
+
 def test_a_large_cluster_at_its_cap_is_seldom_asked(site, cluster):
     hosts = cluster("lsf", 1000, 1)
     stand_in(site, "date", "cat now")
