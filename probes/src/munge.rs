@@ -1,4 +1,4 @@
-//! Passes a secret between one user's processes on the hosts of a MUNGE realm, as Slurm's nodes are.
+//! Passes a secret between one user's processes on the hosts that share a MUNGE key.
 
 use std::process::Command;
 

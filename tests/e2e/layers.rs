@@ -60,8 +60,11 @@ fn outside_its_own_files_slurm_is_named_in_few() {
     let all = sources("daemon").into_iter().chain(sources("probes"));
     let naming =
         all.filter(|(_, text)| text.to_lowercase().contains("slurm")).map(|(file, _)| file);
-    let foreign: Vec<_> = naming.filter(|file| !file.to_string_lossy().contains("slurm")).collect();
-    assert!(foreign.len() <= 9, "{foreign:#?}");
+    // What starts ranks is often started by srun, and has to tell.
+    let starts_ranks = |file: &PathBuf| file.starts_with("commands/preflight/meeting");
+    let is_own = |file: &PathBuf| file.to_string_lossy().contains("slurm") || starts_ranks(file);
+    let foreign: Vec<_> = naming.filter(|file| !is_own(file)).collect();
+    assert!(foreign.len() <= 8, "{foreign:#?}");
 }
 
 #[test]

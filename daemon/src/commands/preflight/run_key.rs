@@ -1,6 +1,6 @@
 //! The key that signs a run's messages.
 //!
-//! Whatever srun tells its tasks, another user can read or guess. So under Slurm rank 0 adds a random
+//! Whatever srun tells its tasks, another user can read or guess. So rank 0 then adds a random
 //! secret, and greets each rank with it in a MUNGE credential that only the job's user can decode.
 
 use std::collections::HashMap;
