@@ -117,7 +117,11 @@ fn a_warning_does_not_hide_an_unknown() {
         assert_eq!(report["status"], "warn");
         assert_eq!(report["has_unknown"], has_unknown);
         host.write("saved.json", &report.to_string());
-        for output in [host.check(&[]), host.run(&["cluster", "saved.json"])] {
+        let mut earlier = report.clone();
+        earlier.as_object_mut().unwrap().retain(|key, _| key != "version" && key != "has_unknown");
+        host.write("earlier.json", &earlier.to_string());
+        let cluster = |file| host.run(&["cluster", file]);
+        for output in [host.check(&[]), cluster("saved.json"), cluster("earlier.json")] {
             let text = String::from_utf8(output.stdout).unwrap().to_lowercase();
             assert_eq!(text.lines().next().unwrap().contains("unknown"), has_unknown, "{text}");
             assert_eq!(output.status.code(), Some(1));

@@ -28,7 +28,10 @@ impl Groups {
     pub fn add(&mut self, index: usize, report: &Report, fabric: &Fabric) {
         let usable = report.devices.iter().filter(|device| device.usable).count();
         let faults = report.sources.iter().filter(|source| source.state.is_fault());
-        let has_unknown = report.has_unknown || report.status == Status::Unknown;
+        // A report of 0.1.0 has only these to tell.
+        let judged = report.launchers.iter().filter(|it| it.in_verdict && report.version.is_none());
+        let mut statuses = judged.map(|it| it.status).chain([report.status]);
+        let has_unknown = report.has_unknown || statuses.any(|it| it == Status::Unknown);
         let faults = faults.filter(|_| has_unknown);
         let profile = Profile {
             peers: Peers::of(report),
