@@ -335,6 +335,6 @@ fn a_warning_does_not_hide_an_unknown() {
         )])
         .remove(0);
     let text = String::from_utf8_lossy(&output.stdout);
-    assert!(text.lines().next().unwrap().ends_with("WARN, also UNKNOWN"), "{text}");
+    assert!(text.lines().next().unwrap().ends_with("WARN AND UNKNOWN"), "{text}");
     assert_eq!(output.status.code(), Some(1));
 }

@@ -85,9 +85,7 @@ fn only_ranks_with_the_run_key_meet() {
 }
 
 /// The stand-ins answer as munged does for the user in `WHO`. The lab has the real ones.
-#[test]
-fn under_slurm_a_rank_needs_the_secret_that_munge_holds_for_the_jobs_user() {
-    let job = Job::new(2);
+fn install_munge(job: &Job) {
     let unmunge = "read -r who secret\n\
         [ $who = $WHO ] || { echo 'unmunge: Error: Unauthorized credential' >&2; exit 18; }\n\
         printf 'UID: user (%s)\\n\\n%s' $(/usr/bin/id -u) $secret; exit 17";
@@ -106,6 +104,12 @@ fn under_slurm_a_rank_needs_the_secret_that_munge_holds_for_the_jobs_user() {
         std::fs::set_permissions(job.host.path(name), std::fs::Permissions::from_mode(0o755))
             .unwrap();
     }
+}
+
+#[test]
+fn under_slurm_a_rank_needs_the_secret_that_munge_holds_for_the_jobs_user() {
+    let job = Job::new(2);
+    install_munge(&job);
     let rank = |task, user: &str, timeout| {
         let variables = format!("{}; export PATH=$PWD WHO={user}", step(task));
         job.launch(&variables, &with_command(&["--rendezvous", &job.place, timeout]))
@@ -117,4 +121,39 @@ fn under_slurm_a_rank_needs_the_secret_that_munge_holds_for_the_jobs_user() {
     let outputs = finish([lead, rank(1, "alice", "--timeout=60s")]);
     assert_eq!(started(&outputs), [true; 2]);
     assert!(outputs.iter().all(|it| !stderr(it).contains("rendezvous_unreachable")), "{outputs:?}");
+}
+
+#[test]
+fn ranks_that_differ_in_munge_or_in_their_key_all_start_or_all_stop() {
+    const MUNGE: &str = "PATH=$PWD WHO=alice";
+    const NO_MUNGE: &str = "PATH=/none";
+    const KEY: &str = "RDMA_HEALTH_RUN_KEY=a";
+    let runs = [
+        ([MUNGE, MUNGE, NO_MUNGE], true),
+        ([NO_MUNGE, NO_MUNGE, MUNGE], true),
+        ([KEY, KEY, MUNGE], false),
+        ([MUNGE, MUNGE, KEY], false),
+        ([KEY, KEY, "RDMA_HEALTH_RUN_KEY=b"], false),
+    ];
+    let runs = runs.map(|(variables, starts)| {
+        let job = Job::new(3);
+        install_munge(&job);
+        let options =
+            with_command(&["--rendezvous", &job.place, "--timeout=8s", "--bad-hosts=bad"]);
+        let rank = |(task, own): (usize, _)| {
+            let three = "SLURM_STEP_NUM_TASKS=3 SLURM_STEP_TASKS_PER_NODE=1,2";
+            let variables =
+                format!("{}; export {three} SLURM_PROCID={task} {own}", step(task.min(1)));
+            job.launch(&variables, &options)
+        };
+        let ranks: Vec<_> = (0..).zip(variables).map(rank).collect();
+        (job, ranks, starts)
+    });
+    for (job, ranks, starts) in runs {
+        let outputs = finish(ranks);
+        assert_eq!(started(&outputs), [starts; 3], "{outputs:?}");
+        let cause = if starts { "MUNGE" } else { "RDMA_HEALTH_RUN_KEY" };
+        assert!([0, 2].iter().all(|&rank| stderr(&outputs[rank]).contains(cause)), "{outputs:?}");
+        assert!(!starts || job.read("bad").trim().is_empty());
+    }
 }

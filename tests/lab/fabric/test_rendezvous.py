@@ -73,6 +73,21 @@ def test_another_user_with_all_of_a_steps_variables_cannot_join(fabric):
     assert (result["status"], blamed(result)) == ("ok", set())
 
 
+def test_a_node_without_munges_commands_lets_the_job_start(fabric):
+    fabric["n003"].change("chmod a-x /usr/bin/munge", undo="chmod a+x /usr/bin/munge")
+    started, said, bad = guard(fabric, "srun", "--timeout 10s")
+    assert (started, bad) == (HOSTS, "")
+    assert "rank 2 on n003 could not join, since MUNGE" in said and "FAIL" not in said
+
+
+def test_a_rank_with_another_key_stops_every_rank(fabric):
+    keys = {host: f"export RDMA_HEALTH_RUN_KEY={host == 'n003'}" for host in HOSTS}
+    command = f"{PREFLIGHT} --timeout 10s -- echo started"
+    done = preflight.launch(fabric, "srun", command, before=keys)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "has another RDMA_HEALTH_RUN_KEY" in done.stderr
+
+
 def test_open_mpis_key_is_in_no_command_line(fabric):
     search = "key=$OMPI_MCA_orte_precondition_transports; all=$(ps -eww -o args); echo ${#key}"
     script = (

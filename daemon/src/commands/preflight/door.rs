@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout};
 
 use super::hub::{Arrival, Hub};
 use super::run_key::RunKey;
-use super::wire::{Call, Channel, Error, Hello, News, Reply, Side, Welcome};
+use super::wire::{Call, Channel, Error, News, Reply, Side, Welcome};
 
 /// For the children's pipes, the files that are read, and whatever the launcher left open.
 const OWN_DESCRIPTORS: u64 = 192;
@@ -222,9 +222,11 @@ impl Door {
         stream.set_nodelay(true)?;
         let mut channel =
             Channel::greet(stream, &self.key, Side::Lead).await.inspect_err(stranger)?;
-        let hello = match channel.receive::<Hello>().await {
-            // A rank that cannot decode the credential hangs up here, and takes rank 0 for unreachable.
-            Err(Error::Io(error)) => return Err(error.into()),
+        let hello = match channel.receive_hello().await {
+            Err(Error::WithoutSecret(rank)) => {
+                self.hub.note_lack_of_secret(rank);
+                return Err(Error::WithoutSecret(rank));
+            }
             hello => hello.inspect_err(stranger)?,
         };
         let welcome = self.hub.admit(hello, arrival);

@@ -26,6 +26,8 @@ pub enum Arrival {
 struct Seat {
     process: Option<u64>,
     arrival: Option<Arrival>,
+    /// Another user can claim this, so it matters only if the rank never comes.
+    lacks_secret: bool,
     heard: Instant,
     /// Of its latest order, which is kept until it has said that it has it.
     number: u32,
@@ -69,6 +71,7 @@ impl Hub {
         let seat = |_| Seat {
             process: None,
             arrival: None,
+            lacks_secret: false,
             heard: Instant::now(),
             number: 0,
             order: None,
@@ -120,6 +123,16 @@ impl Hub {
 
     pub fn arrival(&self, rank: u32) -> Option<Arrival> {
         self.state.lock().seats[rank as usize].arrival
+    }
+
+    pub fn note_lack_of_secret(&self, rank: u32) {
+        if let Some(seat) = self.state.lock().seats.get_mut(rank as usize) {
+            seat.lacks_secret = true;
+        }
+    }
+
+    pub fn lacks_secret(&self, rank: u32) -> bool {
+        self.state.lock().seats[rank as usize].lacks_secret
     }
 
     /// Something that is not of this run has connected from another host, so the port is open.

@@ -97,6 +97,13 @@ fn unreached(hub: &Hub, plan: &Plan) -> Option<Unreached> {
     let came = |how| others.clone().filter(move |&rank| hub.arrival(rank) == Some(how));
     let is_open = hub.has_met_a_stranger() || came(Arrival::FromAnotherHost).next().is_some();
     let never_came = |rank| matches!(hub.absence(rank), Some(Absence::NeverCame(_)));
+    if let Some(rank) = (1..hub.ranks()).find(|&rank| never_came(rank) && hub.lacks_secret(rank)) {
+        let host = hosts.get(rank as usize).map_or(String::new(), |host| format!(" on {host}"));
+        return Some(Unreached::NoRendezvous(format!(
+            "rank {rank}{host} could not join, since MUNGE does not work between it and rank 0. \
+             Have `munge` and `unmunge` work on all nodes, or set RDMA_HEALTH_RUN_KEY"
+        )));
+    }
     if !is_open && others.clone().any(never_came) {
         return Some(Unreached::ByAll { port, wait: hub.patience });
     }

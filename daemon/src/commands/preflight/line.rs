@@ -47,10 +47,11 @@ enum Obstacle {
     NoAnswer,
     Name,
     Connection,
-    Credential,
-    /// From here on, rank 0 takes its port for open and a missing rank for a failure.
+    /// After this or the next, rank 0 takes its port for open and a missing rank for a failure.
     NoGreeting,
     Stranger,
+    /// Rank 0 has heard that this rank lacks its secret, and lets the others start.
+    Credential,
 }
 
 struct Caller {
@@ -95,7 +96,10 @@ impl Caller {
         channel.send(&self.hello).await?;
         // Rank 0 hangs up on a wrong key.
         let welcome = channel.receive().await.map_err(|_| Error::OtherRun)?;
-        Ok((address, channel, welcome))
+        match channel.lack_of_secret.take() {
+            Some(why) => Err(Error::Credential(why)),
+            None => Ok((address, channel, welcome)),
+        }
     }
 
     fn note(&self, weight: Obstacle, obstacle: impl FnOnce() -> String) {
@@ -235,8 +239,8 @@ impl Remote {
             }
             Ok(Some(Ok((.., Welcome::Refused(why))))) => Err(Parting::Refused(why)),
             _ => Err(match caller.obstacle.lock().clone() {
-                (obstacle, why) if obstacle < Obstacle::NoGreeting => Parting::Unreachable(why),
-                (_, why) => Parting::NotFound(why),
+                (Obstacle::NoGreeting | Obstacle::Stranger, why) => Parting::NotFound(why),
+                (_, why) => Parting::Unreachable(why),
             }),
         }
     }

@@ -52,6 +52,11 @@ impl RunKey {
         (credential, [&self.base, secret.as_bytes()].concat())
     }
 
+    /// Signs nothing but a rank's notice that it lacks the secret. Any user may be able to make that.
+    pub fn without_secret(&self) -> Vec<u8> {
+        [&self.base, &b" without the secret"[..]].concat()
+    }
+
     /// The key of the rank 0 that greeted with `credential`.
     pub async fn as_another(&self, credential: String) -> Result<Vec<u8>, String> {
         let secret = match (&self.sealed, credential.is_empty()) {

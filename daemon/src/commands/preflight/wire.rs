@@ -100,12 +100,16 @@ pub enum Error {
     Io(#[from] io::Error),
     #[error("another program listens there")]
     Foreign,
-    #[error("it speaks version {0} of the protocol, and this one version {VERSION}")]
+    #[error(
+        "it runs another release of rdma-health, with version {0} of the protocol, not {VERSION}"
+    )]
     Version(u16),
-    #[error("it belongs to another run")]
+    #[error("it belongs to another run, or has another RDMA_HEALTH_RUN_KEY")]
     OtherRun,
     #[error("{0}")]
     Credential(String),
+    #[error("rank {0} lacks the secret")]
+    WithoutSecret(u32),
     #[error("a message of {0} bytes is past the limit")]
     TooLong(usize),
     #[error("a message is malformed: {0}")]
@@ -121,6 +125,9 @@ pub enum Side {
 pub struct Channel<S> {
     stream: S,
     key: hmac::Key,
+    key_without_secret: hmac::Key,
+    /// Why the member does not have rank 0's secret. The channel then carries only its hello and a refusal.
+    pub lack_of_secret: Option<String>,
     side: Side,
     /// In both directions.
     frames: u64,
@@ -155,22 +162,25 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
             VERSION => stream.read_exact(&mut theirs).await?,
             other => return Err(Error::Version(other)),
         };
+        let mut lack_of_secret = None;
         if side == Side::Member {
             let mut credential = vec![0; stream.read_u16().await?.into()];
             stream.read_exact(&mut credential).await?;
             stream.write_all(&greeting).await?;
             let credential = String::from_utf8_lossy(&credential).into();
-            run_secret = run_key.as_another(credential).await.map_err(Error::Credential)?;
+            run_secret = run_key.as_another(credential).await.unwrap_or_else(|why| {
+                lack_of_secret = Some(why);
+                run_key.without_secret()
+            });
         }
         let nonces = if side == Side::Lead { [own, theirs] } else { [theirs, own] };
-        let secret =
-            hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &run_secret), nonces.as_flattened());
-        Ok(Self {
-            stream,
-            key: hmac::Key::new(hmac::HMAC_SHA256, secret.as_ref()),
-            side,
-            frames: 0,
-        })
+        let key_from = |secret: &[u8]| {
+            let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), nonces.as_flattened());
+            hmac::Key::new(hmac::HMAC_SHA256, tag.as_ref())
+        };
+        let (key, key_without_secret) =
+            (key_from(&run_secret), key_from(&run_key.without_secret()));
+        Ok(Self { stream, key, key_without_secret, lack_of_secret, side, frames: 0 })
     }
 
     /// What the tag of the next frame covers.
@@ -191,16 +201,35 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
     }
 
     pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
+        let (json, signed, tag) = self.read_frame().await?;
+        hmac::verify(&self.key, &signed, &tag).map_err(|_| Error::OtherRun)?;
+        Ok(serde_json::from_slice(&json)?)
+    }
+
+    /// For rank 0. The hello of a rank that lacks the secret is answered here, and is an error.
+    pub async fn receive_hello(&mut self) -> Result<Hello, Error> {
+        let (json, signed, tag) = self.read_frame().await?;
+        if hmac::verify(&self.key, &signed, &tag).is_ok() {
+            return Ok(serde_json::from_slice(&json)?);
+        }
+        hmac::verify(&self.key_without_secret, &signed, &tag).map_err(|_| Error::OtherRun)?;
+        let Hello { rank, .. } = serde_json::from_slice(&json)?;
+        self.key = self.key_without_secret.clone();
+        self.send(&Welcome::Refused(String::new())).await?;
+        Err(Error::WithoutSecret(rank))
+    }
+
+    /// The JSON, what its tag should cover, and the tag.
+    async fn read_frame(&mut self) -> Result<(Vec<u8>, Vec<u8>, Vec<u8>), Error> {
         let length = self.stream.read_u32().await? as usize;
         if length > if self.frames < 2 { MAX_FIRST_FRAME_BYTES } else { MAX_FRAME_BYTES } {
             return Err(Error::TooLong(length));
         }
         let mut frame = vec![0; length + TAG_BYTES];
         self.stream.read_exact(&mut frame).await?;
-        let (json, tag) = frame.split_at(length);
-        let signed = self.signed(self.side == Side::Member, json);
-        hmac::verify(&self.key, &signed, tag).map_err(|_| Error::OtherRun)?;
-        Ok(serde_json::from_slice(json)?)
+        let tag = frame.split_off(length);
+        let signed = self.signed(self.side == Side::Member, &frame);
+        Ok((frame, signed, tag))
     }
 
     /// Ends when the other side hangs up, or speaks out of turn.
@@ -227,7 +256,15 @@ pub async fn receive_every_way(bytes: &[u8]) -> Vec<Call> {
         let frame = [&(json.len() as u32).to_be_bytes(), json, tag.as_ref()].concat();
         let channel = || {
             let stream = tokio::io::join(&frame[..], tokio::io::sink());
-            Channel { stream, key: key.clone(), side: Side::Lead, frames: 2 }
+            let (key, key_without_secret) = (key.clone(), key.clone());
+            Channel {
+                stream,
+                key,
+                key_without_secret,
+                lack_of_secret: None,
+                side: Side::Lead,
+                frames: 2,
+            }
         };
         let _ = channel().receive::<Hello>().await;
         let _ = channel().receive::<Welcome>().await;

@@ -149,7 +149,7 @@ impl Campaign {
             let (summary, advice) = match absence {
                 Absence::NeverCame(wait) => (
                     format!("did not come within {}.", time(wait)),
-                    "It was not started, or cannot reach rank 0's TCP port. If it is only slow to start, raise --timeout.",
+                    "It was not started, cannot reach rank 0's TCP port, or has another release of rdma-health or another RDMA_HEALTH_RUN_KEY: see its own output. If it is only slow to start, raise --timeout.",
                 ),
                 Absence::Silent(wait) => (
                     format!("gave no sign for {}.", time(wait)),

@@ -59,7 +59,7 @@ pub enum Absence {
 /// Which ranks could not connect to rank 0. That tells nothing about their hosts.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Unreached {
-    /// With why there is no place to connect to.
+    /// With why there is no place to connect to, or no way to be admitted there.
     NoRendezvous(String),
     ByAll {
         port: u16,

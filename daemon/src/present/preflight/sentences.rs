@@ -23,7 +23,7 @@ pub fn hidden_unknown(run: &Run) -> Option<&'static str> {
     let is_unknown = |found: &RunFinding| found.finding.status() == Status::Unknown;
     let has_unknown = run.findings.iter().any(is_unknown)
         || run.ranks.iter().any(|it| it.status == Status::Unknown);
-    (run.status == Status::Warn && has_unknown).then_some(", also UNKNOWN")
+    (run.status == Status::Warn && has_unknown).then_some(" AND UNKNOWN")
 }
 
 /// `198 ok, 2 fail`, unless each rank's status is the run's.

@@ -1,4 +1,4 @@
-//! What keeps two runs apart: a key, and ports that follow from it.
+//! What keeps two runs apart: a key, and different ports.
 
 use ring::digest::{Context, SHA256};
 
@@ -10,7 +10,14 @@ const FIRST_PORT: u16 = 10792;
 const PORT_RANGE: u16 = 32;
 const PORTS_TRIED: usize = 8;
 
-pub fn derive(process: &Process, identity: Identity, run_id: Option<&str>, ranks: u32) -> Vec<u8> {
+/// The key, and where in the range the run's ports begin. That does not depend on [`VARIABLE`], so
+/// that a rank with a wrong one is turned away by rank 0, and does not take it for unreachable.
+pub fn derive(
+    process: &Process,
+    identity: Identity,
+    run_id: Option<&str>,
+    ranks: u32,
+) -> (Vec<u8>, u16) {
     let secret = process.get(VARIABLE);
     // One user can have different uids on two hosts, so the uid counts only where nothing else
     // tells users apart.
@@ -19,19 +26,22 @@ pub fn derive(process: &Process, identity: Identity, run_id: Option<&str>, ranks
         Identity::Reusable(values) | Identity::Unique(values) => (values, String::new()),
     };
     let ranks = ranks.to_string();
-    let own = [secret.unwrap_or(""), run_id.unwrap_or(""), &ranks, &uid];
-    let mut digest = Context::new(&SHA256);
-    for part in own.into_iter().chain(values.iter().map(String::as_str)) {
-        digest.update(&(part.len() as u64).to_be_bytes());
-        digest.update(part.as_bytes());
-    }
-    digest.finish().as_ref().into()
+    let digest = |secret: &str, uid: &str| -> Vec<u8> {
+        let mut digest = Context::new(&SHA256);
+        let own = [secret, run_id.unwrap_or(""), &ranks, uid];
+        for part in own.into_iter().chain(values.iter().map(String::as_str)) {
+            digest.update(&(part.len() as u64).to_be_bytes());
+            digest.update(part.as_bytes());
+        }
+        digest.finish().as_ref().into()
+    };
+    (digest(secret.unwrap_or(""), &uid), digest("", "")[0].into())
 }
 
 /// Rank 0's ports, and the one for calling back. That is none of the former, since an address of rank
 /// 0's, such as that of Docker's bridge, may be every host's. `taken` is the job's own port.
 pub fn ports(
-    key: &[u8],
+    offset: u16,
     rendezvous: Option<&Rendezvous>,
     taken: Option<u16>,
 ) -> Result<(Vec<u16>, Option<u16>), String> {
@@ -45,7 +55,6 @@ pub fn ports(
         Some(None) => Some(FIRST_PORT),
         None => None,
     };
-    let offset = u16::from(key[0]);
     let range = (0..PORT_RANGE).map(|step| FIRST_PORT + (offset + step) % PORT_RANGE);
     let ports = first.into_iter().chain(range.filter(|&port| Some(port) != first));
     let mut ports = ports.filter(|&port| Some(port) != taken);

@@ -177,9 +177,9 @@ fn arrange(
         hosts => (hosts?, None),
     };
     let identity = launcher.map_or(Identity::Reusable(Vec::new()), |it| it.identity(process));
-    let key = key::derive(process, identity, args.run_id.as_deref(), ranks);
+    let (key, port_offset) = key::derive(process, identity, args.run_id.as_deref(), ranks);
     let taken = launcher.and_then(|it| it.taken_port(process));
-    let (ports, call_back_port) = key::ports(&key, args.rendezvous.as_ref(), taken)?;
+    let (ports, call_back_port) = key::ports(port_offset, args.rendezvous.as_ref(), taken)?;
     let listen_on = match &args.rendezvous {
         Some(rendezvous) => rendezvous.host.parse().ok(),
         None => LOOPBACK.parse().ok().filter(|_| hosts == [LOOPBACK]),

@@ -230,3 +230,12 @@ fn no_rank_looks_for_rank_0_where_it_listens_itself() {
     }
     assert_eq!(meet(&format!("{SRUN} --rendezvous=n1:7")).unwrap().call_back_port, None);
 }
+
+#[test]
+fn a_rank_with_another_run_key_looks_at_the_same_ports() {
+    let plain = meet(SRUN).unwrap();
+    for key in 0..10 {
+        let keyed = meet(&format!("{SRUN} RDMA_HEALTH_RUN_KEY={key}")).unwrap();
+        assert!(keyed.ports == plain.ports && keyed.key != plain.key);
+    }
+}
