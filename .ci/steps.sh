@@ -66,7 +66,7 @@ step_linters() {
     mypy --strict --ignore-missing-imports --follow-imports=skip deploy/ansible/roles/*/*/*.py
     (cd deploy/ansible && ansible-lint --offline)
     # The page has both files as one script.
-    scripts=(daemon/src/present/preflight/html/{unpack,draw}.js)
+    scripts=(daemon/src/preflight/view/html/{unpack,draw}.js)
     cat "${scripts[@]}" | eslint --config .ci/eslint.config.js --stdin
     eslint --config .ci/eslint.config.js .ci/eslint.config.js
     tsc --allowJs --checkJs --noEmit --noImplicitAny --target es2022 "${scripts[@]}"

@@ -2,31 +2,40 @@
 
 #![forbid(unsafe_code)]
 
-// A layer imports only from those below it in this list. `tests/e2e/layers.rs` holds them to that.
-mod commands;
+// A module imports only from those below it in this list. `tests/e2e/layers.rs` checks that.
+mod cli;
 
-mod present;
+mod server;
 
-mod judge;
+mod explain;
 
-mod prove;
+mod preflight;
 
-mod observe;
+mod cluster;
 
-mod launchers;
+mod kubernetes;
 
-mod libraries;
+mod node;
 
 mod config;
 
-mod model;
+mod report;
 
-pub use commands::{cli, cluster, explain};
-pub use model::{hostlist, report, text};
+mod http;
 
+mod units;
+
+mod text;
+
+mod error;
+
+pub use cli::main;
+pub use units::hostlist;
+
+/// The entry points of the targets in fuzz/.
 #[cfg(feature = "fuzzing")]
-#[doc(hidden)]
 pub mod fuzzing {
-    pub use crate::commands::preflight::fuzzing::receive;
-    pub use crate::model::event::{local_time, parse_since};
+    pub use crate::explain::{conclude, connection_times, scan};
+    pub use crate::preflight::fuzzing::receive;
+    pub use crate::units::time::{local_time, parse_since};
 }

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    rdma_health::cli::main()
+    rdma_health::main()
 }

@@ -1,5 +1,5 @@
 # Asks a scheduler other than Slurm which hosts our hooks have blocked, for cap.sh.
-# `rdma-health check-config` looks for the same commands: see `counted_with` in daemon/src/launchers.
+# `rdma-health check-config` looks for the same commands: see `counted_with` in daemon/src/node/launchers.
 # shellcheck shell=sh
 # shellcheck disable=SC2016,SC2034,SC2154 # awk has the $1; variables are shared with cap.sh
 

@@ -4,7 +4,7 @@
 
 use std::io::BufReader;
 
-use rdma_health::explain::{conclude, connection_times, scan};
+use rdma_health::fuzzing::{conclude, connection_times, scan};
 use rdma_health::hostlist::Hostlist;
 
 libfuzzer_sys::fuzz_target!(|log: &[u8]| {

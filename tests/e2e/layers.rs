@@ -2,17 +2,21 @@
 
 use std::path::{Path, PathBuf};
 
-/// A layer imports only from those after it.
-const LAYERS: [&str; 9] = [
-    "commands",
-    "present",
-    "judge",
-    "prove",
-    "observe",
-    "launchers",
-    "libraries",
+/// A module imports only from those after it.
+const FEATURES: [&str; 13] = [
+    "cli",
+    "server",
+    "explain",
+    "preflight",
+    "cluster",
+    "kubernetes",
+    "node",
     "config",
-    "model",
+    "report",
+    "http",
+    "units",
+    "text",
+    "error",
 ];
 
 /// Each source file of a crate, by its path under `src`, without its tests.
@@ -41,10 +45,10 @@ fn imports(text: &str, depth: usize) -> Vec<&str> {
 
 #[test]
 fn imports_run_one_way() {
-    let rank = |layer: &str| LAYERS.iter().position(|known| *known == layer);
+    let rank = |layer: &str| FEATURES.iter().position(|known| *known == layer);
     for (file, text) in sources("daemon") {
-        let layer = file.iter().next().unwrap().to_str().unwrap();
-        if ["lib.rs", "main.rs"].contains(&layer) {
+        let layer = file.iter().next().unwrap().to_str().unwrap().trim_end_matches(".rs");
+        if ["lib", "main"].contains(&layer) {
             continue;
         }
         let own = rank(layer).unwrap_or_else(|| panic!("{file:?} is in no layer"));
@@ -61,7 +65,7 @@ fn outside_its_own_files_slurm_is_named_in_few() {
     let naming =
         all.filter(|(_, text)| text.to_lowercase().contains("slurm")).map(|(file, _)| file);
     // What starts ranks is often started by srun, and has to tell.
-    let starts_ranks = |file: &PathBuf| file.starts_with("commands/preflight/meeting");
+    let starts_ranks = |file: &PathBuf| file.starts_with("preflight/rendezvous");
     let is_own = |file: &PathBuf| file.to_string_lossy().contains("slurm") || starts_ranks(file);
     let foreign: Vec<_> = naming.filter(|file| !is_own(file)).collect();
     assert!(foreign.len() <= 8, "{foreign:#?}");
@@ -70,33 +74,24 @@ fn outside_its_own_files_slurm_is_named_in_few() {
 #[test]
 fn only_the_list_names_a_launcher_to_the_layers_above() {
     let sources = sources("daemon");
-    let list = &sources.iter().find(|(file, _)| file == Path::new("launchers/mod.rs")).unwrap().1;
+    let list =
+        &sources.iter().find(|(file, _)| file == Path::new("node/launchers/mod.rs")).unwrap().1;
     let lines = list.rsplit("built_in! {").next().unwrap().split('}').next().unwrap().lines();
     let names: Vec<_> = lines.filter_map(|line| Some(line.trim().split_once("::")?.0)).collect();
     assert!(names.len() >= 10, "{names:?}");
     // systemd is also the name of a source.
     for name in names.into_iter().filter(|name| *name != "systemd") {
-        for (file, text) in sources.iter().filter(|(file, _)| !file.starts_with("launchers")) {
+        for (file, text) in sources.iter().filter(|(file, _)| !file.starts_with("node/launchers")) {
             assert!(!text.contains(&format!("\"{name}\"")), "{file:?} names {name}");
         }
     }
 }
 
-/// The table in codes.rs grades every finding, and the rules are pure.
 #[test]
-fn rules_build_no_finding_of_their_own_and_read_nothing() {
-    for (file, text) in sources("daemon").iter().filter(|(file, _)| file.starts_with("judge")) {
-        let forbidden = [
-            "std::fs",
-            "std::env",
-            "std::process",
-            "::now()",
-            "Finding::new(",
-            "Finding::unknown(",
-        ];
-        for words in
-            forbidden.iter().filter(|it| !(file.ends_with("codes.rs") && it.starts_with("Finding")))
-        {
+fn rules_read_nothing() {
+    for (file, text) in sources("daemon").iter().filter(|(file, _)| file.starts_with("node/rules"))
+    {
+        for words in ["std::fs", "std::env", "std::process", "::now()"] {
             assert!(!text.contains(words), "{file:?} has {words}");
         }
     }

@@ -9,7 +9,13 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 RULES = [ROOT / "deploy/prometheus" / name for name in ("recording-rules.yml", "alerts.yml")]
-CODES = re.findall(r'= "(\w+)",', (ROOT / "daemon/src/model/report/code.rs").read_text())
+CODE_TABLE = (ROOT / "daemon/src/report/code.rs").read_text()
+CODES = [
+    re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower()
+    for name in re.findall(r"^    (\w+): +(?:Host|OtherJobs),", CODE_TABLE, re.MULTILINE)
+]
+"""The codes that a host's daemon can export."""
+assert "memlock_low" in CODES
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 INF = "+Inf"
 MINUTES = 36

@@ -20,7 +20,7 @@ ENFORCE = "ENFORCE_CODES=all"
 
 def had(ports):
     """The sentence of a drain's reason, with the opening that the daemon's source has."""
-    source = (HOOKS.parents[1] / "daemon/src/judge/mended.rs").read_text()
+    source = (HOOKS.parents[1] / "daemon/src/node/rules/resume.rs").read_text()
     opening = re.search(r'const OPENING: &str = "(.*)";', source)[1]
     return f"{opening}{ports} active InfiniBand ports."
 

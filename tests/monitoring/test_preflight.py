@@ -8,7 +8,7 @@ import pytest
 from fleet import ROOT, RULES, promtool_test, rules
 from prometheus_server import panel_queries
 
-GOLDEN = ROOT / "daemon/src/present/preflight/tests/golden"
+GOLDEN = ROOT / "daemon/src/preflight/view/tests/golden"
 ALERTS = {rule["alert"]: rule for rule in rules(RULES[1])}
 END = "rdma_health_preflight_end_timestamp_seconds"
 FAULTS = [

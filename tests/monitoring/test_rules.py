@@ -360,8 +360,8 @@ def test_the_codes_that_rules_name_exist():
 
 
 def test_the_metrics_that_rules_and_dashboards_name_are_exported():
-    views = ["metrics.rs", "preflight/metrics.rs"]
-    source = "".join((ROOT / "daemon/src/present" / view).read_text() for view in views)
+    views = ["server/metrics/mod.rs", "preflight/view/metrics.rs"]
+    source = "".join((ROOT / "daemon/src" / view).read_text() for view in views)
     exported = set(re.findall(r'^    \("(\w+)", "', source, re.MULTILINE))
     for path in [*RULES, *ROOT.glob("dashboards/*.json")]:
         named = set(re.findall(r"(?<![:\w])rdma_health_(\w+)", path.read_text()))

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 
 use memchr::memmem;
 
-use crate::model::report::Code;
+use crate::report::Code;
 
 pub const FILE_NAME: &str = "hooks.conf";
 pub const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -167,7 +167,7 @@ impl HookSettings {
         }
         for word in words(value).filter(|word| word != b"all") {
             let meant = String::from_utf8_lossy(word).replace('-', "_");
-            let code = Code::ALL.iter().find(|code| code.as_str() == meant);
+            let code = Code::of_hosts().find(|code| code.as_str() == meant);
             self.codes.extend(code);
             if code.is_none() {
                 self.doubt(word, "enforces nothing; write all, or codes from findings.md");
@@ -296,7 +296,7 @@ mod tests {
         let script = include_str!("../../../deploy/hooks/settings.sh");
         let (_, list) = script.split_once("finding_codes='").unwrap();
         let listed: BTreeSet<_> = list.split_once('\'').unwrap().0.split_whitespace().collect();
-        let known: BTreeSet<_> = Code::ALL.iter().map(|code| code.as_str()).collect();
+        let known: BTreeSet<_> = Code::of_hosts().map(|code| code.as_str()).collect();
         let odd: Vec<_> = listed.symmetric_difference(&known).collect();
         assert!(odd.is_empty(), "finding_codes in deploy/hooks/settings.sh differs in {odd:?}");
     }

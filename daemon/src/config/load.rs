@@ -8,7 +8,7 @@ use std::time::Duration;
 use config::{Environment, File, FileFormat, Source};
 
 use super::Config;
-use crate::model::report::Code;
+use crate::report::Code;
 
 pub const DEFAULT_FILE: &str = "/etc/rdma-health/config.toml";
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -132,7 +132,7 @@ impl Config {
                 silence.code.is_some() || silence.launcher.is_some() || silence.device.is_some();
             require(narrowed, || "silence: give a code, a launcher or a device".into())?;
             if let Some(code) = &silence.code {
-                require(Code::ALL.iter().any(|known| known.as_str() == code), || {
+                require(Code::of_hosts().any(|known| known.as_str() == code), || {
                     format!("silence: there is no finding with the code {code:?}")
                 })?;
             }

@@ -11,8 +11,8 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::model::hostlist::Hostlist;
-use crate::model::report::{Finding, Role};
+use crate::report::{Finding, Role};
+use crate::units::hostlist::Hostlist;
 pub use fabric::{LinkLayer, Links, Models, PortPattern};
 pub use load::{DEFAULT_FILE, Extension};
 pub use values::{Bytes, Pattern, Trials, class_hosts, duration, version};
@@ -187,7 +187,7 @@ pub struct Silence {
 impl Silence {
     /// Every key that is given must match.
     pub fn covers(&self, finding: &Finding) -> bool {
-        self.code.as_ref().is_none_or(|code| *code == finding.code)
+        self.code.as_ref().is_none_or(|code| code == finding.code.as_str())
             && (self.launcher.is_none() || self.launcher == finding.launcher)
             && self.device.as_ref().is_none_or(|pattern| {
                 finding.device.as_ref().is_some_and(|device| pattern.matches(device))

@@ -6,9 +6,9 @@ use rdma_health_probes::packages::Version;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
-use crate::model::hostlist::Hostlist;
-use crate::model::report::Role;
-use crate::model::text;
+use crate::report::Role;
+use crate::units;
+use crate::units::hostlist::Hostlist;
 
 /// Written as `"48MiB"`, or as a number of bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -20,9 +20,9 @@ impl TryFrom<String> for Bytes {
 
     fn try_from(written: String) -> Result<Self, String> {
         // Less is most likely KiB, as `ulimit -l` counts. More is no start-up need of a job.
-        match text::parse_bytes(&written)? {
+        match units::parse_bytes(&written)? {
             bytes if (64 << 10..=64 << 30).contains(&bytes) => Ok(Self(bytes)),
-            bytes => Err(format!("{} is not between 64 KiB and 64 GiB", text::bytes(bytes))),
+            bytes => Err(format!("{} is not between 64 KiB and 64 GiB", units::bytes(bytes))),
         }
     }
 }
@@ -101,7 +101,7 @@ pub fn class_hosts(written: &str) -> Result<Hostlist, String> {
 
 pub fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
     let written = String::deserialize(input)?;
-    text::parse_duration(&written).ok_or_else(|| {
+    units::parse_duration(&written).ok_or_else(|| {
         Error::custom(format!("{written:?} is not a time such as \"30s\" or \"5m\""))
     })
 }

@@ -1,0 +1,85 @@
+//! `rdma-health class`: prints the `[[class]]` that describes a known good node.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use crate::config::{self, Config};
+use crate::error::Failure;
+use crate::node::class::{self, Refusal};
+use crate::node::cycle::{Collector, PathArgs};
+use crate::node::launchers;
+use crate::node::rules::{self, Judgement, Question};
+use crate::report::parse;
+use crate::report::{Report, Status};
+use crate::text::printable;
+use crate::text::stdout;
+
+const MAX_REPORT_BYTES: u64 = 8 << 20;
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Exit status: 0 printed, 1 printed with warnings, 2 the node is not good, \
+    3 its rails are unknown, 64 wrong usage.")]
+pub struct Args {
+    /// What `check --json` printed on the node, or - for standard input [default: look at this host]
+    #[arg(value_name = "REPORT")]
+    report: Option<PathBuf>,
+    /// The name of the class [default: the node's present class, or else "compute"]
+    #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    name: Option<String>,
+    /// The hosts that must be like it, such as g[001-128] [default: the node alone]
+    #[arg(long, value_name = "HOSTLIST")]
+    hosts: Option<String>,
+    #[command(flatten)]
+    paths: PathArgs,
+}
+
+pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
+    let report = match &args.report {
+        Some(file) => {
+            load(file).map_err(|it| Failure::Other(format!("{}: {it}", file.display())))?
+        }
+        None => {
+            let (config, question) = (Arc::new(config), Question::default());
+            let mut collector = Collector::new(config.clone(), args.paths.roots()?, None);
+            let observation = collector.collect(true, &question);
+            let Judgement { report, .. } = rules::evaluate(&observation, &config, &question);
+            report
+        }
+    };
+    let name = args.name.as_ref().or(report.class.as_ref()).map_or("compute", String::as_str);
+    let hosts = args.hosts.as_ref().unwrap_or(&report.host);
+    config::class_hosts(hosts).map_err(|error| Failure::Usage(format!("--hosts: {error}")))?;
+    let say = |line: &str| eprintln!("rdma-health: {}", printable(line));
+    let status = match class::describe(&report, name, hosts) {
+        Ok(class) => {
+            // A saved report may hold values that no configuration can.
+            launchers::config_from_text(&class.toml).map_err(|problem| {
+                Failure::Other(format!("the configuration would refuse this class: {problem}"))
+            })?;
+            stdout::print(&class.toml)?;
+            class.warnings.iter().for_each(|warning| say(&format!("warning: {warning}")));
+            if class.warnings.is_empty() { Status::Ok } else { Status::Warn }
+        }
+        Err(Refusal { status, why }) => {
+            say(&format!("{} cannot stand for a class: {why}", report.host));
+            status
+        }
+    };
+    Ok(status.exit_code().into())
+}
+
+fn load(file: &Path) -> Result<Report, String> {
+    let input: Box<dyn Read> = match file.to_str() {
+        Some("-") => Box::new(std::io::stdin()),
+        _ => Box::new(File::open(file).map_err(|error| error.to_string())?),
+    };
+    let mut json = Vec::new();
+    input.take(MAX_REPORT_BYTES + 1).read_to_end(&mut json).map_err(|error| error.to_string())?;
+    if json.len() as u64 > MAX_REPORT_BYTES {
+        return Err(format!("larger than the {} MiB allowed", MAX_REPORT_BYTES >> 20));
+    }
+    parse::report(&json)
+}

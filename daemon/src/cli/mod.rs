@@ -1,0 +1,149 @@
+//! The command line. Each command keeps its own options and `run` in its module.
+
+mod check;
+pub mod check_config;
+pub mod class;
+pub mod forget;
+pub mod history;
+pub mod logging;
+pub mod manual;
+pub mod reader;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::{Parser, Subcommand};
+use rdma_health_probes::{pmix, users, verbs};
+
+use crate::error::Failure;
+use crate::node::launchers;
+use crate::text::stdout::{print, print_json};
+
+/// Will an RDMA job launched here get its queues and memory? If not, why, and what is the fix?
+#[derive(Debug, Parser)]
+#[command(name = "rdma-health", version = crate::report::VERSION)]
+#[command(
+    after_help = "Exit status: 0 ok, 1 warn, 2 fail, 3 unknown, 64 wrong usage or configuration."
+)]
+pub struct Cli {
+    /// The configuration file [default: /etc/rdma-health/config.toml, if it exists]
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Look at this host once, and say whether an RDMA job would start
+    Check(crate::cli::check::Args),
+    /// Keep looking, and answer over HTTP
+    Serve(crate::server::Args),
+    /// Compare hosts: drift between peers, and what submit hosts send to compute nodes
+    Cluster(crate::cluster::Args),
+    /// Run as the job: prove its limits on each node, and pass traffic between its nodes
+    Preflight(crate::preflight::Args),
+    /// Name the cause of a failed job from its log
+    Explain(crate::explain::Args),
+    /// Ask the local daemon what has changed, and when
+    History(crate::cli::history::Args),
+    /// Print the [[class]] that describes a known good node, for config.toml
+    Class(crate::cli::class::Args),
+    /// Pack what is read of the hardware into an archive, for a bug report
+    Bundle(crate::node::bundle::Args),
+    /// Accept that a device or its port is gone on purpose
+    Forget(crate::cli::forget::Args),
+    /// Keep a Kubernetes node's condition and taint; the Helm chart starts this
+    NodeCondition(crate::kubernetes::Args),
+    /// Print the JSON Schema of the report
+    Schema,
+    /// Validate the configuration, as before a restart
+    CheckConfig(crate::cli::check_config::Args),
+    /// Write the man pages and shell completions
+    Manual(crate::cli::manual::Args),
+    /// Read for the service what only root can; systemd starts this
+    #[command(hide = true)]
+    Reader(crate::cli::reader::Args),
+    #[command(hide = true, name = verbs::CHILD_COMMAND)]
+    TryVerbs { request: String },
+    #[command(hide = true, name = verbs::traffic::CHILD_COMMAND)]
+    PassTraffic { setup: String },
+    #[command(hide = true, name = users::CHILD_COMMAND)]
+    LookUpUsers { request: String },
+    #[command(hide = true, name = pmix::CHILD_COMMAND)]
+    AskPmix { count: u32 },
+}
+
+fn run(cli: Cli) -> Result<ExitCode, Failure> {
+    let file = cli.config.clone();
+    let load = move || launchers::load_config(file.as_deref());
+    let config = || load().map_err(Failure::Usage);
+    match cli.command {
+        Command::Check(args) => return crate::cli::check::run(args, config()?),
+        Command::Serve(args) => return crate::server::run(args, Arc::new(load)),
+        Command::Cluster(args) => {
+            return config().and_then(|_| crate::cluster::run(&args));
+        }
+        Command::Explain(args) => {
+            return config().and_then(|_| crate::explain::run(&args));
+        }
+        Command::Preflight(args) => return crate::preflight::run(args, config),
+        Command::History(args) => return crate::cli::history::run(&args),
+        Command::Class(args) => return crate::cli::class::run(args, config()?),
+        Command::Bundle(args) => return crate::node::bundle::run(&args, config()?),
+        Command::Forget(args) => return crate::cli::forget::run(&args),
+        Command::NodeCondition(args) => return crate::kubernetes::run(args),
+        Command::Manual(args) => return crate::cli::manual::run(args),
+        Command::Schema => print_json(&crate::report::Report::json_schema())?,
+        Command::CheckConfig(args) => {
+            return crate::cli::check_config::run(&args, cli.config.as_deref());
+        }
+        Command::Reader(args) => crate::cli::reader::run(&args)?,
+        Command::TryVerbs { request } => verbs::perform(&request),
+        Command::PassTraffic { setup } => verbs::traffic::perform(&setup),
+        Command::AskPmix { count } => {
+            print(&pmix::answer(count).map_err(|fault| Failure::Other(fault.detail))?)?;
+        }
+        Command::LookUpUsers { request } => {
+            print(&users::answer(&request).map_err(|fault| Failure::Other(fault.detail))?)?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn main() -> ExitCode {
+    const USAGE: u8 = 64;
+    logging::start();
+    let parsed = Cli::try_parse();
+    if parsed.as_ref().is_err_and(clap::Error::use_stderr) {
+        crate::preflight::refuse(&Vec::from_iter(std::env::args_os()));
+    }
+    let cli = match parsed {
+        Ok(cli) => cli,
+        Err(error) if error.use_stderr() && logging::stderr_is_journal() => {
+            log::error!("{error}");
+            return ExitCode::from(USAGE);
+        }
+        Err(error) => {
+            let _ = error.print();
+            return ExitCode::from(if error.use_stderr() { USAGE } else { 0 });
+        }
+    };
+    // The panic has been logged. Its own exit status would be none of ours.
+    let crashed = |_| Err(Failure::Other("an internal error left the answer unknown".into()));
+    std::panic::catch_unwind(|| run(cli)).unwrap_or_else(crashed).unwrap_or_else(|failure| {
+        if logging::stderr_is_journal() {
+            log::error!("{failure}");
+        } else {
+            eprint!("rdma-health: ");
+            for line in failure.to_string().lines() {
+                eprintln!("{}", crate::text::printable(line));
+            }
+        }
+        ExitCode::from(match failure {
+            Failure::Usage(_) => USAGE,
+            Failure::Other(_) => crate::report::Status::Unknown.exit_code(),
+        })
+    })
+}

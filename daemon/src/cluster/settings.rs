@@ -1,0 +1,198 @@
+//! What is compared between peers: a report's settings, by name and in words.
+//!
+//! What is unknown or does not apply is left out, and so is never a difference.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
+
+use super::rails::short_name;
+use crate::node::launchers::{self, Kind};
+use crate::report::rail::{Rail, Transport};
+use crate::report::{Bounds, Device, Launcher, Limit, Report, Resource, Role};
+use crate::units;
+
+pub type Settings = BTreeMap<String, String>;
+
+/// The settings that count devices and ports.
+pub const INVENTORY: [&str; 2] = ["devices", "active ports"];
+
+/// The reports may be of any site, so only built-in launchers are known.
+fn kind(launcher: &Launcher) -> Option<Kind> {
+    static KINDS: LazyLock<Vec<(&str, Kind)>> =
+        LazyLock::new(|| launchers::built_in().map(|it| (it.name, it.kind)).collect());
+    KINDS.iter().find(|(name, _)| *name == launcher.name).map(|&(_, kind)| kind)
+}
+
+pub fn of(report: &Report) -> Settings {
+    let mut settings = Settings::new();
+    for launcher in launchers(report) {
+        add_launcher(&mut settings, launcher, report.memory_bytes);
+    }
+    let rails: Option<BTreeSet<_>> =
+        report.rails.as_ref().map(|all| all.iter().map(|it| (&*it.device, it.port)).collect());
+    let counts = |device: &&Device| match &rails {
+        Some(rails) => rails.range((&*device.name, 0)..=(&*device.name, u32::MAX)).next().is_some(),
+        None => is_hardware(device),
+    };
+    let devices: Vec<&Device> = report.devices.iter().filter(counts).collect();
+    if devices_known(report) && report.roles != [Role::Submit] {
+        add_inventory(&mut settings, &devices, rails.as_ref());
+        settings.extend(rail_names(report.rails()).map(|names| ("rail names".into(), names)));
+    }
+    add_models(&mut settings, &devices, report.class_min_firmware.is_none());
+    settings
+}
+
+/// Leaves out those that are somebody's own processes, and so say nothing about the host.
+fn launchers(report: &Report) -> impl Iterator<Item = &Launcher> {
+    report.launchers.iter().filter(|launcher| {
+        (launcher.in_verdict || launcher.submit.is_some())
+            && !matches!(kind(launcher), Some(Kind::Private | Kind::Caller))
+    })
+}
+
+pub fn devices_known(report: &Report) -> bool {
+    !report.sources.iter().any(|source| source.name == "sysfs" && source.state.is_fault())
+}
+
+/// The memlock that matters most on this host: what it sends, or what its jobs get.
+pub fn headline(report: &Report) -> Vec<String> {
+    let shown = |limit| limit_text(Resource::Memlock, limit, report.memory_bytes);
+    let job = |launcher: &Launcher| match &launcher.job.memlock {
+        job if !job.from_submitter => format!("{}: {}", launcher.name, shown(job.soft)),
+        job if job.hard == Some(Limit::Unlimited) => format!("{}: the submitter's", launcher.name),
+        job => format!("{}: the submitter's, up to {}", launcher.name, shown(job.hard)),
+    };
+    let mut lines = Vec::new();
+    for scheduler in launchers(report).filter(|it| kind(it) == Some(Kind::Scheduler)) {
+        if scheduler.submit.is_some() {
+            let kept = scheduler.propagation.as_ref();
+            let kept = kept.is_some_and(|p| !p.resources.iter().any(|name| name == "memlock"));
+            let sent = if kept { "no limit".into() } else { shown(scheduler.sent_memlock()) };
+            lines.push(format!("{}: sends {sent}", scheduler.name));
+        }
+        if report.roles != [Role::Submit] {
+            lines.push(job(scheduler));
+        }
+    }
+    if lines.is_empty() { launchers(report).map(job).collect() } else { lines }
+}
+
+fn add_launcher(settings: &mut Settings, launcher: &Launcher, memory: Option<u64>) {
+    let name = &launcher.name;
+    for resource in Resource::ALL {
+        let daemons = launcher.daemons.iter().map(|daemon| daemon.limits[resource]);
+        let known = daemons.filter(|bounds| bounds.soft.is_some());
+        let login = launcher.submit.as_ref().map(|submit| submit[resource].bounds());
+        for (whose, bounds) in [
+            ("job", Some(launcher.job[resource].bounds())),
+            ("daemon", known.min_by_key(|bounds| (bounds.soft, bounds.hard))),
+            ("submitter", login),
+        ] {
+            if let Some(value) = bounds.and_then(|bounds| bounds_text(resource, bounds, memory)) {
+                settings.insert([name, whose, resource.name()].join(" "), value);
+            }
+        }
+    }
+    if let Some(propagation) = &launcher.propagation {
+        settings.insert(format!("{name} propagates"), listed(&propagation.resources));
+        let use_pam = if propagation.use_pam { "yes" } else { "no" };
+        settings.insert(format!("{name} UsePAM"), use_pam.into());
+    }
+}
+
+fn bounds_text(resource: Resource, bounds: Bounds, memory: Option<u64>) -> Option<String> {
+    let [soft, hard] = [bounds.soft?, bounds.hard?].map(|l| limit_text(resource, Some(l), memory));
+    Some(if soft == hard { soft } else { format!("{soft}/{hard}") })
+}
+
+/// A limit that follows the host's RAM is named by its rule, which peers do share.
+fn limit_text(resource: Resource, limit: Option<Limit>, memory: Option<u64>) -> String {
+    let limit = limit.map(|it| it.finite().map_or(it, |raw| Limit::from_raw(as_double(raw))));
+    match (resource, limit.and_then(Limit::finite).zip(memory)) {
+        (Resource::Memlock, Some((bytes, ram))) if is_eighth(bytes, ram) => "RAM/8".into(),
+        (Resource::Nproc, Some((count, ram))) if is_kernel_nproc(count, ram) => "by RAM".into(),
+        _ => units::limit(resource, limit),
+    }
+}
+
+/// Digits past a double's precision are lost in jq, and are no difference between hosts.
+fn as_double(number: u64) -> u64 {
+    number as f64 as u64
+}
+
+/// systemd rounds to pages, of up to 64 KiB, and MemTotal moves a little after PID 1 has started.
+fn is_eighth(bytes: u64, ram: u64) -> bool {
+    bytes.abs_diff(ram / 8) <= (64 << 10) + ram / 8 / 500
+}
+
+/// The kernel's default is the RAM that it counted early in boot, over 16 kernel stacks,
+/// which are of 16, 32 or 64 KiB. A round number was set by somebody.
+fn is_kernel_nproc(count: u64, ram: u64) -> bool {
+    let round = count.is_power_of_two() || count.saturating_add(1).is_power_of_two();
+    let near = |stack: u64| count.abs_diff(ram / (16 * stack)) <= ram / (16 * stack) / 8;
+    !round && [16 << 10, 32 << 10, 64 << 10].into_iter().any(near)
+}
+
+fn model(device: &Device) -> &str {
+    device.model.as_deref().or(device.driver.as_deref()).unwrap_or("unknown model")
+}
+
+/// Idle virtual functions come and go with containers.
+fn is_hardware(device: &Device) -> bool {
+    !device.management && (device.usable || !device.virtual_function)
+}
+
+fn add_inventory(
+    settings: &mut Settings,
+    devices: &[&Device],
+    rails: Option<&BTreeSet<(&str, u32)>>,
+) {
+    let [models, active_ports] = INVENTORY.map(String::from);
+    settings.insert(models, counted(devices.iter().copied().map(model)));
+    let ports = devices.iter().flat_map(|device| {
+        device.ports.iter().filter(move |port| {
+            rails.map_or(device.usable, |rails| rails.contains(&(&device.name, port.number)))
+        })
+    });
+    let rates = ports.filter(|port| port.state.starts_with("active")).map(|port| port.rate_gbps);
+    let rates: Option<Vec<_>> = rates.map(|rate| Some(format!("{} Gb/s", rate?))).collect();
+    settings.extend(rates.map(|rates| (active_ports, counted(rates))));
+}
+
+/// No job names an EFA device, and its name follows the slot that the cloud gave it.
+fn rail_names(rails: &[Rail]) -> Option<String> {
+    let named = rails.iter().filter(|rail| rail.transport != Transport::Efa);
+    let names: BTreeSet<_> = named.map(|rail| short_name(&rail.device, rail.port)).collect();
+    (!names.is_empty()).then(|| listed(names))
+}
+
+/// Where a class states its least firmware, each host judges its own.
+fn add_models(settings: &mut Settings, devices: &[&Device], with_firmware: bool) {
+    let mut firmware = BTreeMap::<_, BTreeSet<_>>::new();
+    let mut caps = BTreeMap::<_, BTreeSet<_>>::new();
+    for device in devices {
+        if let Some(version) = device.firmware.as_ref().filter(|_| with_firmware) {
+            firmware.entry(model(device)).or_default().insert(version);
+        }
+        for (cap, value) in &device.caps {
+            caps.entry((model(device), cap)).or_default().insert(as_double(*value));
+        }
+    }
+    settings.extend(firmware.into_iter().map(|(m, all)| (format!("{m} firmware"), listed(all))));
+    settings.extend(caps.into_iter().map(|((m, cap), all)| (format!("{m} {cap}"), listed(all))));
+}
+
+fn listed(items: impl IntoIterator<Item = impl ToString>) -> String {
+    let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
+    if items.is_empty() { "none".into() } else { items.join(", ") }
+}
+
+/// `2 x MT4123, 8 x MT4129`.
+fn counted<T: Ord + std::fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
+    let mut counts = BTreeMap::<T, usize>::new();
+    for item in items {
+        *counts.entry(item).or_default() += 1;
+    }
+    listed(counts.iter().map(|(item, count)| format!("{count} x {item}")))
+}

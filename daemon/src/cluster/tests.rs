@@ -1,0 +1,412 @@
+//! From reports to the summary, with no network.
+
+use std::time::{Duration, SystemTime};
+
+use super::Summary;
+use super::summary::Tally;
+use crate::cluster::view::Survey;
+use crate::report::Report;
+use crate::report::*;
+
+const NOW: &str = "2030-06-01T12:00:00Z";
+pub const KIB_64: Limit = Limit::Finite(64 << 10);
+
+fn prediction(limit: Limit, from_submitter: bool) -> Prediction {
+    Prediction { soft: Some(limit), hard: Some(limit), from_submitter, chain: vec![] }
+}
+
+fn host(name: &str, role: Role) -> Report {
+    let propagation = Propagation { resources: vec!["memlock".into()], use_pam: false };
+    Report {
+        schema: SCHEMA_VERSION,
+        host: name.into(),
+        cluster: Some("alpha".into()),
+        roles: vec![role],
+        collected_at: NOW.into(),
+        status: Status::Ok,
+        required_memlock: Some(48 << 20),
+        memory_bytes: Some(256 << 30),
+        launchers: vec![Launcher {
+            name: "slurm".into(),
+            in_verdict: true,
+            propagation: Some(propagation),
+            ..Launcher::default()
+        }],
+        ..Report::default()
+    }
+}
+
+pub fn node(name: &str) -> Report {
+    let mut report = host(name, Role::Compute);
+    report.launchers[0].job.memlock = prediction(Limit::Unlimited, true);
+    let port = |number, state: &str, rate| Port {
+        number,
+        state: state.into(),
+        rate_gbps: Some(rate),
+        ..Port::default()
+    };
+    report.devices.push(Device {
+        name: "mlx5_0".into(),
+        model: Some("MT4129".into()),
+        firmware: Some("28.39.1002".into()),
+        usable: true,
+        caps: [("max_qp".into(), 131_072)].into(),
+        ports: vec![port(1, "active", 400.0), port(2, "down", 10.0)],
+        ..Device::default()
+    });
+    report
+}
+
+fn memlock_finding(code: Code, severity: Severity, scope: Scope, summary: String) -> Finding {
+    Finding { severity, scope, ..Finding::new(code, summary) }
+        .for_launcher("slurm")
+        .for_resource(Resource::Memlock)
+        .with_fix(Fix::advice("Raise it.").run("raise-it"))
+}
+
+/// A submit host, with the finding that its daemon would give it.
+pub fn head(name: &str, sent: Limit) -> Report {
+    let mut report = host(name, Role::Submit);
+    report.launchers[0].submit = Some(PerResource::from_fn(|_| prediction(sent, false)));
+    let (code, severity) = match sent {
+        Limit::Unlimited => return report,
+        _ if sent.is_below(48 << 20) => (Code::SlurmPropagatesLowMemlock, Severity::Fail),
+        _ => (Code::SlurmPropagatesLimitedMemlock, Severity::Warn),
+    };
+    report.findings.push(memlock_finding(code, severity, Scope::Submit, "It sends little.".into()));
+    Report { status: severity.status(), ..report }
+}
+
+/// A node whose slurmd has a low limit.
+pub fn starved(name: &str, limit: Limit, pid: u32) -> Report {
+    let mut report = node(name);
+    report.launchers[0].job.memlock = prediction(limit, true);
+    let summary = format!("slurmd (pid {pid}) on {name} has too little.");
+    report.findings.push(memlock_finding(Code::MemlockLow, Severity::Fail, Scope::Node, summary));
+    Report { status: Status::Fail, ..report }
+}
+
+pub fn summarize(reports: impl IntoIterator<Item = Report>) -> Summary {
+    survey(reports, None).summary
+}
+
+fn survey(reports: impl IntoIterator<Item = Report>, max_age: Option<Duration>) -> Survey {
+    tally(reports.into_iter().collect(), max_age, None)
+}
+
+pub fn tally(reports: Vec<Report>, max_age: Option<Duration>, since: Option<SystemTime>) -> Survey {
+    let mut tally = Tally::new(reports.len(), since);
+    // Backwards, for hosts answer in any order.
+    for (index, report) in reports.into_iter().enumerate().rev() {
+        tally.add(index, report);
+    }
+    tally.finish(|index| format!("target{index}"), humantime::parse_rfc3339(NOW).unwrap(), max_age)
+}
+
+fn changed(mut report: Report, change: impl FnOnce(&mut Report)) -> Report {
+    change(&mut report);
+    report
+}
+
+fn findings(summary: &Summary) -> Vec<String> {
+    let line = |shared: &super::ClusterFinding| {
+        let (hosts, affected) = (shared.hosts.folded(), shared.affected.folded());
+        format!("{} {} {hosts} {affected}", shared.finding.severity, shared.finding.code)
+    };
+    summary.findings.iter().map(|shared| line(shared).trim().to_owned()).collect()
+}
+
+fn differences(summary: &Summary) -> Vec<String> {
+    let all = summary.groups.iter().flat_map(|g| g.differences.iter().map(move |d| (g, d)));
+    all.map(|(g, d)| format!("{} {}: {} / {}", g.hosts.folded(), d.setting, d.value, d.usual))
+        .collect()
+}
+
+#[test]
+fn a_low_submit_host_is_joined_with_the_nodes_that_it_starves_and_no_others() {
+    let summary = summarize([
+        head("head", KIB_64),
+        head("login", Limit::Unlimited),
+        node("n004"),
+        changed(node("n005"), |r| r.launchers[0].job.memlock.hard = None),
+        changed(node("other"), |r| r.cluster = Some("beta".into())),
+        changed(node("refuses"), |r| r.launchers[0].job.memlock.from_submitter = false),
+        changed(node("nohca"), |r| r.devices.clear()),
+        starved("own", KIB_64, 1),
+    ]);
+    assert_eq!(
+        findings(&summary),
+        ["fail memlock_low own", "fail slurm_propagates_low_memlock head n[004-005]"]
+    );
+    let joined = &summary.findings[1].finding;
+    assert!(joined.summary.starts_with("jobs submitted from head get 64 KiB on n[004-005]"));
+    assert_eq!((joined.scope, &joined.fix.commands[..]), (Scope::Submit, &["raise-it".into()][..]));
+}
+
+#[test]
+fn a_finite_limit_fails_only_on_nodes_that_need_more() {
+    let stock = || head("head", Limit::Finite(257_581_056));
+    let summary = summarize([stock(), node("n1")]);
+    assert_eq!(findings(&summary), ["warn slurm_propagates_limited_memlock head n1"]);
+    assert_eq!(summary.status, Status::Warn);
+
+    let gpu = changed(node("gpu1"), |r| r.required_memlock = Some(384 << 20));
+    let summary = summarize([stock(), node("n1"), gpu]);
+    assert_eq!(findings(&summary), ["fail slurm_propagates_low_memlock head gpu1"]);
+    assert_eq!(summary.status, Status::Fail);
+}
+
+#[test]
+fn a_submit_host_keeps_its_own_finding_when_no_node_was_asked() {
+    let summary = summarize([head("head", KIB_64)]);
+    assert_eq!(findings(&summary), ["fail slurm_propagates_low_memlock head"]);
+}
+
+#[test]
+fn nothing_is_joined_when_the_submit_host_does_not_propagate() {
+    let quiet = changed(head("head", KIB_64), |r| {
+        r.launchers[0].propagation = Some(Propagation::default());
+        (r.status, r.findings) = (Status::Ok, vec![]);
+    });
+    let summary = summarize([quiet, node("n1")]);
+    assert_eq!((summary.status, findings(&summary)), (Status::Ok, vec![]));
+}
+
+#[test]
+fn a_stale_report_is_unknown_says_why_and_fails_nothing() {
+    let stale = changed(head("head", KIB_64), |r| {
+        (r.status, r.findings) = (Status::Unknown, vec![]);
+        let state = SourceState::Timeout;
+        r.sources.push(Source { name: "cycle".into(), state, ..Source::default() });
+    });
+    let survey = survey([stale, node("n1")], None);
+    assert_eq!((survey.summary.status, findings(&survey.summary)), (Status::Unknown, vec![]));
+    assert!(super::text(&survey).contains("? not known: cycle (timeout)"));
+}
+
+#[test]
+fn equal_findings_are_one_whatever_the_pid_but_another_limit_is_another() {
+    let summary = summarize([
+        starved("n1", KIB_64, 811),
+        starved("n2", KIB_64, 90210),
+        starved("n3", Limit::Finite(32 << 10), 811),
+    ]);
+    assert_eq!(findings(&summary), ["fail memlock_low n[1-2]", "fail memlock_low n3"]);
+    assert!(summary.findings[0].finding.summary.contains("pid 811"));
+}
+
+#[test]
+fn each_kind_of_drift_is_shown_against_the_commonest_value() {
+    let daemon = |soft| {
+        let limits = Limits::from_fn(|_| Bounds::new(soft, Limit::Unlimited));
+        Daemon {
+            limits: Limits { nofile: limits.nofile, ..Limits::default() },
+            ..Daemon::default()
+        }
+    };
+    let usual = |name| changed(node(name), |r| r.launchers[0].daemons = vec![daemon(KIB_64)]);
+    type Change<'a> = &'a dyn Fn(&mut Report);
+    let cases: [(Change, &str); 7] = [
+        (&|r| r.devices[0].firmware = Some("28.1".into()), "MT4129 firmware: 28.1 / 28.39.1002"),
+        (&|r| r.devices[0].caps = [("max_qp".into(), 8)].into(), "MT4129 max_qp: 8 / 131072"),
+        (
+            &|r| r.devices[0].ports[0].rate_gbps = Some(100.0),
+            "active ports: 1 x 100 Gb/s / 1 x 400 Gb/s",
+        ),
+        (
+            &|r| r.devices.push(Device { usable: false, ..r.devices[0].clone() }),
+            "devices: 2 x MT4129 / 1 x MT4129",
+        ),
+        (
+            &|r| r.launchers[0].job.memlock.soft = Some(KIB_64),
+            "slurm job memlock: 64 KiB/unlimited / unlimited",
+        ),
+        (
+            &|r| r.launchers[0].daemons.push(daemon(Limit::Finite(1024))),
+            "slurm daemon nofile: 1024/unlimited / 65536/unlimited",
+        ),
+        (
+            &|r| r.launchers[0].propagation = Some(Propagation::default()),
+            "slurm propagates: none / memlock",
+        ),
+    ];
+    for (change, expected) in cases {
+        let summary = summarize([changed(usual("n1"), change), usual("n2"), usual("n3")]);
+        assert_eq!(differences(&summary), [format!("n1 {expected}")]);
+        assert_eq!(summary.status, Status::Warn);
+    }
+}
+
+#[test]
+fn what_rightly_differs_is_not_drift() {
+    let old_firmware = |r: &mut Report| r.devices[0].firmware = Some("12.0".into());
+    let extra = |device: Device| move |r: &mut Report| r.devices.push(device);
+    let summary = summarize([
+        node("n1"),
+        node("n2"),
+        head("head", Limit::Unlimited),
+        changed(head("login", Limit::Unlimited), |r| r.devices = node("").devices),
+        changed(changed(node("gpu"), old_firmware), |r| r.class = Some("gpu".into())),
+        changed(changed(node("beta"), old_firmware), |r| r.cluster = Some("beta".into())),
+        changed(node("unused-port"), |r| r.devices[0].ports[1].rate_gbps = Some(2.5)),
+        changed(node("unknown"), |r| r.launchers[0].job.memlock = Prediction::default()),
+        changed(node("no-caps"), |r| r.devices[0].caps.clear()),
+        changed(node("busy"), |r| r.devices[0].in_use = [("qp".into(), 9)].into()),
+        changed(node("vf"), extra(Device { virtual_function: true, ..Device::default() })),
+        changed(node("nvswitch"), extra(Device { management: true, ..Device::default() })),
+        changed(node("blind"), |r| {
+            r.devices.clear();
+            r.sources.push(Source { name: "sysfs".into(), ..Source::default() });
+        }),
+    ]);
+    assert_eq!((differences(&summary), summary.status), (vec![], Status::Ok));
+}
+
+#[test]
+fn limits_that_follow_ram_are_alike_and_so_are_fixed_ones() {
+    let with = |name, ram: u64, memlock: u64, nproc: u64| {
+        changed(node(name), |r| {
+            r.memory_bytes = Some(ram);
+            r.launchers[0].job.memlock = prediction(Limit::Finite(memlock), false);
+            r.launchers[0].job.nproc = prediction(Limit::Finite(nproc), false);
+        })
+    };
+    let (small, large) = (2_060_656_640, 270_000_000_000);
+    let derived = [with("n1", small, 257_581_056, 7718), with("n2", large, large / 8, 1_029_561)];
+    let fixed = [with("n1", small, 256 << 20, 8192), with("n2", large, 256 << 20, 8192)];
+    for pair in [derived, fixed] {
+        assert_eq!(summarize(pair).groups.len(), 1);
+    }
+}
+
+#[test]
+fn two_reports_with_one_name_both_count() {
+    let summary = summarize([node("localhost"), starved("localhost", KIB_64, 1)]);
+    assert_eq!(findings(&summary), ["fail memlock_low target1"]);
+}
+
+#[test]
+fn text_fits_80_columns_and_a_peers_words_stay_text() {
+    let hostile = "\x1b[2J\r\u{202e}x";
+    let odd = changed(starved(hostile, KIB_64, 1), |r| {
+        (r.class, r.cluster) = (Some("\x07".into()), Some(hostile.into()));
+        r.findings[0].fix.commands = vec![hostile.into()];
+        r.findings[0].evidence = vec![Evidence::new(hostile, hostile).expecting(hostile)];
+    });
+    let scattered = (0..300).map(|number| node(&format!("n{:04}", number * 3)));
+    let drifted = changed(node("n9"), |r| r.devices[0].firmware = Some(hostile.into()));
+    let text = super::text(&survey(scattered.chain([head("head", KIB_64), odd, drifted]), None));
+    for line in text.lines() {
+        assert!(line.len() <= 80 && line.bytes().all(|b| (b' '..=b'~').contains(&b)), "{line:?}");
+    }
+    assert!(text.contains("0897") && text.contains("! MT4129 firmware: \\u{1b}[2J"), "{text}");
+}
+
+#[test]
+fn a_submit_hosts_own_word_on_a_fault_that_it_can_see_stands() {
+    let low =
+        |change: fn(&mut Report)| summarize([changed(head("head", KIB_64), change), node("n1")]);
+    let warns = low(|r| (r.status, r.findings[0].severity) = (Status::Warn, Severity::Warn));
+    assert_eq!(findings(&warns), ["warn slurm_propagates_low_memlock head n1"]);
+    assert!(warns.findings[0].finding.summary.ends_with("It sends little."));
+    assert_eq!(warns.status, Status::Warn);
+
+    let silent = low(|r| (r.status, r.findings) = (Status::Ok, vec![]));
+    assert_eq!((silent.status, findings(&silent)), (Status::Ok, vec![]));
+    let one_user = low(|r| (r.status, r.findings[0].scope) = (Status::Ok, Scope::Job));
+    assert_eq!(one_user.status, Status::Ok);
+}
+
+#[test]
+fn a_silenced_warning_does_not_hide_what_only_the_nodes_show() {
+    let silent = || {
+        let stock = head("head", Limit::Finite(256 << 20));
+        Report { status: Status::Ok, findings: vec![], ..stock }
+    };
+    assert_eq!(summarize([silent(), node("n1")]).status, Status::Ok);
+    let gpu = changed(node("gpu1"), |r| r.required_memlock = Some(384 << 20));
+    let summary = summarize([silent(), gpu]);
+    assert_eq!(findings(&summary), ["fail slurm_propagates_low_memlock head gpu1"]);
+    assert_eq!(summary.status, Status::Fail);
+}
+
+#[test]
+fn a_limit_travels_only_within_one_launcher() {
+    let other = changed(node("n2"), |r| r.launchers[0].name = "other".into());
+    let summary = summarize([head("head", KIB_64), node("n1"), other]);
+    assert_eq!(findings(&summary), ["fail slurm_propagates_low_memlock head n1"]);
+}
+
+#[test]
+fn each_host_is_offered_its_own_fix_and_a_thousand_fixes_are_one_paragraph() {
+    let fixes: [fn(u32) -> Fix; 3] = [
+        |number| Fix::advice("Raise it.").run(format!("prlimit --pid {number}")),
+        |number| Fix::advice("Restart it.").then_restart(format!("restart daemon@{number}")),
+        |number| Fix::advice(format!("Edit line {number}.")),
+    ];
+    for fix in fixes {
+        let own =
+            |at| changed(starved(&format!("n{at}"), KIB_64, at), |r| r.findings[0].fix = fix(at));
+        let survey = survey((1000..2000).map(own), None);
+        assert_eq!(survey.summary.findings.len(), 1000);
+        for (at, shared) in (1000..).zip(&survey.summary.findings) {
+            assert_eq!((shared.hosts.folded(), &shared.finding.fix), (format!("n{at}"), &fix(at)));
+        }
+        let text = super::text(&survey);
+        assert!(
+            text.contains("memlock_low on n[1000-1999]") && text.lines().count() < 30,
+            "{text}"
+        );
+        assert!(text.contains("For n1001 only") && text.contains("For n[1003-1999] the"), "{text}");
+
+        let own = |at| changed(head(&format!("h{at}"), KIB_64), |r| r.findings[0].fix = fix(at));
+        let joined = summarize([own(1), own(2), node("n1")]).findings;
+        assert_eq!(
+            joined.into_iter().map(|it| it.finding.fix).collect::<Vec<_>>(),
+            [fix(1), fix(2)]
+        );
+    }
+}
+
+#[test]
+fn rounding_to_a_double_is_no_drift() {
+    let with =
+        |name, cap| changed(node(name), |r| r.devices[0].caps = [("page".into(), cap)].into());
+    let pair = [with("n1", 0xffff_ffff_ffff_f000), with("n2", 18_446_744_073_709_548_000)];
+    assert_eq!(summarize(pair).groups.len(), 1);
+}
+
+#[test]
+fn old_reports_are_named_and_count_only_against_a_limit_that_was_given() {
+    let dated = |name, at: &str| Report { collected_at: at.into(), ..node(name) };
+    let reports = || {
+        [
+            dated("n1", "2030-06-01T11:30:00Z"),
+            dated("n2", "2027-01-01T00:00:00Z"),
+            dated("n3", "2027-01-02T00:00:00Z"),
+        ]
+    };
+    let noted = survey(reports(), None);
+    let text = super::text(&noted).replace("\n  ", " ");
+    assert!(text.starts_with("3 hosts: OK (3 ok, 2 from old reports)"), "{text}");
+    let note = "OLD n[2-3]: the report is 3 years old (2027-01-01T00:00:00Z), 3 years older than";
+    assert!(text.contains(note), "{text}");
+    for (limit, status, old) in
+        [("10y", Status::Ok, 0), ("1h", Status::Unknown, 1), ("1m", Status::Unknown, 2)]
+    {
+        let survey = survey(reports(), humantime::parse_duration(limit).ok());
+        assert_eq!((survey.summary.status, survey.caveats.old.len()), (status, old), "{limit}");
+    }
+
+    let odd = survey([node("n1"), dated("n2", "2099-01-01T00:00:00Z"), dated("n3", "")], None);
+    let text = super::text(&odd);
+    assert!(text.contains("n2: dated 2099-01-01T00:00:00Z, 68 years ahead"), "{text}");
+    assert!(text.contains("n3: the report has no date in UTC") && !text.contains("OLD"), "{text}");
+}
+
+#[test]
+fn a_huge_value_does_not_flood_the_text() {
+    let huge = changed(node("n3"), |r| r.devices[0].firmware = Some("2 ".repeat(35_000)));
+    let odd = changed(node("n4"), |r| r.class = Some("c".repeat(70_000)));
+    assert!(super::text(&survey([node("n1"), node("n2"), huge, odd], None)).len() < 3000);
+}

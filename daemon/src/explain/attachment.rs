@@ -1,0 +1,59 @@
+//! Decodes runs of base64 lines, such as a log that is attached to a mail.
+
+use base64::Engine;
+use base64::alphabet::STANDARD;
+use base64::engine::general_purpose::{GeneralPurpose, NO_PAD};
+
+use crate::text::file_signature;
+
+/// A shorter line is a word, unless it ends a run.
+const SHORTEST_FIRST_LINE: usize = 16;
+const DECODER: GeneralPurpose =
+    GeneralPurpose::new(&STANDARD, NO_PAD.with_decode_allow_trailing_bits(true));
+
+#[derive(Default)]
+pub struct Attachment {
+    is_open: bool,
+    /// The last few characters, which do not yet make three bytes.
+    undecoded: Vec<u8>,
+    pub decoded: Vec<u8>,
+    /// Whether a run held compressed data, which cannot be searched.
+    pub was_compressed: bool,
+}
+
+impl Attachment {
+    /// Whether the line is base64. A line that is not ends the run.
+    pub fn take(&mut self, line: &[u8]) -> bool {
+        let line = line.trim_ascii();
+        let digits = line.strip_suffix(b"==").or(line.strip_suffix(b"=")).unwrap_or(line);
+        let shortest = if self.is_open { 1 } else { SHORTEST_FIRST_LINE };
+        let is_digit = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'/');
+        if line.len() < shortest || !digits.iter().all(is_digit) {
+            self.close();
+            return false;
+        }
+        let start = self.decoded.len();
+        self.undecoded.extend(digits);
+        self.decode(self.undecoded.len() / 4 * 4);
+        if !std::mem::replace(&mut self.is_open, true) {
+            self.was_compressed |= file_signature::is_compressed(&self.decoded[start..]);
+        }
+        if digits.len() < line.len() {
+            self.close();
+        }
+        true
+    }
+
+    pub fn close(&mut self) {
+        if std::mem::take(&mut self.is_open) {
+            self.decode(self.undecoded.len());
+            self.decoded.push(b'\n');
+        }
+    }
+
+    fn decode(&mut self, length: usize) {
+        // Only a single character that is left over fails, and it makes no byte.
+        self.decoded.extend(DECODER.decode(&self.undecoded[..length]).into_iter().flatten());
+        self.undecoded.drain(..length);
+    }
+}

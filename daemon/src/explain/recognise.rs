@@ -1,0 +1,280 @@
+//! Finds a known message in a line, and reads its details.
+
+use std::sync::LazyLock;
+
+use aho_corasick::{AhoCorasick, AhoCorasickKind};
+
+use super::lines::Line;
+use super::messages::{Form, Level, Message, Stack, Step, Verdict};
+use super::origin::{device, host, is_host_name, psm_host};
+use super::search::{self, around_last};
+use super::stamp::Stamp;
+use super::verdicts::{EMPTY_GID, GIDS_OF_TWO_KINDS, GPU_BUFFER};
+use super::{ends, known, statuses};
+use crate::report::Limit;
+
+/// How far a message's prefix and its details can be from its needle.
+const REACH_BYTES: usize = 400;
+/// A line that names more than this is a listing, and no message.
+const NEEDLES_PER_LINE: usize = 8;
+
+/// Name, number on Linux, and glibc's words.
+const ERRNOS: [(&str, u64, &str); 19] = [
+    ("EPERM", 1, "Operation not permitted"),
+    ("ENOENT", 2, "No such file or directory"),
+    ("EIO", 5, "Input/output error"),
+    ("EAGAIN", 11, "Resource temporarily unavailable"),
+    ("ENOMEM", 12, "Cannot allocate memory"),
+    ("EACCES", 13, "Permission denied"),
+    ("EFAULT", 14, "Bad address"),
+    ("EBUSY", 16, "Device or resource busy"),
+    ("ENODEV", 19, "No such device"),
+    ("EINVAL", 22, "Invalid argument"),
+    ("EMFILE", 24, "Too many open files"),
+    ("ENOSPC", 28, "No space left on device"),
+    ("ENOSYS", 38, "Function not implemented"),
+    ("ENODATA", 61, "No data available"),
+    ("EOPNOTSUPP", 95, "Operation not supported"),
+    ("EADDRNOTAVAIL", 99, "Cannot assign requested address"),
+    ("ENETUNREACH", 101, "Network is unreachable"),
+    ("ETIMEDOUT", 110, "Connection timed out"),
+    ("EHOSTUNREACH", 113, "No route to host"),
+];
+
+/// One message, as one process printed it.
+#[derive(Debug)]
+pub struct Sighting {
+    pub line: u64,
+    pub text: String,
+    /// With the stack, step and level that this line gives it.
+    pub message: Message,
+    pub errno: Option<&'static str>,
+    pub memlock: Option<Limit>,
+    /// The bytes that were to be registered.
+    pub length: Option<u64>,
+    pub host: Option<String>,
+    pub device: Option<String>,
+    /// The time that a logger's record gives the line.
+    pub logged_at: Option<Stamp>,
+}
+
+static NEEDLES: LazyLock<AhoCorasick> = LazyLock::new(|| {
+    let needles = known::ALL.iter().map(|message| message.needle);
+    let built = AhoCorasick::builder().kind(Some(AhoCorasickKind::DFA)).build(needles);
+    built.expect("the needles are few and short")
+});
+
+pub fn has_needle(bytes: &[u8]) -> bool {
+    NEEDLES.is_match(bytes)
+}
+
+pub fn recognise(line: &Line) -> Option<Sighting> {
+    find(line, 0, false)
+}
+
+/// For lines that were joined on a guess. The needle must begin at `start` or later.
+pub fn recognise_rejoined(line: &Line, start: usize) -> Option<Sighting> {
+    find(line, start, true)
+}
+
+fn find(line: &Line, start: usize, is_rejoined: bool) -> Option<Sighting> {
+    let hits = NEEDLES.find_overlapping_iter(line.bytes);
+    let hits = hits.filter(|hit| (start..line.own_length).contains(&hit.start()));
+    let mut hits: Vec<_> = hits.take(NEEDLES_PER_LINE).collect();
+    hits.sort_by_key(|hit| (hit.start(), usize::MAX - hit.len()));
+    hits.into_iter().find_map(|hit| {
+        let before = &line.bytes[hit.start().saturating_sub(REACH_BYTES)..hit.start()];
+        let after = &line.bytes[hit.end()..line.bytes.len().min(hit.end() + REACH_BYTES)];
+        let [before, after] = [before, after].map(String::from_utf8_lossy);
+        read(line, known::ALL[hit.pattern()], &before, &after, is_rejoined)
+    })
+}
+
+fn read(
+    line: &Line,
+    mut message: Message,
+    before: &str,
+    after: &str,
+    is_rejoined: bool,
+) -> Option<Sighting> {
+    let text = [before, message.needle, after].concat();
+    let is_whole = match message.with.strip_suffix('\n') {
+        Some(end) => text.ends_with(end),
+        None => text.contains(message.with),
+    };
+    if !is_whole {
+        return None;
+    }
+    let mut errno = errno(after);
+    let (signed_by, level) = signature(before);
+    match message.form {
+        Form::Call if !call_failed(before, after, errno.is_some() && !is_rejoined) => return None,
+        // libfabric's own words, which programs pass on without its prefix.
+        Form::Call if signed_by.is_none() && after.starts_with(": ") && after.ends_with(')') => {
+            message.stack = Stack::Libfabric;
+        }
+        Form::Completion | Form::Event if is_source_code(&text) => return None,
+        Form::Completion => message = statuses::completion(message, &text, before.len())?,
+        Form::Event => message = statuses::event(message, &text[before.len()..])?,
+        Form::Call | Form::Phrase | Form::Help | Form::Aside(_) => {}
+    }
+    if message.stack == Stack::Application {
+        message.stack = signed_by.unwrap_or(message.stack);
+    }
+    if !message.at_any_log_level {
+        message.level = message.level.max(level?);
+    }
+    match message.step {
+        Step::Mr if message.verdict.is_none() && is_gpu(after) => {
+            message = message.says(GPU_BUFFER)
+        }
+        Step::Connect if message.form == Form::Call || message.verdict.is_none() => {
+            // NVSHMEM gives what the call returned ahead of its name.
+            errno = errno.or_else(|| errno_named(number_after(before, "non-zero status: ")?));
+            message.verdict = from_gids(after).or(message.verdict);
+        }
+        _ => {}
+    }
+    let is_psm = message.stack == Stack::Psm || message.needle.starts_with("PSM3");
+    let host = is_psm.then(|| psm_host(&text)).flatten().or_else(|| host(before));
+    Some(Sighting {
+        line: line.number,
+        message,
+        errno,
+        memlock: stated_memlock(&message, after).map(Limit::from_raw),
+        length: ["length=", "size="].iter().find_map(|key| number_after(after, key)),
+        host: host.or(line.host.filter(|name| is_host_name(name))).map(String::from),
+        device: device(&text).map(String::from),
+        logged_at: line.time,
+        text: text.trim().into(),
+    })
+}
+
+/// What the two GIDs prove, where a message gives them.
+fn from_gids(text: &str) -> Option<Verdict> {
+    match (ends::local_gid(text), ends::peer_gid(text)) {
+        (Some(gid), _) | (_, Some(gid)) if gid.is_unspecified() => Some(EMPTY_GID),
+        (Some(own), Some(peer)) if own.is_ipv4() != peer.is_ipv4() => Some(GIDS_OF_TWO_KINDS),
+        _ => None,
+    }
+}
+
+/// Who wrote the line, and how much its log level says. Libraries probe for features and log the
+/// refusals when asked to be verbose: such a line has no level.
+fn signature(before: &str) -> (Option<Stack>, Option<Level>) {
+    const MARKS: [(&str, Stack); 3] =
+        [("UCX ", Stack::Ucx), ("NCCL ", Stack::Nccl), ("NVSHMEM ", Stack::Nvshmem)];
+    const FILES: [(&str, Stack); 6] = [
+        ("btl_openib", Stack::OpenMpi),
+        ("modules/transport/", Stack::Nvshmem),
+        ("rdma_context.cpp", Stack::Mooncake),
+        ("rdma_endpoint.cpp", Stack::Mooncake),
+        ("libfabric_rail.cpp", Stack::Nixl),
+        ("cma event ", Stack::Rping),
+    ];
+    for (mark, stack) in MARKS {
+        let rest = around_last(before, mark).map(|(_, rest)| rest);
+        let level = match rest.and_then(|rest| rest.split_whitespace().next()) {
+            Some("WARN") if stack == Stack::Ucx => Some(Level::Warning),
+            Some("ERROR" | "FATAL" | "WARN") => Some(Level::Error),
+            Some("DIAG") => Some(Level::Context),
+            Some("INFO" | "DEBUG" | "TRACE" | "REQ" | "DATA" | "ASYNC" | "FUNC" | "POLL") => None,
+            _ => continue,
+        };
+        return (Some(stack), level);
+    }
+    if before.contains("libfabric:") {
+        return (Some(Stack::Libfabric), before.contains("<warn>").then_some(Level::Error));
+    }
+    let file = FILES.iter().find(|(file, _)| before.contains(file));
+    (file.map(|(_, stack)| *stack), (!is_glog_info(before)).then_some(Level::Error))
+}
+
+/// `I0902 10:00:01.104586 111 file.cpp:271]`, as Mooncake and NIXL write it.
+fn is_glog_info(before: &str) -> bool {
+    let is_date = |date: &str| matches!(date.len(), 4 | 8) && date.parse::<u32>().is_ok();
+    before.contains(".cpp:")
+        && before.split([' ', ':']).any(|word| word.strip_prefix('I').is_some_and(is_date))
+}
+
+fn is_source_code(text: &str) -> bool {
+    ["== IBV_", "!= IBV_", "case IBV_", "[IBV_"].iter().any(|code| text.contains(code))
+}
+
+/// Tells a report of a failure from a backtrace, a symbol table or quoted source code.
+fn call_failed(before: &str, after: &str, has_errno: bool) -> bool {
+    let is_name = |c: char| c.is_ascii_alphanumeric() || c == '_';
+    if before.ends_with(is_name) || before.ends_with("(\"") || before.ends_with(", \"") {
+        return false;
+    }
+    let rest = after.trim_start_matches(is_name);
+    let arguments_end = rest.strip_prefix('(').and_then(|rest| rest.split_once(')'));
+    let rest = arguments_end.map_or(rest, |(_, rest)| rest).trim_start_matches([' ', ':']);
+    has_errno
+        || rest.starts_with("failed")
+        // UCX's `ibv_create_ah(...) for UD connect on mlx5_0 failed: `.
+        || (arguments_end.is_some() && rest.contains(" on ") && rest.contains(" failed: "))
+        || ERRNOS.iter().any(|(.., words)| rest.starts_with(words))
+}
+
+fn errno(text: &str) -> Option<&'static str> {
+    let by_words = ERRNOS.iter().find(|(_, _, words)| text.contains(words));
+    let by_number = || {
+        let keys = ["errno=", "errno ", "errno: ", "with error=", "RC: -"];
+        errno_named(keys.iter().find_map(|key| number_after(text, key))?)
+    };
+    by_words.map(|(name, ..)| *name).or_else(by_number)
+}
+
+fn errno_named(stated: u64) -> Option<&'static str> {
+    ERRNOS.iter().find(|(_, number, _)| *number == stated).map(|(name, ..)| *name)
+}
+
+fn is_gpu(text: &str) -> bool {
+    ["cuda", "rocm", "HMEM"].iter().any(|word| text.contains(word))
+}
+
+fn leading_number(text: &str) -> Option<u64> {
+    text.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+}
+
+pub fn number_after(text: &str, key: &str) -> Option<u64> {
+    leading_number(search::after(text, key)?)
+}
+
+fn stated_memlock(message: &Message, after: &str) -> Option<u64> {
+    if message.needle.ends_with("RLIMIT_MEMLOCK is ") {
+        return leading_number(after);
+    }
+    // A line that was cut short may have lost digits too.
+    let advice = search::after(after, "(ulimit -l)")?.split_once(" kbytes")?.0;
+    Some(number_after(advice, "(current: ")?.saturating_mul(1024))
+}
+
+impl Sighting {
+    /// Takes in a later line of an Open MPI help text, and says whether the text goes on.
+    pub fn read_help_line(&mut self, line: &Line) -> bool {
+        const LONGEST_HELP_LINES: u64 = 40;
+        let text = String::from_utf8_lossy(&line.bytes[..line.bytes.len().min(REACH_BYTES)]);
+        let field = |label: &str| Some(text.split_once(label)?.1.trim());
+        if let Some(host) = field("Local host:").filter(|host| is_host_name(host)) {
+            self.host = Some(host.into());
+        } else if let Some(name) = field("Device:").or(field("Local device:")).and_then(device) {
+            self.device = Some(name.into());
+        } else if let Some(error) = field("Error:") {
+            self.errno = errno(error).or(self.errno);
+        } else if let Some(function) = field("Function:") {
+            let known = known::ALL.iter().find(|known| function.starts_with(known.needle));
+            self.message.step = known.map_or(self.message.step, |known| known.step);
+        } else if let Some(limit) = field("Memlock limit:") {
+            let unlimited = (limit == "unlimited").then_some(Limit::Unlimited);
+            self.memlock = unlimited.or(leading_number(limit).map(Limit::from_raw));
+            // Only the text about memory has this field, and it is printed for ENOMEM.
+            self.errno = Some("ENOMEM");
+            if self.message.step == Step::Init {
+                self.message.step = Step::Mr;
+            }
+        }
+        !text.contains("----------") && line.number < self.line + LONGEST_HELP_LINES
+    }
+}

@@ -1,0 +1,67 @@
+//! The explanation as text for 80 columns. The cause comes last, where a terminal leaves it in view.
+
+use super::conclude::{Distance, Explanation, distance};
+use super::messages::{Cause, Level};
+use super::scan::Match;
+use crate::cluster::view::Caveats;
+use crate::cluster::view::text::{describe_caveats, describe_finding, describe_unread};
+use crate::text::count;
+use crate::text::wrap::paragraph;
+
+pub fn text(explanation: &Explanation, timeline: Option<String>, caveats: &Caveats) -> String {
+    let conclusion = explanation.conclusion.as_ref();
+    let finding = conclusion.and_then(|conclusion| conclusion.finding.as_ref());
+    let mut parts = Vec::new();
+    let mut advised = Vec::new();
+    let nearest =
+        explanation.matches.iter().filter(|it| it.level == Level::Error).map(distance).min();
+    for entry in &explanation.matches {
+        let mut part = describe(entry);
+        // A finding brings its own fix, and no advice is given twice.
+        let is_aside = entry.level == Level::Context
+            || (distance(entry) == Distance::Follows && nearest < Some(Distance::Follows));
+        if finding.is_none() && !is_aside && !advised.contains(&entry.next) {
+            part += &paragraph("  Next: ", "  ", entry.next);
+            advised.push(entry.next);
+        }
+        parts.push(part);
+    }
+    parts.extend(timeline);
+    parts.extend(explanation.unread.iter().map(describe_unread));
+    parts.extend(describe_caveats(caveats));
+    parts.extend(finding.map(describe_finding));
+    parts.push(match conclusion {
+        Some(conclusion) if conclusion.certain || conclusion.cause == Cause::Undetermined => {
+            paragraph("Cause: ", "  ", &conclusion.summary)
+        }
+        Some(conclusion) => paragraph("Likely cause: ", "  ", &conclusion.summary),
+        None => {
+            format!("No known RDMA failure in {}.\n", count(explanation.lines as usize, "line"))
+        }
+    });
+    parts.join("\n")
+}
+
+fn describe(entry: &Match) -> String {
+    let level = match entry.level {
+        Level::Error => "ERROR",
+        Level::Warning => "WARNING",
+        Level::Context => "NOTE",
+    };
+    let mut title = format!("{level} at line {}: {}, step {}", entry.line, entry.stack, entry.step);
+    title.extend(entry.errno.map(|errno| format!(" ({errno})")));
+    if entry.count > 1 {
+        title += &format!(", {} times", entry.count);
+    }
+    if !entry.hosts.is_empty() {
+        let more = if entry.more_hosts { " and more" } else { "" };
+        title += &format!(", on {}{more}", entry.folded_hosts());
+    }
+    if !entry.devices.is_empty() {
+        title += &format!(" ({})", crate::units::hostlist::fold(&entry.devices));
+    }
+    let words = entry.text.split_whitespace().collect::<Vec<_>>().join(" ");
+    paragraph("", "    ", &title)
+        + &paragraph("  > ", "  > ", &words)
+        + &paragraph("  ", "  ", &entry.proves)
+}

@@ -1,0 +1,68 @@
+//! Asks the node's daemon for its verdict, as the scheduler hooks do.
+
+use std::path::Path;
+use std::time::Duration;
+
+use http_body_util::Full;
+use hyper::header::HOST;
+use hyper::{Request, StatusCode};
+use tokio::net::UnixStream;
+
+use super::api;
+use crate::text::printable;
+
+/// A new cycle waits for its trials.
+const PATIENCE: Duration = Duration::from_secs(120);
+/// With room to spare in what `drained_for` takes.
+const MAX_REASON_BYTES: usize = 900;
+
+/// Each holds the verdict without its status: `CODE,CODE: summary`.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Answer {
+    /// The node is broken for everyone.
+    Broken(String),
+    /// `ok` or `warn`.
+    Works(String),
+    /// A failure that is not the node's.
+    OthersFault(String),
+    Unknown(String),
+}
+
+pub fn ask(
+    socket: &Path,
+    launcher: Option<&str>,
+    drained_for: Option<&str>,
+    fresh: bool,
+) -> Answer {
+    let query = api::query(&[
+        ("launcher", launcher.unwrap_or_default()),
+        ("drained_for", drained_for.unwrap_or_default()),
+        ("fresh", if fresh { "1" } else { "" }),
+    ]);
+    let answer = api::within(PATIENCE, async {
+        let request = Request::get(format!("/v1/check?{query}")).header(HOST, "localhost");
+        api::exchange(UnixStream::connect(socket).await?, request.body(Full::default())?).await
+    });
+    match answer {
+        Ok((status, body)) => Answer::parse(status, &String::from_utf8_lossy(&body)),
+        Err(error) => Answer::Unknown(format!("no verdict from {}: {error}", socket.display())),
+    }
+}
+
+impl Answer {
+    pub fn parse(http: StatusCode, body: &str) -> Self {
+        let mut line = printable(body.lines().next().unwrap_or_default()).into_owned();
+        while line.len() > MAX_REASON_BYTES {
+            line.pop();
+        }
+        let (status, rest) = line.split_once([' ', ':']).unwrap_or_default();
+        let rest = rest.trim().to_owned();
+        match (http.as_u16(), status) {
+            (503, "fail") => Self::Broken(rest),
+            (200, "ok" | "warn") => Self::Works(rest),
+            (200, "fail") => Self::OthersFault(rest),
+            (200, "unknown") => Self::Unknown(rest),
+            _ => Self::Unknown(format!("the daemon answered {http}: {line}")),
+        }
+    }
+}

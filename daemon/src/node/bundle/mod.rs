@@ -1,0 +1,133 @@
+//! `rdma-health bundle`: packs what one cycle read of sysfs, for a bug report.
+
+mod reduce;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use rdma_health_probes::recorder::{self, Node};
+use tar::{EntryType, Header};
+
+use crate::config::Config;
+use crate::error::Failure;
+use crate::node::cycle::{Collector, PathArgs};
+use crate::node::rules::{self, Judgement, Question};
+use crate::node::state::events::Journal;
+use crate::report::Report;
+use crate::report::rail::Rail;
+use crate::text::stdout;
+use crate::text::wrap::paragraph;
+use crate::text::{count, printable, shell_word};
+
+const FOLDER: &str = "rdma-health-bundle";
+const CONTENTS: &str = "It holds the host's name, its IP addresses, routes and interface names, \
+    GUIDs, LIDs and P_Keys, the cards' serial numbers and firmware, the machine's make, and the \
+    times of events. It holds nothing from /etc, and no user's or process's name.";
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = CONTENTS)]
+pub struct Args {
+    /// The archive to write, which must not exist yet
+    #[arg(value_name = "FILE", default_value = "rdma-health-bundle.tar.gz")]
+    file: PathBuf,
+    #[command(flatten)]
+    paths: PathArgs,
+}
+
+pub fn run(args: &Args, config: Config) -> Result<ExitCode, Failure> {
+    let (config, roots, question) = (Arc::new(config), args.paths.roots()?, Question::default());
+    let (sysfs, is_live) = (roots.sysfs.clone(), roots.sysfs_is_live());
+    let mut collector = Collector::new(config.clone(), roots, None);
+    let (observation, mut tree) = recorder::record(&sysfs, || collector.collect(true, &question));
+    // Control groups are named after users and their jobs.
+    tree.retain(|path, _| !path.starts_with("fs"));
+    // Only its name was read, and a replay would take it for a damaged device.
+    for name in &observation.facts.hardware.left_out {
+        tree.remove(&Path::new("class/infiniband").join(name));
+    }
+    let Judgement { mut report, .. } = rules::evaluate(&observation, &config, &question);
+    if is_live && let Some(events) = Journal::of_service(config.source_timeout) {
+        events.add_to(&mut report);
+    }
+    let report = reduce::report(report);
+    let json = serde_json::to_vec_pretty(&report);
+    let read =
+        tree.values().filter(|it| matches!(it, Node::File(text) if !text.is_empty())).count();
+
+    let mut nodes: BTreeMap<PathBuf, Node> =
+        tree.into_iter().map(|(path, node)| (Path::new("sys").join(path), node)).collect();
+    nodes.extend([
+        ("".into(), Node::Directory),
+        ("sys".into(), Node::Directory),
+        ("report.json".into(), Node::File(json.map_err(io::Error::from)?)),
+        ("README".into(), Node::File(readme(&report).into())),
+    ]);
+    let time = observation.collected_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+    let name = args.file.to_string_lossy();
+    write(&args.file, &pack(&nodes, time)?)
+        .map_err(|it| Failure::Other(format!("{name}: {it}")))?;
+
+    let what = format!("{} of {}", count(read, "file"), count(report.devices.len(), "device"));
+    let mut said = format!("Wrote {}: {what}, and the report.\n", printable(&name));
+    said += &paragraph("", "", CONTENTS);
+    if is_live && !rustix::process::geteuid().is_root() {
+        said += "Run it as root to add the cards' product data and PCI configuration.\n";
+    }
+    stdout::print(&said)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn readme(report: &Report) -> String {
+    let roles: Vec<_> = report.roles.iter().map(|role| role.as_str()).collect();
+    let rails: Vec<_> = report.rails().iter().map(Rail::name).collect();
+    format!(
+        "Made by rdma-health {}.\n\n\
+         sys/         What one cycle read of /sys. An empty file was only listed or looked for.\n\
+         report.json  That cycle's devices, rails and events, and the codes of its findings.\n\n\
+         {}\nTo replay it:\n\n    rdma-health check --path.sysfs=sys\n\n\
+         /etc and /proc are then your own. To give it the roles and rails that the host had:\n\n    \
+         RDMA_HEALTH_ROLES={} RDMA_HEALTH_RAILS={} rdma-health check --path.sysfs=sys\n",
+        crate::report::VERSION,
+        paragraph("", "", CONTENTS),
+        shell_word(&roles.join(",")),
+        shell_word(&rails.join(",")),
+    )
+}
+
+/// The headers name no owner.
+fn pack(nodes: &BTreeMap<PathBuf, Node>, time: u64) -> io::Result<Vec<u8>> {
+    let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default()));
+    for (path, node) in nodes {
+        let (kind, mode, content) = match node {
+            Node::File(content) => (EntryType::Regular, 0o644, &content[..]),
+            Node::Link(_) => (EntryType::Symlink, 0o777, &[][..]),
+            _ => (EntryType::Directory, 0o755, &[][..]),
+        };
+        let (mut header, path) = (Header::new_gnu(), Path::new(FOLDER).join(path));
+        header.set_entry_type(kind);
+        header.set_mode(mode);
+        header.set_size(content.len() as u64);
+        header.set_mtime(time);
+        header.set_uid(0);
+        header.set_gid(0);
+        match node {
+            Node::Link(target) => archive.append_link(&mut header, path, target)?,
+            _ => archive.append_data(&mut header, path, content)?,
+        }
+    }
+    archive.into_inner()?.finish()
+}
+
+/// Root runs this in shared directories, and some of the content is for root alone.
+fn write(file: &Path, archive: &[u8]) -> io::Result<()> {
+    let mut output = File::options().write(true).create_new(true).mode(0o600).open(file)?;
+    output.write_all(archive).inspect_err(|_| drop(std::fs::remove_file(file)))
+}

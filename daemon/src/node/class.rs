@@ -1,0 +1,168 @@
+//! A good node's rails as a `[[class]]` of config.toml.
+
+use crate::report::code::Proof;
+use crate::report::rail::Rail;
+use crate::report::{Device, Finding, Port, Report, Scope, Status};
+use crate::text::printable;
+
+pub struct Class {
+    pub toml: String,
+    /// What speaks against the node, and what the class leaves unsaid.
+    pub warnings: Vec<String>,
+}
+
+pub struct Refusal {
+    pub status: Status,
+    pub why: String,
+}
+
+type Member<'a> = (&'a Rail, &'a Device, &'a Port);
+
+pub fn describe(report: &Report, name: &str, hosts: &str) -> Result<Class, Refusal> {
+    let rails = good_rails(report)?;
+    let counts =
+        |finding: &&Finding| finding.status() != Status::Ok && finding.scope == Scope::Node;
+    let mut class = Class {
+        toml: String::new(),
+        warnings: report.findings.iter().filter(counts).map(line).collect(),
+    };
+    let origin = format!("The rails of {}, as of {}.", report.host, report.collected_at);
+    class.toml += &format!("# {}\n[[class]]\n", printable(&origin));
+    class.set("name", quoted(name));
+    class.set("hosts", quoted(hosts));
+    let pattern =
+        |(rail, ..): &Member| format!("{}:{}", glob::Pattern::escape(&rail.device), rail.port);
+    class.set("rails", list(rails.iter().map(pattern)));
+    class.set("active_ports", rails.len());
+
+    let layers = distinct(rails.iter().map(|(.., port)| port.link_layer.as_deref()));
+    match layers.as_deref() {
+        Some([layer @ ("infiniband" | "ethernet")]) => class.set("link_layer", quoted(layer)),
+        Some([_, _, ..]) => class.leave_out("link_layer", "the rails differ in it"),
+        _ => {}
+    }
+    if let Some(rates) =
+        distinct(rails.iter().map(|(.., port)| port.rate_gbps.filter(|&it| it > 0.0)))
+    {
+        class.set_least("rate_gbps", &rates);
+    }
+    match distinct(rails.iter().map(|(rail, ..)| rail.mtu)).as_deref() {
+        Some([mtu]) => class.set("mtu", mtu),
+        Some(_) => class.leave_out("mtu", "the rails differ in it"),
+        None => {}
+    }
+    let models = distinct(rails.iter().map(|(_, device, _)| device.model.as_deref()));
+    match models.as_deref() {
+        Some([model]) => class.set("model", quoted(model)),
+        Some(models) => class.set("model", list(models.iter())),
+        None => {}
+    }
+    let versions = distinct(
+        rails.iter().map(|(_, device, _)| device.firmware.as_deref().and_then(Firmware::new)),
+    );
+    match versions {
+        // Each chip has a line of versions of its own.
+        Some(_) if models.is_some_and(|models| models.len() > 1) => {
+            class.leave_out("min_firmware", "the rails are of several models");
+        }
+        Some(versions) => class.set_least("min_firmware", &versions),
+        None => {}
+    }
+    Ok(class)
+}
+
+fn line(finding: &Finding) -> String {
+    format!("{} {}: {}", finding.grade(), finding.code, finding.summary)
+}
+
+fn good_rails<'a>(report: &'a Report) -> Result<Vec<Member<'a>>, Refusal> {
+    let refuse = |status, why: &str| Err(Refusal { status, why: why.into() });
+    let is_unread = report.sources.iter().any(|it| it.name == "sysfs" && it.state.is_fault());
+    let member = |rail: &'a Rail| {
+        let device = report.devices.iter().find(|device| device.name == rail.device)?;
+        Some((rail, device, device.ports.iter().find(|port| port.number == rail.port)?))
+    };
+    // New hardware may well fail the class that its name falls in today.
+    let is_fault = |finding: &&Finding| {
+        let proof = finding.code.known().map(|code| code.entry().mended_by);
+        finding.fails_node() && proof != Some(Proof::Class)
+    };
+    let rails =
+        report.rails.as_ref().and_then(|it| it.iter().map(member).collect::<Option<Vec<_>>>());
+    let inactive = report.rails().iter().find(|rail| !rail.active);
+    match (rails, report.findings.iter().find(is_fault), inactive) {
+        (_, Some(finding), _) => refuse(Status::Fail, &line(finding)),
+        _ if is_unread => refuse(Status::Unknown, "not all of its devices could be read"),
+        (None, ..) => refuse(Status::Unknown, "its report has no rails; make it with this version"),
+        (_, _, Some(rail)) => {
+            refuse(Status::Fail, &format!("its rail {} is not active", rail.name()))
+        }
+        (Some(rails), ..) if rails.is_empty() => refuse(Status::Fail, "it has no rail"),
+        (Some(rails), ..) => Ok(rails),
+    }
+}
+
+impl Class {
+    fn set(&mut self, key: &str, value: impl std::fmt::Display) {
+        self.toml += &format!("{key} = {value}\n");
+    }
+
+    /// `values` are in order.
+    fn set_least(&mut self, key: &str, values: &[impl std::fmt::Display]) {
+        self.set(key, &values[0]);
+        if let [least, .., most] = values {
+            self.warnings
+                .push(format!("{key} is the least of the rails', which have {least} to {most}"));
+        }
+    }
+
+    fn leave_out(&mut self, key: &str, why: &str) {
+        self.warnings.push(format!("{key} is left out, since {why}"));
+    }
+}
+
+/// In order. `None` if any is unknown, since the node could not be held to it.
+fn distinct<T: PartialOrd>(values: impl Iterator<Item = Option<T>>) -> Option<Vec<T>> {
+    let mut values = values.collect::<Option<Vec<T>>>()?;
+    values.sort_by(|a, b| a.partial_cmp(b).unwrap_or(std::cmp::Ordering::Equal));
+    values.dedup();
+    Some(values)
+}
+
+#[derive(PartialEq, PartialOrd)]
+struct Firmware<'a>(Vec<u64>, &'a str);
+
+impl<'a> Firmware<'a> {
+    /// A device without firmware shows zeros.
+    fn new(text: &'a str) -> Option<Self> {
+        let numbers: Vec<u64> =
+            text.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse).collect();
+        let is_version =
+            text.starts_with(|c: char| c.is_ascii_digit()) && numbers.iter().any(|&it| it > 0);
+        is_version.then_some(Self(numbers, text))
+    }
+}
+
+impl std::fmt::Display for Firmware<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&quoted(self.1))
+    }
+}
+
+/// A string of TOML that is safe to print.
+fn quoted(text: &str) -> String {
+    let escaped = |c: char| match c {
+        '"' | '\\' => format!("\\{c}"),
+        ' '..='~' => c.into(),
+        _ => format!("\\U{:08X}", u32::from(c)),
+    };
+    format!("\"{}\"", text.chars().map(escaped).collect::<String>())
+}
+
+fn list(items: impl Iterator<Item = impl AsRef<str>>) -> String {
+    let items: Vec<_> = items.map(|item| quoted(item.as_ref())).collect();
+    match items.chunks(4).map(|row| row.join(", ")).collect::<Vec<_>>()[..] {
+        [ref row] => format!("[{row}]"),
+        ref rows => format!("[\n  {},\n]", rows.join(",\n  ")),
+    }
+}

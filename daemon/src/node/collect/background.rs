@@ -1,0 +1,96 @@
+//! A read whose cost grows with the jobs. It runs beside the cycle, which takes its last answer.
+
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use rdma_health_probes::{Fault, FaultKind, Roots};
+
+use super::timed_reader::Guard;
+use crate::node::facts::reading::Reading;
+
+/// It ends with its answer, and how long that took.
+type Thread<T> = JoinHandle<(Result<T, Fault>, Duration)>;
+
+pub struct Background<T> {
+    source: &'static str,
+    running: Option<(Thread<T>, Instant)>,
+    began: Option<Instant>,
+    took: Duration,
+    answer: Reading<T>,
+}
+
+impl<T: Clone + Send + Sync + 'static> Background<T> {
+    pub fn new(source: &'static str) -> Self {
+        let answer = Reading::Absent("its first read has not finished yet".into());
+        Self { source, running: None, began: None, took: Duration::ZERO, answer }
+    }
+
+    /// `is_due` gets the time since the last read began, and what that took. A fresh cycle waits.
+    pub fn get(
+        &mut self,
+        guard: &mut Guard,
+        fresh: bool,
+        is_due: impl FnOnce(Duration, Duration) -> bool,
+        read: impl FnOnce(&Roots) -> Result<T, Fault> + Send + 'static,
+    ) -> &Reading<T> {
+        let (source, start) = (self.source, Instant::now());
+        if let Some((thread, _)) = self.running.take_if(|(thread, _)| thread.is_finished()) {
+            let panic = FaultKind::Crashed.because(format!("{source} panicked"));
+            let (answer, took) = thread.join().unwrap_or((Err(panic), self.took));
+            (self.answer, self.took) = (answer.into(), took);
+        }
+        match &self.running {
+            Some((_, since)) if since.elapsed() > guard.timeout => {
+                let detail = format!("{source} gave no answer in {:?}", guard.timeout);
+                self.answer = Reading::Fault(FaultKind::Timeout.because(detail));
+            }
+            _ if fresh => {
+                self.answer = guard.sources().read(source, read);
+                (self.began, self.took) = (Some(start), start.elapsed());
+            }
+            None if self.began.is_none_or(|at| is_due(at.elapsed(), self.took)) => {
+                let roots = guard.roots.clone();
+                let thread = std::thread::Builder::new().name(source.into());
+                match thread.spawn(move || (read(&roots), start.elapsed())) {
+                    Ok(thread) => (self.running, self.began) = (Some((thread, start)), Some(start)),
+                    Err(error) => self.answer = Reading::Fault(Fault::io(source, &error)),
+                }
+            }
+            _ => {}
+        }
+        guard.ledger.note(
+            source,
+            self.answer.as_ref().into_result().err().as_ref(),
+            Duration::ZERO,
+        );
+        &self.answer
+    }
+
+    pub fn forget(&mut self) {
+        *self = Self { running: self.running.take(), ..Self::new(self.source) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::node::collect::Ledger;
+    use crate::report::SourceState;
+
+    #[test]
+    fn a_read_that_hangs_replaces_the_last_answer_with_a_fault() {
+        let mut guard = Guard::new(Roots::live(), Duration::from_secs(60), Ledger::default());
+        let mut background = Background::new("owners");
+        assert_eq!(
+            *background.get(&mut guard, true, |_, _| true, |_| Ok(true)),
+            Reading::Value(true)
+        );
+        let (_release, released) = std::sync::mpsc::channel::<()>();
+        let hang = move |_: &Roots| Ok(released.recv().is_ok());
+        assert_eq!(*background.get(&mut guard, false, |_, _| true, hang), Reading::Value(true));
+
+        guard.timeout = Duration::ZERO;
+        assert!(background.get(&mut guard, false, |_, _| true, |_| Ok(true)).fault().is_some());
+        assert_eq!(guard.ledger.sources[0].state, SourceState::Timeout);
+    }
+}

@@ -1,0 +1,175 @@
+//! Which launchers run or are enabled, and the systemd units behind them.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use rdma_health_probes::reader::{self, Request};
+use rdma_health_probes::unit_files::{self, Service};
+use rdma_health_probes::{Fault, Roots, processes, systemctl};
+
+use super::timed_reader::Guard;
+use crate::config::Config;
+use crate::node::facts::reading::Reading;
+use crate::node::facts::{Processes, Systemd, Unit};
+use crate::node::launchers::{self, Daemon, Kind, Presence, Profile};
+
+/// A unit's files, and the id of its last start.
+type Files = (Reading<Service>, Option<PathBuf>);
+type OnDisk = BTreeMap<String, Files>;
+
+/// One presence for each of [`launchers::all`].
+pub fn read(guard: &mut Guard, config: &Config, processes: &Processes) -> (Systemd, Vec<Presence>) {
+    let mut on_disk = OnDisk::new();
+    let mut found = Vec::new();
+    for listed in launchers::all(config) {
+        let daemons = (listed.daemons)(&listed.profile, processes);
+        let daemons: Vec<_> =
+            daemons.into_iter().map(|process| Daemon { process, unit: None }).collect();
+        on_disk.extend(read_files(guard, &listed.profile, &daemons));
+        found.push((listed.profile, daemons));
+    }
+    let systemd = ask_manager(guard, on_disk);
+    // Where another init runs, the unit files that packages brought along start nothing.
+    let units_count = !systemd.defaults.is_absent() || !guard.roots.rootfs.is_running();
+    let presence = |(profile, daemons): (Profile, Vec<Daemon>)| {
+        let doubt = processes.unread.clone().filter(|_| !profile.processes.is_empty());
+        let mut presence =
+            Presence { name: profile.name.into(), daemons, unit: None, enabled: false, doubt };
+        if units_count {
+            attach_units(&profile, &mut presence, &systemd);
+        }
+        if profile.processes.is_empty() {
+            find_main_process(guard, &mut presence, &systemd);
+        }
+        presence
+    };
+    let presences = found.into_iter().map(presence).collect();
+    (systemd, presences)
+}
+
+/// The service of a socket that starts one for each connection.
+fn instance(socket: &str) -> Option<String> {
+    Some(format!("{}@connection.service", socket.strip_suffix(".socket")?))
+}
+
+/// The service that a daemon sits in. A user's own daemon has none, even when cron started it.
+fn service<'a>(profile: &Profile, daemon: &'a Daemon) -> Option<&'a str> {
+    let process = &daemon.process;
+    let is_the_systems = profile.kind != Kind::Private || process.uid == 0;
+    process
+        .cgroup
+        .service()
+        .filter(|_| is_the_systems && !profile.processes.is_empty() && !process.contained)
+}
+
+/// Leaves out the units that do not exist.
+fn read_files(guard: &mut Guard, profile: &Profile, daemons: &[Daemon]) -> OnDisk {
+    let usual =
+        profile.units.iter().flat_map(|&unit| instance(unit).into_iter().chain([unit.into()]));
+    let mut names: Vec<String> = usual.collect();
+    names.extend(daemons.iter().filter_map(|daemon| service(profile, daemon)).map(Into::into));
+    names.sort();
+    names.dedup();
+    if names.is_empty() {
+        return OnDisk::new();
+    }
+    let asked = names.clone();
+    let read = guard.sources().read_part("unit_files", profile.name, move |roots| {
+        Ok(asked.into_iter().filter_map(|name| read_unit(roots, name)).collect())
+    });
+    let units: OnDisk = read.into_result().unwrap_or_else(|fault| {
+        names.into_iter().map(|name| (name, (Reading::Fault(fault.clone()), None))).collect()
+    });
+    for fault in units.values().filter_map(|(files, _)| files.fault()) {
+        guard.ledger.note_gap("unit_files", fault);
+    }
+    units
+}
+
+fn read_unit(roots: &Roots, name: String) -> Option<(String, Files)> {
+    let service = unit_files::read(&roots.rootfs, &name).map(|mut service| {
+        let request = || Request::UnitVariables { unit: name.clone() };
+        service.environment = reader::or_ask(service.environment, roots, request);
+        service
+    });
+    let files = Some(Reading::from(service)).filter(|it| !it.is_absent())?;
+    let invocation = systemctl::invocation(&roots.rootfs, &name);
+    Some((name, (files, invocation)))
+}
+
+/// systemd is asked again only when a file, a start or a reload could have changed its answer.
+fn ask_manager(guard: &mut Guard, on_disk: OnDisk) -> Systemd {
+    let sources = guard.sources();
+    let settings = sources.read("unit_files", |roots| {
+        Ok((unit_files::read_defaults(&roots.rootfs)?, systemctl::reload_stamp(&roots.rootfs)))
+    });
+    let (key, asked) =
+        ((on_disk.clone(), settings.clone()), Vec::from_iter(on_disk.keys().cloned()));
+    let manager = sources.read_seldom("systemd", "", key, move |roots, runner| {
+        systemctl::read(&roots.rootfs, runner, &asked)
+    });
+    let unit = |(name, (files, _)): (String, _)| {
+        let loaded = manager.as_ref().and_then(|manager| match manager.units.get(&name) {
+            Some(loaded) => Reading::Value(loaded.clone()),
+            None => Reading::Absent(format!("systemd has not loaded {name}")),
+        });
+        (name, Unit { files, loaded })
+    };
+    Systemd {
+        units: on_disk.into_iter().map(unit).collect(),
+        defaults: manager.map(|manager| manager.defaults),
+        default_settings: settings.map(|(settings, _)| settings),
+    }
+}
+
+/// As far as is known.
+fn is_enabled(unit: &Unit) -> bool {
+    let wanted = unit.files.is_known_to(|files| files.wanted);
+    match &unit.loaded {
+        Reading::Value(loaded) => !loaded.masked && (wanted || loaded.enabled || loaded.active),
+        _ => wanted,
+    }
+}
+
+fn attach_units(profile: &Profile, presence: &mut Presence, systemd: &Systemd) {
+    let present = || profile.units.iter().filter_map(|&name| systemd.units.get_key_value(name));
+    let services = || present().filter(|(name, _)| name.ends_with(".service"));
+    let per_connection = present()
+        .filter(|(_, unit)| is_enabled(unit) && unit.loaded.is_known_to(|it| it.accepts))
+        .find_map(|(socket, _)| instance(socket).filter(|name| systemd.units.contains_key(name)));
+    let usual = services().find(|(_, unit)| is_enabled(unit)).or_else(|| services().next());
+    presence.enabled = present().any(|(_, unit)| is_enabled(unit));
+    presence.unit = per_connection.or(usual.map(|(name, _)| name.clone()));
+    let unread = present().find_map(|(_, unit)| unit.files.fault().or(unit.loaded.fault()));
+    presence.doubt = presence.doubt.take().or(unread.cloned());
+
+    for daemon in &mut presence.daemons {
+        let process = &daemon.process;
+        // One that was started from a root shell sits in that shell's service, which is not its own.
+        let owns = |name: &&str| {
+            let is_main = |unit: &Unit| {
+                unit.loaded
+                    .is_known_to(|it| [0, process.pid, process.parent].contains(&it.main_pid))
+            };
+            profile.units.contains(name) || systemd.units.get(*name).is_some_and(is_main)
+        };
+        daemon.unit = service(profile, daemon).filter(owns).map(Into::into);
+    }
+    // A launcher reads the settings of its first daemon.
+    presence.daemons.sort_by_key(|daemon| daemon.unit.is_none());
+}
+
+/// For a launcher that is known by its unit alone.
+fn find_main_process(guard: &mut Guard, presence: &mut Presence, systemd: &Systemd) {
+    let loaded =
+        presence.unit.as_ref().and_then(|unit| systemd.units.get(unit)?.loaded.for_display());
+    let Some(pid) = loaded.map(|loaded| loaded.main_pid).filter(|&pid| pid != 0) else { return };
+    let read = move |roots: &Roots| -> Result<_, Fault> { processes::inspect(&roots.procfs, pid) };
+    match guard.sources().read_part("procfs", &presence.name, read) {
+        Reading::Value(process) => {
+            presence.daemons.push(Daemon { process, unit: presence.unit.clone() })
+        }
+        Reading::Absent(_) => {}
+        Reading::Fault(fault) => presence.doubt = Some(fault),
+    }
+}

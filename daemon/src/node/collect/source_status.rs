@@ -1,0 +1,68 @@
+//! How the reading of each source went in one cycle, and when the cycle last made progress.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rdma_health_probes::{Fault, FaultKind};
+
+use crate::report::{Source, SourceState};
+
+/// When the cycle last made progress, by a clock that nobody sets.
+#[derive(Clone)]
+pub struct Heartbeat(Arc<Mutex<Instant>>);
+
+impl Default for Heartbeat {
+    fn default() -> Self {
+        Self(Arc::new(Mutex::new(Instant::now())))
+    }
+}
+
+impl Heartbeat {
+    pub fn beat(&self) {
+        *self.0.lock() = Instant::now();
+    }
+
+    pub fn age(&self) -> Duration {
+        self.0.lock().elapsed()
+    }
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    pub heartbeat: Heartbeat,
+    pub sources: Vec<Source>,
+}
+
+impl Ledger {
+    /// A source of several parts is faulty if any part is, and otherwise there if any part is.
+    pub fn note(&mut self, name: &str, fault: Option<&Fault>, took: Duration) {
+        self.heartbeat.beat();
+        let state = fault.map_or(SourceState::Ok, |fault| match fault.kind {
+            FaultKind::Absent => SourceState::Absent,
+            FaultKind::Skipped => SourceState::Skipped,
+            FaultKind::Denied | FaultKind::Unreadable => SourceState::Unreadable,
+            FaultKind::Malformed => SourceState::Malformed,
+            FaultKind::Timeout => SourceState::Timeout,
+            FaultKind::Crashed => SourceState::Crashed,
+        });
+        let detail = fault.map(|fault| fault.detail.clone());
+        let seconds = took.as_micros() as f64 / 1e6;
+        let Some(source) = self.sources.iter_mut().find(|source| source.name == name) else {
+            return self.sources.push(Source { name: name.into(), state, seconds, detail });
+        };
+        source.seconds = ((source.seconds + seconds) * 1e6).round() / 1e6;
+        if !source.state.is_fault() && (state.is_fault() || state == SourceState::Ok) {
+            (source.state, source.detail) = (state, detail);
+        }
+    }
+
+    /// For a read that answered, with a part of it missing.
+    pub fn note_gap(&mut self, name: &str, fault: &Fault) {
+        self.note(name, Some(fault), Duration::ZERO);
+    }
+
+    pub fn skip(&mut self, name: &str, reason: &str) {
+        self.note_gap(name, &FaultKind::Skipped.because(reason));
+    }
+}

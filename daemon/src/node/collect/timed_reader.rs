@@ -1,0 +1,185 @@
+//! Reads each source with a deadline, and keeps the answers that are costly to get.
+//!
+//! A read of sysfs can wait on firmware for ever, and no signal ends it. So reads run on another
+//! thread. One that overruns is left behind with its thread, and is not tried again until it returns.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use rdma_health_probes::child::Runner;
+use rdma_health_probes::{Fault, FaultKind, Roots};
+
+use super::source_status::Ledger;
+use crate::node::facts::reading::Reading;
+use crate::node::launchers::{Answer, Key, Read, Sources};
+
+/// A driver that hangs takes all its devices along, and a few threads show that as well as many.
+const MAX_STUCK_PER_SOURCE: usize = 4;
+/// Long enough that thousands of nodes do not burden a scheduler's master or the name service.
+pub const LIFETIME: Duration = Duration::from_secs(10 * 60);
+const LIFETIME_OF_A_FAULT: Duration = Duration::from_secs(2 * 60);
+
+type Task = Box<dyn FnOnce() + Send>;
+/// A source and a part of it.
+type Name = (&'static str, String);
+
+struct Kept {
+    key: Box<dyn Key>,
+    answer: Result<Answer, Fault>,
+    until: Instant,
+}
+
+pub struct Guard {
+    pub roots: Arc<Roots>,
+    pub timeout: Duration,
+    pub ledger: Ledger,
+    worker: Option<(Sender<Task>, JoinHandle<()>)>,
+    stuck: BTreeMap<Name, JoinHandle<()>>,
+    /// Each remembers a helper command of its source that would not die.
+    runners: BTreeMap<&'static str, Runner>,
+    kept: BTreeMap<Name, Kept>,
+}
+
+impl Guard {
+    pub fn new(roots: Roots, timeout: Duration, ledger: Ledger) -> Self {
+        let (stuck, runners, kept) = Default::default();
+        Self { roots: roots.into(), timeout, ledger, worker: None, stuck, runners, kept }
+    }
+
+    pub fn sources(&mut self) -> &mut dyn Sources {
+        self
+    }
+
+    pub fn forget_answers(&mut self) {
+        self.kept.clear();
+    }
+
+    fn with_deadline(&mut self, name: &Name, read: Read) -> Result<Answer, Fault> {
+        let (source, part) = name;
+        let fault = |kind: FaultKind, problem: &str| {
+            kind.because(format!("{} {problem}", format!("{source} {part}").trim_end()))
+        };
+        self.stuck.retain(|_, thread| !thread.is_finished());
+        let stuck = self.stuck.keys().filter(|stuck| stuck.0 == *source).count();
+        if stuck >= MAX_STUCK_PER_SOURCE || self.stuck.contains_key(name) {
+            return Err(fault(FaultKind::Timeout, "has still not answered an earlier read"));
+        }
+        let (tasks, thread) = match self.worker.take() {
+            Some(worker) => worker,
+            None => {
+                let (tasks, queue) = mpsc::channel::<Task>();
+                let thread = std::thread::Builder::new()
+                    .name("read".into())
+                    .spawn(|| queue.into_iter().for_each(|task| task()));
+                (tasks, thread.map_err(|error| Fault::io("starting a thread", &error).required())?)
+            }
+        };
+        // A helper command is ended a little before the read that waits for it is given up.
+        let runner = self.runners.entry(source).or_insert_with(|| Runner::new(self.timeout));
+        let (roots, runner) = (self.roots.clone(), runner.with_timeout(self.timeout.mul_f64(0.9)));
+        let (answer, answered) = mpsc::sync_channel(1);
+        let _ = tasks.send(Box::new(move || drop(answer.send(read(&roots, &runner)))));
+        match answered.recv_timeout(self.timeout) {
+            Ok(answer) => {
+                self.worker = Some((tasks, thread));
+                answer
+            }
+            Err(RecvTimeoutError::Timeout) => {
+                self.stuck.insert(name.clone(), thread);
+                Err(fault(FaultKind::Timeout, &format!("gave no answer in {:?}", self.timeout)))
+            }
+            Err(RecvTimeoutError::Disconnected) => Err(fault(FaultKind::Crashed, "panicked")),
+        }
+    }
+}
+
+impl Sources for Guard {
+    fn run(
+        &mut self,
+        source: &'static str,
+        part: &str,
+        key: Option<Box<dyn Key>>,
+        read: Read,
+    ) -> Reading<Answer> {
+        let (name, start) = ((source, part.to_owned()), Instant::now());
+        let kept = self.kept.get(&name).zip(key.as_deref());
+        let answer = match kept.filter(|(kept, key)| start < kept.until && key.equals(&*kept.key)) {
+            Some((kept, _)) => kept.answer.clone(),
+            None => {
+                let answer = self.with_deadline(&name, read);
+                let is_fault = answer.as_ref().is_err_and(|fault| !fault.is_absent());
+                let until = start + if is_fault { LIFETIME_OF_A_FAULT } else { LIFETIME };
+                self.kept
+                    .extend(key.map(|key| (name, Kept { key, answer: answer.clone(), until })));
+                answer
+            }
+        };
+        self.ledger.note(source, answer.as_ref().err(), start.elapsed());
+        answer.into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::report::SourceState;
+
+    fn guard(timeout: Duration) -> Guard {
+        Guard::new(Roots::live(), timeout, Ledger::default())
+    }
+
+    fn kind<T>(reading: &Reading<T>) -> Option<FaultKind> {
+        reading.fault().map(|fault| fault.kind)
+    }
+
+    #[test]
+    fn a_part_that_hangs_is_not_read_again_until_it_returns() {
+        let mut guard = guard(Duration::from_millis(200));
+        let (release, released) = mpsc::channel::<()>();
+        let hung = guard.sources().read_part("sysfs", "a", move |_| Ok(released.recv().is_ok()));
+        assert_eq!(kind(&hung), Some(FaultKind::Timeout));
+        guard.timeout = Duration::from_secs(60);
+
+        let again = guard.sources().read_part("sysfs", "a", |_| Ok(0));
+        assert_eq!(kind(&again), Some(FaultKind::Timeout));
+        assert_eq!(guard.sources().read_part("sysfs", "b", |_| Ok(1)), Reading::Value(1));
+        assert_eq!(guard.stuck.len(), 1);
+        let states: Vec<_> = guard.ledger.sources.iter().map(|source| source.state).collect();
+        assert_eq!(states, [SourceState::Timeout]);
+
+        drop(release);
+        while !guard.stuck.values().all(JoinHandle::is_finished) {
+            std::thread::yield_now();
+        }
+        assert_eq!(guard.sources().read_part("sysfs", "a", |_| Ok(2)), Reading::Value(2));
+    }
+
+    #[test]
+    fn a_parser_that_panics_costs_its_own_source_alone() {
+        let mut guard = guard(Duration::from_secs(60));
+        let panicked = guard.sources().read::<()>("pam", |_| panic!("on purpose"));
+        assert_eq!(kind(&panicked), Some(FaultKind::Crashed));
+        assert_eq!(guard.sources().read("sysfs", |_| Ok(1)), Reading::Value(1));
+    }
+
+    #[test]
+    fn an_answer_is_kept_until_its_key_changes_or_it_is_forgotten() {
+        let mut guard = guard(Duration::from_secs(60));
+        let ask = |guard: &mut Guard, key: u8, now: u8| {
+            guard
+                .sources()
+                .read_seldom("qconf", "", key, move |_, _| Ok(now))
+                .into_result()
+                .unwrap()
+        };
+        assert_eq!(
+            [ask(&mut guard, 1, 10), ask(&mut guard, 1, 11), ask(&mut guard, 2, 12)],
+            [10, 10, 12]
+        );
+        guard.forget_answers();
+        assert_eq!(ask(&mut guard, 2, 13), 13);
+    }
+}

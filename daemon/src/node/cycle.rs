@@ -1,0 +1,87 @@
+//! One cycle: observe, then prove.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rdma_health_probes::{Root, Roots};
+
+use crate::config::Config;
+use crate::error::Failure;
+use crate::node::collect::{Directory, Heartbeat, Observer, Occasion};
+use crate::node::launchers::Observation;
+use crate::node::rules::Question;
+use crate::node::trials::Prover;
+
+#[derive(Debug, clap::Args)]
+pub struct PathArgs {
+    /// Where the host's / is
+    #[arg(long = "path.rootfs", value_name = "DIRECTORY", default_value = "/")]
+    rootfs: PathBuf,
+    /// Where the host's /proc is
+    #[arg(long = "path.procfs", value_name = "DIRECTORY", default_value = "/proc")]
+    procfs: PathBuf,
+    /// Where the host's /sys is; with a copy, trials and access checks are skipped
+    #[arg(long = "path.sysfs", value_name = "DIRECTORY", default_value = "/sys")]
+    sysfs: PathBuf,
+}
+
+impl PathArgs {
+    pub fn roots(&self) -> Result<Roots, Failure> {
+        let directory = |option: &str, path: &PathBuf| {
+            let found = path.read_dir().and_then(|_| path.canonicalize());
+            found.map_err(|error| {
+                Failure::Usage(format!("--path.{option}: {}: {error}", path.display()))
+            })
+        };
+        let (rootfs, procfs) =
+            (directory("rootfs", &self.rootfs)?, directory("procfs", &self.procfs)?);
+        Ok(Roots {
+            rootfs: Root::beside(rootfs, &procfs),
+            procfs,
+            sysfs: directory("sysfs", &self.sysfs)?,
+        })
+    }
+}
+
+pub struct Collector {
+    config: Arc<Config>,
+    observer: Observer,
+    prover: Prover,
+}
+
+impl Collector {
+    /// Only the daemon has a `heartbeat`; `check` runs one cycle.
+    pub fn new(config: Arc<Config>, roots: Roots, heartbeat: Option<Heartbeat>) -> Self {
+        let prover = Prover::new(&config, roots.sysfs_is_live(), heartbeat.is_none());
+        Self { observer: Observer::new(&config, roots, heartbeat), prover, config }
+    }
+
+    /// All that is remembered stays: the devices seen, stuck reads and the last trials.
+    pub fn reconfigure(&mut self, config: Arc<Config>) {
+        self.config = config;
+    }
+
+    pub fn directory(&self) -> Arc<Directory> {
+        Directory::new(self.observer.roots(), &self.config).into()
+    }
+
+    /// The trials are those of the job that `question` asks about.
+    pub fn collect(&mut self, fresh: bool, question: &Question) -> Observation {
+        self.cycle(fresh, false, question)
+    }
+
+    /// A cycle between the regular ones, which repeats no trial.
+    pub fn collect_announced(&mut self) -> Observation {
+        self.cycle(false, true, &Question::default())
+    }
+
+    fn cycle(&mut self, fresh: bool, announced: bool, question: &Question) -> Observation {
+        let named = question.launcher.as_deref();
+        let occasion = Occasion { config: &self.config, fresh, announced, named };
+        let mut observation = self.observer.observe(occasion);
+        let ledger = self.observer.ledger();
+        self.prover.prove(&mut observation, occasion, &question.job(), ledger);
+        observation.sources = std::mem::take(&mut ledger.sources);
+        observation
+    }
+}

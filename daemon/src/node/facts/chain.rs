@@ -1,0 +1,182 @@
+//! The settings through which one limit passes on its way to a job.
+
+use rdma_health_probes::Location;
+
+use crate::report::{Bounds, ChainStep, Code, Fix, PerResource, Prediction, Resource};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Chain {
+    steps: Vec<Step>,
+    /// The step that decided the limit.
+    blamed: usize,
+    pub remedy: Remedy,
+    pub from_submitter: bool,
+    /// Whether pam_limits ran on the way.
+    pub reads_limits_conf: bool,
+    pub oddities: Vec<Oddity>,
+    /// A place in a start script of which only running it would tell what it does to the limit.
+    pub guessed_at: Option<Location>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Step {
+    source: String,
+    /// Kept apart from `source`, so that equal nodes have equal summaries.
+    pid: Option<u32>,
+    at: Option<Location>,
+    bounds: Bounds,
+}
+
+/// Where the limit has to be raised.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Remedy {
+    #[default]
+    None,
+    /// systemd's default for all services. `after` is a file that a drop-in must sort after.
+    Manager {
+        after: Option<String>,
+    },
+    Unit {
+        unit: String,
+        after: Option<String>,
+        ulimit: Option<Location>,
+    },
+    /// A running process whose limit no setting accounts for.
+    Process,
+    Pam(PamRemedy),
+    /// A setting that only the launcher knows how to change.
+    Launcher,
+    /// Such a setting, and the limit that it cannot go above.
+    LauncherAnd(Box<Remedy>),
+    /// What to do about a limit that is unknown.
+    Ready(Box<Fix>),
+    /// The shell that submits the job.
+    Submitter,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PamRemedy {
+    /// The domains of the lines to override. pam_limits ignores a new line of a lower rank.
+    pub soft_domain: String,
+    pub hard_domain: String,
+    /// The only file that is read, under the `conf=` option.
+    pub conf: Option<String>,
+    /// A file that the new one must sort after.
+    pub after: Option<String>,
+    /// A line that turns pam_limits off for this user.
+    pub exemption: Option<Location>,
+}
+
+/// A setting that does not do what its writer meant.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Oddity {
+    pub code: Code,
+    pub text: String,
+    pub at: Option<Location>,
+    pub why: String,
+}
+
+impl Oddity {
+    pub fn no_effect(
+        text: impl Into<String>,
+        at: Option<&Location>,
+        why: impl Into<String>,
+    ) -> Self {
+        Self { code: Code::SettingHasNoEffect, text: text.into(), at: at.cloned(), why: why.into() }
+    }
+
+    pub fn misread(text: impl Into<String>, at: Option<&Location>, why: impl Into<String>) -> Self {
+        Self { code: Code::SettingMisread, ..Self::no_effect(text, at, why) }
+    }
+}
+
+impl Chain {
+    pub fn bounds(&self) -> Bounds {
+        self.steps.last().map_or(Bounds::UNKNOWN, |step| step.bounds)
+    }
+
+    /// A step that decides the limit.
+    pub fn set(
+        &mut self,
+        source: impl Into<String>,
+        at: Option<&Location>,
+        bounds: Bounds,
+        remedy: Remedy,
+    ) {
+        (self.blamed, self.remedy) = (self.steps.len(), remedy);
+        self.adjust(source, at, bounds);
+    }
+
+    /// A step that changes the limit only within what an earlier one decided.
+    pub fn adjust(&mut self, source: impl Into<String>, at: Option<&Location>, bounds: Bounds) {
+        self.steps.push(Step { source: source.into(), pid: None, at: at.cloned(), bounds });
+    }
+
+    /// A step that leaves the limit as it is.
+    pub fn note(&mut self, source: impl Into<String>, at: Option<&Location>) {
+        self.adjust(source, at, self.bounds());
+    }
+
+    /// Says which process the last step is.
+    pub fn name_pid(&mut self, pid: u32) {
+        self.steps.last_mut().into_iter().for_each(|step| step.pid = Some(pid));
+    }
+
+    /// The step that decided the limit, or that left it unknown.
+    pub fn blame(&self) -> String {
+        self.steps.get(self.blamed).map_or_else(String::new, |step| match &step.at {
+            Some(at) => format!("{} ({at})", step.source),
+            None => step.source.clone(),
+        })
+    }
+
+    pub fn prediction(&self) -> Prediction {
+        let step = |step: &Step| ChainStep {
+            source: match step.pid {
+                Some(pid) => format!("{} (pid {pid})", step.source),
+                None => step.source.clone(),
+            },
+            file: step.at.as_ref().map(|at| at.file.clone()),
+            line: step.at.as_ref().map(|at| at.line),
+            soft: step.bounds.soft,
+            hard: step.bounds.hard,
+        };
+        let Bounds { soft, hard } = self.bounds();
+        let chain = self.steps.iter().map(step).collect();
+        Prediction { soft, hard, from_submitter: self.from_submitter, chain }
+    }
+}
+
+pub type Chains = PerResource<Chain>;
+
+/// Steps that are the same for every resource.
+pub trait EachChain {
+    fn note(&mut self, source: &str, at: Option<&Location>);
+    /// Makes every limit unknown, since what could not be read might have set anything.
+    fn lose(&mut self, reason: &str);
+    /// Chains of that one step.
+    fn lost(reason: &str) -> Self;
+    fn predictions(&self) -> PerResource<Prediction>;
+}
+
+impl EachChain for Chains {
+    fn note(&mut self, source: &str, at: Option<&Location>) {
+        Resource::ALL.into_iter().for_each(|resource| self[resource].note(source, at));
+    }
+
+    fn lose(&mut self, reason: &str) {
+        for resource in Resource::ALL {
+            self[resource].set(reason, None, Bounds::UNKNOWN, Remedy::None);
+        }
+    }
+
+    fn lost(reason: &str) -> Self {
+        let mut chains = Self::default();
+        chains.lose(reason);
+        chains
+    }
+
+    fn predictions(&self) -> PerResource<Prediction> {
+        PerResource::from_fn(|resource| self[resource].prediction())
+    }
+}

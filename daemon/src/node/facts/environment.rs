@@ -1,0 +1,57 @@
+//! What a job has to work with, whether that was predicted from a launcher or measured in a process.
+
+use rdma_health_probes::Location;
+use rdma_health_probes::cgroup::RdmaLimit;
+use rdma_health_probes::processes::Process;
+
+use super::chain::{Chain, Chains, Remedy};
+use super::reading::Reading;
+use crate::report::Fix;
+
+#[derive(Clone, Debug)]
+pub struct Environment {
+    pub limits: Chains,
+    /// Whether CAP_IPC_LOCK exempts it from its memlock limit.
+    pub ipc_lock: bool,
+    /// The rdma limits of its control group and of those above.
+    pub cgroup_limits: Reading<Vec<RdmaLimit>>,
+    pub barriers: Reading<Vec<Barrier>>,
+    /// Why it would not be started at all.
+    pub refusal: Option<Refusal>,
+}
+
+/// A setting of a unit that keeps what it starts from the devices.
+#[derive(Clone, Debug)]
+pub struct Barrier {
+    pub unit: String,
+    pub at: Location,
+    /// Completes a sentence that begins with the unit.
+    pub effect: &'static str,
+    /// The lines of a drop-in that lift it.
+    pub cure: &'static [&'static str],
+}
+
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    pub why: String,
+    pub fix: Fix,
+}
+
+impl Environment {
+    pub fn with(limits: Chains) -> Self {
+        let cgroup_limits = Reading::Absent("no control group is known".into());
+        let barriers = Reading::Absent("no unit is known".into());
+        Self { limits, ipc_lock: false, cgroup_limits, barriers, refusal: None }
+    }
+
+    /// What a running process really has. `source` is the only step of each chain.
+    pub fn measured(process: &Process, source: &str) -> Self {
+        let limits = Chains::from_fn(|resource| {
+            let mut chain = Chain::default();
+            chain.set(source, None, process.limits[resource], Remedy::Process);
+            chain.name_pid(process.pid);
+            chain
+        });
+        Self { ipc_lock: process.ipc_lock, ..Self::with(limits) }
+    }
+}

@@ -1,0 +1,62 @@
+//! The devices and ports that a node has had. This is the format of `seen.json`.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::report::rail::Gid;
+
+/// By device name. A lost device whose name has passed to another is kept as `NAME@ADDRESS`.
+pub type Seen = BTreeMap<String, SeenDevice>;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SeenDevice {
+    pub node_guid: Option<String>,
+    pub pci_address: Option<String>,
+    /// The ports that were active, and whether each is InfiniBand.
+    pub ports: BTreeMap<u32, bool>,
+    /// As `ports`, for those that are no rails now. They count again if they become rails again.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub former_ports: BTreeMap<u32, bool>,
+    pub virtual_function: bool,
+    /// Whether its product data have never been read, so that it may manage a switch instead.
+    pub unconfirmed: bool,
+    /// The node that had it, so that a disk image does not pass one node's devices on to others.
+    pub host: Option<String>,
+    /// More of each of `ports`. A record from before there were rails has none.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub rails: BTreeMap<u32, SeenRail>,
+    /// The boot in which the times of `rails` were last compared with the clock.
+    pub boot: Option<Boot>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Boot {
+    pub id: Option<String>,
+    /// The wall clock less the uptime, in seconds. Within one boot it changes only if the clock is set.
+    pub at: i64,
+}
+
+/// Times are in seconds since 1970.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SeenRail {
+    /// Since when it has been watched.
+    pub since: u64,
+    /// Whether it looked like any server's Ethernet port.
+    pub guessed: bool,
+    /// The best that it has had.
+    pub rate_gbps: Option<f64>,
+    /// On RoCE, its last address, with the lowest index that this boot has given it.
+    pub gid: Option<Gid>,
+    pub boot_id: Option<String>,
+    /// When it last went down.
+    pub flaps: Vec<u64>,
+}
+
+/// The name that the device of this key last had.
+pub fn last_name(key: &str) -> &str {
+    key.split_once('@').map_or(key, |(name, _)| name)
+}

@@ -1,0 +1,69 @@
+//! Systems without a shell that write containerd's files anew at each boot, so that only their own
+//! settings raise a limit.
+
+use rdma_health_probes::packages;
+
+use super::SYNTAX;
+use crate::node::facts::chain::{Chains, Remedy};
+use crate::node::launchers::Survey;
+use crate::report::{Fix, Resource};
+
+#[derive(Clone, Copy)]
+pub enum Image {
+    Bottlerocket,
+    Talos,
+}
+
+impl Image {
+    pub fn read(survey: &mut Survey) -> Option<Self> {
+        let id =
+            survey.sources.read_part(SYNTAX.source, "system", |it| packages::os_id(&it.rootfs));
+        match id.for_display()?.as_str() {
+            "bottlerocket" => Some(Self::Bottlerocket),
+            "talos" => Some(Self::Talos),
+            _ => None,
+        }
+    }
+
+    /// Makes its settings the remedy for each limit that is known.
+    pub fn take_over(self, limits: &mut Chains) {
+        for resource in Resource::ALL {
+            let chain = &mut limits[resource];
+            match chain.remedy {
+                Remedy::None | Remedy::Ready(_) => {}
+                Remedy::Process => {
+                    let source =
+                        "the system gives containerd this limit, and no base spec replaces it";
+                    chain.set(source, None, chain.bounds(), Remedy::Launcher);
+                }
+                _ => chain.remedy = Remedy::Launcher,
+            }
+        }
+    }
+
+    pub fn raise(self, resource: Resource, target: Option<u64>) -> Fix {
+        Fix::advice(match self {
+            Self::Bottlerocket => {
+                let name = match resource {
+                    Resource::Memlock => "max-locked-memory",
+                    Resource::Nofile => "max-open-files",
+                    Resource::Stack => "max-stack-size",
+                    Resource::As => "max-address-space",
+                    Resource::Nproc => "max-processes",
+                };
+                format!(
+                    "In Bottlerocket's user data, set soft-limit and hard-limit to {} under \
+                     [settings.oci-defaults.resource-limits.{name}], and replace the node.",
+                    crate::node::launchers::runtime::signed(target)
+                )
+            }
+            Self::Talos => format!(
+                "In Talos's machine configuration, put {{type: RLIMIT_{}, soft: {1}, hard: {1}}} into \
+                 the list machine.baseRuntimeSpecOverrides.process.rlimits. Applying that reboots the \
+                 node, so drain it first.",
+                resource.constant(),
+                target.unwrap_or(u64::MAX)
+            ),
+        })
+    }
+}

@@ -1,0 +1,70 @@
+//! A container inherits the limits of CRI-O, unless its `default_ulimits` set them.
+
+use rdma_health_probes::runtimes::Program;
+
+use super::predict::{Job, Node};
+use super::runtime::{self, Defaults, Syntax};
+use super::{Daemon, Kind, Launcher, Presence, Profile, Survey};
+use crate::node::facts::environment::Environment;
+use crate::node::facts::reading::Reading;
+use crate::report::{Fix, Resource};
+
+const SYNTAX: Syntax = Syntax {
+    program: Program::Crio,
+    source: "crio",
+    profile: Crio::profile,
+    setting: "default_ulimits of",
+    edit: runtime::edit_list,
+};
+/// Each option, and the variable that stands for it: internal/criocli/criocli.go.
+const VARIABLES: [(&str, &str); 4] = [
+    ("config", "CONTAINER_CONFIG"),
+    ("config-dir", "CONTAINER_CONFIG_DIR"),
+    ("default-ulimits", "CONTAINER_DEFAULT_ULIMITS"),
+    ("default-capabilities", "CONTAINER_DEFAULT_CAPABILITIES"),
+];
+
+/// `None` where it is not installed.
+pub struct Crio(Option<Defaults>);
+
+impl Launcher for Crio {
+    fn profile() -> Profile<'static> {
+        runtime::profile("crio", Kind::Runtime, &["crio"], &["crio.service"])
+            .starting("CRI-O's containers")
+    }
+
+    fn read(survey: &mut Survey, presence: &Presence) -> Self {
+        if !presence.may_be_installed() {
+            return Self(None);
+        }
+        let (daemon, service) = (presence.daemons.first(), survey.service(presence));
+        let variables = service.and_then(|service| service.environment.clone().into());
+        let words = survey.command_line(presence);
+        let implied = VARIABLES.iter().filter_map(|(option, name)| {
+            let value = variables.for_display()?.get(*name)?;
+            let flag = format!("--{option}");
+            let is_given = words
+                .is_known_to(|words| words.iter().any(|it| it.split('=').next() == Some(&flag)));
+            (!is_given).then(|| format!("{flag}={value}"))
+        });
+        let implied: Vec<String> = implied.collect();
+        let mut defaults = Defaults::read(survey, presence, daemon, &SYNTAX, &implied);
+        if let Reading::Fault(fault) = variables {
+            defaults.settings = Reading::Fault(fault);
+        }
+        Self(Some(defaults))
+    }
+
+    fn hand_down(&self, node: &Node, _: &Job, daemon: Option<&Daemon>, job: &mut Environment) {
+        runtime::restore_nofile(node, self, daemon, &mut job.limits);
+        self.0.iter().for_each(|defaults| defaults.apply(node, job));
+    }
+
+    fn job_cgroup(&self) -> Option<&'static str> {
+        Some("/")
+    }
+
+    fn raise(&self, resource: Resource, target: Option<u64>, _: Option<&Daemon>) -> Fix {
+        self.0.as_ref().map(|it| it.raise(resource, target)).unwrap_or_default()
+    }
+}

@@ -1,0 +1,74 @@
+//! A Docker container inherits from containerd, its real parent, and not from dockerd. dockerd's
+//! default ulimits then go into its specification.
+
+use rdma_health_probes::runtimes::Program;
+
+use super::containerd::Containerd;
+use super::predict::{Job, Node};
+use super::runtime::{self, Defaults, Syntax};
+use super::{Daemon, Kind, Launcher, Presence, Profile, Survey};
+use crate::node::facts::chain::EachChain;
+use crate::node::facts::environment::Environment;
+use crate::report::{Fix, Resource};
+
+const SYNTAX: Syntax = Syntax {
+    program: Program::Dockerd,
+    source: "docker",
+    profile: Docker::profile,
+    setting: "default-ulimits of",
+    edit: |resource, target| {
+        let (name, value) = (resource.name(), runtime::signed(target));
+        let entry = format!(r#"{{"Name": "{name}", "Soft": {value}, "Hard": {value}}}"#);
+        format!(r#"s/\{{[^{{}}]*"{name}"[^{{}}]*\}}/{entry}/gI"#)
+    },
+};
+
+pub struct Docker {
+    /// `None` where it is not installed.
+    defaults: Option<Defaults>,
+    /// Unless it is told of a containerd, it uses one that runs, or starts its own.
+    has_containerd: bool,
+}
+
+impl Launcher for Docker {
+    fn profile() -> Profile<'static> {
+        let units = ["docker.service", "docker.socket"];
+        Profile {
+            restart_disturbs: Profile::MAY_END_JOBS,
+            ..runtime::profile("docker", Kind::Runtime, &["dockerd"], &units)
+                .starting("Docker's containers")
+        }
+    }
+
+    fn read(survey: &mut Survey, presence: &Presence) -> Self {
+        let defaults = (presence.may_be_installed())
+            .then(|| Defaults::read(survey, presence, presence.daemons.first(), &SYNTAX, &[]));
+        let names_one =
+            defaults.iter().any(|it| it.settings.is_known_to(|settings| settings.socket.is_some()));
+        Self { defaults, has_containerd: names_one || survey.may_use(Containerd::profile().name) }
+    }
+
+    fn parent(&self) -> Option<&'static str> {
+        self.has_containerd.then(|| Containerd::profile().name)
+    }
+
+    fn socket(&self) -> Option<&str> {
+        self.defaults.as_ref()?.settings.for_display()?.socket.as_deref()
+    }
+
+    fn hand_down(&self, node: &Node, _: &Job, daemon: Option<&Daemon>, job: &mut Environment) {
+        runtime::restore_nofile(node, self, daemon, &mut job.limits);
+        match &self.defaults {
+            Some(defaults) => defaults.apply(node, job),
+            None => job.limits.lose("docker does not run here"),
+        }
+    }
+
+    fn job_cgroup(&self) -> Option<&'static str> {
+        Some("/system.slice")
+    }
+
+    fn raise(&self, resource: Resource, target: Option<u64>, _: Option<&Daemon>) -> Fix {
+        self.defaults.as_ref().map(|it| it.raise(resource, target)).unwrap_or_default()
+    }
+}

@@ -1,0 +1,189 @@
+//! A Flux job gets the limits of the system instance's broker, and then the submitter's soft limits
+//! but for memlock. The broker is known as the main process of its unit: it is not root's, its name
+//! changes with its rank, and the instances that users start in their jobs have such names too.
+
+use config::{File, FileFormat};
+use rdma_health_probes::{Fault, FaultKind, Root};
+use serde::Deserialize;
+
+use super::predict::{Job, Node};
+use super::{Daemon, Duties, Kind, Launcher, Presence, Profile, Survey};
+use crate::node::facts::chain::{Chains, EachChain};
+use crate::node::facts::environment::Environment;
+use crate::node::facts::reading::Reading;
+use crate::report::{Bounds, Resource};
+use crate::units::hostlist::Hostlist;
+
+const NAME: &str = "flux";
+const USUAL_CONF: &str = "/etc/flux/system/conf.d";
+
+pub struct Flux {
+    conf: Reading<Conf>,
+    /// Whether the instance gives this host no jobs, as it does its login and management nodes.
+    is_excluded: Reading<bool>,
+    /// Whether the IMP may pass jobs through pam_limits.
+    has_pam_limits: Reading<bool>,
+}
+
+/// What we need of flux-config(5).
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct Conf {
+    exec: Exec,
+    resource: Resources,
+    bootstrap: Bootstrap,
+}
+
+#[derive(Clone, Default, Deserialize)]
+struct Exec {
+    service: Option<String>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+struct Resources {
+    exclude: Option<String>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct Bootstrap {
+    hosts: Vec<Hosts>,
+}
+
+#[derive(Clone, Deserialize)]
+struct Hosts {
+    host: String,
+}
+
+impl Launcher for Flux {
+    fn profile() -> Profile<'static> {
+        Profile::new(NAME, Kind::Scheduler, &[], &["flux.service"])
+            .starting("Flux jobs")
+            .counted_with(&["flux"])
+            .exporting("FLUX_JOB_ID")
+    }
+
+    fn read(survey: &mut Survey, presence: &Presence) -> Self {
+        let conf = survey.service(presence).and_then(|service| {
+            // Upstream's unit has the whole command in one word, for bash.
+            let mut words = service.command.iter().flat_map(|word| word.split_whitespace());
+            let path = words.find_map(|word| word.strip_prefix("--config-path="));
+            let path = path.unwrap_or(USUAL_CONF).to_owned();
+            survey.sources.read("flux_conf", move |roots| read_conf(&roots.rootfs, &path))
+        });
+        let is_excluded = conf.as_ref().and_then(|conf| match &conf.resource.exclude {
+            Some(list) => survey.host.name.as_ref().and_then(|host| conf.lists(list, host).into()),
+            None => Reading::Value(false),
+        });
+        let has_pam_limits = conf.as_ref().and_then(|_| has_pam_limits(survey));
+        Self { conf, is_excluded, has_pam_limits }
+    }
+
+    fn stands_aside(&self) -> bool {
+        self.is_excluded.is_true()
+    }
+
+    fn duties(&self, presence: &Presence) -> Duties {
+        let executes = match presence.in_use() {
+            Reading::Value(true) => self.is_excluded.clone().map(|is_excluded| !is_excluded),
+            otherwise => otherwise,
+        };
+        Duties { executes, submits: presence.in_use() }
+    }
+
+    /// broker.c, increase_rlimits.
+    fn at_start(&self, limits: &mut Chains) {
+        let hard = limits.nofile.bounds().hard;
+        let source = "the broker raises its soft limit as it starts";
+        limits.nofile.adjust(source, None, Bounds { soft: hard, hard });
+    }
+
+    fn hand_down(&self, _: &Node, _: &Job, _: Option<&Daemon>, job: &mut Environment) {
+        if let Err(why) = self.inherits() {
+            return job.limits.lose(why);
+        }
+        // job/_utils.py, get_filtered_rlimits, and shell/rlimit.c.
+        for resource in Resource::ALL {
+            let chain = &mut job.limits[resource];
+            let hard = chain.bounds().hard;
+            chain.from_submitter = resource != Resource::Memlock;
+            if chain.from_submitter {
+                let source = "Flux propagates the submitter's limit, up to the hard one";
+                chain.adjust(source, None, Bounds { soft: hard, hard });
+            } else {
+                chain.note("Flux does not propagate MEMLOCK", None);
+            }
+        }
+    }
+}
+
+impl Flux {
+    /// The error says why jobs may not start with the broker's limits.
+    fn inherits(&self) -> Result<(), &str> {
+        let service = self.conf.required()?.exec.service.as_deref();
+        self.is_excluded.required()?;
+        if service.is_some_and(|service| service != "rexec") {
+            Err("under exec.service, the flux user's systemd starts them, and not the broker")
+        } else if *self.has_pam_limits.required()? {
+            Err("/etc/pam.d/flux has pam_limits, which runs if the IMP has pam-support")
+        } else {
+            Ok(())
+        }
+    }
+}
+
+fn has_pam_limits(survey: &mut Survey) -> Reading<bool> {
+    let exists =
+        survey.sources.read_part("flux_conf", "pam", |it| it.rootfs.has("/etc/pam.d/flux"));
+    exists.and_then(|exists| match exists {
+        true => survey.pam_session(NAME).session.map(|it| !it.stack.limits.is_empty()),
+        false => Reading::Value(false),
+    })
+}
+
+/// A later file's keys replace an earlier one's: libflux/conf.c, conf_parse_dir.
+fn read_conf(root: &Root, path: &str) -> Result<Conf, Fault> {
+    let pattern =
+        glob::Pattern::escape(path) + if path.ends_with(".toml") { "" } else { "/*.toml" };
+    let files = root.glob(&pattern)?;
+    if files.is_empty() {
+        return Err(FaultKind::Unreadable.because(format!("{path} has no *.toml")));
+    }
+    let mut merged = config::Config::builder();
+    for file in files {
+        let source = File::from_str(&root.read(&file).map_err(Fault::required)?, FileFormat::Toml);
+        let alone = config::Config::builder().add_source(source).build();
+        // The crate's message quotes the line.
+        merged = merged.add_source(alone.map_err(|_| Fault::malformed(&file, "is not TOML"))?);
+    }
+    let conf = merged.build().and_then(config::Config::try_deserialize);
+    conf.map_err(|error| Fault::malformed(path, error))
+}
+
+impl Conf {
+    /// Whether a list of hosts, or else of ranks, has this host.
+    fn lists(&self, list: &str, host: &str) -> Result<bool, Fault> {
+        let parse = |list: &str| {
+            Hostlist::parse(list).map_err(|error| Fault::malformed("Flux's list of hosts", error))
+        };
+        let is_ours = |name: &str| name.split('.').next() == Some(host);
+        if list.trim().is_empty() {
+            return Ok(false);
+        } else if list.contains(|c: char| c.is_ascii_alphabetic()) {
+            return Ok(parse(list)?.iter().any(|name| is_ours(&name)));
+        }
+        // A host has the rank of its first mention: flux-config-bootstrap(5).
+        let mut before = std::collections::BTreeSet::new();
+        for hosts in &self.bootstrap.hosts {
+            for name in parse(&hosts.host)?.iter() {
+                if is_ours(&name) {
+                    let ranks = parse(&format!("r[{}]", list.trim_matches(['[', ']'])))?;
+                    return Ok(ranks.contains(&format!("r{}", before.len())));
+                }
+                before.insert(name);
+            }
+        }
+        Err(FaultKind::Unreadable
+            .because("Flux excludes ranks, and bootstrap.hosts lacks this host"))
+    }
+}

@@ -1,0 +1,42 @@
+//! An LSF job inherits the limits of sbatchd, and a task that blaunch starts those of res.
+
+use rdma_health_probes::Roots;
+
+use super::{Duties, Kind, Launcher, Presence, Profile, Survey};
+use crate::node::facts::reading::Reading;
+
+const DAEMONS: [&str; 2] = ["sbatchd", "res"];
+
+pub struct Lsf {
+    has_client: Reading<bool>,
+    runs_both_daemons: bool,
+}
+
+impl Launcher for Lsf {
+    fn profile() -> Profile<'static> {
+        let units = ["lsfd-sbatchd.service", "lsfd.service"];
+        Profile::new("lsf", Kind::Scheduler, &DAEMONS, &units)
+            .starting("LSF jobs")
+            .counted_with(&["lsload"])
+            .exporting("LSB_JOBID")
+    }
+
+    /// Its commands find the cluster through `LSF_ENVDIR`, which profile.lsf sets, or /etc/lsf.conf.
+    fn read(survey: &mut Survey, presence: &Presence) -> Self {
+        let runs = |name| presence.daemons.iter().any(|daemon| daemon.process.is_named(name));
+        let runs_both_daemons = DAEMONS.into_iter().all(runs);
+        if survey.profiles().is_known_to(|profiles| profiles.variables.contains_key("LSF_ENVDIR")) {
+            return Self { has_client: Reading::Value(true), runs_both_daemons };
+        }
+        let read = |roots: &Roots| roots.rootfs.read("/etc/lsf.conf").map(|_| true);
+        Self { has_client: survey.sources.read("lsf_conf", read), runs_both_daemons }
+    }
+
+    fn is_set_up(&self) -> bool {
+        self.runs_both_daemons || !self.has_client.is_absent()
+    }
+
+    fn duties(&self, presence: &Presence) -> Duties {
+        Duties { executes: presence.in_use(), submits: self.has_client.clone() }
+    }
+}

@@ -1,0 +1,117 @@
+//! The environment of this very process, and where its limits left those that were predicted.
+
+use rdma_health_probes::Location;
+
+use super::current::Current;
+use super::{Found, Kind, Launcher, Presence, Profile, built_in};
+use crate::node::facts::chain::{Chain, Chains, Remedy};
+use crate::node::facts::environment::Environment;
+use crate::node::facts::process_env::Own;
+use crate::node::facts::reading::Reading;
+use crate::report::{Bounds, ChainStep, PerResource, Prediction, Resource};
+use crate::units;
+
+/// The launcher that started this process. A scheduler's job inherits the variables of the login
+/// that submitted it, so a scheduler comes first.
+pub fn launcher(own: &Own) -> Option<Profile<'static>> {
+    let has_marked =
+        |it: &Profile| it.job_variable.is_some_and(|name| own.variable(name).is_some());
+    let is_nearest = |it: &Profile| it.kind == Kind::Scheduler || own.container.is_none();
+    built_in().filter(has_marked).filter(is_nearest).min_by_key(|it| it.kind != Kind::Scheduler)
+}
+
+/// The host's name, where a scheduler tells its own.
+pub fn host_name(own: &Own) -> Option<&str> {
+    built_in().find_map(|profile| own.variable(profile.host_variable?))
+}
+
+/// The launcher that stands for this process in a report.
+pub fn caller() -> (Profile<'static>, Found) {
+    let profile = Current::profile();
+    let name = profile.name.into();
+    let presence = Presence { name, daemons: Vec::new(), unit: None, enabled: false, doubt: None };
+    let cgroup_limits = Reading::Absent("they are a part of its environment".into());
+    (profile, Found { presence, launcher: Box::new(Current), cgroup_limits })
+}
+
+/// `predicted` is what the node's daemon says that a job of [`launcher`] gets.
+pub fn environment(own: &Own, predicted: Option<&PerResource<Prediction>>) -> Environment {
+    let launcher = launcher(own);
+    let limits = Chains::from_fn(|resource| {
+        let predicted = predicted.map(|all| &all[resource]).filter(|it| it.soft.is_some());
+        match launcher.as_ref().zip(predicted) {
+            Some((launcher, predicted)) => beside(own, resource, launcher, predicted),
+            None => alone(own, resource, launcher.as_ref()),
+        }
+    });
+    let cgroup_limits = own.cgroup_limits.clone();
+    Environment { ipc_lock: own.ipc_lock, cgroup_limits, ..Environment::with(limits) }
+}
+
+/// A plain `ulimit` sets both limits, and a scheduler sends the soft one alone.
+fn alone(own: &Own, resource: Resource, launcher: Option<&Profile>) -> Chain {
+    let bounds = own.limits[resource];
+    let (source, remedy) = match launcher.and_then(|it| it.propagating) {
+        Some(terms) if bounds.soft < bounds.hard => (
+            format!(
+                "only the soft limit is low, as when {} sends that of the submitting shell",
+                terms.title
+            ),
+            Remedy::Submitter,
+        ),
+        None if bounds.soft < bounds.hard => ("only the soft limit is low".into(), Remedy::Process),
+        _ if own.container.is_some() && launcher.is_none() => {
+            ("the container's hard limit is as low".into(), Remedy::None)
+        }
+        _ => (
+            "the hard limit is as low, so either a `ulimit` lowered both or the job was started so"
+                .into(),
+            Remedy::None,
+        ),
+    };
+    let mut chain = Chain::default();
+    chain.set(source, None, bounds, remedy);
+    chain
+}
+
+fn beside(own: &Own, resource: Resource, launcher: &Profile, predicted: &Prediction) -> Chain {
+    let (bounds, mut chain) = (own.limits[resource], Chain::default());
+    let is_as_predicted = bounds.soft == predicted.soft;
+    if bounds.soft > predicted.soft || predicted.chain.is_empty() {
+        return alone(own, resource, Some(launcher));
+    }
+    let mut before = Bounds::UNKNOWN;
+    for step in &predicted.chain {
+        let at = step.file.clone().zip(step.line).map(|(file, line)| Location { file, line });
+        if step.soft == before.soft {
+            chain.adjust(without_pid(step), at.as_ref(), step.bounds());
+        } else {
+            chain.set(without_pid(step), at.as_ref(), step.bounds(), Remedy::Launcher);
+        }
+        before = step.bounds();
+    }
+    if is_as_predicted {
+        return chain;
+    }
+    let given = match predicted.soft.and_then(|limit| limit.finite()) {
+        Some(_) => format!("a limit of {}", units::limit(resource, predicted.soft)),
+        None => "no limit".into(),
+    };
+    let is_sent = predicted.from_submitter && bounds.hard >= predicted.hard;
+    let (how, remedy) = match launcher.propagating.filter(|_| is_sent) {
+        Some(terms) => {
+            (format!("this one came from the shell that ran {}", terms.senders), Remedy::Submitter)
+        }
+        None if launcher.kind == Kind::Login => {
+            ("a profile or a script lowered it".into(), Remedy::Process)
+        }
+        None => ("the job lowered it".into(), Remedy::Process),
+    };
+    chain.set(format!("{} get {given} here, so {how}", launcher.jobs()), None, bounds, remedy);
+    chain
+}
+
+/// So that equal nodes have equal findings.
+fn without_pid(step: &ChainStep) -> &str {
+    step.source.rsplit_once(" (pid ").map_or(&step.source, |(source, _)| source)
+}

@@ -1,0 +1,86 @@
+//! The ways in which a job gets started on a node. Each has a file or a folder that implements
+//! [`Launcher`], and one line in the list below. The rest of this folder serves them all.
+
+mod added;
+mod launcher;
+pub mod measured;
+pub mod predict;
+mod runtime;
+mod settings;
+mod survey;
+
+use crate::config::Config;
+use crate::report::{self, Report, Status};
+pub use launcher::{
+    Daemon, Duties, Found, Kind, Launcher, Listed, NamedPaths, Observation, Presence, Profile,
+    Propagating,
+};
+#[cfg(test)]
+pub use settings::parse_config;
+pub use settings::{config_from_text, load_config, named_paths};
+pub use survey::{Answer, Key, PamSession, Read, Sources, Survey};
+
+macro_rules! built_in {
+    ($($module:ident::$launcher:ident $(.$mark:ident())?,)+) => {
+        $(mod $module;)+
+        const BUILT_IN: &[fn() -> Listed<'static>] =
+            &[$(|| Listed::of::<$module::$launcher>()$(.$mark())?,)+];
+    };
+}
+
+// A new one is never reserved, since sites may have added it by themselves.
+built_in! {
+    slurm::Slurm.reserved(),
+    sge::GridEngine.reserved(),
+    pbs::Pbs.reserved(),
+    torque::Torque,
+    lsf::Lsf.reserved(),
+    htcondor::HtCondor,
+    flux::Flux,
+    kubernetes::Kubernetes,
+    ssh::Ssh.reserved(),
+    mpd::Mpd.reserved(),
+    containerd::Containerd.reserved(),
+    crio::Crio,
+    docker::Docker.reserved(),
+    podman::Podman,
+    systemd::Systemd.reserved(),
+    current::Current.reserved(),
+}
+
+pub fn built_in() -> impl Iterator<Item = Profile<'static>> {
+    BUILT_IN.iter().map(|list| list().profile)
+}
+
+/// The schedulers that send a submitter's limits with a job, by name.
+pub fn propagating() -> impl Iterator<Item = (&'static str, &'static Propagating)> {
+    built_in().filter_map(|profile| Some((profile.name, profile.propagating?)))
+}
+
+/// The container runtimes in a report that are only shown, and under which RDMA would fail.
+pub fn failing_runtimes(
+    report: &Report,
+) -> impl Iterator<Item = (Profile<'static>, &report::Launcher)> {
+    let failing = report.launchers.iter().filter(|it| !it.in_verdict && it.status == Status::Fail);
+    failing.filter_map(|launcher| {
+        Some((
+            built_in().find(|it| it.name == launcher.name && it.kind == Kind::Runtime)?,
+            launcher,
+        ))
+    })
+}
+
+/// The built-in launchers that the configuration does not replace, and those that it adds.
+pub fn all(config: &Config) -> impl Iterator<Item = Listed<'_>> {
+    let stays = |listed: &Listed| !config.launchers.iter().any(|it| added::replaces(it, listed));
+    BUILT_IN
+        .iter()
+        .map(|list| list())
+        .filter(stays)
+        .chain(config.launchers.iter().map(added::listed))
+}
+
+/// Whether the daemon can be asked about a launcher of this name.
+pub fn is_served(config: &Config, name: &str) -> bool {
+    all(config).any(|it| it.profile.name == name && it.profile.kind != Kind::Caller)
+}

@@ -1,0 +1,95 @@
+//! OpenPBS and Torque both call their daemon pbs_mom. This tells whose it is.
+
+use rdma_health_probes::{Fault, Root};
+
+use crate::node::facts::chain::{Chains, Remedy};
+use crate::node::facts::reading::Reading;
+use crate::node::launchers::{Presence, Survey};
+use crate::report::{Bounds, Limit};
+
+pub const CONF: &str = "/etc/pbs.conf";
+pub const OPENPBS_UNIT: &str = "pbs.service";
+/// Upstream's, which is also what its init script becomes, and Debian's.
+pub const TORQUE_UNITS: [&str; 2] = ["pbs_mom.service", "torque-mom.service"];
+/// The default of a build from source, and EPEL's.
+const TORQUE_HOMES: [&str; 2] = ["/var/spool/torque", "/var/lib/torque"];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Flavour {
+    OpenPbs,
+    Torque,
+    Unknown,
+}
+
+/// Whether one of these homes, or a usual one, is Torque's. OpenPBS names its server in pbs.conf.
+pub fn has_torque(root: &Root, homes: &[String]) -> Result<bool, Fault> {
+    let mut homes = homes.iter().map(String::as_str).chain(TORQUE_HOMES);
+    homes.try_fold(false, |found, home| Ok(found || root.has(&format!("{home}/server_name"))?))
+}
+
+impl Flavour {
+    /// Of the pbs_mom that runs, or else of the one that the launcher's unit would start.
+    pub fn read(survey: &mut Survey, presence: &Presence) -> Self {
+        let (unit, words) = match presence.daemons.first() {
+            Some(daemon) => (daemon.process.cgroup.service(), daemon.process.words.clone()),
+            None if presence.unit.is_none() => return Self::Unknown,
+            None => {
+                let words = survey.command_line(presence);
+                (presence.unit.as_deref(), words.for_display().cloned().unwrap_or_default())
+            }
+        };
+        let homes =
+            Vec::from_iter(words.windows(2).filter(|it| it[0] == "-d").map(|it| it[1].clone()));
+        let installed = survey.sources.read_part("pbs_mom", &presence.name, move |roots| {
+            Ok((roots.rootfs.has(CONF)?, has_torque(&roots.rootfs, &homes)?))
+        });
+        let program = words.first().map_or("", String::as_str);
+        let started_as = match unit {
+            _ if program.contains("torque") => Self::Torque,
+            _ if program.starts_with("/opt/pbs/") => Self::OpenPbs,
+            Some(OPENPBS_UNIT) => Self::OpenPbs,
+            Some(unit) if TORQUE_UNITS.contains(&unit) => Self::Torque,
+            _ => Self::Unknown,
+        };
+        // A site may have given either's name to a unit of its own, so the files must not gainsay it.
+        match (installed, started_as) {
+            (Reading::Value((true, false)), Self::Torque)
+            | (Reading::Value((false, true)), Self::OpenPbs) => Self::Unknown,
+            (Reading::Value((true, false)), _) => Self::OpenPbs,
+            (Reading::Value((false, true)), _) => Self::Torque,
+            (Reading::Value(_), _) => started_as,
+            _ => Self::Unknown,
+        }
+    }
+
+    /// Whether the pbs_mom that runs is reported as `torque`. A configuration that calls it `pbs`,
+    /// as it had to before there was such a launcher, keeps its meaning.
+    pub fn is_reported_as_torque(self, survey: &Survey) -> bool {
+        let config = survey.config;
+        let silenced = config.silences.iter().flat_map(|silence| &silence.launcher);
+        let is_named =
+            |name| config.job_launchers.iter().chain(silenced.clone()).any(|it| it == name);
+        let has_torque =
+            survey.presences.iter().any(|it| it.name == "torque" && !it.daemons.is_empty());
+        self == Self::Torque && has_torque && (is_named("torque") || !is_named("pbs"))
+    }
+
+    /// Each one's src/resmom/mom_main.c. Torque's sets none of our five.
+    pub fn at_start(self, limits: &mut Chains) {
+        let lifted = Bounds::both(Limit::Unlimited);
+        for chain in [&mut limits.memlock, &mut limits.nproc] {
+            match self {
+                Self::OpenPbs => {
+                    chain.adjust("pbs_mom raises it as it starts", None, lifted);
+                    chain.guessed_at = None;
+                }
+                Self::Unknown if chain.bounds() != lifted => {
+                    let why = "OpenPBS's pbs_mom raises it as it starts and Torque's does not, and \
+                               this may be either";
+                    chain.set(why, None, Bounds::UNKNOWN, Remedy::None);
+                }
+                Self::Torque | Self::Unknown => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! An OpenPBS job inherits the limits of pbs_mom, which lifts some of its own as it starts.
+
+pub(super) mod flavour;
+
+use super::{Duties, Kind, Launcher, Presence, Profile, Survey};
+use crate::node::facts::chain::Chains;
+use crate::node::facts::reading::Reading;
+use flavour::{CONF, Flavour, OPENPBS_UNIT};
+
+pub struct Pbs {
+    /// One unit starts whichever daemons pbs.conf turns on: the init script, pbs_init.d.
+    starts_mom: Reading<bool>,
+    flavour: Flavour,
+    stands_aside: bool,
+}
+
+impl Launcher for Pbs {
+    fn profile() -> Profile<'static> {
+        Profile::new("pbs", Kind::Scheduler, &["pbs_mom"], &[OPENPBS_UNIT])
+            .starting("PBS jobs")
+            .counted_with(&["pbsnodes"])
+            .exporting("PBS_JOBID")
+    }
+
+    fn read(survey: &mut Survey, presence: &Presence) -> Self {
+        let read = |roots: &rdma_health_probes::Roots| Ok(starts_mom(&roots.rootfs.read(CONF)?));
+        let flavour = Flavour::read(survey, presence);
+        Self {
+            starts_mom: survey.sources.read("pbs_conf", read),
+            flavour,
+            stands_aside: flavour.is_reported_as_torque(survey),
+        }
+    }
+
+    fn is_set_up(&self) -> bool {
+        !self.starts_mom.is_absent() || self.flavour != Flavour::Unknown
+    }
+
+    fn stands_aside(&self) -> bool {
+        self.stands_aside
+    }
+
+    fn command_folders(&self) -> Vec<String> {
+        vec!["/opt/pbs/bin".into()]
+    }
+
+    fn duties(&self, presence: &Presence) -> Duties {
+        let executes = match &self.starts_mom {
+            _ if !presence.daemons.is_empty() || !presence.enabled => presence.in_use(),
+            Reading::Absent(_) => Reading::Value(true),
+            starts_mom => starts_mom.clone(),
+        };
+        Duties { executes, submits: self.starts_mom.as_ref().map(|_| true) }
+    }
+
+    fn at_start(&self, limits: &mut Chains) {
+        self.flavour.at_start(limits);
+    }
+}
+
+/// The init script sources the file, so the last value holds.
+fn starts_mom(conf: &str) -> bool {
+    let value = conf.lines().rev().find_map(|line| line.trim().strip_prefix("PBS_START_MOM="));
+    let number = value.and_then(|value| value.split([' ', '\t', '#']).next());
+    number.is_some_and(|it| it.trim_matches(['"', '\'']).parse::<u32>().is_ok_and(|it| it > 0))
+}

@@ -1,0 +1,213 @@
+//! What a job gets from each launcher. Pure: an observation in, environments out.
+
+mod node;
+mod origin;
+pub mod pam;
+pub mod start;
+
+use rdma_health_probes::users::User;
+use rdma_health_probes::verbs::Load;
+
+use super::{Daemon, Found, Kind, Launcher, Presence, Profile};
+use crate::node::facts::chain::Chains;
+use crate::node::facts::environment::Environment;
+use crate::node::facts::reading::Reading;
+use crate::report::{Limit, Limits, Role};
+pub use node::Node;
+use origin::Origin;
+
+/// The job that is asked about. By default, an ordinary user's, submitted with no limit.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Job<'a> {
+    pub user: Option<&'a User>,
+    pub submitter_memlock: Option<Limit>,
+}
+
+/// How far a launcher's troubles are the node's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Weight {
+    Full,
+    /// It warns at most.
+    Advisory,
+    /// Its findings have the scope `job`.
+    Private,
+    /// It yields no finding.
+    Shown,
+    /// A scheduler that only takes jobs in here, and runs them elsewhere.
+    Submitting,
+}
+
+pub struct Forecast<'a> {
+    pub profile: Profile<'a>,
+    pub found: &'a Found,
+    pub weight: Weight,
+    /// One for each daemon, or one for the next start. The one whose job fares worst is first.
+    origins: Vec<Origin<'a>>,
+    /// Of the job that was asked about.
+    pub job: Environment,
+}
+
+/// Of every launcher that is running, installed, required by the configuration, or `named`.
+pub fn forecasts<'a>(node: &Node<'a>, job: &Job, named: Option<&str>) -> Vec<Forecast<'a>> {
+    let forecast = |(profile, found): &(Profile<'a>, &'a Found)| {
+        let is_asked = named == Some(profile.name);
+        let is_required = node.config.job_launchers.iter().any(|name| name == profile.name);
+        let weight = weight(node, profile, found, is_asked, is_required);
+        (found.is_there() || is_asked || (is_required && node.runs_rdma()))
+            .then(|| Forecast::new(node, job, weight, profile.clone(), found))
+    };
+    node.launchers.iter().filter_map(forecast).collect()
+}
+
+fn weight(node: &Node, profile: &Profile, found: &Found, asked: bool, required: bool) -> Weight {
+    let presence = &found.presence;
+    let is_idle = |reading: &Reading<bool>| *reading == Reading::Value(false);
+    let duties = found.duties(node.config);
+    let executes =
+        if profile.kind == Kind::Scheduler { duties.executes } else { presence.in_use() };
+    // A hook that asks about a running daemon is about to start a job under it.
+    let has_job = !presence.daemons.is_empty() && (asked || node.is(Role::Compute));
+    let only_submits = is_idle(&executes) && !has_job && node.is(Role::Submit);
+    let place = |daemon: &Daemon| node.facts.processes.containers.get(&daemon.process.pid);
+    let in_containers = presence.daemons.iter().filter_map(place).any(|it| !it.serves_node());
+    match profile.kind {
+        // It seems to run for the configuration alone, but scontrol can give it jobs at any time.
+        Kind::Scheduler if only_submits && !presence.daemons.is_empty() => Weight::Advisory,
+        Kind::Scheduler if only_submits && profile.propagating.is_some() => Weight::Submitting,
+        Kind::Private => Weight::Private,
+        Kind::Caller if asked || required => Weight::Private,
+        _ if asked || required => Weight::Full,
+        Kind::Other | Kind::Runtime | Kind::Caller => Weight::Shown,
+        Kind::Scheduler if found.is_known_by_name_alone(node.config) => Weight::Advisory,
+        _ if is_idle(&executes) && !has_job => Weight::Shown,
+        // It may be the node's scheduler or one user's.
+        Kind::Scheduler if in_containers => Weight::Advisory,
+        Kind::Scheduler => Weight::Full,
+        Kind::Login if node.roles.is_empty() && node.role_doubt.is_none() => Weight::Full,
+        Kind::Login => Weight::Advisory,
+    }
+}
+
+impl<'a> Forecast<'a> {
+    fn new(
+        node: &Node<'a>,
+        job: &Job,
+        weight: Weight,
+        profile: Profile<'a>,
+        found: &'a Found,
+    ) -> Self {
+        let mut origins = Origin::all(node, job, &profile, found);
+        if origins.len() > 1 {
+            origins.sort_by_cached_key(|origin| {
+                let Environment { limits, refusal, .. } =
+                    origin.environment(node, found, job, origin.limits.as_ref());
+                let memlock = limits.memlock.bounds();
+                // What is known to fail comes before what is unknown, and that before the rest.
+                let works = refusal.is_none() && !memlock.is_below(node.required_memlock);
+                (works, memlock.soft, memlock.hard, limits.nofile.bounds().soft)
+            });
+        }
+        let mut forecast =
+            Self { profile, found, weight, origins, job: Environment::with(Chains::default()) };
+        if weight != Weight::Submitting {
+            forecast.job = forecast.for_job(node, job);
+        }
+        forecast
+    }
+
+    /// No forecast, but what a process has, in the form that the rules take.
+    pub fn measured(profile: Profile<'a>, found: &'a Found, job: Environment) -> Self {
+        let origins = vec![Origin::known(job.limits.clone())];
+        Self { profile, found, weight: Weight::Private, origins, job }
+    }
+
+    pub const fn presence(&self) -> &'a Presence {
+        &self.found.presence
+    }
+
+    /// The launchers that a job passes through, the last first.
+    pub fn launchers(&self) -> impl Iterator<Item = &'a dyn Launcher> {
+        [self.found].into_iter().chain(self.origins[0].through).map(|found| &*found.launcher)
+    }
+
+    /// Whether it is a scheduler that places no job here, even if its daemon runs.
+    pub fn places_no_jobs(&self) -> bool {
+        let executes = self.found.launcher.duties(self.presence()).executes;
+        self.profile.kind == Kind::Scheduler && executes == Reading::Value(false)
+    }
+
+    /// Of several, the one whose jobs fare worst.
+    pub fn daemon(&self) -> Option<&'a Daemon> {
+        self.origins[0].daemon
+    }
+
+    /// That daemon's limits after a restart.
+    pub fn next_start(&self) -> Option<&Chains> {
+        self.origins[0].next_start.as_ref()
+    }
+
+    /// Whether its status counts, so that its limits get a trial. A user's own launcher must not be
+    /// able to start trials.
+    pub fn is_in_verdict(&self, named: Option<&str>) -> bool {
+        matches!(self.weight, Weight::Full | Weight::Advisory) || named == Some(self.profile.name)
+    }
+
+    pub fn for_job(&self, node: &Node, job: &Job) -> Environment {
+        self.origins[0].environment(node, self.found, job, self.origins[0].limits.as_ref())
+    }
+
+    /// What the same job would get from each of the other daemons.
+    pub fn under_other_daemons(&self, node: &Node, job: &Job) -> impl Iterator<Item = Environment> {
+        self.origins[1..]
+            .iter()
+            .map(move |it| it.environment(node, self.found, job, it.limits.as_ref()))
+    }
+
+    pub fn after_restart(&self, node: &Node, job: &Job) -> Option<Environment> {
+        Some(self.origins[0].environment(node, self.found, job, Ok(self.next_start()?)))
+    }
+
+    /// The limits under which its trial runs. Those that cannot bind are left out, so that more
+    /// launchers share one.
+    pub fn load(&self, node: &Node) -> Option<Load> {
+        load(node, &Limits::from_fn(|resource| self.job.limits[resource].bounds()))
+    }
+}
+
+pub fn load(node: &Node, limits: &Limits) -> Option<Load> {
+    Some(Load {
+        memlock: limits.memlock.soft?,
+        nofile: limits.nofile.soft.filter(|limit| limit.is_below(1024)),
+        address_space: limits.address_space.soft.filter(|it| it.finite().is_some()),
+        ..bare_load(node)
+    })
+}
+
+/// Just enough memlock for a job, and no other limit.
+fn bare_load(node: &Node) -> Load {
+    Load {
+        memlock: Limit::Finite(node.required_memlock),
+        nofile: None,
+        address_space: None,
+        bytes_per_device: node.required_per_device(),
+    }
+}
+
+/// The trials to run. The first is held back by no limit, and so stands for the devices themselves.
+pub fn loads(node: &Node, job: &Job, named: Option<&str>) -> Vec<Load> {
+    let forecasts = forecasts(node, job, named);
+    let tried = forecasts.iter().filter(|forecast| forecast.is_in_verdict(named));
+    let wanted: Vec<Load> = tried.filter_map(|forecast| forecast.load(node)).collect();
+    let bare = bare_load(node);
+    let ample = |load: &&Load| {
+        load.memlock >= bare.memlock && Load { memlock: bare.memlock, ..**load } == bare
+    };
+    let mut loads =
+        vec![*wanted.iter().filter(ample).max_by_key(|load| load.memlock).unwrap_or(&bare)];
+    for load in wanted {
+        if !loads.contains(&load) {
+            loads.push(load);
+        }
+    }
+    loads
+}

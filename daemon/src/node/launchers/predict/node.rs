@@ -1,0 +1,116 @@
+//! What a host is for, and what its jobs need.
+
+use crate::config::{Class, Config};
+use crate::node::facts::Facts;
+use crate::node::launchers::{self, Duties, Found, Kind, Observation, Profile};
+use crate::report::{Limit, Role};
+
+pub struct Node<'a> {
+    pub facts: &'a Facts,
+    pub config: &'a Config,
+    pub launchers: Vec<(Profile<'a>, &'a Found)>,
+    pub class: Option<&'a Class>,
+    /// Why the host may have a class although `class` is `None`.
+    pub class_doubt: Option<&'a str>,
+    pub roles: Vec<Role>,
+    /// Why the host may have other roles than `roles`.
+    pub role_doubt: Option<String>,
+    pub usable_devices: usize,
+    pub required_memlock: u64,
+}
+
+impl<'a> Node<'a> {
+    pub fn new(observation: &'a Observation, config: &'a Config) -> Self {
+        let facts = &observation.facts;
+        let profiles = launchers::all(config).map(|listed| listed.profile);
+        let launchers: Vec<_> = profiles.zip(&observation.launchers).collect();
+        let class = facts.host.name.for_display().and_then(|name| config.class_of(name));
+        let is_nameless =
+            class.is_none() && facts.host.own_name().is_none() && !config.classes.is_empty();
+        let class_doubt = is_nameless
+            .then(|| facts.host.name.required().err().unwrap_or("the host has no name yet"));
+        let (roles, role_doubt) = match config.declared_roles(facts.host.name.for_display()) {
+            Some(roles) => (roles.clone(), None),
+            None => observed_roles(&launchers, config),
+        };
+        let usable_devices = facts.hardware.usable().count();
+        let required_memlock = required_memlock(config, class, usable_devices);
+        Self {
+            facts,
+            config,
+            launchers,
+            class,
+            class_doubt,
+            roles,
+            role_doubt,
+            usable_devices,
+            required_memlock,
+        }
+    }
+
+    /// What a job would have to pin with this many devices.
+    pub fn required_for(&self, devices: usize) -> u64 {
+        required_memlock(self.config, self.class, devices)
+    }
+
+    pub fn is(&self, role: Role) -> bool {
+        self.roles.contains(&role)
+    }
+
+    /// What each scheduler does on this host.
+    pub fn duties(&self) -> impl Iterator<Item = Duties> {
+        duties(&self.launchers, self.config)
+    }
+
+    pub fn required_per_device(&self) -> u64 {
+        self.required_memlock / self.usable_devices.max(1) as u64
+    }
+
+    /// Whether there is a rail, or may be, or should be. Without one, no limit here harms a job here.
+    pub fn runs_rdma(&self) -> bool {
+        let hardware = &self.facts.hardware;
+        !hardware.rails.is_empty()
+            || hardware.unread.is_some()
+            || !hardware.seen.is_empty()
+            || !hardware.lent.is_empty()
+            || hardware.seen_unread.is_some()
+            || self.class.is_some_and(|class| class.required_ports() > 0)
+    }
+
+    /// What fixes raise nofile to. It has no `unlimited` that every program understands.
+    pub fn ample_nofile(&self) -> u64 {
+        self.config.required_nofile.max(131_072)
+    }
+
+    /// Without `fs.nr_open`, only an unlimited nofile is known to exceed it.
+    pub fn exceeds_nr_open(&self, nofile: Limit) -> bool {
+        let most = self.facts.host.nr_open.required();
+        most.map_or(nofile == Limit::Unlimited, |&most| nofile > Limit::Finite(most))
+    }
+}
+
+fn required_memlock(config: &Config, class: Option<&Class>, devices: usize) -> u64 {
+    let stated = class.and_then(|class| class.required_memlock).or(config.required_memlock);
+    stated.map_or(config.required_memlock_per_device.0 * devices.max(1) as u64, |bytes| bytes.0)
+}
+
+fn duties(launchers: &[(Profile, &Found)], config: &Config) -> impl Iterator<Item = Duties> {
+    let schedulers = launchers.iter().filter(|(profile, _)| profile.kind == Kind::Scheduler);
+    schedulers.map(|(_, found)| found.duties(config))
+}
+
+fn observed_roles(launchers: &[(Profile, &Found)], config: &Config) -> (Vec<Role>, Option<String>) {
+    let schedulers = launchers.iter().filter(|(profile, _)| profile.kind == Kind::Scheduler);
+    let duties: Vec<Duties> = duties(launchers, config).collect();
+    let executing: Vec<_> =
+        schedulers.zip(&duties).filter(|(_, it)| it.executes.is_true()).collect();
+    if executing.iter().any(|((profile, _), _)| !profile.runs_on_submit_hosts) {
+        return (vec![Role::Compute], None);
+    }
+    let submits = duties.iter().any(|it| it.submits.is_true());
+    let may_execute = duties.iter().find_map(|it| it.executes.fault());
+    let may_submit = duties.iter().find_map(|it| it.submits.fault()).filter(|_| !submits);
+    let doubt = may_execute.or(may_submit).map(|fault| fault.detail.clone());
+    let roles = [(!executing.is_empty()).then_some(Role::Compute), submits.then_some(Role::Submit)];
+    (roles.into_iter().flatten().collect(), doubt)
+}

@@ -1,0 +1,209 @@
+//! The limits of a launcher's daemon: at its next start, and as it runs now.
+
+use rdma_health_probes::unit_files::LimitSetting;
+
+use super::Node;
+use crate::node::facts::chain::{Chain, Chains, Oddity, Remedy};
+use crate::node::facts::reading::Reading;
+use crate::node::launchers::{Daemon, Kind, Launcher, Profile};
+use crate::report::{Bounds, Limit, Resource};
+
+/// The last setting that systemd accepts. Those that it ignores become oddities.
+fn winner<'a>(
+    settings: &'a [LimitSetting],
+    resource: Resource,
+    chain: &mut Chain,
+) -> Option<(&'a LimitSetting, Bounds)> {
+    let settings = || settings.iter().filter(|setting| setting.resource == resource);
+    for ignored in settings().filter(|setting| setting.bounds.is_none()) {
+        let why = "systemd ignores the line: it wants the key in this letter case and section, \
+                   and a number of bytes or `infinity`";
+        chain.oddities.push(Oddity::no_effect(&ignored.text, Some(&ignored.at), why));
+    }
+    settings().rev().find_map(|setting| Some((setting, setting.bounds?)))
+}
+
+/// systemd sets what it can of a nofile limit above `fs.nr_open`.
+fn attainable(node: &Node, resource: Resource, bounds: Bounds) -> Bounds {
+    let ceiling =
+        node.facts.host.nr_open.for_display().copied().filter(|_| resource == Resource::Nofile);
+    let cut = |limit: Limit| limit.min(ceiling.map_or(Limit::Unlimited, Limit::Finite));
+    Bounds { soft: bounds.soft.map(cut), hard: bounds.hard.map(cut) }
+}
+
+/// What a service gets by default after a reboot, and whether that is written in system.conf.
+fn default(node: &Node, resource: Resource) -> (Chain, bool) {
+    let systemd = &node.facts.systemd;
+    let mut chain = Chain::default();
+    let settings = match systemd.default_settings.optional() {
+        Ok(settings) => settings.map_or(&[][..], Vec::as_slice),
+        Err(fault) => {
+            chain.set(&fault.detail, None, Bounds::UNKNOWN, Remedy::None);
+            return (chain, false);
+        }
+    };
+    let written = winner(settings, resource, &mut chain);
+    let name = format!("systemd's DefaultLimit{}", resource.constant());
+    let (source, bounds) = match (written, systemd.defaults.required()) {
+        (Some((_, bounds)), _) => (name, bounds),
+        (None, Ok(loaded)) => (name, loaded[resource]),
+        (None, Err(why)) => (why.into(), Bounds::UNKNOWN),
+    };
+    let at = written.map(|(setting, _)| &setting.at);
+    let remedy = Remedy::Manager { after: at.map(|at| at.file.clone()) };
+    chain.set(source, at, attainable(node, resource, bounds), remedy);
+    (chain, written.is_some())
+}
+
+pub fn defaults_after_reboot(node: &Node) -> Chains {
+    Chains::from_fn(|resource| default(node, resource).0)
+}
+
+pub fn defaults_now(node: &Node) -> Chains {
+    Chains::from_fn(|resource| {
+        let mut chain = default(node, resource).0;
+        match node.facts.systemd.defaults.optional() {
+            Ok(Some(defaults)) => {
+                let loaded = attainable(node, resource, defaults[resource]);
+                if loaded.soft.is_some() && loaded != chain.bounds() {
+                    chain.set(
+                        "systemd has not loaded that yet",
+                        None,
+                        loaded,
+                        chain.remedy.clone(),
+                    );
+                }
+            }
+            Ok(None) => {}
+            Err(fault) => chain.set(&fault.detail, None, Bounds::UNKNOWN, Remedy::None),
+        }
+        chain
+    })
+}
+
+pub fn next(node: &Node, launcher: &dyn Launcher, unit: &str) -> Chains {
+    let mut chains = Chains::from_fn(|resource| of_unit(node, launcher, unit, resource));
+    launcher.at_start(&mut chains);
+    chains
+}
+
+fn of_unit(node: &Node, launcher: &dyn Launcher, name: &str, resource: Resource) -> Chain {
+    let (mut chain, default_is_written) = default(node, resource);
+    let unit = node.facts.systemd.units.get(name);
+    // Even where systemd has loaded the unit, only its files show what a start script does.
+    let (unit, files) = match unit.map(|unit| (unit, unit.files.required())) {
+        Some((unit, Ok(files))) => (unit, files),
+        unread => {
+            let why = unread.and_then(|(_, files)| files.err());
+            let source = why.map_or(format!("{name} has no file"), Into::into);
+            chain.set(source, None, Bounds::UNKNOWN, Remedy::None);
+            return chain;
+        }
+    };
+    let written = winner(&files.settings, resource, &mut chain);
+    // What is loaded is right while the files agree with it; systemd does not watch system.conf.
+    let loaded = match &unit.loaded {
+        Reading::Value(loaded) if !loaded.needs_reload && !default_is_written => {
+            Some(attainable(node, resource, loaded.limits[resource]))
+        }
+        _ => None,
+    };
+    let remedy = |ulimit| Remedy::Unit {
+        unit: name.into(),
+        after: written.map(|(setting, _)| setting.at.file.clone()),
+        ulimit,
+    };
+    let key = format!("Limit{}", resource.constant());
+    match written {
+        Some((setting, bounds)) => {
+            let source = format!("{name} has {}", setting.text);
+            chain.set(source, Some(&setting.at), attainable(node, resource, bounds), remedy(None));
+        }
+        None if chain.bounds().soft.is_none() => chain.note(format!("{name} sets no {key}"), None),
+        None => chain.set(format!("{name} sets no {key}"), None, chain.bounds(), remedy(None)),
+    }
+    if let Some(loaded) = loaded.filter(|loaded| loaded.soft.is_some() && *loaded != chain.bounds())
+    {
+        chain.set(format!("{key} of {name}, as systemd has it"), None, loaded, remedy(None));
+    }
+    let script = match launcher.start_script(name).map_or(files.script.as_ref(), Ok) {
+        Ok(script) => script,
+        Err(fault) => {
+            chain.set(&fault.detail, None, Bounds::UNKNOWN, Remedy::None);
+            return chain;
+        }
+    };
+    let mut own = script.ulimits.iter().filter(|ulimit| ulimit.resource == resource);
+    let conditional = own.find(|ulimit| script.conditional.contains(&ulimit.at));
+    chain.guessed_at = conditional.map(|ulimit| ulimit.at.clone()).or(script.opaque_at.clone());
+    for ulimit in script.ulimits.iter().filter(|ulimit| ulimit.resource == resource) {
+        let before = chain.bounds();
+        let bounds = Bounds {
+            soft: if ulimit.soft { ulimit.value } else { before.soft },
+            hard: if ulimit.hard { ulimit.value } else { before.hard },
+        };
+        // The kernel refuses a soft limit above the hard one, and the script goes on.
+        if bounds.hard.is_none() || bounds.soft <= bounds.hard {
+            let source = format!("the start of {name} runs `{}`", ulimit.text);
+            chain.set(source, Some(&ulimit.at), bounds, remedy(Some(ulimit.at.clone())));
+        }
+    }
+    chain
+}
+
+/// The limits that a stopped daemon would hand down. A guess is not enough to judge a node by.
+pub fn stopped(next: &Chains) -> Chains {
+    Chains::from_fn(|resource| {
+        let mut chain = next[resource].clone();
+        if let Some(at) = chain.guessed_at.take() {
+            chain.set(
+                "only starting it would show what its start command does",
+                Some(&at),
+                Bounds::UNKNOWN,
+                Remedy::None,
+            );
+        }
+        chain
+    })
+}
+
+/// The limits of a running daemon. The chain begins with its settings only if they explain them.
+pub fn live(launcher: &Profile, daemon: &Daemon, next: Option<&Chains>) -> Chains {
+    let process = &daemon.process;
+    // A user chooses the name of a private launcher, and its pid tells it well enough.
+    let name = if launcher.kind == Kind::Private { launcher.name } else { &process.name };
+    Chains::from_fn(|resource| {
+        let bounds = process.limits[resource];
+        let next = next.map(|next| &next[resource]);
+        let mut chain = Chain::default();
+        match (&daemon.unit, next) {
+            _ if bounds.soft.is_none() => {
+                chain.set(
+                    format!("the limits of {name} could not be read"),
+                    None,
+                    bounds,
+                    Remedy::None,
+                );
+            }
+            (Some(_), Some(next)) if next.bounds() == bounds => {
+                chain = next.clone();
+                chain.guessed_at = None;
+                chain.note(name, None);
+            }
+            (unit, _) => {
+                let source = match unit {
+                    Some(unit) if next.is_some_and(|next| next.bounds().soft.is_some()) => {
+                        format!("{name} runs with another limit than {unit} would give it")
+                    }
+                    Some(unit) => format!("{name} runs with this limit in {unit}"),
+                    None if process.contained => format!("{name} has the limit of its container"),
+                    None => format!("{name} was started by hand, and kept the limit of that shell"),
+                };
+                chain.set(source, None, bounds, Remedy::Process);
+                chain.oddities.extend(next.into_iter().flat_map(|next| next.oddities.clone()));
+            }
+        }
+        chain.name_pid(process.pid);
+        chain
+    })
+}

@@ -1,0 +1,218 @@
+//! What the container runtimes have in common: defaults that replace what a container inherits.
+
+use rdma_health_probes::processes::Process;
+use rdma_health_probes::reader::{self, Request};
+use rdma_health_probes::runtimes::{self, Program, Settings, Ulimit};
+
+use super::predict::{Node, start};
+use super::{Daemon, Kind, Launcher, Presence, Profile, Survey};
+use crate::node::facts::chain::{Chains, EachChain, Remedy};
+use crate::node::facts::environment::{Environment, Refusal};
+use crate::node::facts::reading::Reading;
+use crate::report::{Bounds, Fix, Limit, Resource};
+use crate::text::shell_word;
+
+const IPC_LOCK: &str = "IPC_LOCK frees a container of this limit only if it runs as root: adding \
+                        that, or making it privileged, does nothing for another user.";
+
+/// For a runtime whose containers outlive its daemon.
+pub fn profile<'a>(
+    name: &'a str,
+    kind: Kind,
+    daemons: &[&'a str],
+    units: &[&'a str],
+) -> Profile<'a> {
+    Profile {
+        restart_disturbs: "Running containers and pods keep their old limit until they are made anew, \
+                           and none starts during the restart.",
+        unlike_a_login: "a container does not read limits.conf",
+        on_low_memlock: Some(IPC_LOCK),
+        ..Profile::new(name, kind, daemons, units)
+    }
+}
+
+/// How one runtime's limits are written.
+pub struct Syntax {
+    pub program: Program,
+    /// Its name among a report's sources.
+    pub source: &'static str,
+    pub profile: fn() -> Profile<'static>,
+    /// The setting, as it completes "the ... /its/file".
+    pub setting: &'static str,
+    /// The script with which `sed -z -E` gives a resource a limit in a file, or none.
+    pub edit: fn(Resource, Option<u64>) -> String,
+}
+
+/// The script for a list of `"NAME=SOFT:HARD"`.
+pub fn edit_list(resource: Resource, target: Option<u64>) -> String {
+    let (name, value) = (resource.name(), signed(target));
+    format!(r"s/\b{name}=[-+0-9:]+/{name}={value}:{value}/g")
+}
+
+pub fn signed(target: Option<u64>) -> String {
+    target.map_or("-1".into(), |number| number.to_string())
+}
+
+/// The settings of one daemon, or of its next start.
+pub struct Defaults {
+    syntax: &'static Syntax,
+    pub settings: Reading<Settings>,
+    pid: Option<u32>,
+    /// The service that must be restarted to read them again.
+    pub unit: Option<String>,
+}
+
+impl Defaults {
+    /// `implied` are options that its environment stands for.
+    pub fn read(
+        survey: &mut Survey,
+        presence: &Presence,
+        daemon: Option<&Daemon>,
+        syntax: &'static Syntax,
+        implied: &[String],
+    ) -> Self {
+        Self {
+            syntax,
+            settings: settings(survey, presence, daemon, (syntax.program, syntax.source), implied),
+            pid: daemon.map(|daemon| daemon.process.pid),
+            unit: daemon.and_then(|it| it.unit.clone()),
+        }
+    }
+
+    pub fn are_of(&self, daemon: Option<&Daemon>) -> bool {
+        self.pid == daemon.map(|daemon| daemon.process.pid)
+    }
+
+    /// Takes from root what a container's root lacks. `None` if the limits are unknown.
+    pub fn begin(&self, job: &mut Environment) -> Option<&Settings> {
+        job.ipc_lock &= self.settings.is_known_to(|settings| settings.ipc_lock);
+        let settings = self.settings.required().inspect_err(|why| job.limits.lose(why)).ok()?;
+        if let Some(file) = &settings.changed {
+            let program = self.syntax.program.name();
+            let why =
+                format!("{file} has changed since {program} started, which reads it only then");
+            for resource in Resource::ALL {
+                let fix = self.then_restart(Fix::advice(format!("Have {program} read it.")));
+                job.limits[resource].set(&why, None, Bounds::UNKNOWN, Remedy::Ready(Box::new(fix)));
+            }
+            return None;
+        }
+        if let Some(why) = settings.refusal.clone() {
+            job.refusal =
+                Some(Refusal { why, fix: self.then_restart(Fix::advice("Correct that.")) });
+        }
+        Some(settings)
+    }
+
+    pub fn apply(&self, node: &Node, job: &mut Environment) {
+        let Some(settings) = self.begin(job) else { return };
+        for ulimit in &settings.ulimits {
+            self.set(node, ulimit, &self.place(ulimit), job);
+        }
+        if let Some(caveat) = &settings.caveat {
+            job.limits.note(caveat, None);
+        }
+    }
+
+    pub fn place(&self, ulimit: &Ulimit) -> String {
+        match &ulimit.file {
+            Some(file) => format!("the {} {file}", self.syntax.setting),
+            None => format!("the options of {}", self.syntax.program.name()),
+        }
+    }
+
+    /// A runtime gives up on a container whose limit the kernel refuses.
+    pub fn set(&self, node: &Node, ulimit: &Ulimit, source: &str, job: &mut Environment) {
+        let (resource, bounds) = (ulimit.resource, ulimit.bounds);
+        let is_nofile = resource == Resource::Nofile;
+        if is_nofile && bounds.hard.is_some_and(|hard| node.exceeds_nr_open(hard)) {
+            self.refuse(node, ulimit, "is above fs.nr_open", job);
+        } else if bounds.soft > bounds.hard {
+            self.refuse(node, ulimit, "has a soft limit above its hard one", job);
+        } else {
+            job.limits[resource].set(source, None, bounds, Remedy::Launcher);
+        }
+    }
+
+    pub fn refuse(&self, node: &Node, ulimit: &Ulimit, flaw: &str, job: &mut Environment) {
+        let resource = ulimit.resource;
+        let why = format!("{} in {} {flaw}", resource.name(), self.place(ulimit));
+        let target = (resource == Resource::Nofile).then(|| node.ample_nofile());
+        job.refusal = Some(Refusal { why, fix: self.raise(resource, target) });
+    }
+
+    pub fn raise(&self, resource: Resource, target: Option<u64>) -> Fix {
+        let ulimit = self.settings.for_display().and_then(|settings| settings.ulimit(resource));
+        let Some(ulimit) = ulimit else { return Fix::default() };
+        let value = target.map_or("no limit".into(), |number| number.to_string());
+        let (name, place) = (resource.name(), self.place(ulimit));
+        let fix = Fix::advice(format!("Set both bounds of {name} to {value} in {place}."));
+        self.then_restart(match &ulimit.file {
+            Some(file) => fix.run(format!(
+                "sed -i --follow-symlinks -z -E {} {}",
+                shell_word(&(self.syntax.edit)(resource, target)),
+                shell_word(file)
+            )),
+            None => fix,
+        })
+    }
+
+    fn then_restart(&self, mut fix: Fix) -> Fix {
+        match &self.unit {
+            Some(unit) => return (self.syntax.profile)().then_restart(fix, unit),
+            None if self.pid.is_some() => {
+                fix.summary += &format!(" Then restart {}.", self.syntax.program.name());
+            }
+            None => {}
+        }
+        fix
+    }
+}
+
+pub fn settings(
+    survey: &mut Survey,
+    presence: &Presence,
+    daemon: Option<&Daemon>,
+    (program, source): (Program, &'static str),
+    implied: &[String],
+) -> Reading<Settings> {
+    let mut process = match (daemon, survey.command_line(presence)) {
+        (Some(daemon), _) => daemon.process.clone(),
+        (None, Reading::Value(words)) => Process { words, ..Process::default() },
+        (None, Reading::Fault(fault)) => return Reading::Fault(fault),
+        (None, Reading::Absent(_)) => Process::default(),
+    };
+    let pid = daemon.map(|daemon| daemon.process.pid);
+    // The reader learns options only from a running daemon's command line.
+    let reader_knows = implied.is_empty() && (pid.is_some() || process.words.len() < 2);
+    process.words.splice(..0, implied.iter().cloned());
+    let part = pid.map(|pid| pid.to_string()).unwrap_or_default();
+    survey.sources.read_part(source, &part, move |roots| {
+        match runtimes::read(roots, program, &process) {
+            own if reader_knows => reader::or_ask(own, roots, || Request::Runtime { program, pid }),
+            own => own,
+        }
+    })
+}
+
+/// A Go program raises its own soft nofile to the hard one, or one below, and gives its children
+/// the one that it was started with: Go's syscall/rlimit.go.
+pub fn restore_nofile(node: &Node, own: &dyn Launcher, daemon: Option<&Daemon>, job: &mut Chains) {
+    let Some(Daemon { process, unit }) = daemon else { return };
+    let Bounds { soft: Some(Limit::Finite(soft)), hard: Some(Limit::Finite(hard)) } =
+        process.limits.nofile
+    else {
+        return;
+    };
+    let started = unit.as_ref().map(|unit| start::next(node, own, unit).nofile);
+    let why = format!("{} hands down the soft limit that it was started with", process.name);
+    match started.filter(|it| it.bounds().hard == process.limits.nofile.hard) {
+        _ if soft.saturating_add(1) < hard => {}
+        Some(started) if started.bounds() == job.nofile.bounds() => {}
+        Some(started) => {
+            job.nofile = started;
+            job.nofile.note(why, None);
+        }
+        None => job.nofile.adjust(why, None, Bounds { soft: None, ..job.nofile.bounds() }),
+    }
+}

@@ -1,0 +1,276 @@
+//! Which slurm.conf slurmd reads, and which one sbatch and srun read.
+//!
+//! The order is that of src/common/read_config.c, _establish_config_source: a named file,
+//! `$SLURM_CONF`, the path that was built in, and then what slurmd fetched from the controller.
+//! The built-in path is known only to the binary, so it is inferred from where that is installed.
+
+use rdma_health_probes::processes::Process;
+use rdma_health_probes::reader::{self, Request};
+use rdma_health_probes::shell::Variables;
+use rdma_health_probes::slurm_conf::{self, BUILT_IN, CONFIGLESS, SlurmConf};
+use rdma_health_probes::{Fault, FaultKind, Optional, Root};
+
+use super::partitions::{Layout, NodeIdentity};
+use crate::node::facts::reading::Reading;
+use crate::node::launchers::{Presence, Survey};
+
+const VARIABLE: &str = "SLURM_CONF";
+/// slurmd's options that take no value.
+const SWITCHES: &str = "bcCDGhMsvVZ";
+const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin";
+/// Where sites and cluster managers install it.
+const SITE_PREFIXES: [&str; 6] = [
+    "/opt/slurm",
+    "/opt/slurm/current",
+    "/opt/slurm/*",
+    "/opt/slurm-*",
+    "/usr/local/slurm",
+    "/cm/shared/apps/slurm/current",
+];
+const SITE_FILES: [&str; 2] =
+    ["/cm/shared/apps/slurm/var/etc/*/slurm.conf", "/cm/shared/apps/slurm/etc/*/slurm.conf"];
+const MODULE_DIRECTORIES: [&str; 6] = [
+    "/cm/local/modulefiles",
+    "/cm/shared/modulefiles",
+    "/etc/modulefiles",
+    "/usr/share/modulefiles",
+    "/usr/share/Modules/modulefiles",
+    "/opt/modulefiles",
+];
+
+#[derive(Clone)]
+pub struct Slurmd {
+    pub conf: SlurmConf,
+    /// False on a login node that runs slurmd only to fetch the configuration.
+    pub takes_users_jobs: bool,
+    pub is_contained: bool,
+    /// Its path, if it is installed under a prefix of its own.
+    pub unpackaged_program: Option<String>,
+}
+
+/// Slurm's commands are installed, or configured.
+#[derive(Clone)]
+pub struct Client {
+    pub conf: Reading<SlurmConf>,
+}
+
+/// The likely built-in paths of a build with this `--prefix`, and then what was fetched.
+fn beside(prefix: &str) -> Vec<String> {
+    let built_in = match prefix {
+        "" | "/usr" => BUILT_IN[..2].iter().map(|&path| path.into()).collect(),
+        _ => vec![format!("{prefix}/etc/slurm.conf"), format!("{prefix}/etc/slurm/slurm.conf")],
+    };
+    [built_in, vec![CONFIGLESS.into()]].concat()
+}
+
+/// For a build with a `--sysconfdir` of its own: one that several versions share, or a package's.
+fn elsewhere(prefix: Option<&str>) -> Vec<String> {
+    let above =
+        prefix.and_then(|prefix| Some(format!("{}/etc/slurm.conf", prefix.rsplit_once('/')?.0)));
+    above.into_iter().chain(BUILT_IN.map(Into::into)).chain([CONFIGLESS.into()]).collect()
+}
+
+/// A value that needs no shell to be understood.
+fn plain(value: Option<&String>) -> Option<String> {
+    value.filter(|path| path.starts_with('/') && !path.contains(['$', '`'])).cloned()
+}
+
+pub fn of_slurmd(
+    survey: &mut Survey,
+    presence: &Presence,
+    given: Option<String>,
+) -> Reading<Slurmd> {
+    let command = match survey.command_line(presence) {
+        Reading::Value(words) => Process { words, ..Process::default() },
+        Reading::Absent(_) => Process::default(),
+        Reading::Fault(fault) => return Reading::Fault(fault),
+    };
+    let service = survey.service(presence);
+    let started = service.for_display().and_then(|service| service.command.first());
+    let program = command.words.first().into_iter().chain(started).find(|it| it.starts_with('/'));
+    let prefix = program.and_then(|it| it.strip_suffix("/sbin/slurmd")).map(String::from);
+    let from_unit = service.and_then(|service| {
+        let variables = || Ok([service.script.clone()?.variables, service.environment.clone()?]);
+        Reading::from(variables()).map(|all| all.iter().find_map(|it| plain(it.get(VARIABLE))))
+    });
+    let is_given = given.is_some();
+    let is_running = !presence.daemons.is_empty();
+    // Why the unit may name another file than the one that is found.
+    let mut doubt = None;
+    let named = if command.words.iter().any(|word| word.starts_with("--conf-server")) {
+        Some(CONFIGLESS.into())
+    } else if let Some(file) = command.option_values('f', SWITCHES).pop().map(Into::into).or(given)
+    {
+        Some(file)
+    } else {
+        match from_unit {
+            Reading::Value(Some(file)) => Some(file),
+            Reading::Fault(fault) if fault.kind == FaultKind::Denied && is_running => {
+                doubt = Some(fault);
+                None
+            }
+            Reading::Fault(fault) => return Reading::Fault(with_hint(fault)),
+            _ => std::env::var(VARIABLE).ok(),
+        }
+    };
+    let container = presence.daemons.first().map(|it| &it.process).filter(|it| it.contained);
+    let container = container.map(|process| process.pid);
+    // A container has a host name of its own, so the host's is in no partition.
+    let identity = NodeIdentity::of(&command, SWITCHES, survey.host.name.for_display())
+        .filter(|_| container.is_none());
+    let is_needed = presence.in_use().is_true();
+    survey.sources.read("slurm_conf", move |roots| {
+        let inside = |pid| Root::new(roots.procfs.join(format!("{pid}/root")));
+        let root = container.map_or(roots.rootfs.clone(), inside);
+        let mut layout = Layout::default();
+        let mut read = |files: &[String]| {
+            slurm_conf::read_first(&root, files, &mut |definition| layout.add(definition))
+        };
+        let mut find = || match (&named, prefix.as_deref()) {
+            (Some(file), _) => read(std::slice::from_ref(file)),
+            (None, prefix) => match read(&prefix.map_or(elsewhere(None), beside)).optional()? {
+                Some(conf) => Ok(conf),
+                None => {
+                    let profiles = rdma_health_probes::start_script::profiles(&root)?;
+                    let hinted = Vec::from_iter(plain(profiles.variables.get(VARIABLE)));
+                    read(&[hinted, elsewhere(prefix), site_files(&root)?].concat())
+                }
+            },
+        };
+        // Only root can look into a container. The reader is told no file, and finds it by itself.
+        let conf = match container.filter(|_| !is_given) {
+            Some(slurmd) => reader::or_ask(find(), roots, || Request::SlurmConf { slurmd }),
+            None => find(),
+        };
+        let conf =
+            conf.map_err(
+                |fault| if is_needed && fault.is_absent() { with_hint(fault) } else { fault },
+            )?;
+        // A file that lists this very node is its cluster's.
+        if let Some(fault) = doubt.filter(|_| !identity.as_ref().is_some_and(|it| layout.lists(it)))
+        {
+            return Err(with_hint(fault));
+        }
+        let takes_jobs = |node| {
+            (is_running || layout.lets_slurmd_start(&node)) && layout.may_place_jobs_on(&node)
+        };
+        Ok(Slurmd {
+            conf,
+            is_contained: container.is_some(),
+            takes_users_jobs: identity.is_none_or(takes_jobs),
+            unpackaged_program: (prefix.filter(|prefix| !["", "/usr"].contains(&prefix.as_str())))
+                .map(|prefix| prefix + "/sbin/slurmd"),
+        })
+    })
+}
+
+fn with_hint(fault: Fault) -> Fault {
+    let Fault { kind, detail } = fault.required();
+    kind.because(format!("{detail}; the key `slurm.conf` of config.toml can name the file"))
+}
+
+/// Absent where nothing of Slurm is found.
+pub fn of_client(survey: &mut Survey, given: Option<String>) -> Reading<Client> {
+    let named = given.or_else(|| std::env::var(VARIABLE).ok());
+    let login = match &named {
+        Some(_) => Reading::Value(Variables::new()),
+        None => survey.profiles().as_ref().map(|profiles| profiles.variables.clone()),
+    };
+    let files = login.and_then(|login| {
+        survey.sources.read_part("slurm_conf", "sbatch", move |roots| match named {
+            Some(file) => Ok(vec![file]),
+            None => client_files(&roots.rootfs, &login),
+        })
+    });
+    files.map(|files| Client {
+        conf: survey.sources.read_part("slurm_conf", "client", move |roots| {
+            let conf = slurm_conf::read_first(&roots.rootfs, &files, &mut |_| {});
+            conf.map_err(|fault| if fault.is_absent() { with_hint(fault) } else { fault })
+        }),
+    })
+}
+
+/// The files that sbatch may read in a login shell with these variables, the likeliest first.
+fn client_files(root: &Root, login: &Variables) -> Result<Vec<String>, Fault> {
+    let path = login.get("PATH").map_or("$PATH", String::as_str);
+    let path =
+        format!("{}:{SYSTEM_PATH}", path.replace("${PATH}", "$PATH").replace("$PATH", SYSTEM_PATH));
+    let mut named = Vec::from_iter(plain(login.get(VARIABLE)));
+    let mut prefixes = with_sbatch(root, path.split(':').filter_map(|it| it.strip_suffix("/bin")))?;
+    if prefixes.is_empty() && named.is_empty() {
+        let modules = module_words(root)?;
+        let after_variable = modules.windows(2).filter(|pair| pair[0] == VARIABLE);
+        named.extend(after_variable.filter_map(|pair| plain(pair.get(1))));
+        let mut guesses: Vec<String> =
+            modules.iter().filter_map(|word| word.strip_suffix("/bin")).map(Into::into).collect();
+        for pattern in SITE_PREFIXES {
+            guesses.extend(root.glob(pattern)?);
+        }
+        prefixes = with_sbatch(root, guesses.iter().map(String::as_str))?;
+    }
+    let prefix = prefixes.first().map(String::as_str);
+    let is_expected = prefix.is_some() || !named.is_empty();
+    let likely = [named, prefix.map(beside).unwrap_or_default(), elsewhere(prefix)].concat();
+    for file in &likely {
+        if root.has(file)? {
+            return Ok(vec![file.clone()]);
+        }
+    }
+    match site_files(root)? {
+        // Its file system may not be mounted, or sbatch asks DNS for the controller and keeps no copy.
+        none if none.is_empty() && is_expected => Ok(likely.into_iter().take(1).collect()),
+        none if none.is_empty() => {
+            Err(FaultKind::Absent.because("neither sbatch nor slurm.conf was found"))
+        }
+        found => Ok(found),
+    }
+}
+
+fn with_sbatch<'a>(
+    root: &Root,
+    prefixes: impl Iterator<Item = &'a str>,
+) -> Result<Vec<String>, Fault> {
+    let mut found = Vec::new();
+    for prefix in prefixes.filter(|prefix| prefix.is_empty() || prefix.starts_with('/')) {
+        match root.has(&format!("{prefix}/bin/sbatch")) {
+            Ok(has) => found.extend(has.then(|| prefix.to_owned())),
+            // A directory that is closed to us is closed to ordinary users too.
+            Err(fault) if fault.kind == FaultKind::Denied => {}
+            Err(fault) => return Err(fault),
+        }
+    }
+    Ok(found)
+}
+
+/// Those that exist of the places where sites keep slurm.conf.
+fn site_files(root: &Root) -> Result<Vec<String>, Fault> {
+    let under_prefixes = SITE_PREFIXES.map(|prefix| format!("{prefix}/etc/slurm.conf"));
+    let mut found = Vec::new();
+    for pattern in under_prefixes.iter().map(String::as_str).chain(SITE_FILES) {
+        for file in root.glob(pattern)? {
+            found.extend(root.has(&file)?.then_some(file));
+        }
+    }
+    Ok(found)
+}
+
+/// The words of the environment modules that are named `slurm`, in Tcl or in Lua.
+fn module_words(root: &Root) -> Result<Vec<String>, Fault> {
+    let mut words = Vec::new();
+    for directory in MODULE_DIRECTORIES {
+        for pattern in ["slurm", "slurm.lua", "slurm/*", "slurm/*/*"] {
+            for file in root.glob(&format!("{directory}/{pattern}"))? {
+                let text = if root.resolve(&file).is_dir() {
+                    None
+                } else {
+                    root.read(&file).optional()?
+                };
+                let lines = text.iter().flat_map(|text| text.lines());
+                let code = lines.filter(|line| !line.trim_start().starts_with(['#', '-']));
+                let split = code.flat_map(|line| line.split([' ', '\t', '(', ')', ',', '"']));
+                words.extend(split.filter(|word| !word.is_empty()).map(String::from));
+            }
+        }
+    }
+    Ok(words)
+}

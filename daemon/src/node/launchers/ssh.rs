@@ -1,0 +1,115 @@
+//! A login over ssh gets sshd's limits, and then what PAM makes of them.
+
+use rdma_health_probes::processes::Process;
+use rdma_health_probes::reader::{self, Request};
+use rdma_health_probes::sshd;
+
+use super::predict::{Job, Node, pam};
+use super::{Daemon, Kind, Launcher, PamSession, Presence, Profile, Survey};
+use crate::node::facts::Processes;
+use crate::node::facts::chain::EachChain;
+use crate::node::facts::environment::Environment;
+use crate::node::facts::reading::Reading;
+
+const UNITS: [&str; 4] = ["ssh.service", "sshd.service", "ssh.socket", "sshd.socket"];
+
+pub struct Ssh {
+    /// One for each listener, since each can have a file of its own; or one for the next start.
+    listeners: Vec<Listener>,
+}
+
+struct Listener {
+    pid: Option<u32>,
+    settings: Reading<sshd::Settings>,
+    pam: Option<PamSession>,
+}
+
+impl Listener {
+    fn read(survey: &mut Survey, pid: Option<u32>, words: Reading<Vec<String>>) -> Self {
+        let words = if words.is_absent() { Reading::Value(Vec::new()) } else { words };
+        let settings = words.and_then(|words| {
+            let part = pid.map(|pid| pid.to_string()).unwrap_or_default();
+            survey.sources.read_part("sshd_config", &part, move |roots| {
+                let listener = Process { words, ..Process::default() };
+                let own = sshd::read(&roots.rootfs, Some(&listener));
+                // The reader learns options only from a running listener.
+                let has_options =
+                    listener.words.iter().any(|it| it.starts_with("-f") || it.starts_with("-o"));
+                if pid.is_none() && has_options {
+                    return own;
+                }
+                reader::or_ask(own, roots, || Request::Sshd { listener: pid })
+            })
+        });
+        let pam = match &settings {
+            Reading::Value(sshd::Settings { use_pam: Some((true, _)), pam_service, .. }) => {
+                Some(survey.pam_session(pam_service.as_deref().unwrap_or("sshd")))
+            }
+            _ => None,
+        };
+        Self { pid, settings, pam }
+    }
+}
+
+impl Ssh {
+    fn listener(&self, daemon: Option<&Daemon>) -> Option<&Listener> {
+        self.listeners.iter().find(|it| it.pid == daemon.map(|daemon| daemon.process.pid))
+    }
+}
+
+impl Launcher for Ssh {
+    fn profile() -> Profile<'static> {
+        Profile {
+            restart_disturbs: "The restart leaves open sessions alone, with their old limits.",
+            ..Profile::new("ssh", Kind::Login, &["sshd"], &UNITS)
+                .starting("Logins over ssh")
+                .exporting("SSH_CONNECTION")
+        }
+    }
+
+    fn daemons(profile: &Profile, processes: &Processes) -> Vec<Process> {
+        profile.daemons_among(processes, |process| !process.contained && sshd::is_listener(process))
+    }
+
+    fn read(survey: &mut Survey, presence: &Presence) -> Self {
+        let running = |daemon: &Daemon| {
+            let Process { pid, words, .. } = &daemon.process;
+            Listener::read(survey, Some(*pid), Reading::Value(words.clone()))
+        };
+        let mut listeners: Vec<Listener> = presence.daemons.iter().map(running).collect();
+        if listeners.is_empty() && (presence.unit.is_some() || presence.doubt.is_some()) {
+            let words = survey.command_line(presence);
+            listeners.push(Listener::read(survey, None, words));
+        }
+        Self { listeners }
+    }
+
+    fn is_installed(&self) -> bool {
+        self.listeners.iter().any(|listener| !listener.settings.is_absent())
+    }
+
+    fn hand_down(&self, node: &Node, job: &Job, daemon: Option<&Daemon>, login: &mut Environment) {
+        let Some(listener) = self.listener(daemon) else {
+            return login.limits.lose("sshd_config was not read");
+        };
+        match (listener.settings.required(), &listener.pam) {
+            (Err(why), _) => login.limits.lose(why),
+            (Ok(_), Some(session)) => pam::apply(node, session, job.user, login),
+            (Ok(sshd::Settings { use_pam: Some((_, at)), .. }), None) => {
+                login.limits.note("UsePAM no: limits.conf is not read", at.as_ref());
+            }
+            (Ok(sshd::Settings { file, .. }), None) => {
+                login.limits.note(&format!("{file} has no UsePAM: limits.conf is not read"), None);
+            }
+        }
+    }
+
+    fn pam(&self, daemon: Option<&Daemon>) -> Option<&PamSession> {
+        self.listener(daemon)?.pam.as_ref()
+    }
+
+    fn job_cgroup(&self) -> Option<&'static str> {
+        let mut sessions = self.listeners.iter().flat_map(|listener| &listener.pam);
+        sessions.any(|pam| pam.session.is_known_to(|it| it.stack.systemd)).then_some("/user.slice")
+    }
+}

@@ -1,0 +1,186 @@
+//! How a launcher reads the host. The layer above supplies the deadlines and the cache.
+
+use std::any::Any;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use rdma_health_probes::child::Runner;
+use rdma_health_probes::limits_conf::{Action, Domain, Entry};
+use rdma_health_probes::reader::{self, Request};
+use rdma_health_probes::shell::Script;
+use rdma_health_probes::unit_files::Service;
+use rdma_health_probes::{Fault, FaultKind, Roots, pam, start_script, users};
+
+use super::Presence;
+use crate::config::Config;
+use crate::node::facts::reading::Reading;
+use crate::node::facts::{FIRST_USER_ID, Host, NOBODY, Systemd};
+use crate::report::Resource;
+
+/// Of the names in limits.conf, this many are looked up.
+const MAX_LOOKUPS: usize = 8;
+
+pub type Answer = Arc<dyn Any + Send + Sync>;
+/// It gets the runner for helper commands that belongs to its source.
+pub type Read = Box<dyn FnOnce(&Roots, &Runner) -> Result<Answer, Fault> + Send>;
+
+/// What a kept answer depends on.
+pub trait Key: Any + Send {
+    fn equals(&self, other: &dyn Any) -> bool;
+}
+
+impl<T: PartialEq + Any + Send> Key for T {
+    fn equals(&self, other: &dyn Any) -> bool {
+        other.downcast_ref() == Some(self)
+    }
+}
+
+/// Runs reads with a deadline, and notes each under the name of its source.
+pub trait Sources {
+    /// With a `key`, the last answer for this source and part may be given again.
+    fn run(
+        &mut self,
+        source: &'static str,
+        part: &str,
+        key: Option<Box<dyn Key>>,
+        read: Read,
+    ) -> Reading<Answer>;
+}
+
+impl dyn Sources + '_ {
+    pub fn read<T: Clone + Send + Sync + 'static>(
+        &mut self,
+        source: &'static str,
+        read: impl FnOnce(&Roots) -> Result<T, Fault> + Send + 'static,
+    ) -> Reading<T> {
+        self.read_part(source, "", read)
+    }
+
+    /// One part of a source, such as one device, which hangs and fails alone.
+    pub fn read_part<T: Clone + Send + Sync + 'static>(
+        &mut self,
+        source: &'static str,
+        part: &str,
+        read: impl FnOnce(&Roots) -> Result<T, Fault> + Send + 'static,
+    ) -> Reading<T> {
+        let read: Read = Box::new(|roots, _| Ok(Arc::new(read(roots)?)));
+        self.run(source, part, None, read).and_then(typed)
+    }
+
+    /// A costly read, whose answer is kept for some minutes while `key` stays the same.
+    pub fn read_seldom<T: Clone + Send + Sync + 'static>(
+        &mut self,
+        source: &'static str,
+        part: &str,
+        key: impl Key,
+        read: impl FnOnce(&Roots, &Runner) -> Result<T, Fault> + Send + 'static,
+    ) -> Reading<T> {
+        let read: Read = Box::new(|roots, runner| Ok(Arc::new(read(roots, runner)?)));
+        self.run(source, part, Some(Box::new(key)), read).and_then(typed)
+    }
+}
+
+fn typed<T: Clone + Send + Sync + 'static>(answer: Answer) -> Reading<T> {
+    match answer.downcast() {
+        Ok(value) => Reading::Value(Arc::unwrap_or_clone(value)),
+        Err(_) => Reading::Fault(FaultKind::Crashed.because("two reads share one name")),
+    }
+}
+
+/// What a launcher may look at as it reads its settings.
+pub struct Survey<'a> {
+    pub sources: &'a mut dyn Sources,
+    pub config: &'a Config,
+    pub host: &'a Host,
+    pub systemd: &'a Systemd,
+    /// Of every launcher.
+    pub presences: &'a [Presence],
+    /// The launcher that `check` was asked about.
+    pub named: Option<&'a str>,
+    /// Empty until somebody asks for them.
+    pub profiles: Option<Reading<Script>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct PamSession {
+    pub service: String,
+    pub session: Reading<pam::Session>,
+    /// The names with a memlock line that are known to be no person's: system accounts, and users
+    /// who do not exist.
+    pub not_people: BTreeSet<String>,
+}
+
+impl PamSession {
+    /// The lines of limits.conf that the session reads, as far as those are known.
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        let calls = self.session.for_display().into_iter().flat_map(|it| &it.stack.limits);
+        calls.flat_map(|call| &call.entries)
+    }
+}
+
+impl<'a> Survey<'a> {
+    /// What the system's profiles do in a login shell. They are read once in a cycle at most.
+    pub fn profiles(&mut self) -> &Reading<Script> {
+        let read = |roots: &Roots| start_script::profiles(&roots.rootfs);
+        self.profiles.get_or_insert_with(|| self.sources.read("profiles", read))
+    }
+
+    /// Whether another launcher runs or is enabled, or may be.
+    pub fn may_use(&self, name: &str) -> bool {
+        self.presences.iter().any(|it| it.name == name && it.in_use() != Reading::Value(false))
+    }
+
+    /// The files of the unit that runs a launcher's first daemon, or that would start it.
+    pub fn service(&self, presence: &Presence) -> Reading<&'a Service> {
+        let unit = presence.daemons.first().map_or(presence.unit.as_ref(), |it| it.unit.as_ref());
+        match unit.and_then(|unit| self.systemd.units.get(unit)) {
+            Some(unit) => unit.files.as_ref(),
+            None => Reading::Absent(format!("{} has no unit", presence.name)),
+        }
+    }
+
+    /// The words of a launcher's first daemon, or else of the command that would start it.
+    pub fn command_line(&self, presence: &Presence) -> Reading<Vec<String>> {
+        match presence.daemons.first() {
+            Some(daemon) => Reading::Value(daemon.process.words.clone()),
+            None => self.service(presence).and_then(|service| service.command_line().into()),
+        }
+    }
+
+    pub fn pam_session(&mut self, service: &str) -> PamSession {
+        let name = service.to_owned();
+        let session = self.sources.read_part("pam", service, move |roots| {
+            let request = || Request::PamSession { service: name.clone() };
+            reader::or_ask(pam::read_session(&roots.rootfs, &name), roots, request)
+        });
+        let mut pam = PamSession { service: service.into(), session, not_people: BTreeSet::new() };
+        let is_about_memlock = |entry: &&Entry| match &entry.action {
+            Action::Set(setting) => setting.resource == Resource::Memlock,
+            action => *action == Action::Exempt,
+        };
+        let domains = pam.entries().filter(is_about_memlock).map(|entry| entry.domain.clone());
+        let mut names: BTreeSet<String> = domains.collect();
+        names.retain(|name| name != "root" && Domain::parse(name) == Some(Domain::Name));
+        let names: Vec<String> = names.into_iter().take(MAX_LOOKUPS).collect();
+        if !names.is_empty() {
+            let found =
+                self.sources.read_seldom("users", service, names.clone(), not_people(names));
+            // Without an answer, each name may be a person's.
+            pam.not_people.extend(found.for_display().into_iter().flatten().cloned());
+        }
+        pam
+    }
+}
+
+fn not_people(names: Vec<String>) -> impl FnOnce(&Roots, &Runner) -> Result<Vec<String>, Fault> {
+    move |roots, runner| {
+        let mut found = Vec::new();
+        for name in names {
+            let user = users::by_name(&roots.rootfs, runner, &name)?;
+            if user.is_none_or(|user| user.uid < FIRST_USER_ID || user.uid == NOBODY) {
+                found.push(name);
+            }
+        }
+        Ok(found)
+    }
+}

@@ -1,0 +1,36 @@
+//! What an ordinary service gets: the manager's defaults, which are not the limits of PID 1.
+
+use rdma_health_probes::processes::Process;
+
+use super::predict::{Node, start};
+use super::{Kind, Launcher, Presence, Profile, Survey};
+use crate::node::facts::Processes;
+use crate::node::facts::chain::Chains;
+
+pub struct Systemd {
+    is_running: bool,
+}
+
+impl Launcher for Systemd {
+    fn profile() -> Profile<'static> {
+        Profile::new("systemd", Kind::Other, &[], &[]).starting("Services")
+    }
+
+    fn daemons(_: &Profile, processes: &Processes) -> Vec<Process> {
+        let init = processes.init.for_display().filter(|init| init.is_named("systemd"));
+        init.cloned().into_iter().collect()
+    }
+
+    fn read(survey: &mut Survey, presence: &Presence) -> Self {
+        Self { is_running: !presence.daemons.is_empty() || !survey.systemd.defaults.is_absent() }
+    }
+
+    fn is_installed(&self) -> bool {
+        self.is_running
+    }
+
+    fn origin(&self, node: &Node, _: &Presence) -> Option<(Chains, Option<Chains>)> {
+        self.is_running
+            .then(|| (start::defaults_now(node), Some(start::defaults_after_reboot(node))))
+    }
+}

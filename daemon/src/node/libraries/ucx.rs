@@ -1,0 +1,312 @@
+//! UCX's InfiniBand transports, after src/uct/ib/base in its version 1.22.
+
+use rdma_health_probes::library_conf::{Line, Quirk, UCX_FILES};
+use rdma_health_probes::packages::Version;
+
+use super::{Conf, Entry, Network, Selection, Slip, has_floating_lid, leading_number, unquoted};
+use crate::report::rail::{Choice, Gid, PKey, Rail, Transport};
+
+const SUBNETS: &str = "UCX_IB_ROCE_SUBNETS";
+const TRAFFIC_CLASS: &str = "UCX_IB_TRAFFIC_CLASS";
+const SERVICE_LEVEL: &str = "UCX_IB_SL";
+const ALL: [&str; 6] =
+    [Ucx::DEVICES, Ucx::GID_INDEX, SUBNETS, Ucx::PKEY, Ucx::PATH_MTU, TRAFFIC_CLASS];
+/// UCT_IB_DEFAULT_ROCEV2_DSCP.
+const ROCE_V2_TRAFFIC_CLASS: u32 = 106;
+/// UCS_CONFIG_ARRAY_MAX.
+const MAX_ENTRIES: usize = 128;
+/// The parts for which uct_ib_iface_set_path_mtu prefers 2048.
+const CONNECTX_3: [&str; 4] = ["MT4099", "MT4100", "MT4103", "MT4104"];
+const OPENIB_OUI: [u8; 3] = [0x00, 0x14, 0x05];
+const HAS_SUBNETS: Version = Version(1, 18, 0);
+/// Earlier ones take the first IPv6 entry, which is the link-local one.
+const PREFERS_GLOBAL_IPV6: Version = Version(1, 21, 0);
+/// From this one on, a list may exclude, and may name a device without its port.
+const HAS_SHORT_LISTS: Version = Version(1, 21, 0);
+const HAS_RANGES: Version = Version(1, 22, 0);
+
+pub struct Ucx<'a> {
+    pub conf: Conf<'a>,
+    pub selection: Option<Selection<'a>>,
+    version: Option<Version>,
+}
+
+impl<'a> Ucx<'a> {
+    pub const DEVICES: &'static str = "UCX_NET_DEVICES";
+    pub const GID_INDEX: &'static str = "UCX_IB_GID_INDEX";
+    pub const PKEY: &'static str = "UCX_IB_PKEY";
+    pub const PATH_MTU: &'static str = "UCX_IB_PATH_MTU";
+    pub const TRANSPORTS: &'static str = "UCX_TLS";
+
+    pub fn new(lines: &'a [Line], version: Option<Version>) -> Self {
+        let conf = Conf { lines, first_wins: false, site_file: UCX_FILES[0] };
+        let listed = conf.get(Self::DEVICES).filter(|line| line.value != "all");
+        Self { conf, selection: listed.map(selection), version }
+    }
+
+    fn is_at_least(&self, version: Version) -> bool {
+        self.version.is_none_or(|own| own >= version)
+    }
+
+    pub fn prefers_global_ipv6(&self) -> bool {
+        self.is_at_least(PREFERS_GLOBAL_IPV6)
+    }
+
+    /// `None` for the default, and for a value that UCX refuses.
+    fn number(&self, name: &str) -> Option<u32> {
+        value(self.conf.get(name)?).ok().flatten()
+    }
+
+    fn is_known(&self, name: &str) -> bool {
+        !self.conf.is_unknown(name) && self.conf.get(name).is_none_or(|line| value(line).is_ok())
+    }
+
+    pub fn gid_index(&self) -> Option<u32> {
+        self.number(Self::GID_INDEX)
+    }
+
+    /// A key, where NCCL's setting is an index.
+    pub fn partition(&self) -> Option<u16> {
+        self.number(Self::PKEY)?.try_into().ok()
+    }
+
+    pub fn path_mtu(&self) -> Option<u32> {
+        self.number(Self::PATH_MTU)
+    }
+
+    /// uct_ib_iface_config_select_sl. For `auto`, its mlx5 transports may find a level that has
+    /// adaptive routing instead.
+    pub fn service_level(&self) -> u32 {
+        self.number(SERVICE_LEVEL).unwrap_or(0)
+    }
+
+    /// Whether a setting of this name bears on which ports it opens, or how it connects.
+    pub fn heeds(name: &str) -> bool {
+        ALL.contains(&name) || name == SERVICE_LEVEL
+    }
+
+    /// A value for which it opens none of these transports.
+    pub fn refused(&self) -> Option<&'a Line> {
+        let names = [Self::GID_INDEX, Self::PKEY, Self::PATH_MTU, TRAFFIC_CLASS];
+        names.into_iter().filter_map(|name| self.conf.get(name)).find(|line| value(line).is_err())
+    }
+
+    /// A list of transports that leaves it none for RDMA: ucp_tl_aliases in ucp_context.c.
+    pub fn without_rdma(&self, has_mlx5: bool) -> Option<&'a Line> {
+        let line = self.conf.get(Self::TRANSPORTS).filter(|line| !line.value.is_empty())?;
+        let is_rdma = |entry: &str| match entry.trim_start_matches('\\').split(':').next() {
+            Some(
+                "all" | "ib" | "rc" | "rc_v" | "rc_verbs" | "ud" | "ud_v" | "ud_verbs" | "srd",
+            ) => true,
+            name => {
+                has_mlx5
+                    && name
+                        .is_some_and(|it| it == "dc" || it.ends_with("_x") || it.ends_with("_mlx5"))
+            }
+        };
+        let has_some = match line.value.strip_prefix('^') {
+            Some(excluded) => excluded.split(',').all(|entry| entry != "ib"),
+            None => line.value.split(',').any(is_rdma),
+        };
+        (!has_some).then_some(line)
+    }
+
+    /// Whether these settings mean the same to every version.
+    pub fn suit_all_versions(&self) -> bool {
+        let is_plain = |it: &Selection| {
+            !it.excludes
+                && !it.line.value.contains('[')
+                && it.entries.iter().all(|it| it.port.is_some())
+        };
+        self.conf.get(SUBNETS).is_none() && self.selection.as_ref().is_none_or(is_plain)
+    }
+
+    pub fn takes(&self, device: &str, port: u32) -> bool {
+        self.selection.as_ref().is_none_or(|it| match self.is_at_least(HAS_SHORT_LISTS) {
+            true => it.takes(device, port),
+            false => it.line.value.split(',').any(|word| word == format!("{device}:{port}")),
+        })
+    }
+
+    /// What in its list of devices the host's UCX does not know, or may not, and whether that is sure.
+    pub fn too_new(&self, is_device: impl Fn(&str) -> bool) -> Option<(&'static str, bool)> {
+        let selection = self.selection.as_ref()?;
+        let lacks_port =
+            selection.entries.iter().any(|it| it.port.is_none() && is_device(&it.name));
+        let forms = [
+            (selection.excludes, HAS_SHORT_LISTS, "UCX before 1.21 takes no list that excludes"),
+            (lacks_port, HAS_SHORT_LISTS, "UCX before 1.21 takes no device without its port"),
+            (selection.line.value.contains('['), HAS_RANGES, "UCX before 1.22 takes no range"),
+        ];
+        let is_unknown = |&(is_used, since, _): &(bool, Version, &str)| {
+            is_used && self.version.is_none_or(|own| own < since)
+        };
+        // Leaving out the port is the usual slip, and the others are written by those who know of them.
+        forms
+            .into_iter()
+            .find(is_unknown)
+            .map(|(.., why)| (why, self.version.is_some() || lacks_port))
+    }
+
+    /// `None` for a fabric that these transports pass over. `forced_class` is the port's own.
+    pub fn choose(
+        &self,
+        rail: &Rail,
+        model: Option<&str>,
+        forced_class: Option<u32>,
+    ) -> Option<Choice> {
+        let (gid_index, pkey) = match rail.transport {
+            Transport::Roce => (self.gid_index().or_else(|| self.roce_gid_index(rail)), None),
+            Transport::Infiniband | Transport::OmniPath => {
+                let is_routed =
+                    |gid: &&Gid| has_floating_lid(gid) && gid.address.octets()[8..11] == OPENIB_OUI;
+                let automatic = rail.gid(1).filter(is_routed).map_or(0, |gid| gid.index);
+                (self.gid_index().or(rail.gids.as_ref().map(|_| automatic)), self.pkey(rail))
+            }
+            _ => return None,
+        };
+        let gid_index = gid_index.filter(|_| self.is_known(Self::GID_INDEX));
+        let gid = gid_index.and_then(|index| rail.gid(index)).cloned();
+        let most = if model.is_some_and(|it| CONNECTX_3.contains(&it)) { 2048 } else { u32::MAX };
+        let mtu = self.path_mtu().or(rail.mtu.map(|mtu| mtu.min(most)));
+        let usual_class = gid.as_ref().map(|gid| match gid.roce_version {
+            Some(2) => forced_class.unwrap_or(ROCE_V2_TRAFFIC_CLASS),
+            _ => 0,
+        });
+        let traffic_class = self.number(TRAFFIC_CLASS).or(usual_class);
+        Some(Choice {
+            used: rail.active && self.takes(&rail.device, rail.port),
+            gid_index,
+            gid,
+            pkey: pkey.filter(|_| self.is_known(Self::PKEY)),
+            mtu: mtu.filter(|_| self.is_known(Self::PATH_MTU)),
+            traffic_class: traffic_class.filter(|_| self.is_known(TRAFFIC_CLASS)),
+            chain: self.conf.chain(&ALL),
+        })
+    }
+
+    pub fn subnets(&self) -> Option<&'a Line> {
+        self.conf.get(SUBNETS).filter(|line| line.value != "all" && self.is_at_least(HAS_SUBNETS))
+    }
+
+    /// uct_ib_device_select_gid: the first entry of the best class. `None` where its filter leaves none.
+    fn roce_gid_index(&self, rail: &Rail) -> Option<u32> {
+        let passes = |gid: &&Gid| {
+            self.subnets().is_none_or(|line| {
+                let excluded = line.value.strip_prefix('^');
+                let mut networks =
+                    excluded.unwrap_or(&line.value).split(',').filter_map(Network::parse);
+                networks.any(|network| network.contains(gid)) != excluded.is_some()
+            })
+        };
+        let gids = rail.gids.as_ref().filter(|_| !self.conf.is_unknown(SUBNETS))?;
+        let rank = |gid: &&Gid| {
+            let is_put_last = gid.is_link_local() && self.prefers_global_ipv6();
+            (gid.roce_version != Some(2), !gid.is_ipv4(), is_put_last, gid.index)
+        };
+        let best = gids.iter().filter(passes).min_by_key(rank).map(|gid| gid.index);
+        best.or(self.subnets().is_none().then_some(0))
+    }
+
+    /// uct_ib_iface_init_pkey: the first full member that suits, or else the first limited one.
+    fn pkey(&self, rail: &Rail) -> Option<PKey> {
+        let suits = |key: &&PKey| self.partition().is_none_or(|wanted| key.partition() == wanted);
+        rail.pkeys
+            .iter()
+            .flatten()
+            .filter(suits)
+            .min_by_key(|key| (!key.is_full_member(), key.index))
+            .copied()
+    }
+
+    pub fn slips(&self) -> Vec<Slip<'a>> {
+        let mut slips: Vec<Slip> = self.conf.slips(&ALL).collect();
+        let is_plain = |line: &&Line| line.quirk != Some(Quirk::Continuation);
+        for line in ALL.into_iter().filter_map(|name| self.conf.get(name)).filter(is_plain) {
+            if let Err(why) = value(line) {
+                slips.push(Slip::of_value(line, format!("UCX refuses all but {why}")));
+            } else if line.name == Self::DEVICES && unquoted(&line.value) != line.value {
+                let why = "UCX takes quotes, blanks and # for a part of a device's name";
+                slips.push(Slip::of_value(line, why));
+            }
+        }
+        if let Some(line) = self.subnets().filter(|_| self.gid_index().is_some()) {
+            slips.push(Slip::misread(
+                line,
+                format!("UCX refuses it beside {}", Self::GID_INDEX),
+                None,
+            ));
+        }
+        slips
+    }
+}
+
+/// The ucs_config_sscanf functions of src/ucs/config/parser.c. The error says what would do.
+fn value(line: &Line) -> Result<Option<u32>, &'static str> {
+    let text = line.value.to_ascii_lowercase();
+    let number = |radix| leading_number(&text, radix).map(|it| it.try_into().unwrap_or(u32::MAX));
+    match line.name.as_str() {
+        Ucx::PATH_MTU if text == "default" => Ok(None),
+        Ucx::PATH_MTU => {
+            let is_listed = ["512", "1024", "2048", "4096"].contains(&text.as_str());
+            number(10).filter(|_| is_listed).map(Some).ok_or("512, 1024, 2048, 4096 and default")
+        }
+        _ if text == "auto" => Ok(None),
+        Ucx::PKEY => {
+            let key = number(16).filter(|&key| text.starts_with("0x") && key <= 0x7fff);
+            key.map(Some).ok_or("0x0 to 0x7fff, which is a key without its top bit, and auto")
+        }
+        Ucx::GID_INDEX | TRAFFIC_CLASS | SERVICE_LEVEL => {
+            number(10).map(Some).ok_or("a number and auto")
+        }
+        _ => Ok(None),
+    }
+}
+
+/// ucp_is_resource_in_device_list in src/ucp/core/ucp_context.c. The list has network interfaces too.
+fn selection(line: &Line) -> Selection<'_> {
+    let excluded = line.value.strip_prefix('^');
+    let entry = |word: String| {
+        // The whole word is compared, so `:01` is no port.
+        let port = |(name, port): (&str, &str)| {
+            let number = port.parse::<u32>().ok().filter(|number| number.to_string() == port)?;
+            Some(Entry { name: name.into(), port: Some(number) })
+        };
+        word.split_once(':').and_then(port).unwrap_or(Entry { name: word, port: None })
+    };
+    let words = excluded.unwrap_or(&line.value).split(',').flat_map(expanded);
+    let entries = words.map(entry).take(MAX_ENTRIES).collect();
+    Selection { line, excludes: excluded.is_some(), by_prefix: false, entries }
+}
+
+/// `mlx5_[0-3]:1` stands for four.
+fn expanded(word: &str) -> Vec<String> {
+    let range = || {
+        let (before, rest) = word.split_once('[')?;
+        let (range, after) = rest.split_once(']')?;
+        let (first, last) = range.split_once('-')?;
+        let numbers = first.parse::<u32>().ok()?..=last.parse().ok()?;
+        Some(numbers.take(MAX_ENTRIES).map(|number| format!("{before}{number}{after}")).collect())
+    };
+    range().unwrap_or_else(|| vec![word.into()])
+}
+
+#[test]
+fn the_gid_that_it_takes_depends_on_its_version() {
+    use rdma_health_probes::library_conf::parse_ucx;
+
+    let gid = |(address, index): (&str, u32)| Gid {
+        index,
+        address: address.parse().unwrap(),
+        roce_version: Some(2),
+        netdev: None,
+        prefix_length: None,
+    };
+    let gids = ["fe80::1", "2001:db8::1", "fd00::1"].into_iter().zip(0..).map(gid).collect();
+    let rail = Rail { gids: Some(gids), ..Rail::default() };
+    for (conf, expected) in [("", [0, 0, 0, 1]), ("UCX_IB_ROCE_SUBNETS=fd00::/8", [0, 2, 2, 2])] {
+        let lines = parse_ucx(conf, "ucx.conf");
+        let taken = |minor| Ucx::new(&lines, Some(Version(1, minor, 0))).roce_gid_index(&rail);
+        assert_eq!([17, 18, 20, 21].map(taken), expected.map(Some), "{conf}");
+    }
+}

@@ -1,0 +1,13 @@
+//! One host: what is read of it, what its jobs will get, and the verdict.
+
+pub mod bundle;
+pub mod class;
+pub mod collect;
+pub mod cycle;
+pub mod facts;
+pub mod hook_commands;
+pub mod launchers;
+pub mod libraries;
+pub mod rules;
+pub mod state;
+pub mod trials;

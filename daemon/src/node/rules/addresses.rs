@@ -1,0 +1,311 @@
+//! The addresses and partitions of the rails, and the entries of their tables that the libraries take.
+
+use rdma_health_probes::library_conf::Line;
+
+use super::Case;
+use super::library_settings::{Library, in_file, rewrite, setting};
+use crate::node::libraries::{Libraries, Nccl, Ucx};
+use crate::report::rail::{Choice, Gid, PKey, Rail, Transport};
+use crate::report::{Code, Evidence, Finding, Fix, Severity};
+use crate::text::shell_word;
+
+pub fn of_rails(case: &Case) -> Vec<Finding> {
+    let hardware = &case.node.facts.hardware;
+    let libraries = Libraries::new(&hardware.library_files);
+    let of_rail = |rail: &Rail| {
+        let mut findings = Vec::new();
+        match rail.transport {
+            Transport::Roce => findings.extend(missing(case, rail).or_else(|| moved(case, rail))),
+            _ => findings.extend(partition(case, rail, &libraries)),
+        }
+        findings.extend(Library::ALL.iter().filter_map(|&it| index(case, rail, it, &libraries)));
+        let graded = |it: Finding| case.unless_booting(case.where_jobs_run(it.for_rail(rail)));
+        findings.into_iter().map(graded).collect::<Vec<_>>()
+    };
+    hardware.active_rails().flat_map(of_rail).collect()
+}
+
+fn addresses(rail: &Rail) -> impl Iterator<Item = &Gid> {
+    rail.gids.iter().flatten().filter(|gid| !gid.is_link_local())
+}
+
+/// Without addresses, so that `cluster` can tell the same fault on many hosts.
+fn table(rail: &Rail) -> Option<Evidence> {
+    const SHOWN: usize = 8;
+    let entries =
+        rail.gids.iter().flatten().take(SHOWN).map(|gid| format!("{} {}", gid.index, kind(gid)));
+    let entries = Vec::from_iter(entries).join(", ");
+    (!entries.is_empty()).then(|| Evidence::new("its GID table", entries))
+}
+
+fn kind(gid: &Gid) -> String {
+    let family = match (gid.is_ipv4(), gid.is_link_local()) {
+        (true, _) => "IPv4",
+        (_, true) => "link-local",
+        _ => "IPv6",
+    };
+    gid.roce_version.map_or(family.into(), |version| format!("{family} v{version}"))
+}
+
+/// `192.0.2.1/24 dev eth1`, for `ip address`.
+fn on_its_interface(gid: &Gid) -> Option<String> {
+    Some(format!("{}/{} dev {}", gid.ip(), gid.prefix_length?, shell_word(gid.netdev.as_ref()?)))
+}
+
+fn missing(case: &Case, rail: &Rail) -> Option<Finding> {
+    let hardware = &case.node.facts.hardware;
+    let gids = rail.gids.as_ref()?;
+    let had = hardware.record(rail).and_then(|record| record.gid.as_ref());
+    let had = had.filter(|had| addresses(rail).all(|gid| had.is_ipv4() && !gid.is_ipv4()));
+    let others: Vec<&Rail> = (hardware.active_rails())
+        .filter(|it| it.transport == Transport::Roce && it.name() != rail.name())
+        .collect();
+    let has = |rail: &Rail, ipv4: bool| addresses(rail).any(|gid| gid.is_ipv4() || !ipv4);
+    // A router's announcement gives an interface an IPv6 address that no job uses.
+    let runs_on_ipv4 = others.iter().any(|it| has(it, true));
+    if had.is_none() && has(rail, runs_on_ipv4) {
+        return None;
+    }
+    let addressed = others.iter().filter(|it| has(it, runs_on_ipv4)).count();
+    let interface = rail.netdev.as_deref().unwrap_or("its interface");
+    let subject = format!("The RoCE port {} of {}", rail.port, rail.device);
+    let (severity, summary) = match had {
+        Some(had) => (
+            Severity::Fail,
+            format!(
+                "{subject} has lost its address {}, and with it the GID that jobs used.",
+                had.ip()
+            ),
+        ),
+        None if gids.is_empty() => (
+            if case.is_measured || others.is_empty() || addressed != 1 {
+                Severity::Fail
+            } else {
+                Severity::Warn
+            },
+            format!("{subject} has no GID, so no peer can address it."),
+        ),
+        None if addressed > 0 => (
+            if case.is_measured || addressed * 2 > others.len() + 1 {
+                Severity::Fail
+            } else {
+                Severity::Warn
+            },
+            format!(
+                "{subject} has no GID with an {} address, as {addressed} of the host's rails have.",
+                if runs_on_ipv4 { "IPv4" } else { "IP" }
+            ),
+        ),
+        None if case.is_measured && like_has_address(case, rail) => (
+            Severity::Fail,
+            format!("{subject} has no GID with an IP address, as its like on this host has."),
+        ),
+        None => (
+            Severity::Warn,
+            format!("{subject} has link-local GIDs alone, which reach no peer behind a router."),
+        ),
+    };
+    let fix = match had.and_then(on_its_interface) {
+        Some(address) => Fix::advice(format!(
+            "Give the address back, with its routes, and find out what took it. {}",
+            super::ports::accept(&rail.device)
+        ))
+        .run(format!("ip address add {address}")),
+        None => Fix::advice(format!(
+            "Bring {interface} up and give it an IP address. If jobs do not use it, list the rails in the configuration."
+        )),
+    };
+    let finding = Finding::new(Code::RoceGidMissing, summary).at_most(severity);
+    Some(finding.with_evidence(table(rail)).with_fix(fix))
+}
+
+/// Among all the host's ports, of which a job may have selected this one alone.
+fn like_has_address(case: &Case, rail: &Rail) -> bool {
+    let hardware = &case.node.facts.hardware;
+    let Some(own) = hardware.device(&rail.device).map(|it| &it.sysfs) else { return false };
+    let alike = (hardware.devices.iter())
+        .filter(|it| (&it.sysfs.driver, it.sysfs.chip()) == (&own.driver, own.chip()));
+    alike
+        .flat_map(|device| &device.wiring.ports)
+        .filter(|port| port.netdev.as_ref().is_some_and(|it| it.mtu == rail.netdev_mtu))
+        .flat_map(|port| port.gids.iter().flatten())
+        .any(|gid| !gid.address.is_unicast_link_local())
+}
+
+/// Libraries that choose by themselves follow the address. Job scripts that name an index do not.
+fn moved(case: &Case, rail: &Rail) -> Option<Finding> {
+    let earlier = case.node.facts.hardware.record(rail)?.gid.as_ref()?;
+    let now = rail.routable_gid().filter(|now| now.index > earlier.index)?;
+    let there = rail.gid(earlier.index).map_or("is empty".into(), |gid| format!("is {gid}"));
+    let summary = format!(
+        "The GID of {} on {} has moved from index {} to {}. Index {2} {there} now, so a job that \
+         sets it fails.",
+        now.ip(),
+        rail.device,
+        earlier.index,
+        now.index
+    );
+    let mut fix = Fix::advice(format!(
+        "With no job on the port, add its addresses again, this one first, and then their routes. {}",
+        super::ports::accept(&rail.device)
+    ));
+    let in_the_way =
+        |gid: &&Gid| gid.is_routable() && (earlier.index..now.index).contains(&gid.index);
+    let in_order = [now].into_iter().chain(rail.gids.iter().flatten().filter(in_the_way));
+    let in_order: Vec<String> =
+        in_order.map(on_its_interface).collect::<Option<_>>().unwrap_or_default();
+    fix.restart.extend(in_order.iter().map(|address| format!("ip address del {address}")));
+    fix.restart.extend(in_order.iter().map(|address| format!("ip address add {address}")));
+    Some(Finding::new(Code::GidIndexMoved, summary).with_evidence(table(rail)).with_fix(fix))
+}
+
+fn choice(rail: &Rail, library: Library) -> Option<&Choice> {
+    library.choice(rail).filter(|choice| choice.used && rail.gids.is_some())
+}
+
+/// The GID that one library would take, if it is not the one that works.
+fn index(case: &Case, rail: &Rail, library: Library, libraries: &Libraries) -> Option<Finding> {
+    let (choice, Libraries { nccl, ucx }) = (choice(rail, library)?, libraries);
+    let (conf, name, is_pinned) = match library {
+        Library::Nccl if rail.transport != Transport::Roce => return None,
+        Library::Nccl => (nccl.conf, Nccl::GID_INDEX, nccl.gid_index().is_some()),
+        Library::Ucx => (ucx.conf, Ucx::GID_INDEX, ucx.gid_index().is_some()),
+    };
+    let pin = conf.get(name).filter(|_| is_pinned);
+    let (Some(index), good) = (choice.gid_index, rail.routable_gid()) else {
+        let filter = ucx
+            .subnets()
+            .filter(|_| library == Library::Ucx && addresses(rail).next().is_some())?;
+        let summary = format!(
+            "{} leaves UCX no GID on {}, so it cannot open it.",
+            setting(filter),
+            rail.device
+        );
+        let fix = Fix::advice(format!(
+            "Add the rail's subnet, or leave the rail out in {}.",
+            Ucx::DEVICES
+        ));
+        let finding =
+            Finding::new(Code::GidIndexWrong, summary).with_evidence(table(rail)).with_fix(fix);
+        return conf.named(name).next().is_none().then_some(finding);
+    };
+    let wants_v1 = library == Library::Nccl && nccl.wants_version() == 1;
+    let (severity, problem) = match (&choice.gid, good) {
+        (None, _) if pin.is_some() => {
+            (Severity::Fail, "is empty, so no queue pair connects".into())
+        }
+        (Some(gid), Some(_)) if !gid.is_routable() && (gid.is_link_local() || !wants_v1) => {
+            (Severity::Warn, format!("is {}, which no router forwards", kind(gid)))
+        }
+        (Some(gid), Some(good))
+            if pin.is_some() && good.is_ipv4() && !gid.is_ipv4() && !nccl.wants_ipv6() =>
+        {
+            (Severity::Warn, format!("is {}, which cannot reach a peer's IPv4 GID", kind(gid)))
+        }
+        _ => return None,
+    };
+    let cause = pin.map_or("by its own rule".into(), |pin| format!("because of {}", setting(pin)));
+    let mut summary =
+        format!("{library} takes GID {index} of {} {cause}. That entry {problem}.", rail.device);
+    summary
+        .extend(good.map(|good| format!(" The {} entry is at index {}.", kind(good), good.index)));
+    let fix = match (pin, good) {
+        (Some(pin), _) => better_pin(case, library, pin, libraries),
+        (None, Some(good)) if library == Library::Nccl && !good.is_ipv4() && !nccl.wants_ipv6() => {
+            let fix = Fix::advice("Tell NCCL that the fabric runs on IPv6.");
+            rewrite(fix, conf, Nccl::FAMILY, Some("AF_INET6"))
+        }
+        (None, Some(good))
+            if library == Library::Ucx && !good.is_ipv4() && !ucx.prefers_global_ipv6() =>
+        {
+            let fix = Fix::advice("Name the index, or install UCX 1.21 or later, which finds it.");
+            rewrite(fix, conf, name, Some(&good.index.to_string()))
+        }
+        (None, _) => Fix::advice(format!(
+            "Correct the address family, range or subnets in {library}'s file."
+        )),
+    };
+    let finding = library.weigh(case, Finding::new(Code::GidIndexWrong, summary).at_most(severity));
+    Some(finding.at_step("rtr").with_evidence(table(rail)).with_fix(fix))
+}
+
+fn better_pin(case: &Case, library: Library, pin: &Line, libraries: &Libraries) -> Fix {
+    let conf = library.conf(libraries);
+    let used = case.node.facts.hardware.rails.iter().filter(|rail| choice(rail, library).is_some());
+    let good: Option<Vec<&Gid>> = used.map(Rail::routable_gid).collect();
+    let good = good.unwrap_or_default();
+    let common = good.first().filter(|first| good.iter().all(|it| it.index == first.index));
+    match common {
+        // NCCL's own rule finds no IPv6 address unless it is told to.
+        Some(gid) if !gid.is_ipv4() => {
+            let fix = Fix::advice(format!("Set {}={} {}.", pin.name, gid.index, in_file(pin)));
+            rewrite(fix, conf, &pin.name, Some(&gid.index.to_string()))
+        }
+        _ => {
+            let since = if library == Library::Nccl { ", from 2.21 on," } else { "" };
+            let or = common.map(|gid| format!(" {}={} would do today.", pin.name, gid.index));
+            let advice = format!(
+                "Take the setting out: {library}{since} finds each port's GID by itself.{}",
+                or.unwrap_or_default()
+            );
+            rewrite(Fix::advice(advice), conf, &pin.name, None)
+        }
+    }
+}
+
+/// Two limited members of a partition cannot talk to each other.
+fn partition(case: &Case, rail: &Rail, libraries: &Libraries) -> Vec<Finding> {
+    let Some(keys) = rail.pkeys.as_ref().filter(|keys| !keys.is_empty()) else { return Vec::new() };
+    let finding = |summary: String, severity, fix| {
+        let shown =
+            |key: &PKey| Evidence::new(format!("P_Key {}", key.index), format!("{:#06x}", key.key));
+        let finding = Finding::new(Code::PkeyUnusable, summary).at_most(severity);
+        finding.with_evidence(keys.iter().take(8).map(shown)).with_fix(fix)
+    };
+    let Some(full) = keys.iter().find(|key| key.is_full_member()) else {
+        let summary = format!(
+            "{} is a full member of no partition, so its P_Keys reach no other limited member.",
+            rail.device
+        );
+        let advice = "Make the port a full member of the jobs' partition, in the subnet manager.";
+        return vec![finding(summary, Severity::Warn, Fix::advice(advice))];
+    };
+    let of_library = |&library: &Library| {
+        let chosen = library.choice(rail).filter(|it| it.used)?.pkey;
+        let (name, asked, better) = match library {
+            Library::Nccl => {
+                // It is often given the key itself.
+                let index = libraries.nccl.pkey_index();
+                let meant = keys
+                    .iter()
+                    .find(|it| it.is_full_member() && u32::from(it.partition()) == index & 0x7fff);
+                (
+                    Nccl::PKEY,
+                    format!("the P_Key at index {index}"),
+                    meant.unwrap_or(full).index.to_string(),
+                )
+            }
+            Library::Ucx => {
+                let asked = format!("the P_Key {:#06x}", libraries.ucx.partition()?);
+                (Ucx::PKEY, asked, format!("{:#06x}", full.partition()))
+            }
+        };
+        let (severity, problem) = match chosen {
+            None => (Severity::Fail, "the port has none".into()),
+            Some(key) if key.is_full_member() => return None,
+            Some(key) => (
+                Severity::Warn,
+                format!("{:#06x} is a limited member's, which reaches no other such", key.key),
+            ),
+        };
+        let conf = library.conf(libraries);
+        let cause = conf
+            .get(name)
+            .map_or("by default".into(), |line| format!("because of {}", setting(line)));
+        let summary = format!("{library} takes {asked} of {} {cause}, and {problem}.", rail.device);
+        let advice = format!("Set {name}={better}, if that is the jobs' partition.");
+        let fix = rewrite(Fix::advice(advice), conf, name, Some(&better));
+        Some(library.weigh(case, finding(summary, severity, fix)))
+    };
+    Library::ALL.iter().filter_map(of_library).collect()
+}

@@ -1,0 +1,187 @@
+//! Devices that have run out of something, or nearly, whatever a process's limits.
+
+use rdma_health_probes::cgroup::RdmaLimit;
+use rdma_health_probes::kernel_log::{Refusal, WINDOW_SECONDS};
+use rdma_health_probes::verbs::Step;
+
+use super::{Case, unknown};
+use crate::node::facts::trial::Trial;
+use crate::node::facts::{Device, Holding};
+use crate::node::launchers::predict::Forecast;
+use crate::report::{Code, Evidence, Finding, Fix, Scope, Severity};
+use crate::text::shell_word;
+
+const OBJECTS: [&str; 4] = ["pd", "cq", "qp", "mr"];
+/// A rank makes a few dozen objects as it starts.
+const FEW_OBJECTS: u64 = 64;
+/// How the summary begins where a control group, and no trial, shows that there is no room.
+pub const CGROUP_REFUSES: &str = "Jobs get EAGAIN";
+const NOT_MEMLOCK: &str = "Memlock is not the cause.";
+
+fn refusals<'a>(case: &'a Case, device: &'a Device) -> impl Iterator<Item = &'a Refusal> {
+    let address = device.sysfs.pci.as_ref().map(|pci| &pci.address);
+    let is_its = move |it: &&Refusal| it.device == device.name() || Some(&it.device) == address;
+    case.node.facts.hardware.refusals.iter().filter(is_its)
+}
+
+/// What is in use, who holds it, and what the firmware has said.
+fn usage(case: &Case, device: &Device) -> Vec<Evidence> {
+    let at_least = if device.counts_are_lower_bounds() { "at least " } else { "" };
+    let counts = OBJECTS.into_iter().chain(["ctx"]).filter_map(|kind| {
+        let used = device.in_use.get(kind)?;
+        let of = device.cap(kind).map_or(String::new(), |cap| format!(" of {cap}"));
+        Some(Evidence::new(format!("{kind} in use"), format!("{at_least}{used}{of}")))
+    });
+    let holders = device.holders.iter().map(|holder| {
+        let objects: Vec<_> =
+            holder.objects.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
+        Evidence::new(format!("held by pid {}", holder.pid), objects.join(", "))
+    });
+    let refused = refusals(case, device).map(|refusal| {
+        let Refusal { command, status, count, .. } = refusal;
+        Evidence::new("kernel log", format!("{command} failed, status {status} ({count} times)"))
+    });
+    counts.chain(holders).chain(refused).collect()
+}
+
+/// A device that jobs hold, or may hold, will be free again when they end.
+fn scope(device: &Device) -> Scope {
+    if device.holding == Holding::Idle { Scope::Node } else { Scope::Job }
+}
+
+pub fn exhausted(
+    case: &Case,
+    device: &Device,
+    how: &str,
+    severity: Severity,
+    was_idle: bool,
+) -> Finding {
+    let scope = if was_idle { scope(device) } else { Scope::Job };
+    let advice = match scope {
+        Scope::Node => {
+            "No job holds it. Look for a service or a kernel module that leaks objects; \
+                        reloading the driver or a reboot frees them."
+        }
+        _ => "End the processes that hold the most, or run fewer ranks or queues on each node.",
+    };
+    let summary = format!("{} has run out of resources: {how}. {NOT_MEMLOCK}", device.name());
+    Finding::new(Code::DeviceExhausted, summary)
+        .at_most(severity)
+        .no_wider_than(scope)
+        .for_device(device.name())
+        .with_evidence(usage(case, device))
+        .with_fix(Fix::advice(advice))
+}
+
+pub fn devices(case: &Case) -> Vec<Finding> {
+    let facts = case.node.facts;
+    // A failed trial has a finding of its own.
+    let unrefused =
+        |it: &&Device| facts.proof.of_device(it.name()).and_then(Trial::failure).is_none();
+    facts.hardware.usable().filter(unrefused).filter_map(|device| fullness(case, device)).collect()
+}
+
+fn fullness(case: &Case, device: &Device) -> Option<Finding> {
+    if device.sysfs.free_contexts == Some(0) && device.wiring.user_contexts != Some(0) {
+        // PSM takes contexts without going through verbs, so a busy device can look idle.
+        let finding = exhausted(case, device, "no user context is free", Severity::Fail, false);
+        return Some(finding.at_step("open"));
+    }
+    let (kind, used, cap) = (OBJECTS.into_iter())
+        .filter_map(|kind| Some((kind, *device.in_use.get(kind)?, device.cap(kind)?)))
+        .filter(|&(_, used, cap)| cap > 0 && used >= cap - cap / 10)
+        .min_by_key(|&(_, used, cap)| cap.saturating_sub(used))?;
+    let how = format!("{used} of {cap} {}s are in use", kind.to_uppercase());
+    if used >= cap {
+        return Some(exhausted(case, device, &how, Severity::Fail, true).at_step(kind));
+    }
+    Some(Finding {
+        code: Code::DeviceNearlyFull.into(),
+        summary: format!("{} is nearly full: {how}.", device.name()),
+        ..exhausted(case, device, &how, Severity::Warn, true)
+    })
+}
+
+/// The step that fails under this limit, for a rank that needs one context and one of each object.
+pub fn stops_at(limit: &RdmaLimit) -> Option<Step> {
+    let left = limit.max.saturating_sub(limit.current);
+    match limit.key.as_str() {
+        "hca_handle" => (left == 0).then_some(Step::Open),
+        "hca_object" => {
+            [Step::Pd, Step::Cq, Step::Qp, Step::Mr].get(usize::try_from(left).ok()?).copied()
+        }
+        _ => None,
+    }
+}
+
+pub fn cgroup(case: &Case, forecast: &Forecast) -> Vec<Finding> {
+    let finding = |limit: &RdmaLimit| {
+        let RdmaLimit { file, device, key, max, current } = limit;
+        let held = case.node.facts.hardware.usable().find(|usable| usable.name() == device)?;
+        let few_left = key == "hca_object" && max.saturating_sub(*current) < FEW_OBJECTS;
+        let allows = format!(
+            "the rdma cgroup of {} allows {key}={max} on {device}, and {current} are in use",
+            forecast.profile.name
+        );
+        // Without a known holder, it is a job that has started since they were listed.
+        let scope_of_use = if held.holders.is_empty() { Scope::Job } else { scope(held) };
+        let when_empty = RdmaLimit { current: 0, ..limit.clone() };
+        let finding = match stops_at(limit) {
+            Some(step) => {
+                let scope =
+                    if stops_at(&when_empty).is_some() { Scope::Node } else { scope_of_use };
+                let summary = format!("{CGROUP_REFUSES}: {allows}. {NOT_MEMLOCK}");
+                Finding::new(Code::DeviceExhausted, summary)
+                    .no_wider_than(scope)
+                    .at_step(step.name())
+            }
+            None if few_left => {
+                let scope = if *max < FEW_OBJECTS { Scope::Node } else { scope_of_use };
+                Finding::new(Code::DeviceNearlyFull, format!("Few objects are left: {allows}."))
+                    .no_wider_than(scope)
+            }
+            None => return None,
+        };
+        let fix = Fix::advice("Lift the limit, and find what sets it at boot.").run(format!(
+            "echo {} >{}",
+            shell_word(&format!("{device} {key}=max")),
+            shell_word(file)
+        ));
+        Some(
+            finding
+                .for_device(device)
+                .with_evidence([Evidence::new(file, format!("{key}={max}"))])
+                .with_fix(fix),
+        )
+    };
+    match forecast.job.cgroup_limits.optional() {
+        Ok(limits) => limits.into_iter().flatten().filter_map(finding).collect(),
+        Err(fault) => {
+            let what = format!("What the rdma cgroup of {} allows", forecast.profile.name);
+            vec![unknown::unreadable(&what, fault)]
+        }
+    }
+}
+
+pub fn firmware(case: &Case) -> Vec<Finding> {
+    let finding = |device: &Device| {
+        let commands: Vec<&str> = refusals(case, device).map(|it| it.command.as_str()).collect();
+        let summary = format!(
+            "In the last {} minutes the firmware of {} refused {} for want of resources, which \
+             can happen far below the advertised caps. {NOT_MEMLOCK}",
+            WINDOW_SECONDS / 60,
+            device.name(),
+            commands.join(", ")
+        );
+        let advice = "Run fewer ranks, queues or registrations on each node, or ask the vendor \
+                      which firmware setting raises that table.";
+        let finding = Finding::new(Code::FirmwareRefused, summary);
+        (!commands.is_empty()).then(|| {
+            finding
+                .for_device(device.name())
+                .with_evidence(usage(case, device))
+                .with_fix(Fix::advice(advice))
+        })
+    };
+    case.node.facts.hardware.devices.iter().filter_map(finding).collect()
+}

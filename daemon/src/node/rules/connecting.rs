@@ -1,0 +1,77 @@
+//! QPs that a device would not take to RTR. No limit of a job bears on that step.
+
+use rdma_health_probes::verbs::Step;
+
+use super::{Case, access};
+use crate::node::facts::Device;
+use crate::node::facts::trial::{Attempt, Chooser, Errno};
+use crate::report::{Code, Evidence, Finding, Fix, Scope, Severity};
+
+/// One finding for each port, about its gravest refusal.
+pub fn refusals(case: &Case, device: &Device) -> Vec<Finding> {
+    let attempts = case.node.facts.proof.attempts_on(device.name());
+    let of_port = |attempts: &[Attempt]| {
+        let refused = attempts.iter().filter_map(|it| Some((it, it.refusal()?)));
+        let (attempt, errno) = refused.min_by_key(|(_, errno)| !errno.is_from_the_driver())?;
+        Some(refusal(case, device, attempt, errno, Attempt::leave_no_way(attempts)))
+    };
+    attempts.chunk_by(Attempt::shares_port).filter_map(of_port).collect()
+}
+
+fn refusal(
+    case: &Case,
+    device: &Device,
+    attempt: &Attempt,
+    errno: &Errno,
+    is_dead: bool,
+) -> Finding {
+    let (name, path) = (device.name(), &attempt.path);
+    let whose = match attempt.chooser {
+        Chooser::Port => "",
+        Chooser::Nccl => ", as NCCL would choose",
+        Chooser::Ucx => ", as UCX would choose",
+    };
+    let (severity, meaning, advice) = if is_dead {
+        (
+            if attempt.confirmed { access::gravest_for(case, device) } else { Severity::Warn },
+            "No job can connect through this port.",
+            "Look in the kernel log for the driver, and compare the versions of rdma-core, the \
+             driver and the firmware with a node that works.",
+        )
+    } else if errno.is_from_the_driver() {
+        (
+            Severity::Warn,
+            "Jobs that connect with these values fail.",
+            "Look in the kernel log for the driver, or set another GID, P_Key or MTU.",
+        )
+    } else {
+        (
+            Severity::Info,
+            "The trial addresses its own port, which routing rules or a security policy can \
+             refuse while jobs work.",
+            "If jobs fail too, look at `ip rule` and at the audit log.",
+        )
+    };
+    let gid = path.gid.to_canonical();
+    let summary = format!(
+        "On {name} port {}, taking a QP to RTR with GID {} ({gid}){whose} failed with {errno}. \
+         {meaning}",
+        path.port, path.gid_index
+    );
+    let evidence = [
+        Evidence::new(format!("GID {}", path.gid_index), gid.to_string()),
+        Evidence::new("P_Key index", path.pkey_index.to_string()),
+    ];
+    let mtu = path.mtu.map(|mtu| Evidence::new("MTU", mtu.to_string()));
+    // Beside a job, what has run out may be that job's doing.
+    let is_idle = case.node.facts.proof.of_device(name).is_some_and(|trial| trial.idle);
+    let scope = if errno.means_exhaustion() && !is_idle { Scope::Job } else { Scope::Node };
+    Finding::new(Code::TrialFailed, summary)
+        .at_most(severity)
+        .no_wider_than(scope)
+        .for_device(name)
+        .for_port(path.port.into())
+        .at_step(Step::Rtr.name())
+        .with_evidence(evidence.into_iter().chain(mtu))
+        .with_fix(Fix::advice(advice))
+}

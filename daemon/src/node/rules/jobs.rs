@@ -1,0 +1,132 @@
+//! Running processes that hold RDMA resources. Nothing here fails a node.
+
+use super::Case;
+use crate::node::facts::environment::Environment;
+use crate::node::facts::{Job, Scheduled, Use};
+use crate::report::{Code, Evidence, Finding, Fix, Resource, Severity};
+use crate::units;
+
+const LISTED: usize = 5;
+const NEAR: f64 = 0.9;
+const MANY_OBJECTS: u64 = 1000;
+const TOO_MANY_OBJECTS: u64 = 10_000;
+const RISES_OF_A_LEAK: u32 = 5;
+
+pub fn running(case: &Case) -> Vec<Finding> {
+    let near = ["memlock", "nofile", "max_map_count"].map(|resource| near_limit(case, resource));
+    near.into_iter().chain([many_objects(case), contradicted(case)]).flatten().collect()
+}
+
+pub fn describe(case: &Case, job: &Job) -> String {
+    let process = &job.process;
+    let mut text = format!("pid {} of {}", process.pid, case.owner(process.uid));
+    if let Some(Scheduled { launcher, id: Some(id) }) = &job.scheduled {
+        text += &format!(" in {launcher} job {id}");
+    }
+    if let Some(contained) = &job.container {
+        text += &format!(" ({})", contained.of_job(process.pid, process.ipc_lock, case.hide_names));
+    }
+    text
+}
+
+fn near_limit(case: &Case, resource: &'static str) -> Option<Finding> {
+    let facts = case.node.facts;
+    let mut near: Vec<(&Job, Use)> = (facts.jobs.iter())
+        .flat_map(|job| job.uses(&facts.host).map(move |used| (job, used)))
+        .filter(|(_, used)| used.resource == resource && used.share() >= NEAR)
+        .collect();
+    near.sort_by(|a, b| b.1.share().total_cmp(&a.1.share()));
+    let amount = |used: &Use| match resource {
+        "memlock" => format!("{} of {}", units::bytes(used.amount), units::bytes(used.limit)),
+        _ => format!("{} of {}", used.amount, used.limit),
+    };
+    let (job, used) = near.first()?;
+    let summary = format!(
+        "The process with {} has used {} of its {resource} limit; at the limit it fails or hangs.",
+        describe(case, job),
+        amount(used)
+    );
+    let advice = match resource {
+        "max_map_count" => {
+            "Raise vm.max_map_count with sysctl; running jobs get it at once.".into()
+        }
+        _ => format!(
+            "`prlimit --pid PID --{resource}=LIMIT` raises it in a running process. For later jobs, raise the launcher's."
+        ),
+    };
+    let evidence = near
+        .iter()
+        .take(LISTED)
+        .map(|(job, used)| Evidence::new(describe(case, job), amount(used)));
+    let finding = Finding::new(Code::JobNearLimit, summary);
+    Some(Finding {
+        resource: Some(resource.into()),
+        ..finding.with_evidence(evidence).with_fix(Fix::advice(advice))
+    })
+}
+
+fn many_objects(case: &Case) -> Option<Finding> {
+    let facts = case.node.facts;
+    let most = |job: &'_ Job| job.objects.iter().map(|(kind, &count)| (count, kind.clone())).max();
+    let mut many: Vec<_> = (facts.jobs.iter())
+        .filter_map(|job| Some((most(job).filter(|(count, _)| *count >= MANY_OBJECTS)?, job)))
+        .collect();
+    many.sort_by(|a, b| b.0.cmp(&a.0));
+    let is_grave = |((count, kind), job): &((u64, String), &Job)| {
+        let caps = facts.hardware.usable().filter_map(|device| device.cap(kind));
+        *count >= TOO_MANY_OBJECTS
+            || job.rises >= RISES_OF_A_LEAK
+            || caps.max().is_some_and(|cap| *count >= cap / 4)
+    };
+    let amount = |((count, kind), job): &((u64, String), &Job)| {
+        let trend = if job.rises >= RISES_OF_A_LEAK { ", and keeps making more" } else { "" };
+        format!("{count} {}s{trend}", kind.to_uppercase())
+    };
+    let grave = many.iter().find(|entry| is_grave(entry));
+    let named = grave.or(many.first())?;
+    let severity = if grave.is_some() { Severity::Warn } else { Severity::Info };
+    let summary = format!("The process with {} holds {}.", describe(case, named.1), amount(named));
+    let evidence =
+        many.iter().take(LISTED).map(|entry| Evidence::new(describe(case, entry.1), amount(entry)));
+    let advice = "If it leaks them, end it before the device runs out for every job.";
+    let finding = Finding::new(Code::JobHoldsManyObjects, summary).at_most(severity);
+    Some(finding.with_evidence(evidence).with_fix(Fix::advice(advice)))
+}
+
+fn contradicted(case: &Case) -> Option<Finding> {
+    let required = case.node.required_memlock;
+    let contradiction = |job: &Job| {
+        let launcher = &job.scheduled.as_ref()?.launcher;
+        let chain = &case.ordinary(case.forecast(launcher)?).limits.memlock;
+        let measured = Environment::measured(&job.process, "the job");
+        let (predicted, real) = (chain.bounds(), measured.limits.memlock.bounds());
+        predicted.hard.and(predicted.soft).and(real.soft)?;
+        let starved = real.is_below(required) && !measured.ipc_lock;
+        // A submitter may send any soft limit; it is worth a word only if it starves the job.
+        let soft_differs = real.soft != predicted.soft && (starved || !chain.from_submitter);
+        if real.hard == predicted.hard && !soft_differs {
+            return None;
+        }
+        let [real_text, predicted_text] =
+            [real, predicted].map(|it| units::bounds(Resource::Memlock, it));
+        let severity =
+            if starved && !predicted.is_below(required) { Severity::Warn } else { Severity::Info };
+        let summary = format!(
+            "The process with {} has a memlock limit of {real_text}, where {predicted_text} is predicted.",
+            describe(case, job)
+        );
+        let advice = "The job may have started before a change, set its own limit, got its \
+                      submitter's or its user's, or have one that grows with its slots.";
+        let finding = Finding::new(Code::PredictionContradicted, summary).at_most(severity);
+        Some(
+            finding
+                .for_launcher(launcher)
+                .for_resource(Resource::Memlock)
+                .with_fix(Fix::advice(advice)),
+        )
+    };
+    // The ranks of a job are alike, so one stands for all.
+    let mut ranks: Vec<&Job> = case.node.facts.jobs.iter().collect();
+    ranks.dedup_by_key(|job| (&job.scheduled, job.process.limits.memlock));
+    ranks.into_iter().filter_map(contradiction).min_by_key(|finding| finding.severity)
+}

@@ -1,0 +1,276 @@
+//! Lines of nccl.conf and ucx.conf that do not do what was meant, and the devices that they select.
+
+use rdma_health_probes::library_conf::{Line, Quirk};
+
+use super::{Case, fix};
+pub use crate::node::libraries::Library;
+use crate::node::libraries::{self, Conf, Entry, Libraries, Nccl, Selection, Slip, Ucx};
+use crate::report::rail::{Choice, Rail, Transport};
+use crate::report::{Code, Evidence, Finding, Fix, Severity};
+use crate::text::shell_word;
+
+/// A file that is all wrong must not bury the report.
+const MAX_FINDINGS: usize = 16;
+
+impl Library {
+    pub const ALL: [Self; 2] = [Self::Nccl, Self::Ucx];
+
+    /// One image often serves nodes with and without GPUs, and on the latter no job runs NCCL.
+    fn runs_here<'a>(self, case: &'a Case) -> Result<bool, &'a str> {
+        match self {
+            Self::Nccl if !case.is_measured => case.node.facts.host.gpu().required().copied(),
+            _ => Ok(true),
+        }
+    }
+
+    /// A finding about this library counts only where a job can run it.
+    pub fn weigh(self, case: &Case, finding: Finding) -> Finding {
+        match self.runs_here(case) {
+            Ok(false) => finding.at_most(Severity::Info),
+            Err(why) if finding.severity != Severity::Info => {
+                let summary =
+                    format!("{} Whether the host has a GPU is unknown: {why}.", finding.summary);
+                Finding { summary, ..finding }.undecided()
+            }
+            _ => finding,
+        }
+    }
+
+    pub fn conf<'a>(self, libraries: &Libraries<'a>) -> Conf<'a> {
+        if self == Self::Nccl { libraries.nccl.conf } else { libraries.ucx.conf }
+    }
+
+    /// `None` on a rail that it cannot use.
+    pub fn choice(self, rail: &Rail) -> Option<&Choice> {
+        if self == Self::Nccl { &rail.nccl } else { &rail.ucx }.as_ref()
+    }
+
+    fn rails<'a>(self, case: &'a Case) -> impl Iterator<Item = &'a Rail> {
+        case.node.facts.hardware.rails.iter().filter(move |rail| self.choice(rail).is_some())
+    }
+
+    /// The setting that selects the rails and nothing else, in a form that every version takes.
+    fn select_rails(self, case: &Case, libraries: &Libraries) -> Fix {
+        let list = Vec::from_iter(self.rails(case).map(Rail::name)).join(",");
+        let (name, value) = match self {
+            Self::Nccl => (Nccl::HCA, format!("={list}")),
+            Self::Ucx => (Ucx::DEVICES, list),
+        };
+        let fix = Fix::advice(format!("Select this host's rails: {name}={value}."));
+        rewrite(fix, self.conf(libraries), name, Some(&value))
+    }
+}
+
+pub fn in_file(line: &Line) -> String {
+    format!("in {}", line.at.file)
+}
+
+pub fn setting(line: &Line) -> String {
+    format!("`{}` ({})", libraries::text(line), libraries::place(line))
+}
+
+/// The command that puts `text` in the place of a line, or makes a comment of it.
+fn edit(line: &Line, text: Option<&str>) -> String {
+    let change = text.map_or("s/^/#/".into(), |text| format!("c\\{}", text.replace('\\', "\\\\")));
+    let script = format!("{}{change}", line.at.line).replace('\'', r"'\''");
+    format!("sed -i --follow-symlinks '{script}' {}", shell_word(&line.at.file))
+}
+
+/// Adds the commands after which `name` has this value, or is unset.
+pub fn rewrite(mut fix: Fix, conf: Conf, name: &str, value: Option<&str>) -> Fix {
+    let (text, winner) = (value.map(|value| format!("{name}={value}")), conf.get(name));
+    let losers = conf.named(name).filter(|line| Some(*line) != winner && !line.is_conditional);
+    fix.commands.extend(losers.take(MAX_FINDINGS).map(|line| edit(line, None)));
+    fix.commands.extend(match winner {
+        Some(line) => Some(edit(line, text.as_deref())),
+        // The file may not end with a line end.
+        None => text.map(|text| fix::append(conf.site_file, &["", &text])),
+    });
+    fix
+}
+
+pub fn of_files(case: &Case) -> Vec<Finding> {
+    let libraries = Libraries::new(&case.node.facts.hardware.library_files);
+    let of_library = |library: Library| {
+        let (slips, selection) = match library {
+            Library::Nccl => (libraries.nccl.slips(), &libraries.nccl.selection),
+            Library::Ucx => (libraries.ucx.slips(), &libraries.ucx.selection),
+        };
+        // A list that is misread selects the wrong devices too, which need not be said again.
+        let is_sound =
+            selection.as_ref().is_none_or(|it| slips.iter().all(|slip| slip.line != it.line));
+        let mut findings: Vec<Finding> = slips.into_iter().take(MAX_FINDINGS).map(slip).collect();
+        if is_sound {
+            findings
+                .extend(selection.iter().flat_map(|it| selected(case, library, it, &libraries)));
+        }
+        findings.extend(match library {
+            Library::Nccl => of_nccl(case, &libraries, is_sound),
+            Library::Ucx => of_ucx(case, &libraries),
+        });
+        findings.into_iter().map(move |finding| library.weigh(case, finding))
+    };
+    let has_rails = |library: &Library| library.rails(case).next().is_some();
+    Library::ALL.into_iter().filter(has_rails).flat_map(of_library).collect()
+}
+
+fn slip(Slip { line, oddity, cure }: Slip) -> Finding {
+    let does = if oddity.code == Code::SettingMisread { "is misread" } else { "has no effect" };
+    let fix = match cure {
+        _ if line.quirk == Some(Quirk::OldMacLineEnd) => {
+            Fix::advice("Save the file with Unix line ends.")
+                .run(format!(r"sed -i --follow-symlinks 's/\r/\n/g' {}", shell_word(&line.at.file)))
+        }
+        Some(cure) => Fix::advice(format!("Write `{cure}`.")).run(edit(line, Some(&cure))),
+        None => Fix::advice(format!("Correct or remove the line {}.", in_file(line))),
+    };
+    Finding::new(
+        oddity.code,
+        format!("`{}` ({}) {does}: {}.", oddity.text, libraries::place(line), oddity.why),
+    )
+    .with_fix(fix)
+}
+
+fn selected(
+    case: &Case,
+    library: Library,
+    selection: &Selection,
+    libraries: &Libraries,
+) -> Option<Finding> {
+    let hardware = &case.node.facts.hardware;
+    let is_there = |entry: &&Entry| {
+        hardware
+            .all_ports()
+            .any(|(device, port)| selection.matches(entry, device.name(), port.number))
+            || hardware
+                .left_out
+                .iter()
+                .any(|name| selection.matches(entry, name, entry.port.unwrap_or(1)))
+    };
+    // To UCX, a name without a port is most likely a network interface's.
+    let is_device = |entry: &&Entry| library == Library::Nccl || entry.port.is_some();
+    let asked = selection.entries.iter().filter(is_device).filter(|_| !selection.excludes);
+    let absent: Vec<String> = asked.filter(|it| !is_there(it)).map(Entry::to_string).collect();
+    let takes_a_rail = library.rails(case).any(|rail| selection.takes(&rail.device, rail.port));
+    let outcome =
+        if takes_a_rail { "passes over that in silence" } else { "is left without a rail" };
+    let line = setting(selection.line);
+    let finding = match absent.is_empty() {
+        _ if hardware.unread.is_some() => return None,
+        false => Finding::new(
+            Code::SelectedDeviceMissing,
+            format!(
+                "{line} names {}, which this host lacks. {library} {outcome}.",
+                absent.join(", ")
+            ),
+        ),
+        true if takes_a_rail => return None,
+        // Beside NCCL, UCX is often kept to TCP on purpose.
+        true => {
+            Finding::new(Code::SelectedDeviceMissing, format!("With {line}, {library} {outcome}."))
+                .at_most(if library == Library::Ucx { Severity::Info } else { Severity::Warn })
+        }
+    };
+    Some(finding.with_fix(library.select_rails(case, libraries)))
+}
+
+fn of_nccl(case: &Case, libraries: &Libraries, is_sound: bool) -> Vec<Finding> {
+    let (nccl, hardware) = (&libraries.nccl, &case.node.facts.hardware);
+    let older = |line: &Line| {
+        let summary = format!(
+            "{} ends with a carriage return, which older versions of NCCL take for a part of the value.",
+            setting(line)
+        );
+        let fix = Fix::advice("Save the file with Unix line ends.")
+            .run(edit(line, Some(&libraries::text(line))));
+        Finding::new(Code::SettingMisread, summary).at_most(Severity::Info).with_fix(fix)
+    };
+    let mut findings: Vec<Finding> = nccl.with_carriage_return().map(older).collect();
+    if let Some(line) = nccl.disabled_by() {
+        let fix = Fix::advice(match line.name.as_str() {
+            Nccl::NET => "Take it out, unless jobs are meant to run over TCP.",
+            _ => "Take it out, unless a plug-in carries NCCL's traffic.",
+        });
+        let summary = format!("With {}, NCCL is left without a rail.", setting(line));
+        let fix = rewrite(fix, nccl.conf, &line.name, None);
+        findings.push(Finding::new(Code::SelectedDeviceMissing, summary).with_fix(fix));
+    }
+    if !is_sound || Library::Nccl.runs_here(case) == Ok(false) {
+        return findings;
+    }
+    let is_fit = |name: &str, number| {
+        hardware.other_ports.iter().all(|it| it.is_fit || it.device != name || it.port != number)
+    };
+    let taken = hardware.all_ports().filter(|(device, port)| {
+        port.is_active()
+            && nccl.takes(device.name(), port.number)
+            && is_fit(device.name(), port.number)
+    });
+    let Some(main) = Library::Nccl.rails(case).next() else { return findings };
+    let is_rail =
+        |name: &str, number| hardware.rails.iter().any(|it| it.device == name && it.port == number);
+    let (mut mixed, mut extra) = (Vec::new(), Vec::new());
+    for (device, port) in taken
+        .filter(|(_, port)| port.is_infiniband() || port.link_layer.as_deref() == Some("ethernet"))
+    {
+        if port.is_infiniband() == (main.transport == Transport::Roce) {
+            mixed.push((device.name(), port));
+        } else if !is_rail(device.name(), port.number) {
+            extra.push((device.name(), port));
+        }
+    }
+    let cause = nccl
+        .selection
+        .as_ref()
+        .map_or(format!("Without {}", Nccl::HCA), |it| format!("With {}", setting(it.line)));
+    for (code, ports, outcome) in [
+        (
+            Code::LinkLayersMixed,
+            mixed,
+            "beside rails of another link layer, and cannot connect the two",
+        ),
+        (Code::NonRailSelected, extra, "too, which is no rail"),
+    ] {
+        let Some((first, _)) = ports.first() else { continue };
+        let more =
+            if ports.len() > 1 { format!(" and {} more", ports.len() - 1) } else { String::new() };
+        let finding = Finding::new(code, format!("{cause}, NCCL takes {first}{more} {outcome}."))
+            .for_device(first);
+        let layers = ports.iter().take(MAX_FINDINGS).map(|(name, port)| {
+            Evidence::new(
+                format!("{name} port {}", port.number),
+                port.link_layer.as_deref().unwrap_or_default(),
+            )
+        });
+        let mut fix = Library::Nccl.select_rails(case, libraries);
+        if Library::Nccl.rails(case).any(|rail| rail.transport != main.transport) {
+            fix = Fix::advice(format!("List the ports of one link layer in {}.", Nccl::HCA));
+        }
+        findings.push(finding.with_evidence(layers).with_fix(fix));
+    }
+    findings
+}
+
+fn of_ucx(case: &Case, libraries: &Libraries) -> Vec<Finding> {
+    let (ucx, hardware) = (&libraries.ucx, &case.node.facts.hardware);
+    let mut findings = Vec::new();
+    let too_new = ucx.too_new(|name| hardware.device(name).is_some());
+    if let Some((selection, (why, is_sure))) = ucx.selection.as_ref().zip(too_new) {
+        let summary = format!("{} may be misread: {why}.", setting(selection.line));
+        let finding = Finding::new(Code::SettingMisread, summary)
+            .with_fix(Library::Ucx.select_rails(case, libraries));
+        findings.push(if is_sure { finding } else { finding.at_most(Severity::Info) });
+    }
+    let used = Library::Ucx.rails(case).filter(|rail| rail.ucx.as_ref().is_some_and(|it| it.used));
+    let smallest = used.filter_map(|rail| Some((rail.mtu?, rail))).min_by_key(|(mtu, _)| *mtu);
+    if let Some((line, (mtu, rail))) = ucx.conf.get(Ucx::PATH_MTU).zip(smallest)
+        && ucx.path_mtu().is_some_and(|asked| asked > mtu)
+    {
+        let summary =
+            format!("{} is above the MTU of {}, which is {mtu}.", setting(line), rail.device);
+        let fix = Fix::advice("Take the setting out, or raise the port's MTU.");
+        let fix = rewrite(fix, ucx.conf, Ucx::PATH_MTU, None);
+        findings.push(Finding::new(Code::MtuDiffers, summary).for_rail(rail).with_fix(fix));
+    }
+    findings
+}

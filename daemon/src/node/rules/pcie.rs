@@ -1,0 +1,96 @@
+//! The way from a card to the processor, and to its GPU.
+
+use rdma_health_probes::pcie::{ACS_REDIRECT, Link};
+
+use super::Case;
+use crate::node::facts::Device;
+use crate::report::{Code, Evidence, Finding, Fix};
+use crate::text::shell_word;
+
+pub fn devices(case: &Case) -> Vec<Finding> {
+    let each = |device: &Device| {
+        [own_link(device).or_else(|| upper_link(device)), acs(device)]
+            .map(|it| it.map(|it| it.for_device(device.name())))
+    };
+    case.node.facts.hardware.usable().flat_map(each).flatten().collect()
+}
+
+pub fn redirects(case: &Case) -> Vec<Finding> {
+    let each = |device: &Device| Some(acs(device)?.for_device(device.name()));
+    case.node.facts.hardware.usable().filter_map(each).collect()
+}
+
+/// Each pair is what the link has now, and its best.
+fn shortfalls(width: Option<(u32, u32)>, speed: Option<(f64, f64)>) -> Vec<Evidence> {
+    let width = width.filter(|(now, most)| now < most);
+    let width = width
+        .map(|(now, most)| Evidence::new("width", format!("x{now}")).expecting(format!("x{most}")));
+    let speed = speed.filter(|(now, most)| now < most);
+    let speed = speed.map(|(now, most)| {
+        Evidence::new("speed", format!("{now} GT/s")).expecting(format!("{most} GT/s"))
+    });
+    width.into_iter().chain(speed).collect()
+}
+
+fn own_link(device: &Device) -> Option<Finding> {
+    let pci = device.sysfs.pci.as_ref().filter(|_| !device.sysfs.virtual_function)?;
+    let evidence = shortfalls(pci.width.zip(pci.max_width), pci.speed.zip(pci.max_speed));
+    let summary = format!(
+        "The PCIe link of {} is narrower or slower than card and slot allow.",
+        device.name()
+    );
+    let fix = Fix::advice("Reseat the card, and check the slot's settings in the BIOS.");
+    (!evidence.is_empty()).then(|| {
+        Finding::new(Code::PcieLinkDegraded, summary).with_evidence(evidence).with_fix(fix)
+    })
+}
+
+/// The narrowest link on the way is what counts, as in pcie_bandwidth_available of Linux's pci.c.
+fn upper_link(device: &Device) -> Option<Finding> {
+    let pci = device.sysfs.pci.as_ref()?;
+    let now = |link: &Link| f64::from(link.width) * link.speed;
+    let own = pci.max_width.zip(pci.max_speed).map(|(width, speed)| f64::from(width) * speed);
+    let best = device
+        .upper_links
+        .iter()
+        .map(|it| f64::from(it.max_width) * it.max_speed)
+        .chain(own)
+        .reduce(f64::min)?;
+    let link = device
+        .upper_links
+        .iter()
+        .min_by(|a, b| now(a).total_cmp(&now(b)))
+        .filter(|it| now(it) < best)?;
+    let summary = format!(
+        "The PCIe link from {} to {}, between {} and the processor, is narrower or slower than its ends allow.",
+        link.below,
+        link.above,
+        device.name()
+    );
+    let evidence =
+        shortfalls(Some((link.width, link.max_width)), Some((link.speed, link.max_speed)));
+    let fix = Fix::advice(
+        "Reseat the riser or the cable of that PCIe switch, and check the BIOS's settings for it.",
+    );
+    Some(Finding::new(Code::PcieLinkDegraded, summary).with_evidence(evidence).with_fix(fix))
+}
+
+fn acs(device: &Device) -> Option<Finding> {
+    let redirect = device.redirect.as_ref()?;
+    let summary = format!(
+        "ACS redirect sends traffic between {} and the GPU at {} round by the processor, so GPUDirect is slow or hangs.",
+        device.name(),
+        redirect.gpu
+    );
+    let mut fix = Fix::advice(
+        "Turn ACS off in the BIOS, or boot with pci=disable_acs_redir for these bridges. Until the next boot, \
+         setpci does it. Not where devices are passed to guests, or the IOMMU translates for them (see iommu=pt).",
+    );
+    let clear = |bridge: &String| {
+        format!("setpci -s {} ECAP_ACS+0x6.w=0000:{ACS_REDIRECT:04x}", shell_word(bridge))
+    };
+    fix.restart.extend(redirect.bridges.iter().map(clear));
+    let evidence =
+        redirect.bridges.iter().map(|it| Evidence::new(format!("bridge {it}"), "redirects"));
+    Some(Finding::new(Code::AcsRedirect, summary).with_evidence(evidence).with_fix(fix))
+}

@@ -1,0 +1,154 @@
+//! Trials that failed where no limit of a job explains it, or that gave no answer.
+
+use rdma_health_probes::FaultKind;
+use rdma_health_probes::verbs::Step;
+
+use super::{Case, access, capacity, connecting};
+use crate::node::facts::Device;
+use crate::node::facts::trial::{Errno, Failure, Outcome, Trial};
+use crate::node::launchers::predict::Forecast;
+use crate::report::{Code, Evidence, Finding, Fix, Resource, Scope, Severity};
+use crate::units;
+
+pub fn describe(failure: &Failure) -> String {
+    format!("{} failed with {}", step_words(failure.step), failure.errno)
+}
+
+pub fn step_words(step: Step) -> &'static str {
+    match step {
+        Step::List => "listing the devices",
+        Step::Open => "opening the device",
+        Step::Pd => "allocating a PD",
+        Step::Cq => "creating a CQ",
+        Step::Qp => "creating a QP",
+        Step::Map => "mapping a buffer",
+        Step::Mr => "registering an MR",
+        Step::Rtr => "taking a QP to RTR",
+    }
+}
+
+/// The trials that failed under the launcher's limits, on a device that does not fail so without them.
+fn failed_trials<'a>(
+    case: &'a Case,
+    forecast: &Forecast,
+) -> impl Iterator<Item = (&'a Trial, &'a Failure)> {
+    let (facts, load) = (case.node.facts, forecast.load(case.node));
+    facts.hardware.usable().filter_map(move |device| {
+        let trial = facts.proof.under(&load?, device.name())?;
+        let fails_anyway = facts.proof.of_device(device.name()).and_then(Trial::failure);
+        Some((trial, trial.failure().filter(|&failure| fails_anyway != Some(failure))?))
+    })
+}
+
+pub fn first_failure<'a>(case: &'a Case, forecast: &Forecast) -> Option<(&'a str, &'a Failure)> {
+    failed_trials(case, forecast).next().map(|(trial, failure)| (trial.device.as_str(), failure))
+}
+
+pub fn severity(trial: &Trial) -> Severity {
+    if trial.confirmed { Severity::Fail } else { Severity::Warn }
+}
+
+pub fn of_launcher(case: &Case, forecast: &Forecast) -> Vec<Finding> {
+    let unexplained = |(trial, failure): &(&Trial, &Failure)| {
+        !trial.load.memlock.is_below(case.node.required_memlock)
+            && failure.errno != Errno::TooManyFiles
+            && failure.step != Step::Map
+            && case.node.facts.proof.of_device(&trial.device).is_some_and(Trial::passed)
+    };
+    let finding = |(trial, failure): (&Trial, &Failure)| {
+        let summary = format!(
+            "Under the limits of {}, {} on {}; without them the trial passes.",
+            forecast.profile.name,
+            describe(failure),
+            trial.device
+        );
+        let limits = [Resource::Memlock, Resource::Nofile, Resource::As].map(|it| {
+            Evidence::new(it.name(), units::bounds(it, forecast.job.limits[it].bounds()))
+        });
+        let scope =
+            if case.job == Default::default() && trial.idle { Scope::Node } else { Scope::Job };
+        Finding::new(Code::TrialFailed, summary)
+            .at_most(severity(trial))
+            .no_wider_than(scope)
+            .for_device(&trial.device)
+            .at_step(failure.step.name())
+            .with_evidence(limits)
+            .with_fix(Fix::advice("Raise whichever of these limits is finite."))
+    };
+    failed_trials(case, forecast).filter(unexplained).map(finding).collect()
+}
+
+pub fn of_devices(case: &Case) -> Vec<Finding> {
+    let facts = case.node.facts;
+    let mut findings: Vec<Finding> =
+        facts.hardware.usable().filter_map(|it| refused(case, it)).collect();
+    findings.extend(facts.hardware.usable().flat_map(|it| connecting::refusals(case, it)));
+    let interrupted =
+        facts.proof.trials.iter().find(|it| matches!(it.outcome, Outcome::Interrupted { .. }));
+    let without_answer = |trial: &&Trial| matches!(trial.outcome, Outcome::NotRun(_));
+    findings.extend(
+        interrupted.or_else(|| facts.proof.trials.iter().find(without_answer)).and_then(unanswered),
+    );
+    findings
+}
+
+fn unanswered(trial: &Trial) -> Option<Finding> {
+    let (step, fault) = match &trial.outcome {
+        Outcome::Interrupted { step, fault } => (Some(*step), fault),
+        Outcome::NotRun(fault) => (None, fault),
+        _ => return None,
+    };
+    let code = if fault.kind == FaultKind::Timeout { Code::TrialStuck } else { Code::TrialCrashed };
+    let place = step
+        .map_or(String::new(), |step| format!(" while {} on {}", step_words(step), trial.device));
+    let summary = format!("Whether the devices work is unknown: {fault}{place}.");
+    let advice = "Look in the kernel log for the driver, and see whether `ibv_devinfo` answers. A \
+                  device whose firmware hangs needs a reset or a reboot.";
+    let finding = Finding::new(code, summary).with_fix(Fix::advice(advice));
+    Some(match step {
+        Some(step) => finding.for_device(&trial.device).at_step(step.name()),
+        None => finding,
+    })
+}
+
+fn refused(case: &Case, device: &Device) -> Option<Finding> {
+    let facts = case.node.facts;
+    let trial = facts.proof.of_device(device.name())?;
+    let failure = trial.failure().filter(|_| access::obstacle(case, device).is_none())?;
+    let (name, what) = (device.name(), describe(failure));
+    let severity = severity(trial).max(access::gravest_for(case, device));
+    let own_limits = facts.proof.own_cgroup_limits.iter();
+    let own_limit =
+        own_limits.filter(|it| it.device == name).find(|it| capacity::stops_at(it).is_some());
+    let own_limit = match (own_limit, &facts.proof.own_cgroup_unread) {
+        (Some(limit), _) => Some(format!("is limited by {}", limit.file)),
+        (None, unread) => unread.as_ref().map(|fault| format!("may be limited ({fault})")),
+    };
+    let ran_out =
+        failure.errno.means_exhaustion() && !matches!(failure.step, Step::List | Step::Map);
+    let finding = match own_limit.filter(|_| failure.errno == Errno::TryAgain) {
+        Some(limit) => {
+            let summary = format!("The trial cannot prove {name}: its own control group {limit}.");
+            Finding::new(Code::TrialFailed, summary).undecided().with_fix(Fix::advice(
+                "Leave the service room for one context and 64 objects on each device.",
+            ))
+        }
+        None if ran_out => capacity::exhausted(case, device, &what, severity, trial.idle),
+        None => {
+            let summary = format!(
+                "On {name}, {what}. The cause is undetermined; limits and access are ruled out."
+            );
+            let advice = "Look in the kernel log for the driver, and compare the versions of \
+                          rdma-core, the driver and the firmware with a node that works.";
+            // A trial that cannot map its own buffer says nothing of the device.
+            let finding = match failure.step {
+                Step::Map => Finding::new(Code::TrialFailed, summary).undecided(),
+                _ => Finding::new(Code::TrialFailed, summary).at_most(severity),
+            };
+            finding.with_fix(Fix::advice(advice))
+        }
+    };
+    let limit = units::limit(Resource::Memlock, Some(trial.load.memlock));
+    let evidence = Evidence::new(format!("trial under a memlock limit of {limit}"), what);
+    Some(finding.for_device(name).at_step(failure.step.name()).with_evidence([evidence]))
+}

@@ -1,0 +1,68 @@
+//! The one place where findings become a status. `check`, the routes, the metrics and, through
+//! `/v1/check`, every hook take theirs from here.
+
+use crate::report::{Finding, Status};
+use crate::text::printable;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Verdict {
+    pub status: Status,
+    /// Whether something that the verdict needs is unknown, also where a graver status stands for it.
+    pub has_unknown: bool,
+    /// Whether the node is broken for everyone, so that it may be drained.
+    pub drains: bool,
+    /// Of the findings behind the status; where the node may be drained, of those alone that say so.
+    pub codes: Vec<String>,
+    pub summary: String,
+}
+
+impl Verdict {
+    /// `findings` are those that bear on the question, the gravest first.
+    pub fn of(findings: &[&Finding]) -> Self {
+        let status = findings.iter().map(|it| it.status()).fold(Status::Ok, Status::worst);
+        let drains = findings.iter().any(|finding| finding.fails_node());
+        let is_behind = |finding: &&&Finding| {
+            status != Status::Ok && finding.status() == status && finding.fails_node() == drains
+        };
+        let unknown = findings.iter().find(|finding| finding.leaves_unknown);
+        let has_unknown = unknown.is_some();
+        let mut verdict =
+            Self { status, has_unknown, drains, codes: Vec::new(), summary: String::new() };
+        verdict.summary.extend(findings.iter().find(is_behind).map(|it| it.summary.as_str()));
+        findings
+            .iter()
+            .filter(is_behind)
+            .for_each(|finding| verdict.add_code(finding.code.as_str()));
+        // The line of a node that drains becomes the drain's reason, and names that fault alone.
+        if let Some(unknown) = unknown.filter(|_| status != Status::Unknown && !drains) {
+            verdict.summary += &format!(" Also unknown: {}", unknown.summary);
+        }
+        verdict
+    }
+
+    pub const fn unknown(summary: String) -> Self {
+        Self {
+            status: Status::Unknown,
+            has_unknown: true,
+            drains: false,
+            codes: Vec::new(),
+            summary,
+        }
+    }
+
+    pub(super) fn add_code(&mut self, code: &str) {
+        if self.codes.iter().all(|known| known != code) {
+            self.codes.push(code.into());
+        }
+    }
+
+    pub(super) fn or_summary(self, summary: impl FnOnce() -> String) -> Self {
+        if self.summary.is_empty() { Self { summary: summary(), ..self } } else { self }
+    }
+
+    /// `STATUS[ CODE,CODE]: summary`.
+    pub fn line(&self) -> String {
+        let gap = if self.codes.is_empty() { "" } else { " " };
+        format!("{}{gap}{}: {}", self.status, self.codes.join(","), printable(&self.summary))
+    }
+}

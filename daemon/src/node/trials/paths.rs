@@ -1,0 +1,189 @@
+//! The paths with which a trial takes a QP to RTR, and what came of them. Pure.
+
+use std::collections::BTreeMap;
+
+use rdma_health_probes::verbs::{Connections, Path};
+
+use crate::node::facts::Hardware;
+use crate::node::facts::trial::{Attempt, Chooser, Errno};
+use crate::report::rail::{Choice, Gid, Rail, Transport};
+
+/// By device.
+pub type Paths = BTreeMap<String, Vec<(Chooser, Path)>>;
+
+/// What the rules can already see is not tried: an empty entry, a missing P_Key, a lost address.
+pub fn choose(hardware: &Hardware) -> Paths {
+    let mut paths = Paths::new();
+    for rail in hardware.rails.iter().filter(|rail| rail.active) {
+        let of_library = |choice: &Option<Choice>| {
+            let choice = choice.as_ref().filter(|choice| choice.used)?;
+            let pkey_index = choice.pkey.map(|pkey| pkey.index);
+            path(hardware, rail, rail.gid(choice.gid_index?)?, pkey_index, choice.mtu)
+        };
+        let all = [
+            (Chooser::Port, plain(hardware, rail)),
+            (Chooser::Nccl, of_library(&rail.nccl)),
+            (Chooser::Ucx, of_library(&rail.ucx)),
+        ];
+        for (chooser, path) in all.into_iter().filter_map(|(by, path)| Some((by, path?))) {
+            let chosen = paths.entry(rail.device.clone()).or_default();
+            if chosen.iter().all(|(_, other)| *other != path) {
+                chosen.push((chooser, path));
+            }
+        }
+    }
+    paths
+}
+
+/// The path that needs no setting, and that any working port accepts.
+fn plain(hardware: &Hardware, rail: &Rail) -> Option<Path> {
+    let gid = if rail.transport == Transport::Roce { rail.routable_gid() } else { rail.gid(0) };
+    let pkeys = rail.pkeys.iter().flatten().filter(|pkey| pkey.partition() != 0);
+    let pkey = pkeys.min_by_key(|pkey| (!pkey.is_full_member(), pkey.index));
+    path(hardware, rail, gid?, pkey.map(|pkey| pkey.index), rail.mtu)
+}
+
+fn path(
+    hardware: &Hardware,
+    rail: &Rail,
+    gid: &Gid,
+    pkey_index: Option<u32>,
+    mtu: Option<u32>,
+) -> Option<Path> {
+    let pkey_index = match rail.transport {
+        Transport::Infiniband | Transport::OmniPath => pkey_index?,
+        Transport::Roce if resolves_in_silence(hardware, gid) => pkey_index.unwrap_or(0),
+        Transport::Efa => 0,
+        // On iWARP only the connection manager moves a QP, and it does so with TCP.
+        Transport::Roce | Transport::Iwarp | Transport::Other => return None,
+    };
+    let mut path = Path::new(rail.port.try_into().ok()?, gid.index.try_into().ok()?, gid.address);
+    (path.pkey_index, path.mtu) = (pkey_index.try_into().ok()?, mtu);
+    Some(path)
+}
+
+/// At RTR the kernel looks up the peer's MAC, and for any other GID it would ask the network. The
+/// GID that a port makes of its MAC exists even where its interface has no such address.
+fn resolves_in_silence(hardware: &Hardware, gid: &Gid) -> bool {
+    let is_local = |netdev| hardware.local_addresses.contains(&(netdev, gid.ip()));
+    // Linux's ib_resolve_unicast_gid_dmac takes the MAC from such a GID itself.
+    (gid.roce_version == Some(1) && gid.is_link_local()) || gid.netdev.clone().is_some_and(is_local)
+}
+
+struct Answer {
+    path: Path,
+    /// `None` if the trial never got to it.
+    result: Option<Result<(), Errno>>,
+    /// How many times in a row it has been refused.
+    refusals: u32,
+}
+
+/// What one device said in its last trial.
+#[derive(Default)]
+pub struct Answers {
+    paths: Vec<Answer>,
+    /// By port.
+    pub mtus: BTreeMap<u8, u32>,
+    pub dma_buf: Option<bool>,
+}
+
+impl Answers {
+    fn to(&self, path: &Path) -> Option<&Answer> {
+        self.paths.iter().find(|answer| answer.path == *path)
+    }
+
+    pub fn record(&mut self, asked: &[(Chooser, Path)], found: &Connections) {
+        let answer = |&(_, path): &(Chooser, Path)| {
+            let refusal = found.paths.iter().find(|it| it.0 == path).map(|it| it.1.clone());
+            let result = refusal.map(|it| it.map_or(Ok(()), |name| Err(Errno::named(name))));
+            let before = self.to(&path).map_or(0, |answer| answer.refusals);
+            let refusals =
+                if matches!(result, Some(Err(_))) { before.saturating_add(1) } else { 0 };
+            Answer { path, result, refusals }
+        };
+        let paths = asked.iter().map(answer).collect();
+        *self = Self { paths, mtus: found.mtus.clone(), dma_buf: found.dma_buf };
+    }
+
+    /// Whether one of these is new, or has been refused fewer than `retries` times.
+    pub fn want_trial(&self, paths: &[(Chooser, Path)], retries: u32) -> bool {
+        let is_open = |answer: &Answer| (1..retries).contains(&answer.refusals);
+        paths.iter().any(|(_, path)| self.to(path).is_none_or(is_open))
+    }
+
+    /// An answer counts only for as long as its path is chosen, so a new GID ends a refusal at once.
+    pub fn attempts(&self, paths: &[(Chooser, Path)], believes_one_refusal: bool) -> Vec<Attempt> {
+        let attempt = |&(chooser, path): &(Chooser, Path)| Attempt {
+            chooser,
+            path,
+            result: self.to(&path).and_then(|answer| answer.result.clone()),
+            confirmed: believes_one_refusal || self.to(&path).is_some_and(|it| it.refusals > 1),
+        };
+        paths.iter().map(attempt).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::report::rail::PKey;
+
+    /// The chooser, GID index and P_Key index of each path, where NCCL takes `gid_index`.
+    fn chosen(transport: Transport, gid_index: u32, pkey: Option<PKey>) -> String {
+        let table = [("fe80::1", 1), ("fe80::1", 2), ("::ffff:192.0.2.1", 2), ("2001:db8::1", 2)];
+        let gid = |((address, version), index): ((&str, u8), u32)| Gid {
+            index,
+            address: address.parse().unwrap(),
+            roce_version: Some(version),
+            netdev: Some("eth1".into()),
+            prefix_length: None,
+        };
+        let gid_index = Some(gid_index);
+        let rail = Rail {
+            transport,
+            active: true,
+            gids: Some(table.into_iter().zip(0..).map(gid).collect()),
+            pkeys: pkey.map(|pkey| vec![pkey, PKey { index: 3, key: 0x8001 }]),
+            nccl: Some(Choice { used: true, gid_index, pkey, ..Choice::default() }),
+            ..Rail::default()
+        };
+        let local = ["192.0.2.1", "2001:db8::1"].map(|ip| ("eth1".into(), ip.parse().unwrap()));
+        let hardware =
+            Hardware { rails: vec![rail], local_addresses: local.into(), ..Hardware::default() };
+        let words =
+            |(by, it): (Chooser, Path)| format!("{by:?} {} {}", it.gid_index, it.pkey_index);
+        Vec::from_iter(choose(&hardware).into_values().flatten().map(words)).join(", ")
+    }
+
+    #[test]
+    fn each_path_is_tried_once_and_none_that_would_send_a_packet() {
+        let limited = Some(PKey { index: 1, key: 0x7fff });
+        for (transport, gid_index, pkey, expected) in [
+            (Transport::Roce, 2, None, "Port 2 0"),
+            (Transport::Roce, 3, None, "Port 2 0, Nccl 3 0"),
+            (Transport::Roce, 0, None, "Port 2 0, Nccl 0 0"),
+            (Transport::Roce, 1, None, "Port 2 0"),
+            (Transport::Roce, 9, None, "Port 2 0"),
+            (Transport::Infiniband, 0, limited, "Port 0 3, Nccl 0 1"),
+            (Transport::Infiniband, 0, None, ""),
+            (Transport::Efa, 0, None, "Port 0 0"),
+            (Transport::Iwarp, 0, None, ""),
+        ] {
+            assert_eq!(chosen(transport, gid_index, pkey), expected, "{transport:?} {gid_index}");
+        }
+    }
+
+    #[test]
+    fn a_refusal_is_confirmed_by_a_second_and_ends_with_its_gid() {
+        let at = |gid: &str| [(Chooser::Port, Path::new(1, 1, gid.parse().unwrap()))];
+        let (old, new) = (at("2001:db8::1"), at("2001:db8::2"));
+        let (mut answers, mut refused) = (Answers::default(), Connections::default());
+        refused.paths.push((old[0].1, Some("EINVAL".into())));
+        for (confirmed, is_retried) in [(false, true), (true, true), (true, false)] {
+            answers.record(&old, &refused);
+            assert_eq!(answers.attempts(&old, false)[0].confirmed, confirmed);
+            assert_eq!(answers.want_trial(&old, 3), is_retried);
+        }
+        assert!(answers.attempts(&new, false)[0].result.is_none() && answers.want_trial(&new, 3));
+    }
+}

@@ -1,0 +1,213 @@
+//! What the job's owner can do about a finding without root, in the place where the job runs.
+
+use crate::node::facts::chain::Remedy;
+use crate::node::facts::environment::Environment;
+use crate::node::facts::process_env::{Container, Own};
+use crate::node::launchers::predict::Node;
+use crate::node::launchers::{Kind, measured};
+use crate::node::libraries::{Libraries, Nccl, Ucx};
+use crate::report::rail::{Gid, Rail, Transport};
+use crate::report::{Code, Finding, Fix, Limit, Resource};
+use crate::text::shell_word;
+
+const ADMIN: &str = "Only an admin can mend this: `rdma-health check` on the node says how.";
+
+/// enroot's conf/hooks/99-mellanox.sh mounts these, and hides the others in sysfs too.
+const ENROOT_DEVICES: &str = "MELLANOX_VISIBLE_DEVICES";
+
+pub struct Adviser<'a> {
+    pub own: &'a Own,
+    pub node: &'a Node<'a>,
+    pub job: &'a Environment,
+}
+
+impl Adviser<'_> {
+    pub fn advise(&self, finding: &Finding) -> Fix {
+        use Code::*;
+        let Some(code) = finding.code.known() else { return Fix::advice(ADMIN) };
+        let hardware = &self.node.facts.hardware;
+        let has_image = self.own.container.is_some() || self.own.wrapper.is_some();
+        Fix::advice(match code {
+            MemlockLow | MemlockLimited => self.limit(Resource::Memlock),
+            NofileLow => self.limit(Resource::Nofile),
+            AddressSpaceLow => self.limit(Resource::As),
+            DeviceNodeMissing if self.own.has_own_dev() => self.pass_devices(),
+            DeviceNodeClosed if self.own.container.is_some() => self.pass_devices(),
+            DeviceNodeClosed => format!(
+                "If the site hands out RDMA devices, by a group or through the scheduler, ask for them. Otherwise: {ADMIN}"
+            ),
+            NoActivePort if hardware.devices.is_empty() && self.own.container.is_some() => self.pass_devices(),
+            NoActivePort if hardware.devices.is_empty() => {
+                "Run on nodes that have an RDMA device. If this one should, tell an admin: `rdma-health check` on the node shows what it has.".into()
+            }
+            LibibverbsMissing | ProviderMissing if has_image => {
+                "Add libibverbs1 and ibverbs-providers (Debian) or libibverbs (RHEL) to the image.".into()
+            }
+            LibibverbsMissing | ProviderMissing => format!(
+                "See that no module or LD_LIBRARY_PATH puts another libibverbs before the system's. Otherwise: {ADMIN}"
+            ),
+            GidIndexWrong => self.gid_index(),
+            NoActivePort | SelectedDeviceMissing if self.enroot_shows_some() => format!(
+                "enroot shows this container only the devices in {ENROOT_DEVICES}. Set that to `all` before it starts. Or: {}",
+                self.selection()
+            ),
+            NoActivePort | SelectedDeviceMissing | NonRailSelected | LinkLayersMixed => self.selection(),
+            SettingMisread | SettingHasNoEffect => format!(
+                "{} If that is the site's file, export the right value, which overrides it.",
+                finding.fix.summary.replace("the line in the environment", "the variable")
+            ),
+            PkeyUnusable if finding.fix.summary.starts_with("Set ") => {
+                finding.fix.summary.replacen("Set", "Export", 1)
+            }
+            MtuDiffers if finding.summary.contains(Ucx::PATH_MTU) => {
+                format!("Export {}=default.", Ucx::PATH_MTU)
+            }
+            DeviceExhausted | DeviceNearlyFull => {
+                format!("Run fewer ranks on each node, or ask for nodes of your own. Otherwise: {ADMIN}")
+            }
+            SourceUnreadable | TrialStuck | TrialCrashed => {
+                "Try again. If it stays so, tell an admin: `rdma-health check` on the node shows more.".into()
+            }
+            _ => format!("Run on other nodes. {ADMIN}"),
+        })
+    }
+
+    fn limit(&self, resource: Resource) -> String {
+        let chain = &self.job.limits[resource];
+        let (option, needed) = match resource {
+            Resource::Nofile => ('n', self.node.config.required_nofile),
+            Resource::As => ('v', self.node.required_per_device().saturating_add(1)),
+            _ => ('l', self.node.required_memlock),
+        };
+        let launcher = measured::launcher(self.own);
+        let is_job = launcher.as_ref().is_some_and(|it| it.kind == Kind::Scheduler);
+        let bounds = chain.bounds();
+        let has_room = bounds.soft < bounds.hard && bounds.hard >= Some(Limit::Finite(needed));
+        // bash, dash, zsh and ksh do not all know the word `hard`.
+        let value = match bounds.hard {
+            Some(Limit::Finite(count)) if !resource.counts_bytes() => count.to_string(),
+            Some(Limit::Finite(bytes)) => (bytes / 1024).to_string(),
+            _ => "unlimited".into(),
+        };
+        let raise = format!("`ulimit -S -{option} {value}`");
+        let places = if is_job {
+            "in its script and in ~/.bashrc"
+        } else {
+            "in ~/.bashrc, in ~/.profile and in the script"
+        };
+        let look = format!("Look for `ulimit -{option}` {places}, and take it out.");
+        match (&chain.remedy, launcher.and_then(|it| it.propagating)) {
+            (Remedy::Submitter, Some(terms)) if has_room => format!(
+                "Give {} the option {}, or run {raise} in the batch script. If ~/.bashrc has a `ulimit -{option}`, take it out.",
+                terms.senders, terms.opt_out
+            ),
+            _ if has_room => {
+                format!("Run {raise} in the script or the shell, before the program starts.")
+            }
+            (Remedy::Launcher, _) => format!("The job did not lower it. {ADMIN}"),
+            _ if self.own.container.is_some() && !is_job => self.container_limit(resource),
+            (Remedy::Process, _) if bounds.soft == bounds.hard => look,
+            _ => format!(
+                "{look} If there is none, only an admin can mend this: `rdma-health check` on the node says how."
+            ),
+        }
+    }
+
+    fn container_limit(&self, resource: Resource) -> String {
+        let nofile = self.node.config.required_nofile.max(65536);
+        match (self.own.container, resource) {
+            (Some(Container::Pod), Resource::Memlock) => {
+                "A pod's spec has no ulimits. Add IPC_LOCK to its securityContext.capabilities, which helps a container that runs as root, or ask an admin to raise the container runtime's limit: `rdma-health check` on the node says how.".into()
+            }
+            (Some(Container::Pod), _) => format!("A pod's spec has no ulimits. {ADMIN}"),
+            (_, Resource::Memlock) => "Start the container with `--ulimit memlock=-1:-1`.".into(),
+            (_, Resource::Nofile) => format!("Start the container with `--ulimit nofile={nofile}:{nofile}`."),
+            _ => "Look for `ulimit -v` in the container's entry point and in what starts it.".into(),
+        }
+    }
+
+    fn enroot_shows_some(&self) -> bool {
+        let is_list = |value: &str| !["all", "none", "void"].contains(&value);
+        self.own.wrapper.is_some_and(|it| it.is_enroot)
+            && self.own.variable(ENROOT_DEVICES).is_some_and(is_list)
+    }
+
+    /// enroot's conf/hooks/10-devices.sh, and addDevMount in Apptainer's container_linux.go.
+    fn pass_devices(&self) -> String {
+        match self.own.container {
+            None if self.own.wrapper.is_some_and(|it| it.is_enroot) => return format!(
+                "enroot gave this container a minimal /dev, as it does under ENROOT_RESTRICT_DEV or `--ipc`. Export {ENROOT_DEVICES}=all before it starts, which brings back mlx4 and mlx5 devices, or mount /dev/infiniband: `--container-mounts=/dev/infiniband:/dev/infiniband` under pyxis."
+            ),
+            None => "Apptainer gave this container a minimal /dev, as it does under `--contain`, `--containall` or `mount dev = minimal` in apptainer.conf. Add `--bind /dev/infiniband`.",
+            Some(Container::Pod) => "Ask for the cluster's RDMA resource under resources.limits in the pod's spec. An admin knows its name, and `rdma-health check` on the node shows the devices.",
+            _ => "Start the container with `--device /dev/infiniband`, and on RoCE with `--network host`.",
+        }
+        .into()
+    }
+
+    /// The environment overrides every file, so an export cures it wherever the setting is.
+    fn gid_index(&self) -> String {
+        let hardware = &self.node.facts.hardware;
+        let rails: Vec<&Rail> = hardware.active_rails().collect();
+        let (name, automatic) = match rails.iter().any(|rail| rail.nccl.is_some()) {
+            true => (Nccl::GID_INDEX, "-1 lets NCCL, from 2.21 on,"),
+            false => (Ucx::GID_INDEX, "auto lets UCX"),
+        };
+        let best = |rail: &Rail| match rail.transport {
+            Transport::Roce => rail.routable_gid().map(|gid| (gid.index, Gid::is_ipv4(gid))),
+            _ => Some((0, true)),
+        };
+        let mut good: Vec<_> = rails.iter().filter_map(|rail| best(rail)).collect();
+        good.dedup();
+        let by_itself = format!("{name}={automatic} find each port's GID by itself.");
+        match good[..] {
+            [] => format!("No port has a GID that would do. {ADMIN}"),
+            [(index, true)] => format!("Export {name}={index}. Or {by_itself}"),
+            [(index, false)] => format!("Export {name}={index}."),
+            _ => format!("No one index suits every port. Exporting {by_itself}"),
+        }
+    }
+
+    fn selection(&self) -> String {
+        let hardware = &self.node.facts.hardware;
+        let libraries = Libraries::new(&hardware.library_files);
+        if let Some(line) = libraries.nccl.disabled_by() {
+            let value = if line.name == Nccl::NET { "IB" } else { "0" };
+            return format!(
+                "Export {}={value}, unless the job is meant to run without RDMA.",
+                line.name
+            );
+        }
+        if let Some(line) = super::library::ucx_obstacle(hardware, &libraries.ucx) {
+            return format!(
+                "Correct or unset {}, unless the job is meant to run without RDMA.",
+                line.name
+            );
+        }
+        let is_nccl =
+            libraries.nccl.selection.is_some() || hardware.rails.iter().any(|it| it.nccl.is_some());
+        let (name, exact) = if is_nccl { (Nccl::HCA, "=") } else { (Ucx::DEVICES, "") };
+        let rails = Vec::from_iter(hardware.rails.iter().map(Rail::name)).join(",");
+        if hardware.rails.windows(2).any(|pair| pair[0].transport != pair[1].transport) {
+            return format!("List the ports of one link layer in {name}.");
+        }
+        if !rails.is_empty() {
+            return format!(
+                "Export {name}={}, or name the ports that are meant.",
+                shell_word(&format!("{exact}{rails}"))
+            );
+        }
+        let active =
+            hardware.all_ports().filter(|(device, port)| port.is_active() && !device.management);
+        let active = Vec::from_iter(
+            active.map(|(device, port)| format!("{}:{}", device.name(), port.number)),
+        );
+        match active.is_empty() {
+            true => format!("Run on other nodes. {ADMIN}"),
+            false => format!(
+                "Export {name} with the ports that are meant. These are active: {}.",
+                active.join(", ")
+            ),
+        }
+    }
+}

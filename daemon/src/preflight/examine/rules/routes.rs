@@ -1,0 +1,106 @@
+//! How a job's library would connect on each of its ports.
+
+use crate::node::facts::seen::last_name;
+use crate::node::facts::trial::Trial;
+use crate::node::facts::{Access, Facts};
+use crate::node::libraries::Libraries;
+use crate::preflight::results::{JobPort, Library, Route};
+use crate::report::rail::{Choice, Rail, Transport};
+use crate::report::{Code, Finding, Severity, Status};
+
+/// Twice as many as NCCL opens.
+const MAX_PORTS: usize = 64;
+/// A failure of one of these leaves a port that is up nothing to connect with.
+const NO_ADDRESS: [Code; 3] = [Code::RoceGidMissing, Code::GidIndexWrong, Code::PkeyUnusable];
+
+/// Adds a finding for what is left untested, where none says why.
+pub fn ports(facts: &Facts, library: Library, findings: &mut Vec<Finding>) -> Vec<JobPort> {
+    let hardware = &facts.hardware;
+    let mut ports = Vec::new();
+    for rail in &hardware.rails {
+        let route = route(facts, library, rail).filter(|_| !lacks_address(rail, findings));
+        let tells_why = |it: &Finding| {
+            let is_its = it.device.as_ref().is_none_or(|device| *device == rail.device);
+            is_its && matches!(it.status(), Status::Fail | Status::Unknown)
+        };
+        if route.is_none() && rail.transport != Transport::Iwarp && !findings.iter().any(tells_why)
+        {
+            let summary = format!(
+                "Whether this job can use {} port {} is unknown: no queue pair could be set up as its library would.",
+                rail.device, rail.port
+            );
+            findings.push(Finding::new(Code::SourceUnreadable, summary).for_rail(rail));
+        }
+        let sysfs = hardware.port(&rail.device, rail.port);
+        let sysfs = sysfs.filter(|(device, _)| !device.sysfs.is_software());
+        ports.extend(u8::try_from(rail.port).map(|port| {
+            JobPort {
+                device: rail.device.clone(),
+                port,
+                transport: rail.transport,
+                library,
+                netdev: rail.netdev.clone(),
+                netdev_mtu: rail.netdev_mtu,
+                rate_gbps: sysfs
+                    .and_then(|(_, port)| port.rate_gbps)
+                    .filter(|_| rail.active)
+                    .map(|it| it as f32),
+                route,
+            }
+        }));
+    }
+    // One whose name has passed to another device would be taken for that.
+    let gone = hardware.seen.iter().filter(|(key, _)| hardware.device(last_name(key)).is_none());
+    for (key, seen) in gone.filter(|_| hardware.unread.is_none()) {
+        ports.extend(seen.ports.iter().filter_map(|(&port, &is_infiniband)| {
+            let transport = if is_infiniband { Transport::Infiniband } else { Transport::Roce };
+            let (device, port) = (last_name(key).into(), port.try_into().ok()?);
+            Some(JobPort { device, port, transport, library, ..JobPort::default() })
+        }));
+    }
+    if ports.len() > MAX_PORTS {
+        let summary =
+            format!("This job has {} ports, and only {MAX_PORTS} are tested.", ports.len());
+        findings.push(Finding::new(Code::SourceUnreadable, summary));
+        ports.truncate(MAX_PORTS);
+    }
+    ports
+}
+
+fn lacks_address(rail: &Rail, findings: &[Finding]) -> bool {
+    findings.iter().any(|it| {
+        (it.severity == Severity::Fail || it.leaves_unknown)
+            && NO_ADDRESS.iter().any(|code| it.code == *code)
+            && (it.device.as_ref(), it.port) == (Some(&rail.device), Some(rail.port))
+    })
+}
+
+fn route(facts: &Facts, library: Library, rail: &Rail) -> Option<Route> {
+    let is_checked = facts.hardware.device(&rail.device)?.access != Access::NotChecked;
+    let mut trials = facts.proof.trials.iter().filter(|trial| trial.device == rail.device);
+    if !rail.active || (is_checked && !trials.any(Trial::passed)) {
+        return None;
+    }
+    let plain = Choice { gid: rail.gid(0).cloned(), ..Choice::default() };
+    let choice = match rail.transport {
+        Transport::Efa => &plain,
+        _ => rail.nccl.as_ref().or(rail.ucx.as_ref())?,
+    };
+    let has_partitions = matches!(rail.transport, Transport::Infiniband | Transport::OmniPath);
+    let gid = choice.gid.clone().filter(|_| choice.pkey.is_some() || !has_partitions)?;
+    let libraries = Libraries::new(&facts.hardware.library_files);
+    let service_level = match library {
+        _ if rail.transport == Transport::Efa => 0,
+        Library::Nccl => libraries.nccl.service_level(),
+        Library::Ucx => libraries.ucx.service_level(),
+    };
+    Some(Route {
+        better_gid_index: rail.routable_gid().map(|it| it.index).filter(|&it| it != gid.index),
+        gid,
+        pkey: choice.pkey,
+        mtu: choice.mtu,
+        // Both libraries put these into a byte, and the wire has four bits for the level.
+        traffic_class: choice.traffic_class.unwrap_or(0) as u8,
+        service_level: service_level as u8 & 0xf,
+    })
+}

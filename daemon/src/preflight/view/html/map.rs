@@ -1,0 +1,232 @@
+//! A rail's links, packed for `unpack.js`: half a million must make a small file.
+//!
+//! The format is base64 of zlib of a line of JSON and then five columns of LEB128 numbers. A link's
+//! cell is `low * ports + high`, and the links are in the order of their cells. The columns are the
+//! distance from the last cell, an index into `outcomes`, and three speeds as [`Scale`] codes them.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io::Write;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use flate2::Compression;
+use flate2::write::ZlibEncoder;
+use serde::Serialize;
+
+use crate::preflight::results::{Blame, End, Link, LinkResult, Pairs, Run};
+use crate::preflight::view::figures::{Rail, Spread, host_or_rank, measured};
+use crate::preflight::view::sentences;
+use crate::report::Status;
+use crate::text::printable;
+
+/// A larger ring would leave a matrix nearly empty, so it gets a tile for each port.
+const MOST_RING_PORTS_IN_MATRIX: usize = 12;
+/// Beyond this, speeds are kept roughly: their noise does not compress.
+const MOST_EXACT_LINKS: usize = 20_000;
+
+pub struct Map {
+    pub ports: usize,
+    pub is_matrix: bool,
+    pub named_hosts: BTreeSet<String>,
+    pub packed: String,
+}
+
+#[derive(Serialize)]
+struct Head {
+    is_matrix: bool,
+    is_exact: bool,
+    ports: Vec<Port>,
+    links: usize,
+    outcomes: Vec<Outcome>,
+    gbps: Scale,
+    latency: Scale,
+}
+
+#[derive(Serialize)]
+struct Port {
+    host: String,
+    rank: u32,
+    device: String,
+    is_named: bool,
+}
+
+#[derive(Serialize)]
+struct Outcome {
+    kind: Kind,
+    text: String,
+}
+
+/// The gravest first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Kind {
+    Failed,
+    Slow,
+    Open,
+    Retried,
+    Passed,
+}
+
+impl Kind {
+    const fn of(link: &Link) -> Self {
+        match link.result {
+            LinkResult::Fail => Self::Failed,
+            LinkResult::Unknown => Self::Open,
+            LinkResult::Ok if link.is_slow => Self::Slow,
+            LinkResult::Ok if link.tries > 1 => Self::Retried,
+            LinkResult::Ok => Self::Passed,
+        }
+    }
+}
+
+impl Outcome {
+    fn of(link: &Link) -> Self {
+        let kind = Kind::of(link);
+        let at = link.step.map(|step| format!(" at {}", sentences::step(step))).unwrap_or_default();
+        let why = sentences::trouble(link.trouble);
+        let text = match kind {
+            Kind::Failed => format!("Failed{at}: {why}"),
+            Kind::Open => format!("Unknown: {why}"),
+            Kind::Slow => "Slow".into(),
+            Kind::Retried => format!("Passed on try {}", link.tries),
+            Kind::Passed => "Passed".into(),
+        };
+        Self { kind, text }
+    }
+}
+
+/// Code 0 is no value, and any other is `median * 2^((code - median_code) / steps)`.
+#[derive(Clone, Copy, Serialize)]
+struct Scale {
+    median: f32,
+    steps: f32,
+    median_code: f32,
+}
+
+impl Scale {
+    /// How often the median can be halved before the codes run out.
+    const HALVINGS: f32 = 20.0;
+
+    fn new(spread: Option<Spread>, steps: f32) -> Self {
+        let median = spread.map(|it| it.median).filter(|&median| median > 0.0).unwrap_or(1.0);
+        Self { median, steps, median_code: steps * Self::HALVINGS }
+    }
+
+    fn code(self, value: Option<f32>) -> u64 {
+        let code = |value: f32| (value / self.median).log2() * self.steps + self.median_code;
+        measured(value).map_or(0, |value| code(value).round().clamp(1.0, 1e6) as u64)
+    }
+}
+
+/// For each end, whether a failure or a warning names it. One about a whole rail singles none out.
+pub fn named_ends(run: &Run) -> Vec<bool> {
+    let mut named = BTreeSet::new();
+    for found in run.findings.iter().filter(|found| found.blame != Some(Blame::Rail)) {
+        let finding = &found.finding;
+        if matches!(finding.status(), Status::Fail | Status::Warn) {
+            let (device, port) = (finding.device.as_deref(), finding.port);
+            named.extend(found.ranks.iter().map(|&rank| (rank, device, device.and(port))));
+        }
+    }
+    let is_named = |End { rank, port, .. }: &End| {
+        let (device, number) = (Some(port.device.as_str()), Some(u32::from(port.port)));
+        let keys = [(*rank, None, None), (*rank, device, None), (*rank, device, number)];
+        keys.iter().any(|key| named.contains(key))
+    };
+    run.ends.iter().map(is_named).collect()
+}
+
+impl Map {
+    pub fn of(run: &Run, rail: &Rail, named: &[bool]) -> Self {
+        let mut ends: Vec<_> =
+            (0..run.ends.len()).filter(|&at| run.ends[at].rail == rail.index).collect();
+        ends.sort_by_key(|&at| run.ends[at].rank);
+        let port = |&at: &usize| {
+            let end = &run.ends[at];
+            let [host, device] =
+                [&host_or_rank(run, end), &end.port.device].map(|it| printable(it).into_owned());
+            let device =
+                if end.port.port > 1 { format!("{device}:{}", end.port.port) } else { device };
+            Port { host, rank: end.rank, device, is_named: named[at] }
+        };
+        let is_exact = rail.links.len() <= MOST_EXACT_LINKS;
+        let mut head = Head {
+            is_matrix: run.pairs == Pairs::All || ends.len() <= MOST_RING_PORTS_IN_MATRIX,
+            is_exact,
+            ports: ends.iter().map(port).collect(),
+            links: 0,
+            outcomes: Vec::new(),
+            gbps: Scale::new(rail.gbps, if is_exact { 4096.0 } else { 6.0 }),
+            latency: Scale::new(rail.latency, if is_exact { 4096.0 } else { 2.0 }),
+        };
+        let columns = columns(&mut head, &cells(run, rail, &ends));
+        let named_ports = head.ports.iter().filter(|port| port.is_named);
+        Self {
+            ports: ends.len(),
+            is_matrix: head.is_matrix,
+            named_hosts: named_ports.map(|port| port.host.clone()).collect(),
+            packed: pack(&head, &columns).expect("a Vec takes every write"),
+        }
+    }
+}
+
+struct Cell<'a> {
+    number: u64,
+    link: &'a Link,
+    /// Whether the link is from the higher of its ports.
+    is_reversed: bool,
+}
+
+/// In order. Of several links between two ports, the gravest has the cell.
+fn cells<'a>(run: &Run, rail: &Rail<'a>, ends: &[usize]) -> Vec<Cell<'a>> {
+    let mut places = vec![None; run.ends.len()];
+    for (&end, place) in ends.iter().zip(0u64..) {
+        places[end] = Some(place);
+    }
+    let cell = |&link: &&'a Link| {
+        let (from, to) = (places[link.from as usize]?, places[link.to as usize]?);
+        let number = from.min(to) * ends.len() as u64 + from.max(to);
+        Some(Cell { number, link, is_reversed: from > to })
+    };
+    let mut cells: Vec<_> = rail.links.iter().filter_map(cell).collect();
+    cells.sort_unstable_by_key(|cell| (cell.number, Kind::of(cell.link)));
+    cells.dedup_by_key(|cell| cell.number);
+    cells
+}
+
+fn columns(head: &mut Head, cells: &[Cell]) -> [Vec<u8>; 5] {
+    let mut columns: [Vec<u8>; 5] = Default::default();
+    let mut outcomes = HashMap::new();
+    let mut last = 0;
+    for &Cell { number, link, is_reversed } in cells {
+        let key = (Kind::of(link), link.step, link.trouble, link.tries);
+        let outcome = *outcomes.entry(key).or_insert_with(|| {
+            head.outcomes.push(Outcome::of(link));
+            head.outcomes.len() as u64 - 1
+        });
+        let mut gbps = [link.gbps, link.gbps_back].map(|it| head.gbps.code(it));
+        if is_reversed {
+            gbps.reverse();
+        }
+        let latency = head.latency.code(link.latency_seconds);
+        let row = [number - last, outcome, gbps[0], gbps[1], latency];
+        for (column, mut value) in columns.iter_mut().zip(row) {
+            while value >= 0x80 {
+                column.push(value as u8 | 0x80);
+                value >>= 7;
+            }
+            column.push(value as u8);
+        }
+        last = number;
+    }
+    head.links = cells.len();
+    columns
+}
+
+fn pack(head: &Head, columns: &[Vec<u8>]) -> std::io::Result<String> {
+    let mut zlib = ZlibEncoder::new(Vec::new(), Compression::default());
+    zlib.write_all(&serde_json::to_vec(head)?)?;
+    zlib.write_all(b"\n")?;
+    columns.iter().try_for_each(|column| zlib.write_all(column))?;
+    Ok(STANDARD.encode(zlib.finish()?))
+}

@@ -1,0 +1,226 @@
+//! A run as one page that needs no network. `maud` escapes every value, and the script that draws
+//! the maps puts names on a canvas or in `textContent` alone.
+
+mod map;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+use ring::digest::{SHA256, digest};
+
+use self::map::Map;
+use super::figures::{self, Rail, Tally, count, grouped, rounded};
+use super::json::started_at;
+use super::sentences;
+use crate::preflight::results::{Blame, Pairs, Run, RunFinding};
+use crate::report::Status;
+use crate::text::html::{STYLE, badge, prose, table};
+use crate::text::printable;
+use crate::units::hostlist;
+
+const SCRIPT: &str = concat!(include_str!("unpack.js"), include_str!("draw.js"));
+const MOST_FINDINGS: usize = 200;
+/// The findings after these are folded away, so that the maps stay in reach.
+const FIRST_FINDINGS: usize = 6;
+/// The map of a larger rail fills a screen, so it starts folded unless it has something to show.
+const MOST_PORTS_UNFOLDED: usize = 32;
+/// Two maps of this size fit side by side.
+const MOST_PORTS_NARROW: usize = 8;
+
+pub fn html(run: &Run) -> String {
+    let (tally, rails) = (Tally::of(run, &run.links), figures::rails(run));
+    let status = run.status.as_str();
+    let script_hash = STANDARD.encode(digest(&SHA256, SCRIPT.as_bytes()));
+    let policy = format!("{}; script-src 'sha256-{script_hash}'", crate::text::html::POLICY);
+    let hosts = sentences::short_list(run.ranks.iter().filter_map(|rank| rank.host.clone()));
+    let pairs = if run.pairs == Pairs::All { "all pairs" } else { "ring" };
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta http-equiv="Content-Security-Policy" content=(policy);
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { "preflight: " (status) " · rdma-health" }
+                link rel="icon" href="data:,";
+                style { (PreEscaped(STYLE)) (PreEscaped(include_str!("map.css"))) }
+            }
+            body {
+                header class=(status) {
+                    h1 { "Preflight " (badge(status)) (sentences::hidden_unknown(run).unwrap_or("")) }
+                    p.summary {
+                        (sentences::size(run, &tally))
+                        @if let Some(ranks) = sentences::rank_statuses(run) { ". Ranks: " (ranks) }
+                    }
+                    @for sentence in sentences::coverage(run, &tally) { p { (printable(&sentence)) } }
+                    p.quiet {
+                        (printable(&hosts)) " · " (pairs) " in " (count(run.rounds as usize, "round"))
+                        " · started " time { (started_at(run)) }
+                    }
+                }
+                main {
+                    (findings(run))
+                    @if !rails.is_empty() {
+                        h2 { "Rails" }
+                        (rail_table(run, &rails))
+                        (maps(run, &rails))
+                    }
+                }
+                footer.quiet { "rdma-health " (crate::report::VERSION) }
+                div #tip role="status" hidden {}
+                script { (PreEscaped(SCRIPT)) }
+            }
+        }
+    };
+    page.into_string()
+}
+
+fn findings(run: &Run) -> Markup {
+    let all: Vec<_> = run.findings.iter().collect();
+    let (shown, rest) = sentences::choose(&all, MOST_FINDINGS);
+    let (first, _) = sentences::choose(&shown, FIRST_FINDINGS);
+    let is_first = |found: &RunFinding| first.iter().any(|it| std::ptr::eq(*it, found));
+    html! {
+        @if !all.is_empty() { h2 { "Findings" } }
+        @for found in &first { (finding(found, found.finding.status() != Status::Ok)) }
+        @if all.len() > first.len() {
+            details {
+                summary { (count(all.len() - first.len(), "more finding")) }
+                @for found in shown.iter().filter(|it| !is_first(it)) { (finding(found, false)) }
+                @if let Some(rest) = rest { p { (printable(&rest)) } }
+            }
+        }
+        @if let Some(option) = sentences::exclude(run) {
+            p { "To run without the " (count(run.bad_hosts.len(), "bad host")) ":" }
+            pre.option { (option) }
+        }
+    }
+}
+
+fn finding(found: &RunFinding, is_open: bool) -> Markup {
+    let finding = &found.finding;
+    let expects = finding.evidence.iter().any(|evidence| evidence.expected.is_some());
+    let (place, hosts) = (sentences::place(found), hostlist::fold(&found.hosts));
+    html! {
+        details class={ "card " (finding.grade()) } open[is_open] {
+            summary {
+                (badge(finding.grade())) " "
+                @if let Some(place) = &place { strong { (printable(place)) ": " } }
+                (prose(&finding.summary))
+                span.about.quiet {
+                    code { (printable(finding.code.as_str())) }
+                    @if let Some(device) = &finding.device { " · " (printable(device)) }
+                    @if let Some(blame) = found.blame { " · " (blamed(blame)) }
+                }
+            }
+            @if !hosts.is_empty() && place.as_ref() != Some(&hosts) {
+                p { "Hosts: " code { (printable(&hosts)) } }
+            }
+            @if !found.peers.is_empty() {
+                p { "The other side: " code { (printable(&hostlist::fold(&found.peers))) } }
+            }
+            @if !finding.evidence.is_empty() {
+                (table(&["Source", "Seen", "Expected"][..2 + usize::from(expects)], html! {
+                    @for evidence in &finding.evidence {
+                        tr {
+                            td { (prose(&evidence.source)) }
+                            td { (prose(&evidence.seen)) }
+                            @if expects { td { (prose(evidence.expected.as_deref().unwrap_or_default())) } }
+                        }
+                    }
+                }))
+            }
+            @if !finding.fix.summary.is_empty() { p { (prose(&finding.fix.summary)) } }
+        }
+    }
+}
+
+const fn blamed(blame: Blame) -> &'static str {
+    match blame {
+        Blame::Port => "the port is to blame",
+        Blame::Node => "the node is to blame",
+        Blame::Path => "the path between them is to blame",
+        Blame::Partition => "the fabric is split",
+        Blame::Rail => "the whole rail is to blame",
+        Blame::Undecided => "too few hosts to tell which is to blame",
+    }
+}
+
+fn rail_table(run: &Run, rails: &[Rail]) -> Markup {
+    let counts = ["Rail", "Links passed", "Failed", "Unknown"];
+    let speeds = ["Slow", "Median Gb/s", "Least", "Median latency, µs", "Most"];
+    let headings = if run.with_bandwidth { [&counts[..], &speeds].concat() } else { counts.into() };
+    let faults = |number: usize, tone: &str| {
+        html! { td { @if number == 0 { span.quiet { "0" } } @else { span class={ "badge " (tone) } { (grouped(number)) } } } }
+    };
+    let rows = html! {
+        @for rail in rails {
+            tr {
+                td { a href={ "#rail-" (rail.index) } { (printable(rail.name)) } }
+                td { (grouped(rail.tally.ok)) }
+                (faults(rail.tally.fail, "fail"))
+                (faults(rail.tally.unknown, "unknown"))
+                @if run.with_bandwidth {
+                    (faults(rail.tally.slow, "warn"))
+                    @for speed in rail.speeds() { td { (speed) } }
+                }
+            }
+        }
+    };
+    table(&headings, rows)
+}
+
+fn maps(run: &Run, rails: &[Rail]) -> Markup {
+    let named = map::named_ends(run);
+    let maps: Vec<_> = rails.iter().map(|rail| Map::of(run, rail, &named)).collect();
+    html! {
+        h2 { "Links" }
+        p.quiet {
+            @if maps.iter().any(|map| map.is_matrix) {
+                "A cell is the link from its row's port to its column's. "
+            }
+            @if maps.iter().any(|map| !map.is_matrix) {
+                "A tile is a port, with a stripe for each of its links: a bad port is bad all over, "
+                "and its partners in one stripe. "
+            }
+            "Point at a link to see its ends. A host that a finding names is in bold."
+        }
+        noscript { p { "The maps need JavaScript." } }
+        div.maps {
+            @for (rail, map) in rails.iter().zip(&maps) { (rail_map(rail, map)) }
+        }
+    }
+}
+
+fn rail_map(rail: &Rail, map: &Map) -> Markup {
+    let Tally { fail, unknown, slow, retried, .. } = rail.tally;
+    let has_news = fail + unknown + slow + retried > 0 || !map.named_hosts.is_empty();
+    let is_open = has_news || rail.index == 0 || map.ports <= MOST_PORTS_UNFOLDED;
+    let key = |kind: &str, meaning: &str| html! { span { i class=(kind) {} (meaning) } };
+    html! {
+        details.map.narrow[map.ports <= MOST_PORTS_NARROW] id={ "rail-" (rail.index) } open[is_open] data-map=(map.packed) {
+            summary {
+                strong { (printable(rail.name)) }
+                span.quiet {
+                    " · " (count(map.ports, "port"))
+                    @if !has_news && rail.tally.ok > 0 { " · every link passed" }
+                    @if !map.named_hosts.is_empty() {
+                        " · findings name " (printable(&sentences::short_list(map.named_hosts.iter().cloned())))
+                    }
+                }
+            }
+            p.legend.quiet {
+                @if let Some(gbps) = rail.gbps {
+                    span { "passed, at " (rounded(gbps.median / 2.0)) " " i.ramp {} (rounded(gbps.median)) " Gb/s" }
+                } @else { (key("passed", "passed")) }
+                @if retried > 0 { (key("retried", "↻ passed when tried again")) }
+                @if slow > 0 { (key("slow", "▼ slow")) }
+                @if fail > 0 { (key("failed", "✕ failed")) }
+                @if unknown > 0 { (key("open", "? unknown")) }
+                (key("untried", "not tried"))
+                span.zoom {}
+            }
+            canvas role="img" aria-label={ "The links of " (printable(rail.name)) } {}
+        }
+    }
+}

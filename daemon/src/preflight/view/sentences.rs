@@ -1,0 +1,210 @@
+//! What the text and the page both say of a run. Each view makes it printable.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::figures::{Tally, count, ends, grouped, host_or_rank};
+use crate::preflight::results::{Link, LinkResult, Pairs, Run, RunFinding, Step, Trouble};
+use crate::report::Status;
+use crate::text::shell_word;
+use crate::units::hostlist::{self, Hostlist};
+
+/// Of a list too long to show, this many are named.
+const NAMED: usize = 8;
+const LONGEST_LIST_BYTES: usize = 100;
+
+/// `200 ranks, 8 rails, 1,600 links in 2.1 s`.
+pub fn size(run: &Run, tally: &Tally) -> String {
+    let (ranks, rails) = (count(run.ranks.len(), "rank"), count(run.rails.len(), "rail"));
+    format!("{ranks}, {rails}, {} in {:.1} s", count(tally.links(), "link"), run.seconds)
+}
+
+/// A warning outranks an unknown, and must not pass for the whole answer.
+pub fn hidden_unknown(run: &Run) -> Option<&'static str> {
+    let is_unknown = |found: &RunFinding| found.finding.status() == Status::Unknown;
+    let has_unknown = run.findings.iter().any(is_unknown)
+        || run.ranks.iter().any(|it| it.status == Status::Unknown);
+    (run.status == Status::Warn && has_unknown).then_some(" AND UNKNOWN")
+}
+
+/// `198 ok, 2 fail`, unless each rank's status is the run's.
+pub fn rank_statuses(run: &Run) -> Option<String> {
+    let with = |status| (run.ranks.iter().filter(|rank| rank.status == status).count(), status);
+    let counts = [Status::Ok, Status::Warn, Status::Fail, Status::Unknown].map(with);
+    let counts = counts.iter().filter(|(number, _)| *number > 0);
+    let counts: Vec<_> = counts.map(|(number, it)| format!("{} {it}", grouped(*number))).collect();
+    run.ranks.iter().any(|rank| rank.status != run.status).then(|| counts.join(", "))
+}
+
+/// What the links proved, and what they left open.
+pub fn coverage(run: &Run, tally: &Tally) -> Vec<String> {
+    let mut sentences = Vec::new();
+    if tally.ok > 0 && tally.ok == tally.links() {
+        sentences.push(proved(run, tally));
+    } else if tally.links() > 0 {
+        let counts = [(tally.ok, "passed"), (tally.fail, "failed"), (tally.unknown, "unknown")];
+        let counts = counts.iter().filter(|(number, _)| *number > 0);
+        let counts: Vec<_> = counts.map(|(n, what)| format!("{} {what}", grouped(*n))).collect();
+        sentences.push(format!("Links: {}.", counts.join(", ")));
+    }
+    if tally.ok == tally.within_host && tally.fail == 0 {
+        sentences.push("The fabric was not tested: no traffic went between two hosts.".into());
+    }
+    if tally.alone > 0 {
+        sentences.push(alone(run, tally));
+    }
+    if tally.slow > 0 {
+        sentences.push(format!("{} passed, but slowly.", count(tally.slow, "link")));
+    }
+    if tally.retried > 0 {
+        let which = examples(run, |link| link.result == LinkResult::Ok && link.tries > 1);
+        let links = count(tally.retried, "link");
+        sentences.push(format!("{links} passed only when tried again: {which}."));
+    }
+    let mut unknown = BTreeMap::new();
+    for link in run.links.iter().filter(|it| it.result == LinkResult::Unknown && it.from != it.to) {
+        *unknown.entry(trouble(link.trouble)).or_insert(0) += 1;
+    }
+    for (why, number) in unknown {
+        let which =
+            examples(run, |it| it.result == LinkResult::Unknown && trouble(it.trouble) == why);
+        sentences.push(format!("{} unknown ({why}): {which}.", count(number, "link")));
+    }
+    sentences
+}
+
+fn proved(run: &Run, tally: &Tally) -> String {
+    let who = match run.pairs {
+        _ if tally.alone > 0 || run.status != Status::Ok => "Each link that was tried",
+        Pairs::Ring => "Each port and its neighbours on the rail",
+        Pairs::All => "All pairs of ports on each rail",
+    };
+    let by_datagram = run.ends.iter().filter(|end| end.sends_datagrams).count();
+    let memory = match by_datagram {
+        0 => ", and wrote and read remote memory",
+        _ if by_datagram == run.ends.len() => " as datagrams",
+        _ => " and, where it has connections, wrote and read remote memory",
+    };
+    let libraries: BTreeSet<_> = run.ends.iter().map(|end| end.port.library.to_string()).collect();
+    format!(
+        "{who} passed small and full-MTU messages{memory}, with every byte intact. Ports and GIDs were chosen as by {}.",
+        Vec::from_iter(libraries).join(" or ")
+    )
+}
+
+fn alone(run: &Run, tally: &Tally) -> String {
+    let ports = run.links.iter().filter(|link| link.from == link.to).map(|it| ends(run, it)[0]);
+    let hosts = short_list(ports.clone().map(|end| host_or_rank(run, end)));
+    let devices = short_list(ports.map(|end| end.port.device.clone()));
+    let outcome = match tally.alone_ok {
+        0 => "none passed a test with itself".into(),
+        1 if tally.alone == 1 => "it passed a test with itself".into(),
+        all if all == tally.alone => "each passed a test with itself".into(),
+        some => format!("{} passed a test with itself", grouped(some)),
+    };
+    format!("{} had no partner ({devices} on {hosts}), and {outcome}.", count(tally.alone, "port"))
+}
+
+/// The first links between two ports that are `wanted`.
+fn examples(run: &Run, wanted: impl Fn(&Link) -> bool) -> String {
+    let mut links = run.links.iter().filter(|link| link.from != link.to && wanted(link));
+    let name = |link| {
+        let [from, to] = ends(run, link);
+        let rail = &run.rails[from.rail as usize];
+        format!("{} to {} on {rail}", host_or_rank(run, from), host_or_rank(run, to))
+    };
+    let named: Vec<_> = links.by_ref().take(2).map(name).collect();
+    named.join(", ") + if links.next().is_some() { " and more" } else { "" }
+}
+
+pub const fn trouble(trouble: Option<Trouble>) -> &'static str {
+    match trouble {
+        Some(Trouble::NoAnswer) => "no answer",
+        Some(Trouble::Refused) => "refused",
+        Some(Trouble::WrongBytes) => "wrong bytes",
+        Some(Trouble::HostBusy) => "a host was too busy to judge its speed",
+        Some(Trouble::NotTested) => "an end could not take part",
+        None => "no reason given",
+    }
+}
+
+pub const fn step(step: Step) -> &'static str {
+    match step {
+        Step::Connect => "connecting",
+        Step::Small => "a small message",
+        Step::FullMtu => "a full-MTU message",
+        Step::Write => "a remote write",
+        Step::Read => "a remote read",
+    }
+}
+
+/// A hostlist, or its start and a count where it would not fold to a line or so.
+pub fn short_list(names: impl IntoIterator<Item = String>) -> String {
+    let names: BTreeSet<String> = names.into_iter().collect();
+    let whole = hostlist::fold(&names);
+    if whole.len() <= LONGEST_LIST_BYTES || names.len() <= NAMED {
+        return whole;
+    }
+    let start = hostlist::fold(names.iter().take(NAMED));
+    format!("{start} and {} more", grouped(names.len() - NAMED))
+}
+
+/// A finding's hosts, or its ranks where those are not known.
+pub fn place(found: &RunFinding) -> Option<String> {
+    if !found.hosts.is_empty() {
+        return Some(short_list(found.hosts.iter().cloned()));
+    }
+    let mut ranks = found.ranks.clone();
+    ranks.sort_unstable();
+    ranks.dedup();
+    let mut runs = ranks.chunk_by(|a, b| a + 1 == *b);
+    let range = |run: &[u32]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    let named: Vec<_> = runs.by_ref().take(NAMED).map(range).collect();
+    let more = match runs.map(<[u32]>::len).sum() {
+        0 => String::new(),
+        more => format!(" and {} more", grouped(more)),
+    };
+    let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
+    (!ranks.is_empty()).then(|| format!("{noun} {}{more}", named.join(",")))
+}
+
+/// The scheduler's option that leaves the bad hosts out, as one word for a shell. There is none
+/// where no host would be left, or where a name would be read as a list of other hosts.
+pub fn exclude(run: &Run) -> Option<String> {
+    let bad: BTreeSet<&str> = run.bad_hosts.iter().map(String::as_str).collect();
+    let mut hosts = run.ranks.iter().filter_map(|rank| rank.host.as_deref());
+    let is_one_name = |name: &&str| Hostlist::parse(name).is_ok_and(|it| it.iter().eq([*name]));
+    (!bad.is_empty() && bad.iter().all(is_one_name) && hosts.any(|host| !bad.contains(host)))
+        .then(|| format!("--exclude={}", shell_word(&hostlist::fold(&bad))))
+}
+
+/// At most `most` findings, in their order, and a sentence on the rest. The codes take turns, so
+/// that a flood of one hides no other.
+pub fn choose<'a>(
+    findings: &[&'a RunFinding],
+    most: usize,
+) -> (Vec<&'a RunFinding>, Option<String>) {
+    let mut seen = BTreeMap::new();
+    let mut turns = Vec::new();
+    for (at, found) in findings.iter().enumerate() {
+        let earlier = seen.entry((&found.finding.code, found.finding.grade())).or_insert(0);
+        turns.push((*earlier, at));
+        *earlier += 1;
+    }
+    turns.sort_unstable();
+    let mut order: Vec<usize> = turns.into_iter().map(|(_, at)| at).collect();
+    let rest = order.split_off(most.min(order.len()));
+    order.sort_unstable();
+    let mut codes = BTreeMap::new();
+    for &at in &rest {
+        *codes.entry(&findings[at].finding.code).or_insert(0) += 1;
+    }
+    let mut kinds: Vec<_> =
+        codes.iter().take(NAMED).map(|(code, n)| format!("{} {code}", grouped(*n))).collect();
+    kinds.extend((codes.len() > NAMED).then(|| "others".into()));
+    let rest = (!rest.is_empty())
+        .then(|| format!("Not shown: {}. --json has every finding.", kinds.join(", ")));
+    (order.into_iter().map(|at| findings[at]).collect(), rest)
+}

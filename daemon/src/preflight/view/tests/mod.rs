@@ -1,0 +1,73 @@
+//! Whole outputs are kept in `golden/`. `UPDATE_GOLDEN=1 cargo test` rewrites those.
+
+mod runs;
+
+use std::path::Path;
+
+use self::runs::{faulty, healthy, split};
+use super::{html, json, metrics, text};
+use crate::preflight::results::{Pairs, Run};
+
+fn assert_golden(name: &str, text: &str) {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/preflight/view/tests/golden");
+    if std::env::var_os("UPDATE_GOLDEN").is_some() {
+        std::fs::write(folder.join(name), text).unwrap();
+    }
+    assert_eq!(text, std::fs::read_to_string(folder.join(name)).unwrap(), "{name}");
+}
+
+fn json_text(run: &Run) -> String {
+    let mut out = Vec::new();
+    json(run, &mut out).unwrap();
+    String::from_utf8(out).unwrap()
+}
+
+#[test]
+fn whole_outputs_are_as_kept() {
+    assert_golden("healthy.txt", &text(&healthy(1000, 8, Pairs::Ring, false)));
+    assert_golden("alone.txt", &text(&healthy(1, 2, Pairs::Ring, true)));
+    assert_golden("faulty.txt", &text(&faulty(200, 2, Pairs::Ring, true)));
+    assert_golden("split.txt", &text(&split(8, Pairs::All)));
+    assert_golden("faulty.json", &json_text(&faulty(4, 2, Pairs::Ring, true)));
+    assert_golden("faulty.prom", &metrics(&faulty(4, 2, Pairs::All, true)));
+    assert_golden("healthy.prom", &metrics(&healthy(4, 2, Pairs::Ring, true)));
+    assert_golden("alone.prom", &metrics(&healthy(1, 2, Pairs::Ring, false)));
+}
+
+#[test]
+#[ignore = "writes pages to look at, into the folder that PAGES names"]
+fn write_pages() {
+    let folder = std::env::var("PAGES").unwrap();
+    for (name, run) in [
+        ("alone", healthy(1, 2, Pairs::Ring, false)),
+        ("ring-4", faulty(4, 2, Pairs::Ring, false)),
+        ("all-4", faulty(4, 2, Pairs::All, true)),
+        ("ring-40", faulty(40, 2, Pairs::Ring, true)),
+        ("all-40", faulty(40, 2, Pairs::All, true)),
+        ("ring-1000", faulty(1000, 8, Pairs::Ring, true)),
+        ("all-1000", faulty(1000, 8, Pairs::All, true)),
+        ("split-ring-1000", split(1000, Pairs::Ring)),
+        ("split-all-1000", split(1000, Pairs::All)),
+    ] {
+        std::fs::write(format!("{folder}/{name}.html"), html(&run)).unwrap();
+    }
+}
+
+#[test]
+fn what_a_rank_says_stays_text_in_every_view() {
+    const HOSTILE: &str = "</script><img src=x>\"\x1b[2J\n$(id)";
+    let mut run = faulty(4, 2, Pairs::All, true);
+    run.ranks[1].host = Some(HOSTILE.into());
+    (run.rails[0], run.bad_hosts) = (HOSTILE.into(), vec![HOSTILE.into()]);
+    let first = &mut run.findings[0];
+    (first.hosts, first.finding.summary) = (vec![HOSTILE.into()], HOSTILE.into());
+    (first.finding.device, first.finding.fix.summary) = (Some(HOSTILE.into()), HOSTILE.into());
+
+    let page = html(&run);
+    assert!(page.contains("&lt;img") && !page.contains("<img"));
+    let text = text(&run);
+    assert!(!text.contains('\x1b') && !text.contains("--exclude"), "{text}");
+    assert!(metrics(&run).lines().all(|it| it.starts_with("rdma_health_") || it.starts_with("# ")));
+    let parsed: serde_json::Value = serde_json::from_str(&json_text(&run)).unwrap();
+    assert_eq!(parsed["ranks"][1]["host"], HOSTILE);
+}

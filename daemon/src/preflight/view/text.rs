@@ -1,0 +1,102 @@
+//! A run as text for 80 columns.
+
+use super::figures::{self, Rail, Spread, Tally, rounded};
+use super::sentences;
+use crate::preflight::results::{Run, RunFinding};
+use crate::report::{Evidence, Status};
+use crate::text::table::{self, Cell};
+use crate::text::wrap::paragraph;
+
+const MOST_FINDINGS: usize = 8;
+/// Findings that leave the status ok.
+const MOST_NOTES: usize = 2;
+const MOST_EVIDENCE: usize = 2;
+/// Beyond this, one line stands for all rails.
+const MOST_RAIL_ROWS: usize = 16;
+
+pub fn text(run: &Run) -> String {
+    let tally = Tally::of(run, &run.links);
+    let status = run.status.as_str().to_uppercase() + sentences::hidden_unknown(run).unwrap_or("");
+    let ranks = sentences::rank_statuses(run).map(|it| format!(" ({it})")).unwrap_or_default();
+    let heading = format!("{}: {status}{ranks}", sentences::size(run, &tally));
+    let mut parts = vec![
+        paragraph("", "  ", &heading),
+        findings(run),
+        sentences::coverage(run, &tally).iter().map(|it| paragraph("", "  ", it)).collect(),
+    ];
+    parts.extend(run.with_bandwidth.then(|| speeds(run)));
+    // Never wrapped, so that it can be pasted.
+    parts.extend(sentences::exclude(run).map(|it| format!("To run without them: {it}\n")));
+    parts.retain(|part| !part.is_empty());
+    parts.join("\n")
+}
+
+fn findings(run: &Run) -> String {
+    let (notes, faults): (Vec<_>, Vec<_>) =
+        run.findings.iter().partition(|found| found.finding.status() == Status::Ok);
+    let mut out = String::new();
+    for (findings, most) in [(faults, MOST_FINDINGS), (notes, MOST_NOTES)] {
+        let (shown, rest) = sentences::choose(&findings, most);
+        let mut last_fix = "";
+        for found in shown {
+            out += &describe(found, last_fix);
+            last_fix = &found.finding.fix.summary;
+        }
+        out.extend(rest.map(|rest| paragraph("", "  ", &rest)));
+    }
+    out
+}
+
+fn describe(found: &RunFinding, last_fix: &str) -> String {
+    let finding = &found.finding;
+    let (grade, fix) = (finding.grade().to_uppercase(), &finding.fix.summary);
+    let place = sentences::place(found).map(|it| format!(" on {it}")).unwrap_or_default();
+    let title = format!("{grade} {}{place}: {}", finding.code, finding.summary);
+    let mut out = paragraph("", "    ", &title);
+    if finding.status() == Status::Ok {
+        return out;
+    }
+    if !found.peers.is_empty() {
+        let peers = sentences::short_list(found.peers.iter().cloned());
+        out += &paragraph("  ", "    ", &format!("The other side: {peers}"));
+    }
+    let adds_something = |it: &&Evidence| {
+        (it.expected.is_some() || fix.is_empty())
+            && !finding.summary.contains(&it.seen)
+            && !fix.contains(&it.seen)
+    };
+    for it in finding.evidence.iter().filter(adds_something).take(MOST_EVIDENCE) {
+        let expected = it.expected.as_ref().map(|it| format!(" (expected: {it})"));
+        let line = format!("{}: {}{}", it.source, it.seen, expected.unwrap_or_default());
+        out += &paragraph("  ", "    ", &line);
+    }
+    match fix.as_str() {
+        "" => out,
+        same if same == last_fix => out + "  As above.\n",
+        fix => out + &paragraph("  ", "  ", fix),
+    }
+}
+
+fn speeds(run: &Run) -> String {
+    let mut rails = figures::rails(run);
+    rails.retain(|rail| rail.gbps.is_some() || rail.latency.is_some());
+    if rails.is_empty() {
+        return "No link's speed was measured.\n".into();
+    }
+    if rails.len() > MOST_RAIL_ROWS {
+        let links: Vec<_> = run.links.iter().collect();
+        let gbps = Spread::of_gbps(&links)
+            .map(|it| format!("median {} Gb/s, least {}", rounded(it.median), rounded(it.worst)));
+        let latency = Spread::of_latency(&links).map(|it| {
+            format!("median {} us, most {}", rounded(it.median * 1e6), rounded(it.worst * 1e6))
+        });
+        let both: Vec<_> = gbps.into_iter().chain(latency).collect();
+        return paragraph("", "  ", &format!("Over all rails: {}.", both.join("; ")));
+    }
+    let row = |rail: &Rail| {
+        let [gbps, least, latency, most] = rail.speeds();
+        [rail.name, &gbps, &least, &latency, &most].map(Cell::text)
+    };
+    let titles = ["RAIL", "MEDIAN Gb/s", "LEAST", "MEDIAN LATENCY us", "MOST"];
+    table::draw(titles, rails.iter().map(row)).concat()
+}

@@ -1,0 +1,298 @@
+//! The one table of finding codes. A released code keeps its meaning.
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Cause, Resource, Scope};
+
+/// What a code is about, which also says who can raise it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Subject {
+    /// One host, as any new job would find it.
+    Host,
+    /// Other users or running jobs on one host. It says nothing of a job that is yet to start.
+    OtherJobs,
+    /// A difference between hosts, which only `cluster` sees.
+    Peers,
+    /// The traffic between ranks, which only `preflight` sees.
+    Traffic,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Grade {
+    Fail,
+    Warn,
+    Info,
+    /// Something that the verdict needs could not be established.
+    Unknown,
+}
+
+/// What must be seen before a node that was drained for a code comes back. In every case, no
+/// finding may still fail the node or leave it unknown, and it must have a device for jobs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Proof {
+    /// The code drains no node.
+    NotNeeded,
+    /// This limit of a job is known.
+    Limit(Resource),
+    /// The way from a program to each device has been checked.
+    Access,
+    /// A trial has passed on each device.
+    Trial,
+    /// The same, unless it was a control group's limit and trials are off.
+    Capacity,
+    /// As many ports are active as before.
+    Ports,
+    /// The same, and its code does not even warn. After a reboot, a
+    /// diskless node only warns of an address that it has lost.
+    Addresses,
+    /// The same, and each rail has been watched for a whole window, and does not flap.
+    Steady,
+    /// The same, and the host still has a class to be held to.
+    Class,
+}
+
+/// One row of the table.
+pub struct Entry {
+    pub subject: Subject,
+    pub gravest: Grade,
+    pub widest: Scope,
+    pub mended_by: Proof,
+    /// The errors in a job's log that such a finding can account for.
+    pub explains: Option<Cause>,
+}
+
+macro_rules! codes {
+    ($($code:ident: $subject:expr, $gravest:expr, $widest:expr, $mended_by:expr, $explains:expr;)+) => {
+        /// Users see each as its name in snake case, such as `memlock_low`.
+        #[derive(
+            Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash,
+            strum::Display, strum::EnumString, strum::IntoStaticStr,
+        )]
+        #[strum(serialize_all = "snake_case")]
+        pub enum Code {
+            $($code,)+
+        }
+
+        impl Code {
+            pub const ALL: &[Self] = &[$(Self::$code,)+];
+
+            pub const fn entry(self) -> Entry {
+                use {Grade::*, Proof::*, Scope::*, Subject::*};
+                match self {
+                    $(Self::$code => Entry {
+                        subject: $subject,
+                        gravest: $gravest,
+                        widest: $widest,
+                        mended_by: $mended_by,
+                        explains: $explains,
+                    },)+
+                }
+            }
+        }
+    };
+}
+
+codes! {
+    //                             subject    gravest  widest  mended by                 explains
+    // Limits
+    MemlockLow:                    Host,      Fail,    Node,   Limit(Resource::Memlock), Some(Cause::Memlock);
+    MemlockLimited:                Host,      Warn,    Node,   NotNeeded,                Some(Cause::Memlock);
+    MemlockLowForSomeUsers:        OtherJobs, Warn,    Job,    NotNeeded,                Some(Cause::Memlock);
+    NofileLow:                     Host,      Fail,    Node,   Limit(Resource::Nofile),  Some(Cause::Nofile);
+    AddressSpaceLow:               Host,      Fail,    Node,   Limit(Resource::As),      Some(Cause::AddressSpace);
+    SessionDenied:                 Host,      Fail,    Node,   Limit(Resource::Memlock), None;
+    SettingHasNoEffect:            Host,      Warn,    Node,   NotNeeded,                None;
+    SettingMisread:                Host,      Warn,    Node,   NotNeeded,                None;
+    RestartLowersLimit:            Host,      Warn,    Node,   NotNeeded,                None;
+    RestartPending:                Host,      Info,    Node,   NotNeeded,                None;
+    // Submit hosts
+    SlurmPropagatesLowMemlock:     Host,      Fail,    Submit, NotNeeded,                Some(Cause::Memlock);
+    SlurmPropagatesLimitedMemlock: Host,      Warn,    Submit, NotNeeded,                Some(Cause::Memlock);
+    SlurmPropagatesLowNofile:      Host,      Warn,    Submit, NotNeeded,                Some(Cause::Nofile);
+    SubmitShellMemlockLow:         OtherJobs, Warn,    Submit, NotNeeded,                Some(Cause::Memlock);
+    // Capacity
+    DeviceExhausted:               Host,      Fail,    Node,   Capacity,                 Some(Cause::DeviceCapacity);
+    DeviceNearlyFull:              Host,      Warn,    Node,   NotNeeded,                Some(Cause::DeviceCapacity);
+    FirmwareRefused:               OtherJobs, Warn,    Job,    NotNeeded,                Some(Cause::DeviceCapacity);
+    TranslationTableSmall:         Host,      Fail,    Node,   Ports,                    Some(Cause::DeviceCapacity);
+    NoUserContexts:                Host,      Fail,    Node,   Ports,                    Some(Cause::DeviceCapacity);
+    // Running jobs
+    JobNearLimit:                  OtherJobs, Warn,    Job,    NotNeeded,                None;
+    JobHoldsManyObjects:           OtherJobs, Warn,    Job,    NotNeeded,                Some(Cause::DeviceCapacity);
+    PredictionContradicted:        OtherJobs, Warn,    Job,    NotNeeded,                None;
+    ContainerMemlockLow:           OtherJobs, Warn,    Job,    NotNeeded,                None;
+    // Access to devices
+    UverbsMissing:                 Host,      Fail,    Node,   Access,                   Some(Cause::Access);
+    DeviceNodeMissing:             Host,      Fail,    Node,   Access,                   Some(Cause::Access);
+    DeviceNodeClosed:              Host,      Fail,    Node,   Access,                   Some(Cause::Access);
+    DeviceNodeRestricted:          Host,      Unknown, Node,   NotNeeded,                Some(Cause::Access);
+    ProviderMissing:               Host,      Fail,    Node,   Trial,                    Some(Cause::Provider);
+    LibibverbsMissing:             Host,      Fail,    Node,   Trial,                    Some(Cause::Provider);
+    NetnsExclusive:                Host,      Warn,    Node,   NotNeeded,                Some(Cause::Access);
+    // Ports and links
+    NoDevices:                     Host,      Warn,    Node,   NotNeeded,                Some(Cause::NoDevice);
+    NoActivePort:                  Host,      Fail,    Node,   Ports,                    Some(Cause::Link);
+    NoSubnetManager:               Host,      Fail,    Node,   Ports,                    Some(Cause::Link);
+    PortLost:                      Host,      Fail,    Node,   Ports,                    Some(Cause::Link);
+    DeviceInContainer:             Host,      Info,    Node,   NotNeeded,                None;
+    DeviceGone:                    Host,      Fail,    Node,   Ports,                    Some(Cause::NoDevice);
+    RailDown:                      Host,      Fail,    Node,   Ports,                    Some(Cause::Link);
+    RailSlow:                      Host,      Warn,    Node,   NotNeeded,                None;
+    LinkFlapping:                  Host,      Fail,    Node,   Steady,                   Some(Cause::Link);
+    LinkErrors:                    Host,      Warn,    Node,   NotNeeded,                Some(Cause::Link);
+    // Addresses and library settings
+    RoceGidMissing:                Host,      Fail,    Node,   Addresses,                Some(Cause::Gid);
+    MtuDiffers:                    Host,      Warn,    Node,   NotNeeded,                Some(Cause::Mtu);
+    GidIndexWrong:                 Host,      Fail,    Node,   Addresses,                Some(Cause::Gid);
+    GidIndexMoved:                 Host,      Warn,    Node,   NotNeeded,                Some(Cause::Gid);
+    PkeyUnusable:                  Host,      Fail,    Node,   Addresses,                Some(Cause::Pkey);
+    SelectedDeviceMissing:         Host,      Warn,    Node,   NotNeeded,                Some(Cause::DeviceSelection);
+    LinkLayersMixed:               Host,      Warn,    Node,   NotNeeded,                Some(Cause::DeviceSelection);
+    NonRailSelected:               Host,      Info,    Node,   NotNeeded,                Some(Cause::DeviceSelection);
+    // Hardware, and what the host's class requires
+    PcieLinkDegraded:              Host,      Warn,    Node,   NotNeeded,                None;
+    AcsRedirect:                   Host,      Warn,    Node,   NotNeeded,                Some(Cause::Pcie);
+    GpuPeerMemoryMissing:          Host,      Fail,    Node,   Class,                    Some(Cause::GpuMemory);
+    TooFewActivePorts:             Host,      Fail,    Node,   Class,                    Some(Cause::Link);
+    PortRateLow:                   Host,      Fail,    Node,   Class,                    None;
+    ClassMismatch:                 Host,      Fail,    Node,   Class,                    None;
+    // Trials and reads
+    TrialFailed:                   Host,      Fail,    Node,   Trial,                    None;
+    TrialStuck:                    Host,      Unknown, Node,   NotNeeded,                None;
+    TrialCrashed:                  Host,      Unknown, Node,   NotNeeded,                None;
+    SourceUnreadable:              Host,      Unknown, Node,   NotNeeded,                None;
+    // Differences between hosts
+    RailsUnreachable:              Peers,     Warn,    Node,   NotNeeded,                Some(Cause::Path);
+    MtuUnlikePeers:                Peers,     Warn,    Node,   NotNeeded,                Some(Cause::Mtu);
+    GidIndexUnlikePeers:           Peers,     Warn,    Node,   NotNeeded,                Some(Cause::Gid);
+    PkeyUnlikePeers:               Peers,     Warn,    Node,   NotNeeded,                Some(Cause::Pkey);
+    // Traffic between the ranks of a job
+    PathDead:                      Traffic,   Fail,    Job,    NotNeeded,                Some(Cause::Path);
+    PathMtu:                       Traffic,   Fail,    Job,    NotNeeded,                Some(Cause::Mtu);
+    TransferFailed:                Traffic,   Fail,    Job,    NotNeeded,                None;
+    LinkSlow:                      Traffic,   Fail,    Job,    NotNeeded,                None;
+    RankMissing:                   Traffic,   Fail,    Job,    NotNeeded,                None;
+    RendezvousUnreachable:         Traffic,   Unknown, Job,    NotNeeded,                None;
+    RailMissing:                   Traffic,   Warn,    Job,    NotNeeded,                None;
+    TrafficUntested:               Traffic,   Unknown, Job,    NotNeeded,                None;
+}
+
+impl Code {
+    pub fn as_str(self) -> &'static str {
+        self.into()
+    }
+
+    /// The codes that a host's own report can have, and that its configuration may thus name.
+    pub fn of_hosts() -> impl Iterator<Item = Self> {
+        let is_local =
+            |code: &Self| matches!(code.entry().subject, Subject::Host | Subject::OtherJobs);
+        Self::ALL.iter().copied().filter(is_local)
+    }
+
+    pub fn of_hosts_named(word: &str) -> Option<Self> {
+        Self::of_hosts().find(|code| code.as_str() == word)
+    }
+
+    pub fn can_drain(self) -> bool {
+        self.entry().mended_by != Proof::NotNeeded
+    }
+}
+
+/// The code of a finding, which may come from a newer release than this one.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(from = "String", into = "String")]
+#[schemars(inline)]
+pub enum FindingCode {
+    Known(Code),
+    Newer(String),
+}
+
+impl FindingCode {
+    pub const fn known(&self) -> Option<Code> {
+        match self {
+            Self::Known(code) => Some(*code),
+            Self::Newer(_) => None,
+        }
+    }
+
+    pub fn as_str(&self) -> &str {
+        match self {
+            Self::Known(code) => code.as_str(),
+            Self::Newer(word) => word,
+        }
+    }
+}
+
+impl Default for FindingCode {
+    fn default() -> Self {
+        Self::Newer(String::new())
+    }
+}
+
+impl From<Code> for FindingCode {
+    fn from(code: Code) -> Self {
+        Self::Known(code)
+    }
+}
+
+impl From<String> for FindingCode {
+    fn from(word: String) -> Self {
+        word.parse().map_or(Self::Newer(word), Self::Known)
+    }
+}
+
+impl From<FindingCode> for String {
+    fn from(code: FindingCode) -> Self {
+        code.as_str().into()
+    }
+}
+
+impl PartialEq<Code> for FindingCode {
+    fn eq(&self, code: &Code) -> bool {
+        self.known() == Some(*code)
+    }
+}
+
+/// Alphabetical, so that all releases sort alike.
+impl Ord for FindingCode {
+    fn cmp(&self, other: &Self) -> std::cmp::Ordering {
+        self.as_str().cmp(other.as_str())
+    }
+}
+
+impl PartialOrd for FindingCode {
+    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl fmt::Display for FindingCode {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::report::Finding;
+
+    #[test]
+    fn exactly_the_codes_that_can_fail_a_node_have_a_proof_of_repair() {
+        for &code in Code::ALL {
+            assert_eq!(Finding::new(code, "").fails_node(), code.can_drain(), "{code}");
+        }
+    }
+
+    #[test]
+    fn the_code_of_a_newer_release_is_kept() {
+        for (json, known) in [(r#""pkey_unusable""#, Some(Code::PkeyUnusable)), (r#""x_y""#, None)]
+        {
+            let code: FindingCode = serde_json::from_str(json).unwrap();
+            assert_eq!((code.known(), serde_json::to_string(&code).unwrap()), (known, json.into()));
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! Findings: what is wrong, the evidence and the fix.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::code::{Entry, Grade, Subject};
+use super::{Code, FindingCode, Resource, Status, words};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Finding {
+    /// Stable; the manual lists them all.
+    pub code: FindingCode,
+    pub severity: Severity,
+    pub scope: Scope,
+    /// True for an `info` finding about something that the verdict needs and that is not known.
+    pub leaves_unknown: bool,
+    /// `null` bears on every launcher.
+    pub launcher: Option<String>,
+    pub resource: Option<String>,
+    pub device: Option<String>,
+    pub port: Option<u32>,
+    /// The step at which a job fails, where one is known.
+    pub step: Option<String>,
+    pub summary: String,
+    pub evidence: Vec<Evidence>,
+    pub fix: Fix,
+}
+
+impl Finding {
+    /// A finding that is as grave, and of as wide a scope, as the table allows for its code. A rule
+    /// can only make it milder.
+    pub fn new(code: Code, summary: impl Into<String>) -> Self {
+        let Entry { gravest, widest: scope, .. } = code.entry();
+        let severity = match gravest {
+            Grade::Fail => Severity::Fail,
+            Grade::Warn => Severity::Warn,
+            Grade::Info | Grade::Unknown => Severity::Info,
+        };
+        let (leaves_unknown, summary) = (gravest == Grade::Unknown, summary.into());
+        Self { code: code.into(), severity, scope, leaves_unknown, summary, ..Self::default() }
+    }
+
+    pub fn at_most(self, severity: Severity) -> Self {
+        Self { severity: self.severity.max(severity), ..self }
+    }
+
+    pub fn no_wider_than(self, scope: Scope) -> Self {
+        Self { scope: self.scope.max(scope), ..self }
+    }
+
+    /// Neither failed nor passed.
+    pub fn undecided(self) -> Self {
+        Self { severity: Severity::Info, leaves_unknown: true, ..self }
+    }
+
+    /// A failure that rests on something unknown is unknown too. `why` is a sentence.
+    pub fn unless_in_doubt(self, why: Option<String>) -> Self {
+        match why.filter(|_| self.severity == Severity::Fail) {
+            Some(why) => Self { summary: format!("{} {why}", self.summary), ..self }.undecided(),
+            None => self,
+        }
+    }
+
+    pub fn for_launcher(self, name: &str) -> Self {
+        Self { launcher: Some(name.into()), ..self }
+    }
+
+    pub fn for_resource(self, resource: Resource) -> Self {
+        Self { resource: Some(resource.name().into()), ..self }
+    }
+
+    pub fn for_device(self, name: &str) -> Self {
+        Self { device: Some(name.into()), ..self }
+    }
+
+    pub fn for_port(self, number: u32) -> Self {
+        Self { port: Some(number), ..self }
+    }
+
+    pub(crate) fn for_rail(self, rail: &crate::report::rail::Rail) -> Self {
+        self.for_device(&rail.device).for_port(rail.port)
+    }
+
+    pub fn at_step(self, step: &str) -> Self {
+        Self { step: Some(step.into()), ..self }
+    }
+
+    pub fn with_evidence(mut self, evidence: impl IntoIterator<Item = Evidence>) -> Self {
+        self.evidence.extend(evidence);
+        self
+    }
+
+    pub fn with_fix(self, fix: Fix) -> Self {
+        Self { fix, ..self }
+    }
+
+    /// The only kind of finding that may drain a node.
+    pub fn fails_node(&self) -> bool {
+        self.severity == Severity::Fail && self.scope == Scope::Node
+    }
+
+    pub const fn status(&self) -> Status {
+        if self.leaves_unknown { Status::Unknown } else { self.severity.status() }
+    }
+
+    /// The word that people see: its severity, or `unknown`.
+    pub const fn grade(&self) -> &'static str {
+        if self.leaves_unknown { Status::Unknown.as_str() } else { self.severity.as_str() }
+    }
+
+    /// Whether it says nothing of the fate of a job that is yet to start.
+    pub fn is_about_other_jobs(&self) -> bool {
+        self.code.known().is_some_and(|code| code.entry().subject == Subject::OtherJobs)
+    }
+
+    pub fn bears_on(&self, launcher: &str) -> bool {
+        self.launcher.as_deref().is_none_or(|name| name == launcher)
+    }
+}
+
+words! {
+    /// Ordered with the gravest first.
+    #[derive(PartialOrd, Ord)]
+    Severity { Fail = "fail", Warn = "warn", _ => Info = "info" }
+}
+
+impl Severity {
+    pub const fn status(self) -> Status {
+        match self {
+            Self::Fail => Status::Fail,
+            Self::Warn => Status::Warn,
+            Self::Info => Status::Ok,
+        }
+    }
+}
+
+words! {
+    #[derive(PartialOrd, Ord)]
+    Scope {
+        /// This node is broken for everyone.
+        Node = "node",
+        /// Jobs submitted from this host are harmed elsewhere.
+        Submit = "submit",
+        _ =>
+        /// One user's or one job's doing.
+        Job = "job"
+    }
+}
+
+/// Something that was seen, beside what was expected.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Evidence {
+    pub source: String,
+    pub seen: String,
+    pub expected: Option<String>,
+}
+
+impl Evidence {
+    pub fn new(source: impl Into<String>, seen: impl ToString) -> Self {
+        Self { source: source.into(), seen: seen.to_string(), expected: None }
+    }
+
+    pub fn expecting(self, expected: impl ToString) -> Self {
+        Self { expected: Some(expected.to_string()), ..self }
+    }
+}
+
+/// `commands` and then `restart`, run by root on the host that `where` names, cure the finding.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Fix {
+    pub summary: String,
+    #[serde(rename = "where")]
+    pub host: FixHost,
+    /// These disturb no running job.
+    pub commands: Vec<String>,
+    pub restart: Vec<String>,
+}
+
+impl Fix {
+    /// A fix that takes a person's judgement, and so has no commands.
+    pub fn advice(summary: impl Into<String>) -> Self {
+        Self { summary: summary.into(), ..Self::default() }
+    }
+
+    pub fn run(mut self, command: impl Into<String>) -> Self {
+        self.commands.push(command.into());
+        self
+    }
+
+    pub fn then_restart(mut self, command: impl Into<String>) -> Self {
+        self.restart.push(command.into());
+        self
+    }
+}
+
+words! {
+    FixHost { Controller = "controller", _ => Here = "here" }
+}

@@ -1,0 +1,234 @@
+//! The report: the one value that a cycle yields, and the public JSON contract.
+//!
+//! Reading is lenient, so that reports of other versions load: unknown fields are skipped,
+//! missing ones take their defaults and unknown enumeration values fall to the last variant.
+
+mod cause;
+pub mod code;
+pub mod container;
+mod device;
+pub mod event;
+mod finding;
+mod job;
+mod launcher;
+pub mod network;
+pub mod parse;
+pub mod rail;
+pub mod view;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use cause::Cause;
+pub use code::{Code, FindingCode};
+use container::JobContainer;
+pub use device::{Device, Holder, PcieLink, Port, Trial, TrialResult};
+use event::Event;
+pub use finding::{Evidence, Finding, Fix, FixHost, Scope, Severity};
+pub use job::Job;
+pub use launcher::{ChainStep, Daemon, Launcher, Prediction, Propagation};
+use rail::{OtherPort, Rail};
+pub use rdma_health_probes::limit::{Bounds, Limit, Limits, PerResource, Resource};
+
+pub const SCHEMA_VERSION: u32 = 1;
+/// The release, and the commit that this program was built from.
+pub const VERSION: &str = env!("BUILD_VERSION");
+
+/// What one host says of the RDMA jobs that are launched on it or submitted from it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Report {
+    pub schema: u32,
+    /// Of the program that made the report. Releases up to 0.1.0 gave none.
+    #[serde(default)]
+    pub version: Option<String>,
+    pub host: String,
+    #[serde(default)]
+    pub cluster: Option<String>,
+    #[serde(default)]
+    pub class: Option<String>,
+    #[serde(default)]
+    pub roles: Vec<Role>,
+    /// RFC 3339, in UTC.
+    #[serde(default)]
+    pub collected_at: String,
+    #[serde(default)]
+    pub assumed: Assumed,
+    pub status: Status,
+    /// Whether something that the verdict needs is unknown. A status of `warn` or `fail` does not tell.
+    #[serde(default)]
+    pub has_unknown: bool,
+    /// The bytes that a job must be able to pin on this host.
+    #[serde(default)]
+    pub required_memlock: Option<u64>,
+    /// MemTotal. systemd gives PID 1 an eighth of it as memlock, and Debian hands that to logins.
+    #[serde(default)]
+    pub memory_bytes: Option<u64>,
+    #[serde(default)]
+    pub launchers: Vec<Launcher>,
+    #[serde(default)]
+    pub devices: Vec<Device>,
+    /// The processes that hold RDMA resources; at most 32, those nearest to a limit first.
+    #[serde(default)]
+    pub jobs: Vec<Job>,
+    /// How many such processes there are in all.
+    #[serde(default)]
+    pub job_count: Option<u64>,
+    /// What they have pinned together.
+    #[serde(default)]
+    pub jobs_pinned_bytes: Option<u64>,
+    /// The gravest first.
+    #[serde(default)]
+    pub findings: Vec<Finding>,
+    #[serde(default)]
+    pub sources: Vec<Source>,
+    /// The ports that jobs are meant to use. `null` where the devices could not be read.
+    #[serde(default)]
+    pub rails: Option<Vec<Rail>>,
+    /// The ports that count for nothing.
+    #[serde(default)]
+    pub other_ports: Vec<OtherPort>,
+    /// The least firmware that the host's class accepts.
+    #[serde(default)]
+    pub class_min_firmware: Option<String>,
+    /// What has changed, the oldest first.
+    #[serde(default)]
+    pub events: Vec<Event>,
+    /// From when on `events` lacks none: RFC 3339, in UTC. `null` where no daemon keeps any.
+    #[serde(default)]
+    pub events_since: Option<String>,
+    /// One for each of `jobs` that runs in a container. Left out where none does.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub containers: Vec<JobContainer>,
+}
+
+impl Report {
+    pub fn of_this_build(host: String) -> Self {
+        Self { schema: SCHEMA_VERSION, version: Some(VERSION.into()), host, ..Self::default() }
+    }
+
+    pub fn launcher(&self, name: &str) -> Option<&Launcher> {
+        self.launchers.iter().find(|launcher| launcher.name == name)
+    }
+
+    pub fn rails(&self) -> &[Rail] {
+        self.rails.as_deref().unwrap_or_default()
+    }
+
+    pub fn json_schema() -> schemars::Schema {
+        let settings = schemars::generate::SchemaSettings::draft2020_12().for_serialize();
+        settings.into_generator().into_root_schema_for::<Self>()
+    }
+}
+
+/// The job that the predictions are for.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Assumed {
+    /// `null` is an ordinary user whom only wildcard rules match.
+    pub user: Option<String>,
+    /// `null` is a submitter with no limit.
+    pub submitter_memlock: Option<Limit>,
+}
+
+/// Declares an enumeration of the report, with the word that stands for each value.
+/// The last value also stands for any word that this version does not know.
+macro_rules! words {
+    ($(#[$meta:meta])* $name:ident {
+        $($(#[$doc:meta])* $variant:ident = $word:literal,)+
+        _ => $(#[$other_doc:meta])* $other:ident = $other_word:literal
+    }) => {
+        $(#[$meta])*
+        #[derive(
+            Clone, Copy, Debug, Default, PartialEq, Eq, Hash,
+            serde::Serialize, serde::Deserialize, schemars::JsonSchema,
+        )]
+        pub enum $name {
+            $($(#[$doc])* #[serde(rename = $word)] $variant,)+
+            $(#[$other_doc])* #[default] #[serde(rename = $other_word, other)]
+            $other,
+        }
+
+        impl $name {
+            pub const fn as_str(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $word,)+
+                    Self::$other => $other_word,
+                }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                f.pad(self.as_str())
+            }
+        }
+    };
+}
+pub(crate) use words;
+
+words! {
+    Status { Ok = "ok", Warn = "warn", Fail = "fail", _ => Unknown = "unknown" }
+}
+
+impl Status {
+    /// The graver of two, in the order fail, warn, unknown, ok.
+    pub fn worst(self, other: Self) -> Self {
+        let gravest_first = [Self::Fail, Self::Warn, Self::Unknown];
+        gravest_first
+            .into_iter()
+            .find(|&status| status == self || status == other)
+            .unwrap_or(Self::Ok)
+    }
+
+    /// The word for people, which also tells of an unknown that a graver status outranks.
+    pub fn in_words(self, has_unknown: bool) -> String {
+        let more = if has_unknown && self != Self::Unknown { " and unknown" } else { "" };
+        format!("{self}{more}")
+    }
+
+    pub const fn exit_code(self) -> u8 {
+        match self {
+            Self::Ok => 0,
+            Self::Warn => 1,
+            Self::Fail => 2,
+            Self::Unknown => 3,
+        }
+    }
+}
+
+words! {
+    #[derive(PartialOrd, Ord)]
+    Role { Compute = "compute", Submit = "submit", _ => Other = "other" }
+}
+
+/// How the reading of one source went.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Source {
+    pub name: String,
+    pub state: SourceState,
+    pub seconds: f64,
+    /// What could not be read, and why.
+    pub detail: Option<String>,
+}
+
+words! {
+    SourceState {
+        Ok = "ok",
+        /// Not installed or not there, which is no fault.
+        Absent = "absent",
+        /// Not looked at, on purpose.
+        Skipped = "skipped",
+        Malformed = "malformed",
+        Timeout = "timeout",
+        Crashed = "crashed",
+        _ => Unreadable = "unreadable"
+    }
+}
+
+impl SourceState {
+    /// Whether something is there that could not be read.
+    pub const fn is_fault(self) -> bool {
+        !matches!(self, Self::Ok | Self::Absent | Self::Skipped)
+    }
+}

@@ -1,0 +1,69 @@
+//! The traits of a rail that must agree with its peers', for `cluster` and the metrics alike.
+
+use super::rail::{Gid, Rail, Transport};
+
+/// UCX connects no two ends that differ in this: its ib_iface.c, uct_ib_iface_dev_addr_is_reachable.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Network {
+    RoceV1,
+    LinkLocal,
+    Ipv6,
+    Ipv4,
+    /// By its prefix.
+    Subnet(u64),
+    /// InfiniBand subnets that a router joins.
+    Flid,
+}
+
+impl Network {
+    /// That of the GID that UCX takes.
+    pub fn of(rail: &Rail) -> Option<Self> {
+        let gid = rail.ucx.as_ref()?.gid.as_ref()?;
+        Some(match (rail.transport, gid.roce_version, gid.address.segments()) {
+            (Transport::Roce, Some(1), _) => Self::RoceV1,
+            (Transport::Roce, Some(2), _) if gid.is_ipv4() => Self::Ipv4,
+            (Transport::Roce, Some(2), _) if gid.is_link_local() => Self::LinkLocal,
+            (Transport::Roce, Some(2), _) => Self::Ipv6,
+            // As uct_ib_iface_gid_extract_flid reads it.
+            (Transport::Infiniband, _, [0xfec0, 0, 1..=u16::MAX, ..]) => Self::Flid,
+            (Transport::Infiniband | Transport::OmniPath, ..) => {
+                Self::Subnet((gid.address.to_bits() >> 64) as u64)
+            }
+            _ => return None,
+        })
+    }
+
+    pub fn label(self) -> String {
+        match self {
+            Self::RoceV1 => "roce_v1".into(),
+            Self::LinkLocal => "link_local".into(),
+            Self::Ipv6 => "ipv6".into(),
+            Self::Ipv4 => "ipv4".into(),
+            Self::Subnet(prefix) => format!("{prefix:#018x}"),
+            Self::Flid => "flid".into(),
+        }
+    }
+
+    pub fn describe(&self) -> String {
+        match self {
+            Self::RoceV1 => "a RoCE v1 GID".into(),
+            Self::LinkLocal => "a link-local GID".into(),
+            Self::Ipv6 => "a RoCE v2 GID of IPv6".into(),
+            Self::Ipv4 => "a RoCE v2 GID of IPv4".into(),
+            Self::Subnet(_) => format!("a GID of subnet prefix {}", self.label()),
+            Self::Flid => "a GID with a routed FLID".into(),
+        }
+    }
+}
+
+/// The GID that a job should be told to use on RoCE. The site's settings may choose among several
+/// good addresses, as those of two VLANs.
+pub fn job_gid(rail: &Rail) -> Option<&Gid> {
+    let first = rail.routable_gid().filter(|_| rail.transport == Transport::Roce)?;
+    let chosen = rail.nccl.as_ref().and_then(|nccl| nccl.gid.as_ref());
+    chosen.filter(|gid| gid.is_routable() && gid.is_ipv4() == first.is_ipv4()).or(Some(first))
+}
+
+pub fn has_partitions(rail: &Rail) -> bool {
+    matches!(rail.transport, Transport::Infiniband | Transport::OmniPath)
+}

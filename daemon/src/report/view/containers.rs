@@ -1,0 +1,31 @@
+//! The running containers that hold RDMA resources, as the text and the page show them.
+
+use crate::report::container::JobContainer;
+use crate::report::{Job, Report, Resource};
+use crate::units;
+
+/// The container, its process, the user, the memlock limit and what is pinned. Like ranks share a row.
+pub fn rows(report: &Report) -> Vec<[String; 5]> {
+    let job = |pid| report.jobs.iter().find(|job| job.pid == pid);
+    let all = report.containers.iter().filter_map(|it| Some((it, job(it.pid)?)));
+    let alike = super::rails::alike(all, |&(container, job): &(&JobContainer, &Job)| {
+        let user = job.user.clone().unwrap_or_else(|| format!("uid {}", job.uid));
+        [container.to_string(), user, memlock(container, job)]
+    });
+    let row = |([container, user, memlock], ranks): ([String; 3], Vec<(_, &Job)>)| {
+        let pids = match ranks.len() - 1 {
+            0 => ranks[0].1.pid.to_string(),
+            more => format!("{} +{more}", ranks[0].1.pid),
+        };
+        let pinned: Option<u64> = ranks.iter().map(|(_, job)| job.pinned_bytes).sum();
+        [container, pids, user, memlock, pinned.map_or("-".into(), units::bytes)]
+    };
+    alike.into_iter().map(row).collect()
+}
+
+fn memlock(container: &JobContainer, job: &Job) -> String {
+    match container.ipc_lock {
+        true => "freed by IPC_LOCK".into(),
+        false => units::limit(Resource::Memlock, job.limits.memlock.soft),
+    }
+}

@@ -1,0 +1,55 @@
+//! A daemon's events as text, in the zone of the machine that prints them.
+
+use std::time::SystemTime;
+
+use crate::report::event::{EventKind, Pause, Timeline};
+use crate::text::wrap::paragraph;
+use crate::text::{count, printable};
+use crate::units::time::local_time;
+
+/// `timeline` holds only what came `since`.
+pub fn text(timeline: &Timeline, since: Option<SystemTime>) -> String {
+    let parse = |time: &str| humantime::parse_rfc3339(time).ok();
+    let show = |time: &str| parse(time).map_or_else(|| printable(time).into(), local_time);
+    let asked = since.map_or(String::new(), |since| format!(" since {}", local_time(since)));
+    let number = count(timeline.events.len(), "event");
+    let mut out = paragraph("", "  ", &format!("{}: {number}{asked}", timeline.host));
+
+    // An event is one line, however long, for grep.
+    let mut lines = Vec::new();
+    let mut pauses = timeline.pauses.iter().peekable();
+    let paused = |from: &str, to: &str| {
+        format!("{}  rdma-health started; it had not looked since {}\n", show(to), show(from))
+    };
+    for event in &timeline.events {
+        // A restart may take less than the second that times are given to.
+        let began = event.earliest.as_ref();
+        let is_over =
+            |it: &&Pause| it.to <= event.time && (it.from < event.time || began.is_some());
+        while let Some(pause) = pauses.next_if(is_over) {
+            lines.push(paused(&pause.from, &pause.to));
+        }
+        let word = if event.kind == EventKind::Counter { "since" } else { "at some time since" };
+        let span = event.earliest.as_ref().map(|earliest| format!(", {word} {}", show(earliest)));
+        let (time, what) = (show(&event.time), event.describe());
+        lines.push(format!("{time}  {what}{}\n", span.unwrap_or_default()));
+    }
+    lines.extend(pauses.map(|pause| paused(&pause.from, &pause.to)));
+    if !lines.is_empty() {
+        out += &format!("\n{}", lines.concat());
+    }
+
+    let (from, until) = (show(&timeline.complete_since), show(&timeline.until));
+    out += &format!("\nThe record is complete from {from} to {until}.\n");
+    let earliest = since.or(timeline.events.first().and_then(|event| event.noticed()));
+    if earliest.is_some_and(|earliest| Some(earliest) < parse(&timeline.complete_since)) {
+        out += "Before that, events may be missing.\n";
+    }
+    if !timeline.pauses.is_empty() {
+        out += "It lacks what came and went while rdma-health was stopped.\n";
+    }
+    if let Some(why) = &timeline.unsaved {
+        out += &paragraph("", "  ", &format!("A reboot would lose it: {why}."));
+    }
+    out
+}

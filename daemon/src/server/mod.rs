@@ -1,0 +1,136 @@
+//! `rdma-health serve`: one thread collects, and another answers from its last report.
+
+mod announcements;
+mod bind;
+mod connection;
+mod gate;
+pub mod metrics;
+pub mod page;
+mod pool;
+mod question;
+mod reload;
+mod reply;
+mod routes;
+mod snapshot;
+mod watchdog;
+mod web;
+mod worker;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::error::Failure;
+use crate::node::collect::Heartbeat;
+use crate::node::cycle::{Collector, PathArgs};
+use crate::node::rules::Question;
+use connection::Server;
+use reload::{Load, Reloader};
+use web::Guard;
+pub use web::WebConfig;
+use worker::Worker;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Where to listen for HTTP; can be repeated
+    #[arg(long = "web.listen-address", value_name = "[HOST]:PORT", default_value = ":10791")]
+    addresses: Vec<bind::Address>,
+    /// Also listen on this Unix socket, which the scheduler hooks use
+    #[arg(long = "web.socket", value_name = "PATH")]
+    socket: Option<PathBuf>,
+    /// A user besides root who may ask for a new cycle on the socket
+    #[arg(long = "web.fresh-uid", value_name = "UID", requires = "socket")]
+    fresh_uid: Option<u32>,
+    /// TLS and passwords for TCP, in the format of the Prometheus exporter toolkit
+    #[arg(long = "web.config.file", value_name = "FILE")]
+    web_config: Option<PathBuf>,
+    #[command(flatten)]
+    paths: PathArgs,
+}
+
+/// `load` reads the configuration: at the start, and again on each SIGHUP.
+pub fn run(args: Args, load: Arc<Load>) -> Result<ExitCode, Failure> {
+    rdma_health_probes::process::use_one_heap();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(serve(args, load));
+    let _ = sd_notify::notify(&[NotifyState::Stopping]);
+    // Waits for nothing: a lookup or a trial may never return.
+    runtime.shutdown_background();
+    outcome.map(|()| ExitCode::SUCCESS)
+}
+
+async fn serve(args: Args, load: Arc<Load>) -> Result<(), Failure> {
+    // First, so that a SIGHUP during a slow start is kept for later and does not kill the process.
+    let hangup = signal(SignalKind::hangup())?;
+    let config = Arc::new(load().map_err(Failure::Usage)?);
+    let roots = args.paths.roots()?;
+    let guard = Guard::new(args.web_config).map_err(Failure::Usage)?;
+    // Only now, so that these can still end a start that hangs on a file.
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+
+    let cannot_listen = |place: &dyn std::fmt::Display, error| {
+        Failure::Other(format!("cannot listen on {place}: {error}"))
+    };
+    let tcp = args.addresses.iter().map(|at| bind::tcp(at).map_err(|e| cannot_listen(at, e)));
+    let tcp = tcp.collect::<Result<Vec<_>, _>>()?;
+    let (socket, _socket_file) = match &args.socket {
+        Some(path) => Some(bind::unix(path).await.map_err(|e| cannot_listen(&path.display(), e))?),
+        None => None,
+    }
+    .unzip();
+    let scheme = if guard.uses_tls() { "https" } else { "http" };
+    for listener in &tcp {
+        log::info!("listening on {scheme}://{}", listener.local_addr()?);
+    }
+    if let Some(path) = &args.socket {
+        log::info!("listening on {}", path.display());
+    }
+
+    let listener = roots.sysfs_is_live().then(announcements::Listener::open);
+    let (watch, watched) = tokio::sync::watch::channel(Default::default());
+    let heartbeat = Heartbeat::default();
+    heartbeat.beat();
+    let mut collector = Collector::new(config.clone(), roots, Some(heartbeat.clone()));
+    let directory = Arc::new(Mutex::new(collector.directory()));
+    let reader = question::Reader::new(directory.clone(), args.fresh_uid);
+    let (worker, died) = Worker::start(config, heartbeat, move |order| {
+        if let Some(config) = order.reloaded {
+            collector.reconfigure(config);
+            *directory.lock() = collector.directory();
+        }
+        let observation = match order.announced {
+            true => collector.collect_announced(),
+            false => collector.collect(order.fresh, &Question::default()),
+        };
+        watch.send_replace(observation.facts.hardware.watched_interfaces.clone());
+        observation
+    })?;
+    if let Some(listener) = listener {
+        tokio::spawn(announcements::follow(listener, watched, worker.clone()));
+    }
+
+    let reloader = Arc::new(Reloader::new(load));
+    let server = Server::new(routes::router(worker.clone(), reader, reloader.clone()), guard);
+    let mut tasks = tokio::task::JoinSet::new();
+    for listener in tcp {
+        tasks.spawn(server.clone().serve_tcp(listener));
+    }
+    if let Some(listener) = socket {
+        tasks.spawn(server.serve_socket(listener));
+    }
+    let outcome = tokio::select! {
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+        () = reloader.follow(hangup, &worker) => Err(Failure::Other("signals no longer arrive".into())),
+        _ = died => Err(Failure::Other("the cycle has died".into())),
+        _ = tasks.join_next() => Err(Failure::Other("a listener has died".into())),
+        Err(error) = watchdog::feed(&worker) => Err(error.into()),
+    };
+    worker.close_journal();
+    outcome
+}

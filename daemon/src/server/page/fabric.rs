@@ -1,0 +1,123 @@
+//! The page's rails and events.
+
+use maud::{Markup, html};
+
+use super::{badge, or_dash, prose, table};
+use crate::report::Report;
+use crate::report::event::Event;
+use crate::report::rail::Rail;
+use crate::report::view::rails;
+use crate::text::{count, printable};
+
+/// Further rows are folded away.
+const SHOWN_EVENTS: usize = 12;
+const SHOWN_RAILS: usize = 16;
+
+pub fn rails(report: &Report) -> Markup {
+    let (taken, passed_over) = (rails::reasons(report), rails::passed_over(report));
+    if taken.is_empty() && passed_over.is_empty() {
+        return html! {};
+    }
+    let each = table(
+        &["Rail", "Link", "Address", "Lately"],
+        html! {
+            @for one in report.rails() { (rail(one)) }
+        },
+    );
+    let active = report.rails().iter().filter(|rail| rail.active).count();
+    let libraries = rails::libraries(report);
+    html! {
+        h2 { "Rails" }
+        @if taken.is_empty() { p { "No port is taken for a rail." } }
+        @else if report.rails().len() <= SHOWN_RAILS { (each) }
+        @else { details { summary { (count(report.rails().len(), "rail")) ", " (active) " active" } (each) } }
+        (table(&["Ports", "Why"], html! {
+            @for [ports, why] in &taken {
+                tr { th { (printable(ports)) } td { "Taken: " (prose(why)) } }
+            }
+            @for [ports, why] in &passed_over {
+                tr.quiet { th { (printable(ports)) } td { "Not taken: " (prose(why)) } }
+            }
+        }))
+        @if !libraries.is_empty() {
+            (table(&["Library", "Would choose"], html! {
+                @for library in libraries {
+                    tr {
+                        th { (library.name) }
+                        td {
+                            @for [ports, choice] in &library.choices {
+                                div { span.quiet { (printable(ports)) } " " (choice) }
+                            }
+                            @if library.settings.is_empty() { div.quiet { "No setting of the site bears on this." } }
+                            @for [setting, place] in library.settings.into_iter().map(rails::setting) {
+                                div { code { (printable(&setting)) } " " span.quiet { (printable(&place)) } }
+                            }
+                        }
+                    }
+                }
+            }))
+        }
+    }
+}
+
+fn rail(rail: &Rail) -> Markup {
+    let lid = rail.lid.map(|lid| format!("LID {lid}"));
+    let address = rail.routable_gid().map(|gid| gid.ip().to_string()).or(lid);
+    let risen: Vec<_> = rail.recent.iter().filter(|(_, rise)| **rise > 0).collect();
+    html! {
+        tr {
+            th { (printable(&rail.name())) @if !rail.active { " " (badge("inactive")) } }
+            td {
+                (rails::link(rail))
+                @if let Some(netdev) = &rail.netdev { " " span.quiet { (printable(netdev)) } }
+            }
+            td { (or_dash(address.as_deref())) }
+            td {
+                @if risen.is_empty() { span.quiet { @if rail.counters.is_empty() { "–" } @else { "quiet" } } }
+                @for (name, rise) in risen { div { (printable(name)) " +" (rise) } }
+            }
+        }
+    }
+}
+
+pub fn events(report: &Report) -> Markup {
+    let Some(since) = &report.events_since else { return html! {} };
+    let (older, newer) = report.events.split_at(report.events.len().saturating_sub(SHOWN_EVENTS));
+    let list = |events: &[Event]| {
+        table(
+            &["Noticed, in UTC", "What changed"],
+            html! {
+                @for event in events.iter().rev() {
+                    tr {
+                        td.value { (time(&event.time)) }
+                        td {
+                            (event.describe())
+                            @if let Some(earliest) = &event.earliest {
+                                " " span.quiet { "at some time since " (time(earliest)) }
+                            }
+                        }
+                    }
+                }
+            },
+        )
+    };
+    html! {
+        h2 { "Events" }
+        @if newer.is_empty() { p { "Nothing has changed since " (time(since)) " UTC." } }
+        @else {
+            (list(newer))
+            @if !older.is_empty() {
+                details { summary { (count(older.len(), "earlier event")) } (list(older)) }
+            }
+            p.quiet {
+                "Complete since " (time(since)) " UTC. " code { "rdma-health history" }
+                " on the host has all that is kept, in local time."
+            }
+        }
+    }
+}
+
+/// `2026-12-26 03:02:11`.
+pub fn time(rfc3339: &str) -> Markup {
+    html! { time { (printable(&rfc3339.trim_end_matches('Z').replacen('T', " ", 1))) } }
+}

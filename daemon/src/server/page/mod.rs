@@ -1,0 +1,388 @@
+//! The status page. `maud` escapes every value; `printable` spells out what escaping lets through.
+
+mod fabric;
+
+use std::time::Duration;
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use crate::report::view::rails::alike;
+use crate::report::{
+    Bounds, Device, Finding, FixHost, Launcher, PerResource, Prediction, Report, Resource,
+    SourceState, Status, Trial, TrialResult,
+};
+use crate::text::html::{STYLE, badge, prose, table};
+use crate::text::{self, printable};
+use crate::units;
+
+/// A longer table of devices is folded away.
+const SHOWN_DEVICES: usize = 16;
+
+pub fn render(report: &Report, summary: &str, interval: Duration) -> String {
+    let roles = report.roles.iter().map(|role| format!("{role} host"));
+    let facts: Vec<String> = roles
+        .chain(report.cluster.iter().map(|cluster| format!("cluster {cluster}")))
+        .chain(report.class.iter().map(|class| format!("class {class}")))
+        .chain(report.required_memlock.map(|bytes| format!("a job needs {}", units::bytes(bytes))))
+        .chain((!report.collected_at.is_empty()).then(|| format!("as of {}", report.collected_at)))
+        .collect();
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { (printable(&report.host)) ": " (report.status.as_str()) " · rdma-health" }
+                link rel="icon" href="data:,";
+                style { (PreEscaped(STYLE)) }
+            }
+            body {
+                header class=(report.status.as_str()) {
+                    h1 { (printable(&report.host)) " " (badge(report.status.as_str()))
+                        @if report.has_unknown && report.status != Status::Unknown {
+                            " " (badge(Status::Unknown.as_str()))
+                        }
+                    }
+                    p.summary { (headline(report, summary)) }
+                    p.quiet { (printable(&facts.join(" · "))) }
+                }
+                main {
+                    @if !report.findings.is_empty() {
+                        h2 { "Findings" }
+                        @for one in &report.findings { (finding(one)) }
+                    }
+                    (fabric::rails(report))
+                    (fabric::events(report))
+                    @if !report.launchers.is_empty() {
+                        h2 { "Launchers" }
+                        (launchers(&report.launchers))
+                    }
+                    @if !report.devices.is_empty() {
+                        h2 { "Devices" }
+                        @if report.devices.len() <= SHOWN_DEVICES { (devices(&report.devices)) }
+                        @else {
+                            details {
+                                summary { (text::count(report.devices.len(), "device")) }
+                                (devices(&report.devices))
+                            }
+                        }
+                    }
+                    (containers(report))
+                    (sources(report))
+                }
+                footer.quiet {
+                    "rdma-health " (crate::report::VERSION) " looks every "
+                    (humantime::format_duration(interval).to_string())
+                    @for route in ["metrics", "v1/report", "v1/check", "v1/history", "v1/schema", "healthz"] {
+                        " · " a href=(route) { "/" (route) }
+                    }
+                }
+            }
+        }
+    };
+    page.into_string()
+}
+
+fn containers(report: &Report) -> Markup {
+    let rows = crate::report::view::containers::rows(report);
+    html! {
+        @if !rows.is_empty() {
+            h2 { "Running containers" }
+            (table(&["Container", "Pid", "User", "Memlock", "Pinned"], html! {
+                @for [container, cells @ ..] in &rows {
+                    tr { th { (printable(container)) } @for cell in cells { td { (printable(cell)) } } }
+                }
+            }))
+        }
+    }
+}
+
+/// The verdict's summary is mostly a finding's, and that has its own card right below.
+fn headline(report: &Report, summary: &str) -> Markup {
+    if report.findings.iter().all(|finding| !summary.contains(&finding.summary)) {
+        return prose(summary);
+    }
+    let noun = |finding: &&Finding| match finding.status() {
+        Status::Fail => "failure",
+        Status::Warn => "warning",
+        Status::Unknown => "open question",
+        Status::Ok => "note",
+    };
+    let kinds = alike(&report.findings, noun).into_iter();
+    let counts: Vec<_> = kinds.map(|(noun, all)| text::count(all.len(), noun)).collect();
+    html! { (counts.join(", ")) }
+}
+
+fn or_dash(text: Option<&str>) -> Markup {
+    html! { (printable(text.unwrap_or("–"))) }
+}
+
+fn finding(finding: &Finding) -> Markup {
+    let fix = &finding.fix;
+    let port = finding.port.map(|number| format!("port {number}"));
+    let about = [&finding.launcher, &finding.device, &port];
+    let host = if fix.host == FixHost::Here { "this host" } else { "the scheduler's controller" };
+    let as_root = format!("As root on {host}:");
+    let expects = finding.evidence.iter().any(|evidence| evidence.expected.is_some());
+    let commands = |when: &str, commands: &[String]| {
+        html! {
+            @if !commands.is_empty() {
+                p.quiet { (when) }
+                pre { @for command in commands { @for line in command.lines() { (printable(line)) "\n" } } }
+            }
+        }
+    };
+    html! {
+        details class={ "card " (finding.grade()) } open[finding.status() != Status::Ok] {
+            summary {
+                (badge(finding.grade())) " " strong { (prose(&finding.summary)) }
+                span.about.quiet {
+                    code { (printable(finding.code.as_str())) } " · scope " (finding.scope.as_str())
+                    @for part in about.into_iter().flatten() { " · " (printable(part)) }
+                }
+            }
+            @if !finding.evidence.is_empty() {
+                (table(&["Source", "Seen", "Expected"][..2 + usize::from(expects)], html! {
+                    @for evidence in &finding.evidence {
+                        tr {
+                            td { (prose(&evidence.source)) }
+                            td { (prose(&evidence.seen)) }
+                            @if expects { td { (prose(evidence.expected.as_deref().unwrap_or_default())) } }
+                        }
+                    }
+                }))
+            }
+            @if !fix.summary.is_empty() { p { strong { "Fix: " } (prose(&fix.summary)) } }
+            (commands(&as_root, &fix.commands))
+            (commands(if fix.commands.is_empty() { &as_root } else { "Then, to put it into effect:" }, &fix.restart))
+        }
+    }
+}
+
+fn launchers(launchers: &[Launcher]) -> Markup {
+    let memlock = |bounds: Bounds| units::bounds(Resource::Memlock, bounds);
+    let headings =
+        ["Launcher", "Status", "Daemon's memlock", "Next start", "Job's memlock", "Trial"];
+    let rows = html! {
+        @for launcher in launchers {
+            @let daemon = launcher.daemons.iter().map(|it| it.limits.memlock).min_by_key(|it| it.soft);
+            @let next_start = launcher.next_start.memlock;
+            tr {
+                th { (printable(&launcher.name)) }
+                td {
+                    @if launcher.in_verdict { (badge(launcher.status.as_str())) }
+                    @else { span.quiet { "only shown" } }
+                }
+                td { (or_dash(daemon.map(memlock).as_deref())) }
+                td { (or_dash((next_start != Bounds::UNKNOWN).then(|| memlock(next_start)).as_deref())) }
+                td {
+                    @if runs_jobs(launcher) {
+                        strong { (memlock(launcher.job.memlock.bounds())) }
+                        @if launcher.job.memlock.from_submitter {
+                            div.quiet { "or the submitter's, if lower" }
+                        }
+                    }
+                    @if let Some(sent) = launcher.sent_memlock() {
+                        div { "sends " strong { (units::limit(Resource::Memlock, Some(sent))) } " with a job" }
+                    }
+                }
+                td { (trials(&launcher.trials)) }
+            }
+        }
+    };
+    html! {
+        (table(&headings, rows))
+        @for launcher in launchers {
+            @let open = launcher.in_verdict && launcher.status != Status::Ok;
+            @let name = printable(&launcher.name);
+            @if runs_jobs(launcher) {
+                (chains(&format!("How a job from {name} gets its limits"), &launcher.job, open))
+            }
+            @if let Some(submit) = &launcher.submit {
+                (chains(&format!("How a login that submits to {name} gets its limits"), submit, open))
+            }
+        }
+    }
+}
+
+fn runs_jobs(launcher: &Launcher) -> bool {
+    launcher.submit.is_none() || !launcher.job.memlock.chain.is_empty()
+}
+
+fn chains(title: &str, predictions: &PerResource<Prediction>, open: bool) -> Markup {
+    let chain = |resource: Resource| {
+        table(
+            &[resource.name(), "Set by"],
+            html! {
+                @for step in &predictions[resource].chain {
+                    tr {
+                        td.value { (units::bounds(resource, step.bounds())) }
+                        td { (prose(&step.describe())) }
+                    }
+                }
+            },
+        )
+    };
+    let others = Resource::ALL.into_iter().filter(|&resource| resource != Resource::Memlock);
+    html! {
+        details.chain open[open] {
+            summary { (title) }
+            (chain(Resource::Memlock))
+            @for resource in others {
+                details {
+                    summary.quiet {
+                        (resource.name()) ": " (units::bounds(resource, predictions[resource].bounds()))
+                    }
+                    (chain(resource))
+                }
+            }
+        }
+    }
+}
+
+/// Devices that fared alike share a line.
+fn trials(trials: &[Trial]) -> Markup {
+    let groups = alike(trials, |trial| outcome(trial));
+    html! {
+        @if groups.is_empty() { "–" }
+        @for (outcome, devices) in groups {
+            div {
+                @if let [trial] = devices[..] { (printable(&trial.device)) }
+                @else { (text::count(devices.len(), "device")) }
+                ": " (prose(&outcome))
+            }
+        }
+    }
+}
+
+fn outcome(trial: &Trial) -> String {
+    let mut words = trial.result.to_string();
+    if trial.result != TrialResult::Ok {
+        words.extend(trial.step.iter().map(|step| format!(" at {step}")));
+        let pinned = trial.pinned_bytes.filter(|&bytes| bytes > 0);
+        words.extend(pinned.map(|bytes| format!(" after {}", units::bytes(bytes))));
+        words.extend(trial.errno.iter().chain(&trial.reason).map(|why| format!(" ({why})")));
+    }
+    words
+}
+
+fn devices(devices: &[Device]) -> Markup {
+    let rows = html! {
+        @for device in devices {
+            tr.quiet[!device.usable] {
+                th { (printable(&device.name)) }
+                td {
+                    (or_dash(device.model.as_deref().or(device.driver.as_deref())))
+                    @if let Some(description) = &device.description {
+                        div.quiet { (printable(description)) }
+                    }
+                }
+                td { (or_dash(device.firmware.as_deref())) }
+                td {
+                    @for port in &device.ports {
+                        div {
+                            (port.number) ": " (printable(&port.state))
+                            @if let Some(rate) = port.rate_gbps { ", " (rate) " Gb/s" }
+                            @if let Some(layer) = &port.link_layer { ", " (printable(layer)) }
+                        }
+                    }
+                }
+                td {
+                    @if device.in_use.is_empty() { "–" }
+                    @for object in ["cq", "qp", "mr"] {
+                        @if let Some(count) = device.in_use.get(object) {
+                            div {
+                                (object) " " @if device.in_use_is_lower_bound { "≥ " } (count)
+                                @if let Some(max) = device.caps.get(&format!("max_{object}")) {
+                                    span.quiet { " of " (max) }
+                                }
+                            }
+                        }
+                    }
+                }
+                td {
+                    @if device.usable { (or_dash(device.trial.as_ref().map(outcome).as_deref())) }
+                    @else { "not used for jobs" }
+                }
+            }
+        }
+    };
+    table(&["Device", "Model", "Firmware", "Ports", "In use", "Trial"], rows)
+}
+
+fn sources(report: &Report) -> Markup {
+    let faults = report.sources.iter().filter(|source| source.state.is_fault()).count();
+    let read = report.sources.iter().filter(|source| source.state == SourceState::Ok).count();
+    html! {
+        h2 { "Sources" }
+        details open[faults > 0] {
+            summary { (read) " read, " (faults) " could not be read" }
+            (table(&["Source", "State", "Detail"], html! {
+                @for source in &report.sources {
+                    tr {
+                        th { (printable(&source.name)) }
+                        td {
+                            @if source.state.is_fault() { (badge(source.state.as_str())) }
+                            @else { (source.state.as_str()) }
+                        }
+                        td { (prose(source.detail.as_deref().unwrap_or_default())) }
+                    }
+                }
+            }))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn page(json: serde_json::Value, summary: &str) -> String {
+        let report = serde_json::from_value(json).unwrap();
+        render(&report, summary, Duration::from_secs(30))
+    }
+
+    #[test]
+    fn text_from_the_host_stays_text_everywhere() {
+        let x = "<script>\"\u{202e}\u{1b}";
+        let trial = json!({"device": x, "result": "fail", "step": x, "errno": x, "reason": x});
+        let limits = json!({"memlock": {"chain": [{"source": x, "file": x, "line": 1}]}});
+        let report = json!({
+            "schema": 1, "host": x, "cluster": x, "class": x, "collected_at": x, "status": "fail",
+            "launchers": [{"name": x, "job": limits, "submit": limits, "trials": [trial]}],
+            "devices": [{
+                "name": x, "model": x, "firmware": x, "description": x, "usable": true,
+                "trial": trial, "ports": [{"state": x, "link_layer": x}],
+            }],
+            "findings": [{
+                "code": x, "launcher": x, "device": x, "summary": x,
+                "evidence": [{"source": x, "seen": x, "expected": x}],
+                "fix": {"summary": x, "commands": [x], "restart": [x]},
+            }],
+            "sources": [{"name": x, "detail": x}],
+            "rails": [{
+                "device": x, "why": x, "netdev": x, "recent": {x: 1},
+                "nccl": {"chain": [{"name": x, "value": x, "file": x}]},
+            }],
+            "other_ports": [{"device": x, "why": x}],
+            "events": [{"time": x, "earliest": x, "device": x, "what": x, "before": x, "after": x}],
+            "events_since": x,
+        });
+        let page = page(report, x);
+        assert!(!page.contains("<script") && !page.contains(['\u{202e}', '\u{1b}']), "{page}");
+        assert_eq!(page.matches("&lt;script&gt;&quot;\\u{202e}\\u{1b}").count(), 55);
+    }
+
+    #[test]
+    fn the_headline_is_said_once_and_backticks_become_code() {
+        let summary = "Run `ibstat` <now>, or `";
+        let finding = json!({"severity": "fail", "summary": summary});
+        for findings in [json!([]), json!([finding])] {
+            let report = json!({"schema": 1, "host": "n1", "status": "fail", "findings": findings});
+            let page = page(report, summary);
+            assert_eq!(page.matches("Run <code>ibstat</code> &lt;now&gt;, or `").count(), 1);
+        }
+    }
+}

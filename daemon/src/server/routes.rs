@@ -1,0 +1,228 @@
+//! The HTTP routes.
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::{Extension, State};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use serde::Serialize;
+
+use super::pool::Peer;
+use super::question::{Reader, Refusal, check_launcher};
+use super::reload::Reloader;
+use super::reply;
+use super::snapshot::View;
+use super::worker::{Stale, Worker};
+use crate::node::rules::{Judgement, Verdict};
+use crate::report::{Finding, Launcher, Status};
+use crate::server::metrics;
+
+struct App {
+    worker: Worker,
+    reader: Reader,
+    reloader: Arc<Reloader>,
+}
+
+type Shared = State<Arc<App>>;
+
+pub fn router(worker: Worker, reader: Reader, reloader: Arc<Reloader>) -> Router {
+    Router::new()
+        .route("/", get(status_page))
+        .route("/healthz", get(healthz))
+        .route("/metrics", get(metrics))
+        .route("/v1/check", get(check))
+        .route("/v1/history", get(history))
+        .route("/v1/report", get(report))
+        .route("/v1/schema", get(schema))
+        .fallback(async || reply::error(StatusCode::NOT_FOUND, "no such route; / lists them"))
+        .with_state(Arc::new(App { worker, reader, reloader }))
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        match self.0 {
+            StatusCode::TOO_MANY_REQUESTS => reply::overloaded(&self.1),
+            status => reply::error(status, &self.1),
+        }
+    }
+}
+
+/// A question's answer, and the report that it rests on.
+struct Outcome {
+    view: Arc<View>,
+    launcher: Option<String>,
+    age: Option<Duration>,
+}
+
+impl App {
+    async fn ask(&self, uri: &Uri, peer: Peer) -> Result<Outcome, Refusal> {
+        let asked = self.reader.read(uri, peer, &self.worker.config()).await?;
+        let snapshot = match asked.unanswerable {
+            Some(reason) => {
+                let last = self.worker.latest().map_or_else(|stale| stale.last, Some);
+                Err(("users", Stale { reason, last }))
+            }
+            None => if asked.fresh { self.worker.fresh().await? } else { self.worker.latest() }
+                .map_err(|stale| ("cycle", stale)),
+        };
+        let question = &asked.question;
+        let (view, age) = match snapshot {
+            Ok(snapshot) => {
+                // A reload may have removed it while this request waited.
+                check_launcher(question.launcher.as_deref(), &snapshot.config)?;
+                (snapshot.view(question), Some(snapshot.age()))
+            }
+            Err((source, Stale { reason, last })) => {
+                let old = last.as_ref().map(|last| last.view(question).report.clone());
+                let host = rustix::system::uname().nodename().to_string_lossy().into();
+                let view = View::new(
+                    Judgement::withheld(old, host, source, reason),
+                    last.as_ref().map(|last| &last.events),
+                );
+                (view.into(), last.map(|last| last.age()))
+            }
+        };
+        Ok(Outcome { view, launcher: asked.question.launcher, age })
+    }
+}
+
+fn aged(mut response: Response, age: Option<Duration>) -> Response {
+    response.headers_mut().extend(age.map(|age| (header::AGE, age.as_secs().into())));
+    response
+}
+
+async fn healthz(State(app): Shared) -> Response {
+    match app.worker.latest() {
+        Ok(snapshot) => aged(reply::line(StatusCode::OK, "ok"), Some(snapshot.age())),
+        Err(stale) => {
+            reply::line(StatusCode::SERVICE_UNAVAILABLE, &Verdict::unknown(stale.reason).line())
+        }
+    }
+}
+
+async fn metrics(State(app): Shared) -> Response {
+    let (text, snapshot) = match app.worker.latest() {
+        Ok(snapshot) => (snapshot.metrics.clone(), Some(snapshot)),
+        Err(Stale { last, .. }) => {
+            let view = last.as_ref().map(|last| last.public());
+            let report = view.as_ref().map(|view| &view.report);
+            (metrics::render_stale(report, &app.worker.config()).into(), last)
+        }
+    };
+    let text = [&text, app.reloader.metric().as_bytes()].concat();
+    aged(reply::with(StatusCode::OK, reply::METRICS, text), snapshot.map(|it| it.age()))
+}
+
+/// Also from a stale cycle, since what has happened stays true.
+async fn history(State(app): Shared, uri: Uri) -> Response {
+    if uri.query().is_some_and(|query| !query.is_empty()) {
+        return reply::error(StatusCode::BAD_REQUEST, "this route takes no parameter");
+    }
+    let snapshot = match app.worker.latest() {
+        Ok(snapshot) | Err(Stale { last: Some(snapshot), .. }) => snapshot,
+        Err(stale) => return reply::error(StatusCode::SERVICE_UNAVAILABLE, &stale.reason),
+    };
+    let json = reply::json_line(&snapshot.events.timeline(&snapshot.public().report.host));
+    aged(reply::with(StatusCode::OK, reply::JSON, json), Some(snapshot.age()))
+}
+
+async fn schema() -> Response {
+    static SCHEMA: LazyLock<Vec<u8>> =
+        LazyLock::new(|| reply::json_line(&crate::report::Report::json_schema()));
+    reply::with(StatusCode::OK, reply::JSON, SCHEMA.as_slice())
+}
+
+async fn report(
+    State(app): Shared,
+    Extension(peer): Extension<Peer>,
+    uri: Uri,
+) -> Result<Response, Refusal> {
+    let Outcome { view, age, .. } = app.ask(&uri, peer).await?;
+    Ok(aged(reply::with(StatusCode::OK, reply::JSON, view.json()), age))
+}
+
+async fn status_page(
+    State(app): Shared,
+    Extension(peer): Extension<Peer>,
+    uri: Uri,
+) -> Result<Response, Refusal> {
+    let Outcome { view, age, .. } = app.ask(&uri, peer).await?;
+    let mut response =
+        reply::with(StatusCode::OK, reply::HTML, view.page(app.worker.config().interval));
+    let policy = HeaderValue::from_static(crate::text::html::POLICY);
+    response.headers_mut().insert(header::CONTENT_SECURITY_POLICY, policy);
+    Ok(aged(response, age))
+}
+
+#[derive(Serialize)]
+struct CheckJson<'a> {
+    status: Status,
+    has_unknown: bool,
+    codes: &'a [String],
+    summary: &'a str,
+    age_seconds: Option<u64>,
+    launcher: Option<&'a Launcher>,
+    findings: Vec<&'a Finding>,
+}
+
+async fn check(
+    State(app): Shared,
+    Extension(peer): Extension<Peer>,
+    uri: Uri,
+    headers: HeaderMap,
+) -> Result<Response, Refusal> {
+    let Outcome { view, launcher, age } = app.ask(&uri, peer).await?;
+    let answer = &view.verdict;
+    let status = if answer.drains { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK };
+    if !wants_json(&headers) {
+        return Ok(aged(reply::line(status, &answer.line()), age));
+    }
+    let bears = |finding: &&Finding| launcher.as_ref().is_none_or(|name| finding.bears_on(name));
+    let json = reply::json_line(&CheckJson {
+        status: answer.status,
+        has_unknown: answer.has_unknown,
+        codes: &answer.codes,
+        summary: &answer.summary,
+        age_seconds: age.map(|age| age.as_secs()),
+        launcher: launcher.as_ref().and_then(|name| view.report.launcher(name)),
+        findings: view.report.findings.iter().filter(bears).collect(),
+    });
+    Ok(aged(reply::with(status, reply::JSON, json), age))
+}
+
+/// JSON must be asked for by name, and not rank below plain text.
+fn wants_json(headers: &HeaderMap) -> bool {
+    let quality = |wanted: &str| {
+        let lists = headers.get_all(header::ACCEPT).iter().filter_map(|value| value.to_str().ok());
+        lists.flat_map(|list| list.split(',')).find_map(|range| {
+            let mut parts = range.split(';').map(str::trim);
+            parts.next().filter(|name| name.eq_ignore_ascii_case(wanted))?;
+            Some(parts.find_map(|part| part.strip_prefix("q=")?.parse().ok()).unwrap_or(1.0_f32))
+        })
+    };
+    quality(reply::JSON).is_some_and(|json| json > 0.0 && Some(json) >= quality("text/plain"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn json_is_given_only_to_those_who_ask_for_it() {
+        let cases = [
+            ("application/json", true),
+            ("Application/JSON; charset=utf-8", true),
+            ("application/json, text/plain, */*", true),
+            ("*/*", false),
+            ("application/json;q=0", false),
+            ("text/plain, application/json;q=0.5", false),
+        ];
+        for (accept, json) in cases {
+            let headers = HeaderMap::from_iter([(header::ACCEPT, accept.parse().unwrap())]);
+            assert_eq!(wants_json(&headers), json, "{accept}");
+        }
+    }
+}

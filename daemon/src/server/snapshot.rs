@@ -1,0 +1,113 @@
+//! What one cycle found, and the answers that have been rendered from it.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use super::reply;
+use crate::config::Config;
+use crate::node::launchers::Observation;
+use crate::node::rules::{self, Judgement, Question, Verdict};
+use crate::node::state::events::{Cycle, Events, Journal};
+use crate::report::Report;
+use crate::server::metrics;
+use crate::server::page;
+
+/// The launcher that was named, and whether names are hidden.
+type ViewKey = (Option<String>, bool);
+
+pub struct Snapshot {
+    observation: Observation,
+    pub config: Arc<Config>,
+    taken: Instant,
+    /// Bounded by the launchers that the configuration knows.
+    views: Mutex<BTreeMap<ViewKey, Arc<View>>>,
+    pub events: Events,
+    pub metrics: Bytes,
+}
+
+/// The report for one question.
+pub struct View {
+    pub report: Report,
+    pub verdict: Verdict,
+    json: OnceLock<Bytes>,
+    page: OnceLock<Bytes>,
+}
+
+impl Snapshot {
+    pub fn new(
+        observation: Observation,
+        config: Arc<Config>,
+        cycles: u64,
+        journal: &mut Journal,
+    ) -> Self {
+        let taken = Instant::now();
+        let question = public_question(&config);
+        let public = rules::evaluate(&observation, &config, &question);
+        let report = &public.report;
+        let host = observation.facts.host.own_name();
+        let events = journal.note(Cycle { report, config: &config, host });
+        let public = Arc::new(View::new(public, Some(&events)));
+        let views = Mutex::new([((None, question.hide_names), public)].into());
+        let mut snapshot =
+            Self { observation, config, taken, views, events, metrics: Bytes::new() };
+        let public = snapshot.public();
+        let mut text = metrics::render(&public.report, &snapshot.config);
+        let name = "rdma_health_cycles_total";
+        text += &format!(
+            "# HELP {name} Cycles since the daemon started.\n# TYPE {name} counter\n{name} {cycles}\n"
+        );
+        snapshot.metrics = text.into();
+        snapshot
+    }
+
+    pub fn age(&self) -> Duration {
+        self.taken.elapsed()
+    }
+
+    /// What a TCP client gets that names nothing.
+    pub fn public(&self) -> Arc<View> {
+        self.view(&public_question(&self.config))
+    }
+
+    pub fn view(&self, question: &Question) -> Arc<View> {
+        let evaluate = || {
+            let judgement = rules::evaluate(&self.observation, &self.config, question);
+            Arc::new(View::new(judgement, Some(&self.events)))
+        };
+        if question.user.is_some()
+            || question.submitter_memlock.is_some()
+            || question.drained_for.is_some()
+        {
+            return evaluate();
+        }
+        let key = (question.launcher.clone(), question.hide_names);
+        self.views.lock().entry(key).or_insert_with(evaluate).clone()
+    }
+}
+
+fn public_question(config: &Config) -> Question {
+    Question { hide_names: !config.show_names_on_tcp, ..Question::default() }
+}
+
+impl View {
+    pub fn new(Judgement { mut report, verdict }: Judgement, events: Option<&Events>) -> Self {
+        if let Some(events) = events {
+            events.add_to(&mut report);
+        }
+        Self { report, verdict, json: OnceLock::new(), page: OnceLock::new() }
+    }
+
+    pub fn json(&self) -> Bytes {
+        self.json.get_or_init(|| reply::json_line(&self.report).into()).clone()
+    }
+
+    pub fn page(&self, interval: Duration) -> Bytes {
+        self.page
+            .get_or_init(|| page::render(&self.report, &self.verdict.summary, interval).into())
+            .clone()
+    }
+}

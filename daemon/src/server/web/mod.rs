@@ -1,0 +1,170 @@
+//! TLS, passwords and the rate limit of the TCP listeners, following their file as it changes.
+
+mod certificate;
+mod clients;
+mod file;
+mod password;
+mod read_text;
+mod tls;
+mod yaml;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use axum::response::Response;
+use parking_lot::Mutex;
+
+use super::gate::Busy;
+use super::reply;
+use crate::text::printable;
+use file::RateLimit;
+pub use file::WebConfig;
+use password::Passwords;
+
+/// The files are read again by the first request that comes this long after the last reading.
+const RELOAD_AFTER: Duration = Duration::from_secs(1);
+/// How long that request waits for them. They may be on a file server that is down.
+const RELOAD_PATIENCE: Duration = Duration::from_secs(1);
+
+pub struct Guard {
+    path: Option<PathBuf>,
+    loaded: Arc<Mutex<Loaded>>,
+    passwords: Passwords,
+    bucket: Mutex<Bucket>,
+}
+
+struct Loaded {
+    config: Arc<WebConfig>,
+    /// `None` while a reading is under way.
+    read_at: Option<Instant>,
+    error: Option<String>,
+}
+
+impl Guard {
+    pub fn new(path: Option<PathBuf>) -> Result<Self, String> {
+        let config = path.as_deref().map(WebConfig::load).transpose()?.unwrap_or_default();
+        config.log_warnings();
+        let loaded = Loaded { config: config.into(), read_at: Some(Instant::now()), error: None };
+        Ok(Self {
+            path,
+            loaded: Arc::new(loaded.into()),
+            passwords: Passwords::new(),
+            bucket: Bucket { full_at: Instant::now() }.into(),
+        })
+    }
+
+    pub fn uses_tls(&self) -> bool {
+        self.loaded.lock().config.tls.is_some()
+    }
+
+    pub async fn config(&self) -> Arc<WebConfig> {
+        if let Some(path) = &self.path
+            && self.loaded.lock().read_at.take_if(|at| at.elapsed() >= RELOAD_AFTER).is_some()
+        {
+            let (path, loaded) = (path.clone(), self.loaded.clone());
+            let reading = tokio::task::spawn_blocking(move || {
+                // `replace` must run even after a panic, or the files would never be read again.
+                let read = std::panic::catch_unwind(|| WebConfig::load(&path));
+                loaded.lock().replace(read.unwrap_or_else(|_| Err("reading it panicked".into())));
+            });
+            let _ = tokio::time::timeout(RELOAD_PATIENCE, reading).await;
+        }
+        self.loaded.lock().config.clone()
+    }
+
+    /// The refusal, for a request that is not to be served.
+    pub async fn refusal(&self, config: &WebConfig, headers: &HeaderMap) -> Option<Response> {
+        if config.rate_limit.is_some_and(|limit| !self.bucket.lock().take(limit, Instant::now())) {
+            return Some(reply::overloaded("rate_limit is exceeded"));
+        }
+        if config.users.is_empty() {
+            return None;
+        }
+        match self.passwords.verify(&config.users, headers.get(header::AUTHORIZATION)).await {
+            Ok(true) => None,
+            Ok(false) => {
+                let mut refusal = reply::error(StatusCode::UNAUTHORIZED, "wrong or no credentials");
+                let challenge = HeaderValue::from_static("Basic realm=\"rdma-health\"");
+                refusal.headers_mut().insert(header::WWW_AUTHENTICATE, challenge);
+                Some(refusal)
+            }
+            Err(Busy) => Some(reply::overloaded("too many passwords are waiting to be checked")),
+        }
+    }
+}
+
+impl WebConfig {
+    fn log_warnings(&self) {
+        for warning in &self.warnings {
+            log::warn!("web configuration: {warning}");
+        }
+    }
+
+    pub(super) fn add_headers(&self, response: &mut Response) {
+        response.headers_mut().extend(self.headers.clone());
+    }
+}
+
+impl Loaded {
+    /// A file that is caught half written is often valid, and must not let more clients in.
+    fn replace(&mut self, read: Result<WebConfig, String>) {
+        let old = &self.config;
+        let read = read.and_then(|new| {
+            if new.tls.is_some() != old.tls.is_some() {
+                Err("turning TLS on or off takes a restart".into())
+            } else if new.users.is_empty() && !old.users.is_empty()
+                || new
+                    .tls
+                    .as_ref()
+                    .zip(old.tls.as_ref())
+                    .is_some_and(|(new, old)| new.asks_less_than(old))
+            {
+                Err("turning authentication off or weakening it takes a restart".into())
+            } else {
+                if new.warnings != old.warnings {
+                    new.log_warnings();
+                }
+                Ok(new)
+            }
+        });
+        let error = read.map(|new| self.config = new.into()).err();
+        match &error {
+            _ if error == self.error => {}
+            Some(error) => log::error!("keeping the web configuration: {}", printable(error)),
+            None => log::info!("the web configuration loads again"),
+        }
+        (self.error, self.read_at) = (error, Some(Instant::now()));
+    }
+}
+
+struct Bucket {
+    full_at: Instant,
+}
+
+impl Bucket {
+    fn take(&mut self, limit: RateLimit, now: Instant) -> bool {
+        let refill = self.full_at.saturating_duration_since(now).saturating_add(limit.interval);
+        let allowed = refill <= limit.interval.saturating_mul(limit.burst);
+        if allowed {
+            self.full_at = now.checked_add(refill).unwrap_or(self.full_at);
+        }
+        allowed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_bucket_allows_a_burst_and_then_one_request_in_each_interval() {
+        let (start, limit) =
+            (Instant::now(), RateLimit { interval: Duration::from_secs(10), burst: 2 });
+        let mut bucket = Bucket { full_at: start };
+        let allowed = [0, 0, 0, 9, 10, 10, 100, 100, 100]
+            .map(|second| bucket.take(limit, start + Duration::from_secs(second)));
+        assert_eq!(allowed, [true, true, false, false, true, false, true, true, false]);
+    }
+}

@@ -1,0 +1,380 @@
+//! The cycle's thread: when it runs, and whether what it last found can still be trusted.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use sd_notify::NotifyState;
+use tokio::sync::oneshot;
+
+use super::gate::Busy;
+use super::snapshot::Snapshot;
+use crate::config::Config;
+use crate::node::collect::Heartbeat;
+use crate::node::launchers::Observation;
+use crate::node::rules::Verdict;
+use crate::node::state::events::Journal;
+use crate::report::Status;
+
+/// How many callers can wait for the next fresh run.
+const MAX_FRESH_CALLERS: usize = 32;
+/// From the start of one fresh run to that of the next. A storm must not keep the firmware busy.
+const FRESH_GAP: Duration = Duration::from_secs(1);
+
+type Caller = oneshot::Sender<Arc<Snapshot>>;
+
+/// What the next cycle is to do.
+pub struct Order {
+    pub fresh: bool,
+    /// Whether it runs ahead of its time, only because the kernel has announced a change.
+    pub announced: bool,
+    /// The configuration to use from this cycle on, if it was reloaded.
+    pub reloaded: Option<Arc<Config>>,
+}
+
+/// Shared by the cycle's thread and the requests.
+struct State {
+    latest: Option<Arc<Snapshot>>,
+    /// Changes together with `latest`, so that no request names a launcher that the report lacks.
+    config: Arc<Config>,
+    /// Loaded, and waiting for the next cycle.
+    reloaded: Option<Arc<Config>>,
+    stuck_after: Duration,
+    /// Whether a change has been announced since the last cycle began.
+    has_news: bool,
+    journal: Arc<Mutex<Journal>>,
+}
+
+/// The longest that a living cycle goes without a heartbeat, with a margin.
+fn stuck_after(config: &Config) -> Duration {
+    config.interval + 2 * config.source_timeout.max(config.trial_timeout)
+}
+
+#[derive(Clone)]
+pub struct Worker {
+    state: Arc<Mutex<State>>,
+    /// Starts a cycle at once: a fresh one for a caller, and an ordinary one for `None`.
+    wake: SyncSender<Option<Caller>>,
+    heartbeat: Heartbeat,
+}
+
+/// Why there is no report to answer from.
+pub struct Stale {
+    pub reason: String,
+    pub last: Option<Arc<Snapshot>>,
+}
+
+impl Worker {
+    /// The receiver completes if the thread dies.
+    pub fn start(
+        config: Arc<Config>,
+        heartbeat: Heartbeat,
+        collect: impl FnMut(Order) -> Observation + Send + 'static,
+    ) -> io::Result<(Self, oneshot::Receiver<()>)> {
+        let (wake, queue) = mpsc::sync_channel(MAX_FRESH_CALLERS);
+        let state = State {
+            latest: None,
+            stuck_after: stuck_after(&config),
+            config: config.clone(),
+            reloaded: None,
+            has_news: false,
+            journal: Arc::new(Mutex::new(Journal::new(heartbeat.clone()))),
+        };
+        let state = Arc::new(Mutex::new(state));
+        let worker = Self { state: state.clone(), wake, heartbeat: heartbeat.clone() };
+        let thread = Thread { config, heartbeat, queue, state, cycles: 0, logged: None };
+        let (lives, died) = oneshot::channel();
+        std::thread::Builder::new().name("cycle".into()).spawn(move || {
+            let _lives = lives;
+            thread.run(collect);
+        })?;
+        Ok((worker, died))
+    }
+
+    /// The configuration of the latest report.
+    pub fn config(&self) -> Arc<Config> {
+        self.state.lock().config.clone()
+    }
+
+    /// Runs a cycle with it as soon as the current one has ended.
+    pub fn reconfigure(&self, config: Arc<Config>) {
+        if self.state.lock().reloaded.replace(config).is_none() {
+            // A full queue wakes the thread as well.
+            let _ = self.wake.try_send(None);
+        }
+    }
+
+    /// Runs a cycle as soon as the current one has ended, however often it is called until then.
+    pub fn announce(&self) {
+        if !std::mem::replace(&mut self.state.lock().has_news, true) {
+            let _ = self.wake.try_send(None);
+        }
+    }
+
+    /// Stores the events for the last time, unless the cycle is busy with them.
+    pub fn close_journal(&self) {
+        let journal = self.state.lock().journal.clone();
+        if let Some(mut journal) = journal.try_lock_for(Duration::from_secs(1)) {
+            journal.close();
+        }
+    }
+
+    fn stuck_after(&self) -> Duration {
+        self.state.lock().stuck_after
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.heartbeat.age() <= self.stuck_after()
+    }
+
+    pub fn latest(&self) -> Result<Arc<Snapshot>, Stale> {
+        let (last, stuck_after) = {
+            let state = self.state.lock();
+            (state.latest.clone(), state.stuck_after)
+        };
+        let reason = match &last {
+            _ if !self.is_alive() => {
+                format!("the cycle has been stuck for {} s", self.heartbeat.age().as_secs())
+            }
+            None => "the first cycle has not finished yet".into(),
+            Some(last) if last.age() > 2 * stuck_after => {
+                format!("the last cycle finished {} s ago", last.age().as_secs())
+            }
+            Some(last) => return Ok(last.clone()),
+        };
+        Err(Stale { reason, last })
+    }
+
+    /// The result of a run, with trials, that starts after this call.
+    pub async fn fresh(&self) -> Result<Result<Arc<Snapshot>, Stale>, Busy> {
+        if !self.is_alive() {
+            return Ok(self.latest());
+        }
+        let (caller, answer) = oneshot::channel();
+        self.wake.try_send(Some(caller)).map_err(|_| Busy)?;
+        Ok(match tokio::time::timeout(FRESH_GAP + 2 * self.stuck_after(), answer).await {
+            Ok(Ok(snapshot)) => Ok(snapshot),
+            _ => Err(Stale {
+                reason: "the fresh cycle has not finished".into(),
+                last: self.state.lock().latest.clone(),
+            }),
+        })
+    }
+}
+
+struct Thread {
+    config: Arc<Config>,
+    heartbeat: Heartbeat,
+    queue: Receiver<Option<Caller>>,
+    state: Arc<Mutex<State>>,
+    cycles: u64,
+    /// The verdict that the log last told of.
+    logged: Option<Verdict>,
+}
+
+impl Thread {
+    fn run(mut self, mut collect: impl FnMut(Order) -> Observation) {
+        self.publish(collect(Order { fresh: false, announced: false, reloaded: None }));
+        let _ = sd_notify::notify(&[NotifyState::Ready]);
+
+        let mut due = self.some_time_in_the_interval();
+        let mut fresh_from = Instant::now();
+        loop {
+            let mut callers = Vec::new();
+            match self.queue.recv_timeout(due.saturating_duration_since(Instant::now())) {
+                Ok(None) => self.heartbeat.beat(),
+                Ok(Some(first)) => {
+                    self.heartbeat.beat();
+                    std::thread::sleep(fresh_from.saturating_duration_since(Instant::now()));
+                    fresh_from = Instant::now() + FRESH_GAP;
+                    callers.push(first);
+                    callers.extend(self.queue.try_iter().flatten());
+                }
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+            let reloaded = self.adopt_reloaded();
+            self.state.lock().has_news = false;
+            let fresh = !callers.is_empty();
+            let announced = !fresh && reloaded.is_none() && Instant::now() < due;
+            let order = Order { fresh, announced, reloaded: reloaded.clone() };
+            let snapshot = self.publish(collect(order));
+            if reloaded.is_some() {
+                log::info!("reloaded the configuration");
+                due = self.some_time_in_the_interval();
+            }
+            for caller in callers {
+                let _ = caller.send(snapshot.clone());
+            }
+            // Cycles that a slow one has overrun are not made up for.
+            let (now, interval) = (Instant::now(), self.config.interval);
+            if due <= now && !announced {
+                due = if due + interval > now { due + interval } else { now + interval };
+            }
+        }
+    }
+
+    /// Nodes that boot or reload together do not stay in step.
+    fn some_time_in_the_interval(&self) -> Instant {
+        Instant::now() + self.config.interval.mul_f64(fastrand::f64())
+    }
+
+    fn adopt_reloaded(&mut self) -> Option<Arc<Config>> {
+        let mut state = self.state.lock();
+        self.config = state.reloaded.take()?;
+        // The old report is served while the new timeouts apply, so allow for both.
+        state.stuck_after = state.stuck_after.max(stuck_after(&self.config));
+        Some(self.config.clone())
+    }
+
+    fn publish(&mut self, observation: Observation) -> Arc<Snapshot> {
+        self.cycles += 1;
+        let journal = self.state.lock().journal.clone();
+        let mut journal = journal.lock();
+        let snapshot = Snapshot::new(observation, self.config.clone(), self.cycles, &mut journal);
+        let snapshot = Arc::new(snapshot);
+        self.heartbeat.beat();
+        let _freed_outside_the_lock = {
+            let mut state = self.state.lock();
+            (state.config, state.stuck_after) = (self.config.clone(), stuck_after(&self.config));
+            state.latest.replace(snapshot.clone())
+        };
+
+        let answer = snapshot.public().verdict.clone();
+        if self.logged.as_ref().is_none_or(|old| {
+            (old.status, old.has_unknown, &old.codes)
+                != (answer.status, answer.has_unknown, &answer.codes)
+        }) {
+            let line = answer.line();
+            log::log!(level(answer.status), "{line}");
+            let _ = sd_notify::notify(&[NotifyState::Status(line.trim_end())]);
+            self.logged = Some(answer);
+        }
+        journal.save();
+        snapshot
+    }
+}
+
+fn level(status: Status) -> log::Level {
+    match status {
+        Status::Fail => log::Level::Error,
+        Status::Warn | Status::Unknown => log::Level::Warn,
+        Status::Ok => log::Level::Info,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A worker whose every cycle says whether it is fresh and then waits to be let go.
+    struct Stepped {
+        worker: Worker,
+        died: oneshot::Receiver<()>,
+        started: Receiver<bool>,
+        finish: mpsc::Sender<()>,
+    }
+
+    fn config(interval: Duration) -> Arc<Config> {
+        let mut config = Config::default();
+        (config.interval, config.source_timeout, config.trial_timeout) =
+            (interval, interval, interval);
+        config.into()
+    }
+
+    fn stepped(interval: Duration) -> Stepped {
+        let ((start, started), (finish, finished)) = (mpsc::channel(), mpsc::channel());
+        let collect = move |order: Order| {
+            start.send(order.fresh).unwrap();
+            finished.recv().expect("the test lets the cycle die");
+            crate::node::rules::tests::bare_host()
+        };
+        let (worker, died) =
+            Worker::start(config(interval), Heartbeat::default(), collect).unwrap();
+        Stepped { worker, died, started, finish }
+    }
+
+    async fn until(mut condition: impl FnMut() -> bool) {
+        let waiting = async {
+            while !condition() {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(60), waiting).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn fresh_callers_share_one_run_that_starts_after_they_came() {
+        let cycle = stepped(Duration::from_secs(100_000_000));
+        assert_eq!(cycle.started.recv(), Ok(false));
+        let call = || {
+            let worker = cycle.worker.clone();
+            tokio::spawn(async move { worker.fresh().await.map(Result::ok) })
+        };
+        let callers: Vec<_> = (0..MAX_FRESH_CALLERS).map(|_| call()).collect();
+        assert!(matches!(call().await, Ok(Err(Busy))));
+
+        cycle.finish.send(()).unwrap();
+        assert_eq!(cycle.started.recv(), Ok(true));
+        let before = cycle.worker.latest().ok().unwrap();
+        cycle.finish.send(()).unwrap();
+        for caller in callers {
+            let got = caller.await.unwrap().unwrap().unwrap();
+            assert!(Arc::ptr_eq(&got, &cycle.worker.latest().ok().unwrap()));
+            assert!(!Arc::ptr_eq(&got, &before));
+        }
+        assert!(cycle.started.try_recv().is_err());
+    }
+
+    #[tokio::test]
+    async fn a_stuck_cycle_makes_the_report_stale_until_it_moves_again() {
+        let cycle = stepped(Duration::from_millis(200));
+        assert!(cycle.worker.latest().is_err_and(|stale| stale.last.is_none()));
+        cycle.finish.send(()).unwrap();
+        until(|| cycle.worker.latest().is_err_and(|stale| stale.last.is_some())).await;
+        assert!(!cycle.worker.is_alive());
+        assert!(matches!(cycle.worker.fresh().await, Ok(Err(_))));
+        cycle.finish.send(()).unwrap();
+        until(|| cycle.worker.latest().is_ok()).await;
+    }
+
+    #[tokio::test]
+    async fn a_reload_runs_an_ordinary_cycle_and_moves_the_stuck_threshold() {
+        let (long, short) = (Duration::from_secs(100_000_000), Duration::from_millis(20));
+        let cycle = stepped(long);
+        assert_eq!(cycle.started.recv(), Ok(false));
+        cycle.worker.reconfigure(config(long / 2));
+        cycle.worker.reconfigure(config(short));
+        cycle.finish.send(()).unwrap();
+        assert_eq!(cycle.started.recv(), Ok(false));
+        assert_eq!((cycle.worker.config().interval, cycle.worker.stuck_after()), (long, 3 * long));
+
+        cycle.finish.send(()).unwrap();
+        assert_eq!(cycle.started.recv(), Ok(false));
+        assert_eq!(cycle.worker.config().interval, short);
+        until(|| !cycle.worker.is_alive()).await;
+    }
+
+    #[test]
+    fn announcements_during_a_cycle_share_the_next_one() {
+        let cycle = stepped(Duration::from_secs(100_000_000));
+        for _ in 0..2 {
+            assert_eq!(cycle.started.recv(), Ok(false));
+            (0..2 * MAX_FRESH_CALLERS).for_each(|_| cycle.worker.announce());
+            cycle.finish.send(()).unwrap();
+        }
+        assert_eq!(cycle.started.recv(), Ok(false));
+        cycle.finish.send(()).unwrap();
+        assert!(cycle.started.recv_timeout(Duration::from_millis(100)).is_err());
+    }
+
+    #[tokio::test]
+    async fn a_panic_in_the_cycle_is_noticed() {
+        let Stepped { died, finish, started: _started, worker: _worker } =
+            stepped(Duration::MAX / 8);
+        drop(finish);
+        assert!(tokio::time::timeout(Duration::from_secs(60), died).await.is_ok());
+    }
+}

@@ -1,0 +1,37 @@
+//! What the status page and the page of `preflight` have in common.
+
+use maud::{Markup, html};
+
+use super::printable;
+
+/// A page needs its own style element and nothing else.
+pub const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
+pub const STYLE: &str = include_str!("page.css");
+
+/// A sentence in which backticks enclose commands and names.
+pub fn prose(sentence: &str) -> Markup {
+    let sentence = printable(sentence);
+    let parts: Vec<_> = sentence.split('`').collect();
+    html! {
+        @for (at, part) in parts.iter().enumerate() {
+            @if at % 2 == 0 { (part) }
+            @else if at + 1 < parts.len() { code { (part) } }
+            @else { "`" (part) }
+        }
+    }
+}
+
+pub fn badge(word: &str) -> Markup {
+    html! { span class={ "badge " (word) } { (word) } }
+}
+
+pub fn table(headings: &[&str], rows: Markup) -> Markup {
+    html! {
+        div.scroll {
+            table.wide[headings.len() > 4] {
+                thead { tr { @for heading in headings { th { (heading) } } } }
+                tbody { (rows) }
+            }
+        }
+    }
+}
