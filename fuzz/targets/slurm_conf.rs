@@ -9,7 +9,11 @@ const FILES: [&str; 2] = ["/etc/slurm/slurm.conf", "/etc/slurm/a.conf"];
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let text = String::from_utf8_lossy(bytes);
-    let read = |text: &str| with_files(&FILES, text, |root| slurm_conf::read(root, None, None));
+    let read = |text: &str| {
+        with_files(&FILES, text, |root| {
+            slurm_conf::read_first(root, &[FILES[0].into()], &mut |_| {})
+        })
+    };
     let conf = read(&text);
     assert_eq!(conf, read(&with_crlf(&text)));
     if let Ok(conf) = conf {

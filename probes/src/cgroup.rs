@@ -10,8 +10,8 @@ pub struct Membership {
     pub systemd: Option<String>,
     /// In the hierarchy that has the rdma controller.
     pub rdma: Option<String>,
-    /// From a path such as `/slurm/uid_1000/job_42/step_0`.
-    pub slurm_job: Option<String>,
+    /// The group's path in every hierarchy. Schedulers name their jobs in some of them.
+    pub paths: Vec<String>,
 }
 
 impl Membership {
@@ -28,14 +28,8 @@ impl Membership {
             let group = v1.or_else(|| groups().find(|group| group.0 == "0"));
             group.map(|group| from_common_ancestor(group.2).to_owned())
         };
-        let slurm_job = (groups().filter(|group| group.2.contains("slurm")))
-            .flat_map(|group| group.2.split('/'))
-            .find_map(|part| part.strip_prefix("job_")?.parse::<u64>().ok());
-        Self {
-            systemd: path("name=systemd"),
-            rdma: path("rdma"),
-            slurm_job: slurm_job.map(|id| id.to_string()),
-        }
+        let paths = groups().map(|group| group.2.into()).collect();
+        Self { systemd: path("name=systemd"), rdma: path("rdma"), paths }
     }
 
     /// The system service that the process is in. Login sessions and users' own services have none.
@@ -73,11 +67,6 @@ pub struct RdmaLimit {
 /// Whether the host uses version 2 alone.
 pub fn uses_version_2(sysfs: &Path) -> Reading<bool> {
     attribute::exists(&sysfs.join("fs/cgroup/cgroup.controllers"))
-}
-
-/// As [`uses_version_2`], with a fault taken for no.
-pub fn is_unified(sysfs: &Path) -> bool {
-    uses_version_2(sysfs) == Ok(true)
 }
 
 /// The limits on a group and on its ancestors, all of which the kernel enforces
@@ -163,10 +152,11 @@ mod tests {
     }
 
     #[test]
-    fn version_1_names_the_service_and_the_job() {
+    fn version_1_has_a_path_in_each_hierarchy() {
         let text = "5:rdma:/\n3:cpuset:/slurm/uid_7/job_42/step_0\n1:name=systemd:/system.slice/slurmd.service\n";
         let groups = Membership::parse(text);
         assert_eq!(groups.service(), Some("slurmd.service"));
-        assert_eq!((groups.rdma.as_deref(), groups.slurm_job.as_deref()), (Some("/"), Some("42")));
+        assert_eq!(groups.rdma.as_deref(), Some("/"));
+        assert_eq!(groups.paths[1], "/slurm/uid_7/job_42/step_0");
     }
 }

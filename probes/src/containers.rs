@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::processes::{self, Process};
 use crate::root::list;
-use crate::{Optional, Reading, Root, attribute};
+use crate::{Reading, Root, attribute};
 
 /// The prefixes that runtimes give a container's id in the name of its control group.
 const PREFIXES: [(&str, Runtime); 7] = [
@@ -17,8 +17,8 @@ const PREFIXES: [(&str, Runtime); 7] = [
     ("containerd-", Runtime::Containerd),
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Runtime {
     Docker,
     Containerd,
@@ -27,18 +27,12 @@ pub enum Runtime {
 }
 
 impl Runtime {
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Docker => "docker",
-            Self::Containerd => "containerd",
-            Self::Podman => "podman",
-            Self::Crio => "crio",
-        }
+    pub fn name(self) -> &'static str {
+        self.into()
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Container {
     pub runtime: Option<Runtime>,
     /// 64 hexadecimal digits.
@@ -119,7 +113,6 @@ fn pod_uid(part: &str) -> Option<String> {
 
 /// A capability counts for the kernel's own limits only in the initial user namespace.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Privileges {
     /// Whether its user namespace is another than the initial one.
     pub user_namespace: bool,
@@ -145,15 +138,6 @@ pub fn privileges(procfs: &Path, pid: u32) -> Reading<Privileges> {
         granted_ipc_lock: mask("CapBnd:")? & CAP_IPC_LOCK != 0,
         administers: mask("CapEff:")? & CAP_SYS_ADMIN != 0 && !user_namespace,
     })
-}
-
-/// The root of a daemon that runs as root in a privileged container, and so may be the node's own.
-/// `None` for any other process, whose files are some user's.
-pub fn root_of_daemon(procfs: &Path, pid: u32, name: &str) -> Reading<Option<(Process, Root)>> {
-    let Some(process) = processes::inspect(procfs, pid).optional()? else { return Ok(None) };
-    let is_daemon =
-        process.uid == 0 && process.is_named(name) && privileges(procfs, pid)?.administers;
-    Ok(is_daemon.then(|| (process, Root::new(procfs.join(format!("{pid}/root"))))))
 }
 
 #[cfg(test)]

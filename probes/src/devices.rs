@@ -32,6 +32,8 @@ pub struct Device {
     /// What the translation table of mlx4 or mthca covers, where module parameters fix it.
     pub translation_table: Option<TranslationTable>,
     pub ports: Vec<Port>,
+    /// The first fault among the files that a verdict depends on. Their fields are left empty.
+    pub unread: Option<Fault>,
 }
 
 impl Device {
@@ -94,8 +96,6 @@ pub struct Port {
     pub physical_state: Option<String>,
     pub link_layer: Option<String>,
     pub rate_gbps: Option<f64>,
-    /// For an active RoCE port: whether any entry of its GID table is set.
-    pub has_gid: Option<bool>,
 }
 
 impl Port {
@@ -121,22 +121,8 @@ pub fn names(sysfs: &Path) -> Reading<Vec<String>> {
     list(&sysfs.join("class/infiniband"))
 }
 
-/// A device, as far as it could be read.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Inspection {
-    pub device: Device,
-    /// The first of the files on which a verdict rests that could not be read.
-    pub unread: Option<Fault>,
-}
-
-/// As [`inspect`], without saying what could not be read.
-pub fn read(sysfs: &Path, name: &str) -> Reading<Device> {
-    Ok(inspect(sysfs, name)?.device)
-}
-
 /// Absent if the device has just gone.
-pub fn inspect(sysfs: &Path, name: &str) -> Reading<Inspection> {
+pub fn read(sysfs: &Path, name: &str) -> Reading<Device> {
     let directory = directory(sysfs, name);
     let mut gaps = Gaps::default();
     let device = gaps.device(sysfs, &directory, name);
@@ -144,7 +130,7 @@ pub fn inspect(sysfs: &Path, name: &str) -> Reading<Inspection> {
     if !attribute::exists(&directory)? {
         return Err(FaultKind::Absent.because(format!("{name} has gone")));
     }
-    Ok(Inspection { device, unread: gaps.0 })
+    Ok(Device { unread: gaps.0, ..device })
 }
 
 /// A value that is only shown, so that it may as well be missing as unreadable.
@@ -169,7 +155,6 @@ impl Gaps {
         let label = |file: &str| label(directory.join(file));
         let parent = directory.join("device");
         let driver = self.keep(attribute::link_name(&parent.join("driver"))).flatten();
-        // iWARP runs over Ethernet too, but has no use for GIDs.
         let node_type = self.keep(word(&directory.join("node_type"), &["ca", "rnic"]));
         let iwarp = node_type.as_deref() == Some("rnic");
         let numbers = self.keep(port_numbers(directory)).unwrap_or_default();
@@ -187,6 +172,7 @@ impl Gaps {
             free_contexts: self.keep(attribute::number(&directory.join("nfreectxts"))),
             translation_table: self.translation_table(sysfs, driver.as_deref().unwrap_or(name)),
             ports: Vec::new(),
+            unread: None,
             // Software devices have no parent in sysfs, and are told by the netdev that they name.
             driver: driver
                 .or_else(|| label("parent").map(|_| if iwarp { "siw" } else { "rdma_rxe" }.into())),
@@ -201,7 +187,7 @@ impl Gaps {
             let interface = asked.and_then(|name| name.ok().flatten());
             let is_unplugged = follows_carrier
                 && interface.as_ref().is_some_and(|name| netdev::is_unplugged(sysfs, name));
-            let mut port = self.port(directory, number, iwarp, is_unplugged);
+            let mut port = self.port(directory, number, is_unplugged);
             if is_other_card && port.is_active() && port.is_ethernet() {
                 let speed = interface.and_then(|name| netdev::gbps(sysfs, &name));
                 port.rate_gbps = speed.or(port.rate_gbps.filter(|&rate| rate != ROUNDED_GBPS));
@@ -212,7 +198,7 @@ impl Gaps {
     }
 
     /// The words are those of core/sysfs.c: state_show and link_layer_show.
-    fn port(&mut self, device: &Path, number: u32, iwarp: bool, is_unplugged: bool) -> Port {
+    fn port(&mut self, device: &Path, number: u32, is_unplugged: bool) -> Port {
         const STATES: [&str; 6] = ["nop", "down", "init", "armed", "active", "active_defer"];
         let directory = device.join(format!("ports/{number}"));
         let link_layer =
@@ -222,18 +208,13 @@ impl Gaps {
         }
         let rate = label(directory.join("rate"));
         let rate = rate.as_ref().and_then(|rate| rate.split_once(" Gb")?.0.parse::<f64>().ok());
-        let mut port = Port {
+        Port {
             number,
             state: self.keep(word(&directory.join("state"), &STATES).map_err(Fault::required)),
             physical_state: word(&directory.join("phys_state"), &[]).ok(),
             link_layer,
             rate_gbps: rate.filter(|rate| rate.is_finite()),
-            has_gid: None,
-        };
-        if port.is_active() && port.is_ethernet() && !iwarp {
-            port.has_gid = self.keep(has_gid(&directory.join("gids")));
         }
-        port
     }
 
     fn pci(&mut self, parent: &Path) -> Option<Pci> {
@@ -314,24 +295,6 @@ fn is_virtual_function(parent: &Path) -> Reading<bool> {
         .symlink_metadata()
         .map(|_| true)
         .map_err(|error| Fault::io(link.display(), &error))
-}
-
-/// Absent if there is no table. An unset entry reads as zeros, or on older kernels fails.
-fn has_gid(table: &Path) -> Reading<bool> {
-    const GID_CHARACTERS: usize = 39;
-    for index in 0..1024 {
-        let entry = table.join(index.to_string());
-        match read_text(&entry).map_err(|error| (Errno::from_io_error(&error), error)) {
-            Ok(gid) if gid.contains(|c: char| c.is_ascii_hexdigit() && c != '0') => {
-                return Ok(true);
-            }
-            Ok(gid) if gid.len() < GID_CHARACTERS => return Err(attribute::cut_short(&entry)),
-            Ok(_) | Err((Some(Errno::INVAL | Errno::AGAIN | Errno::NODATA), _)) => {}
-            Err((Some(Errno::NOENT), _)) if index > 0 => break,
-            Err((_, error)) => return Err(Fault::io(entry.display(), &error)),
-        }
-    }
-    Ok(false)
 }
 
 /// Whether the device's product data mark it as managing an NVLink switch. Only root may read them.

@@ -5,7 +5,6 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-pub use crate::released::holders::*;
 use crate::{Fault, Reading};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

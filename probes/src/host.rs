@@ -3,8 +3,6 @@
 use crate::root::list;
 use crate::{Fault, Optional, Reading, Roots, attribute};
 
-pub use crate::released::host::*;
-
 /// The host's name without its domain. A saved copy may have only `/etc/hostname`.
 pub fn short_name(roots: &Roots) -> Reading<String> {
     let name = match attribute::lines(&roots.procfs.join("sys/kernel/hostname")).optional()? {

@@ -32,7 +32,6 @@ pub mod process;
 pub mod processes;
 pub mod reader;
 pub mod recorder;
-mod released;
 mod root;
 pub mod runtimes;
 pub mod sge;

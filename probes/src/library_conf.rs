@@ -42,7 +42,6 @@ const UCX_FILTERS: [&str; 3] = ["CPU vendor", "CPU model", "Product name"];
 
 /// A name and a value, just as the library takes them.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Line {
     pub name: String,
     pub value: String,
@@ -65,7 +64,6 @@ impl Line {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub enum Quirk {
     /// The line is longer than the library reads.
     Cut,

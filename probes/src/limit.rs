@@ -100,8 +100,21 @@ impl Bounds {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::IntoStaticStr,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Resource {
     Memlock,
     Nofile,
@@ -114,14 +127,8 @@ impl Resource {
     pub const ALL: [Self; 5] = [Self::Memlock, Self::Nofile, Self::Stack, Self::As, Self::Nproc];
 
     /// The name in reports and in limits.conf.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Memlock => "memlock",
-            Self::Nofile => "nofile",
-            Self::Stack => "stack",
-            Self::As => "as",
-            Self::Nproc => "nproc",
-        }
+    pub fn name(self) -> &'static str {
+        self.into()
     }
 
     /// The name after `RLIMIT_`, which systemd and the schedulers use too.

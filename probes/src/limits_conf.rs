@@ -36,7 +36,7 @@ pub struct Setting {
     /// The fourth word.
     pub value: String,
     /// Whether more words follow, which PAM takes as part of the value from 1.6.0: pam_limits.c,
-    /// split. In a [`crate::pam::Stack`], a carriage return counts as such a word, as it does there.
+    /// split. A carriage return counts as such a word.
     pub trailing_words: bool,
 }
 
@@ -120,15 +120,7 @@ impl<'a> Domain<'a> {
 }
 
 /// The entries in the order in which pam_limits meets them. `only` is its `conf=` option.
-pub fn read(root: &Root, only: Option<&str>) -> Reading<Vec<Entry>> {
-    read_with(root, only, parse)
-}
-
-pub(crate) fn read_with(
-    root: &Root,
-    only: Option<&str>,
-    parse: fn(&str, &str) -> Vec<Entry>,
-) -> Reading<Vec<Entry>> {
+pub(crate) fn read(root: &Root, only: Option<&str>) -> Reading<Vec<Entry>> {
     if let Some(file) = only {
         let text = root.read(file).optional()?;
         let text = text.ok_or_else(|| {
@@ -144,17 +136,9 @@ pub(crate) fn read_with(
     Ok(entries)
 }
 
-/// The lines that bear on our five resources.
+/// Parses the lines that concern one of the resources in [`Resource`]. As in pam_limits, the carriage
+/// return of a CRLF stays on its line.
 pub fn parse(file: &str, text: &str) -> Vec<Entry> {
-    parse_lines(file, text.lines())
-}
-
-/// As [`parse`], with the carriage return of a CRLF left on its line.
-pub(crate) fn parse_verbatim(file: &str, text: &str) -> Vec<Entry> {
-    parse_lines(file, text.split('\n'))
-}
-
-fn parse_lines<'a>(file: &str, lines: impl Iterator<Item = &'a str>) -> Vec<Entry> {
     let entry = |(index, line): (usize, &str)| {
         let line = line.split(['#', '\0']).next()?;
         // C's isspace, which counts the vertical tab, and no Unicode.
@@ -171,7 +155,7 @@ fn parse_lines<'a>(file: &str, lines: impl Iterator<Item = &'a str>) -> Vec<Entr
             Domain::parse(domain).and_then(|_| action(rest, ends_oddly)).or_else(skipped)?;
         Some(Entry { at: Location::new(file, index), domain: (*domain).into(), action })
     };
-    lines.enumerate().filter_map(entry).collect()
+    text.split('\n').enumerate().filter_map(entry).collect()
 }
 
 fn action(words: &[&str], ends_oddly: bool) -> Option<Action> {

@@ -7,7 +7,6 @@ use crate::{Optional, Reading, attribute, processes};
 
 /// A device that programs can open, in whichever namespace it is.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Registered {
     pub name: String,
     pub pci_address: Option<String>,

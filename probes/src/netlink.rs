@@ -90,11 +90,6 @@ impl Netlink {
         }
     }
 
-    /// As [`Self::is_exclusive`], with `None` for a fault.
-    pub fn namespaces_exclusive(&mut self) -> Option<bool> {
-        self.is_exclusive().ok()
-    }
-
     /// Objects of one kind by the thread that made them. The list streams past, so its length costs no memory.
     /// Unlike a summary this calls the driver: each QP is queried, which can mean a firmware command.
     /// Absent if the kernel cannot list that kind, or the device has gone.

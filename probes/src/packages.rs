@@ -6,7 +6,6 @@ use std::process::Command;
 use std::time::SystemTime;
 
 use crate::child::Runner;
-pub use crate::released::packages::*;
 use crate::{Fault, FaultKind, Optional, Reading, Root};
 
 const DPKG_STATUS: &str = "/var/lib/dpkg/status";
@@ -30,7 +29,6 @@ impl Version {
 
 /// What decides how pam_limits behaves.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct PamBuild {
     /// Whether it carries Debian's patches.
     pub debian: bool,

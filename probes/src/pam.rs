@@ -7,13 +7,17 @@ use crate::root::{Includes, join_continued};
 use crate::{Fault, Location, Reading, Root};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Stack {
+pub struct Session {
     /// The service's file, or `other`'s where that stands in.
     pub file: String,
     /// Each call of pam_limits that can be reached, in order.
     pub limits: Vec<LimitsCall>,
     /// Whether pam_systemd moves the session to the user's slice.
     pub systemd: bool,
+    /// False where neither the service's file nor `other` has a session line.
+    pub is_configured: bool,
+    /// A pam_deny that every session reaches.
+    pub denied_at: Option<Location>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,17 +28,6 @@ pub struct LimitsCall {
     /// An earlier module whose result decides whether this call is reached.
     pub depends_on: Option<Location>,
     pub entries: Vec<Entry>,
-}
-
-/// A service's stack, and whether a session can be opened at all.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Session {
-    pub stack: Stack,
-    /// False where neither the service's file nor `other` has a session line.
-    pub is_configured: bool,
-    /// A pam_deny that every session reaches.
-    pub denied_at: Option<Location>,
 }
 
 struct Module {
@@ -49,23 +42,18 @@ enum Item {
     Substack(Vec<Item>),
 }
 
-pub fn read(root: &Root, service: &str) -> Reading<Stack> {
-    Ok(read_session(root, service)?.stack)
-}
-
 /// `other` stands in for a service that has no session line: pam_handlers.c, and
 /// pam_dispatch.c, _pam_dispatch.
 pub fn read_session(root: &Root, service: &str) -> Reading<Session> {
     if service.contains('/') {
         return Err(Fault::malformed(service, "not the name of a PAM service"));
     }
-    let mut session = Session::default();
-    session.stack.file = format!("/etc/pam.d/{service}");
+    let mut session = Session { file: format!("/etc/pam.d/{service}"), ..Session::default() };
     for name in [&service.to_lowercase(), "other"] {
         if let Some((file, items)) = load(root, name, &mut Includes::default())?
             && !items.is_empty()
         {
-            (session.stack.file, session.is_configured) = (file, true);
+            (session.file, session.is_configured) = (file, true);
             walk(root, &items, None, &mut session)?;
             break;
         }
@@ -184,16 +172,15 @@ fn walk(
         if module.name == "pam_deny.so" && is_binding && depends_on.is_none() {
             session.denied_at.get_or_insert(module.at.clone());
         }
-        let stack = &mut session.stack;
-        stack.systemd |= module.name == "pam_systemd.so";
+        session.systemd |= module.name == "pam_systemd.so";
         if module.name == "pam_limits.so" {
             let conf = module.options.iter().rev().find_map(|option| option.strip_prefix("conf="));
-            stack.limits.push(LimitsCall {
+            session.limits.push(LimitsCall {
                 at: module.at.clone(),
                 conf: conf.map(Into::into),
                 set_all: module.options.iter().any(|option| option == "set_all"),
                 depends_on: depends_on.cloned(),
-                entries: limits_conf::read_with(root, conf, limits_conf::parse_verbatim)?,
+                entries: limits_conf::read(root, conf)?,
             });
         }
         let (distance, certain) = module.skips();
@@ -219,8 +206,8 @@ mod tests {
             ("/etc/pam.d/common", common),
             ("/etc/pam.d/other", "@include common"),
         ]);
-        let stack = read(&root, "sshd")?;
-        Ok(stack
+        let session = read_session(&root, "sshd")?;
+        Ok(session
             .limits
             .into_iter()
             .map(|call| (call.at.line, call.depends_on.map(|at| at.line)))

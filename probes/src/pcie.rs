@@ -16,7 +16,6 @@ const CONFIG_BYTES: usize = 4096;
 
 /// One link. Its best is the lower of what its two ends can do.
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Link {
     /// The address of the end that is nearer to the card.
     pub below: String,

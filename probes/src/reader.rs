@@ -11,12 +11,13 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::to_vec;
 
 use crate::kernel_log::KernelLog;
 use crate::shell::Variables;
 use crate::{
-    Fault, FaultKind, Optional, Reading, Root, Roots, devices, holders, pam, processes, runtimes,
-    slurm_conf, sshd, unit_files,
+    Fault, FaultKind, Optional, Reading, Root, Roots, devices, holders, pam, pcie, processes,
+    runtimes, slurm_conf, sshd, unit_files,
 };
 
 pub const SOCKET: &str = "/run/rdma-health-reader.sock";
@@ -28,8 +29,6 @@ const TIMEOUT: Duration = Duration::from_secs(4);
 pub enum Request {
     /// [`sshd::Settings`]. The reader looks at the listener itself, for its `-f` option.
     Sshd { listener: Option<u32> },
-    /// [`pam::Stack`].
-    Pam { service: String },
     /// A list of [`crate::kernel_log::Refusal`].
     KernelLog,
     /// [`holders::Usage`] by pid.
@@ -63,7 +62,7 @@ pub fn or_ask<T: DeserializeOwned>(
     let exchange = || -> io::Result<Reading<T>> {
         let mut stream = UnixStream::connect(SOCKET)?;
         stream.set_read_timeout(Some(TIMEOUT))?;
-        stream.write_all(&serde_json::to_vec(&request())?)?;
+        stream.write_all(&to_vec(&request())?)?;
         stream.shutdown(Shutdown::Write)?;
         Ok(serde_json::from_reader(io::BufReader::new(stream.take(MAX_ANSWER_BYTES)))?)
     };
@@ -119,51 +118,40 @@ impl Reader {
     pub fn answer(&mut self, roots: &Roots, mut stream: UnixStream) -> io::Result<()> {
         stream.set_read_timeout(Some(TIMEOUT))?;
         stream.set_write_timeout(Some(TIMEOUT))?;
-        let answer =
-            match serde_json::from_reader(io::BufReader::new((&stream).take(MAX_REQUEST_BYTES)))? {
-                Request::Sshd { listener } => {
-                    let listener = listener.map(|pid| processes::inspect(&roots.procfs, pid));
-                    let settings = listener.transpose().map_err(Fault::required).and_then(|it| {
-                        let listener = it.filter(|process| {
-                            process.uid == 0 && !process.contained && sshd::is_listener(process)
-                        });
-                        sshd::read(&roots.rootfs, listener.as_ref())
-                    });
-                    serde_json::to_vec(&settings)
-                }
-                Request::Pam { service } => serde_json::to_vec(&pam::read(&roots.rootfs, &service)),
-                Request::PamSession { service } => {
-                    serde_json::to_vec(&pam::read_session(&roots.rootfs, &service))
-                }
-                Request::Redirects { bridge } => {
-                    serde_json::to_vec(&crate::pcie::redirects(&roots.sysfs, &bridge))
-                }
-                Request::Runtime { program, pid } => {
-                    serde_json::to_vec(&runtimes::read_by_pid(roots, program, pid))
-                }
-                Request::SlurmConf { slurmd } => {
-                    serde_json::to_vec(&slurm_conf::read_contained(&roots.procfs, slurmd))
-                }
-                Request::Starters { pids } => {
-                    serde_json::to_vec(&processes::starter::uids(&roots.procfs, &pids))
-                }
-                Request::UnitVariables { unit } => {
-                    serde_json::to_vec(&unit_variables(&roots.rootfs, &unit))
-                }
-                Request::KernelLog => serde_json::to_vec(&self.kernel_log.refusals(roots)),
-                Request::Usage { pids } => serde_json::to_vec(&usage(roots, &pids)),
-                Request::ManagesSwitch { device } => {
-                    serde_json::to_vec(&match devices::names(&roots.sysfs) {
-                        Ok(names) if names.contains(&device) => {
-                            devices::manages_switch(&roots.sysfs, &device)
-                        }
-                        Ok(_) => Err(Fault::io(device, &io::ErrorKind::NotFound.into())),
-                        Err(fault) => Err(fault),
-                    })
-                }
-            };
+        let request = io::BufReader::new((&stream).take(MAX_REQUEST_BYTES));
+        let Roots { rootfs, procfs, sysfs } = roots;
+        let answer = match serde_json::from_reader(request)? {
+            Request::Sshd { listener } => to_vec(&sshd_settings(roots, listener)),
+            Request::PamSession { service } => to_vec(&pam::read_session(rootfs, &service)),
+            Request::Redirects { bridge } => to_vec(&pcie::redirects(sysfs, &bridge)),
+            Request::Runtime { program, pid } => {
+                to_vec(&runtimes::read_by_pid(roots, program, pid))
+            }
+            Request::SlurmConf { slurmd } => to_vec(&slurm_conf::read_contained(procfs, slurmd)),
+            Request::Starters { pids } => to_vec(&processes::starter::uids(procfs, &pids)),
+            Request::UnitVariables { unit } => to_vec(&unit_variables(rootfs, &unit)),
+            Request::KernelLog => to_vec(&self.kernel_log.refusals(roots)),
+            Request::Usage { pids } => to_vec(&usage(roots, &pids)),
+            Request::ManagesSwitch { device } => to_vec(&manages_switch(roots, &device)),
+        };
         stream.write_all(&answer?)
     }
+}
+
+/// Takes options only from a process that really is the host's sshd listener.
+fn sshd_settings(roots: &Roots, pid: Option<u32>) -> Reading<sshd::Settings> {
+    let process = pid.map(|pid| processes::inspect(&roots.procfs, pid)).transpose();
+    let process = process.map_err(Fault::required)?;
+    let listener = process.filter(|it| it.uid == 0 && !it.contained && sshd::is_listener(it));
+    sshd::read(&roots.rootfs, listener.as_ref())
+}
+
+/// Answers only for a listed device, so that the name cannot be a path to another file.
+fn manages_switch(roots: &Roots, device: &str) -> Reading<bool> {
+    if !devices::names(&roots.sysfs)?.iter().any(|name| name == device) {
+        return Err(Fault::io(device, &io::ErrorKind::NotFound.into()));
+    }
+    devices::manages_switch(&roots.sysfs, device)
 }
 
 #[cfg(test)]
@@ -184,7 +172,7 @@ mod tests {
         ]);
         let roots = Roots { rootfs, procfs: "/proc".into(), sysfs: directory.path().into() };
         let (mut ours, theirs) = UnixStream::pair().unwrap();
-        ours.write_all(&serde_json::to_vec(request).unwrap()).unwrap();
+        ours.write_all(&to_vec(request).unwrap()).unwrap();
         ours.shutdown(Shutdown::Write).unwrap();
         Reader::default().answer(&roots, theirs).unwrap();
         io::read_to_string(ours).unwrap()
@@ -198,7 +186,7 @@ mod tests {
         assert_eq!(variables, r#"{"Ok":{"OPTIONS":"-b","SLURM_CONF":"/a.conf"}}"#);
         for request in [
             Request::UnitVariables { unit: "other.service".into() },
-            Request::Pam { service: "../shadow".into() },
+            Request::PamSession { service: "../shadow".into() },
             Request::ManagesSwitch { device: "../..".into() },
             Request::Redirects { bridge: "../../../..".into() },
             Request::SlurmConf { slurmd: std::process::id() },

@@ -24,7 +24,6 @@ fn recording() -> MutexGuard<'static, Option<(PathBuf, Notes)>> {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub enum Node {
     Directory,
     /// Its target is relative.

@@ -121,11 +121,6 @@ impl Root {
         Ok(found.optional()?.is_some())
     }
 
-    /// As [`Self::has`], with a fault taken for no.
-    pub fn exists(&self, path: &str) -> bool {
-        self.resolve(path).exists()
-    }
-
     pub fn read(&self, path: &str) -> Reading<String> {
         read_text(&self.resolve(path)).map_err(|error| Fault::io(path, &error))
     }

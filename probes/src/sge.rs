@@ -80,16 +80,6 @@ pub fn parse_value(text: &str) -> Option<Limit> {
     Some(Limit::from_raw((number * unit) as u64))
 }
 
-/// As [`search`], for one cell alone, and with a fault taken for none.
-pub fn find(
-    root: &Root,
-    execd: Option<&Process>,
-    named: Option<&str>,
-    cell: &str,
-) -> Option<Installation> {
-    search(root, execd, named, Some(cell)).ok()
-}
-
 /// The first place with a cell that names its master: `named`, beside sge_execd, or a usual one.
 /// With no `cell` given, it is `default`, or else the only one there.
 pub fn search(

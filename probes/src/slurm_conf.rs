@@ -4,9 +4,10 @@ use std::path::Path;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::processes::Process;
+use crate::containers::privileges;
+use crate::processes::{self, Process};
 use crate::root::{Includes, join_continued};
-use crate::{Fault, FaultKind, Location, Optional, Reading, Root, containers};
+use crate::{Fault, FaultKind, Location, Optional, Reading, Root};
 
 /// Where slurmd links what it fetched from the controller.
 pub const CONFIGLESS: &str = "/run/slurm/conf/slurm.conf";
@@ -44,30 +45,32 @@ fn resources<'de, D: Deserializer<'de>>(names: D) -> Result<Vec<&'static str>, D
     Ok(RESOURCES.into_iter().filter(|known| names.iter().any(|name| name == known)).collect())
 }
 
-/// As [`read`], in the root of a slurmd that runs in a privileged container.
-pub fn read_contained(procfs: &Path, pid: u32) -> Reading<SlurmConf> {
-    let refusal = || FaultKind::Denied.because(format!("process {pid} is no privileged slurmd"));
-    let (slurmd, root) = containers::root_of_daemon(procfs, pid, "slurmd")?.ok_or_else(refusal)?;
-    read(&root, Some(&slurmd), None)
+/// Reads the slurm.conf of a slurmd that runs as root in a privileged container. Any other process
+/// is refused, because an ordinary user may control its files.
+pub(crate) fn read_contained(procfs: &Path, pid: u32) -> Reading<SlurmConf> {
+    match processes::inspect(procfs, pid).optional()? {
+        Some(it)
+            if it.uid == 0 && it.is_named("slurmd") && privileges(procfs, pid)?.administers =>
+        {
+            let root = Root::new(procfs.join(format!("{pid}/root")));
+            read_first(&root, &likely_files(&it), &mut |_| {})
+        }
+        _ => Err(FaultKind::Denied.because(format!("process {pid} is no privileged slurmd"))),
+    }
 }
 
-/// Reads the file that a slurmd with this command line is likely to read. `named` stands in for
-/// `$SLURM_CONF`.
-pub fn read(root: &Root, slurmd: Option<&Process>, named: Option<&str>) -> Reading<SlurmConf> {
-    let words = slurmd.map_or(&[][..], |slurmd| &slurmd.words);
-    let option = slurmd.and_then(|slurmd| slurmd.option_values('f', "bcCDGhMsvVZ").pop());
-    let files: Vec<String> = if words.iter().any(|word| word.starts_with("--conf-server")) {
-        vec![CONFIGLESS.into()]
-    } else if let Some(file) = option.or(named) {
-        vec![file.into()]
-    } else {
-        let prefix = words.first().and_then(|program| program.strip_suffix("/sbin/slurmd"));
-        let beside = prefix
-            .filter(|prefix| !["", "/usr"].contains(prefix))
-            .map(|prefix| format!("{prefix}/etc/slurm.conf"));
-        beside.into_iter().chain(BUILT_IN.map(Into::into)).chain([CONFIGLESS.into()]).collect()
-    };
-    read_first(root, &files, &mut |_| {})
+/// The files that a slurmd with this command line may read, the most likely first.
+fn likely_files(slurmd: &Process) -> Vec<String> {
+    if slurmd.words.iter().any(|word| word.starts_with("--conf-server")) {
+        return vec![CONFIGLESS.into()];
+    }
+    if let Some(file) = slurmd.option_values('f', "bcCDGhMsvVZ").pop() {
+        return vec![file.into()];
+    }
+    let prefix = slurmd.words.first().and_then(|program| program.strip_suffix("/sbin/slurmd"));
+    let own =
+        prefix.filter(|it| !["", "/usr"].contains(it)).map(|it| format!("{it}/etc/slurm.conf"));
+    own.into_iter().chain(BUILT_IN.map(Into::into)).chain([CONFIGLESS.into()]).collect()
 }
 
 /// The pairs of a line that defines nodes, a set of them or a partition.
@@ -238,7 +241,7 @@ mod tests {
 
     fn conf(main: &str, included: &str) -> Reading<SlurmConf> {
         let (_directory, root) = tree(&[(BUILT_IN[0], main), ("/etc/slurm/alpha.conf", included)]);
-        read(&root, None, None)
+        read_first(&root, &[BUILT_IN[0].into()], &mut |_| {})
     }
 
     #[test]
@@ -285,16 +288,16 @@ mod tests {
     fn the_file_is_found_as_slurmd_finds_it() {
         let files = [BUILT_IN[0], CONFIGLESS, "/x.conf", "/opt/slurm/etc/slurm.conf"];
         let (_directory, root) = tree(&files.map(|file| (file, "")));
-        for (line, named, expected) in [
-            ("/usr/sbin/slurmd -D", None, files[0]),
-            ("/usr/sbin/slurmd --conf-server=head", Some("/x.conf"), files[1]),
-            ("/usr/sbin/slurmd -D -f /x.conf", None, files[2]),
-            ("/usr/sbin/slurmd", Some("/x.conf"), files[2]),
-            ("/opt/slurm/sbin/slurmd", None, files[3]),
+        for (line, expected) in [
+            ("/usr/sbin/slurmd -D", files[0]),
+            ("/usr/sbin/slurmd --conf-server=head -f /x.conf", files[1]),
+            ("/usr/sbin/slurmd -D -f /x.conf", files[2]),
+            ("/opt/slurm/sbin/slurmd", files[3]),
         ] {
             let slurmd =
                 Process { words: line.split(' ').map(Into::into).collect(), ..Process::default() };
-            assert_eq!(read(&root, Some(&slurmd), named).unwrap().file, expected, "{line}");
+            let conf = read_first(&root, &likely_files(&slurmd), &mut |_| {});
+            assert_eq!(conf.unwrap().file, expected, "{line}");
         }
     }
 }

@@ -71,11 +71,6 @@ pub fn profiles(root: &Root) -> Reading<Script> {
     Ok(scanner.script)
 }
 
-/// The `ulimit` commands of [`profiles`].
-pub fn in_profiles(root: &Root) -> Reading<Vec<Ulimit>> {
-    Ok(profiles(root)?.ulimits)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

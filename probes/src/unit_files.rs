@@ -1,7 +1,6 @@
 //! systemd's units and system.conf as they stand on disk: what a reboot would load.
 
 use crate::limit::{Bounds, Limit, Resource};
-pub use crate::released::unit_files::*;
 use crate::root::join_continued;
 use crate::shell::{self, Script, Variables};
 use crate::{Fault, FaultKind, Location, Optional, Reading, Root, start_script};
@@ -30,7 +29,6 @@ pub struct LimitSetting {
 
 /// A unit's files. What they only refer to can be unreadable while the rest is known.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Service {
     /// In the order in which systemd applies them.
     pub settings: Vec<LimitSetting>,
@@ -69,13 +67,8 @@ impl Service {
     }
 }
 
-/// Absent if there is no such unit.
-pub fn read(root: &Root, unit: &str) -> Reading<Service> {
-    read_from(root, unit, &find(root, unit)?)
-}
-
 /// The file of a unit, or else of its template.
-pub(crate) fn find(root: &Root, unit: &str) -> Reading<String> {
+fn find(root: &Root, unit: &str) -> Reading<String> {
     for name in std::iter::once(unit.to_owned()).chain(template(unit)) {
         for path in DIRECTORIES.map(|directory| format!("{directory}/{name}")) {
             if root.has(&path)? {
@@ -90,7 +83,9 @@ fn template(unit: &str) -> Option<String> {
     Some(format!("{}@.{}", unit.split_once('@')?.0, unit.rsplit_once('.')?.1))
 }
 
-pub(crate) fn read_from(root: &Root, unit: &str, fragment: &str) -> Reading<Service> {
+/// Reads a unit and its drop-ins. The result is absent if there is no such unit.
+pub fn read(root: &Root, unit: &str) -> Reading<Service> {
+    let fragment = find(root, unit)?;
     let names: Vec<String> =
         std::iter::once(unit.to_owned()).chain(template(unit)).chain(["service".into()]).collect();
     let drop_ins = root.drop_ins(
@@ -99,7 +94,7 @@ pub(crate) fn read_from(root: &Root, unit: &str, fragment: &str) -> Reading<Serv
     let (mut settings, mut private_devices, mut pam) = (Vec::new(), None, None);
     let (mut start, mut policy, mut allowed) = (None, None, Vec::new());
     let (mut variables, mut variable_files) = (Vec::new(), Vec::new());
-    for (key, value, at) in assignments(root, fragment, &drop_ins, "[Service]")? {
+    for (key, value, at) in assignments(root, &fragment, &drop_ins, "[Service]")? {
         match key.as_str() {
             "ExecStart" => start = Some((value, at)),
             "PAMName" => pam = (!value.is_empty()).then_some(at),

@@ -1,6 +1,7 @@
 //! How a device and its ports are wired in: what kind of function it is, its interfaces, and its
 //! GID and P_Key tables. The files are those of Linux's drivers/infiniband/core/sysfs.c.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv6Addr;
 use std::path::Path;
 
@@ -19,7 +20,6 @@ const MAX_ENTRIES: u32 = 2048;
 const GID_CHARACTERS: usize = 39;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Wiring {
     /// `enum rdma_node_type`: 4 is iWARP, 5 and 6 are usNIC, and 7 is EFA's.
     pub node_type: Option<u32>,
@@ -28,12 +28,11 @@ pub struct Wiring {
     pub sub_device: bool,
     /// All user contexts, on hfi1 and qib.
     pub user_contexts: Option<u64>,
-    /// In the order of the device's ports.
-    pub ports: Vec<PortWiring>,
+    /// The wiring of each port, by the port's number.
+    pub ports: BTreeMap<u32, PortWiring>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct PortWiring {
     pub netdev: Option<Netdev>,
     /// The entries that are set. `None` where sysfs shows no table.
@@ -48,7 +47,6 @@ pub struct PortWiring {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Gid {
     pub index: u32,
     pub address: Ipv6Addr,
@@ -58,7 +56,6 @@ pub struct Gid {
 
 /// What settings ask for, so that the tables are read at least that far.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Wanted {
     pub gid_indexes: Vec<u32>,
     pub pkey_index: Option<u32>,
@@ -69,7 +66,7 @@ pub struct Wanted {
 /// Not for a function that manages a switch: its firmware refuses queries, and logs each.
 pub fn read(sysfs: &Path, device: &Device, wanted: &Wanted) -> Reading<Wiring> {
     let directory = devices::directory(sysfs, &device.name);
-    let port = |port| read_port(sysfs, &directory, device, port, wanted);
+    let port = |port: &Port| Ok((port.number, read_port(sysfs, &directory, device, port, wanted)?));
     Ok(Wiring {
         node_type: attribute::value(&directory.join("node_type"))
             .optional()?
@@ -188,7 +185,7 @@ fn table<T>(
         }
         next += 1;
     }
-    let further = std::collections::BTreeSet::from_iter(also.iter().filter(|&&it| it >= next));
+    let further = BTreeSet::from_iter(also.iter().filter(|&&it| it >= next));
     for &index in further {
         if let Entry::Set(value) = read(index)? {
             set.push(value);
@@ -277,7 +274,7 @@ mod tests {
         let (state, link_layer) = (Some("active".into()), Some(layer.into()));
         let ports = vec![Port { number: 1, state, link_layer, ..Port::default() }];
         let device = Device { name: "d".into(), ports, ..Device::default() };
-        read(directory.path(), &device, wanted).unwrap().ports.remove(0)
+        read(directory.path(), &device, wanted).unwrap().ports.remove(&1).unwrap()
     }
 
     #[test]

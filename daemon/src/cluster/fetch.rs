@@ -12,7 +12,7 @@ use tokio::task::JoinSet;
 use super::client::{self, Client};
 use super::summary::Tally;
 use super::target::{self, Target, Targets};
-use crate::cluster::view::{Summary, Survey};
+use crate::cluster::view::Survey;
 use crate::error::Failure;
 use crate::http::tls;
 use crate::report::Report;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use rdma_health_probes::verbs::traffic::{Address, Outcome, Queue, Setback, Task};
+use rdma_health_probes::verbs::traffic::{Address, Outcome, Queue, StageError, Task};
 
 use super::coordinator::Hub;
 use super::progress::Progress;
@@ -33,7 +33,7 @@ struct Wiring {
     partners: BTreeMap<u32, Vec<Plug>>,
 }
 
-type Setbacks = HashMap<u32, Vec<Option<Setback>>>;
+type Setbacks = HashMap<u32, Vec<Option<StageError>>>;
 
 impl Wiring {
     fn of(ends: impl Iterator<Item = [u32; 2]>) -> Self {
@@ -55,7 +55,7 @@ fn at<T: Clone>(answers: &HashMap<u32, Vec<T>>, plug: Plug) -> Option<T> {
     answers.get(&plug.end)?.get(plug.place).cloned()
 }
 
-fn setbacks(outcome: Outcome) -> Option<Vec<Option<Setback>>> {
+fn setbacks(outcome: Outcome) -> Option<Vec<Option<StageError>>> {
     if let Outcome::Setbacks(setbacks) = outcome { Some(setbacks) } else { None }
 }
 

@@ -38,12 +38,15 @@ pub struct Drivers {
 
 fn setup(port: &JobPort) -> Option<Setup> {
     let route = port.route.as_ref()?;
-    let mut path = Path::new(port.port, route.gid.index.try_into().ok()?, route.address());
-    path.pkey_index = route.pkey.map_or(0, |key| key.index).try_into().ok()?;
-    path.mtu = route.mtu;
-    let mut setup = Setup::new(port.device.clone(), path);
-    (setup.traffic_class, setup.service_level) = (route.traffic_class, route.service_level);
-    Some(setup)
+    let path = Path {
+        port: port.port,
+        gid_index: route.gid.index.try_into().ok()?,
+        gid: route.address(),
+        pkey_index: route.pkey.map_or(0, |key| key.index).try_into().ok()?,
+        mtu: route.mtu,
+    };
+    let (traffic_class, service_level) = (route.traffic_class, route.service_level);
+    Some(Setup { device: port.device.clone(), path, traffic_class, service_level })
 }
 
 impl Driver {
@@ -120,7 +123,7 @@ impl Drivers {
                 Task::Exchange { patience_ms, .. } => Duration::from_millis((*patience_ms).into()),
                 Task::Connect { .. } => Duration::from_secs(1),
                 Task::Measure { .. } => Duration::from_secs(6),
-                _ => Duration::ZERO,
+                Task::Describe | Task::Open { .. } | Task::Inspect | Task::Gauge => Duration::ZERO,
             };
             outcomes.push(match (handed_out, self.running.get_mut(place)) {
                 (Ok(()), Some(driver)) => {

@@ -19,7 +19,6 @@ const QUEUE_BYTES: usize = 1 << 20;
 const ANNOUNCEMENT_BYTES: usize = 8192;
 
 /// One stream of announcements.
-#[non_exhaustive]
 pub enum Topic {
     Interfaces(Sieve),
     Devices,

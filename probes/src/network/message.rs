@@ -41,7 +41,6 @@ const FLAG_CACHED: u32 = 0x200;
 
 /// What of an interface bears on a port.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Link {
     pub index: u32,
     pub name: Option<String>,
@@ -55,7 +54,6 @@ pub struct Link {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
 pub struct Address {
     pub interface: u32,
     pub ip: IpAddr,
@@ -63,7 +61,6 @@ pub struct Address {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Route {
     pub network: IpAddr,
     pub prefix_length: u8,

@@ -22,7 +22,6 @@ const MAX_ENTRIES: usize = 100_000;
 const ATTEMPTS: usize = 3;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Interface {
     /// With their prefix lengths.
     pub addresses: BTreeMap<IpAddr, u8>,

@@ -10,7 +10,6 @@ use rustix::io::Errno;
 
 use crate::cgroup::Membership;
 use crate::limit::{Bounds, Limit, Limits, Resource};
-pub use crate::released::processes::*;
 use crate::root::read_text;
 use crate::{Fault, FaultKind, Optional, Reading, attribute};
 pub use watcher::{Found, Watcher};

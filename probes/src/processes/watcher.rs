@@ -24,7 +24,6 @@ const MAX_PIDS_TRIED: u32 = 2048;
 const MAX_LINGERING: usize = 64;
 
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Found {
     /// Those with a wanted name, by pid.
     pub processes: Vec<Process>,

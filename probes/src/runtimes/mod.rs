@@ -19,8 +19,8 @@ use crate::shell::Script;
 use crate::{Fault, FaultKind, Optional, Reading, Roots};
 use document::Files;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Program {
     Containerd,
     Crio,
@@ -30,19 +30,12 @@ pub enum Program {
 }
 
 impl Program {
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Containerd => "containerd",
-            Self::Crio => "crio",
-            Self::Dockerd => "dockerd",
-            Self::Kubelet => "kubelet",
-            Self::Podman => "podman",
-        }
+    pub fn name(self) -> &'static str {
+        self.into()
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Settings {
     /// At most one for each resource.
     pub ulimits: Vec<Ulimit>,
@@ -63,7 +56,6 @@ pub struct Settings {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Ulimit {
     pub resource: Resource,
     pub bounds: Bounds,

@@ -31,7 +31,6 @@ const MAX_VARIABLES: usize = 2048;
 pub type Variables = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Script {
     /// In the order in which they run.
     pub ulimits: Vec<Ulimit>,

@@ -15,7 +15,6 @@ pub(super) const UNICAST_LIDS: std::ops::Range<u16> = 1..0xc000;
 
 /// What a QP is connected with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Path {
     pub port: u8,
     pub gid_index: u8,
@@ -27,10 +26,6 @@ pub struct Path {
 }
 
 impl Path {
-    pub const fn new(port: u8, gid_index: u8, gid: Ipv6Addr) -> Self {
-        Self { port, gid_index, gid, pkey_index: 0, mtu: None }
-    }
-
     /// The port's attributes, unless it has gone down or changed since the path was chosen.
     pub(super) fn current_port(&self, verbs: &Verbs, context: &Context) -> Option<PortAttr> {
         let port = verbs.query_port(context, self.port).ok()?;

@@ -7,7 +7,7 @@ use nix::errno::Errno;
 
 use super::abi::{QPT_RC, QPT_UD};
 use super::library::{Buffer, Context, Cq, Device, Pd, Qp, Verbs};
-use super::{Caps, Event, Failure, Load, Order, Path, Step, Target};
+use super::{Caps, Event, Failure, Load, Path, Request, Step, Target, outcome};
 use crate::limit::Resource;
 use crate::{Fault, FaultKind, Reading, process, processes};
 
@@ -15,9 +15,9 @@ use crate::{Fault, FaultKind, Reading, process, processes};
 const CQ_ENTRIES: i32 = 4096;
 
 pub fn perform(request: &str) {
-    let outcome = serde_json::from_str(request)
+    let request = serde_json::from_str(request)
         .map_err(|error| Fault::malformed("the trial's request", error));
-    if let Err(fault) = outcome.and_then(|order| try_devices(&order)) {
+    if let Err(fault) = request.and_then(|request| try_devices(&request)) {
         report(&Event::NotRun(fault));
     }
 }
@@ -27,7 +27,8 @@ fn report(event: &Event) {
     println!("\n{}", serde_json::to_string(event).unwrap_or_default());
 }
 
-fn try_devices(Order { request, paths, as_caller }: &Order) -> Reading<()> {
+fn try_devices(request: &Request) -> Reading<()> {
+    let Request { paths, as_caller, .. } = request;
     let skipped = |what: &str, error| FaultKind::Skipped.because(format!("cannot {what}: {error}"));
     let imposed = request.load.filter(|_| !as_caller);
     if let Some(load) = imposed {
@@ -65,7 +66,8 @@ fn try_devices(Order { request, paths, as_caller }: &Order) -> Reading<()> {
             .map_err(|&errno| errno)
             .and_then(|list| found(list).ok_or(Errno::ENOENT));
         let failure = rank.try_device(target, device, request.load.as_ref()).err();
-        let failure = failure.map(|errno| Failure { step: rank.step, errno: format!("{errno:?}") });
+        let failure =
+            failure.map(|errno| Failure { step: rank.step, errno: outcome::Errno::of(errno) });
         report(&Event::Finished {
             device: target.name.clone(),
             failure,
@@ -102,7 +104,7 @@ struct Queues {
 
 impl Queues {
     /// `None` if the path could not be tried. Each gets a new QP, since not every driver reuses one.
-    fn connect(&mut self, verbs: &Verbs, path: &Path) -> Option<(Path, Option<String>)> {
+    fn connect(&mut self, verbs: &Verbs, path: &Path) -> Option<(Path, Option<outcome::Errno>)> {
         let port = path.current_port(verbs, &self.context)?;
         let qp = self
             .unused_qp
@@ -113,7 +115,7 @@ impl Queues {
         if refusal.is_some() {
             path.current_port(verbs, &self.context)?;
         }
-        Some((*path, refusal.map(|errno| format!("{errno:?}"))))
+        Some((*path, refusal.map(outcome::Errno::of)))
     }
 }
 
@@ -208,7 +210,7 @@ fn chunk_bytes(total: u64, caps: &Caps, page: u64) -> u64 {
 
 /// The counter that the kernel holds against the limit.
 fn kernel_pinned_bytes() -> Option<u64> {
-    processes::read("/proc".as_ref(), std::process::id())?.pinned_bytes
+    processes::inspect("/proc".as_ref(), std::process::id()).ok()?.pinned_bytes
 }
 
 #[cfg(test)]

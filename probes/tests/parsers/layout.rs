@@ -10,7 +10,7 @@ pub struct Layout {
     above: Vec<&'static str>,
     indent: &'static str,
     pub gap: &'static str,
-    tail: &'static str,
+    pub tail: &'static str,
     pub end: &'static str,
     capitals: u64,
 }

@@ -31,7 +31,9 @@ proptest! {
                 (Some(count), Resource::Nofile | Resource::Nproc) => Limit::Finite(count),
                 (Some(kib), _) => Limit::Finite(kib << 10),
             };
-            written.push((line, domain, soft, hard, resource, limit, false));
+            // A comment takes the carriage return with it.
+            let keeps_return = layout.end == "\r\n" && !layout.tail.contains('#');
+            written.push((line, domain, soft, hard, resource, limit, keeps_return));
         }
         let read = parse("f", &text).into_iter().map(|entry| {
             let Action::Set(set) = &entry.action else { panic!("{entry:?}") };

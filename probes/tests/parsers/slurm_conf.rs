@@ -14,7 +14,7 @@ const WORDS: &[&str] =
 
 fn read(main: &str, included: &str) -> Reading<SlurmConf> {
     let files = [(MAIN, main), (INCLUDED, included)];
-    crate::with_files(&files, |root| slurm_conf::read(root, None, None))
+    crate::with_files(&files, |root| slurm_conf::read_first(root, &[MAIN.into()], &mut |_| {}))
 }
 
 #[derive(Clone, Debug)]

@@ -109,7 +109,7 @@ fn pack(nodes: &BTreeMap<PathBuf, Node>, time: u64) -> io::Result<Vec<u8>> {
         let (kind, mode, content) = match node {
             Node::File(content) => (EntryType::Regular, 0o644, &content[..]),
             Node::Link(_) => (EntryType::Symlink, 0o777, &[][..]),
-            _ => (EntryType::Directory, 0o755, &[][..]),
+            Node::Directory => (EntryType::Directory, 0o755, &[][..]),
         };
         let (mut header, path) = (Header::new_gnu(), Path::new(FOLDER).join(path));
         header.set_entry_type(kind);

@@ -55,7 +55,7 @@ impl Loans {
 fn lacks_interfaces(device: &Device) -> bool {
     let ports = &device.wiring.ports;
     !ports.is_empty()
-        && ports.iter().all(|port| port.netdev.is_none())
+        && ports.values().all(|port| port.netdev.is_none())
         && device.sysfs.ports.iter().all(|port| port.link_layer.as_deref() == Some("ethernet"))
 }
 

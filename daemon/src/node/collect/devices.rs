@@ -100,10 +100,11 @@ pub fn list(guard: &mut Guard, config: &Config) -> Hardware {
     (admitted, hardware.left_out) = names.into_iter().partition(|it| config.devices.admits(it));
     for name in admitted {
         let owned = name.clone();
-        let read = move |roots: &rdma_health_probes::Roots| devices::inspect(&roots.sysfs, &owned);
+        let read = move |roots: &rdma_health_probes::Roots| devices::read(&roots.sysfs, &owned);
         match guard.sources().read_part("sysfs", &name, read) {
-            Reading::Value(devices::Inspection { device, unread, .. }) => {
-                hardware.devices.push(Device { sysfs: device, doubt: unread, ..Device::default() });
+            Reading::Value(sysfs) => {
+                let doubt = sysfs.unread.clone();
+                hardware.devices.push(Device { sysfs, doubt, ..Device::default() });
             }
             Reading::Absent(_) => {}
             Reading::Fault(fault) => hardware.unread = Some(fault),

@@ -286,7 +286,7 @@ impl Device {
     }
 
     pub fn port_wiring(&self, number: u32) -> Option<&PortWiring> {
-        self.wiring.ports.get(self.sysfs.ports.iter().position(|port| port.number == number)?)
+        self.wiring.ports.get(&number)
     }
 
     /// Whether the port has raw Ethernet queues alone, as with RoCE turned off or in switchdev mode.

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use rdma_health_probes::verbs::{self, Load, Path, Step};
-use rdma_health_probes::{Fault, FaultKind};
+pub use rdma_health_probes::verbs::{Errno, Failure, Outcome};
+use rdma_health_probes::verbs::{Load, Path};
 
 #[derive(Clone, Debug)]
 pub struct Trial {
@@ -17,26 +17,6 @@ pub struct Trial {
     pub confirmed: bool,
     /// Whether no job held the device at the time.
     pub idle: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Outcome {
-    /// The bytes are those pinned on this device and the ones before it.
-    Finished { failure: Option<Failure>, pinned_bytes: u64 },
-    /// The child hung or crashed in this step.
-    Interrupted { step: Step, fault: Fault },
-    /// libibverbs could not be loaded.
-    NoLibrary(String),
-    /// The child could not take on the job's limits or user.
-    Skipped(String),
-    /// The child never got to this device.
-    NotRun(Fault),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Failure {
-    pub step: Step,
-    pub errno: Errno,
 }
 
 /// Whose choice a path is.
@@ -74,89 +54,6 @@ impl Attempt {
         let is_refused = |it: &Self| it.refusal().is_some_and(Errno::is_from_the_driver);
         of_port.iter().any(|it| it.chooser == Chooser::Port && is_refused(it))
             && of_port.iter().all(|it| it.result != Some(Ok(())))
-    }
-}
-
-/// The errors that tell a cause.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Errno {
-    NotFound,
-    AccessDenied,
-    NotPermitted,
-    TooManyFiles,
-    /// What the rdma cgroup answers.
-    TryAgain,
-    NoMemory,
-    NoSpace,
-    Busy,
-    Other(String),
-}
-
-const ERRNO_NAMES: [(Errno, &str); 8] = [
-    (Errno::NotFound, "ENOENT"),
-    (Errno::AccessDenied, "EACCES"),
-    (Errno::NotPermitted, "EPERM"),
-    (Errno::TooManyFiles, "EMFILE"),
-    (Errno::TryAgain, "EAGAIN"),
-    (Errno::NoMemory, "ENOMEM"),
-    (Errno::NoSpace, "ENOSPC"),
-    (Errno::Busy, "EBUSY"),
-];
-
-impl Errno {
-    pub fn named(name: String) -> Self {
-        ERRNO_NAMES.into_iter().find(|known| known.1 == name).map_or(Self::Other(name), |it| it.0)
-    }
-
-    /// For a refusal at RTR. Other errors can come from the lookup of the QP's own address, or from
-    /// a security policy for the service, and so may not befall a job.
-    pub fn is_from_the_driver(&self) -> bool {
-        match self {
-            Self::Other(name) => ["EINVAL", "EIO", "EREMOTEIO"].contains(&name.as_str()),
-            known => matches!(known, Self::NoMemory | Self::NoSpace),
-        }
-    }
-
-    pub const fn means_exhaustion(&self) -> bool {
-        matches!(self, Self::TryAgain | Self::NoMemory | Self::NoSpace | Self::Busy)
-    }
-}
-
-impl std::fmt::Display for Errno {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match self {
-            Self::Other(name) => f.write_str(name),
-            _ => ERRNO_NAMES.iter().filter(|it| it.0 == *self).try_for_each(|it| f.write_str(it.1)),
-        }
-    }
-}
-
-impl From<verbs::Outcome> for Outcome {
-    fn from(outcome: verbs::Outcome) -> Self {
-        match outcome {
-            verbs::Outcome::Finished { failure, pinned_bytes } => Self::Finished {
-                failure: failure.map(|it| Failure { step: it.step, errno: Errno::named(it.errno) }),
-                pinned_bytes,
-            },
-            verbs::Outcome::Interrupted { step, fault } => Self::Interrupted { step, fault },
-            verbs::Outcome::NotRun(fault) => match fault.kind {
-                FaultKind::Absent => Self::NoLibrary(fault.detail),
-                FaultKind::Skipped => Self::Skipped(fault.detail),
-                _ => Self::NotRun(fault),
-            },
-        }
-    }
-}
-
-impl Outcome {
-    /// Why the trial gave no answer, as the report's `sources` show it.
-    pub fn fault(&self) -> Option<Fault> {
-        match self {
-            Self::Finished { .. } => None,
-            Self::Interrupted { fault, .. } | Self::NotRun(fault) => Some(fault.clone()),
-            Self::NoLibrary(detail) => Some(FaultKind::Absent.because(detail)),
-            Self::Skipped(detail) => Some(FaultKind::Skipped.because(detail)),
-        }
     }
 }
 

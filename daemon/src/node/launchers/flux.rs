@@ -136,7 +136,7 @@ fn has_pam_limits(survey: &mut Survey) -> Reading<bool> {
     let exists =
         survey.sources.read_part("flux_conf", "pam", |it| it.rootfs.has("/etc/pam.d/flux"));
     exists.and_then(|exists| match exists {
-        true => survey.pam_session(NAME).session.map(|it| !it.stack.limits.is_empty()),
+        true => survey.pam_session(NAME).session.map(|it| !it.limits.is_empty()),
         false => Reading::Value(false),
     })
 }

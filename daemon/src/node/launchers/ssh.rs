@@ -110,6 +110,6 @@ impl Launcher for Ssh {
 
     fn job_cgroup(&self) -> Option<&'static str> {
         let mut sessions = self.listeners.iter().flat_map(|listener| &listener.pam);
-        sessions.any(|pam| pam.session.is_known_to(|it| it.stack.systemd)).then_some("/user.slice")
+        sessions.any(|pam| pam.session.is_known_to(|it| it.systemd)).then_some("/user.slice")
     }
 }

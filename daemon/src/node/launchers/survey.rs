@@ -113,7 +113,7 @@ pub struct PamSession {
 impl PamSession {
     /// The lines of limits.conf that the session reads, as far as those are known.
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
-        let calls = self.session.for_display().into_iter().flat_map(|it| &it.stack.limits);
+        let calls = self.session.for_display().into_iter().flat_map(|it| &it.limits);
         calls.flat_map(|call| &call.entries)
     }
 }

@@ -126,7 +126,7 @@ fn like_has_address(case: &Case, rail: &Rail) -> bool {
     let alike = (hardware.devices.iter())
         .filter(|it| (&it.sysfs.driver, it.sysfs.chip()) == (&own.driver, own.chip()));
     alike
-        .flat_map(|device| &device.wiring.ports)
+        .flat_map(|device| device.wiring.ports.values())
         .filter(|port| port.netdev.as_ref().is_some_and(|it| it.mtu == rail.netdev_mtu))
         .flat_map(|port| port.gids.iter().flatten())
         .any(|gid| !gid.address.is_unicast_link_local())

@@ -3,16 +3,13 @@
 pub mod paths;
 mod schedule;
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use rdma_health_probes::child::Runner;
-use rdma_health_probes::users::User;
-use rdma_health_probes::verbs::{self, Connections, Load, Request, Target};
+use rdma_health_probes::verbs::{self, Load, Outcome, Request, Results, Target};
 
 use crate::config::{Config, Trials};
 use crate::node::collect::{Ledger, Occasion};
-use crate::node::facts::trial::Outcome;
 use crate::node::facts::{Access, Device, Hardware};
 use crate::node::launchers::Observation;
 use crate::node::launchers::predict::{self, Job, Node};
@@ -73,18 +70,18 @@ impl Prover {
             // What hung once would hang again, and hold up the cycle once more.
             if !self.schedule.has_hung() {
                 let asked = (Some(&order.load) == loads.first()).then_some(&paths);
-                let (outcomes, connections) =
-                    self.run(&order.devices, Some(order.load), asked, job.user, ledger);
+                let results =
+                    self.run(request(&order.devices, Some(order.load), asked), job, ledger);
                 if asked.is_some() {
-                    self.schedule.record_paths(&order, &paths, &connections);
+                    self.schedule.record_paths(&order, &paths, &results.connections);
                 }
                 situation.now = Instant::now();
-                self.schedule.record(&order, outcomes, situation.now);
+                self.schedule.record(&order, results.outcomes, situation.now);
             }
         }
         let without_caps = self.schedule.lacking_caps(situation.devices);
         if !without_caps.is_empty() {
-            self.run(&without_caps, None, None, job.user, ledger);
+            self.run(request(&without_caps, None, None), job, ledger);
         }
 
         let facts = &mut observation.facts;
@@ -118,38 +115,27 @@ impl Prover {
         }
     }
 
-    fn run(
-        &mut self,
-        devices: &[&Device],
-        load: Option<Load>,
-        paths: Option<&Paths>,
-        user: Option<&User>,
-        ledger: &mut Ledger,
-    ) -> (BTreeMap<String, Outcome>, BTreeMap<String, Connections>) {
-        let target = |device: &&Device| {
-            let Access::Through(uverbs) = &device.access else { return None };
-            Some(Target { name: device.name().into(), node: Some(uverbs.path.clone()) })
-        };
-        let request = Request {
-            devices: devices.iter().filter_map(target).collect(),
-            user: user.cloned(),
-            load,
-        };
-        // A device without a path is still asked about dma-buf.
-        let of_device = |device: &&Device| {
-            let chosen = paths?.get(device.name()).into_iter().flatten();
-            Some((device.name().into(), chosen.map(|&(_, path)| path).collect()))
-        };
-        let paths = devices.iter().filter_map(of_device).collect();
+    fn run(&mut self, request: Request, job: &Job, ledger: &mut Ledger) -> Results {
         let start = Instant::now();
-        let (results, connections) = verbs::run_and_connect(&self.runner, &request, paths);
-        ledger.note(
-            SOURCE,
-            results.outcomes.values().find_map(verbs::Outcome::fault),
-            start.elapsed(),
-        );
-        self.schedule.caps.extend(results.caps);
-        let outcomes = results.outcomes.into_iter().map(|(device, it)| (device, it.into()));
-        (outcomes.collect(), connections)
+        let mut results = verbs::run(&self.runner, &Request { user: job.user.cloned(), ..request });
+        let fault = results.outcomes.values().find_map(Outcome::fault);
+        ledger.note(SOURCE, fault.as_ref(), start.elapsed());
+        self.schedule.caps.append(&mut results.caps);
+        results
     }
+}
+
+/// A request to try those of `devices` that have a uverbs node. If `paths` are given, each device is
+/// also asked about dma-buf, even a device that has no path.
+pub fn request(devices: &[&Device], load: Option<Load>, paths: Option<&Paths>) -> Request {
+    let mut request = Request { load, ..Request::default() };
+    for device in devices {
+        let (name, Access::Through(uverbs)) = (device.name(), &device.access) else { continue };
+        request.devices.push(Target { name: name.into(), node: Some(uverbs.path.clone()) });
+        if let Some(paths) = paths {
+            let chosen = paths.get(name).into_iter().flatten();
+            request.paths.insert(name.into(), chosen.map(|&(_, path)| path).collect());
+        }
+    }
+    request
 }

@@ -57,9 +57,8 @@ fn path(
         // On iWARP only the connection manager moves a QP, and it does so with TCP.
         Transport::Roce | Transport::Iwarp | Transport::Other => return None,
     };
-    let mut path = Path::new(rail.port.try_into().ok()?, gid.index.try_into().ok()?, gid.address);
-    (path.pkey_index, path.mtu) = (pkey_index.try_into().ok()?, mtu);
-    Some(path)
+    let (port, gid_index) = (rail.port.try_into().ok()?, gid.index.try_into().ok()?);
+    Some(Path { port, gid_index, gid: gid.address, pkey_index: pkey_index.try_into().ok()?, mtu })
 }
 
 /// At RTR the kernel looks up the peer's MAC, and for any other GID it would ask the network. The
@@ -95,7 +94,7 @@ impl Answers {
     pub fn record(&mut self, asked: &[(Chooser, Path)], found: &Connections) {
         let answer = |&(_, path): &(Chooser, Path)| {
             let refusal = found.paths.iter().find(|it| it.0 == path).map(|it| it.1.clone());
-            let result = refusal.map(|it| it.map_or(Ok(()), |name| Err(Errno::named(name))));
+            let result = refusal.map(|it| it.map_or(Ok(()), Err));
             let before = self.to(&path).map_or(0, |answer| answer.refusals);
             let refusals =
                 if matches!(result, Some(Err(_))) { before.saturating_add(1) } else { 0 };
@@ -175,7 +174,12 @@ mod tests {
 
     #[test]
     fn a_refusal_is_confirmed_by_a_second_and_ends_with_its_gid() {
-        let at = |gid: &str| [(Chooser::Port, Path::new(1, 1, gid.parse().unwrap()))];
+        let at = |gid: &str| {
+            [(
+                Chooser::Port,
+                Path { port: 1, gid_index: 1, gid: gid.parse().unwrap(), pkey_index: 0, mtu: None },
+            )]
+        };
         let (old, new) = (at("2001:db8::1"), at("2001:db8::2"));
         let (mut answers, mut refused) = (Answers::default(), Connections::default());
         refused.paths.push((old[0].1, Some("EINVAL".into())));

@@ -17,7 +17,7 @@ mod wording;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
-use rdma_health_probes::verbs::traffic::{Address, MAX_LINKS, Mishap, Setback, Stage};
+use rdma_health_probes::verbs::traffic::{Address, MAX_LINKS, Stage, StageError, TransferError};
 
 use crate::preflight::results::{End, Examination, Link, LinkResult, Pairs, Run, Step, Trouble};
 use graph::{Edge, Graph, State};
@@ -42,9 +42,9 @@ pub struct Wave {
 #[derive(Clone, Debug, Default)]
 pub struct Attempt {
     /// What each end met with, as it connected or sent.
-    pub own: [Option<Setback>; 2],
+    pub own: [Option<StageError>; 2],
     /// What each found lacking in what it was sent.
-    pub received: [Option<Setback>; 2],
+    pub received: [Option<StageError>; 2],
     pub mtu: u16,
 }
 
@@ -335,12 +335,12 @@ impl Campaign {
             Stage::Small => Step::Small,
             Stage::Full => Step::FullMtu,
             Stage::Write => Step::Write,
-            _ => Step::Read,
+            Stage::Read => Step::Read,
         });
         link.trouble = setback.as_ref().map(|(_, mishap)| match mishap {
-            Mishap::Silence => Trouble::NoAnswer,
-            Mishap::WrongBytes => Trouble::WrongBytes,
-            _ => Trouble::Refused,
+            TransferError::Silence => Trouble::NoAnswer,
+            TransferError::WrongBytes => Trouble::WrongBytes,
+            TransferError::Refused(_) => Trouble::Refused,
         });
         for end in [link.from, link.to] {
             let tally = &mut self.tallies[end as usize];
@@ -374,7 +374,7 @@ impl Campaign {
 }
 
 impl Attempt {
-    fn first_setback(&self) -> Option<&Setback> {
+    fn first_setback(&self) -> Option<&StageError> {
         self.own.iter().chain(&self.received).flatten().min()
     }
 }

@@ -1,6 +1,6 @@
 //! What a verdict on the fabric means, in words, and what to do about it.
 
-use rdma_health_probes::verbs::traffic::{Mishap, SMALL_BYTES, Stage};
+use rdma_health_probes::verbs::traffic::{SMALL_BYTES, Stage, TransferError};
 
 use super::codes::RunCode;
 use super::graph::Verdict;
@@ -56,22 +56,29 @@ impl Case<'_> {
             Stage::Connect => "connecting",
             Stage::Small | Stage::Full => "sending",
             Stage::Write => "writing remote memory",
-            _ => "reading remote memory",
+            Stage::Read => "reading remote memory",
         };
         let (code, does) = match (stage, mishap) {
-            (Stage::Connect, Mishap::Silence) => (RunCode::PathDead, "finds no neighbour".into()),
+            (Stage::Connect, TransferError::Silence) => {
+                (RunCode::PathDead, "finds no neighbour".into())
+            }
             (Stage::Connect, _) => (RunCode::PathDead, "cannot connect".into()),
-            (Stage::Small, Mishap::Silence) => (RunCode::PathDead, self.silence().into()),
-            (_, Mishap::Silence) => {
+            (Stage::Small, TransferError::Silence) => (RunCode::PathDead, self.silence().into()),
+            (_, TransferError::Silence) => {
                 (RunCode::PathMtu, format!("passes {SMALL_BYTES} bytes but not {mtu}"))
             }
-            (_, Mishap::WrongBytes) => {
+            (_, TransferError::WrongBytes) => {
                 (RunCode::TransferFailed, format!("gets the wrong bytes when {doing}"))
             }
-            _ => (RunCode::TransferFailed, format!("is refused when {doing}")),
+            (_, TransferError::Refused(_)) => {
+                (RunCode::TransferFailed, format!("is refused when {doing}"))
+            }
         };
-        let evidence =
-            if let Mishap::Refused(why) = mishap { Some(Evidence::new(doing, why)) } else { None };
+        let evidence = if let TransferError::Refused(why) = mishap {
+            Some(Evidence::new(doing, why))
+        } else {
+            None
+        };
         Some(Symptom { code, does, evidence })
     }
 

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use rdma_health_probes::child::Runner;
-use rdma_health_probes::verbs::{self, Load, Request, Step, Target};
+use rdma_health_probes::verbs::{self, Load, Request, Step};
 
 use crate::config::Config;
 use crate::node::facts::process_env::Own;
-use crate::node::facts::trial::{Errno, Failure, Outcome, Trial};
-use crate::node::facts::{Access, Device, Hardware};
+use crate::node::facts::trial::{Errno, Failure, Trial};
 use crate::node::launchers::Observation;
 use crate::node::launchers::predict::{self, Node};
+use crate::node::trials;
 use crate::node::trials::paths::{self, Answers};
 
 /// There is none where sysfs is a saved copy, since no device then has a way to it.
@@ -19,24 +19,22 @@ pub fn prove(observation: &mut Observation, config: &Config, own: &Own) {
     let is_short = !own.ipc_lock && own.limits.memlock.is_below(node.required_memlock);
     let Some(load) = predict::load(&node, &own.limits) else { return };
     let facts = &mut observation.facts;
-    let request = request(&facts.hardware, load);
+    let paths = paths::choose(&facts.hardware);
+    let request =
+        trials::request(&Vec::from_iter(facts.hardware.usable()), Some(load), Some(&paths));
     if request.devices.is_empty() {
         return;
     }
-    let paths = paths::choose(&facts.hardware);
     let of_device = |name: &str| paths.get(name).map_or(&[][..], Vec::as_slice);
-    let asked =
-        |it: &Target| (it.name.clone(), of_device(&it.name).iter().map(|it| it.1).collect());
     let runner = Runner::new(config.trial_timeout);
-    let (results, connections) =
-        verbs::run_as_caller(&runner, &request, request.devices.iter().map(asked).collect());
+    let results = verbs::run(&runner, &Request { as_caller: true, ..request });
 
     for (device, outcome) in results.outcomes {
         let mut trial = Trial {
             load,
             unhindered: true,
             device,
-            outcome: Outcome::from(outcome),
+            outcome,
             age: Duration::ZERO,
             confirmed: true,
             idle: false,
@@ -44,23 +42,11 @@ pub fn prove(observation: &mut Observation, config: &Config, own: &Own) {
         trial.unhindered = !trial.failure().is_some_and(|it| is_from_a_limit(it, &load, is_short));
         facts.proof.trials.push(trial);
     }
-    for (device, found) in connections {
+    for (device, found) in results.connections {
         let mut answers = Answers::default();
         answers.record(of_device(&device), &found);
         facts.proof.attempts.insert(device.clone(), answers.attempts(of_device(&device), true));
         facts.proof.dma_buf.extend(found.dma_buf.map(|is_taken| (device, is_taken)));
-    }
-}
-
-fn request(hardware: &Hardware, load: Load) -> Request {
-    let target = |device: &Device| {
-        let Access::Through(uverbs) = &device.access else { return None };
-        Some(Target { name: device.name().into(), node: Some(uverbs.path.clone()) })
-    };
-    Request {
-        devices: hardware.usable().filter_map(target).collect(),
-        user: None,
-        load: Some(load),
     }
 }
 

@@ -165,8 +165,9 @@ fn trial(series: &mut Series, launcher: &str, trial: &Trial) {
     series.count("trial_age_seconds", &labels, trial.age_seconds);
     series.count("trial_pinned_bytes", &labels, trial.pinned_bytes);
     // Not every device gets as far as RTR, so that step shows only where a trial stopped there.
-    let rtr = Some(Step::Rtr.name()).filter(|&rtr| trial.step.as_deref() == Some(rtr));
-    for step in Step::ALL.map(Step::name).into_iter().chain(rtr) {
+    let is_shown = |it: &&Step| **it != Step::Rtr || trial.step.as_deref() == Some(it.name());
+    for step in <Step as strum::VariantArray>::VARIANTS.iter().filter(is_shown).map(|it| it.name())
+    {
         let stopped_here = trial.step.as_deref() == Some(step);
         if !stopped_here || trial.result == TrialResult::Fail {
             series.flag("trial_success", &[labels[0], labels[1], ("step", step)], !stopped_here);

@@ -6,7 +6,7 @@ use super::abi::{GRH_BYTES, WC_RETRY_EXCEEDED, WC_SUCCESS, WR_READ, WR_SEND, WR_
 use super::device::{Target, failed};
 use super::memory::{Private, SLOT_BYTES, Shared, pattern};
 use super::port::{Port, QKEY};
-use super::{Mishap, Queue, SMALL_BYTES, Setback, Stage};
+use super::{Queue, SMALL_BYTES, Stage, StageError, TransferError};
 
 /// Nothing acknowledges a datagram, so it is sent again until the peer's have come.
 const RESEND_AFTER: Duration = Duration::from_millis(200);
@@ -23,7 +23,7 @@ pub enum Purpose {
 
 enum Progress {
     Awaiting(Stage, Instant),
-    Ended(Option<Setback>),
+    Ended(Option<StageError>),
 }
 
 impl Port {
@@ -41,7 +41,7 @@ impl Port {
         &mut self,
         chosen: &[bool],
         patience: Duration,
-    ) -> Result<Vec<Option<Setback>>, String> {
+    ) -> Result<Vec<Option<StageError>>, String> {
         let is_chosen =
             |link: usize| chosen.get(link) == Some(&true) && self.links[link].peer.is_some();
         let chosen: Vec<bool> = (0..self.links.len()).map(is_chosen).collect();
@@ -66,7 +66,7 @@ impl Port {
                 if let Progress::Awaiting(stage, since) = *link
                     && now.duration_since(since) > patience
                 {
-                    *link = Progress::Ended(Some((stage, Mishap::Silence)));
+                    *link = Progress::Ended(Some((stage, TransferError::Silence)));
                 }
             }
         }
@@ -78,7 +78,7 @@ impl Port {
         &mut self,
         chosen: &[bool],
         patience: Duration,
-    ) -> Result<Vec<Option<Setback>>, String> {
+    ) -> Result<Vec<Option<StageError>>, String> {
         let mut setbacks = vec![None; chosen.len()];
         let mut awaited: Vec<usize> = (0..chosen.len()).filter(|&link| chosen[link]).collect();
         let (start, mut next_send) = (Instant::now(), Duration::ZERO);
@@ -95,7 +95,7 @@ impl Port {
             }
             std::thread::sleep(POLL_PAUSE);
             for (link, status) in self.collect()?.into_iter().filter(|it| it.1 != WC_SUCCESS) {
-                let refusal = Mishap::Refused(self.device.describe(status));
+                let refusal = TransferError::Refused(self.device.describe(status));
                 setbacks[link].get_or_insert((Stage::Small, refusal));
             }
             awaited.retain(|&it| setbacks[it].is_none() && self.links[it].arrivals.contains(&None));
@@ -124,7 +124,9 @@ impl Port {
         let (id, span) = (self.id(index, Purpose::Exchange), self.private.span(offset, length));
         match self.device.send(&link.qp, id, opcode, span, target) {
             Ok(()) => Progress::Awaiting(stage, Instant::now()),
-            Err(errno) => Progress::Ended(Some((stage, Mishap::Refused(format!("{errno:?}"))))),
+            Err(errno) => {
+                Progress::Ended(Some((stage, TransferError::Refused(format!("{errno:?}")))))
+            }
         }
     }
 
@@ -139,10 +141,10 @@ impl Port {
                 let read = self.private.read(Private::For(stage).offset(index), link.mtu);
                 let is_intact =
                     link.peer.is_some_and(|it| read == pattern(it.seed, stage, link.mtu));
-                (!is_intact).then_some(Mishap::WrongBytes)
+                (!is_intact).then_some(TransferError::WrongBytes)
             }
-            (WC_RETRY_EXCEEDED, _) => Some(Mishap::Silence),
-            _ => Some(Mishap::Refused(self.device.describe(status))),
+            (WC_RETRY_EXCEEDED, _) => Some(TransferError::Silence),
+            _ => Some(TransferError::Refused(self.device.describe(status))),
         };
         Progress::Ended(mishap.map(|mishap| (stage, mishap)))
     }
@@ -184,7 +186,7 @@ impl Port {
         if self.address.is_reliable { Ok(()) } else { self.post_receive(index, which) }
     }
 
-    pub fn inspect(&mut self) -> Result<Vec<Option<Setback>>, String> {
+    pub fn inspect(&mut self) -> Result<Vec<Option<StageError>>, String> {
         self.collect()?;
         let first_lack = |index: usize| {
             let link = &self.links[index];
@@ -196,8 +198,8 @@ impl Port {
             let write = self.address.is_reliable.then_some((Stage::Write, written));
             expected.into_iter().chain(write).find_map(|(stage, arrival)| match arrival {
                 Some(true) => None,
-                Some(false) => Some((stage, Mishap::WrongBytes)),
-                None => Some((stage, Mishap::Silence)),
+                Some(false) => Some((stage, TransferError::WrongBytes)),
+                None => Some((stage, TransferError::Silence)),
             })
         };
         Ok((0..self.links.len()).map(first_lack).collect())

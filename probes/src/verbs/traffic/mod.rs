@@ -24,7 +24,6 @@ pub const SMALL_BYTES: usize = 64;
 
 /// The child's argument.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Setup {
     pub device: String,
     pub path: Path,
@@ -32,15 +31,8 @@ pub struct Setup {
     pub service_level: u8,
 }
 
-impl Setup {
-    pub const fn new(device: String, path: Path) -> Self {
-        Self { device, path, traffic_class: 0, service_level: 0 }
-    }
-}
-
 /// A link is named by its place among those of the last `Open`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub enum Task {
     Describe,
     /// Closes the earlier links.
@@ -66,12 +58,11 @@ pub enum Task {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub enum Outcome {
     Described(Address),
     Opened(Vec<Queue>),
     /// For each link, where `Connect`, `Exchange` or `Inspect` met with one.
-    Setbacks(Vec<Option<Setback>>),
+    Setbacks(Vec<Option<StageError>>),
     Measured {
         latency_seconds: Option<f32>,
         gbps: f32,
@@ -83,7 +74,6 @@ pub enum Outcome {
 
 /// Where a port is.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Address {
     pub gid: Ipv6Addr,
     pub lid: u16,
@@ -93,15 +83,8 @@ pub struct Address {
     pub is_reliable: bool,
 }
 
-impl Address {
-    pub const fn new(gid: Ipv6Addr, lid: u16, mtu: u16, is_reliable: bool) -> Self {
-        Self { gid, lid, mtu, is_reliable }
-    }
-}
-
 /// One end of a link.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Queue {
     pub number: u32,
     /// Gives its first sequence number and the bytes that it sends.
@@ -113,7 +96,6 @@ pub struct Queue {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[non_exhaustive]
 pub enum Stage {
     Connect,
     Small,
@@ -123,12 +105,11 @@ pub enum Stage {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum Mishap {
+pub enum TransferError {
     WrongBytes,
     /// An errno or a completion's status.
     Refused(String),
     Silence,
 }
 
-pub type Setback = (Stage, Mishap);
+pub type StageError = (Stage, TransferError);

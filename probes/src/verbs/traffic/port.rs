@@ -7,7 +7,7 @@ use nix::errno::Errno;
 use super::abi::{ACCESS_REMOTE, QPS_RTS, RC_TO_RTS, UD_TO_RTS};
 use super::device::{AddressHandle, Device, QueuePair, failed};
 use super::memory::{Private, Region, SLOT_BYTES, Shared, pattern};
-use super::{Address, MAX_LINKS, Mishap, Queue, Setback, Setup, Stage};
+use super::{Address, MAX_LINKS, Queue, Setup, Stage, StageError, TransferError};
 use crate::verbs::abi::{self, ACCESS_LOCAL_WRITE, AddressAttr, GlobalRoute, QpAttr};
 use crate::verbs::path::{UNICAST_LIDS, mtu_code};
 
@@ -56,7 +56,7 @@ impl Port {
         let remote = if is_reliable { ACCESS_REMOTE } else { 0 };
         let mtu = setup.path.mtu.map_or(5, mtu_code).min(now.active_mtu).max(1);
         Ok(Self {
-            address: Address::new(setup.path.gid, now.lid, 128 << mtu, is_reliable),
+            address: Address { gid: setup.path.gid, lid: now.lid, mtu: 128 << mtu, is_reliable },
             private: region(Private::BYTES, ACCESS_LOCAL_WRITE)?,
             shared: region(Shared::BYTES, ACCESS_LOCAL_WRITE | remote)?,
             is_routed_by_lid: now.link_layer == abi::LINK_INFINIBAND,
@@ -111,7 +111,7 @@ impl Port {
     }
 
     /// Each link has a thread, since the kernel waits a second for a neighbour that does not answer.
-    pub fn connect(&mut self, peers: &[Option<(Address, Queue)>]) -> Vec<Option<Setback>> {
+    pub fn connect(&mut self, peers: &[Option<(Address, Queue)>]) -> Vec<Option<StageError>> {
         let (device, own, setup) = (&self.device, self.address, &self.setup);
         let is_routed_by_lid = self.is_routed_by_lid;
         let connect = |link: &mut Link, (address, queue): (Address, Queue)| {
@@ -132,8 +132,8 @@ impl Port {
             self.shared.write(Shared::ToRead.offset(index), &to_read);
         }
         let setback = |errno| match errno {
-            Errno::ETIMEDOUT => (Stage::Connect, Mishap::Silence),
-            _ => (Stage::Connect, Mishap::Refused(format!("{errno:?}"))),
+            Errno::ETIMEDOUT => (Stage::Connect, TransferError::Silence),
+            _ => (Stage::Connect, TransferError::Refused(format!("{errno:?}"))),
         };
         errors.into_iter().map(|error| error.map(setback)).collect()
     }
@@ -217,9 +217,11 @@ fn way_to(
 
 #[test]
 fn only_an_address_of_one_port_is_sent_to() {
-    let address = |gid: &str, lid| Address::new(gid.parse().unwrap(), lid, 4096, true);
+    let address =
+        |gid: &str, lid| Address { gid: gid.parse().unwrap(), lid, mtu: 4096, is_reliable: true };
     let own = address("fe80::1", 1);
-    let setup = Setup::new("mlx5_0".into(), crate::verbs::Path::new(1, 0, own.gid));
+    let path = crate::verbs::Path { port: 1, gid_index: 0, gid: own.gid, pkey_index: 0, mtu: None };
+    let setup = Setup { device: "mlx5_0".into(), path, traffic_class: 0, service_level: 0 };
     for (gid, lid, is_routed_by_lid, expected) in [
         ("::ffff:192.0.2.2", 0, false, Ok(0)),
         ("2001:db8:0:5::2", 0, false, Ok(0)),

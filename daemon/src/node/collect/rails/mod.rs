@@ -64,13 +64,13 @@ pub fn read_wiring(
     mut gaps: Vec<Fault>,
 ) {
     let libraries = Libraries::new(&hardware.library_files);
-    let mut wanted = Wanted::default();
-    wanted.gid_indexes.push(libraries.nccl.flid_gid_index());
-    wanted
-        .gid_indexes
-        .extend(libraries.nccl.gid_index().into_iter().chain(libraries.ucx.gid_index()));
-    (wanted.pkey_index, wanted.partition) =
-        (Some(libraries.nccl.pkey_index()), libraries.ucx.partition());
+    let Libraries { nccl, ucx, .. } = &libraries;
+    let gid_indexes = [Some(nccl.flid_gid_index()), nccl.gid_index(), ucx.gid_index()];
+    let wanted = Wanted {
+        gid_indexes: gid_indexes.into_iter().flatten().collect(),
+        pkey_index: Some(nccl.pkey_index()),
+        partition: ucx.partition(),
+    };
     // Physical functions come first, since they decide which virtual ones matter.
     let mut order = Vec::from_iter(0..hardware.devices.len());
     order.retain(|&at| !hardware.devices[at].management);

@@ -63,16 +63,17 @@ pub fn apply(node: &Node, pam: &PamSession, user: Option<&User>, job: &mut Envir
         Ok(session) => session,
         Err(why) => return job.limits.lose(why),
     };
-    let stack = &session.stack;
     if !session.is_configured {
-        return job.limits.lose(&format!("neither {} nor `other` has a session line", stack.file));
+        return job
+            .limits
+            .lose(&format!("neither {} nor `other` has a session line", session.file));
     }
     job.refusal = refusal(&pam.service, session);
-    if stack.limits.is_empty() {
-        job.limits.note(&format!("{} does not call pam_limits", stack.file), None);
+    if session.limits.is_empty() {
+        job.limits.note(&format!("{} does not call pam_limits", session.file), None);
     }
     let builds = possible_builds(node);
-    for call in &stack.limits {
+    for call in &session.limits {
         for resource in Resource::ALL {
             let chain = &mut job.limits[resource];
             let before = chain.clone();
@@ -110,7 +111,7 @@ fn possible_builds(node: &Node) -> Vec<Build> {
 fn refusal(service: &str, session: &pam::Session) -> Option<Refusal> {
     let at = session.denied_at.as_ref()?;
     let own_file = format!("/etc/pam.d/{service}");
-    if session.stack.file.ends_with(&format!("/{service}")) {
+    if session.file.ends_with(&format!("/{service}")) {
         let why = format!("pam_deny ({at}) refuses every session of the PAM service {service}");
         return Some(Refusal { why, fix: Fix::advice(format!("Remove the line at {at}.")) });
     }

@@ -89,10 +89,14 @@ impl Launcher for Slurm {
         places.into_iter().map(in_place).find(|found| !found.is_empty()).unwrap_or_default()
     }
 
-    /// A step's daemon has the title `slurmstepd: [123.batch]`.
+    /// A job's control group has a path such as `/slurm/uid_1000/job_123/step_0`, and a step's
+    /// daemon has the title `slurmstepd: [123.batch]`.
     fn job_id(process: &Process, ancestors: &[Process]) -> Option<String> {
         let step = || ancestors.iter().find(|ancestor| ancestor.is_named("slurmstepd"));
-        process.cgroup.slurm_job.clone().or_else(|| step()?.number_after("[").map(Into::into))
+        let groups = process.cgroup.paths.iter().filter(|path| path.contains("slurm"));
+        let mut parts = groups.flat_map(|path| path.split('/'));
+        let id = parts.find_map(|part| part.strip_prefix("job_")?.parse::<u64>().ok());
+        id.map(|id| id.to_string()).or_else(|| step()?.number_after("[").map(Into::into))
     }
 
     fn check_settings(config: &Config) -> Result<NamedPaths, String> {
@@ -264,5 +268,22 @@ impl Slurm {
         } else {
             chain.adjust("Slurm propagates the submitter's limit, up to the hard one", at, bounds);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_is_known_by_a_control_group_of_slurm_in_any_hierarchy() {
+        let job_in = |path: &str| {
+            let mut process = Process::default();
+            process.cgroup.paths = vec!["/".into(), path.into()];
+            Slurm::job_id(&process, &[])
+        };
+        assert_eq!(job_in("/slurm/uid_7/job_42/step_0").as_deref(), Some("42"));
+        assert_eq!(job_in("/system.slice/slurmstepd.scope/job_42/step_0").as_deref(), Some("42"));
+        assert_eq!(job_in("/user.slice/job_42"), None);
     }
 }

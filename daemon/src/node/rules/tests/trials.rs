@@ -39,8 +39,14 @@ fn the_step_and_errno_tell_the_cause() {
 fn connecting(answers: &[(Chooser, &str)], confirmed: bool) -> Rig {
     let attempt = |&(chooser, errno): &(Chooser, &str)| Attempt {
         chooser,
-        path: Path::new(1, 3, "::ffff:192.0.2.1".parse().unwrap()),
-        result: Some(if errno.is_empty() { Ok(()) } else { Err(Errno::named(errno.into())) }),
+        path: Path {
+            port: 1,
+            gid_index: 3,
+            gid: "::ffff:192.0.2.1".parse().unwrap(),
+            pkey_index: 0,
+            mtu: None,
+        },
+        result: Some(if errno.is_empty() { Ok(()) } else { Err(Errno::from(errno)) }),
         confirmed,
     };
     let attempts = [("mlx5_1".into(), answers.iter().map(attempt).collect())];

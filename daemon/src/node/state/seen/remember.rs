@@ -92,7 +92,7 @@ fn is_virtual(device: &Device) -> bool {
 fn note_device(seen: &mut Seen, hardware: &Hardware, device: &Device, moment: &Moment) {
     let sysfs = &device.sysfs;
     // Azure takes such a function away to service the host.
-    let may_go = device.wiring.ports.iter().flat_map(|it| &it.netdev).any(|it| it.behind_netvsc);
+    let may_go = device.wiring.ports.values().flat_map(|it| &it.netdev).any(|it| it.behind_netvsc);
     if may_go || !(seen.contains_key(device.name()) || device.usable) {
         seen.remove(device.name());
         return;

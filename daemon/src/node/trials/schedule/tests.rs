@@ -171,7 +171,13 @@ fn an_announced_cycle_tries_only_what_has_no_trial_and_confirms_no_failure() {
 fn a_new_gid_is_tried_once_in_the_next_regular_cycle() {
     let mut rig = Rig::new(Holding::Idle);
     rig.run(1);
-    let path = Path::new(1, 1, std::net::Ipv6Addr::LOCALHOST);
+    let path = Path {
+        port: 1,
+        gid_index: 1,
+        gid: std::net::Ipv6Addr::LOCALHOST,
+        pkey_index: 0,
+        mtu: None,
+    };
     (rig.paths, rig.announced) = ([(String::new(), vec![(Chooser::Port, path)])].into(), true);
     assert_eq!(rig.run(1), [0; 0]);
     rig.announced = false;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::Ipv4Addr;
 
-use rdma_health_probes::verbs::traffic::{Address, MAX_LINKS, Mishap, Stage};
+use rdma_health_probes::verbs::traffic::{Address, MAX_LINKS, Stage, TransferError};
 
 use crate::preflight::campaign::{Absence, Attempt, Campaign};
 use crate::preflight::results::{Blame, Examination, JobPort, Pairs, Route, Run};
@@ -103,8 +103,8 @@ impl World {
         let mut campaign = Campaign::new(self.ranks.clone(), self.pairs, self.with_bandwidth);
         for end in 0..campaign.run().ends.len() as u32 {
             let mtu = if self.small_mtu.contains(&campaign.end(end).rank) { 1024 } else { 4096 };
-            campaign
-                .describe(end, &Address::new(Ipv4Addr::LOCALHOST.to_ipv6_mapped(), 0, mtu, true));
+            let gid = Ipv4Addr::LOCALHOST.to_ipv6_mapped();
+            campaign.describe(end, &Address { gid, lid: 0, mtu, is_reliable: true });
         }
         let (mut random, mut waves) = (fastrand::Rng::with_seed(7), 0);
         while let Some(wave) = campaign.next_wave() {
@@ -123,7 +123,7 @@ impl World {
                 });
                 let is_flake = link.tries == 0 && random.f32() < self.flakiness;
                 let stop = self.stop(ports).or(is_flake.then_some(Stage::Small));
-                let own = [(); 2].map(|()| stop.map(|stage| (stage, Mishap::Silence)));
+                let own = [(); 2].map(|()| stop.map(|stage| (stage, TransferError::Silence)));
                 let attempt = Attempt { received: own.clone(), own, mtu: 4096 };
                 if campaign.record(number, attempt) && self.with_bandwidth {
                     let share = ports

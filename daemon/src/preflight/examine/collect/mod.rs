@@ -147,7 +147,7 @@ fn find_management(guard: &mut Guard, hardware: &mut Hardware) {
 
 /// To learn UCX's version takes the package database, or a command.
 fn version_matters(hardware: &Hardware) -> bool {
-    let ports = hardware.devices.iter().flat_map(|device| &device.wiring.ports);
+    let ports = hardware.devices.iter().flat_map(|device| device.wiring.ports.values());
     let mut addresses = ports.flat_map(|port| port.gids.iter().flatten()).map(|gid| gid.address);
     !Ucx::new(&hardware.library_files.ucx, None).suit_all_versions()
         || addresses.any(|it| !it.is_unicast_link_local() && it.to_ipv4_mapped().is_none())
