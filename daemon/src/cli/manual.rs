@@ -4,10 +4,9 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::CommandFactory;
+use clap::Command;
 use clap_complete::Shell;
 
-use crate::cli::Cli;
 use crate::error::Failure;
 
 #[derive(Debug, clap::Args)]
@@ -17,17 +16,18 @@ pub struct Args {
     share: PathBuf,
 }
 
-pub fn run(args: Args) -> Result<ExitCode, Failure> {
-    write(&args).map_err(|error| Failure::Other(format!("{}: {error}", args.share.display())))?;
+pub fn run(args: Args, command: Command) -> Result<ExitCode, Failure> {
+    write(&args, command)
+        .map_err(|error| Failure::Other(format!("{}: {error}", args.share.display())))?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn write(args: &Args) -> std::io::Result<()> {
+fn write(args: &Args, command: Command) -> std::io::Result<()> {
     let folder = |name: &str| {
         let path = args.share.join(name);
         std::fs::create_dir_all(&path).map(|()| path)
     };
-    clap_mangen::generate_to(Cli::command(), folder("man/man1")?)?;
+    clap_mangen::generate_to(command.clone(), folder("man/man1")?)?;
     for (shell, directory, name) in [
         (Shell::Bash, "bash-completion/completions", "rdma-health"),
         (Shell::Zsh, "zsh/site-functions", "_rdma-health"),
@@ -36,7 +36,7 @@ fn write(args: &Args) -> std::io::Result<()> {
         // The script for bash completes nothing if the program's name has a hyphen in it.
         let program = if shell == Shell::Bash { "rdma_health" } else { "rdma-health" };
         let mut script = Vec::new();
-        clap_complete::generate(shell, &mut Cli::command(), program, &mut script);
+        clap_complete::generate(shell, &mut command.clone(), program, &mut script);
         let script = String::from_utf8_lossy(&script).replace(" rdma_health\n", " rdma-health\n");
         std::fs::write(folder(directory)?.join(name), script)?;
     }

@@ -1,19 +1,22 @@
 //! The command line. Each command keeps its own options and `run` in its module.
 
+mod bundle;
 mod check;
 pub mod check_config;
 pub mod class;
-pub mod forget;
-pub mod history;
-pub mod logging;
-pub mod manual;
-pub mod reader;
+mod forget;
+mod history;
+mod logging;
+mod manual;
+mod node_condition;
+mod reader;
+mod serve;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use rdma_health_probes::{pmix, users, verbs};
 
 use crate::error::Failure;
@@ -37,9 +40,9 @@ pub struct Cli {
 #[derive(Debug, Subcommand)]
 enum Command {
     /// Look at this host once, and say whether an RDMA job would start
-    Check(crate::cli::check::Args),
+    Check(check::Args),
     /// Keep looking, and answer over HTTP
-    Serve(crate::server::Args),
+    Serve(serve::Args),
     /// Compare hosts: drift between peers, and what submit hosts send to compute nodes
     Cluster(crate::cluster::Args),
     /// Run as the job: prove its limits on each node, and pass traffic between its nodes
@@ -47,24 +50,24 @@ enum Command {
     /// Name the cause of a failed job from its log
     Explain(crate::explain::Args),
     /// Ask the local daemon what has changed, and when
-    History(crate::cli::history::Args),
+    History(history::Args),
     /// Print the [[class]] that describes a known good node, for config.toml
     Class(crate::cli::class::Args),
     /// Pack what is read of the hardware into an archive, for a bug report
-    Bundle(crate::node::bundle::Args),
+    Bundle(bundle::Args),
     /// Accept that a device or its port is gone on purpose
-    Forget(crate::cli::forget::Args),
+    Forget(forget::Args),
     /// Keep a Kubernetes node's condition and taint; the Helm chart starts this
-    NodeCondition(crate::kubernetes::Args),
+    NodeCondition(node_condition::Args),
     /// Print the JSON Schema of the report
     Schema,
     /// Validate the configuration, as before a restart
     CheckConfig(crate::cli::check_config::Args),
     /// Write the man pages and shell completions
-    Manual(crate::cli::manual::Args),
+    Manual(manual::Args),
     /// Read for the service what only root can; systemd starts this
     #[command(hide = true)]
-    Reader(crate::cli::reader::Args),
+    Reader(reader::Args),
     #[command(hide = true, name = verbs::CHILD_COMMAND)]
     TryVerbs { request: String },
     #[command(hide = true, name = verbs::traffic::CHILD_COMMAND)]
@@ -80,8 +83,8 @@ fn run(cli: Cli) -> Result<ExitCode, Failure> {
     let load = move || launchers::load_config(file.as_deref());
     let config = || load().map_err(Failure::Usage);
     match cli.command {
-        Command::Check(args) => return crate::cli::check::run(args, config()?),
-        Command::Serve(args) => return crate::server::run(args, Arc::new(load)),
+        Command::Check(args) => return check::run(args, config()?),
+        Command::Serve(args) => return serve::run(args, Arc::new(load)),
         Command::Cluster(args) => {
             return config().and_then(|_| crate::cluster::run(&args));
         }
@@ -89,17 +92,17 @@ fn run(cli: Cli) -> Result<ExitCode, Failure> {
             return config().and_then(|_| crate::explain::run(&args));
         }
         Command::Preflight(args) => return crate::preflight::run(args, config),
-        Command::History(args) => return crate::cli::history::run(&args),
+        Command::History(args) => return history::run(&args),
         Command::Class(args) => return crate::cli::class::run(args, config()?),
-        Command::Bundle(args) => return crate::node::bundle::run(&args, config()?),
-        Command::Forget(args) => return crate::cli::forget::run(&args),
-        Command::NodeCondition(args) => return crate::kubernetes::run(args),
-        Command::Manual(args) => return crate::cli::manual::run(args),
+        Command::Bundle(args) => return bundle::run(&args, config()?),
+        Command::Forget(args) => return forget::run(&args),
+        Command::NodeCondition(args) => return node_condition::run(args),
+        Command::Manual(args) => return manual::run(args, Cli::command()),
         Command::Schema => print_json(&crate::report::Report::json_schema())?,
         Command::CheckConfig(args) => {
             return crate::cli::check_config::run(&args, cli.config.as_deref());
         }
-        Command::Reader(args) => crate::cli::reader::run(&args)?,
+        Command::Reader(args) => reader::run(&args)?,
         Command::TryVerbs { request } => verbs::perform(&request),
         Command::PassTraffic { setup } => verbs::traffic::perform(&setup),
         Command::AskPmix { count } => {

@@ -1,31 +1,23 @@
-//! Reads one report. An error is the reason, in words, why that host is missing.
+//! Reads one report, from a daemon or a file. An error is the reason shown for the missing host.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use bytes::Bytes;
-use http_body_util::{BodyExt, Empty};
-use hyper::body::Body;
-use hyper::header::{ACCEPT, AUTHORIZATION, CONNECTION, HOST};
-use hyper::{Request, StatusCode};
-use hyper_util::rt::TokioIo;
+use hyper::StatusCode;
+use hyper::header::AUTHORIZATION;
 use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::target::{Address, Target, host_hint};
-use crate::http::tls;
-use crate::report::Report;
-use crate::report::parse;
-use crate::units;
+use crate::http::{self, Endpoint, Request, tls};
+use crate::report::{Report, parse};
 
-/// A host with 128 devices reports about a tenth of this.
+/// A host with 128 devices has a report of about a tenth of this size.
 const MAX_REPORT_BYTES: u64 = 2 << 20;
 
 pub struct Client {
-    /// `None` where no target uses TLS.
+    /// `None` if no target uses TLS.
     pub tls: Option<TlsConnector>,
     pub server_name: Option<ServerName<'static>>,
     pub authorization: Option<String>,
@@ -53,86 +45,29 @@ impl Client {
 
     async fn download(&self, address: &Address) -> Result<Vec<u8>, String> {
         let host = address.host.trim_matches(['[', ']']);
-        let stream = TcpStream::connect((host, address.port)).await;
-        let stream = stream.map_err(|error| format!("cannot connect: {error}"))?;
-        let Some(connector) = self.tls.as_ref().filter(|_| address.tls) else {
-            return self.get(stream, address).await;
+        let own_name = || tls::server_name(address.name.as_deref().unwrap_or(host));
+        let tls = match self.tls.as_ref().filter(|_| address.tls) {
+            Some(connector) => {
+                Some((connector, self.server_name.clone().map_or_else(own_name, Ok)?))
+            }
+            None => None,
         };
-        let own = || tls::server_name(address.name.as_deref().unwrap_or(host));
-        let name = self.server_name.clone().map_or_else(own, Ok)?;
-        // Boxed, or every plain connection would carry the room for a TLS session.
-        Box::pin(async {
-            let _ = stream.set_nodelay(true);
-            let stream = connector.connect(name, stream).await;
-            self.get(stream.map_err(|error| format!("TLS failed: {error}"))?, address).await
-        })
-        .await
-    }
-
-    async fn get(
-        &self,
-        stream: impl AsyncRead + AsyncWrite + Unpin,
-        address: &Address,
-    ) -> Result<Vec<u8>, String> {
-        let mut request = Request::get(address.path())
-            .header(HOST, format!("{}:{}", address.host, address.port))
-            .header(ACCEPT, "application/json")
-            .header(CONNECTION, "close");
+        let mut request = Request::get_json(address.path(), MAX_REPORT_BYTES);
         if let Some(authorization) = &self.authorization {
             request = request.header(AUTHORIZATION, authorization);
         }
-        let request = request.body(Empty::<Bytes>::new()).map_err(|error| error.to_string())?;
-        let handshake = hyper::client::conn::http1::handshake(TokioIo::new(stream));
-        let (mut sender, connection) = handshake.await.map_err(broken)?;
-        let answer = async {
-            let response = sender.send_request(request).await.map_err(|error| {
-                let hint = if address.tls { "" } else { "; does it expect --tls?" };
-                broken(error) + hint
-            })?;
-            match response.status() {
-                StatusCode::OK => collect(response.into_body()).await,
-                StatusCode::UNAUTHORIZED => Err("it answered 401 Unauthorized: check --auth.user \
-                                                 and --auth.password-file"
-                    .into()),
-                status => Err(format!("it answered {status}")),
+        let response = request.send(Endpoint::Tcp { host, port: address.port, tls }).await;
+        response.map(hyper::Response::into_body).map_err(|error| match error {
+            http::Error::NoResponse(_) if !address.tls => format!("{error}; does it expect --tls?"),
+            http::Error::Status(StatusCode::UNAUTHORIZED) => {
+                format!("{error}: check --auth.user and --auth.password-file")
             }
-        };
-        // The connection does the reading; whatever goes wrong with it reaches `answer` too.
-        let reading = async {
-            let _ = connection.await;
-            std::future::pending().await
-        };
-        tokio::select! { answer = answer => answer, never = reading => never }
+            _ => error.to_string(),
+        })
     }
 }
 
-fn broken(error: hyper::Error) -> String {
-    match std::error::Error::source(&error) {
-        Some(cause) => format!("{error}: {cause}"),
-        None => error.to_string(),
-    }
-}
-
-fn within_limit(length: u64) -> Result<(), String> {
-    if length > MAX_REPORT_BYTES {
-        return Err(format!("larger than the {} allowed", units::bytes(MAX_REPORT_BYTES)));
-    }
-    Ok(())
-}
-
-async fn collect(mut body: hyper::body::Incoming) -> Result<Vec<u8>, String> {
-    within_limit(body.size_hint().lower())?;
-    let mut json = Vec::with_capacity(body.size_hint().lower() as usize);
-    while let Some(frame) = body.frame().await {
-        if let Some(data) = frame.map_err(broken)?.data_ref() {
-            within_limit((json.len() + data.len()) as u64)?;
-            json.extend_from_slice(data);
-        }
-    }
-    Ok(json)
-}
-
-/// On a thread, so that the deadline holds for a pipe or a dead NFS server too.
+/// Reads on another thread, so that the timeout also holds for a pipe or a dead NFS server.
 async fn load(path: PathBuf) -> Result<Vec<u8>, String> {
     let read = move || {
         let mut json = Vec::new();
@@ -140,5 +75,6 @@ async fn load(path: PathBuf) -> Result<Vec<u8>, String> {
     };
     let json = tokio::task::spawn_blocking(read).await.unwrap_or_else(|error| Err(error.into()));
     let json = json.map_err(|error| format!("cannot read: {error}"))?;
-    within_limit(json.len() as u64).map(|()| json)
+    let fits = json.len() as u64 <= MAX_REPORT_BYTES;
+    fits.then_some(json).ok_or_else(|| http::Error::TooLarge(MAX_REPORT_BYTES).to_string())
 }

@@ -16,20 +16,21 @@ use crate::cluster::view::Survey;
 use crate::error::Failure;
 use crate::http::tls;
 use crate::report::Report;
+use crate::units::duration;
 
 /// How hosts are reached.
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Reaching the hosts")]
 pub struct Options {
     /// How long one host may take
-    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = duration::positive)]
     timeout: Duration,
     /// How many hosts are asked at once
     #[arg(long, value_name = "N", default_value = "128")]
     parallel: NonZeroUsize,
     /// Reports older than this are named, and make the status unknown
     /// [default: those older than 1h are named, and change no status]
-    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", value_parser = duration::positive)]
     max_age: Option<Duration>,
     #[command(flatten)]
     tls: tls::Options,
@@ -39,12 +40,6 @@ pub struct Options {
     /// The file whose first line is that user's password
     #[arg(long = "auth.password-file", value_name = "FILE", requires = "user")]
     password_file: Option<PathBuf>,
-}
-
-fn duration(text: &str) -> Result<Duration, String> {
-    crate::units::parse_seconds_or_duration(text)
-        .filter(|d| !d.is_zero())
-        .ok_or_else(|| "expected a time such as 5s, 500ms or 2d".into())
 }
 
 impl Options {

@@ -50,7 +50,7 @@ pub struct Args {
     /// The port on which those nodes answer
     #[arg(
         long = "kubernetes-port", value_name = "PORT", requires = "selector",
-        default_value_t = target::DEFAULT_PORT, value_parser = clap::value_parser!(u16).range(1..)
+        default_value_t = crate::http::DEFAULT_PORT, value_parser = clap::value_parser!(u16).range(1..)
     )]
     port: u16,
     /// Print JSON

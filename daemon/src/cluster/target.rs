@@ -6,9 +6,9 @@ use std::sync::Arc;
 use hyper::Uri;
 
 use super::folder;
+use crate::http::DEFAULT_PORT;
 use crate::units::hostlist::{Hostlist, MAX_HOSTS};
 
-pub const DEFAULT_PORT: u16 = 10791;
 const REPORT_PATH: &str = "/v1/report";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

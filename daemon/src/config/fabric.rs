@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::{Pattern, values};
+use super::Pattern;
 
 /// `DEVICE[:PORT]`, where the device is a shell pattern.
 #[derive(Debug, Deserialize)]
@@ -93,7 +93,7 @@ impl Models {
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Links {
-    #[serde(deserialize_with = "values::duration")]
+    #[serde(deserialize_with = "crate::units::duration::deserialize")]
     pub window: Duration,
     pub warn_flaps: u64,
     pub fail_flaps: u64,

@@ -17,7 +17,7 @@ pub const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_SETTING_LINES: usize = 1000;
 const MAX_PROBLEMS: usize = 10;
 const DEFAULT_SEARCH_PATH: &[u8] = b"/usr/local/bin";
-const DEFAULT_SOCKET: &[u8] = b"/run/rdma-health/http.sock";
+const DEFAULT_SOCKET: &[u8] = crate::http::DEFAULT_SOCKET.as_bytes();
 const NO_CAP: &[u8] = b"unlimited";
 const SCHEDULER_CONF: &str = "SLURM_CONF";
 

@@ -15,7 +15,7 @@ use crate::report::{Finding, Role};
 use crate::units::hostlist::Hostlist;
 pub use fabric::{LinkLayer, Links, Models, PortPattern};
 pub use load::{DEFAULT_FILE, Extension};
-pub use values::{Bytes, Pattern, Trials, class_hosts, duration, version};
+pub use values::{Bytes, Pattern, Trials, class_hosts, version};
 
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -23,16 +23,16 @@ pub struct Config {
     pub cluster: Option<String>,
     #[serde(deserialize_with = "values::roles")]
     pub roles: Option<Vec<Role>>,
-    #[serde(deserialize_with = "values::duration")]
+    #[serde(deserialize_with = "crate::units::duration::deserialize")]
     pub interval: Duration,
-    #[serde(deserialize_with = "values::duration")]
+    #[serde(deserialize_with = "crate::units::duration::deserialize")]
     pub source_timeout: Duration,
     pub trials: Trials,
-    #[serde(deserialize_with = "values::duration")]
+    #[serde(deserialize_with = "crate::units::duration::deserialize")]
     pub trial_interval: Duration,
-    #[serde(deserialize_with = "values::duration")]
+    #[serde(deserialize_with = "crate::units::duration::deserialize")]
     pub trial_timeout: Duration,
-    #[serde(deserialize_with = "values::duration")]
+    #[serde(deserialize_with = "crate::units::duration::deserialize")]
     pub boot_grace: Duration,
     pub required_memlock: Option<Bytes>,
     pub required_memlock_per_device: Bytes,

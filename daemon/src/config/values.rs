@@ -1,7 +1,5 @@
 //! The values of the configuration that are more than a string or a number.
 
-use std::time::Duration;
-
 use rdma_health_probes::packages::Version;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
@@ -97,13 +95,6 @@ pub fn class_hosts(written: &str) -> Result<Hostlist, String> {
         return Err(format!("{written:?}: give hosts by their short names"));
     }
     Hostlist::parse(written).map_err(|error| error.to_string())
-}
-
-pub fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
-    let written = String::deserialize(input)?;
-    units::parse_duration(&written).ok_or_else(|| {
-        Error::custom(format!("{written:?} is not a time such as \"30s\" or \"5m\""))
-    })
 }
 
 pub fn version<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Version>, D::Error> {

@@ -4,22 +4,17 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use bytes::Bytes;
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HOST, USER_AGENT};
-use hyper::{Request, StatusCode};
-use hyper_util::rt::TokioIo;
+use hyper::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
+use hyper::{Response, StatusCode};
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 
-use crate::http::tls;
+use crate::http::{Endpoint, Request, tls};
 
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
-const PATIENCE: Duration = Duration::from_secs(60);
-const MAX_ANSWER_BYTES: usize = 32 << 20;
+const TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_RESPONSE_BYTES: u64 = 32 << 20;
 
-pub type Error = Box<dyn std::error::Error + Send + Sync>;
+type Error = Box<dyn std::error::Error + Send + Sync>;
 
 pub enum Api {
     Pod {
@@ -40,7 +35,9 @@ impl Api {
 
     pub fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, String> {
         let json = match self {
-            Self::Pod { .. } => self.send(Request::get(path), Bytes::new()).and_then(accepted),
+            Self::Pod { .. } => {
+                self.send(Request::get(path, MAX_RESPONSE_BYTES)).and_then(accepted)
+            }
             Self::Kubectl => kubectl(path),
         };
         let parsed = json.and_then(|json| Ok(serde_json::from_slice(&json)?));
@@ -49,41 +46,35 @@ impl Api {
 
     /// False if the patch names a version of the object that is no longer the last.
     pub fn patch(&self, path: &str, patch: &serde_json::Value) -> Result<bool, String> {
-        let request =
-            Request::patch(path).header(CONTENT_TYPE, "application/strategic-merge-patch+json");
-        let done = self.send(request, patch.to_string().into()).and_then(|answer| match answer.0 {
+        let request = Request::patch(path, patch.to_string(), MAX_RESPONSE_BYTES)
+            .header(CONTENT_TYPE, "application/strategic-merge-patch+json");
+        let done = self.send(request).and_then(|response| match response.status() {
             StatusCode::CONFLICT => Ok(false),
-            _ => accepted(answer).map(|_| true),
+            _ => accepted(response).map(|_| true),
         });
         done.map_err(|error| format!("cannot patch {path}: {error}"))
     }
 
     /// The files are read each time, since the kubelet renews them.
-    fn send(
-        &self,
-        request: hyper::http::request::Builder,
-        body: Bytes,
-    ) -> Result<(StatusCode, Bytes), Error> {
-        let Self::Pod { host, port } = self else { return Err("this is no pod".into()) };
+    fn send(&self, request: Request) -> Result<Response<Vec<u8>>, Error> {
+        let Self::Pod { host, port } = self else {
+            return Err("this program is not running in a pod".into());
+        };
         let account = Path::new(ACCOUNT);
         let token = std::fs::read_to_string(account.join("token"))?;
         let connector = tls::Options::trusting(account.join("ca.crt")).connector()?;
-        let bracketed = if host.contains(':') { format!("[{host}]") } else { host.clone() };
         let request = request
-            .header(HOST, format!("{bracketed}:{port}"))
             .header(ACCEPT, "application/json")
             .header(USER_AGENT, concat!("rdma-health/", env!("BUILD_VERSION")))
-            .header(AUTHORIZATION, format!("Bearer {}", token.trim()))
-            .body(Full::new(body))?;
-        within(PATIENCE, async {
-            let stream = TcpStream::connect((host.as_str(), *port)).await?;
-            exchange(connector.connect(tls::server_name(host)?, stream).await?, request).await
-        })
+            .header(AUTHORIZATION, &format!("Bearer {}", token.trim()));
+        let tls = Some((&connector, tls::server_name(host)?));
+        Ok(request.send_within(Endpoint::Tcp { host, port: *port, tls }, TIMEOUT)?)
     }
 }
 
 /// A refusal comes as an object whose `message` says why.
-fn accepted((status, body): (StatusCode, Bytes)) -> Result<Bytes, Error> {
+fn accepted(response: Response<Vec<u8>>) -> Result<Vec<u8>, Error> {
+    let (status, body) = (response.status(), response.into_body());
     if status.is_success() {
         return Ok(body);
     }
@@ -92,8 +83,8 @@ fn accepted((status, body): (StatusCode, Bytes)) -> Result<Bytes, Error> {
         .into())
 }
 
-fn kubectl(path: &str) -> Result<Bytes, Error> {
-    let timeout = format!("--request-timeout={}s", PATIENCE.as_secs());
+fn kubectl(path: &str) -> Result<Vec<u8>, Error> {
+    let timeout = format!("--request-timeout={}s", TIMEOUT.as_secs());
     let done = Command::new("kubectl").args(["get", &timeout, "--raw", path]).output();
     let done = done.map_err(|error| format!("kubectl: {error}"))?;
     if !done.status.success() {
@@ -102,32 +93,5 @@ fn kubectl(path: &str) -> Result<Bytes, Error> {
             format!("kubectl: {:.500}", complaint.lines().last().unwrap_or("failed")).into()
         );
     }
-    Ok(done.stdout.into())
-}
-
-pub fn within<T>(
-    patience: Duration,
-    work: impl Future<Output = Result<T, Error>>,
-) -> Result<T, Error> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(async { tokio::time::timeout(patience, work).await });
-    // A name lookup that outlived its deadline is not waited for.
-    runtime.shutdown_background();
-    outcome.map_err(|_| format!("no answer within {}", humantime::format_duration(patience)))?
-}
-
-pub async fn exchange(
-    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    request: Request<Full<Bytes>>,
-) -> Result<(StatusCode, Bytes), Error> {
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-    tokio::spawn(connection);
-    let (head, body) = sender.send_request(request).await?.into_parts();
-    Ok((head.status, Limited::new(body, MAX_ANSWER_BYTES).collect().await?.to_bytes()))
-}
-
-pub fn query(pairs: &[(&str, &str)]) -> String {
-    let given = pairs.iter().filter(|(_, value)| !value.is_empty());
-    form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish()
+    Ok(done.stdout)
 }

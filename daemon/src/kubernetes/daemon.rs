@@ -3,16 +3,14 @@
 use std::path::Path;
 use std::time::Duration;
 
-use http_body_util::Full;
-use hyper::header::HOST;
-use hyper::{Request, StatusCode};
-use tokio::net::UnixStream;
+use hyper::StatusCode;
 
-use super::api;
+use crate::http::{self, Endpoint, Request};
 use crate::text::printable;
 
 /// A new cycle waits for its trials.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
+const MAX_RESPONSE_BYTES: u64 = 32 << 20;
 /// With room to spare in what `drained_for` takes.
 const MAX_REASON_BYTES: usize = 900;
 
@@ -34,17 +32,14 @@ pub fn ask(
     drained_for: Option<&str>,
     fresh: bool,
 ) -> Answer {
-    let query = api::query(&[
+    let query = http::query(&[
         ("launcher", launcher.unwrap_or_default()),
         ("drained_for", drained_for.unwrap_or_default()),
         ("fresh", if fresh { "1" } else { "" }),
     ]);
-    let answer = api::within(PATIENCE, async {
-        let request = Request::get(format!("/v1/check?{query}")).header(HOST, "localhost");
-        api::exchange(UnixStream::connect(socket).await?, request.body(Full::default())?).await
-    });
-    match answer {
-        Ok((status, body)) => Answer::parse(status, &String::from_utf8_lossy(&body)),
+    let request = Request::get(&format!("/v1/check?{query}"), MAX_RESPONSE_BYTES);
+    match request.send_within(Endpoint::Socket(socket), TIMEOUT) {
+        Ok(response) => Answer::parse(response.status(), &String::from_utf8_lossy(response.body())),
         Err(error) => Answer::Unknown(format!("no verdict from {}: {error}", socket.display())),
     }
 }

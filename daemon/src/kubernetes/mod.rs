@@ -11,83 +11,16 @@ mod review;
 mod tests;
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::time::Duration;
 
-use crate::error::Failure;
-use crate::report::Code;
-use crate::units;
-use api::Api;
-use cap::Cap;
+pub use api::Api;
 use daemon::Answer;
 use node::{Condition, Mark, Node};
-use review::{Policy, World};
-
-#[derive(Debug, clap::Args)]
-pub struct Args {
-    /// This node's name in the cluster
-    #[arg(long, value_name = "NAME", required_unless_present = "remove_all", value_parser = name)]
-    node: Option<String>,
-    /// Go by the fate of a job started this way [default: the host's status]
-    #[arg(long, value_name = "NAME")]
-    launcher: Option<String>,
-    /// The findings for which the node is also tainted, or `all` [default: none]
-    #[arg(long, value_name = "CODE,...", value_delimiter = ',', value_parser = code)]
-    enforce_codes: Vec<String>,
-    /// The most nodes that are kept tainted, in the whole cluster
-    #[arg(long, value_name = "N", default_value = "10")]
-    max_tainted: usize,
-    /// How often the daemon is asked
-    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = interval)]
-    interval: Duration,
-    /// The daemon's Unix socket
-    #[arg(long = "web.socket", value_name = "PATH", default_value = "/run/rdma-health/http.sock")]
-    socket: PathBuf,
-    /// Take the condition and the taint off every node, and exit
-    #[arg(long, conflicts_with = "node")]
-    remove_all: bool,
-}
-
-fn name(word: &str) -> Result<String, &'static str> {
-    let is_name = word.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && word.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
-    is_name.then(|| word.into()).ok_or("not a node's name")
-}
-
-fn code(word: &str) -> Result<String, &'static str> {
-    let is_known = word == review::ALL || Code::of_hosts_named(word).is_some();
-    is_known.then(|| word.into()).ok_or("neither a finding's code nor `all`")
-}
-
-fn interval(word: &str) -> Result<Duration, &'static str> {
-    let interval = units::parse_duration(word).filter(|it| (1..=86_400).contains(&it.as_secs()));
-    interval.ok_or("expected a time from 1s to 1d")
-}
-
-pub fn run(args: Args) -> Result<ExitCode, Failure> {
-    let api = Api::of_pod().ok_or_else(|| {
-        Failure::Usage("this runs in a pod with a service account, as the Helm chart has it".into())
-    })?;
-    let Some(name) = args.node else {
-        return remove_all(&api).map(|()| ExitCode::SUCCESS).map_err(Failure::Other);
-    };
-    let mut policy = Policy { enforced: args.enforce_codes, cap: Cap::new(args.max_tainted) };
-    let mut world = Live { api, name, socket: args.socket, launcher: args.launcher };
-    let mut said = String::new();
-    loop {
-        let outcome = review::review(&mut world, &mut policy);
-        let (Ok(line) | Err(line)) = &outcome;
-        if *line != said {
-            log::log!(if outcome.is_ok() { log::Level::Info } else { log::Level::Warn }, "{line}");
-            said.clone_from(line);
-        }
-        // Nodes that fail together must not keep meeting at the cap.
-        std::thread::sleep(args.interval.mul_f64(0.75 + fastrand::f64() / 2.0));
-    }
-}
+use review::World;
+pub use review::{ALL_CODES, Policy};
 
 /// Goes on after a node that fails.
-fn remove_all(api: &Api) -> Result<(), String> {
+pub fn remove_all(api: &Api) -> Result<(), String> {
     let clear = |node: &Node| {
         let name = &node.metadata.name;
         if node.is_marked() {
@@ -105,11 +38,30 @@ pub fn addresses(selector: &str) -> Result<Vec<(String, String)>, String> {
     Ok(nodes.iter().map(|node| (node.metadata.name.clone(), node.address().into())).collect())
 }
 
-struct Live {
-    api: Api,
-    name: String,
-    socket: PathBuf,
-    launcher: Option<String>,
+/// The node that this pod runs on, reached through the real API server and the real daemon.
+pub struct Live {
+    pub api: Api,
+    pub name: String,
+    pub socket: PathBuf,
+    pub launcher: Option<String>,
+}
+
+impl Live {
+    /// Logs the outcome of a review only if it differs from the last one.
+    pub fn review_forever(mut self, mut policy: Policy, interval: Duration) -> ! {
+        let mut logged = String::new();
+        loop {
+            let outcome = review::review(&mut self, &mut policy);
+            let level = if outcome.is_ok() { log::Level::Info } else { log::Level::Warn };
+            let (Ok(line) | Err(line)) = outcome;
+            if line != logged {
+                log::log!(level, "{line}");
+                logged = line;
+            }
+            // The jitter keeps nodes that failed together from competing for a taint in each round.
+            std::thread::sleep(interval.mul_f64(0.75 + fastrand::f64() / 2.0));
+        }
+    }
 }
 
 impl World for Live {

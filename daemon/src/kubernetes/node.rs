@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::api::{self, Api};
+use super::api::Api;
 
 /// True is the bad state, as in node-problem-detector's conditions.
 const CONDITION: &str = "RDMAUnhealthy";
@@ -184,8 +184,11 @@ pub fn list(api: &Api, selector: &str) -> Result<Vec<Node>, String> {
     }
     let (mut nodes, mut from) = (Vec::new(), String::new());
     loop {
-        let query =
-            api::query(&[("labelSelector", selector), ("limit", "250"), ("continue", &from)]);
+        let query = crate::http::query(&[
+            ("labelSelector", selector),
+            ("limit", "250"),
+            ("continue", &from),
+        ]);
         let page: Page = api.get(&format!("{PATH}?{query}"))?;
         nodes.extend(page.items);
         from = page.metadata.r#continue;

@@ -8,11 +8,17 @@ use super::daemon::Answer;
 use super::node::{Condition, Mark, Node, State};
 use crate::node::rules::resume;
 
-pub const ALL: &str = "all";
+pub const ALL_CODES: &str = "all";
 
 pub struct Policy {
     pub enforced: Vec<String>,
     pub cap: Cap,
+}
+
+impl Policy {
+    pub const fn new(enforced: Vec<String>, max_tainted: usize) -> Self {
+        Self { enforced, cap: Cap::new(max_tainted) }
+    }
 }
 
 /// The daemon, and the node's place in the cluster.
@@ -103,7 +109,8 @@ fn enforce(
     is_fresh: bool,
 ) -> Result<String, String> {
     let enforced = |verdict: &str| {
-        let is_enforced = |code: &&str| policy.enforced.iter().any(|it| it == ALL || it == code);
+        let is_enforced =
+            |code: &&str| policy.enforced.iter().any(|it| it == ALL_CODES || it == code);
         codes(verdict).split(',').find(is_enforced).map(str::to_owned)
     };
     let name = &node.metadata.name;

@@ -11,3 +11,4 @@ pub mod libraries;
 pub mod rules;
 pub mod state;
 pub mod trials;
+pub mod view;

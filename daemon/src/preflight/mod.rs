@@ -48,7 +48,7 @@ pub struct Args {
     #[arg(long, value_enum)]
     library: Option<Library>,
     /// How long a rank may be late or silent, such as 90s; between pods, 5m unless given [default: 60s]
-    #[arg(long, value_name = "TIME", value_parser = parse_timeout)]
+    #[arg(long, value_name = "TIME", value_parser = crate::units::duration::second_to_day)]
     timeout: Option<Duration>,
     #[command(flatten)]
     output: output::Args,
@@ -59,12 +59,6 @@ pub struct Args {
     /// Become this command, unless the run fails. The result then goes to standard error
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
-}
-
-fn parse_timeout(text: &str) -> Result<Duration, String> {
-    let time = crate::units::parse_seconds_or_duration(text);
-    let allowed = Duration::from_secs(1)..=Duration::from_secs(24 * 3600);
-    time.filter(|time| allowed.contains(time)).ok_or("expected a time from 1s to 24h".into())
 }
 
 /// For a command line that could not be parsed.

@@ -14,7 +14,14 @@ mod launcher;
 pub mod network;
 pub mod parse;
 pub mod rail;
-pub mod view;
+/// The parts of a report's presentation that several commands share.
+pub mod view {
+    pub mod containers;
+    pub mod fix;
+    pub mod history;
+    pub mod rails;
+    pub mod series;
+}
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

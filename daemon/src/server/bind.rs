@@ -14,12 +14,18 @@ const BACKLOG: i32 = 4096;
 
 /// Where to listen. With no host it is every address, of IPv4 and IPv6.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Address {
+pub struct ListenAddress {
     host: String,
     port: u16,
 }
 
-impl std::str::FromStr for Address {
+impl Default for ListenAddress {
+    fn default() -> Self {
+        Self { host: String::new(), port: crate::http::DEFAULT_PORT }
+    }
+}
+
+impl std::str::FromStr for ListenAddress {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -32,13 +38,13 @@ impl std::str::FromStr for Address {
     }
 }
 
-impl std::fmt::Display for Address {
+impl std::fmt::Display for ListenAddress {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "{}:{}", self.host, self.port)
     }
 }
 
-pub fn tcp(address: &Address) -> io::Result<TcpListener> {
+pub fn tcp(address: &ListenAddress) -> io::Result<TcpListener> {
     if address.host.is_empty() {
         return match listen((Ipv6Addr::UNSPECIFIED, address.port).into()) {
             // Many clusters boot with ipv6.disable=1.
@@ -96,10 +102,10 @@ mod tests {
     #[test]
     fn an_address_has_a_port_and_brackets_around_ipv6() {
         for text in [":10791", "n004:1", "127.0.0.1:0", "[::1]:10791"] {
-            assert_eq!(text.parse::<Address>().unwrap().to_string(), text);
+            assert_eq!(text.parse::<ListenAddress>().unwrap().to_string(), text);
         }
         for text in ["", "10791", "n004", "n004:", ":65536", "::1", "http://n004:1"] {
-            assert!(text.parse::<Address>().is_err(), "{text}");
+            assert!(text.parse::<ListenAddress>().is_err(), "{text}");
         }
     }
 

@@ -17,58 +17,50 @@ mod web;
 mod worker;
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rdma_health_probes::Roots;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::error::Failure;
 use crate::node::collect::Heartbeat;
-use crate::node::cycle::{Collector, PathArgs};
+use crate::node::cycle::Collector;
 use crate::node::rules::Question;
+pub use bind::ListenAddress;
 use connection::Server;
-use reload::{Load, Reloader};
+pub use reload::LoadConfig;
+use reload::Reloader;
 use web::Guard;
 pub use web::WebConfig;
 use worker::Worker;
 
-#[derive(Debug, clap::Args)]
-pub struct Args {
-    /// Where to listen for HTTP; can be repeated
-    #[arg(long = "web.listen-address", value_name = "[HOST]:PORT", default_value = ":10791")]
-    addresses: Vec<bind::Address>,
-    /// Also listen on this Unix socket, which the scheduler hooks use
-    #[arg(long = "web.socket", value_name = "PATH")]
-    socket: Option<PathBuf>,
-    /// A user besides root who may ask for a new cycle on the socket
-    #[arg(long = "web.fresh-uid", value_name = "UID", requires = "socket")]
-    fresh_uid: Option<u32>,
-    /// TLS and passwords for TCP, in the format of the Prometheus exporter toolkit
-    #[arg(long = "web.config.file", value_name = "FILE")]
-    web_config: Option<PathBuf>,
-    #[command(flatten)]
-    paths: PathArgs,
+pub struct Options {
+    pub addresses: Vec<ListenAddress>,
+    pub socket: Option<PathBuf>,
+    /// A user besides root who may ask for a new cycle on the socket.
+    pub fresh_uid: Option<u32>,
+    pub web_config: Option<PathBuf>,
+    pub roots: Roots,
 }
 
 /// `load` reads the configuration: at the start, and again on each SIGHUP.
-pub fn run(args: Args, load: Arc<Load>) -> Result<ExitCode, Failure> {
+pub fn run(options: Options, load: Arc<LoadConfig>) -> Result<(), Failure> {
     rdma_health_probes::process::use_one_heap();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(serve(args, load));
+    let outcome = runtime.block_on(serve(options, load));
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
     // Waits for nothing: a lookup or a trial may never return.
     runtime.shutdown_background();
-    outcome.map(|()| ExitCode::SUCCESS)
+    outcome
 }
 
-async fn serve(args: Args, load: Arc<Load>) -> Result<(), Failure> {
+async fn serve(options: Options, load: Arc<LoadConfig>) -> Result<(), Failure> {
     // First, so that a SIGHUP during a slow start is kept for later and does not kill the process.
     let hangup = signal(SignalKind::hangup())?;
     let config = Arc::new(load().map_err(Failure::Usage)?);
-    let roots = args.paths.roots()?;
-    let guard = Guard::new(args.web_config).map_err(Failure::Usage)?;
+    let guard = Guard::new(options.web_config).map_err(Failure::Usage)?;
     // Only now, so that these can still end a start that hangs on a file.
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -76,9 +68,9 @@ async fn serve(args: Args, load: Arc<Load>) -> Result<(), Failure> {
     let cannot_listen = |place: &dyn std::fmt::Display, error| {
         Failure::Other(format!("cannot listen on {place}: {error}"))
     };
-    let tcp = args.addresses.iter().map(|at| bind::tcp(at).map_err(|e| cannot_listen(at, e)));
+    let tcp = options.addresses.iter().map(|at| bind::tcp(at).map_err(|e| cannot_listen(at, e)));
     let tcp = tcp.collect::<Result<Vec<_>, _>>()?;
-    let (socket, _socket_file) = match &args.socket {
+    let (socket, _socket_file) = match &options.socket {
         Some(path) => Some(bind::unix(path).await.map_err(|e| cannot_listen(&path.display(), e))?),
         None => None,
     }
@@ -87,17 +79,17 @@ async fn serve(args: Args, load: Arc<Load>) -> Result<(), Failure> {
     for listener in &tcp {
         log::info!("listening on {scheme}://{}", listener.local_addr()?);
     }
-    if let Some(path) = &args.socket {
+    if let Some(path) = &options.socket {
         log::info!("listening on {}", path.display());
     }
 
-    let listener = roots.sysfs_is_live().then(announcements::Listener::open);
+    let listener = options.roots.sysfs_is_live().then(announcements::Listener::open);
     let (watch, watched) = tokio::sync::watch::channel(Default::default());
     let heartbeat = Heartbeat::default();
     heartbeat.beat();
-    let mut collector = Collector::new(config.clone(), roots, Some(heartbeat.clone()));
+    let mut collector = Collector::new(config.clone(), options.roots, Some(heartbeat.clone()));
     let directory = Arc::new(Mutex::new(collector.directory()));
-    let reader = question::Reader::new(directory.clone(), args.fresh_uid);
+    let reader = question::Reader::new(directory.clone(), options.fresh_uid);
     let (worker, died) = Worker::start(config, heartbeat, move |order| {
         if let Some(config) = order.reloaded {
             collector.reconfigure(config);

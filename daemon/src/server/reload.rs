@@ -15,16 +15,16 @@ const MAX_HUNG_READS: usize = 4;
 /// A `source_timeout` that is far too short must not prevent the reload that corrects it.
 const MIN_PATIENCE: Duration = Duration::from_secs(5);
 
-pub type Load = dyn Fn() -> Result<Config, String> + Send + Sync;
+pub type LoadConfig = dyn Fn() -> Result<Config, String> + Send + Sync;
 
 pub struct Reloader {
-    load: Arc<Load>,
+    load: Arc<LoadConfig>,
     reads: Gate,
     succeeded: AtomicBool,
 }
 
 impl Reloader {
-    pub fn new(load: Arc<Load>) -> Self {
+    pub fn new(load: Arc<LoadConfig>) -> Self {
         Self { load, reads: Gate::new(MAX_HUNG_READS, 0), succeeded: true.into() }
     }
 

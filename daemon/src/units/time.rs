@@ -37,7 +37,7 @@ fn parse(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
     let age = text.strip_prefix('-').unwrap_or(&text);
     // Not in lower case at first: `M` is months and `m` minutes.
     let ages = [age.to_owned(), age.to_lowercase()];
-    let age = ages.iter().find_map(|age| crate::units::parse_duration(age.trim_end_matches("ago")));
+    let age = ages.iter().find_map(|age| super::duration::parse(age.trim_end_matches("ago")));
     if let Some(age) = age {
         return Some(now.timestamp().checked_sub(age).unwrap_or(Timestamp::MIN));
     }

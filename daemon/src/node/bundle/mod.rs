@@ -7,43 +7,39 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use rdma_health_probes::Roots;
 use rdma_health_probes::recorder::{self, Node};
 use tar::{EntryType, Header};
 
 use crate::config::Config;
 use crate::error::Failure;
-use crate::node::cycle::{Collector, PathArgs};
+use crate::node::cycle::Collector;
 use crate::node::rules::{self, Judgement, Question};
 use crate::node::state::events::Journal;
 use crate::report::Report;
 use crate::report::rail::Rail;
-use crate::text::stdout;
+use crate::text::shell_word;
 use crate::text::wrap::paragraph;
-use crate::text::{count, printable, shell_word};
 
 const FOLDER: &str = "rdma-health-bundle";
-const CONTENTS: &str = "It holds the host's name, its IP addresses, routes and interface names, \
+pub const CONTENTS: &str = "It holds the host's name, its IP addresses, routes and interface names, \
     GUIDs, LIDs and P_Keys, the cards' serial numbers and firmware, the machine's make, and the \
     times of events. It holds nothing from /etc, and no user's or process's name.";
 
-#[derive(Debug, clap::Args)]
-#[command(after_help = CONTENTS)]
-pub struct Args {
-    /// The archive to write, which must not exist yet
-    #[arg(value_name = "FILE", default_value = "rdma-health-bundle.tar.gz")]
-    file: PathBuf,
-    #[command(flatten)]
-    paths: PathArgs,
+/// How much went into an archive.
+pub struct Packed {
+    pub files: usize,
+    pub devices: usize,
 }
 
-pub fn run(args: &Args, config: Config) -> Result<ExitCode, Failure> {
-    let (config, roots, question) = (Arc::new(config), args.paths.roots()?, Question::default());
+/// Runs one cycle and writes the archive to `file`, which must not exist yet.
+pub fn create(file: &Path, roots: Roots, config: Config) -> Result<Packed, Failure> {
+    let (config, question) = (Arc::new(config), Question::default());
     let (sysfs, is_live) = (roots.sysfs.clone(), roots.sysfs_is_live());
     let mut collector = Collector::new(config.clone(), roots, None);
     let (observation, mut tree) = recorder::record(&sysfs, || collector.collect(true, &question));
@@ -71,18 +67,10 @@ pub fn run(args: &Args, config: Config) -> Result<ExitCode, Failure> {
         ("README".into(), Node::File(readme(&report).into())),
     ]);
     let time = observation.collected_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-    let name = args.file.to_string_lossy();
-    write(&args.file, &pack(&nodes, time)?)
-        .map_err(|it| Failure::Other(format!("{name}: {it}")))?;
+    let name = file.display();
+    write(file, &pack(&nodes, time)?).map_err(|it| Failure::Other(format!("{name}: {it}")))?;
 
-    let what = format!("{} of {}", count(read, "file"), count(report.devices.len(), "device"));
-    let mut said = format!("Wrote {}: {what}, and the report.\n", printable(&name));
-    said += &paragraph("", "", CONTENTS);
-    if is_live && !rustix::process::geteuid().is_root() {
-        said += "Run it as root to add the cards' product data and PCI configuration.\n";
-    }
-    stdout::print(&said)?;
-    Ok(ExitCode::SUCCESS)
+    Ok(Packed { files: read, devices: report.devices.len() })
 }
 
 fn readme(report: &Report) -> String {

@@ -2,4 +2,5 @@
 
 pub mod events;
 pub mod file;
+pub mod forget;
 pub mod seen;

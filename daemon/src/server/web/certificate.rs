@@ -1,154 +1,75 @@
-//! The parts of an X.509 certificate (RFC 5280) that Go checks and webpki does not give out.
+//! The checks of an X.509 certificate (RFC 5280) that Go makes and webpki leaves out.
 
 use std::net::IpAddr;
-use std::time::{Duration, UNIX_EPOCH};
 
 use rustls::pki_types::UnixTime;
-use yasna::models::TaggedDerValue;
-use yasna::tags::TAG_UTCTIME;
-use yasna::{Tag, parse_der};
+use x509_cert::Version;
+use x509_cert::certificate::{CertificateInner, Raw};
+use x509_cert::der::Decode;
+use x509_cert::der::oid::AssociatedOid;
+use x509_cert::der::oid::db::rfc5280::{ANY_EXTENDED_KEY_USAGE, ID_CE, ID_KP_CLIENT_AUTH};
+use x509_cert::ext::pkix::name::GeneralName;
+use x509_cert::ext::pkix::{BasicConstraints, ExtendedKeyUsage, KeyUsage, SubjectAltName};
 
-const ID_CE: [u64; 3] = [2, 5, 29];
-const KEY_USAGE: u64 = 15;
-const SUBJECT_ALT_NAME: u64 = 17;
-const BASIC_CONSTRAINTS: u64 = 19;
-const EXTENDED_KEY_USAGE: u64 = 37;
-const KEY_CERT_SIGN: u8 = 0b100;
-/// `id-kp-clientAuth` and `anyExtendedKeyUsage`.
-const CLIENT_USAGES: [&[u64]; 2] = [&[1, 3, 6, 1, 5, 5, 7, 3, 2], &[2, 5, 29, 37, 0]];
-
-pub struct Certificate {
-    /// Both as `YYYYMMDDhhmmssZ`, which sorts by time.
-    not_before: String,
-    not_after: String,
-    is_authority: bool,
-    signs_certificates: bool,
-    max_intermediates: Option<u64>,
-    is_for_clients: bool,
-    alternative_names: Vec<TaggedDerValue>,
-}
+/// The `Raw` profile accepts a serial number of any length, as Go does.
+pub struct Certificate(CertificateInner<Raw>);
 
 impl Certificate {
-    /// `None` if it is malformed, or has a critical extension that is not a standard one.
+    /// Returns `None` if the certificate is malformed, or has a critical extension that is not one
+    /// of the standard's.
     pub fn parse(der: &[u8]) -> Option<Self> {
-        let fields = elements(elements(der)?.first()?)?;
-        let explicit = |number| {
-            fields.iter().filter_map(|it| tagged(it)).find(|it| it.tag() == Tag::context(number))
-        };
-        let is_version_1 = explicit(0).is_none();
-        let validity = elements(fields.get(if is_version_1 { 3 } else { 4 })?)?;
-        let mut certificate = Self {
-            not_before: time(validity.first()?)?,
-            not_after: time(validity.get(1)?)?,
-            // Version 1 has no extension to say so.
-            is_authority: is_version_1,
-            signs_certificates: true,
-            max_intermediates: None,
-            is_for_clients: true,
-            alternative_names: Vec::new(),
-        };
-        if let Some(extensions) = explicit(3) {
-            elements(extensions.value())?
-                .iter()
-                .try_for_each(|it| certificate.read_extension(it))?;
-        }
-        Some(certificate)
+        let certificate = CertificateInner::<Raw>::from_der(der).ok()?;
+        let mut extensions = certificate.tbs_certificate().extensions().into_iter().flatten();
+        let is_understood = extensions.all(|it| !it.critical || it.extn_id.starts_with(ID_CE));
+        is_understood.then_some(Self(certificate))
     }
 
-    fn read_extension(&mut self, der: &[u8]) -> Option<()> {
-        let fields = elements(der)?;
-        let is_critical = boolean(fields.get(1)?) == Some(true);
-        let value = tagged(fields.last()?)?;
-        let value = value.value();
-        match oid(fields.first()?).unwrap_or_default().strip_prefix(&ID_CE) {
-            Some([KEY_USAGE]) => {
-                self.signs_certificates = tagged(value)?.value().get(1)? & KEY_CERT_SIGN != 0;
-            }
-            Some([SUBJECT_ALT_NAME]) => {
-                self.alternative_names =
-                    elements(value)?.iter().filter_map(|it| tagged(it)).collect();
-            }
-            Some([BASIC_CONSTRAINTS]) => {
-                let constraints = elements(value)?;
-                self.is_authority = constraints.first().and_then(|it| boolean(it)) == Some(true);
-                self.max_intermediates =
-                    constraints.get(1).and_then(|it| parse_der(it, |it| it.read_u64()).ok());
-            }
-            Some([EXTENDED_KEY_USAGE]) => {
-                let usages = elements(value)?;
-                let mut usages = usages.iter().filter_map(|it| oid(it));
-                self.is_for_clients = usages.any(|usage| CLIENT_USAGES.contains(&&usage[..]));
-            }
-            None if is_critical => return None,
-            _ => {}
-        }
-        Some(())
+    /// Applies `check` to the extension `T`, or to `None` if the certificate lacks it. An extension
+    /// that is malformed or repeated fails every check.
+    fn check<'a, T: Decode<'a> + AssociatedOid>(
+        &'a self,
+        check: impl Fn(Option<T>) -> bool,
+    ) -> bool {
+        let extension = self.0.tbs_certificate().get_extension::<T>();
+        extension.is_ok_and(|found| check(found.map(|(_is_critical, value)| value)))
     }
 
     /// What Go asks of each certificate in a client's chain: `isValid` and `checkChainForKeyUsage`
     /// in crypto/x509/verify.go.
     pub fn is_valid_for_clients(&self, now: UnixTime) -> bool {
-        let now =
-            humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(now.as_secs()));
-        let now = now.to_string().replace(['-', 'T', ':'], "");
-        self.is_for_clients && self.not_before <= now && now <= self.not_after
+        let validity = self.0.tbs_certificate().validity();
+        let [from, until] =
+            [validity.not_before, validity.not_after].map(|it| it.to_unix_duration().as_secs());
+        let is_for_clients = |ExtendedKeyUsage(usages)| {
+            usages.contains(&ID_KP_CLIENT_AUTH) || usages.contains(&ANY_EXTENDED_KEY_USAGE)
+        };
+        (from..=until).contains(&now.as_secs()) && self.check(|it| it.is_none_or(is_for_clients))
     }
 
-    /// With this many certificates between it and the client's. As `CheckSignatureFrom` in Go's
-    /// crypto/x509/x509.go.
+    /// Whether this certificate may head a chain with so many `intermediates` above the client's
+    /// certificate. Follows `CheckSignatureFrom` in Go's crypto/x509/x509.go.
     pub fn may_issue(&self, intermediates: usize) -> bool {
-        self.is_authority
-            && self.signs_certificates
-            && self.max_intermediates.is_none_or(|most| intermediates as u64 <= most)
+        // A version 1 certificate has no extensions, so it cannot be marked as a CA's.
+        let is_version_1 = self.0.tbs_certificate().version() == Version::V1;
+        let allows_chain = |it: BasicConstraints| {
+            it.ca && it.path_len_constraint.is_none_or(|most| intermediates <= most.into())
+        };
+        self.check(|constraints| constraints.map_or(is_version_1, allows_chain))
+            && self.check(|usage: Option<KeyUsage>| usage.is_none_or(|it| it.key_cert_sign()))
     }
 
-    /// An exact match: a wildcard in the certificate stands only for itself.
+    /// Names must match exactly: a wildcard in the certificate is not expanded.
     pub fn has_alternative_name(&self, wanted: &str) -> bool {
-        const EMAIL_DNS_AND_URI: [u64; 3] = [1, 2, 6];
-        const IP_ADDRESS: u64 = 7;
-        self.alternative_names.iter().any(|name| match wanted.parse() {
-            Ok(IpAddr::V4(ip)) if name.tag() == Tag::context(IP_ADDRESS) => {
-                name.value() == ip.octets()
+        use GeneralName::{DnsName, Rfc822Name, UniformResourceIdentifier};
+        let is_wanted = |name: &GeneralName| match (wanted.parse::<IpAddr>(), name) {
+            (Ok(address), name) => *name == address.into(),
+            (_, DnsName(text) | Rfc822Name(text) | UniformResourceIdentifier(text)) => {
+                text.as_str() == wanted
             }
-            Ok(IpAddr::V6(ip)) if name.tag() == Tag::context(IP_ADDRESS) => {
-                name.value() == ip.octets()
-            }
-            Ok(_) => false,
-            Err(_) => {
-                EMAIL_DNS_AND_URI.map(Tag::context).contains(&name.tag())
-                    && name.value() == wanted.as_bytes()
-            }
-        })
+            _ => false,
+        };
+        self.check(|names| names.is_some_and(|SubjectAltName(all)| all.iter().any(is_wanted)))
     }
-}
-
-/// The encoded elements of a SEQUENCE.
-fn elements(der: &[u8]) -> Option<Vec<Vec<u8>>> {
-    parse_der(der, |sequence| sequence.collect_sequence_of(|it| it.read_der())).ok()
-}
-
-fn tagged(der: &[u8]) -> Option<TaggedDerValue> {
-    parse_der(der, |it| it.read_tagged_der()).ok()
-}
-
-fn boolean(der: &[u8]) -> Option<bool> {
-    parse_der(der, |it| it.read_bool()).ok()
-}
-
-fn oid(der: &[u8]) -> Option<Vec<u64>> {
-    parse_der(der, |it| it.read_oid()).ok().map(|oid| oid.components().clone())
-}
-
-/// Two-digit years run from 1950 to 2049.
-fn time(der: &[u8]) -> Option<String> {
-    let time = tagged(der)?;
-    let text = str::from_utf8(time.value()).ok()?;
-    let century = match time.tag() {
-        TAG_UTCTIME if text < "50" => "20",
-        TAG_UTCTIME => "19",
-        _ => "",
-    };
-    Some(format!("{century}{text}")).filter(|it| it.len() == 15 && it.ends_with('Z'))
 }
 
 #[cfg(test)]
@@ -166,7 +87,11 @@ mod tests {
             let at = at.index(der.len());
             prop_assert!(Certificate::parse(&der[..at]).is_none());
             der[at] = byte;
-            Certificate::parse(&der);
+            if let Some(damaged) = Certificate::parse(&der) {
+                damaged.is_valid_for_clients(UnixTime::now());
+                damaged.may_issue(0);
+                damaged.has_alternative_name("prom");
+            }
         }
     }
 }

@@ -33,7 +33,7 @@ struct HttpSection {
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct RateLimit {
-    #[serde(deserialize_with = "crate::config::duration")]
+    #[serde(deserialize_with = "crate::units::duration::deserialize")]
     pub interval: Duration,
     pub burst: u32,
 }

@@ -7,7 +7,7 @@ use super::*;
 use crate::node::facts::container::Contained;
 use crate::node::facts::process_env::{Own, Wrapper};
 use crate::node::facts::seen::SeenDevice;
-use crate::report::view;
+use crate::node::view;
 use crate::server::page;
 
 const UID: &str = "0f1e2d3c-4b5a-6978-8796-a5b4c3d2e1f0";

@@ -1,19 +1,14 @@
 //! One host's report as text for 80 columns.
 
-pub mod containers;
-pub mod fix;
-pub mod history;
-pub mod rails;
-pub mod series;
-
 use crate::node::launchers::{self, measured};
+use crate::report::view::fix::describe_fix;
+use crate::report::view::{containers, rails};
 use crate::report::{Device, Finding, Launcher, Report, Resource, Status, Trial, TrialResult};
 use crate::text::table::{self, Cell};
 use crate::text::wrap::paragraph;
 use crate::text::{self, printable};
 use crate::units;
 use crate::units::hostlist;
-use fix::describe_fix;
 
 const MEMLOCK: Resource = Resource::Memlock;
 /// Beyond this, devices that are alike share a row.
