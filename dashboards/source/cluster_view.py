@@ -22,7 +22,7 @@ def overview() -> list[p.Json]:
     )
     counts = [
         ("Failing", "Hosts on which, or from which, RDMA jobs fail.", nodes_with("fail"), "red"),
-        ("Warning", "Hosts whose jobs work, but may not go on to.", nodes_with("warn"), "orange"),
+        ("Warning", "Hosts with a problem that may harm jobs.", nodes_with("warn"), "orange"),
         ("Unknown", "Hosts that could not be judged in full.", unknown, "purple"),
         ("Silent", "Targets that do not answer.", f"{silent} or 0 * count({targets})", "purple"),
         (
@@ -49,7 +49,7 @@ def overview() -> list[p.Json]:
         ),
         p.graph(
             "Hosts with a problem",
-            "What the alerts count, before their waiting time.",
+            "The hosts that the alerts count, even before an alert's waiting time is over.",
             8,
             [
                 p.query(
@@ -96,13 +96,13 @@ def head_against_compute() -> list[p.Json]:
         ),
         p.stat(
             "Memlock needed",
-            "The most that a compute node requires. A limit to the left below this fails jobs.",
+            "The most that any compute node requires. Jobs fail if a limit on the left is lower.",
             f"max(rdma_health_required_memlock_bytes{{{CLUSTER}}} and {compute})",
             p.BYTES,
         )
         | {"gridPos": {"w": 4, "h": 7}},
         p.stat(
-            "Nodes that take the submitter's",
+            "Nodes using the submitter's limit",
             "Compute nodes on which the submitter's memlock replaces the node's own.",
             f"count({takers}) or 0 * count(rdma_health_status{{{CLUSTER}}})",
             p.COUNT,
@@ -123,7 +123,7 @@ def rails() -> list[p.Json]:
     return [
         p.graph(
             "Rails that are down or flap",
-            "Hosts, by the name of the rail. Many at once on one rail point to its switch.",
+            "The number of hosts, for each rail name. If many fail at once, suspect the switch.",
             12,
             [
                 p.query(
@@ -142,7 +142,7 @@ def rails() -> list[p.Json]:
         ),
         p.table(
             "Flaps and link errors",
-            f"Within the time range shown: zoom in to see whose they were. At most {ROWS} rows.",
+            f"The count for each port within the time range shown. At most {ROWS} rows.",
             (12, 8),
             f"sort_desc(topk by (what) ({ROWS // 2}, round({in_range}) > 0))",
             ["instance", "device", "port", "what"],
@@ -150,7 +150,7 @@ def rails() -> list[p.Json]:
         ),
         p.table(
             "Events",
-            "The last of each kind and device within the time range shown. "
+            "The last event of each kind and device within the time range shown. "
             f"`rdma-health cluster --since` has them all. At most {ROWS} rows.",
             (12, 8),
             f"sort_desc(topk({ROWS}, 1000 * (max by (instance, device, kind) (last_over_time("
@@ -224,14 +224,14 @@ def preflight() -> list[p.Json]:
         | strip,
         p.stat(
             "Fabric test: age",
-            "The time since it ended.",
+            "The time since the newest run ended.",
             f"time() - max(cluster:rdma_health_preflight_end:timestamp_seconds{{{CLUSTER}}})",
             p.SECONDS | none,
         )
         | strip,
         p.stat(
             "Fabric test: links failed or unknown",
-            "Between two ports, on all rails.",
+            "Test connections between two ports, on all rails, that did not pass.",
             f"sum({links})",
             p.alarm("red") | none,
             colored=True,
@@ -247,7 +247,7 @@ def preflight() -> list[p.Json]:
         ),
         p.table(
             "Fabric test: slowest ports",
-            "The median of each port's links, in a run with `--bandwidth`.",
+            "The median bandwidth of each port's links, in a run with `--bandwidth`.",
             (7, 8),
             f"sort(bottomk(20, min by (host, rail) ({speed.format(hosts, newest)})))",
             ["host", "rail"],
@@ -255,7 +255,7 @@ def preflight() -> list[p.Json]:
         ),
         p.graph(
             "Fabric test: bandwidth",
-            "The median port of each rail, run after run.",
+            "The median bandwidth of each rail's ports, in each run.",
             7,
             [p.query(f"quantile by (rail) (0.5, {speed.format(CLUSTER, newest)})", "{{rail}}")],
             {"unit": "bps", "noValue": "Not measured"},

@@ -5,7 +5,7 @@ import re
 from panels import Json
 
 SOURCE_UID = "rdma-health-prometheus"
-"""As in provisioning/datasource.yml."""
+"""The uid that provisioning/datasource.yml gives to Prometheus."""
 
 
 def rule(alert: Json) -> Json:
@@ -30,11 +30,11 @@ def rule(alert: Json) -> Json:
                 "refId": "B",
                 "datasourceUid": "__expr__",
                 "relativeTimeRange": {"from": 0, "to": 0},
-                # Every query gives a positive number where it gives anything.
+                # Whenever one of the queries returns a series, its value is positive.
                 "model": {"refId": "B", "type": "math", "expression": "$A > 0"},
             },
         ],
-        # No series is how a Prometheus rule says that all is well.
+        # A Prometheus rule returns no series when all is well.
         "noDataState": "OK",
         "execErrState": "Error",
         "for": alert.get("for", "0s"),

@@ -22,7 +22,7 @@ def overview() -> list[p.Json]:
         ),
         p.stat(
             "Age of the report",
-            "By the node's clock against that of Prometheus.",
+            "The time since the last cycle, assuming that the node's clock is right.",
             f"time() - {metric('last_collection_timestamp_seconds')}",
             p.SECONDS,
         ),
@@ -39,7 +39,7 @@ def overview() -> list[p.Json]:
             {"noValue": "none"},
         ),
         p.stat("RDMA processes", "Processes that hold RDMA resources.", metric("jobs"), p.COUNT),
-        p.stat("Pinned", "Memory that they have pinned.", metric("jobs_pinned_bytes"), p.BYTES),
+        p.stat("Pinned", "Memory pinned by RDMA processes.", metric("jobs_pinned_bytes"), p.BYTES),
         p.table(
             "Findings",
             "findings.md explains each code.",
@@ -101,7 +101,7 @@ def rails() -> list[p.Json]:
         ),
         p.matrix(
             "What the libraries would use",
-            "Under the site's nccl.conf and ucx.conf. A P_Key from 32768 up is a full member's.",
+            "With the site's nccl.conf and ucx.conf. A P_Key of 32768 or more has full membership.",
             (12, 8),
             f'max by (rail, of) (label_join({columns}, "rail", ":", "device", "port"))',
             ("rail", "of"),
@@ -134,7 +134,7 @@ def launchers() -> list[p.Json]:
     return [
         p.timeline(
             "Launchers",
-            "Will an RDMA job work? Only launchers that weigh in the verdict.",
+            "Will an RDMA job work? Only launchers that count towards the verdict are shown.",
             12,
             [
                 p.query(
@@ -200,7 +200,7 @@ def devices() -> list[p.Json]:
         ),
         p.table(
             "Active ports",
-            "Traffic counters are node_exporter's.",
+            "The rate of each active port. For traffic counters, see node_exporter.",
             (6, 7),
             f"8 * max by (port) (label_join({metric('port_rate_bytes_per_second')} "
             f"and {metric('port_active')} == 1, 'port', ':', 'device', 'port'))",
@@ -209,7 +209,7 @@ def devices() -> list[p.Json]:
         ),
         p.table(
             "Sources",
-            "What rdma-health reads. One that fails makes a verdict unknown, never failed.",
+            "What rdma-health reads. An unreadable source makes a verdict unknown, never failed.",
             (6, 7),
             f"sort(min by (source) ({metric('source_up')}))",
             ["source"],
@@ -235,7 +235,7 @@ def devices() -> list[p.Json]:
         ),
         p.graph(
             "Pinned memory",
-            "By all processes that hold RDMA resources.",
+            "Memory pinned by all processes that hold RDMA resources.",
             8,
             [p.query(metric("jobs_pinned_bytes"), "pinned")],
             {"unit": "bytes"},

@@ -8,7 +8,7 @@ Json = dict[str, Any]
 SOURCE = {"type": "prometheus", "uid": "${datasource}"}
 GRID_WIDTH = 24
 STATUSES = {"ok": "green", "unknown": "purple", "warn": "orange", "fail": "red"}
-"""Their colours. A status is drawn from its position here, the worst last."""
+"""Each status's colour. Panels show a status by its position here, so the worst is last."""
 
 
 def limit(selector: str) -> str:
@@ -126,7 +126,7 @@ def link(kind: str, title: str) -> Json:
 def _table(
     title: str, about: str, size: tuple[int, int], expr: str, first: str, field: Json, step: Json
 ) -> Json:
-    """The unit and mappings of `field` also reach any label that looks like a number."""
+    """Note that the unit and mappings of `field` also apply to labels that look like numbers."""
     cells = {"type": "color-background" if "color" in field else "auto"}
     field = field | {
         "noValue": "-",

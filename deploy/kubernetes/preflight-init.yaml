@@ -1,4 +1,4 @@
-# A pod whose job starts only if it would get its queues and memory.
+# A pod whose job starts only if it can allocate RDMA queues and memory.
 # Set both images, the job's command, and your device plugin's resource.
 apiVersion: v1
 kind: Pod
@@ -8,11 +8,11 @@ spec:
   restartPolicy: Never
   hostNetwork: true
   initContainers:
-    # It speaks for the job only with the job's user, capabilities, devices and NCCL or UCX settings.
-    # It examines its own pod alone, also in an indexed Job.
+    # Give this container the same user, capabilities, devices and NCCL or UCX settings as the job,
+    # or its result says nothing about the job. It checks only its own pod, even in an indexed Job.
     - name: preflight
       image: registry.example.org/rdma-health:0.2.0
-      # With a command to become, it stops the pod on a failure, and not on a warning or unknown.
+      # With the command `true`, only a failure stops the pod. A warning or an unknown exits with 0.
       args: [preflight, --, "true"]
       terminationMessagePolicy: FallbackToLogsOnError
       resources: &resources

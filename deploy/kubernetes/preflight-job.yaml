@@ -1,11 +1,12 @@
 # Passes traffic between nodes, with one pod on each. Pod 0 prints the result.
-# Set the image, your device plugin's resource, and the number of nodes in its three places.
+# Set the image, your device plugin's resource, and the number of nodes (in completions,
+# parallelism and --ranks).
 apiVersion: v1
 kind: Service
 metadata:
   name: rdma-preflight
 spec:
-  # Gives pod 0 the name at which the others meet it.
+  # This headless Service gives pod 0 the DNS name to which the other pods connect.
   clusterIP: None
   publishNotReadyAddresses: true
   selector: {batch.kubernetes.io/job-name: rdma-preflight}
@@ -18,13 +19,14 @@ spec:
   completionMode: Indexed
   completions: 2
   parallelism: 2
-  # No pod is tried again, and none is ended because another has failed.
+  # A failed pod is not restarted, and its failure does not end the other pods.
   backoffLimitPerIndex: 0
   template:
     spec:
       restartPolicy: Never
       subdomain: rdma-preflight
-      # As your jobs have it: with a secondary network, replace these two by its annotation.
+      # Use the same network as your jobs. For a secondary network, replace the next two lines with
+      # that network's annotation.
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
       affinity:
@@ -36,7 +38,7 @@ spec:
       containers:
         - name: preflight
           image: registry.example.org/rdma-health:0.2.0
-          # Pods start minutes apart while images are pulled.
+          # The timeout is long because pods can start minutes apart while images are pulled.
           args: [preflight, --ranks=2, --rendezvous=rdma-preflight-0.rdma-preflight, --timeout=5m]
           # Without a key, any pod that reaches pod 0 can join as a rank. Set one with:
           #   head -c 16 /dev/urandom | base64 | kubectl create secret generic rdma-preflight --from-file=key=/dev/stdin

@@ -215,7 +215,7 @@ groups:
             Prometheus has no rdma-health targets{{ with $labels.cluster }} in {{ . }}{{ end }}
           runbook_url: file:///usr/share/doc/rdma-health/monitoring.md#rdmaexporterabsent
 
-      # The rest are about a scheduled `preflight --metrics`, and silent where there is none.
+      # The remaining alerts watch a scheduled `preflight --metrics`. Without one, they never fire.
       - alert: RdmaPreflightFailed
         expr: |
           max by (cluster, host, device, code) (cause:rdma_health_preflight_hosts{severity="fail"})
@@ -246,7 +246,7 @@ groups:
           nodes: *hosts
           runbook_url: file:///usr/share/doc/rdma-health/monitoring.md#rdmapreflightwarning
 
-      # A warning outranks unknown in a run's status, so its findings are looked at too.
+      # A run that also has a warning has the status warn, so its findings are checked too.
       - alert: RdmaPreflightUnknown
         expr: |
           group by (cluster) (

@@ -1,9 +1,9 @@
-# The alerts and dashboards are built on these. A node is a `cluster` and an `instance`.
+# The alerts and dashboards use these rules. A node is identified by `cluster` and `instance`.
 groups:
   - name: rdma-health-peers
     interval: 1m
     rules:
-      # A node's peers share its cluster, role and class. One with both roles counts as compute.
+      # A node's peers share its cluster, role and class. A node with both roles counts as compute.
       - record: instance:rdma_health_peer_group
         expr: |
           group by (cluster, instance, role) (
@@ -16,7 +16,7 @@ groups:
             rdma_health_class or on (cluster, instance) rdma_health_info
           )
 
-      # The memlock limits that bear on jobs: those of launchers in the verdict.
+      # The memlock limits that affect jobs, for the launchers that count towards the verdict.
       - record: instance_trait:rdma_health_memlock_bytes
         labels: {trait: job_memlock}
         expr: |
@@ -26,8 +26,9 @@ groups:
         labels: {trait: submit_memlock}
         expr: min by (cluster, instance, launcher) (rdma_health_submit_memlock_bytes)
 
-      # Traits are what peers should have in common, with the value in a label.
-      # systemd hands out an eighth of RAM, which is one setting however much RAM a node has.
+      # A trait is a property that peers should have in common. Its value is in the label `value`.
+      # A memlock limit of an eighth of the RAM, which systemd sets, counts as the same value on
+      # every node, whatever the size of its RAM.
       - record: instance_trait:rdma_health_value
         expr: |
           label_replace(
@@ -58,8 +59,9 @@ groups:
           count_values by (cluster, instance, launcher) (
             "value", rdma_health_job_memlock_from_submitter{launcher="slurm"}
           )
-      # Hardware is compared among compute nodes and hosts with no role: a head may have no HCA.
-      # Older daemons export no rails and count every port, so `object` keeps their totals apart.
+      # Hardware is compared only among compute nodes and hosts with no role, because a submit host
+      # may have no HCA. Older daemons export no rail metrics and count every port, so the label
+      # `object` keeps their totals from being compared with those of newer daemons.
       - record: instance:rdma_health_hardware_peer
         expr: |
           (
@@ -67,7 +69,7 @@ groups:
             or on (cluster, instance) group by (cluster, instance) (rdma_health_info)
           )
           and on (cluster, instance) instance:rdma_health_peer_group{role!="submit"}
-      # Management NICs and the like, which count for nothing.
+      # Devices that have no rail, such as management NICs. They are left out of all comparisons.
       - record: instance_device:rdma_health_without_rail
         expr: |
           group by (cluster, instance, device) (rdma_health_device_info)
@@ -111,8 +113,8 @@ groups:
             ) * 8 / 1e9
             * on (cluster, instance) group_left (object) instance:rdma_health_hardware_peer
           )
-      # Firmware and caps are compared between devices of one model. Where a class states its least
-      # firmware, each node judges its own.
+      # Firmware and object limits are compared between devices of the same model. If a class sets
+      # min_firmware, firmware is not compared, because each node checks its own against the class.
       - record: instance_trait:rdma_health_value
         labels: {trait: firmware}
         expr: |
@@ -151,7 +153,7 @@ groups:
             rdma_health_rail_routable_gid_index and rdma_health_rail_active == 1
             and on (cluster, instance) instance:rdma_health_hardware_peer
           )
-      # A limited and a full member of one partition can talk.
+      # The membership bit is ignored, because a limited member can talk to a full member.
       - record: instance_trait:rdma_health_value
         labels: {trait: rail_partition}
         expr: |
@@ -176,7 +178,7 @@ groups:
             instance_trait:rdma_health_value
             * on (cluster, instance) group_left (role, class) instance:rdma_health_peer_group
           )
-      # A value is odd unless more than half of the peers that have the trait share it.
+      # A value is an outlier unless more than half of the peers that have the trait share it.
       - record: instance_trait:rdma_health_outlier
         expr: |
           instance_trait:rdma_health_value
@@ -187,7 +189,8 @@ groups:
             count without (instance) (group without (value) (instance_trait:rdma_health_value)
               * on (cluster, instance) group_left (role, class) instance:rdma_health_peer_group)
           )
-      # A rail's name is odd unless more than half of the peers have it. No job names an EFA device.
+      # A rail's name is an outlier unless more than half of the peers have a rail of that name.
+      # EFA is left out, because jobs do not select EFA devices by name.
       - record: peers_rail:rdma_health_nodes
         expr: |
           count by (cluster, role, class, device, port) (
@@ -227,7 +230,7 @@ groups:
           group by (cluster, instance, code) (
             rdma_health_finding{severity="fail", scope="node", launcher=""}
           )
-      # The submit host's limit, against the need of the nodes that would take it over.
+      # A submit host sends less memlock than is needed by the compute nodes that would apply it.
       - record: instance:rdma_health_problem
         labels: {problem: submit_limit_drift, code: slurm_propagates_low_memlock}
         expr: |
@@ -275,7 +278,7 @@ groups:
         labels: {problem: jobs_at_risk}
         expr: |
           group by (cluster, instance, code) (rdma_health_finding{severity!="info", scope="job"})
-      # A node that fails has its alert already.
+      # A failing node is left out, because it already has a critical alert.
       - record: instance:rdma_health_problem
         labels: {problem: differs_from_peers}
         expr: |
@@ -287,7 +290,7 @@ groups:
         expr: |
           group by (cluster, instance, trait) (instance_trait:rdma_health_outlier{trait=~"rail_.*"})
           unless on (cluster, instance) instance:rdma_health_problem{problem="node_failing"}
-      # A timestamp that is old but moving shows only that the node's clock is wrong.
+      # A timestamp that is old but still advancing only means that the node's clock is wrong.
       - record: instance:rdma_health_problem
         labels: {problem: collection_stale}
         expr: |
@@ -296,8 +299,8 @@ groups:
               > 3 * rdma_health_collection_interval_seconds
             and changes(rdma_health_last_collection_timestamp_seconds[3m]) == 0
           )
-      # A warning outranks unknown in a status. A node that fails has an alert of its own, and one
-      # that runs 0.1.0 has no `has_unknown`.
+      # The status warn can hide an unknown, so `has_unknown` is checked too. The status is still
+      # needed, because 0.1.0 does not export `has_unknown`. A failing node has its own alert.
       - record: instance:rdma_health_problem
         labels: {problem: status_unknown}
         expr: |
@@ -311,26 +314,28 @@ groups:
           )
           unless on (cluster, instance)
           instance:rdma_health_problem{problem=~"trial_stuck|collection_stale"}
-      # Also a target that answers, but not as rdma-health.
+      # This includes a target at which something other than rdma-health answers.
       - record: instance:rdma_health_problem
         labels: {problem: exporter_down}
         expr: |
           group by (cluster, instance) (up{job="rdma-health"})
           unless on (cluster, instance) rdma_health_status
 
-      # When each problem began, carried over from the last evaluation. An alert's own `for`
-      # would not do: among thousands of nodes, some node is always rebooting.
+      # The time at which each problem began, carried over from the last evaluation. The alerts use
+      # this instead of `for`, which would time the whole cluster: among thousands of nodes, some
+      # node is always rebooting.
       - record: instance:rdma_health_problem:start_time_seconds
         expr: |
           instance:rdma_health_problem:start_time_seconds and instance:rdma_health_problem
           or instance:rdma_health_problem * time()
 
-  # A scheduled `preflight --metrics`, read by node_exporter. Rank 0 may be on another host each
-  # night and leave its file behind, so only a cluster's newest run counts.
+  # The metrics of a scheduled `preflight --metrics`, served by node_exporter. Rank 0 may be on
+  # another host each night and leave an old file behind, so only a cluster's newest run counts.
   - name: rdma-health-preflight
     interval: 1m
     rules:
-      # Remembered for a while, so that no older run takes over when an exporter is down.
+      # The time of the newest run is remembered for a while, so that an older run does not count as
+      # the newest while an exporter is down.
       - record: cluster:rdma_health_preflight_end:timestamp_seconds
         expr: max by (cluster) (last_over_time(rdma_health_preflight_end_timestamp_seconds[3d]))
       - record: instance:rdma_health_preflight_newest
@@ -345,7 +350,8 @@ groups:
             rdma_health_preflight_finding
             and on (cluster, instance) instance:rdma_health_preflight_newest
           )
-      # A cause on up to three hosts has a series for each. One on more has their number instead.
+      # A fault on up to three hosts has one series for each host. A fault on more hosts has a
+      # single series, whose value is the number of hosts.
       - record: cause:rdma_health_preflight_hosts
         expr: |
           count without (host) (host:rdma_health_preflight_finding) > 3

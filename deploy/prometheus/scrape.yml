@@ -13,7 +13,7 @@ scrape_configs:
       - labels: {cluster: alpha}
         targets: ["head:10791", "n001:10791", "n002:10791"]
     relabel_configs:
-      # Name a node without its port, unless it has been given a name.
+      # Set `instance` to the host name without the port, unless the target already has that label.
       - source_labels: [instance, __address__]
         regex: ';(.+):\d+'
         target_label: instance

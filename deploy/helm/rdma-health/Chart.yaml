@@ -4,5 +4,5 @@ description: Predicts the limits that RDMA jobs really get, proves them on each 
 type: application
 version: 0.2.0
 appVersion: "0.2.0"
-# From 1.30, a pod's token names its node, and the API server has admission policies.
+# The chart needs admission policies, and service account tokens that name the pod's node.
 kubeVersion: ">=1.30.0-0"

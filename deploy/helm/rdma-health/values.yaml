@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains these.
+# docs/kubernetes.md describes the chart.
 
 image:
   repository: localhost/rdma-health
@@ -7,22 +7,22 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# The nodes with RDMA devices.
+# Select the nodes that have RDMA devices.
 nodeSelector: {}
 affinity: {}
-# A node that others have taken out is still watched.
+# By default the pods also run on nodes that are tainted for other reasons.
 tolerations:
   - {operator: Exists, effect: NoSchedule}
 priorityClassName: system-node-critical
-# Of each container.
+# These apply to each container of the pod.
 resources:
   requests: {cpu: 5m, memory: 16Mi}
 
-# Whether your RDMA pods run as another user than root. IPC_LOCK cannot free those, so a low memlock
-# limit then fails the node. Otherwise it only warns.
+# Set this if your RDMA pods run as a user other than root. IPC_LOCK does not exempt such pods from
+# the memlock limit, so a low limit then fails the node. Otherwise a low limit only warns.
 nonRootPods: false
 
-# On the host's network.
+# The daemon's TCP port, on the host's network.
 port: 10791
 # The text of config.toml.
 config: ""
@@ -30,19 +30,20 @@ config: ""
 webConfigSecret: ""
 
 reader:
-  # Without it, what only root can read is `unreadable`.
+  # The reader reads the files that only root can. Without it, they are reported as `unreadable`.
   enabled: true
 
 condition:
-  # Keeps the node condition RDMAUnhealthy.
+  # Publishes the verdict as the node condition RDMAUnhealthy.
   enabled: true
   interval: 1m
-  # The findings for which a node is also tainted, or [all].
+  # The codes of the findings for which a node is also tainted, or [all].
   enforceCodes: []
-  # The most nodes that are kept tainted.
+  # At most this many nodes are tainted at a time.
   maxTainted: 10
 
-# These three are for the Prometheus operator and Grafana's sidecar, which select by `labels`.
+# The next three sections create objects for the Prometheus operator and for Grafana's sidecar.
+# Set `labels` to the labels by which those select their objects.
 podMonitor:
   enabled: false
   labels: {}

@@ -13,7 +13,7 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
-{{/* Takes a list: the context, and further labels. */}}
+{{/* The argument is a list of the template context and any further labels. */}}
 {{- define "rdma-health.metadata" -}}
 {{- $root := first . -}}
 name: {{ include "rdma-health.name" $root }}
@@ -41,7 +41,7 @@ securityContext:
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
-{{/* Without its own, a pod could not return to the node whose taint only it takes off. */}}
+{{/* The pod must tolerate rdma-health's own taint, because only the pod can remove it. */}}
 {{- define "rdma-health.tolerations" -}}
 {{ append .Values.tolerations (dict "key" "rdma-health/unhealthy" "operator" "Exists") | toJson }}
 {{- end }}

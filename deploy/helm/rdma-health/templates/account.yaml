@@ -13,7 +13,7 @@ metadata:
   labels:
     {{- include "rdma-health.labels" . | nindent 4 }}
 rules:
-  # Also without enforcement: a taint from before must still come off a mended node.
+  # This is needed even without enforcement, to remove an earlier taint from a repaired node.
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, patch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
 ---
@@ -27,7 +27,8 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}
 ---
-# A role can only grant all of every node. This narrows it to what is ours on the pod's own.
+# RBAC can only grant access to every field of every node. This policy restricts a pod to
+# rdma-health's own condition, taint and label, on the node where the pod runs.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -42,7 +43,7 @@ spec:
   matchConditions:
     - name: is-ours
       expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:{{ $name }}"
-  # Each is a pair: before the change, and after it.
+  # Each variable is a pair of values: the one before the change, and the one after it.
   variables:
     - name: nodes
       expression: "[dyn(oldObject), dyn(object)]"

@@ -1,7 +1,8 @@
 {{- /*
-A pod that ends cannot tell an uninstall from a reboot or an upgrade, across which a failed node
-must stay out. So a Job clears the nodes, once the pods' account is gone and none can write again.
-It runs even with the condition turned off, which may have been on before.
+A pod that is stopped cannot tell an uninstall from a reboot or an upgrade, and a failed node must
+stay tainted through those. So this Job removes the conditions and taints instead. It runs after the
+pods' service account is deleted, so that no pod can set them again. It runs even if the condition
+is disabled, because it may have been enabled earlier.
 */}}
 {{- $name := printf "%s-cleanup" (include "rdma-health.name" .) }}
 {{- define "rdma-health.hook" -}}
@@ -47,7 +48,7 @@ spec:
     spec:
       restartPolicy: Never
       serviceAccountName: {{ $name }}
-      # Where the DaemonSet ran, and as it did: the image is there, and the API can be reached.
+      # The Job uses the DaemonSet's nodes and network, which have the image and reach the API.
       hostNetwork: true
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       nodeSelector: {{ merge (dict) .Values.nodeSelector (dict "kubernetes.io/os" "linux") | toJson }}

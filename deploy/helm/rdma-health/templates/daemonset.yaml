@@ -32,10 +32,12 @@ spec:
       containers:
         - name: daemon
           {{- include "rdma-health.image" . | nindent 10 }}
-          # Root only lifts the limit that trials lower again, and makes two links. The container's
-          # own /dev has just the devices that were there at its start, and systemctl asks nothing
-          # unless /run shows that systemd has booted.
-          # dbus-daemon refuses a uid that its host does not know, and every host knows 1.
+          # The container starts as root only to remove its memlock limit, which each trial lowers
+          # again, and to make two symlinks. The first is needed because the container's own /dev
+          # has only the devices that existed when it started. The second is needed because
+          # systemctl does nothing unless /run shows that systemd has booted.
+          # The daemon runs as uid 1, because dbus-daemon refuses a uid that the host does not
+          # know, and every host has a user with uid 1.
           command:
             - sh
             - -ec
@@ -76,7 +78,7 @@ spec:
             timeoutSeconds: 10
             periodSeconds: 5
             failureThreshold: 60
-          # As the package's watchdog, this restarts a daemon whose cycle is stuck.
+          # Like the packaged service's watchdog, this restarts a daemon whose cycle is stuck.
           livenessProbe:
             {{ $probe }}
             timeoutSeconds: 10
@@ -96,7 +98,7 @@ spec:
         - name: reader
           {{- include "rdma-health.image" . | nindent 10 }}
           {{- $capabilities := "-all,+dac_read_search,+syslog,+sys_ptrace,+sys_admin" }}
-          # As the package's reader: without a network, and not as the daemon's user.
+          # Like the packaged reader, this one has no network and does not run as the daemon's user.
           command:
             - unshare
             - --net

@@ -1,4 +1,4 @@
-{{- /* files/ has only links, so the rules and dashboards are those of the packages. */}}
+{{- /* files/ holds symlinks, so the chart has the same rules and dashboards as the packages. */}}
 {{- with .Values.podMonitor }}
 {{- if .enabled }}
 ---
@@ -12,8 +12,8 @@ spec:
       {{- include "rdma-health.selector" $ | nindent 6 }}
   podMetricsEndpoints:
     - port: http
-      # The labels that the rules and dashboards look for. A pod's name would make new series of
-      # a node at each upgrade.
+      # Set the labels that the rules and dashboards use. The pod's name is not among them, because
+      # it would give each node new series at every upgrade.
       relabelings:
         - {action: replace, targetLabel: job, replacement: rdma-health}
         - {action: replace, targetLabel: cluster, replacement: {{ quote .cluster }}}

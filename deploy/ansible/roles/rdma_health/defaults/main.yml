@@ -1,5 +1,5 @@
 ---
-# meta/argument_specs.yml describes each.
+# meta/argument_specs.yml describes each variable.
 rdma_health_package_dirs:
   - "{{ role_path }}/../../../../target/packages"
   - "{{ role_path }}/../../../../target/packages-aarch64"

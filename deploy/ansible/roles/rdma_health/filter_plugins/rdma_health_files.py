@@ -1,4 +1,4 @@
-"""Turns variables into config.toml and hooks.conf. No value can become a second setting."""
+"""Turns variables into config.toml and hooks.conf. No value can inject another setting."""
 
 import json
 import re
@@ -10,7 +10,7 @@ HEADER = "# Written by Ansible, which will replace any edit.\n"
 
 
 def toml_string(text: str) -> str:
-    # JSON's escapes are TOML's, but it leaves DEL as it is.
+    # TOML accepts JSON's escapes, but also needs DEL to be escaped, which JSON does not do.
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
@@ -48,12 +48,12 @@ def config_toml(settings: Mapping[str, object]) -> str:
 
 
 def hook_value(name: str, value: object) -> str:
-    if isinstance(value, bool):  # YAML's reading of yes and no.
+    if isinstance(value, bool):  # YAML parses an unquoted yes or no as a boolean.
         return "yes" if value else "no"
     if isinstance(value, (list, tuple)):
         separator = ":" if name.upper() == "SEARCH_PATH" else " "
         return separator.join(hook_value(name, item) for item in value)
-    # The file has no escapes.
+    # hooks.conf has no escape syntax, so a value with one of these characters is refused.
     if not isinstance(value, (str, int)) or re.search(r"[\x00-\x1f\"#]", str(value)):
         raise AnsibleFilterError(f"{name} is {value!r}, which hooks.conf cannot hold")
     return str(value)

@@ -23,7 +23,7 @@ def qconf(module: AnsibleModule, *arguments: str) -> str:
 
 
 def value(listing: str, key: str) -> str:
-    """Empty for Grid Engine's `none`."""
+    """A key's value in qconf's listing. Grid Engine's `none` becomes the empty string."""
     found = re.search(rf"(?m)^{key}[ \t]+(.*\S)", listing)
     return found.group(1) if found and found.group(1).lower() != "none" else ""
 
@@ -47,7 +47,7 @@ def sensor_changes(
     if SENSOR not in re.split(r"[\s,]+", sensors):
         others = re.sub(r"(?m)^load_sensor\s.*\n", "", configuration)
         line = "load_sensor " + f"{sensors},{SENSOR}".lstrip(",")
-        # qconf takes the file's name for that of the configuration.
+        # qconf uses the file's name as the name of the configuration to replace.
         yield ["-Mconf", saved(module, "global", f"{others}{line}\n")]
     for name, queue in queues.items():
         if "rdma_blocked=" not in value(queue, "load_thresholds"):

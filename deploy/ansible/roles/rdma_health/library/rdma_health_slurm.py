@@ -20,12 +20,12 @@ PROGRAMS = {
     "slurm-health-check": "HealthCheckProgram",
 }
 NO_HOLD = "nohold_on_prolog_fail"
-# Any byte and any line end come back as they were.
+# With these options, every byte and line end of a file is written back unchanged.
 TEXT: "dict[str, Any]" = {"encoding": "latin-1", "newline": ""}
 
 
 def pattern(key: str) -> "re.Pattern[str]":
-    """Keys have no case, and a line may hold several."""
+    """Matches a setting. Keys are case-insensitive, and one line may have several settings."""
     return re.compile(rf'(?i)^[^#]*?(?<!\S){key}\s*=[ \t]*"?([^\s"#]*)')
 
 
@@ -64,7 +64,7 @@ class Conf:
         return [match.group(1) for _, _, match in self.places(key)]
 
     def get(self, key: str) -> str:
-        """The last one holds."""
+        """The key's last value, which is the one that Slurm uses."""
         return (self.values(key) or [""])[-1]
 
     def set(self, key: str, value: str) -> None:
@@ -113,7 +113,7 @@ def nodes(module: AnsibleModule) -> "list[list[str]]":
 def main() -> None:
     arguments = dict(ARGUMENTS, conf={"type": "path", "required": True})
     module = AnsibleModule(arguments, supports_check_mode=True)
-    # A configless node has it from the controller.
+    # A configless node has no slurm.conf to edit, because it fetches it from the controller.
     if not os.path.exists(module.params["conf"]):
         module.exit_json(changed=False, found=False)
     try:
@@ -127,7 +127,7 @@ def main() -> None:
     if changed:
         require_reached(module, lambda: nodes(module))
     for path, text in {} if module.check_mode else changed.items():
-        # Whole and at once, so that hosts which share the file all write the same.
+        # Replace the whole file atomically, so that hosts which share it all write the same text.
         with tempfile.NamedTemporaryFile("w", dir=module.tmpdir, delete=False, **TEXT) as new:
             new.write(text)
         module.atomic_move(new.name, path)

@@ -5,8 +5,8 @@ argument_specs:
     options:
       rdma_health_package_dirs:
         description: >-
-          Folders of the controller that hold one package for each format and architecture.
-          With none, the package comes from the host's own repositories.
+          Directories on the controller that hold one package for each format and architecture.
+          If the list is empty, the package comes from the host's own repositories.
         type: list
         elements: path
       rdma_health_version:
@@ -22,7 +22,7 @@ argument_specs:
         description: All of hooks.conf, as a mapping. Without it, the file is left alone.
         type: dict
       rdma_health_hooks:
-        description: The hooks to add to the scheduler. None is ever removed.
+        description: The hooks to add to the scheduler. The role never removes a hook.
         type: list
         elements: str
         choices:
@@ -45,5 +45,5 @@ argument_specs:
         type: list
         elements: str
       rdma_health_scheduler_environment:
-        description: What the scheduler's commands need, such as PATH or SGE_ROOT.
+        description: Environment variables for the scheduler's commands, such as PATH or SGE_ROOT.
         type: dict

@@ -1,4 +1,4 @@
-"""What the modules for the schedulers share."""
+"""Code that the Slurm and Grid Engine modules share."""
 
 from collections.abc import Callable
 
@@ -19,7 +19,9 @@ def refuse_to_replace(module: AnsibleModule, setting: str, program: str, hook: s
 
 
 def require_reached(module: AnsibleModule, list_nodes: "Callable[[], list[list[str]]]") -> None:
-    """A scheduler takes a node out of service when its prolog is missing there.
+    """Fails unless this run has reached all of the scheduler's nodes.
+
+    A scheduler takes a node out of service when its prolog is missing there.
 
     `list_nodes` gives the names of each node.
     """

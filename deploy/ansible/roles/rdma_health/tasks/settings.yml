@@ -1,5 +1,6 @@
 ---
-# Both are checked before either is written. `validate` would do one at a time, and none in check mode.
+# Both files are checked before either is written. Ansible's `validate` would check them one at a
+# time, and not at all in check mode.
 - name: Check the new config.toml
   ansible.builtin.command:
     argv: [/usr/bin/rdma-health, check-config, --config=/dev/stdin, --no-hooks]
@@ -35,6 +36,7 @@
   when: rdma_health_config is not none
   notify: Reload rdma-health
 
-# After a later failure the handler would not run, and the next run would see no change.
+# Reload now. If a later task failed, the handler would not run, and the next run would see no
+# change and so would not reload either.
 - name: Reload at once
   ansible.builtin.meta: flush_handlers

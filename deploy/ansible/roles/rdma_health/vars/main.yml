@@ -36,10 +36,10 @@ rdma_health_wanted: >-
 rdma_health_installed: >-
   {{ rdma_health_query.stdout | regex_findall('^installed (.+)') | join }}
 rdma_health_is_due: "{{ not rdma_health_installed or rdma_health_wanted not in ['', rdma_health_installed] }}"
-# In check mode, the package that is due has brought no program and no unit.
+# In check mode the package is not really installed, so its program and unit may be missing.
 rdma_health_is_there: "{{ not (ansible_check_mode and rdma_health_is_due) }}"
 
-# The names of the hosts that have come through without a failure.
+# The names of the hosts on which no task has failed so far.
 rdma_health_reached: >-
   {{ ansible_play_hosts + ansible_play_hosts | map('extract', hostvars, 'ansible_facts')
      | selectattr('hostname', 'defined') | map(attribute='hostname') | list }}
