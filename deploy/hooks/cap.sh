@@ -1,8 +1,8 @@
 # Keeps the number of blocked nodes within MAX_DRAINED, although each node decides for itself.
 #
-# A node first claims a place, which keeps no job away. It blocks only when the scheduler shows its
-# claim, and fewer other claims and blocks than the cap. Of nodes that race, the last to count sees
-# all the others, so together they cannot exceed the cap.
+# A node first claims a place under the cap, which keeps no job away. It blocks only when the
+# scheduler shows its claim, and shows fewer other claims and blocks than the cap. When nodes race,
+# the last one to count sees all the others, so together they cannot exceed the cap.
 # shellcheck shell=sh
 # shellcheck disable=SC2034,SC2154 # variables are shared with common.sh and the hooks
 
@@ -12,7 +12,8 @@ has_cap() {
 
 # count_hosts OWN_NAME
 # Reads $listing, whose lines are a host's name and "open", "claiming" or "blocked". Sets $shown_as
-# to this host's word, and counts the others. Those "ahead" come before this host by name.
+# to this host's state, $room to the cap less the other blocked hosts, and the counts of the other
+# hosts. The counts named "ahead" are of hosts whose names sort before this host's.
 count_hosts() {
     claims_ahead=''
     read -r shown_as room others blocked claims blocked_ahead claims_ahead <<COUNTS
@@ -39,22 +40,23 @@ has_room() {
     [ "$claims" -lt "$room" ]
 }
 
-# Where there are too many claims, those that come last by name withdraw.
+# If there are more claims than free places, the nodes whose names sort last withdraw theirs.
 claim_is_lost() {
     [ "$claims_ahead" -ge "$room" ]
 }
 
-# Where too many nodes are blocked, those that come last by name open. So does one whose place was
-# taken while the scheduler did not show it.
+# If too many nodes are blocked, the nodes whose names sort last open again. So does a node whose
+# place was taken while the scheduler did not show it as blocked.
 place_is_lost() {
     [ "$room" -le 0 ] || return 1
     [ "$shown_as" != blocked ] || [ "$blocked_ahead" -ge "$MAX_DRAINED" ]
 }
 
 # keep_within_cap SCHEDULER CONTEST BLOCKED_BEFORE
-# For the hooks that run periodically and need hosts.sh. It empties $blocked_for unless the node has
-# a place, or wins one by CONTEST, which is a function below. The caller keeps $turn from
-# one run to the next, and shows the scheduler a claim while it is "claim".
+# For the hooks that run periodically; it needs hosts.sh. It empties $blocked_for unless the node
+# already has a place under the cap, or wins one by CONTEST, which names a function below. The
+# caller keeps $turn from one run to the next, and shows the scheduler a claim while $turn is
+# "claim".
 keep_within_cap() {
     if [ -z "$blocked_for" ] || ! has_cap; then
         turn=''
@@ -78,13 +80,14 @@ stay_open() {
     blocked_for=''
 }
 
-# A whole cluster that fails must not flood its scheduler: it asks some ten times a second in all.
+# A node that finds no place waits before it counts again, and longer in a larger cluster. If every
+# node fails, the scheduler then gets only about ten queries a second.
 rest() {
     turn=rest-until-$(($(date +%s) + others / 10))
     stay_open "that would exceed MAX_DRAINED=$MAX_DRAINED"
 }
 
-# A clock that was set back must not prolong the rest.
+# A wait of over an hour is ignored, since it means that the clock was set back.
 is_resting() {
     is_number "${turn#rest-until-}" || return 1
     left=$((${turn#rest-until-} - $(date +%s)))
@@ -106,9 +109,9 @@ take_free_place() {
     [ "$shown_as" = blocked ] && ! place_is_lost || has_room || rest
 }
 
-# For a scheduler that can show no claim. The first draw gives away a quarter of the free places
-# if every node has failed, and the odds double with each. So nodes that fail together arrive a
-# few at a time, and one that fails alone is sure to win after some runs.
+# A lottery, for a scheduler that cannot show claims. If every node has failed, the first draw gives
+# away a quarter of the free places, and the odds double with each draw. So nodes that fail together
+# block a few at a time, and a node that fails alone is sure to win after some runs.
 draw_place() {
     case $turn in draw-[0-9] | draw-1[0-9] | draw-20) draws=${turn#draw-} ;; *) draws=0 ;; esac
     open=$((others - blocked + 1))

@@ -36,8 +36,9 @@ selects() (
 )
 
 # ask SECONDS NAME=VALUE...
-# Sets $http, $status, $codes and $verdict, which is the answer less its status, made safe for
-# a drain reason. Whatever is not a verdict is `unknown`.
+# Asks the daemon for a verdict, and sets $http, $status, $codes and $verdict. $verdict is the
+# answer without its status, made safe for a drain reason. Any other answer has the status
+# `unknown`.
 ask() {
     seconds=$1
     shift
@@ -73,17 +74,27 @@ node_is_broken() {
 proves_mended() {
     case $http:$status in
     200:ok) return 0 ;;
-    # A server that ignores drained_for only warns of a failed trial until the failure repeats.
+    # An older daemon ignores drained_for, and reports a failed trial as a warning until the trial
+    # fails again. So a warning with that code, or with a code of the reason, proves nothing.
     200:warn) ! selects "${1%%:*},trial_failed" "$codes" ;;
     *) return 1 ;;
     esac
 }
 
-# enforced PARTITIONS: whether the site wants the last verdict acted on in one of these.
-# If not, $exemption says which setting leaves it out.
-enforced() {
+# Whether ENFORCE_CODES has a code of the last verdict. If not, $exemption says so. It points to
+# check-config, because a misspelt code looks like any other to the hooks.
+codes_are_enforced() {
+    selects "$ENFORCE_CODES" "$codes" && return
     exemption='not enforced by ENFORCE_CODES'
-    selects "$ENFORCE_CODES" "$codes" || return 1
+    [ -z "$ENFORCE_CODES" ] ||
+        exemption="$exemption on line $codes_line; to find a misspelt code, $see_check_config"
+    return 1
+}
+
+# enforced PARTITIONS: whether the site wants the last verdict acted on in one of these partitions.
+# If not, $exemption says which setting leaves the verdict out.
+enforced() {
+    codes_are_enforced || return 1
     selects "$ENFORCE_PARTITIONS" "$1" && return
     exemption="not enforced by ENFORCE_PARTITIONS on line $partitions_line, which lacks the exact"
     exemption="$exemption name $(printf %s "$1" | tr '\n' /)"

@@ -1,4 +1,4 @@
-# For hooks whose scheduler keeps no reason for us: a file holds the verdict that closed the node.
+# For hooks whose scheduler stores no drain reason. A state file holds the verdict instead.
 # shellcheck shell=sh
 # shellcheck disable=SC2034,SC2154 # variables are shared with common.sh and the hooks
 
@@ -8,9 +8,9 @@
 . "${hook%/*}/hosts.sh"
 
 # review LAUNCHER STATE_FILE SCHEDULER CONTEST
-# Asks the daemon, and sets $blocked_for to the verdict for which the node is closed, if it is.
-# The last two are those of keep_within_cap, whose $turn is kept in STATE_FILE.turn.
-# In ENFORCE_PARTITIONS, the launcher's name stands for all its queues.
+# Asks the daemon, and sets $blocked_for to the verdict for which the node is blocked, if it is.
+# SCHEDULER and CONTEST are passed to keep_within_cap, whose $turn is stored in STATE_FILE.turn. In
+# ENFORCE_PARTITIONS, the launcher's name stands for all its queues.
 review() {
     noted=$(recall "$2") noted_turn=$(recall "$2.turn")
     blocked_for=$noted codes=${noted%%:*} turn=$noted_turn
@@ -27,7 +27,8 @@ review() {
     elif [ "$status" = unknown ]; then
         warn "leaving $(uname -n) as it is: $status $verdict"
     fi
-    # Without a memory, a node that waits for its turn would wait for ever.
+    # If $turn cannot be stored, a contest that takes several runs would never end, so it is
+    # skipped.
     if [ -z "$blocked_for" ] || [ -w "$(dirname -- "$2")" ]; then
         keep_within_cap "$3" "$4" "$noted"
     else

@@ -1,11 +1,11 @@
-# Asks a scheduler other than Slurm which hosts our hooks have blocked, for cap.sh.
-# `rdma-health check-config` looks for the same commands: see `counted_with` in daemon/src/node/launchers.
+# Asks a scheduler other than Slurm which hosts our hooks have blocked, for cap.sh. `rdma-health
+# check-config` looks for the commands used here: see `count_commands` in daemon/src/node/launchers.
 # shellcheck shell=sh
 # shellcheck disable=SC2016,SC2034,SC2154 # awk has the $1; variables are shared with cap.sh
 
 # list_hosts SCHEDULER
-# Sets what count_hosts sets. If it fails, $list_problem says why, and $can_list is "no" where the
-# scheduler can never be asked from here, unlike one that is busy.
+# Asks the scheduler, and calls count_hosts. On failure, $list_problem says why, and $can_list is
+# "no" if the scheduler can never be asked from this host, as opposed to being busy now.
 list_hosts() {
     can_list=yes own_name=${host:-$(uname -n)} list_problem='awk failed'
     case $1 in
@@ -23,7 +23,7 @@ query() {
         can_list=no list_problem="$1 is not in SEARCH_PATH"
         return 1
     fi
-    # The complaints come last, and only after a failure, so that no warning is read as a host.
+    # Standard error is appended only after a failure, so that no warning is read as a host's name.
     reply=$({
         complaint=$(timeout "$CONFIRM_TIMEOUT" "$@" 2>&1 >&3 </dev/null) && exit
         printf '\n%s' "${complaint:-no answer}"
@@ -37,7 +37,7 @@ list_by() {
     listing=$(printf '%s\n' "$reply" | awk "$@")
 }
 
-# An installation of Grid Engine's own keeps its commands by architecture.
+# Grid Engine's own installer puts the commands in a folder for each architecture.
 list_sge() {
     own=$(set +f && for it in "${SGE_ROOT:-/none}"/bin/*/qhost; do
         [ -x "$it" ] && "$it" -help >/dev/null 2>&1 && printf %s "$it" && break
@@ -53,7 +53,7 @@ list_sge() {
         }'
 }
 
-# A host has an ad for each of its slots.
+# HTCondor has a ClassAd for each slot, so a host can be listed more than once.
 list_htcondor() {
     query condor_config_val FULL_HOSTNAME || return
     own_name=$reply
@@ -62,7 +62,7 @@ list_htcondor() {
     list_by '{ print $1, ($2 == "true" ? "blocked" : "claiming") }'
 }
 
-# The server keeps the resources of a host that is down, which cannot give up its place.
+# A host that is down does not count: the server keeps its last resources, and it cannot unblock.
 list_pbs() {
     query "$(command -v pbsnodes || command -v /opt/pbs/bin/pbsnodes || echo pbsnodes)" -a || return
     list_by '
@@ -83,9 +83,9 @@ list_lsf() {
     list_by 'NF && $1 != "HOST_NAME" { print $1, ($3 ~ /^\*?1(\.0*)?$/ ? "blocked" : "open") }'
 }
 
-# Flux words the reason itself, so every drain after a failed prolog or housekeeping counts: see
-# job-manager/plugins/perilog.c and flux-housekeeping@.service. A node that runs this hook is not
-# drained, so the ranks need no names.
+# Flux writes the drain reason itself, so every drain after a failed prolog or housekeeping counts:
+# see job-manager/plugins/perilog.c and flux-housekeeping@.service. A node that runs this hook is
+# not drained, so only the number of drained nodes matters, and the listing has made-up names.
 list_flux() {
     query flux getattr size || return
     size=$reply

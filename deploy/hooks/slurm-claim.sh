@@ -23,7 +23,7 @@ list_claims() {
         }')
 }
 
-# Sets $comment to what the site has written there, and $whole_comment to that with any claim.
+# Sets $whole_comment to the node's comment, and $comment to that comment without any claim.
 read_comment() {
     whole_comment=$(slurm sinfo --all --noheader --nodes="$node" --Format=Comment:0) || return 1
     [ "$whole_comment" != '(null)' ] || whole_comment=''
@@ -38,7 +38,7 @@ set_comment() {
     slurm scontrol update NodeName="$node" Comment="$1"
 }
 
-# It waits a little for those behind it to withdraw.
+# Makes a claim, and waits up to five seconds for nodes whose names sort later to withdraw theirs.
 wins_claim() {
     read_comment && set_comment "$claim$(date +%s)${comment:+ $comment}" || return 1
     for _ in 1 2 3 4 5; do

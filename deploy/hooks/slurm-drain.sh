@@ -1,4 +1,4 @@
-# Draining and resuming this Slurm node. A drain is ours if its reason begins with the mark.
+# Drains and resumes this Slurm node. A drain is ours if its reason begins with $mark.
 # shellcheck shell=sh
 # shellcheck disable=SC2034,SC2154 # variables are shared with common.sh and the hooks
 
@@ -46,7 +46,8 @@ is_ours() {
     has_our_reason && is_drained
 }
 
-# Sets what count_hosts sets. The claims are read first, since one ends only after its drain begins.
+# Lists the claims and our drains, and calls count_hosts. The claims are read first: a claim ends
+# only after its drain begins, so no node is missed.
 count_drains() {
     listing=''
     [ "$claims_work" = no ] || list_claims || return 1
@@ -55,8 +56,9 @@ count_drains() {
     count_hosts "$node"
 }
 
-# Whether this drain is one too many. The last by name go first. The others go if those do not, as
-# when they are down or have their health check later.
+# Whether this node's drain exceeds the cap and must be taken back. The nodes whose names sort last
+# take theirs back at once. Any other node does so if there are still too many after two seconds, as
+# happens when those nodes are down or run their health check later.
 exceeds_cap() {
     has_cap && count_drains && [ "$room" -le 0 ] || return 1
     place_is_lost && return
@@ -120,7 +122,8 @@ drain_within_cap() {
         withdraw_claim
         return "$outcome"
     fi
-    # Without claims, nodes that fail together all find room. Each counts again, and steps back.
+    # Without claims, nodes that fail together all find room. So each node counts again after it has
+    # drained, and undrains if the cap is exceeded.
     drain_if_free || return 1
     exceeds_cap || return 0
     read_node && is_ours && undrain &&

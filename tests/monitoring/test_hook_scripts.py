@@ -100,11 +100,20 @@ def test_the_prolog_goes_by_the_jobs_partition_and_the_health_check_by_the_nodes
 
 
 @pytest.mark.parametrize("hook", [*ENFORCERS, "slurm-task-prolog"])
-def test_every_hook_warns_of_a_slip_in_the_settings(site, hook):
+def test_every_hook_warns_of_a_mistake_in_the_settings(site, hook):
     site.configure("ENFORCE_CODES=yes")
     site.run(hook, stdin="\n")
     (warning,) = site.warnings()
-    assert "line 4: `yes` enforces nothing" in warning
+    assert "line 4 " in warning and "rdma-health check-config" in warning
+
+
+@pytest.mark.parametrize("hook", ENFORCERS)
+def test_a_broken_node_points_to_the_line_that_may_have_a_misspelt_code(site, hook):
+    site.answer = BROKEN
+    site.configure("ENFORCE_CODES=memlock_lwo")
+    assert not acts(site, hook)
+    (warning,) = site.warnings()
+    assert "ENFORCE_CODES on line 4" in warning and "rdma-health check-config" in warning
 
 
 @pytest.mark.parametrize("hook", [*ENFORCERS[:3], "slurm-task-prolog"])

@@ -1,4 +1,4 @@
-"""hooks.conf as people write it: what the hooks make of it, and that check-config says the same.
+"""hooks.conf as people write it: what the hooks take or refuse, and what check-config explains.
 
 BINARY names the rdma-health to compare with; by default it is the debug build.
 """
@@ -27,7 +27,11 @@ def check_config(site, *arguments, config=""):
 
 
 def try_settings(site, text, encoding="utf-8"):
-    """Whether a node with memlock_low stops a job, and the problems, on which both readers agree."""
+    """Whether a node with memlock_low stops a job, and the problems that check-config reports.
+
+    It also checks that the hook logs one line at most, that check-config explains that line, and
+    that both refuse the same first line.
+    """
     ours = f"\nSOCKET={site.root}/sock\nSEARCH_PATH={site.root}/bin\n"
     site.settings.write_bytes((text + ours).encode(encoding, "surrogateescape"))
     site.answer = (503, "fail memlock_low: too little")
@@ -36,8 +40,19 @@ def try_settings(site, text, encoding="utf-8"):
     stopped = site.run("slurm-prolog")[0] == 1
     logged = [line for line in site.warnings() if line.startswith(str(site.settings))]
     status, _, problems = check_config(site)
-    assert (status, problems) == (64 if logged else 0, logged), text
-    return stopped, [line.removeprefix(f"{site.settings}: ") for line in logged]
+    assert status == (64 if problems else 0), text
+    assert len(logged) <= 1 and all("rdma-health check-config" in line for line in logged), text
+    assert refused_lines(logged) == refused_lines(problems)[:1], text
+    assert set(map(line_number, logged)) <= set(map(line_number, problems)), text
+    return stopped, [line.removeprefix(f"{site.settings}: ") for line in problems]
+
+
+def line_number(message):
+    return int(re.search(r": line (\d+)", message)[1])
+
+
+def refused_lines(messages):
+    return [line_number(message) for message in messages if "; enforcement is off" in message]
 
 
 @pytest.mark.parametrize(
@@ -92,9 +107,11 @@ def test_the_shipped_settings_are_valid_with_every_line_uncommented(site):
     ],
 )
 def test_a_doubtful_word_is_named_and_the_rest_holds(site, text, enforces, problem):
-    stopped, (logged,) = try_settings(site, "# Ours.\r\n\r" + text)
+    stopped, (reported,) = try_settings(site, "# Ours.\r\n\r" + text)
     assert stopped == enforces
-    assert logged.startswith("line 3: ") and problem in logged
+    assert reported.startswith("line 3: ") and problem in reported
+    # If the word lets a job onto a broken node, the hook names the line too.
+    assert stopped or "line 3" in site.log()
 
 
 def test_a_broken_node_names_the_partition_that_the_settings_lack(site):
@@ -109,7 +126,7 @@ def test_a_partition_can_be_named_ALL(site):
 
 
 @pytest.mark.parametrize(("first", "last"), [("port_lost", "all"), ("all", "port_lost")])
-def test_the_last_of_two_values_holds_and_that_is_logged(site, first, last):
+def test_the_last_of_two_values_holds_and_check_config_says_so(site, first, last):
     found = try_settings(site, f"ENFORCE_CODES={first}\nENFORCE_CODES={last}")
     assert found == (last == "all", ["line 2: ENFORCE_CODES replaces the value from line 1"])
 
@@ -129,18 +146,18 @@ def test_the_last_of_two_values_holds_and_that_is_logged(site, first, last):
     ],
 )
 def test_a_line_that_cannot_be_used_is_named_and_turns_enforcement_off(site, line, cause):
-    stopped, (logged,) = try_settings(site, f"{line}\n{ENFORCE}")
+    stopped, (reported,) = try_settings(site, f"{line}\n{ENFORCE}")
     assert not stopped and not (site.root / "ran").exists()
-    assert re.fullmatch(f"line 1: `.*` .*{cause}.*; enforcement is off", logged)
+    assert re.fullmatch(f"line 1: `.*` .*{cause}.*; enforcement is off", reported)
 
 
 def test_a_flood_of_problems_is_cut_short_but_still_says_that_enforcement_is_off(site):
-    stopped, logged = try_settings(site, "ENFORCE_CODES=all" + " x" * 50 + "\noops" * 50)
-    assert (stopped, len(logged)) == (False, 11)
-    assert logged[-1] == "line 2: `oops` is not NAME=value; enforcement is off"
+    stopped, problems = try_settings(site, "ENFORCE_CODES=all" + " x" * 50 + "\noops" * 50)
+    assert (stopped, len(problems)) == (False, 11)
+    assert problems[-1] == "line 2: `oops` is not NAME=value; enforcement is off"
 
 
-def test_both_readers_agree_on_random_lines(site):
+def test_the_hooks_and_check_config_refuse_the_same_random_lines(site):
     names = ["ENFORCE_CODES", "enforce_partitions", "export MAX_DRAINED", "CONFIRM_TIMEOUT"]
     names += ["REPAIR_SUBMITTER_MEMLOCK", "SOCKET", "SEARCH_PATH", "EXPORT", ""]
     pieces = ["all", "ALL", "no", "port_lost", "port-lost", "0", "5", "/x", "-n", "%s", "\ufeff"]
@@ -155,8 +172,9 @@ def test_both_readers_agree_on_random_lines(site):
         before, between = (some(1) if chance.random() < 0.2 else "" for _ in range(2))
         return f"{before}{name}{between}={quote}{some(3)}{quote}"
 
-    for _ in range(int(os.environ.get("HOOKS_TEST_ROUNDS", "40"))):
-        try_settings(site, "\n".join(line() for _ in range(5)))
+    for _ in range(int(os.environ.get("HOOKS_TEST_ROUNDS", "80"))):
+        # The hook names only the first line that it refuses, so the files are short.
+        try_settings(site, "\n".join(line() for _ in range(2)))
 
 
 @pytest.mark.parametrize("kind", ["missing", "directory", "huge", "long"])
@@ -170,7 +188,7 @@ def test_a_file_that_cannot_be_used_is_named(site, kind):
         site.settings.write_text(ENFORCE * 1001)
     # No SEARCH_PATH leads to the stand-ins here, so only the reader is run.
     script = (
-        'hook=$1/x; . "$1/common.sh"; load_settings "$2"; echo "$ENFORCE_CODES|$settings_problems"'
+        'hook=$1/x; . "$1/common.sh"; load_settings "$2"; echo "$ENFORCE_CODES|$settings_problem"'
     )
     told = subprocess.check_output(
         [*site.shell, "-c", script, "-", HOOKS, site.settings], text=True

@@ -1,23 +1,20 @@
 //! `rdma-health class`: prints the `[[class]]` that describes a known good node.
 
 use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use crate::config::{self, Config};
 use crate::error::Failure;
-use crate::node::class::{self, Refusal};
+use crate::node::class::{self, UnfitNode};
 use crate::node::cycle::{Collector, PathArgs};
 use crate::node::launchers;
-use crate::node::rules::{self, Judgement, Question};
-use crate::report::parse;
-use crate::report::{Report, Status};
-use crate::text::printable;
-use crate::text::stdout;
+use crate::node::rules::{self, Question};
+use crate::report::{Report, Status, parse};
+use crate::text::{printable, read_at_most, stdout};
 
-const MAX_REPORT_BYTES: u64 = 8 << 20;
+const MAX_REPORT_MIB: u64 = 8;
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Exit status: 0 printed, 1 printed with warnings, 2 the node is not good, \
@@ -29,7 +26,7 @@ pub struct Args {
     /// The name of the class [default: the node's present class, or else "compute"]
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     name: Option<String>,
-    /// The hosts that must be like it, such as g[001-128] [default: the node alone]
+    /// The hosts that belong to the class, such as g[001-128] [default: the node alone]
     #[arg(long, value_name = "HOSTLIST")]
     hosts: Option<String>,
     #[command(flatten)]
@@ -45,8 +42,7 @@ pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
             let (config, question) = (Arc::new(config), Question::default());
             let mut collector = Collector::new(config.clone(), args.paths.roots()?, None);
             let observation = collector.collect(true, &question);
-            let Judgement { report, .. } = rules::evaluate(&observation, &config, &question);
-            report
+            rules::evaluate(&observation, &config, &question).report
         }
     };
     let name = args.name.as_ref().or(report.class.as_ref()).map_or("compute", String::as_str);
@@ -63,7 +59,7 @@ pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
             class.warnings.iter().for_each(|warning| say(&format!("warning: {warning}")));
             if class.warnings.is_empty() { Status::Ok } else { Status::Warn }
         }
-        Err(Refusal { status, why }) => {
+        Err(UnfitNode { status, why }) => {
             say(&format!("{} cannot stand for a class: {why}", report.host));
             status
         }
@@ -72,14 +68,9 @@ pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
 }
 
 fn load(file: &Path) -> Result<Report, String> {
-    let input: Box<dyn Read> = match file.to_str() {
-        Some("-") => Box::new(std::io::stdin()),
-        _ => Box::new(File::open(file).map_err(|error| error.to_string())?),
+    let json = match file.to_str() {
+        Some("-") => read_at_most(std::io::stdin(), MAX_REPORT_MIB),
+        _ => File::open(file).and_then(|it| read_at_most(it, MAX_REPORT_MIB)),
     };
-    let mut json = Vec::new();
-    input.take(MAX_REPORT_BYTES + 1).read_to_end(&mut json).map_err(|error| error.to_string())?;
-    if json.len() as u64 > MAX_REPORT_BYTES {
-        return Err(format!("larger than the {} MiB allowed", MAX_REPORT_BYTES >> 20));
-    }
-    parse::report(&json)
+    parse::report(&json.map_err(|error| error.to_string())?)
 }

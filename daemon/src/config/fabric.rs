@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::Deserialize;
+use strum::{EnumString, IntoStaticStr, VariantNames};
 
+use super::load::require;
 use super::Pattern;
 
 /// `DEVICE[:PORT]`, where the device is a shell pattern.
@@ -44,35 +46,21 @@ impl TryFrom<String> for PortPattern {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, Copy, Debug, PartialEq, EnumString, IntoStaticStr, VariantNames)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 pub enum LinkLayer {
     Infiniband,
     Ethernet,
 }
 
 impl LinkLayer {
-    /// As a report has it.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Infiniband => "infiniband",
-            Self::Ethernet => "ethernet",
-        }
+    /// The name that a report uses.
+    pub fn name(self) -> &'static str {
+        self.into()
     }
 }
 
-impl TryFrom<String> for LinkLayer {
-    type Error = String;
-
-    fn try_from(written: String) -> Result<Self, String> {
-        let known = [Self::Infiniband, Self::Ethernet]
-            .into_iter()
-            .find(|it| it.name().eq_ignore_ascii_case(&written));
-        known.ok_or_else(|| format!("{written:?} is neither \"infiniband\" nor \"ethernet\""))
-    }
-}
-
-/// One name, or a list of those that will do.
+/// The device model that a class requires, or a list of the models that it accepts.
 #[derive(Debug, Deserialize)]
 #[serde(untagged, expecting = "a model such as \"MT4129\", or a list of them")]
 pub enum Models {
@@ -136,12 +124,9 @@ impl Links {
         if let Some(name) = self.warn_errors.keys().find(|name| !names.contains(&name.as_str())) {
             return Err(format!("links.warn_errors: {name:?} is not one of {}", names.join(", ")));
         }
-        if !(1..=7 * 24 * 3600).contains(&self.window.as_secs()) {
-            return Err("links.window must be between 1s and 7d".into());
-        }
-        if self.warn_flaps.max(self.fail_flaps) > Self::MAX_FLAPS {
-            return Err(format!("links: a threshold of flaps is {} at most", Self::MAX_FLAPS));
-        }
-        Ok(())
+        let window_fits = (1..=7 * 24 * 3600).contains(&self.window.as_secs());
+        require(window_fits, "links.window must be between 1s and 7d")?;
+        let flaps_fit = self.warn_flaps.max(self.fail_flaps) <= Self::MAX_FLAPS;
+        require(flaps_fit, &format!("links: a threshold of flaps is {} at most", Self::MAX_FLAPS))
     }
 }

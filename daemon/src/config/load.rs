@@ -1,17 +1,18 @@
 //! Reads the file and the environment, and refuses what cannot be meant.
 
 use std::ffi::OsString;
-use std::io::{ErrorKind, Read};
+use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::time::Duration;
 
 use config::{Environment, File, FileFormat, Source};
 
-use super::Config;
+use super::{AddedLauncher, Class, Config, Silence};
 use crate::report::Code;
+use crate::text::read_at_most;
 
 pub const DEFAULT_FILE: &str = "/etc/rdma-health/config.toml";
-const MAX_FILE_BYTES: u64 = 1 << 20;
+pub const MAX_FILE_MIB: u64 = 1;
 const LISTS: [&str; 5] = ["roles", "rails", "job_launchers", "devices.include", "devices.exclude"];
 
 /// What the layer above adds to the configuration.
@@ -26,18 +27,12 @@ impl Config {
     pub fn load(named: Option<&Path>, extension: &Extension) -> Result<Self, String> {
         let file = named.unwrap_or(Path::new(DEFAULT_FILE));
         let in_file = |problem: String| format!("{}: {problem}", file.display());
-        let mut text = String::new();
-        let read = std::fs::File::open(file)
-            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text));
-        match read {
-            Err(error) if named.is_none() && error.kind() == ErrorKind::NotFound => {}
-            Err(error) => return Err(in_file(error.to_string())),
-            Ok(bytes) if bytes as u64 > MAX_FILE_BYTES => {
-                return Err(in_file("larger than 1 MiB".into()));
-            }
-            Ok(_) => {}
-        }
-        // The file alone first, so that an error says where it is.
+        let read = std::fs::File::open(file).and_then(|it| read_at_most(it, MAX_FILE_MIB));
+        let text = match read.and_then(|bytes| io::read_to_string(&bytes[..])) {
+            Err(error) if named.is_none() && error.kind() == ErrorKind::NotFound => String::new(),
+            read => read.map_err(|error| in_file(error.to_string()))?,
+        };
+        // The file is first parsed alone, so that an error can name the file or the variables.
         Self::parse(&text, [], extension).map_err(in_file)?;
         let text_of = |text: OsString| text.to_string_lossy().into_owned();
         let variables = std::env::vars_os().map(|(name, value)| (text_of(name), text_of(value)));
@@ -76,13 +71,12 @@ impl Config {
         let sections = extension.sections.iter().filter_map(take).collect();
         let config = config::Value::new(None, table).try_deserialize().map_err(describe)?;
         let config = Self { sections, ..config };
-        config.check_values()?;
-        config.check_names()?;
+        config.check()?;
         (extension.check)(&config)?;
         Ok(config)
     }
 
-    fn check_values(&self) -> Result<(), String> {
+    fn check(&self) -> Result<(), String> {
         let allowed = Duration::from_millis(1)..=Duration::from_secs(24 * 3600);
         for (key, value) in [
             ("interval", self.interval),
@@ -90,55 +84,51 @@ impl Config {
             ("trial_interval", self.trial_interval),
             ("trial_timeout", self.trial_timeout),
         ] {
-            require(allowed.contains(&value), || format!("{key} must be between 1ms and 24h"))?;
+            require(allowed.contains(&value), &format!("{key} must be between 1ms and 24h"))?;
         }
         self.links.check()?;
-        self.classes.iter().try_for_each(|class| {
-            let about = |problem: &str| format!("class {:?}: {problem}", class.name);
-            require(class.mtu.is_none_or(|mtu| [256, 512, 1024, 2048, 4096].contains(&mtu)), || {
-                about("mtu is RDMA's: 256, 512, 1024, 2048 or 4096. Frames of 9000 bytes give 4096")
-            })?;
-            let is_version = |it: &String| it.starts_with(|c: char| c.is_ascii_digit());
-            require(class.min_firmware.as_ref().is_none_or(is_version), || {
-                about("min_firmware is a version such as \"28.41.1000\"")
-            })?;
-            require(class.model.as_ref().is_none_or(|it| !it.all().is_empty()), || about("model is empty"))?;
-            require(!class.name.is_empty(), || "class: name is empty".into())?;
-            require(class.rate_gbps.is_none_or(|rate| rate > 0.0 && rate.is_finite()), || {
-                format!("class {:?}: rate_gbps must be above 0", class.name)
-            })
-        })
-    }
-
-    fn check_names(&self) -> Result<(), String> {
+        for class in &self.classes {
+            check_class(class).map_err(|why| format!("class {:?}: {why}", class.name))?;
+        }
         for added in &self.launchers {
-            let about = |problem: &str| format!("launcher {:?}: {problem}", added.name);
-            require(is_word(&added.name, "_-"), || {
-                about("use letters, digits, _ and - in a name")
-            })?;
-            require(added.process.is_some() || added.unit.is_some(), || {
-                about("give its process, its unit or both")
-            })?;
-            require(added.process.as_ref().is_none_or(|name| !name.contains('/')), || {
-                about("process is a name as `ps -o comm` shows it, not a path")
-            })?;
-            let is_service = |unit: &String| unit.ends_with(".service") && is_word(unit, "_-.@:\\");
-            require(added.unit.as_ref().is_none_or(is_service), || {
-                about("unit must be a name that ends in .service")
-            })?;
+            check_launcher(added).map_err(|why| format!("launcher {:?}: {why}", added.name))?;
         }
-        for silence in &self.silences {
-            let narrowed =
-                silence.code.is_some() || silence.launcher.is_some() || silence.device.is_some();
-            require(narrowed, || "silence: give a code, a launcher or a device".into())?;
-            if let Some(code) = &silence.code {
-                require(Code::of_hosts().any(|known| known.as_str() == code), || {
-                    format!("silence: there is no finding with the code {code:?}")
-                })?;
-            }
-        }
-        Ok(())
+        self.silences.iter().try_for_each(check_silence).map_err(|why| format!("silence: {why}"))
     }
+}
+
+fn check_class(class: &Class) -> Result<(), String> {
+    require(
+        class.mtu.is_none_or(|mtu| [256, 512, 1024, 2048, 4096].contains(&mtu)),
+        "mtu is RDMA's: 256, 512, 1024, 2048 or 4096. Frames of 9000 bytes give 4096",
+    )?;
+    let is_version = |it: &String| it.starts_with(|c: char| c.is_ascii_digit());
+    let firmware_fits = class.min_firmware.as_ref().is_none_or(is_version);
+    require(firmware_fits, "min_firmware is a version such as \"28.41.1000\"")?;
+    require(class.model.as_ref().is_none_or(|it| !it.all().is_empty()), "model is empty")?;
+    require(!class.name.is_empty(), "name is empty")?;
+    let rate_fits = class.rate_gbps.is_none_or(|rate| rate > 0.0 && rate.is_finite());
+    require(rate_fits, "rate_gbps must be above 0")
+}
+
+fn check_launcher(AddedLauncher { name, process, unit, .. }: &AddedLauncher) -> Result<(), String> {
+    require(is_word(name, "_-"), "use letters, digits, _ and - in a name")?;
+    require(process.is_some() || unit.is_some(), "give its process, its unit or both")?;
+    let is_path = process.as_ref().is_some_and(|name| name.contains('/'));
+    require(!is_path, "process is a name as `ps -o comm` shows it, not a path")?;
+    let is_service = |unit: &String| unit.ends_with(".service") && is_word(unit, "_-.@:\\");
+    require(unit.as_ref().is_none_or(is_service), "unit must be a name that ends in .service")
+}
+
+fn check_silence(Silence { code, launcher, device }: &Silence) -> Result<(), String> {
+    let Some(code) = code else {
+        return require(
+            launcher.is_some() || device.is_some(),
+            "give a code, a launcher or a device",
+        );
+    };
+    let exists = Code::of_hosts().any(|known| known.as_str() == code);
+    require(exists, &format!("there is no finding with the code {code:?}"))
 }
 
 /// Kubernetes gives every pod variables such as `RDMA_HEALTH_SERVICE_HOST` and
@@ -158,6 +148,6 @@ fn is_word(text: &str, punctuation: &str) -> bool {
         && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
 }
 
-fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<(), String> {
-    if holds { Ok(()) } else { Err(problem()) }
+pub(super) fn require(holds: bool, problem: &str) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(problem.into()) }
 }

@@ -14,8 +14,8 @@ use serde::de::DeserializeOwned;
 use crate::report::{Finding, Role};
 use crate::units::hostlist::Hostlist;
 pub use fabric::{LinkLayer, Links, Models, PortPattern};
-pub use load::{DEFAULT_FILE, Extension};
-pub use values::{Bytes, Pattern, Trials, class_hosts, version};
+pub use load::{DEFAULT_FILE, Extension, MAX_FILE_MIB};
+pub use values::{Bytes, PathKind, Pattern, Trials, class_hosts, version};
 
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -27,6 +27,7 @@ pub struct Config {
     pub interval: Duration,
     #[serde(deserialize_with = "crate::units::duration::deserialize")]
     pub source_timeout: Duration,
+    #[serde(deserialize_with = "values::keyword")]
     pub trials: Trials,
     #[serde(deserialize_with = "crate::units::duration::deserialize")]
     pub trial_interval: Duration,
@@ -161,10 +162,12 @@ pub struct Class {
     pub min_firmware: Option<String>,
     /// RDMA's, and not the interface's.
     pub mtu: Option<u32>,
+    #[serde(default, deserialize_with = "values::some_keyword")]
     pub link_layer: Option<LinkLayer>,
 }
 
 impl Class {
+    /// Without `active_ports`, a class that says anything about its rails requires one port.
     pub fn required_ports(&self) -> usize {
         let states_a_rail = self.rate_gbps.is_some()
             || self.model.is_some()

@@ -1,8 +1,11 @@
 //! The values of the configuration that are more than a string or a number.
 
+use std::str::FromStr;
+
 use rdma_health_probes::packages::Version;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
+use strum::VariantNames;
 
 use crate::report::Role;
 use crate::units;
@@ -25,8 +28,8 @@ impl TryFrom<String> for Bytes {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, Copy, Debug, PartialEq, strum::EnumString, VariantNames)]
+#[strum(serialize_all = "lowercase")]
 pub enum Trials {
     /// Periodic trials skip the devices that jobs hold.
     Idle,
@@ -34,17 +37,12 @@ pub enum Trials {
     Off,
 }
 
-impl TryFrom<String> for Trials {
-    type Error = String;
-
-    fn try_from(written: String) -> Result<Self, String> {
-        match written.as_str() {
-            "idle" => Ok(Self::Idle),
-            "always" => Ok(Self::Always),
-            "off" => Ok(Self::Off),
-            _ => Err(format!("{written:?} is not \"idle\", \"always\" or \"off\"")),
-        }
-    }
+/// What a path that a setting names must lead to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PathKind {
+    Directory,
+    File,
+    Socket,
 }
 
 /// A shell pattern for devices' names.
@@ -73,7 +71,21 @@ impl TryFrom<String> for Pattern {
     }
 }
 
-/// Stricter than a report's roles, among which an unknown word is no error.
+/// Reads the name of an enum's variant. Unlike the `config` crate's error, ours lists the names.
+pub fn keyword<'de, D: Deserializer<'de>, T: FromStr + VariantNames>(
+    input: D,
+) -> Result<T, D::Error> {
+    let written = String::deserialize(input)?;
+    written.parse().map_err(|_| Error::custom(format!("{written:?} is not in {:?}", T::VARIANTS)))
+}
+
+pub fn some_keyword<'de, D: Deserializer<'de>, T: FromStr + VariantNames>(
+    input: D,
+) -> Result<Option<T>, D::Error> {
+    keyword(input).map(Some)
+}
+
+/// Refuses an unknown role, which the deserializer of a report's roles would accept.
 pub fn roles<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Vec<Role>>, D::Error> {
     let role = |word: &String| match word.as_str() {
         "compute" => Ok(Role::Compute),

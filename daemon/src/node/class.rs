@@ -5,33 +5,31 @@ use crate::report::rail::Rail;
 use crate::report::{Device, Finding, Port, Report, Scope, Status};
 use crate::text::printable;
 
-pub struct Class {
+pub struct ClassTable {
     pub toml: String,
     /// What speaks against the node, and what the class leaves unsaid.
     pub warnings: Vec<String>,
 }
 
-pub struct Refusal {
+pub struct UnfitNode {
     pub status: Status,
     pub why: String,
 }
 
-type Member<'a> = (&'a Rail, &'a Device, &'a Port);
+type RailPort<'a> = (&'a Rail, &'a Device, &'a Port);
 
-pub fn describe(report: &Report, name: &str, hosts: &str) -> Result<Class, Refusal> {
+pub fn describe(report: &Report, name: &str, hosts: &str) -> Result<ClassTable, UnfitNode> {
     let rails = good_rails(report)?;
-    let counts =
-        |finding: &&Finding| finding.status() != Status::Ok && finding.scope == Scope::Node;
-    let mut class = Class {
-        toml: String::new(),
-        warnings: report.findings.iter().filter(counts).map(line).collect(),
-    };
+    let is_about_node = |it: &&Finding| it.status() != Status::Ok && it.scope == Scope::Node;
     let origin = format!("The rails of {}, as of {}.", report.host, report.collected_at);
-    class.toml += &format!("# {}\n[[class]]\n", printable(&origin));
+    let mut class = ClassTable {
+        toml: format!("# {}\n[[class]]\n", printable(&origin)),
+        warnings: report.findings.iter().filter(is_about_node).map(line).collect(),
+    };
     class.set("name", quoted(name));
     class.set("hosts", quoted(hosts));
     let pattern =
-        |(rail, ..): &Member| format!("{}:{}", glob::Pattern::escape(&rail.device), rail.port);
+        |(rail, ..): &RailPort| format!("{}:{}", glob::Pattern::escape(&rail.device), rail.port);
     class.set("rails", list(rails.iter().map(pattern)));
     class.set("active_ports", rails.len());
 
@@ -41,9 +39,8 @@ pub fn describe(report: &Report, name: &str, hosts: &str) -> Result<Class, Refus
         Some([_, _, ..]) => class.leave_out("link_layer", "the rails differ in it"),
         _ => {}
     }
-    if let Some(rates) =
-        distinct(rails.iter().map(|(.., port)| port.rate_gbps.filter(|&it| it > 0.0)))
-    {
+    let rates = rails.iter().map(|(.., port)| port.rate_gbps.filter(|&it| it > 0.0));
+    if let Some(rates) = distinct(rates) {
         class.set_least("rate_gbps", &rates);
     }
     match distinct(rails.iter().map(|(rail, ..)| rail.mtu)).as_deref() {
@@ -57,10 +54,8 @@ pub fn describe(report: &Report, name: &str, hosts: &str) -> Result<Class, Refus
         Some(models) => class.set("model", list(models.iter())),
         None => {}
     }
-    let versions = distinct(
-        rails.iter().map(|(_, device, _)| device.firmware.as_deref().and_then(Firmware::new)),
-    );
-    match versions {
+    let versions = rails.iter().map(|(_, device, _)| Firmware::new(device.firmware.as_deref()?));
+    match distinct(versions) {
         // Each chip has a line of versions of its own.
         Some(_) if models.is_some_and(|models| models.len() > 1) => {
             class.leave_out("min_firmware", "the rails are of several models");
@@ -75,8 +70,8 @@ fn line(finding: &Finding) -> String {
     format!("{} {}: {}", finding.grade(), finding.code, finding.summary)
 }
 
-fn good_rails<'a>(report: &'a Report) -> Result<Vec<Member<'a>>, Refusal> {
-    let refuse = |status, why: &str| Err(Refusal { status, why: why.into() });
+fn good_rails<'a>(report: &'a Report) -> Result<Vec<RailPort<'a>>, UnfitNode> {
+    let refuse = |status, why: &str| Err(UnfitNode { status, why: why.into() });
     let is_unread = report.sources.iter().any(|it| it.name == "sysfs" && it.state.is_fault());
     let member = |rail: &'a Rail| {
         let device = report.devices.iter().find(|device| device.name == rail.device)?;
@@ -102,7 +97,7 @@ fn good_rails<'a>(report: &'a Report) -> Result<Vec<Member<'a>>, Refusal> {
     }
 }
 
-impl Class {
+impl ClassTable {
     fn set(&mut self, key: &str, value: impl std::fmt::Display) {
         self.toml += &format!("{key} = {value}\n");
     }

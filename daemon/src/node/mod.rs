@@ -3,9 +3,9 @@
 pub mod bundle;
 pub mod class;
 pub mod collect;
+pub mod config_check;
 pub mod cycle;
 pub mod facts;
-pub mod hook_commands;
 pub mod launchers;
 pub mod libraries;
 pub mod rules;

@@ -117,6 +117,17 @@ impl Chain {
         self.adjust(source, at, self.bounds());
     }
 
+    /// Adds a step after which the limit is unknown.
+    pub fn lose(&mut self, reason: impl Into<String>, at: Option<&Location>) {
+        self.set(reason, at, Bounds::UNKNOWN, Remedy::None);
+    }
+
+    /// Adds a step that raises the soft limit to the hard one.
+    pub fn raise_soft_limit(&mut self, source: &str) {
+        let hard = self.bounds().hard;
+        self.adjust(source, None, Bounds { soft: hard, hard });
+    }
+
     /// Says which process the last step is.
     pub fn name_pid(&mut self, pid: u32) {
         self.steps.last_mut().into_iter().for_each(|step| step.pid = Some(pid));
@@ -165,9 +176,7 @@ impl EachChain for Chains {
     }
 
     fn lose(&mut self, reason: &str) {
-        for resource in Resource::ALL {
-            self[resource].set(reason, None, Bounds::UNKNOWN, Remedy::None);
-        }
+        Resource::ALL.into_iter().for_each(|resource| self[resource].lose(reason, None));
     }
 
     fn lost(reason: &str) -> Self {

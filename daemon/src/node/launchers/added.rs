@@ -1,6 +1,7 @@
 //! A `[[launcher]]` of the configuration. Its jobs inherit the limits of its daemon.
 
-use super::{Kind, Launcher, Listed, Presence, Profile, Survey};
+use super::Listed;
+use super::prelude::*;
 use crate::config::AddedLauncher;
 
 struct Added;

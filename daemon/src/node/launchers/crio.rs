@@ -2,12 +2,8 @@
 
 use rdma_health_probes::runtimes::Program;
 
-use super::predict::{Job, Node};
+use super::prelude::*;
 use super::runtime::{self, Defaults, Syntax};
-use super::{Daemon, Kind, Launcher, Presence, Profile, Survey};
-use crate::node::facts::environment::Environment;
-use crate::node::facts::reading::Reading;
-use crate::report::{Fix, Resource};
 
 const SYNTAX: Syntax = Syntax {
     program: Program::Crio,
@@ -39,12 +35,12 @@ impl Launcher for Crio {
         }
         let (daemon, service) = (presence.daemons.first(), survey.service(presence));
         let variables = service.and_then(|service| service.environment.clone().into());
-        let words = survey.command_line(presence);
+        let process = survey.process(presence, daemon);
         let implied = VARIABLES.iter().filter_map(|(option, name)| {
             let value = variables.for_display()?.get(*name)?;
             let flag = format!("--{option}");
-            let is_given = words
-                .is_known_to(|words| words.iter().any(|it| it.split('=').next() == Some(&flag)));
+            let mut words = process.iter().flat_map(|process| &process.words);
+            let is_given = words.any(|word| word.split('=').next() == Some(&flag));
             (!is_given).then(|| format!("{flag}={value}"))
         });
         let implied: Vec<String> = implied.collect();
@@ -55,7 +51,7 @@ impl Launcher for Crio {
         Self(Some(defaults))
     }
 
-    fn hand_down(&self, node: &Node, _: &Job, daemon: Option<&Daemon>, job: &mut Environment) {
+    fn apply_to_job(&self, node: &Node, _: &Job, daemon: Option<&Daemon>, job: &mut Environment) {
         runtime::restore_nofile(node, self, daemon, &mut job.limits);
         self.0.iter().for_each(|defaults| defaults.apply(node, job));
     }

@@ -1,12 +1,7 @@
 //! The shell from which `check` was run. Its limits are measured, not predicted.
 
-use rdma_health_probes::processes::Process;
 
-use super::predict::Node;
-use super::{Kind, Launcher, Presence, Profile, Survey};
-use crate::node::facts::Processes;
-use crate::node::facts::chain::Chains;
-use crate::node::facts::environment::Environment;
+use super::prelude::*;
 
 pub struct Current;
 

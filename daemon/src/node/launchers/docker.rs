@@ -3,13 +3,9 @@
 
 use rdma_health_probes::runtimes::Program;
 
-use super::containerd::Containerd;
-use super::predict::{Job, Node};
+use super::containerd::{Containerd};
+use super::prelude::*;
 use super::runtime::{self, Defaults, Syntax};
-use super::{Daemon, Kind, Launcher, Presence, Profile, Survey};
-use crate::node::facts::chain::EachChain;
-use crate::node::facts::environment::Environment;
-use crate::report::{Fix, Resource};
 
 const SYNTAX: Syntax = Syntax {
     program: Program::Dockerd,
@@ -56,7 +52,7 @@ impl Launcher for Docker {
         self.defaults.as_ref()?.settings.for_display()?.socket.as_deref()
     }
 
-    fn hand_down(&self, node: &Node, _: &Job, daemon: Option<&Daemon>, job: &mut Environment) {
+    fn apply_to_job(&self, node: &Node, _: &Job, daemon: Option<&Daemon>, job: &mut Environment) {
         runtime::restore_nofile(node, self, daemon, &mut job.limits);
         match &self.defaults {
             Some(defaults) => defaults.apply(node, job),

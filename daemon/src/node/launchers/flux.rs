@@ -6,13 +6,8 @@ use config::{File, FileFormat};
 use rdma_health_probes::{Fault, FaultKind, Root};
 use serde::Deserialize;
 
-use super::predict::{Job, Node};
-use super::{Daemon, Duties, Kind, Launcher, Presence, Profile, Survey};
-use crate::node::facts::chain::{Chains, EachChain};
-use crate::node::facts::environment::Environment;
-use crate::node::facts::reading::Reading;
-use crate::report::{Bounds, Resource};
-use crate::units::hostlist::Hostlist;
+use super::prelude::*;
+use crate::units::hostlist::{Hostlist};
 
 const NAME: &str = "flux";
 const USUAL_CONF: &str = "/etc/flux/system/conf.d";
@@ -57,10 +52,11 @@ struct Hosts {
 
 impl Launcher for Flux {
     fn profile() -> Profile<'static> {
-        Profile::new(NAME, Kind::Scheduler, &[], &["flux.service"])
-            .starting("Flux jobs")
-            .counted_with(&["flux"])
-            .exporting("FLUX_JOB_ID")
+        Profile {
+            job_variable: Some("FLUX_JOB_ID"),
+            count_commands: &["flux"],
+            ..Profile::new(NAME, Kind::Scheduler, &[], &["flux.service"]).starting("Flux jobs")
+        }
     }
 
     fn read(survey: &mut Survey, presence: &Presence) -> Self {
@@ -93,23 +89,19 @@ impl Launcher for Flux {
 
     /// broker.c, increase_rlimits.
     fn at_start(&self, limits: &mut Chains) {
-        let hard = limits.nofile.bounds().hard;
-        let source = "the broker raises its soft limit as it starts";
-        limits.nofile.adjust(source, None, Bounds { soft: hard, hard });
+        limits.nofile.raise_soft_limit("the broker raises its soft limit as it starts");
     }
 
-    fn hand_down(&self, _: &Node, _: &Job, _: Option<&Daemon>, job: &mut Environment) {
+    fn apply_to_job(&self, _: &Node, _: &Job, _: Option<&Daemon>, job: &mut Environment) {
         if let Err(why) = self.inherits() {
             return job.limits.lose(why);
         }
         // job/_utils.py, get_filtered_rlimits, and shell/rlimit.c.
         for resource in Resource::ALL {
             let chain = &mut job.limits[resource];
-            let hard = chain.bounds().hard;
             chain.from_submitter = resource != Resource::Memlock;
             if chain.from_submitter {
-                let source = "Flux propagates the submitter's limit, up to the hard one";
-                chain.adjust(source, None, Bounds { soft: hard, hard });
+                chain.raise_soft_limit("Flux propagates the submitter's limit, up to the hard one");
             } else {
                 chain.note("Flux does not propagate MEMLOCK", None);
             }

@@ -4,14 +4,11 @@
 use rdma_health_probes::runtimes::Program;
 use serde::Deserialize;
 
-use super::containerd::Containerd;
-use super::crio::Crio;
-use super::docker::Docker;
-use super::predict::Node;
-use super::{Kind, Launcher, NamedPaths, Presence, Profile, Survey, runtime};
-use crate::config::Config;
-use crate::node::facts::chain::{Chains, EachChain};
-use crate::node::facts::reading::Reading;
+use super::containerd::{Containerd};
+use super::prelude::*;
+use super::crio::{Crio};
+use super::docker::{Docker};
+use super::{runtime};
 
 const NAME: &str = "kubernetes";
 
@@ -49,11 +46,8 @@ impl Launcher for Kubernetes {
     fn read(survey: &mut Survey, presence: &Presence) -> Self {
         let Settings { non_root_pods } = survey.config.checked_section(NAME);
         if !presence.may_be_installed() {
-            return Self {
-                runtime: Err("no kubelet runs here".into()),
-                socket: None,
-                non_root_pods,
-            };
+            let runtime = Err("no kubelet runs here".into());
+            return Self { runtime, socket: None, non_root_pods };
         }
         let kubelet = presence.daemons.first();
         let settings =

@@ -9,8 +9,7 @@ use rdma_health_probes::shell::Script;
 
 use super::predict::{Job, Node};
 use super::{PamSession, Survey};
-use crate::config::Config;
-use crate::config::hooks::PathKind;
+use crate::config::{Config, PathKind};
 use crate::node::facts::chain::Chains;
 use crate::node::facts::environment::Environment;
 use crate::node::facts::reading::Reading;
@@ -102,7 +101,7 @@ pub trait Launcher: Send + Sync {
     }
 
     /// The launcher that starts its jobs for it. They get what that one's jobs get, and then pass
-    /// through its own [`Self::hand_down`].
+    /// through its own [`Self::apply_to_job`].
     fn through(&self) -> Option<&'static str> {
         None
     }
@@ -132,7 +131,14 @@ pub trait Launcher: Send + Sync {
     fn at_start(&self, _limits: &mut Chains) {}
 
     /// What happens between the daemon and a job. There is no `daemon` while it is stopped.
-    fn hand_down(&self, _node: &Node, _job: &Job, _daemon: Option<&Daemon>, _: &mut Environment) {}
+    fn apply_to_job(
+        &self,
+        _node: &Node,
+        _job: &Job,
+        _daemon: Option<&Daemon>,
+        _: &mut Environment,
+    ) {
+    }
 
     /// Where its jobs may be root with CAP_IPC_LOCK, and so free of any memlock limit: a sentence
     /// that says so.
@@ -204,15 +210,10 @@ pub struct Profile<'a> {
     pub job_variable: Option<&'static str>,
     /// The variable in which it tells a job its own name for the host.
     pub host_variable: Option<&'static str>,
-    pub hook_commands: HookCommands,
-}
-
-/// The commands of a scheduler that the hooks in deploy/hooks run.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct HookCommands {
-    pub to_drain: &'static [&'static str],
-    /// Those that only the cap needs.
-    pub to_count: &'static [&'static str],
+    /// The scheduler's commands with which the hooks in deploy/hooks drain and resume a node.
+    pub drain_commands: &'static [&'static str],
+    /// The scheduler's commands with which the hooks count blocked nodes for `MAX_DRAINED`.
+    pub count_commands: &'static [&'static str],
 }
 
 /// The terms in which to speak of a scheduler that sends the submitter's limits with a job.
@@ -261,32 +262,14 @@ impl<'a> Profile<'a> {
             propagating: None,
             job_variable: None,
             host_variable: None,
-            hook_commands: HookCommands::default(),
+            drain_commands: &[],
+            count_commands: &[],
         }
     }
 
-    #[must_use]
-    pub const fn starting(mut self, jobs: &'a str) -> Self {
-        self.jobs = Some(jobs);
-        self
-    }
-
-    #[must_use]
-    pub const fn exporting(mut self, job_variable: &'static str) -> Self {
-        self.job_variable = Some(job_variable);
-        self
-    }
-
-    #[must_use]
-    pub const fn drained_with(mut self, commands: &'static [&'static str]) -> Self {
-        self.hook_commands.to_drain = commands;
-        self
-    }
-
-    #[must_use]
-    pub const fn counted_with(mut self, commands: &'static [&'static str]) -> Self {
-        self.hook_commands.to_count = commands;
-        self
+    /// Sets `jobs`.
+    pub fn starting(self, jobs: &'a str) -> Self {
+        Self { jobs: Some(jobs), ..self }
     }
 
     pub const fn has_no_daemon(&self) -> bool {
@@ -347,7 +330,6 @@ impl Listed<'static> {
         }
     }
 
-    #[must_use]
     pub fn reserved(self) -> Self {
         Self { is_reserved: true, ..self }
     }
@@ -385,6 +367,12 @@ impl Presence {
 
     pub const fn may_be_installed(&self) -> bool {
         !self.daemons.is_empty() || self.unit.is_some() || self.doubt.is_some()
+    }
+
+    /// Each running daemon, or else one `None` for the next start of an installed launcher.
+    pub fn daemons_or_next_start(&self) -> impl Iterator<Item = Option<&Daemon>> {
+        let is_stopped = self.daemons.is_empty() && self.may_be_installed();
+        self.daemons.iter().map(Some).chain(is_stopped.then_some(None))
     }
 
     /// The service that runs this daemon, or else the one that would start it. A container has none.

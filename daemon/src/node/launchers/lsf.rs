@@ -2,8 +2,7 @@
 
 use rdma_health_probes::Roots;
 
-use super::{Duties, Kind, Launcher, Presence, Profile, Survey};
-use crate::node::facts::reading::Reading;
+use super::prelude::*;
 
 const DAEMONS: [&str; 2] = ["sbatchd", "res"];
 
@@ -15,10 +14,11 @@ pub struct Lsf {
 impl Launcher for Lsf {
     fn profile() -> Profile<'static> {
         let units = ["lsfd-sbatchd.service", "lsfd.service"];
-        Profile::new("lsf", Kind::Scheduler, &DAEMONS, &units)
-            .starting("LSF jobs")
-            .counted_with(&["lsload"])
-            .exporting("LSB_JOBID")
+        Profile {
+            job_variable: Some("LSB_JOBID"),
+            count_commands: &["lsload"],
+            ..Profile::new("lsf", Kind::Scheduler, &DAEMONS, &units).starting("LSF jobs")
+        }
     }
 
     /// Its commands find the cluster through `LSF_ENVDIR`, which profile.lsf sets, or /etc/lsf.conf.

@@ -5,6 +5,7 @@ mod added;
 mod launcher;
 pub mod measured;
 pub mod predict;
+mod prelude;
 mod runtime;
 mod settings;
 mod survey;
@@ -12,8 +13,7 @@ mod survey;
 use crate::config::Config;
 use crate::report::{self, Report, Status};
 pub use launcher::{
-    Daemon, Duties, Found, Kind, Launcher, Listed, NamedPaths, Observation, Presence, Profile,
-    Propagating,
+    Daemon, Duties, Found, Kind, Launcher, Listed, Observation, Presence, Profile, Propagating,
 };
 #[cfg(test)]
 pub use settings::parse_config;
@@ -62,22 +62,15 @@ pub fn failing_runtimes(
     report: &Report,
 ) -> impl Iterator<Item = (Profile<'static>, &report::Launcher)> {
     let failing = report.launchers.iter().filter(|it| !it.in_verdict && it.status == Status::Fail);
-    failing.filter_map(|launcher| {
-        Some((
-            built_in().find(|it| it.name == launcher.name && it.kind == Kind::Runtime)?,
-            launcher,
-        ))
-    })
+    let runtime = |name: &str| built_in().find(|it| it.name == name && it.kind == Kind::Runtime);
+    failing.filter_map(move |launcher| Some((runtime(&launcher.name)?, launcher)))
 }
 
 /// The built-in launchers that the configuration does not replace, and those that it adds.
 pub fn all(config: &Config) -> impl Iterator<Item = Listed<'_>> {
     let stays = |listed: &Listed| !config.launchers.iter().any(|it| added::replaces(it, listed));
-    BUILT_IN
-        .iter()
-        .map(|list| list())
-        .filter(stays)
-        .chain(config.launchers.iter().map(added::listed))
+    let built_in = BUILT_IN.iter().map(|list| list()).filter(stays);
+    built_in.chain(config.launchers.iter().map(added::listed))
 }
 
 /// Whether the daemon can be asked about a launcher of this name.

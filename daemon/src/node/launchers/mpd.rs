@@ -1,6 +1,6 @@
 //! The ring of daemons that a user starts for MPICH2 or an old Intel MPI. Jobs inherit its limits.
 
-use super::{Kind, Launcher, Presence, Profile, Survey};
+use super::prelude::*;
 
 pub struct Mpd;
 

@@ -4,14 +4,9 @@
 use rdma_health_probes::runtimes::{Program, Ulimit};
 use rdma_health_probes::{Fault, FaultKind, Roots};
 
-use super::predict::{Job, Node};
+use super::prelude::*;
 use super::runtime::{self, Defaults, Syntax};
-use super::ssh::Ssh;
-use super::{Daemon, Kind, Launcher, Presence, Profile, Survey};
-use crate::node::facts::chain::{Chains, EachChain, Remedy};
-use crate::node::facts::environment::Environment;
-use crate::node::facts::reading::Reading;
-use crate::report::{Bounds, Fix, Limit, Resource};
+use super::ssh::{Ssh};
 
 const SYNTAX: Syntax = Syntax {
     program: Program::Podman,
@@ -51,12 +46,12 @@ impl Launcher for Podman {
         Some(Ssh::profile().name)
     }
 
-    fn hand_down(&self, node: &Node, asked: &Job, _: Option<&Daemon>, job: &mut Environment) {
+    fn apply_to_job(&self, node: &Node, asked: &Job, _: Option<&Daemon>, job: &mut Environment) {
         let defaults = match self.0.required() {
             Ok(defaults) => defaults,
             Err(why) => return job.limits.lose(why),
         };
-        let Some(settings) = defaults.begin(job) else { return };
+        let Some(settings) = defaults.usable_settings(job) else { return };
         let is_root = asked.user.is_some_and(|user| user.uid == 0);
         for resource in [Resource::Nofile, Resource::Nproc] {
             if settings.ulimit(resource).is_none() {
@@ -97,11 +92,8 @@ fn own_default(resource: Resource, is_root: bool, limits: &mut Chains) {
         true => Some(OWN_DEFAULT),
         false => limit.map(|limit| limit.min(OWN_DEFAULT)),
     };
-    limits[resource].adjust(
-        "Podman's own default",
-        None,
-        Bounds { soft: cut(soft), hard: cut(hard) },
-    );
+    let bounds = Bounds { soft: cut(soft), hard: cut(hard) };
+    limits[resource].adjust("Podman's own default", None, bounds);
 }
 
 /// Without root, -1 stands for the caller's hard limit, and no number may be above that:

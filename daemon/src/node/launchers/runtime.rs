@@ -1,15 +1,11 @@
 //! What the container runtimes have in common: defaults that replace what a container inherits.
 
-use rdma_health_probes::processes::Process;
 use rdma_health_probes::reader::{self, Request};
 use rdma_health_probes::runtimes::{self, Program, Settings, Ulimit};
 
-use super::predict::{Node, start};
-use super::{Daemon, Kind, Launcher, Presence, Profile, Survey};
-use crate::node::facts::chain::{Chains, EachChain, Remedy};
-use crate::node::facts::environment::{Environment, Refusal};
-use crate::node::facts::reading::Reading;
-use crate::report::{Bounds, Fix, Limit, Resource};
+use super::predict::start;
+use super::prelude::*;
+use crate::node::facts::environment::Refusal;
 use crate::text::shell_word;
 
 const IPC_LOCK: &str = "IPC_LOCK frees a container of this limit only if it runs as root: adding \
@@ -79,12 +75,12 @@ impl Defaults {
         }
     }
 
-    pub fn are_of(&self, daemon: Option<&Daemon>) -> bool {
+    pub fn belong_to(&self, daemon: Option<&Daemon>) -> bool {
         self.pid == daemon.map(|daemon| daemon.process.pid)
     }
 
     /// Takes from root what a container's root lacks. `None` if the limits are unknown.
-    pub fn begin(&self, job: &mut Environment) -> Option<&Settings> {
+    pub fn usable_settings(&self, job: &mut Environment) -> Option<&Settings> {
         job.ipc_lock &= self.settings.is_known_to(|settings| settings.ipc_lock);
         let settings = self.settings.required().inspect_err(|why| job.limits.lose(why)).ok()?;
         if let Some(file) = &settings.changed {
@@ -98,14 +94,14 @@ impl Defaults {
             return None;
         }
         if let Some(why) = settings.refusal.clone() {
-            job.refusal =
-                Some(Refusal { why, fix: self.then_restart(Fix::advice("Correct that.")) });
+            let fix = self.then_restart(Fix::advice("Correct that."));
+            job.refusal = Some(Refusal { why, fix });
         }
         Some(settings)
     }
 
     pub fn apply(&self, node: &Node, job: &mut Environment) {
-        let Some(settings) = self.begin(job) else { return };
+        let Some(settings) = self.usable_settings(job) else { return };
         for ulimit in &settings.ulimits {
             self.set(node, ulimit, &self.place(ulimit), job);
         }
@@ -176,11 +172,9 @@ pub fn settings(
     (program, source): (Program, &'static str),
     implied: &[String],
 ) -> Reading<Settings> {
-    let mut process = match (daemon, survey.command_line(presence)) {
-        (Some(daemon), _) => daemon.process.clone(),
-        (None, Reading::Value(words)) => Process { words, ..Process::default() },
-        (None, Reading::Fault(fault)) => return Reading::Fault(fault),
-        (None, Reading::Absent(_)) => Process::default(),
+    let mut process = match survey.process(presence, daemon) {
+        Ok(process) => process,
+        Err(fault) => return Reading::Fault(fault),
     };
     let pid = daemon.map(|daemon| daemon.process.pid);
     // The reader learns options only from a running daemon's command line.

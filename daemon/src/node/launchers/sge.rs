@@ -1,19 +1,12 @@
 //! A Grid Engine job gets sge_execd's limits, unless `execd_params` sets them. PAM plays no part.
 
-use rdma_health_probes::processes::Process;
 use rdma_health_probes::sge::{self, ExecdParams, Installation, Origin, parse_value};
 use rdma_health_probes::shell::Variables;
 use serde::Deserialize;
 
-use super::predict::{Job, Node};
-use super::{Daemon, Duties, Kind, Launcher, NamedPaths, Presence, Profile, Survey};
-use crate::config::Config;
-use crate::config::hooks::PathKind;
-use crate::node::facts::chain::{Chain, EachChain, Oddity, Remedy};
-use crate::node::facts::environment::Environment;
-use crate::node::facts::reading::Reading;
-use crate::report::{Bounds, Fix, FixHost, Limit, Resource};
-use crate::text::shell_word;
+use super::prelude::*;
+use crate::report::{FixHost};
+use crate::text::{shell_word};
 
 const NAME: &str = "sge";
 const UNITS: [&str; 4] =
@@ -38,10 +31,9 @@ impl Launcher for GridEngine {
     fn profile() -> Profile<'static> {
         Profile {
             unlike_a_login: "Grid Engine does not read limits.conf",
-            ..Profile::new(NAME, Kind::Scheduler, &["sge_execd"], &UNITS)
-                .starting("Grid Engine jobs")
-                .counted_with(&["qhost"])
-                .exporting("SGE_JOB_SPOOL_DIR")
+            job_variable: Some("SGE_JOB_SPOOL_DIR"),
+            count_commands: &["qhost"],
+            ..Profile::new(NAME, Kind::Scheduler, &["sge_execd"], &UNITS).starting("Grid Engine jobs")
         }
     }
 
@@ -85,14 +77,11 @@ impl Launcher for GridEngine {
         self.installation.for_display().iter().map(|it| format!("{}/bin/*", it.root)).collect()
     }
 
-    fn hand_down(&self, node: &Node, _: &Job, _: Option<&Daemon>, job: &mut Environment) {
+    fn apply_to_job(&self, node: &Node, _: &Job, _: Option<&Daemon>, job: &mut Environment) {
+        let limits = &mut job.limits;
         match self.params.required() {
-            Ok(params) => {
-                Resource::ALL
-                    .into_iter()
-                    .for_each(|it| apply(node, params, it, &mut job.limits[it]));
-            }
-            Err(why) => job.limits.lose(&format!("{why}; sge.execd_params can supply the string")),
+            Ok(params) => Resource::ALL.iter().for_each(|&it| apply(node, params, it, &mut limits[it])),
+            Err(why) => limits.lose(&format!("{why}; sge.execd_params can supply the string")),
         }
     }
 
@@ -128,12 +117,11 @@ fn ask_master(
     installation: Reading<Installation>,
 ) -> Reading<ExecdParams> {
     let host = survey.host.name.clone();
-    installation.and_then(|installation| {
-        host.and_then(|host| {
-            let key = (installation.clone(), presence.run());
-            survey.sources.read_seldom("qconf", "", key, move |roots, runner| {
-                sge::execd_params(&roots.rootfs, runner, &installation, &host)
-            })
+    let both = installation.and_then(|installation| host.map(|host| (installation, host)));
+    both.and_then(|(installation, host)| {
+        let key = (installation.clone(), presence.run());
+        survey.sources.read_seldom("qconf", "", key, move |roots, runner| {
+            sge::execd_params(&roots.rootfs, runner, &installation, &host)
         })
     })
 }
@@ -151,7 +139,7 @@ fn parameter(resource: Resource) -> Option<(&'static str, u64)> {
 /// daemons/shepherd/setrlimits.c, setrlimits.
 fn apply(node: &Node, params: &ExecdParams, resource: Resource, chain: &mut Chain) {
     let Some((name, floor)) = parameter(resource) else {
-        return chain.set("each queue and job sets its own", None, Bounds::UNKNOWN, Remedy::None);
+        return chain.lose("each queue and job sets its own", None);
     };
     let whose = match &params.origin {
         Origin::Global => "the global execd_params",

@@ -1,15 +1,10 @@
 //! A login over ssh gets sshd's limits, and then what PAM makes of them.
 
-use rdma_health_probes::processes::Process;
 use rdma_health_probes::reader::{self, Request};
 use rdma_health_probes::sshd;
 
-use super::predict::{Job, Node, pam};
-use super::{Daemon, Kind, Launcher, PamSession, Presence, Profile, Survey};
-use crate::node::facts::Processes;
-use crate::node::facts::chain::EachChain;
-use crate::node::facts::environment::Environment;
-use crate::node::facts::reading::Reading;
+use super::predict::{pam};
+use super::prelude::*;
 
 const UNITS: [&str; 4] = ["ssh.service", "sshd.service", "ssh.socket", "sshd.socket"];
 
@@ -25,12 +20,11 @@ struct Listener {
 }
 
 impl Listener {
-    fn read(survey: &mut Survey, pid: Option<u32>, words: Reading<Vec<String>>) -> Self {
-        let words = if words.is_absent() { Reading::Value(Vec::new()) } else { words };
-        let settings = words.and_then(|words| {
+    fn read(survey: &mut Survey, presence: &Presence, daemon: Option<&Daemon>) -> Self {
+        let pid = daemon.map(|daemon| daemon.process.pid);
+        let settings = Reading::from(survey.process(presence, daemon)).and_then(|listener| {
             let part = pid.map(|pid| pid.to_string()).unwrap_or_default();
             survey.sources.read_part("sshd_config", &part, move |roots| {
-                let listener = Process { words, ..Process::default() };
                 let own = sshd::read(&roots.rootfs, Some(&listener));
                 // The reader learns options only from a running listener.
                 let has_options =
@@ -61,9 +55,8 @@ impl Launcher for Ssh {
     fn profile() -> Profile<'static> {
         Profile {
             restart_disturbs: "The restart leaves open sessions alone, with their old limits.",
-            ..Profile::new("ssh", Kind::Login, &["sshd"], &UNITS)
-                .starting("Logins over ssh")
-                .exporting("SSH_CONNECTION")
+            job_variable: Some("SSH_CONNECTION"),
+            ..Profile::new("ssh", Kind::Login, &["sshd"], &UNITS).starting("Logins over ssh")
         }
     }
 
@@ -72,23 +65,15 @@ impl Launcher for Ssh {
     }
 
     fn read(survey: &mut Survey, presence: &Presence) -> Self {
-        let running = |daemon: &Daemon| {
-            let Process { pid, words, .. } = &daemon.process;
-            Listener::read(survey, Some(*pid), Reading::Value(words.clone()))
-        };
-        let mut listeners: Vec<Listener> = presence.daemons.iter().map(running).collect();
-        if listeners.is_empty() && (presence.unit.is_some() || presence.doubt.is_some()) {
-            let words = survey.command_line(presence);
-            listeners.push(Listener::read(survey, None, words));
-        }
-        Self { listeners }
+        let read = |daemon| Listener::read(survey, presence, daemon);
+        Self { listeners: presence.daemons_or_next_start().map(read).collect() }
     }
 
     fn is_installed(&self) -> bool {
         self.listeners.iter().any(|listener| !listener.settings.is_absent())
     }
 
-    fn hand_down(&self, node: &Node, job: &Job, daemon: Option<&Daemon>, login: &mut Environment) {
+    fn apply_to_job(&self, node: &Node, job: &Job, daemon: Option<&Daemon>, login: &mut Environment) {
         let Some(listener) = self.listener(daemon) else {
             return login.limits.lose("sshd_config was not read");
         };

@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use rdma_health_probes::child::Runner;
 use rdma_health_probes::limits_conf::{Action, Domain, Entry};
+use rdma_health_probes::processes::Process;
 use rdma_health_probes::reader::{self, Request};
 use rdma_health_probes::shell::Script;
 use rdma_health_probes::unit_files::Service;
-use rdma_health_probes::{Fault, FaultKind, Roots, pam, start_script, users};
+use rdma_health_probes::{Fault, FaultKind, Optional, Roots, pam, start_script, users};
 
-use super::Presence;
+use super::{Daemon, Presence};
 use crate::config::Config;
 use crate::node::facts::reading::Reading;
 use crate::node::facts::{FIRST_USER_ID, Host, NOBODY, Systemd};
@@ -139,12 +140,14 @@ impl<'a> Survey<'a> {
         }
     }
 
-    /// The words of a launcher's first daemon, or else of the command that would start it.
-    pub fn command_line(&self, presence: &Presence) -> Reading<Vec<String>> {
-        match presence.daemons.first() {
-            Some(daemon) => Reading::Value(daemon.process.words.clone()),
-            None => self.service(presence).and_then(|service| service.command_line().into()),
+    /// The daemon's process. Without a daemon, it is a stand-in that has only the command line
+    /// with which the launcher's unit would start one, or no words if there is no such unit.
+    pub fn process(&self, presence: &Presence, daemon: Option<&Daemon>) -> Result<Process, Fault> {
+        if let Some(daemon) = daemon {
+            return Ok(daemon.process.clone());
         }
+        let words = self.service(presence).into_result().and_then(Service::command_line);
+        Ok(Process { words: words.optional()?.unwrap_or_default(), ..Process::default() })
     }
 
     pub fn pam_session(&mut self, service: &str) -> PamSession {

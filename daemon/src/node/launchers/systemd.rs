@@ -1,11 +1,8 @@
 //! What an ordinary service gets: the manager's defaults, which are not the limits of PID 1.
 
-use rdma_health_probes::processes::Process;
 
-use super::predict::{Node, start};
-use super::{Kind, Launcher, Presence, Profile, Survey};
-use crate::node::facts::Processes;
-use crate::node::facts::chain::Chains;
+use super::predict::{start};
+use super::prelude::*;
 
 pub struct Systemd {
     is_running: bool,

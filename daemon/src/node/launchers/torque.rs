@@ -1,25 +1,22 @@
 //! A Torque job inherits the limits of pbs_mom, which keeps those that it was started with.
 
-use super::pbs::flavour::{Flavour, TORQUE_UNITS, has_torque};
-use super::{Duties, Kind, Launcher, Presence, Profile, Survey};
-use crate::node::facts::chain::Chains;
-use crate::node::facts::reading::Reading;
+use super::pbs::flavour::{PbsFlavour, TORQUE_UNITS, has_torque};
+use super::prelude::*;
 
 pub struct Torque {
-    flavour: Flavour,
+    flavour: PbsFlavour,
     stands_aside: bool,
     has_client: Reading<bool>,
 }
 
 impl Launcher for Torque {
     fn profile() -> Profile<'static> {
-        Profile::new("torque", Kind::Scheduler, &["pbs_mom"], &TORQUE_UNITS)
-            .starting("Torque jobs")
-            .counted_with(&["pbsnodes"])
+        let profile = Profile::new("torque", Kind::Scheduler, &["pbs_mom"], &TORQUE_UNITS);
+        Profile { count_commands: &["pbsnodes"], ..profile.starting("Torque jobs") }
     }
 
     fn read(survey: &mut Survey, presence: &Presence) -> Self {
-        let flavour = Flavour::read(survey, presence);
+        let flavour = PbsFlavour::read(survey, presence);
         Self {
             flavour,
             stands_aside: !presence.daemons.is_empty() && !flavour.is_reported_as_torque(survey),
@@ -28,7 +25,7 @@ impl Launcher for Torque {
     }
 
     fn is_set_up(&self) -> bool {
-        self.flavour == Flavour::Torque
+        self.flavour == PbsFlavour::Torque
     }
 
     fn stands_aside(&self) -> bool {

@@ -3,9 +3,11 @@
 mod nccl;
 mod ucx;
 
-use std::net::IpAddr;
-
+use clap::ValueEnum;
+use ipnet::IpNet;
 use rdma_health_probes::library_conf::{Line, Quirk};
+use serde::{Deserialize, Serialize};
+use strum::Display;
 
 use crate::node::facts::chain::Oddity;
 use crate::node::facts::{Device, LibraryFiles};
@@ -13,20 +15,13 @@ use crate::report::rail::{Gid, Rail, Setting};
 pub use nccl::Nccl;
 pub use ucx::Ucx;
 
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize, clap::ValueEnum,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ValueEnum, Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "UPPERCASE")]
 pub enum Library {
     Nccl,
     #[default]
     Ucx,
-}
-
-impl std::fmt::Display for Library {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(if *self == Self::Nccl { "NCCL" } else { "UCX" })
-    }
 }
 
 pub struct Libraries<'a> {
@@ -126,22 +121,16 @@ impl<'a> Conf<'a> {
             if line.quirk == Some(Quirk::OldMacLineEnd) {
                 let why =
                     "a carriage return alone ends no line, so it is a part of the line before it";
-                return Some(Slip {
-                    line,
-                    oddity: Oddity::no_effect(&line.value, Some(&line.at), why),
-                    cure: None,
-                });
+                let oddity = Oddity::no_effect(&line.value, Some(&line.at), why);
+                return Some(Slip { line, oddity, cure: None });
             }
             let is_ours = |text: &str| names.iter().any(|name| text.starts_with(name));
             if line.quirk == Some(Quirk::Continuation)
                 && (is_ours(&line.name) || is_ours(&line.value))
             {
                 let why = "an indented line is taken for a new value of the setting above it";
-                return Some(Slip::misread(
-                    line,
-                    why,
-                    line.value.contains('=').then(|| line.value.clone()),
-                ));
+                let unindented = line.value.contains('=').then(|| line.value.clone());
+                return Some(Slip::misread(line, why, unindented));
             }
             let word = line.name.split_whitespace().next_back()?.trim_start_matches('\u{feff}');
             let meant = names.iter().find(|name| name.eq_ignore_ascii_case(word))?;
@@ -154,8 +143,7 @@ impl<'a> Conf<'a> {
                 Some(Quirk::Cut) => return Some(Slip::misread(line, "the line is too long", None)),
                 _ => return None,
             };
-            let cure = Some(format!("{meant}={}", unquoted(&line.value)));
-            Some(Slip { line, oddity: Oddity::no_effect(text(line), Some(&line.at), why), cure })
+            Some(Slip::no_effect(line, why, Some(format!("{meant}={}", unquoted(&line.value)))))
         })
     }
 }
@@ -169,6 +157,10 @@ pub struct Slip<'a> {
 }
 
 impl<'a> Slip<'a> {
+    fn no_effect(line: &'a Line, why: impl Into<String>, cure: Option<String>) -> Self {
+        Self { line, oddity: Oddity::no_effect(text(line), Some(&line.at), why), cure }
+    }
+
     fn misread(line: &'a Line, why: impl Into<String>, cure: Option<String>) -> Self {
         Self { line, oddity: Oddity::misread(text(line), Some(&line.at), why), cure }
     }
@@ -250,29 +242,10 @@ fn leading_number(text: &str, radix: u32) -> Option<i64> {
     Some(if text.starts_with('-') { -number } else { number })
 }
 
-/// `192.0.2.0/24`.
-#[derive(Clone, Copy)]
-struct Network {
-    base: IpAddr,
-    length: u32,
-}
-
-impl Network {
-    fn parse(text: &str) -> Option<Self> {
-        let (base, length) = text.split_once('/')?;
-        let base: IpAddr = base.parse().ok()?;
-        let length = u32::try_from(leading_number(length, 10).unwrap_or(0)).ok()?;
-        (length <= if base.is_ipv4() { 32 } else { 128 }).then_some(Self { base, length })
-    }
-
-    fn contains(self, gid: &Gid) -> bool {
-        let common_bits = match (self.base, gid.ip()) {
-            (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            _ => return false,
-        };
-        common_bits >= self.length
-    }
+/// Parses a network such as `192.0.2.0/24`. The length is read as `strtol` reads it, as in NCCL.
+fn network(text: &str) -> Option<IpNet> {
+    let (base, length) = text.split_once('/')?;
+    IpNet::new(base.parse().ok()?, leading_number(length, 10).unwrap_or(0).try_into().ok()?).ok()
 }
 
 /// Whether an InfiniBand GID has a floating LID, by which routers reach it.

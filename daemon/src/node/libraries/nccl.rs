@@ -1,11 +1,9 @@
 //! NCCL's own InfiniBand transport, after src/transport/net_ib in its version 2.30. RCCL has a copy.
 
+use ipnet::IpNet;
 use rdma_health_probes::library_conf::{Flavour, Line, Quirk};
 
-use super::{
-    Conf, Entry, Network, Selection, Slip, has_floating_lid, leading_number, text, unquoted,
-};
-use crate::node::facts::chain::Oddity;
+use super::{Conf, Entry, Selection, Slip, has_floating_lid, leading_number, network, unquoted};
 use crate::report::rail::{Choice, Gid, Rail, Transport};
 
 const FAMILY: &str = "NCCL_IB_ADDR_FAMILY";
@@ -100,9 +98,8 @@ impl<'a> Nccl<'a> {
         self.number(VERSION).unwrap_or(2)
     }
 
-    fn range(&self) -> Option<Network> {
-        let range = Network::parse(&self.conf.get(RANGE)?.value)?;
-        (range.base.is_ipv6() == self.wants_ipv6()).then_some(range)
+    fn range(&self) -> Option<IpNet> {
+        network(&self.conf.get(RANGE)?.value).filter(|it| it.addr().is_ipv6() == self.wants_ipv6())
     }
 
     /// Whether it opens this port, if that is active.
@@ -118,30 +115,21 @@ impl<'a> Nccl<'a> {
             Transport::Roce => {
                 choice.gid_index = self.gid_index().or_else(|| self.roce_gid_index(rail));
                 choice.traffic_class = Some(self.index(TRAFFIC_CLASS).unwrap_or(0));
-                &[
-                    Self::NET,
-                    Self::DISABLE,
-                    Self::HCA,
-                    Self::GID_INDEX,
-                    FAMILY,
-                    RANGE,
-                    VERSION,
-                    TRAFFIC_CLASS,
-                ]
+                &[Self::GID_INDEX, FAMILY, RANGE, VERSION, TRAFFIC_CLASS]
             }
             Transport::Infiniband | Transport::OmniPath => {
                 let floating = rail.gid(self.flid_gid_index()).filter(|it| has_floating_lid(it));
                 choice.gid_index = rail.gids.as_ref().map(|_| floating.map_or(0, |it| it.index));
                 let mut keys = rail.pkeys.iter().flatten().copied();
                 choice.pkey = keys.find(|key| key.index == self.pkey_index());
-                &[Self::NET, Self::DISABLE, Self::HCA, FLID_INDEX, Self::PKEY]
+                &[FLID_INDEX, Self::PKEY]
             }
             _ => return None,
         };
         Some(Choice {
             used: rail.active && self.takes(&rail.device, rail.port),
             gid: choice.gid_index.and_then(|index| rail.gid(index)).cloned(),
-            chain: self.conf.chain(names),
+            chain: self.conf.chain(&[&[Self::NET, Self::DISABLE, Self::HCA], names].concat()),
             ..choice
         })
     }
@@ -150,7 +138,7 @@ impl<'a> Nccl<'a> {
     fn roce_gid_index(&self, rail: &Rail) -> Option<u32> {
         let (range, mut chosen) = (self.range(), rail.gid(0));
         let suits = |gid: &&Gid| {
-            gid.is_ipv4() != self.wants_ipv6() && range.is_none_or(|range| range.contains(gid))
+            gid.is_ipv4() != self.wants_ipv6() && range.is_none_or(|it| it.contains(&gid.ip()))
         };
         for gid in rail.gids.as_ref()?.iter().filter(|gid| gid.index > 0).filter(suits) {
             let is_of_other_family = chosen.is_some_and(Gid::is_ipv4) != gid.is_ipv4();
@@ -172,14 +160,9 @@ impl<'a> Nccl<'a> {
             slips.extend(self.of_value(first));
             // To override another file's value is no slip.
             let is_lost = |it: &&Line| it.value != first.value && it.at.file == first.at.file;
-            slips.extend(self.conf.named(name).filter(is_lost).map(|line| {
-                let why = format!("NCCL keeps the first value, that of line {}", first.at.line);
-                Slip {
-                    line,
-                    oddity: Oddity::no_effect(text(line), Some(&line.at), why),
-                    cure: None,
-                }
-            }));
+            let why = format!("NCCL keeps the first value, that of line {}", first.at.line);
+            let lost = self.conf.named(name).filter(is_lost);
+            slips.extend(lost.map(|line| Slip::no_effect(line, &why, None)));
         }
         slips
     }

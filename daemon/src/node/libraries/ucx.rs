@@ -3,7 +3,7 @@
 use rdma_health_probes::library_conf::{Line, Quirk, UCX_FILES};
 use rdma_health_probes::packages::Version;
 
-use super::{Conf, Entry, Network, Selection, Slip, has_floating_lid, leading_number, unquoted};
+use super::{Conf, Entry, Selection, Slip, has_floating_lid, leading_number, network, unquoted};
 use crate::report::rail::{Choice, Gid, PKey, Rail, Transport};
 
 const SUBNETS: &str = "UCX_IB_ROCE_SUBNETS";
@@ -17,6 +17,9 @@ const ROCE_V2_TRAFFIC_CLASS: u32 = 106;
 const MAX_ENTRIES: usize = 128;
 /// The parts for which uct_ib_iface_set_path_mtu prefers 2048.
 const CONNECTX_3: [&str; 4] = ["MT4099", "MT4100", "MT4103", "MT4104"];
+/// The names in `UCX_TLS` that give an RDMA transport on any vendor's device.
+const RDMA_TRANSPORTS: [&str; 9] =
+    ["all", "ib", "rc", "rc_v", "rc_verbs", "ud", "ud_v", "ud_verbs", "srd"];
 const OPENIB_OUI: [u8; 3] = [0x00, 0x14, 0x05];
 const HAS_SUBNETS: Version = Version(1, 18, 0);
 /// Earlier ones take the first IPv6 entry, which is the link-local one.
@@ -94,15 +97,10 @@ impl<'a> Ucx<'a> {
     /// A list of transports that leaves it none for RDMA: ucp_tl_aliases in ucp_context.c.
     pub fn without_rdma(&self, has_mlx5: bool) -> Option<&'a Line> {
         let line = self.conf.get(Self::TRANSPORTS).filter(|line| !line.value.is_empty())?;
-        let is_rdma = |entry: &str| match entry.trim_start_matches('\\').split(':').next() {
-            Some(
-                "all" | "ib" | "rc" | "rc_v" | "rc_verbs" | "ud" | "ud_v" | "ud_verbs" | "srd",
-            ) => true,
-            name => {
-                has_mlx5
-                    && name
-                        .is_some_and(|it| it == "dc" || it.ends_with("_x") || it.ends_with("_mlx5"))
-            }
+        let is_rdma = |entry: &str| {
+            let name = entry.trim_start_matches('\\').split(':').next().unwrap_or_default();
+            let is_for_mlx5 = name == "dc" || name.ends_with("_x") || name.ends_with("_mlx5");
+            RDMA_TRANSPORTS.contains(&name) || (has_mlx5 && is_for_mlx5)
         };
         let has_some = match line.value.strip_prefix('^') {
             Some(excluded) => excluded.split(',').all(|entry| entry != "ib"),
@@ -142,10 +140,8 @@ impl<'a> Ucx<'a> {
             is_used && self.version.is_none_or(|own| own < since)
         };
         // Leaving out the port is the usual slip, and the others are written by those who know of them.
-        forms
-            .into_iter()
-            .find(is_unknown)
-            .map(|(.., why)| (why, self.version.is_some() || lacks_port))
+        let is_sure = self.version.is_some() || lacks_port;
+        forms.into_iter().find(is_unknown).map(|(.., why)| (why, is_sure))
     }
 
     /// `None` for a fabric that these transports pass over. `forced_class` is the port's own.
@@ -194,9 +190,8 @@ impl<'a> Ucx<'a> {
         let passes = |gid: &&Gid| {
             self.subnets().is_none_or(|line| {
                 let excluded = line.value.strip_prefix('^');
-                let mut networks =
-                    excluded.unwrap_or(&line.value).split(',').filter_map(Network::parse);
-                networks.any(|network| network.contains(gid)) != excluded.is_some()
+                let mut networks = excluded.unwrap_or(&line.value).split(',').filter_map(network);
+                networks.any(|network| network.contains(&gid.ip())) != excluded.is_some()
             })
         };
         let gids = rail.gids.as_ref().filter(|_| !self.conf.is_unknown(SUBNETS))?;
@@ -211,12 +206,8 @@ impl<'a> Ucx<'a> {
     /// uct_ib_iface_init_pkey: the first full member that suits, or else the first limited one.
     fn pkey(&self, rail: &Rail) -> Option<PKey> {
         let suits = |key: &&PKey| self.partition().is_none_or(|wanted| key.partition() == wanted);
-        rail.pkeys
-            .iter()
-            .flatten()
-            .filter(suits)
-            .min_by_key(|key| (!key.is_full_member(), key.index))
-            .copied()
+        let keys = rail.pkeys.iter().flatten().filter(suits);
+        keys.min_by_key(|key| (!key.is_full_member(), key.index)).copied()
     }
 
     pub fn slips(&self) -> Vec<Slip<'a>> {
@@ -231,11 +222,8 @@ impl<'a> Ucx<'a> {
             }
         }
         if let Some(line) = self.subnets().filter(|_| self.gid_index().is_some()) {
-            slips.push(Slip::misread(
-                line,
-                format!("UCX refuses it beside {}", Self::GID_INDEX),
-                None,
-            ));
+            let why = format!("UCX refuses it beside {}", Self::GID_INDEX);
+            slips.push(Slip::misread(line, why, None));
         }
         slips
     }

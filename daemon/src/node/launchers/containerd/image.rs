@@ -3,12 +3,12 @@
 
 use rdma_health_probes::packages;
 
-use super::SYNTAX;
-use crate::node::facts::chain::{Chains, Remedy};
-use crate::node::launchers::Survey;
-use crate::report::{Fix, Resource};
+use super::{SYNTAX};
+use crate::node::launchers::prelude::*;
 
-#[derive(Clone, Copy)]
+/// Each is parsed from its `ID` in os-release.
+#[derive(Clone, Copy, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub enum Image {
     Bottlerocket,
     Talos,
@@ -18,15 +18,11 @@ impl Image {
     pub fn read(survey: &mut Survey) -> Option<Self> {
         let id =
             survey.sources.read_part(SYNTAX.source, "system", |it| packages::os_id(&it.rootfs));
-        match id.for_display()?.as_str() {
-            "bottlerocket" => Some(Self::Bottlerocket),
-            "talos" => Some(Self::Talos),
-            _ => None,
-        }
+        id.for_display()?.parse().ok()
     }
 
     /// Makes its settings the remedy for each limit that is known.
-    pub fn take_over(self, limits: &mut Chains) {
+    pub fn set_remedies(self, limits: &mut Chains) {
         for resource in Resource::ALL {
             let chain = &mut limits[resource];
             match chain.remedy {
@@ -54,7 +50,7 @@ impl Image {
                 format!(
                     "In Bottlerocket's user data, set soft-limit and hard-limit to {} under \
                      [settings.oci-defaults.resource-limits.{name}], and replace the node.",
-                    crate::node::launchers::runtime::signed(target)
+                    super::runtime::signed(target)
                 )
             }
             Self::Talos => format!(

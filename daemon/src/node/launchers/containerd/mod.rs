@@ -6,12 +6,9 @@ mod image;
 use rdma_health_probes::runtimes::Program;
 use rdma_health_probes::shell::Script;
 
-use super::predict::{Job, Node};
+use super::prelude::*;
 use super::runtime::{self, Defaults, Syntax};
-use super::{Daemon, Kind, Launcher, Presence, Profile, Survey};
-use crate::node::facts::chain::{Oddity, Remedy};
-use crate::node::facts::environment::Environment;
-use crate::report::{Bounds, Code, Fix, Limit, Resource};
+use crate::report::{Code};
 use image::Image;
 
 const SYNTAX: Syntax = Syntax {
@@ -36,7 +33,7 @@ pub struct Containerd {
 
 impl Containerd {
     fn defaults(&self, daemon: Option<&Daemon>) -> Option<&Defaults> {
-        self.defaults.iter().find(|it| it.are_of(daemon))
+        self.defaults.iter().find(|it| it.belong_to(daemon))
     }
 }
 
@@ -47,10 +44,8 @@ impl Launcher for Containerd {
     }
 
     fn read(survey: &mut Survey, presence: &Presence) -> Self {
-        let next_start = presence.daemons.is_empty() && presence.may_be_installed();
-        let daemons = presence.daemons.iter().map(Some).chain(next_start.then_some(None));
         let read = |daemon| Defaults::read(survey, presence, daemon, &SYNTAX, &[]);
-        let defaults: Vec<Defaults> = daemons.map(read).collect();
+        let defaults: Vec<Defaults> = presence.daemons_or_next_start().map(read).collect();
         Self { image: defaults.first().and_then(|_| Image::read(survey)), defaults }
     }
 
@@ -63,7 +58,7 @@ impl Launcher for Containerd {
         defaults.settings.for_display()?.start_script.as_ref()
     }
 
-    fn hand_down(&self, node: &Node, _: &Job, daemon: Option<&Daemon>, job: &mut Environment) {
+    fn apply_to_job(&self, node: &Node, _: &Job, daemon: Option<&Daemon>, job: &mut Environment) {
         runtime::restore_nofile(node, self, daemon, &mut job.limits);
         let Some(defaults) = self.defaults(daemon) else { return };
         defaults.apply(node, job);
@@ -74,7 +69,7 @@ impl Launcher for Containerd {
             let trap = Oddity::no_effect("RLIMIT_NOFILE", None, why);
             nofile.oddities.push(Oddity { code: Code::NofileLow, ..trap });
         }
-        self.image.iter().for_each(|image| image.take_over(&mut job.limits));
+        self.image.iter().for_each(|image| image.set_remedies(&mut job.limits));
     }
 
     fn job_cgroup(&self) -> Option<&'static str> {

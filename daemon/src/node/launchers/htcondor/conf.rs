@@ -132,7 +132,8 @@ impl Reader<'_> {
         let mut branches = Vec::new();
         while let Some((index, line)) = lines.next() {
             let at = Location::new(path, index);
-            if self.conditional(&line, &mut branches).ok_or_else(|| no_if(&at))? {
+            let no_if = || Fault::malformed(&at, "no if is open");
+            if self.conditional(&line, &mut branches).ok_or_else(no_if)? {
                 continue;
             }
             let holds = branches.iter().fold(is_read, |all, branch| both(all, branch.holds));
@@ -227,11 +228,8 @@ impl Reader<'_> {
             return Err(not_followed(at, "it runs a command"));
         }
         let read = self.file(&file, holds, depth + 1);
-        if options.contains(&"IFEXIST") || holds.is_none() {
-            read.optional().map(drop)
-        } else {
-            read
-        }
+        let may_be_absent = options.contains(&"IFEXIST") || holds.is_none();
+        if may_be_absent { read.optional().map(drop) } else { read }
     }
 
     /// The `DAEMON_LIST` of these templates of param_info.in.
@@ -247,10 +245,6 @@ impl Reader<'_> {
             }
         })
     }
-}
-
-fn no_if(at: &Location) -> Fault {
-    Fault::malformed(at, "no if is open")
 }
 
 /// Without comments, and with the index of each one's first part: config.cpp, getline_implementation.

@@ -6,21 +6,13 @@ mod macros;
 #[cfg(test)]
 mod tests;
 
-use rdma_health_probes::processes::Process;
 use rdma_health_probes::shell::{Script, Variables};
 use rdma_health_probes::{Fault, FaultKind, Root, start_script};
 use serde::Deserialize;
 
-use super::predict::{Job, Node};
-use super::{Daemon, Duties, Kind, Launcher, NamedPaths, Presence, Profile, Survey};
-use crate::config::Config;
-use crate::config::hooks::PathKind;
-use crate::node::facts::Processes;
-use crate::node::facts::chain::{Chain, Chains, EachChain, Remedy};
-use crate::node::facts::environment::Environment;
-use crate::node::facts::reading::Reading;
-use crate::report::{Bounds, Fix, Limit, Resource};
-use crate::text::shell_word;
+use super::predict::{start};
+use super::prelude::*;
+use crate::text::{shell_word};
 use macros::{Macros, Setting};
 
 const NAME: &str = "htcondor";
@@ -55,10 +47,9 @@ impl Launcher for HtCondor {
         Profile {
             unlike_a_login: "HTCondor does not read limits.conf",
             restart_disturbs: "The restart evicts running jobs, so drain the node first.",
-            ..Profile::new(NAME, Kind::Scheduler, &processes, &["condor.service"])
-                .starting("HTCondor jobs")
-                .counted_with(&["condor_status", "condor_config_val"])
-                .exporting("_CONDOR_JOB_AD")
+            job_variable: Some("_CONDOR_JOB_AD"),
+            count_commands: &["condor_status", "condor_config_val"],
+            ..Profile::new(NAME, Kind::Scheduler, &processes, &["condor.service"]).starting("HTCondor jobs")
         }
     }
 
@@ -116,11 +107,11 @@ impl Launcher for HtCondor {
         match self.conf.required() {
             Ok(conf) => (conf.descriptors[..2].iter().flatten())
                 .for_each(|setting| set_descriptors(setting, &mut limits.nofile)),
-            Err(why) => limits.nofile.set(why, None, Bounds::UNKNOWN, Remedy::None),
+            Err(why) => limits.nofile.lose(why, None),
         }
     }
 
-    fn hand_down(&self, node: &Node, _: &Job, daemon: Option<&Daemon>, job: &mut Environment) {
+    fn apply_to_job(&self, node: &Node, _: &Job, daemon: Option<&Daemon>, job: &mut Environment) {
         let limits = &mut job.limits;
         if let (None, Some(fault)) = (daemon, self.lists("STARTD").fault()) {
             return limits.lose(&fault.detail);
@@ -129,28 +120,18 @@ impl Launcher for HtCondor {
             Ok(conf) => conf,
             Err(why) => {
                 let mut memlock = limits.memlock.clone();
-                doubt(&mut memlock, Resource::Memlock, node, why);
+                mark_unknown(&mut memlock, Resource::Memlock, node, why);
                 limits.lose(why);
                 return limits.memlock = memlock;
             }
         };
         conf.descriptors[2].iter().for_each(|it| set_descriptors(it, &mut limits.nofile));
-        if limits
-            .nofile
-            .bounds()
-            .hard
-            .is_some_and(|it| conf.sets_nofile() && node.exceeds_nr_open(it))
-        {
-            let source = "HTCondor asks for more than fs.nr_open";
-            limits.nofile.set(source, None, Bounds::UNKNOWN, Remedy::None);
+        let sets_nofile = conf.descriptors.iter().any(Option::is_some);
+        if sets_nofile && limits.nofile.bounds().hard.is_some_and(|it| node.exceeds_nr_open(it)) {
+            limits.nofile.lose("HTCondor asks for more than fs.nr_open", None);
         }
-        // condor_sysapi/resource_limits.cpp. A job's own `stack_size` is not seen.
-        let hard = limits.stack.bounds().hard;
-        limits.stack.adjust(
-            "condor_starter raises the soft limit",
-            None,
-            Bounds { soft: hard, hard },
-        );
+        // As in condor_sysapi/resource_limits.cpp. A job's own `stack_size` cannot be known here.
+        limits.stack.raise_soft_limit("condor_starter raises the soft limit");
         conf.address_space.iter().for_each(|it| set_address_space(it, &mut limits.address_space));
         if let Some((setting, script)) = &conf.wrapper {
             limits.note(&describe(setting), setting.at.as_ref());
@@ -158,7 +139,7 @@ impl Launcher for HtCondor {
             for resource in Resource::ALL {
                 match script {
                     Ok(script) => wrap(node, script, unit, resource, &mut limits[resource]),
-                    Err(why) => doubt(&mut limits[resource], resource, node, why),
+                    Err(why) => mark_unknown(&mut limits[resource], resource, node, why),
                 }
             }
         }
@@ -172,18 +153,13 @@ impl Launcher for HtCondor {
             _ => (conf.descriptors.iter().flatten().next_back(), "STARTER_MAX_FILE_DESCRIPTORS"),
         };
         let name = setting.filter(|it| it.name.ends_with(name)).map_or(name, |it| &it.name);
-        let line = format!("{name} = {}", target.unwrap_or(0));
-        match setting.and_then(|it| it.at.as_ref()) {
-            Some(at) => Fix::advice(format!("Set {line} at the end of {}.", at.file)).run(format!(
-                "printf '%s\\n' '' {} >>{}",
-                shell_word(&line),
-                shell_word(&at.file)
-            )),
-            None => Fix::advice(format!(
-                "Set _CONDOR_{} in the unit's environment.",
-                line.replace(' ', "")
-            )),
-        }
+        let value = target.unwrap_or(0);
+        let Some(at) = setting.and_then(|it| it.at.as_ref()) else {
+            return Fix::advice(format!("Set _CONDOR_{name}={value} in the unit's environment."));
+        };
+        let line = format!("{name} = {value}");
+        Fix::advice(format!("Set {line} at the end of {}.", at.file))
+            .run(format!("printf '%s\\n' '' {} >>{}", shell_word(&line), shell_word(&at.file)))
     }
 }
 
@@ -238,10 +214,6 @@ impl Conf {
             wrapper,
         })
     }
-
-    fn sets_nofile(&self) -> bool {
-        self.descriptors.iter().any(Option::is_some)
-    }
 }
 
 /// A setting, unless it is empty or a number that turns it off.
@@ -293,12 +265,9 @@ fn wrap(
     for ulimit in script.ulimits.iter().filter(|ulimit| ulimit.resource == resource) {
         let (before, source) = (chain.bounds(), format!("USER_JOB_WRAPPER runs `{}`", ulimit.text));
         if script.conditional.contains(&ulimit.at) || ulimit.value.and(before.hard).is_none() {
-            return doubt(chain, resource, node, &format!("{source} ({})", ulimit.at));
+            return mark_unknown(chain, resource, node, &format!("{source} ({})", ulimit.at));
         }
-        let after = Bounds {
-            soft: if ulimit.soft { ulimit.value } else { before.soft },
-            hard: if ulimit.hard { ulimit.value } else { before.hard },
-        };
+        let after = start::after_ulimit(before, ulimit);
         if after != before && after.hard <= before.hard && after.soft <= after.hard {
             let remedy = unit.map_or(Remedy::None, |unit| Remedy::Unit {
                 unit: unit.clone(),
@@ -309,16 +278,16 @@ fn wrap(
         }
     }
     if let Some(at) = &script.opaque_at {
-        doubt(chain, resource, node, &format!("USER_JOB_WRAPPER is not followed past {at}"));
+        mark_unknown(chain, resource, node, &format!("USER_JOB_WRAPPER is not followed past {at}"));
     }
 }
 
 /// For what a wrapper may do. It cannot mend a hard memlock limit that is too low, so that one stands.
-fn doubt(chain: &mut Chain, resource: Resource, node: &Node, why: &str) {
+fn mark_unknown(chain: &mut Chain, resource: Resource, node: &Node, why: &str) {
     let hard = chain.bounds().hard;
     if resource == Resource::Memlock && hard.is_some_and(|it| it.is_below(node.required_memlock)) {
         chain.note(why, None);
     } else {
-        chain.set(why, None, Bounds::UNKNOWN, Remedy::None);
+        chain.lose(why, None);
     }
 }

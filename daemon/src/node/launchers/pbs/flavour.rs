@@ -2,10 +2,7 @@
 
 use rdma_health_probes::{Fault, Root};
 
-use crate::node::facts::chain::{Chains, Remedy};
-use crate::node::facts::reading::Reading;
-use crate::node::launchers::{Presence, Survey};
-use crate::report::{Bounds, Limit};
+use crate::node::launchers::prelude::*;
 
 pub const CONF: &str = "/etc/pbs.conf";
 pub const OPENPBS_UNIT: &str = "pbs.service";
@@ -15,7 +12,7 @@ pub const TORQUE_UNITS: [&str; 2] = ["pbs_mom.service", "torque-mom.service"];
 const TORQUE_HOMES: [&str; 2] = ["/var/spool/torque", "/var/lib/torque"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Flavour {
+pub enum PbsFlavour {
     OpenPbs,
     Torque,
     Unknown,
@@ -27,17 +24,16 @@ pub fn has_torque(root: &Root, homes: &[String]) -> Result<bool, Fault> {
     homes.try_fold(false, |found, home| Ok(found || root.has(&format!("{home}/server_name"))?))
 }
 
-impl Flavour {
+impl PbsFlavour {
     /// Of the pbs_mom that runs, or else of the one that the launcher's unit would start.
     pub fn read(survey: &mut Survey, presence: &Presence) -> Self {
-        let (unit, words) = match presence.daemons.first() {
-            Some(daemon) => (daemon.process.cgroup.service(), daemon.process.words.clone()),
-            None if presence.unit.is_none() => return Self::Unknown,
-            None => {
-                let words = survey.command_line(presence);
-                (presence.unit.as_deref(), words.for_display().cloned().unwrap_or_default())
-            }
-        };
+        let daemon = presence.daemons.first();
+        if daemon.is_none() && presence.unit.is_none() {
+            return Self::Unknown;
+        }
+        let unit = daemon.map_or(presence.unit.as_deref(), |it| it.process.cgroup.service());
+        // An unreadable command line gives no hint, which leaves the unit's name and the files.
+        let words = survey.process(presence, daemon).map_or(Vec::new(), |it| it.words);
         let homes =
             Vec::from_iter(words.windows(2).filter(|it| it[0] == "-d").map(|it| it[1].clone()));
         let installed = survey.sources.read_part("pbs_mom", &presence.name, move |roots| {
@@ -86,7 +82,7 @@ impl Flavour {
                 Self::Unknown if chain.bounds() != lifted => {
                     let why = "OpenPBS's pbs_mom raises it as it starts and Torque's does not, and \
                                this may be either";
-                    chain.set(why, None, Bounds::UNKNOWN, Remedy::None);
+                    chain.lose(why, None);
                 }
                 Self::Torque | Self::Unknown => {}
             }

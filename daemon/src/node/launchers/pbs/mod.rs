@@ -2,29 +2,28 @@
 
 pub(super) mod flavour;
 
-use super::{Duties, Kind, Launcher, Presence, Profile, Survey};
-use crate::node::facts::chain::Chains;
-use crate::node::facts::reading::Reading;
-use flavour::{CONF, Flavour, OPENPBS_UNIT};
+use super::prelude::*;
+use flavour::{CONF, PbsFlavour, OPENPBS_UNIT};
 
 pub struct Pbs {
     /// One unit starts whichever daemons pbs.conf turns on: the init script, pbs_init.d.
     starts_mom: Reading<bool>,
-    flavour: Flavour,
+    flavour: PbsFlavour,
     stands_aside: bool,
 }
 
 impl Launcher for Pbs {
     fn profile() -> Profile<'static> {
-        Profile::new("pbs", Kind::Scheduler, &["pbs_mom"], &[OPENPBS_UNIT])
-            .starting("PBS jobs")
-            .counted_with(&["pbsnodes"])
-            .exporting("PBS_JOBID")
+        Profile {
+            job_variable: Some("PBS_JOBID"),
+            count_commands: &["pbsnodes"],
+            ..Profile::new("pbs", Kind::Scheduler, &["pbs_mom"], &[OPENPBS_UNIT]).starting("PBS jobs")
+        }
     }
 
     fn read(survey: &mut Survey, presence: &Presence) -> Self {
         let read = |roots: &rdma_health_probes::Roots| Ok(starts_mom(&roots.rootfs.read(CONF)?));
-        let flavour = Flavour::read(survey, presence);
+        let flavour = PbsFlavour::read(survey, presence);
         Self {
             starts_mom: survey.sources.read("pbs_conf", read),
             flavour,
@@ -33,7 +32,7 @@ impl Launcher for Pbs {
     }
 
     fn is_set_up(&self) -> bool {
-        !self.starts_mom.is_absent() || self.flavour != Flavour::Unknown
+        !self.starts_mom.is_absent() || self.flavour != PbsFlavour::Unknown
     }
 
     fn stands_aside(&self) -> bool {

@@ -59,7 +59,7 @@ impl<'a> Node<'a> {
 
     /// What each scheduler does on this host.
     pub fn duties(&self) -> impl Iterator<Item = Duties> {
-        duties(&self.launchers, self.config)
+        duties(&self.launchers, self.config).map(|(_, duties)| duties)
     }
 
     pub fn required_per_device(&self) -> u64 {
@@ -94,23 +94,28 @@ fn required_memlock(config: &Config, class: Option<&Class>, devices: usize) -> u
     stated.map_or(config.required_memlock_per_device.0 * devices.max(1) as u64, |bytes| bytes.0)
 }
 
-fn duties(launchers: &[(Profile, &Found)], config: &Config) -> impl Iterator<Item = Duties> {
+/// For each scheduler, whether it also runs on submit hosts, and what it does on this host.
+fn duties(
+    launchers: &[(Profile, &Found)],
+    config: &Config,
+) -> impl Iterator<Item = (bool, Duties)> {
     let schedulers = launchers.iter().filter(|(profile, _)| profile.kind == Kind::Scheduler);
-    schedulers.map(|(_, found)| found.duties(config))
+    schedulers.map(|(profile, found)| (profile.runs_on_submit_hosts, found.duties(config)))
 }
 
+/// The roles that the host's schedulers show, and why there may be more.
 fn observed_roles(launchers: &[(Profile, &Found)], config: &Config) -> (Vec<Role>, Option<String>) {
-    let schedulers = launchers.iter().filter(|(profile, _)| profile.kind == Kind::Scheduler);
-    let duties: Vec<Duties> = duties(launchers, config).collect();
-    let executing: Vec<_> =
-        schedulers.zip(&duties).filter(|(_, it)| it.executes.is_true()).collect();
-    if executing.iter().any(|((profile, _), _)| !profile.runs_on_submit_hosts) {
+    if duties(launchers, config)
+        .any(|(on_submit_hosts, it)| it.executes.is_true() && !on_submit_hosts)
+    {
         return (vec![Role::Compute], None);
     }
+    let duties: Vec<Duties> = duties(launchers, config).map(|(_, duties)| duties).collect();
+    let executes = duties.iter().any(|it| it.executes.is_true());
     let submits = duties.iter().any(|it| it.submits.is_true());
     let may_execute = duties.iter().find_map(|it| it.executes.fault());
     let may_submit = duties.iter().find_map(|it| it.submits.fault()).filter(|_| !submits);
     let doubt = may_execute.or(may_submit).map(|fault| fault.detail.clone());
-    let roles = [(!executing.is_empty()).then_some(Role::Compute), submits.then_some(Role::Submit)];
+    let roles = [executes.then_some(Role::Compute), submits.then_some(Role::Submit)];
     (roles.into_iter().flatten().collect(), doubt)
 }

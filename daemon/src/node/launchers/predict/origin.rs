@@ -23,83 +23,41 @@ impl<'a> Origin<'a> {
     pub fn all(node: &Node<'a>, job: &Job, profile: &Profile, found: &'a Found) -> Vec<Self> {
         if let Some((limits, next_start)) = found.launcher.origin(node, &found.presence) {
             let daemon = found.presence.daemons.first();
-            return vec![Self {
-                daemon,
-                unit: None,
-                through: None,
-                limits: Ok(limits),
-                next_start,
-            }];
+            return vec![Self { daemon, next_start, ..Self::known(limits) }];
         }
-        let named = |name: Option<&str>| {
-            let mut launchers = node.launchers.iter();
-            launchers.find(|(other, _)| Some(other.name) == name).map(|it| (&it.0, it.1))
-        };
-        let through = named(found.launcher.through());
-        if let (Some(name), None) = (found.launcher.through(), through) {
-            let why = format!("a [[launcher]] of another name has taken the place of {name}");
-            return vec![Self::known(Chains::lost(&why))];
-        }
+        Self::of_daemons(node, job, profile, found)
+            .unwrap_or_else(|why| vec![Self::known(Chains::lost(&why))])
+    }
+
+    /// Follows `found` to the launcher whose daemons are the real parents of its jobs, as from
+    /// Kubernetes through Docker to containerd. The error says why those daemons are unknown.
+    fn of_daemons(
+        node: &Node<'a>,
+        job: &Job,
+        profile: &Profile,
+        found: &'a Found,
+    ) -> Result<Vec<Self>, String> {
+        let named =
+            |name: &str| node.launchers.iter().find(|it| it.0.name == name).map(|it| (&it.0, it.1));
+        let replaced =
+            |name| format!("a [[launcher]] of another name has taken the place of {name}");
+        let through =
+            found.launcher.through().map(|name| named(name).ok_or_else(|| replaced(name)));
+        let through = through.transpose()?;
         let (profile, starter) = through.unwrap_or((profile, found));
-        let (profile, parent) = named(starter.launcher.parent()).unwrap_or((profile, starter));
-        // A daemon that may be running unseen may also name another runtime than the usual one.
-        let clients = [found, starter].into_iter().filter(|it| !std::ptr::eq(*it, parent));
-        let mut unseen = clients.filter(|it| it.presence.daemons.is_empty());
+        let (profile, parent) =
+            starter.launcher.parent().and_then(named).unwrap_or((profile, starter));
+        let clients = || [found, starter].into_iter().filter(|it| !std::ptr::eq(*it, parent));
+        // If a client's daemon may be running unseen, its options may name another runtime.
+        let mut unseen = clients().filter(|it| it.presence.daemons.is_empty());
         if let Some(fault) = unseen.find_map(|it| it.presence.doubt.as_ref()) {
-            return vec![Self::known(Chains::lost(&fault.detail))];
+            return Err(fault.detail.clone());
         }
-        let serves = |daemon: &&Daemon| {
-            profile.kind != Kind::Private
-                || daemon.process.uid == 0
-                || job.user.is_none_or(|user| user.uid == daemon.process.uid)
-        };
-        let mut daemons: Vec<_> = parent.presence.daemons.iter().filter(serves).map(Some).collect();
-        // Of another launcher's daemons, ours uses the one at its socket, or else one that it started
-        // or shares a service with.
-        let client = if std::ptr::eq(starter, parent) { found } else { starter };
-        let is_started_by_ours = |daemon: &Option<&Daemon>| {
-            let is_related = |own: &Daemon| {
-                let service = own.process.cgroup.service();
-                daemon.is_some_and(|it| {
-                    it.process.parent == own.process.pid
-                        || (service.is_some() && it.process.cgroup.service() == service)
-                })
-            };
-            !std::ptr::eq(client, parent) && client.presence.daemons.iter().any(is_related)
-        };
-        let socket = client.launcher.socket().filter(|_| !std::ptr::eq(client, parent));
-        if let Some(socket) = socket.filter(|_| !daemons.is_empty()) {
-            let own_socket = |it: &Option<&Daemon>| parent.launcher.listens_on((*it)?);
-            if daemons.iter().any(|it| own_socket(it) == Some(socket)) {
-                daemons.retain(|it| own_socket(it) == Some(socket));
-            } else {
-                daemons.retain(|it| own_socket(it).is_none() || is_started_by_ours(it));
-            }
-            if daemons.is_empty() {
-                let why = format!("no {} that runs here listens on {socket}", profile.name);
-                return vec![Self::known(Chains::lost(&why))];
-            }
-        }
-        if daemons.iter().any(is_started_by_ours) {
-            daemons.retain(is_started_by_ours);
-        } else if daemons.is_empty() {
-            daemons.push(None);
-        } else if !matches!(profile.kind, Kind::Login | Kind::Private) {
-            // Beside the daemon of its own unit, a namesake is a one-off command or somebody's helper.
-            let is_official =
-                |it: &Daemon| it.unit.as_deref().is_some_and(|unit| profile.units.contains(&unit));
-            let official: Vec<&Daemon> =
-                daemons.iter().flatten().copied().filter(|it| is_official(it)).collect();
-            daemons.retain(|daemon| {
-                daemon.is_none_or(|it| {
-                    is_official(it)
-                        || official.iter().all(|own| own.process.name != it.process.name)
-                })
-            });
-        }
+        let daemons = parent_daemons(job, profile, parent, clients().next_back())?;
+        let next_start = daemons.is_empty().then_some(None);
         let through = through.map(|(_, found)| found);
         let origin = |daemon| Self { through, ..Self::new(node, profile, parent, daemon) };
-        daemons.into_iter().map(origin).collect()
+        Ok(daemons.into_iter().map(Some).chain(next_start).map(origin).collect())
     }
 
     /// For limits that were measured.
@@ -134,7 +92,7 @@ impl<'a> Origin<'a> {
             ..Environment::with(limits.cloned().unwrap_or_else(|why| Chains::lost(why)))
         };
         for found in self.through.into_iter().chain([found]).filter(|_| limits.is_ok()) {
-            found.launcher.hand_down(node, job, self.daemon, &mut environment);
+            found.launcher.apply_to_job(node, job, self.daemon, &mut environment);
         }
         environment
     }
@@ -148,21 +106,68 @@ impl<'a> Origin<'a> {
             return Reading::Absent("it runs in no unit".into());
         };
         unit.files.as_ref().map(|files| {
-            let closed =
-                files.closed_to_uverbs.as_ref().filter(|_| found.launcher.job_cgroup().is_none());
-            [
-                (
-                    files.private_devices.as_ref(),
-                    "hides /dev/infiniband",
-                    &["PrivateDevices=no"][..],
-                ),
-                (closed, "allows only other devices", &ALLOW),
-            ]
-            .into_iter()
-            .filter_map(|(at, effect, cure)| {
-                Some(Barrier { unit: name.clone(), at: at?.clone(), effect, cure })
-            })
-            .collect()
+            let barrier = |at: &Option<_>, effect, cure| {
+                Some(Barrier { unit: name.clone(), at: at.clone()?, effect, cure })
+            };
+            let hidden = barrier(
+                &files.private_devices,
+                "hides /dev/infiniband",
+                &["PrivateDevices=no"][..],
+            );
+            let closed = barrier(&files.closed_to_uverbs, "allows only other devices", &ALLOW);
+            // A unit's device policy does not bind jobs that move to another control group.
+            let closed = closed.filter(|_| found.launcher.job_cgroup().is_none());
+            hidden.into_iter().chain(closed).collect()
         })
     }
+}
+
+/// The running daemons of `parent` that may start this job. `client` is the launcher that hands
+/// its jobs to `parent`, if there is one.
+fn parent_daemons<'a>(
+    job: &Job,
+    profile: &Profile,
+    parent: &'a Found,
+    client: Option<&Found>,
+) -> Result<Vec<&'a Daemon>, String> {
+    let serves = |daemon: &&Daemon| {
+        profile.kind != Kind::Private
+            || daemon.process.uid == 0
+            || job.user.is_none_or(|user| user.uid == daemon.process.uid)
+    };
+    let mut daemons: Vec<&Daemon> = parent.presence.daemons.iter().filter(serves).collect();
+    // A client uses the daemon at the socket that it names. Failing that, it uses a daemon that it
+    // started, or that runs in the same service.
+    let belongs_to_client = |daemon: &&Daemon| {
+        let service = daemon.process.cgroup.service();
+        client.iter().flat_map(|it| &it.presence.daemons).any(|Daemon { process, .. }| {
+            daemon.process.parent == process.pid
+                || (service.is_some() && process.cgroup.service() == service)
+        })
+    };
+    if let Some(socket) = client.and_then(|it| it.launcher.socket()).filter(|_| !daemons.is_empty())
+    {
+        let listens = |daemon: &&Daemon| parent.launcher.listens_on(daemon) == Some(socket);
+        if daemons.iter().any(listens) {
+            daemons.retain(listens);
+        } else {
+            daemons.retain(|it| parent.launcher.listens_on(it).is_none() || belongs_to_client(it));
+        }
+        if daemons.is_empty() {
+            return Err(format!("no {} that runs here listens on {socket}", profile.name));
+        }
+    }
+    if daemons.iter().any(belongs_to_client) {
+        daemons.retain(belongs_to_client);
+    } else if !matches!(profile.kind, Kind::Login | Kind::Private) {
+        // If a daemon runs in one of the launcher's own units, another process of the same name
+        // is a one-off command or another program's helper.
+        let is_official =
+            |it: &&Daemon| it.unit.as_deref().is_some_and(|unit| profile.units.contains(&unit));
+        let official: Vec<&Daemon> = daemons.iter().copied().filter(is_official).collect();
+        daemons.retain(|it| {
+            is_official(it) || official.iter().all(|own| own.process.name != it.process.name)
+        });
+    }
+    Ok(daemons)
 }

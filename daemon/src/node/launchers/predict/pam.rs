@@ -39,10 +39,9 @@ struct Rule<'a> {
     limit: Limit,
 }
 
-impl Rule<'_> {
-    fn text(&self) -> String {
-        self.entry.text_with(&self.entry.domain)
-    }
+/// A line of limits.conf as it was written.
+fn text(entry: &Entry) -> String {
+    entry.text_with(&entry.domain)
 }
 
 #[derive(Clone, Copy)]
@@ -78,19 +77,17 @@ pub fn apply(node: &Node, pam: &PamSession, user: Option<&User>, job: &mut Envir
             let chain = &mut job.limits[resource];
             let before = chain.clone();
             let opened = |chain: &mut Chain, build| {
-                Session { node, build, call, user }.open(resource, chain);
+                Session { node, build, call, user }.apply_call(resource, chain);
                 chain.bounds()
             };
             let bounds = opened(chain, builds[0]);
             if builds[1..].iter().any(|&build| opened(&mut before.clone(), build) != bounds) {
                 let why = node.facts.host.pam.fault().map_or("it is not known", |it| &it.detail);
-                let source = format!("the version of PAM decides this, and {why}");
-                *chain = before.clone();
-                chain.set(source, None, Bounds::UNKNOWN, Remedy::None);
+                *chain = before;
+                chain.lose(format!("the version of PAM decides this, and {why}"), None);
             } else if let Some(at) = call.depends_on.as_ref().filter(|_| bounds != before.bounds())
             {
-                let source = "whether pam_limits runs depends on another module";
-                chain.set(source, Some(at), Bounds::UNKNOWN, Remedy::None);
+                chain.lose("whether pam_limits runs depends on another module", Some(at));
             }
         }
     }
@@ -135,6 +132,7 @@ impl<'a> Session<'a> {
         self.build.debian && self.user.is_some_and(|user| user.uid == 0)
     }
 
+    /// The rank of a line with this domain, or `None` if the line does not apply to the user.
     fn rank(&self, domain: &str) -> Option<Rank> {
         self.rank_if(domain, self.spares_root())
     }
@@ -143,9 +141,11 @@ impl<'a> Session<'a> {
         let Some(user) = self.user else {
             return match Domain::parse(domain)? {
                 Domain::Everyone => Some(Rank::Everyone),
-                Domain::Uids(uids) => (uids.contains(PEOPLE.start())
-                    && uids.contains(PEOPLE.end()))
-                .then_some(Rank::User),
+                Domain::Uids(uids)
+                    if uids.contains(PEOPLE.start()) && uids.contains(PEOPLE.end()) =>
+                {
+                    Some(Rank::User)
+                }
                 _ => None,
             };
         };
@@ -221,7 +221,7 @@ impl<'a> Session<'a> {
         }
     }
 
-    fn open(&self, resource: Resource, chain: &mut Chain) {
+    fn apply_call(&self, resource: Resource, chain: &mut Chain) {
         let rules = self.winners(resource);
         let remedy = self.remedy(rules);
         chain.reads_limits_conf = true;
@@ -231,13 +231,13 @@ impl<'a> Session<'a> {
                 && self.rank_if(&entry.domain, false) > Some(Rank::Everyone)
         };
         if let Some(entry) = self.call.entries.iter().find(exempts) {
-            let source = format!("`{}` turns pam_limits off", entry.text_with(&entry.domain));
+            let source = format!("`{}` turns pam_limits off", text(entry));
             let remedy = Remedy::Pam(PamRemedy { exemption: Some(entry.at.clone()), ..remedy });
             return chain.set(source, Some(&entry.at), chain.bounds(), remedy);
         }
         let inherited = chain.bounds();
-        self.start(resource, chain);
-        self.follow(resource, rules, chain);
+        self.start_from_init(resource, chain);
+        self.apply_rules(resource, rules, chain);
         chain.remedy = Remedy::Pam(remedy);
         if resource == Resource::Memlock {
             self.find_oddities(rules, chain);
@@ -252,7 +252,7 @@ impl<'a> Session<'a> {
     }
 
     /// With `set_all`, pam_limits first takes the limits of PID 1. Debian before PAM 1.7 always does.
-    fn start(&self, resource: Resource, chain: &mut Chain) {
+    fn start_from_init(&self, resource: Resource, chain: &mut Chain) {
         let debian = self.build.debian;
         if !self.call.set_all && (!debian || self.is_at_least(Version(1, 7, 0))) {
             return;
@@ -286,13 +286,13 @@ impl<'a> Session<'a> {
         }
     }
 
-    fn follow(&self, resource: Resource, [soft, hard]: [Option<Rule>; 2], chain: &mut Chain) {
+    fn apply_rules(&self, resource: Resource, [soft, hard]: [Option<Rule>; 2], chain: &mut Chain) {
         let start = chain.bounds();
         let hard_limit = hard.map_or(start.hard, |rule| self.value(resource, rule));
         let asked = soft.map_or(start.soft, |rule| self.value(resource, rule));
         let bounds = Bounds { soft: asked.min(hard_limit), hard: hard_limit };
         let step = |chain: &mut Chain, rule: Rule, bounds, decides: bool| {
-            let (source, at) = (format!("`{}`", rule.text()), Some(&rule.entry.at));
+            let (source, at) = (format!("`{}`", text(rule.entry)), Some(&rule.entry.at));
             if decides {
                 chain.set(source, at, bounds, Remedy::None)
             } else {
@@ -317,8 +317,9 @@ impl<'a> Session<'a> {
     fn find_oddities(&self, [soft, hard]: [Option<Rule>; 2], chain: &mut Chain) {
         let bounds = chain.bounds();
         let mut found = Vec::new();
-        let no_effect =
-            |rule: Rule, why: String| Oddity::no_effect(rule.text(), Some(&rule.entry.at), why);
+        let no_effect = |rule: Rule, why: String| {
+            Oddity::no_effect(text(rule.entry), Some(&rule.entry.at), why)
+        };
         if let Some(rule) = soft.filter(|rule| bounds.hard.is_some_and(|hard| hard < rule.limit)) {
             let hard = units::limit(Resource::Memlock, bounds.hard);
             found.push(no_effect(rule, format!("a soft limit cannot exceed the hard one, {hard}")));
@@ -333,7 +334,7 @@ impl<'a> Session<'a> {
             if !["", "k", "kb", "kib"].contains(&suffix.to_ascii_lowercase().as_str()) {
                 let read_as = units::limit(Resource::Memlock, Some(rule.limit));
                 let why = format!("pam_limits ignores `{suffix}`, and reads {read_as}");
-                found.push(Oddity::misread(rule.text(), Some(&rule.entry.at), why));
+                found.push(Oddity::misread(text(rule.entry), Some(&rule.entry.at), why));
             }
         }
         found.dedup();
@@ -344,10 +345,7 @@ impl<'a> Session<'a> {
         };
         for entry in self.call.entries.iter().filter(is_skipped).take(8) {
             // Any word of a malformed line for somebody else may be that user's name.
-            let text = match self.rank(&entry.domain) {
-                Some(_) => entry.text_with(&entry.domain),
-                None => "a memlock line".into(),
-            };
+            let text = self.rank(&entry.domain).map_or("a memlock line".into(), |_| text(entry));
             let why = match entry.action {
                 Action::Set(_) => {
                     "this pam_limits skips it, for the words or the carriage return (CRLF) after the value"

@@ -1,5 +1,6 @@
 //! The limits of a launcher's daemon: at its next start, and as it runs now.
 
+use rdma_health_probes::shell::Ulimit;
 use rdma_health_probes::unit_files::LimitSetting;
 
 use super::Node;
@@ -38,7 +39,7 @@ fn default(node: &Node, resource: Resource) -> (Chain, bool) {
     let settings = match systemd.default_settings.optional() {
         Ok(settings) => settings.map_or(&[][..], Vec::as_slice),
         Err(fault) => {
-            chain.set(&fault.detail, None, Bounds::UNKNOWN, Remedy::None);
+            chain.lose(&fault.detail, None);
             return (chain, false);
         }
     };
@@ -66,41 +67,43 @@ pub fn defaults_now(node: &Node) -> Chains {
             Ok(Some(defaults)) => {
                 let loaded = attainable(node, resource, defaults[resource]);
                 if loaded.soft.is_some() && loaded != chain.bounds() {
-                    chain.set(
-                        "systemd has not loaded that yet",
-                        None,
-                        loaded,
-                        chain.remedy.clone(),
-                    );
+                    let remedy = chain.remedy.clone();
+                    chain.set("systemd has not loaded that yet", None, loaded, remedy);
                 }
             }
             Ok(None) => {}
-            Err(fault) => chain.set(&fault.detail, None, Bounds::UNKNOWN, Remedy::None),
+            Err(fault) => chain.lose(&fault.detail, None),
         }
         chain
     })
 }
 
 pub fn next(node: &Node, launcher: &dyn Launcher, unit: &str) -> Chains {
-    let mut chains = Chains::from_fn(|resource| of_unit(node, launcher, unit, resource));
+    let mut chains = Chains::from_fn(|resource| {
+        let (mut chain, default_is_written) = default(node, resource);
+        if let Err(why) = apply_unit(node, launcher, unit, resource, default_is_written, &mut chain)
+        {
+            chain.lose(why, None);
+        }
+        chain
+    });
     launcher.at_start(&mut chains);
     chains
 }
 
-fn of_unit(node: &Node, launcher: &dyn Launcher, name: &str, resource: Resource) -> Chain {
-    let (mut chain, default_is_written) = default(node, resource);
-    let unit = node.facts.systemd.units.get(name);
-    // Even where systemd has loaded the unit, only its files show what a start script does.
-    let (unit, files) = match unit.map(|unit| (unit, unit.files.required())) {
-        Some((unit, Ok(files))) => (unit, files),
-        unread => {
-            let why = unread.and_then(|(_, files)| files.err());
-            let source = why.map_or(format!("{name} has no file"), Into::into);
-            chain.set(source, None, Bounds::UNKNOWN, Remedy::None);
-            return chain;
-        }
-    };
-    let written = winner(&files.settings, resource, &mut chain);
+/// Applies a unit's setting and then its start script. The error says what could not be read.
+fn apply_unit(
+    node: &Node,
+    launcher: &dyn Launcher,
+    name: &str,
+    resource: Resource,
+    default_is_written: bool,
+    chain: &mut Chain,
+) -> Result<(), String> {
+    let unit = node.facts.systemd.units.get(name).ok_or(format!("{name} has no file"))?;
+    // Even if systemd has loaded the unit, only the unit's files show what a start script does.
+    let files = unit.files.required()?;
+    let written = winner(&files.settings, resource, chain);
     // What is loaded is right while the files agree with it; systemd does not watch system.conf.
     let loaded = match &unit.loaded {
         Reading::Value(loaded) if !loaded.needs_reload && !default_is_written => {
@@ -126,29 +129,28 @@ fn of_unit(node: &Node, launcher: &dyn Launcher, name: &str, resource: Resource)
     {
         chain.set(format!("{key} of {name}, as systemd has it"), None, loaded, remedy(None));
     }
-    let script = match launcher.start_script(name).map_or(files.script.as_ref(), Ok) {
-        Ok(script) => script,
-        Err(fault) => {
-            chain.set(&fault.detail, None, Bounds::UNKNOWN, Remedy::None);
-            return chain;
-        }
-    };
-    let mut own = script.ulimits.iter().filter(|ulimit| ulimit.resource == resource);
-    let conditional = own.find(|ulimit| script.conditional.contains(&ulimit.at));
+    let script = launcher.start_script(name).map_or(files.script.as_ref(), Ok);
+    let script = script.map_err(|fault| fault.detail.clone())?;
+    let ulimits = || script.ulimits.iter().filter(|ulimit| ulimit.resource == resource);
+    let conditional = ulimits().find(|ulimit| script.conditional.contains(&ulimit.at));
     chain.guessed_at = conditional.map(|ulimit| ulimit.at.clone()).or(script.opaque_at.clone());
-    for ulimit in script.ulimits.iter().filter(|ulimit| ulimit.resource == resource) {
-        let before = chain.bounds();
-        let bounds = Bounds {
-            soft: if ulimit.soft { ulimit.value } else { before.soft },
-            hard: if ulimit.hard { ulimit.value } else { before.hard },
-        };
+    for ulimit in ulimits() {
+        let bounds = after_ulimit(chain.bounds(), ulimit);
         // The kernel refuses a soft limit above the hard one, and the script goes on.
         if bounds.hard.is_none() || bounds.soft <= bounds.hard {
             let source = format!("the start of {name} runs `{}`", ulimit.text);
             chain.set(source, Some(&ulimit.at), bounds, remedy(Some(ulimit.at.clone())));
         }
     }
-    chain
+    Ok(())
+}
+
+/// The limits that a shell's `ulimit` command asks for.
+pub fn after_ulimit(before: Bounds, ulimit: &Ulimit) -> Bounds {
+    Bounds {
+        soft: if ulimit.soft { ulimit.value } else { before.soft },
+        hard: if ulimit.hard { ulimit.value } else { before.hard },
+    }
 }
 
 /// The limits that a stopped daemon would hand down. A guess is not enough to judge a node by.
@@ -156,12 +158,7 @@ pub fn stopped(next: &Chains) -> Chains {
     Chains::from_fn(|resource| {
         let mut chain = next[resource].clone();
         if let Some(at) = chain.guessed_at.take() {
-            chain.set(
-                "only starting it would show what its start command does",
-                Some(&at),
-                Bounds::UNKNOWN,
-                Remedy::None,
-            );
+            chain.lose("only starting it would show what its start command does", Some(&at));
         }
         chain
     })
@@ -178,12 +175,8 @@ pub fn live(launcher: &Profile, daemon: &Daemon, next: Option<&Chains>) -> Chain
         let mut chain = Chain::default();
         match (&daemon.unit, next) {
             _ if bounds.soft.is_none() => {
-                chain.set(
-                    format!("the limits of {name} could not be read"),
-                    None,
-                    bounds,
-                    Remedy::None,
-                );
+                let source = format!("the limits of {name} could not be read");
+                chain.set(source, None, bounds, Remedy::None);
             }
             (Some(_), Some(next)) if next.bounds() == bounds => {
                 chain = next.clone();

@@ -3,8 +3,7 @@
 use std::path::Path;
 
 use super::{BUILT_IN, all, built_in};
-use crate::config::hooks::PathKind;
-use crate::config::{Config, Extension};
+use crate::config::{Config, Extension, PathKind};
 
 /// A file that was named must exist; the default one need not.
 pub fn load_config(named: Option<&Path>) -> Result<Config, String> {

@@ -4,15 +4,13 @@
 //! `$SLURM_CONF`, the path that was built in, and then what slurmd fetched from the controller.
 //! The built-in path is known only to the binary, so it is inferred from where that is installed.
 
-use rdma_health_probes::processes::Process;
 use rdma_health_probes::reader::{self, Request};
 use rdma_health_probes::shell::Variables;
 use rdma_health_probes::slurm_conf::{self, BUILT_IN, CONFIGLESS, SlurmConf};
 use rdma_health_probes::{Fault, FaultKind, Optional, Root};
 
 use super::partitions::{Layout, NodeIdentity};
-use crate::node::facts::reading::Reading;
-use crate::node::launchers::{Presence, Survey};
+use crate::node::launchers::prelude::*;
 
 const VARIABLE: &str = "SLURM_CONF";
 /// slurmd's options that take no value.
@@ -55,7 +53,7 @@ pub struct Client {
 }
 
 /// The likely built-in paths of a build with this `--prefix`, and then what was fetched.
-fn beside(prefix: &str) -> Vec<String> {
+fn files_under_prefix(prefix: &str) -> Vec<String> {
     let built_in = match prefix {
         "" | "/usr" => BUILT_IN[..2].iter().map(|&path| path.into()).collect(),
         _ => vec![format!("{prefix}/etc/slurm.conf"), format!("{prefix}/etc/slurm/slurm.conf")],
@@ -64,14 +62,14 @@ fn beside(prefix: &str) -> Vec<String> {
 }
 
 /// For a build with a `--sysconfdir` of its own: one that several versions share, or a package's.
-fn elsewhere(prefix: Option<&str>) -> Vec<String> {
+fn fallback_files(prefix: Option<&str>) -> Vec<String> {
     let above =
         prefix.and_then(|prefix| Some(format!("{}/etc/slurm.conf", prefix.rsplit_once('/')?.0)));
     above.into_iter().chain(BUILT_IN.map(Into::into)).chain([CONFIGLESS.into()]).collect()
 }
 
 /// A value that needs no shell to be understood.
-fn plain(value: Option<&String>) -> Option<String> {
+fn literal_path(value: Option<&String>) -> Option<String> {
     value.filter(|path| path.starts_with('/') && !path.contains(['$', '`'])).cloned()
 }
 
@@ -80,10 +78,9 @@ pub fn of_slurmd(
     presence: &Presence,
     given: Option<String>,
 ) -> Reading<Slurmd> {
-    let command = match survey.command_line(presence) {
-        Reading::Value(words) => Process { words, ..Process::default() },
-        Reading::Absent(_) => Process::default(),
-        Reading::Fault(fault) => return Reading::Fault(fault),
+    let command = match survey.process(presence, presence.daemons.first()) {
+        Ok(process) => process,
+        Err(fault) => return Reading::Fault(fault),
     };
     let service = survey.service(presence);
     let started = service.for_display().and_then(|service| service.command.first());
@@ -91,7 +88,7 @@ pub fn of_slurmd(
     let prefix = program.and_then(|it| it.strip_suffix("/sbin/slurmd")).map(String::from);
     let from_unit = service.and_then(|service| {
         let variables = || Ok([service.script.clone()?.variables, service.environment.clone()?]);
-        Reading::from(variables()).map(|all| all.iter().find_map(|it| plain(it.get(VARIABLE))))
+        Reading::from(variables()).map(|all| all.iter().find_map(|it| literal_path(it.get(VARIABLE))))
     });
     let is_given = given.is_some();
     let is_running = !presence.daemons.is_empty();
@@ -128,12 +125,12 @@ pub fn of_slurmd(
         };
         let mut find = || match (&named, prefix.as_deref()) {
             (Some(file), _) => read(std::slice::from_ref(file)),
-            (None, prefix) => match read(&prefix.map_or(elsewhere(None), beside)).optional()? {
+            (None, prefix) => match read(&prefix.map_or(fallback_files(None), files_under_prefix)).optional()? {
                 Some(conf) => Ok(conf),
                 None => {
                     let profiles = rdma_health_probes::start_script::profiles(&root)?;
-                    let hinted = Vec::from_iter(plain(profiles.variables.get(VARIABLE)));
-                    read(&[hinted, elsewhere(prefix), site_files(&root)?].concat())
+                    let hinted = Vec::from_iter(literal_path(profiles.variables.get(VARIABLE)));
+                    read(&[hinted, fallback_files(prefix), site_files(&root)?].concat())
                 }
             },
         };
@@ -142,10 +139,7 @@ pub fn of_slurmd(
             Some(slurmd) => reader::or_ask(find(), roots, || Request::SlurmConf { slurmd }),
             None => find(),
         };
-        let conf =
-            conf.map_err(
-                |fault| if is_needed && fault.is_absent() { with_hint(fault) } else { fault },
-            )?;
+        let conf = conf.map_err(|it| if is_needed && it.is_absent() { with_hint(it) } else { it })?;
         // A file that lists this very node is its cluster's.
         if let Some(fault) = doubt.filter(|_| !identity.as_ref().is_some_and(|it| layout.lists(it)))
         {
@@ -195,12 +189,12 @@ fn client_files(root: &Root, login: &Variables) -> Result<Vec<String>, Fault> {
     let path = login.get("PATH").map_or("$PATH", String::as_str);
     let path =
         format!("{}:{SYSTEM_PATH}", path.replace("${PATH}", "$PATH").replace("$PATH", SYSTEM_PATH));
-    let mut named = Vec::from_iter(plain(login.get(VARIABLE)));
+    let mut named = Vec::from_iter(literal_path(login.get(VARIABLE)));
     let mut prefixes = with_sbatch(root, path.split(':').filter_map(|it| it.strip_suffix("/bin")))?;
     if prefixes.is_empty() && named.is_empty() {
         let modules = module_words(root)?;
         let after_variable = modules.windows(2).filter(|pair| pair[0] == VARIABLE);
-        named.extend(after_variable.filter_map(|pair| plain(pair.get(1))));
+        named.extend(after_variable.filter_map(|pair| literal_path(pair.get(1))));
         let mut guesses: Vec<String> =
             modules.iter().filter_map(|word| word.strip_suffix("/bin")).map(Into::into).collect();
         for pattern in SITE_PREFIXES {
@@ -210,19 +204,18 @@ fn client_files(root: &Root, login: &Variables) -> Result<Vec<String>, Fault> {
     }
     let prefix = prefixes.first().map(String::as_str);
     let is_expected = prefix.is_some() || !named.is_empty();
-    let likely = [named, prefix.map(beside).unwrap_or_default(), elsewhere(prefix)].concat();
+    let likely = [named, prefix.map(files_under_prefix).unwrap_or_default(), fallback_files(prefix)].concat();
     for file in &likely {
         if root.has(file)? {
             return Ok(vec![file.clone()]);
         }
     }
     match site_files(root)? {
-        // Its file system may not be mounted, or sbatch asks DNS for the controller and keeps no copy.
-        none if none.is_empty() && is_expected => Ok(likely.into_iter().take(1).collect()),
-        none if none.is_empty() => {
-            Err(FaultKind::Absent.because("neither sbatch nor slurm.conf was found"))
-        }
-        found => Ok(found),
+        found if !found.is_empty() => Ok(found),
+        // The file system that holds slurm.conf may not be mounted, or sbatch may find the
+        // controller through DNS and keep no copy of the file.
+        _ if is_expected => Ok(likely.into_iter().take(1).collect()),
+        _ => Err(FaultKind::Absent.because("neither sbatch nor slurm.conf was found")),
     }
 }
 
@@ -259,12 +252,9 @@ fn module_words(root: &Root) -> Result<Vec<String>, Fault> {
     let mut words = Vec::new();
     for directory in MODULE_DIRECTORIES {
         for pattern in ["slurm", "slurm.lua", "slurm/*", "slurm/*/*"] {
-            for file in root.glob(&format!("{directory}/{pattern}"))? {
-                let text = if root.resolve(&file).is_dir() {
-                    None
-                } else {
-                    root.read(&file).optional()?
-                };
+            let found = root.glob(&format!("{directory}/{pattern}"))?;
+            for file in found.iter().filter(|file| !root.resolve(file).is_dir()) {
+                let text = root.read(file).optional()?;
                 let lines = text.iter().flat_map(|text| text.lines());
                 let code = lines.filter(|line| !line.trim_start().starts_with(['#', '-']));
                 let split = code.flat_map(|line| line.split([' ', '\t', '(', ')', ',', '"']));

@@ -4,24 +4,17 @@ mod locate;
 mod partitions;
 
 use rdma_health_probes::packages::{self, Version};
-use rdma_health_probes::processes::Process;
 use rdma_health_probes::slurm_conf::SlurmConf;
 use rdma_health_probes::{FaultKind, Optional};
 use serde::Deserialize;
 
-use super::predict::{Job, Node, pam};
-use super::{
-    Daemon, Duties, Kind, Launcher, NamedPaths, PamSession, Presence, Profile, Propagating, Survey,
-};
-use crate::config::hooks::PathKind;
-use crate::config::{self, Config};
-use crate::node::facts::Processes;
-use crate::node::facts::chain::{Chain, Chains, EachChain, Oddity, Remedy};
-use crate::node::facts::container::Contained;
-use crate::node::facts::environment::Environment;
-use crate::node::facts::reading::Reading;
-use crate::report::{Bounds, Code, Limit, Propagation, Resource, Role};
-use crate::units;
+use super::predict::{pam};
+use super::prelude::*;
+use super::{Propagating};
+use crate::config;
+use crate::node::facts::container::{Contained};
+use crate::report::{Code, Propagation, Role};
+use crate::{units};
 use locate::{Client, Slurmd};
 
 const NAME: &str = "slurm";
@@ -64,9 +57,8 @@ impl Launcher for Slurm {
             propagating: Some(&PROPAGATING),
             job_variable: Some("SLURM_JOB_ID"),
             host_variable: Some("SLURMD_NODENAME"),
-            ..Profile::new(NAME, Kind::Scheduler, &["slurmd"], &["slurmd.service"])
-                .starting("Slurm jobs")
-                .drained_with(&["sinfo", "scontrol"])
+            drain_commands: &["sinfo", "scontrol"],
+            ..Profile::new(NAME, Kind::Scheduler, &["slurmd"], &["slurmd.service"]).starting("Slurm jobs")
         }
     }
 
@@ -100,12 +92,8 @@ impl Launcher for Slurm {
     }
 
     fn check_settings(config: &Config) -> Result<NamedPaths, String> {
-        Ok(config
-            .section::<Settings>(NAME)?
-            .conf
-            .map(|it| (it, PathKind::File))
-            .into_iter()
-            .collect())
+        let Settings { conf, .. } = config.section(NAME)?;
+        Ok(Vec::from_iter(conf.map(|file| (file, PathKind::File))))
     }
 
     fn read(survey: &mut Survey, presence: &Presence) -> Self {
@@ -141,15 +129,9 @@ impl Launcher for Slurm {
     }
 
     fn duties(&self, presence: &Presence) -> Duties {
-        let is_for_configuration_only = self.slurmd.is_known_to(|it| !it.takes_users_jobs);
-        Duties {
-            executes: if is_for_configuration_only {
-                Reading::Value(false)
-            } else {
-                presence.in_use()
-            },
-            submits: self.client.as_ref().map(|_| true),
-        }
+        let only_fetches_conf = self.slurmd.is_known_to(|it| !it.takes_users_jobs);
+        let executes = if only_fetches_conf { Reading::Value(false) } else { presence.in_use() };
+        Duties { executes, submits: self.client.as_ref().map(|_| true) }
     }
 
     fn cluster_name(&self) -> Option<&str> {
@@ -159,12 +141,10 @@ impl Launcher for Slurm {
 
     /// slurmd.c, main: rlimits_use_max_nofile.
     fn at_start(&self, limits: &mut Chains) {
-        let hard = limits.nofile.bounds().hard;
-        let source = "slurmd raises its soft limit as it starts";
-        limits.nofile.adjust(source, None, Bounds { soft: hard, hard });
+        limits.nofile.raise_soft_limit("slurmd raises its soft limit as it starts");
     }
 
-    fn hand_down(&self, node: &Node, job: &Job, _: Option<&Daemon>, task: &mut Environment) {
+    fn apply_to_job(&self, node: &Node, job: &Job, _: Option<&Daemon>, task: &mut Environment) {
         let conf = match self.slurmd.required() {
             Ok(slurmd) => &slurmd.conf,
             Err(why) => return task.limits.lose(why),
@@ -181,8 +161,7 @@ impl Launcher for Slurm {
             self.propagate(conf, resource, job, &mut chains[resource]);
         }
         if let Some(at) = &conf.vsize_factor {
-            let source = "VSizeFactor sets it from the job's memory";
-            chains.address_space.set(source, Some(at), Bounds::UNKNOWN, Remedy::None);
+            chains.address_space.lose("VSizeFactor sets it from the job's memory", Some(at));
             chains.address_space.from_submitter = false;
         }
         if let (Some(ignored), Some(_)) = (&conf.propagate, &conf.propagate_except) {

@@ -21,23 +21,16 @@ impl NodeIdentity {
     /// `None` where the node's name is not known.
     pub fn of(slurmd: &Process, switches: &str, host: Option<&String>) -> Option<Self> {
         let name = slurmd.option_values('N', switches).pop().map(String::from).or(host.cloned())?;
-        let is_dynamic = slurmd.words.iter().any(|word| {
-            word.strip_prefix('-')
-                .is_some_and(|it| it.contains('Z') && it.chars().all(|c| switches.contains(c)))
-        });
+        let options = || slurmd.words.iter().filter_map(|word| word.strip_prefix('-'));
+        let is_switch = |c: char| switches.contains(c);
+        let is_dynamic = options().any(|it| it.contains('Z') && it.chars().all(is_switch));
+        let is_future = options().any(|it| it.trim_start_matches(is_switch).starts_with('F'));
         let features = slurmd.words.iter().filter_map(|word| {
             let (key, value) = word.strip_prefix("--conf=").unwrap_or(word).split_once('=')?;
             key.to_ascii_lowercase().starts_with("feature").then_some(value)
         });
-        Some(Self {
-            name,
-            is_future: slurmd.words.iter().any(|word| {
-                word.strip_prefix('-').is_some_and(|it| {
-                    it.trim_start_matches(|c| switches.contains(c)).starts_with('F')
-                })
-            }),
-            dynamic_features: is_dynamic.then(|| features.collect::<Vec<_>>().join(",")),
-        })
+        let dynamic_features = is_dynamic.then(|| features.collect::<Vec<_>>().join(","));
+        Some(Self { name, dynamic_features, is_future })
     }
 }
 
