@@ -51,7 +51,7 @@ pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
     let say = |line: &str| eprintln!("rdma-health: {}", printable(line));
     let status = match class::describe(&report, name, hosts) {
         Ok(class) => {
-            // A saved report may hold values that no configuration can.
+            // A saved report may hold values that are not valid in a configuration.
             launchers::config_from_text(&class.toml).map_err(|problem| {
                 Failure::Other(format!("the configuration would refuse this class: {problem}"))
             })?;

@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::Deserialize;
 use strum::{EnumString, IntoStaticStr, VariantNames};
 
-use super::load::require;
 use super::Pattern;
+use super::load::require;
 
 /// `DEVICE[:PORT]`, where the device is a shell pattern.
 #[derive(Debug, Deserialize)]
@@ -77,7 +77,7 @@ impl Models {
     }
 }
 
-/// How much of each counter, within the window, is too much. 0 turns a threshold off.
+/// How many flaps and errors within `window` make a link bad. 0 turns a threshold off.
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Links {
@@ -106,12 +106,12 @@ const WARN_ERRORS: [(&str, u64); 7] = [
     ("local_link_integrity_errors", 1),
     ("excessive_buffer_overrun_errors", 1),
     ("rx_crc_errors", 120),
-    // Far more than a script that tunes the interface makes.
+    // A script that tunes the interface drops the carrier a few times, so this is well above that.
     ("carrier_down_count", 30),
 ];
 
 impl Links {
-    /// The record of a rail keeps this many flaps.
+    /// The stored record of a rail keeps this many flaps, so no threshold can be higher.
     pub const MAX_FLAPS: u64 = 100;
 
     pub fn warn_errors(&self, counter: &str) -> Option<u64> {

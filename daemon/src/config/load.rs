@@ -1,4 +1,4 @@
-//! Reads the file and the environment, and refuses what cannot be meant.
+//! Reads the configuration from its file and the environment, and refuses invalid values.
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
@@ -15,9 +15,9 @@ pub const DEFAULT_FILE: &str = "/etc/rdma-health/config.toml";
 pub const MAX_FILE_MIB: u64 = 1;
 const LISTS: [&str; 5] = ["roles", "rails", "job_launchers", "devices.include", "devices.exclude"];
 
-/// What the layer above adds to the configuration.
+/// The launchers' part of the configuration. It is passed in because `config` cannot import them.
 pub struct Extension {
-    /// The names of the tables that it reads itself.
+    /// The names of the tables that launchers read themselves.
     pub sections: Vec<&'static str>,
     pub check: fn(&Config) -> Result<(), String>,
 }
@@ -54,7 +54,8 @@ impl Config {
             .source(Some(variables.into_iter().collect()));
         let mut builder =
             config::Config::builder().add_source(File::from_str(toml, FileFormat::Toml));
-        // The crate splits lists only where it also turns "007" into 7.
+        // Lists are split here because the crate splits them only with `try_parsing`, which would
+        // also turn "007" into 7.
         let variables = environment.collect().map_err(|error| error.to_string())?;
         builder = builder.add_source(environment);
         for (key, value) in variables.iter().filter(|(key, _)| LISTS.contains(&key.as_str())) {
@@ -131,9 +132,10 @@ fn check_silence(Silence { code, launcher, device }: &Silence) -> Result<(), Str
     require(exists, &format!("there is no finding with the code {code:?}"))
 }
 
-/// Kubernetes gives every pod variables such as `RDMA_HEALTH_SERVICE_HOST` and
-/// `RDMA_HEALTH_METRICS_PORT_80_TCP` for each Service whose name begins like ours
-/// (pkg/kubelet/envvars). No key of ours has either word. `RUN_KEY` is read by `preflight` alone.
+/// Whether an environment variable is meant as a setting. Kubernetes gives every pod variables such
+/// as `RDMA_HEALTH_SERVICE_HOST` and `RDMA_HEALTH_METRICS_PORT_80_TCP` for each Service whose name
+/// begins like ours (pkg/kubelet/envvars), and no setting has such a name. Only `preflight` reads
+/// `RUN_KEY`.
 fn is_setting(variable: &str) -> bool {
     let variable = variable.to_ascii_uppercase();
     variable.strip_prefix("RDMA_HEALTH_").is_some_and(|key| {

@@ -43,7 +43,7 @@ pub struct Config {
     pub devices: Devices,
     rails: Option<Vec<PortPattern>>,
     pub links: Links,
-    /// The tables that belong to launchers, by name.
+    /// The tables that launchers read themselves, such as `[slurm]`, by name.
     #[serde(skip)]
     sections: BTreeMap<String, config::Value>,
     #[serde(rename = "launcher")]
@@ -92,18 +92,18 @@ impl Config {
         table.map_or(Ok(T::default()), |it| it.try_deserialize().map_err(|error| error.to_string()))
     }
 
-    /// For a table that was checked as the configuration was loaded.
+    /// Like [`Self::section`], for a table that loading has already checked.
     pub fn checked_section<T: DeserializeOwned + Default>(&self, name: &str) -> T {
         self.section(name).expect("loading has checked every table")
     }
 
-    /// The roles that the host's class gives, or else those given for all hosts.
+    /// The roles of the host's class, or else the top-level `roles`.
     pub fn declared_roles(&self, host: Option<&String>) -> Option<&Vec<Role>> {
         let class = host.and_then(|host| self.class_of(host));
         class.and_then(|class| class.roles.as_ref()).or(self.roles.as_ref())
     }
 
-    /// The rails that the class lists, or else those listed for all hosts.
+    /// The rails of the class, or else the top-level `rails`.
     pub fn listed_rails<'a>(&'a self, class: Option<&'a Class>) -> Option<&'a [PortPattern]> {
         class.and_then(|class| class.rails.as_deref()).or(self.rails.as_deref())
     }
@@ -139,7 +139,7 @@ pub struct AddedLauncher {
     pub name: String,
     pub process: Option<String>,
     pub unit: Option<String>,
-    /// Whether users run it for themselves, so that not only root's processes count.
+    /// Whether users run this launcher themselves. Otherwise only root's processes count.
     #[serde(default)]
     pub any_user: bool,
 }
@@ -160,7 +160,7 @@ pub struct Class {
     rails: Option<Vec<PortPattern>>,
     pub model: Option<Models>,
     pub min_firmware: Option<String>,
-    /// RDMA's, and not the interface's.
+    /// The RDMA MTU (256 to 4096), not the MTU of the network interface.
     pub mtu: Option<u32>,
     #[serde(default, deserialize_with = "values::some_keyword")]
     pub link_layer: Option<LinkLayer>,
@@ -188,7 +188,7 @@ pub struct Silence {
 }
 
 impl Silence {
-    /// Every key that is given must match.
+    /// Whether the finding matches every key that this silence gives.
     pub fn covers(&self, finding: &Finding) -> bool {
         self.code.as_ref().is_none_or(|code| code == finding.code.as_str())
             && (self.launcher.is_none() || self.launcher == finding.launcher)

@@ -11,7 +11,7 @@ use crate::report::Role;
 use crate::units;
 use crate::units::hostlist::Hostlist;
 
-/// Written as `"48MiB"`, or as a number of bytes.
+/// A memlock requirement, written as `"48MiB"` or as a number of bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Bytes(pub u64);
@@ -20,7 +20,8 @@ impl TryFrom<String> for Bytes {
     type Error = String;
 
     fn try_from(written: String) -> Result<Self, String> {
-        // Less is most likely KiB, as `ulimit -l` counts. More is no start-up need of a job.
+        // A smaller number was most likely meant as KiB, the unit of `ulimit -l`. No job needs to
+        // pin more than 64 GiB in order to start.
         match units::parse_bytes(&written)? {
             bytes if (64 << 10..=64 << 30).contains(&bytes) => Ok(Self(bytes)),
             bytes => Err(format!("{} is not between 64 KiB and 64 GiB", units::bytes(bytes))),

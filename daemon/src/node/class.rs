@@ -1,4 +1,4 @@
-//! A good node's rails as a `[[class]]` of config.toml.
+//! Describes the rails of a known good node as a `[[class]]` table of config.toml.
 
 use crate::report::code::Proof;
 use crate::report::rail::Rail;
@@ -7,7 +7,7 @@ use crate::text::printable;
 
 pub struct ClassTable {
     pub toml: String,
-    /// What speaks against the node, and what the class leaves unsaid.
+    /// The node's own findings, and the keys that had to be left out or lowered.
     pub warnings: Vec<String>,
 }
 
@@ -56,7 +56,7 @@ pub fn describe(report: &Report, name: &str, hosts: &str) -> Result<ClassTable, 
     }
     let versions = rails.iter().map(|(_, device, _)| Firmware::new(device.firmware.as_deref()?));
     match distinct(versions) {
-        // Each chip has a line of versions of its own.
+        // Each chip has its own series of firmware versions, so they cannot be compared.
         Some(_) if models.is_some_and(|models| models.len() > 1) => {
             class.leave_out("min_firmware", "the rails are of several models");
         }
@@ -77,7 +77,7 @@ fn good_rails<'a>(report: &'a Report) -> Result<Vec<RailPort<'a>>, UnfitNode> {
         let device = report.devices.iter().find(|device| device.name == rail.device)?;
         Some((rail, device, device.ports.iter().find(|port| port.number == rail.port)?))
     };
-    // New hardware may well fail the class that its name falls in today.
+    // A failure against the node's present class is ignored, since it may have new hardware.
     let is_fault = |finding: &&Finding| {
         let proof = finding.code.known().map(|code| code.entry().mended_by);
         finding.fails_node() && proof != Some(Proof::Class)
@@ -102,7 +102,7 @@ impl ClassTable {
         self.toml += &format!("{key} = {value}\n");
     }
 
-    /// `values` are in order.
+    /// Sets the key to the first of the sorted `values`, and warns if there are others.
     fn set_least(&mut self, key: &str, values: &[impl std::fmt::Display]) {
         self.set(key, &values[0]);
         if let [least, .., most] = values {
@@ -116,7 +116,7 @@ impl ClassTable {
     }
 }
 
-/// In order. `None` if any is unknown, since the node could not be held to it.
+/// The distinct values, sorted. `None` if any is unknown, since a class cannot require it then.
 fn distinct<T: PartialOrd>(values: impl Iterator<Item = Option<T>>) -> Option<Vec<T>> {
     let mut values = values.collect::<Option<Vec<T>>>()?;
     values.sort_by(|a, b| a.partial_cmp(b).unwrap_or(std::cmp::Ordering::Equal));
@@ -128,7 +128,7 @@ fn distinct<T: PartialOrd>(values: impl Iterator<Item = Option<T>>) -> Option<Ve
 struct Firmware<'a>(Vec<u64>, &'a str);
 
 impl<'a> Firmware<'a> {
-    /// A device without firmware shows zeros.
+    /// `None` if the text is no version. A device without firmware shows only zeros.
     fn new(text: &'a str) -> Option<Self> {
         let numbers: Vec<u64> =
             text.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse).collect();
@@ -144,7 +144,7 @@ impl std::fmt::Display for Firmware<'_> {
     }
 }
 
-/// A string of TOML that is safe to print.
+/// A TOML string in which everything but printable ASCII is escaped.
 fn quoted(text: &str) -> String {
     let escaped = |c: char| match c {
         '"' | '\\' => format!("\\{c}"),

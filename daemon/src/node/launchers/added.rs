@@ -8,7 +8,7 @@ struct Added;
 
 impl Launcher for Added {
     fn profile() -> Profile<'static> {
-        Profile::new("", Kind::Scheduler, &[], &[])
+        Profile::default()
     }
 
     fn read(_: &mut Survey, _: &Presence) -> Self {
@@ -23,8 +23,8 @@ pub fn listed(added: &AddedLauncher) -> Listed<'_> {
     Listed { profile, ..Listed::of::<Added>() }
 }
 
-/// A site's own entry keeps its meaning when a later version knows that launcher too, and one daemon
-/// gets one verdict.
+/// Whether a site's `[[launcher]]` replaces a built-in one. This keeps the site's entry working
+/// when a later version adds that launcher, and keeps one daemon from getting two verdicts.
 pub fn replaces(added: &AddedLauncher, built_in: &Listed) -> bool {
     let Profile { name, processes, units, .. } = &built_in.profile;
     let is_among = |ours: &Option<String>, theirs: &[&str]| {

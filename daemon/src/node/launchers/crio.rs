@@ -12,7 +12,8 @@ const SYNTAX: Syntax = Syntax {
     setting: "default_ulimits of",
     edit: runtime::edit_list,
 };
-/// Each option, and the variable that stands for it: internal/criocli/criocli.go.
+/// CRI-O's options, each with the environment variable that also sets it:
+/// internal/criocli/criocli.go.
 const VARIABLES: [(&str, &str); 4] = [
     ("config", "CONTAINER_CONFIG"),
     ("config-dir", "CONTAINER_CONFIG_DIR"),
@@ -20,7 +21,7 @@ const VARIABLES: [(&str, &str); 4] = [
     ("default-capabilities", "CONTAINER_DEFAULT_CAPABILITIES"),
 ];
 
-/// `None` where it is not installed.
+/// Holds `None` if CRI-O is not installed.
 pub struct Crio(Option<Defaults>);
 
 impl Launcher for Crio {

@@ -1,6 +1,5 @@
 //! The shell from which `check` was run. Its limits are measured, not predicted.
 
-
 use super::prelude::*;
 
 pub struct Current;

@@ -1,9 +1,9 @@
-//! A Docker container inherits from containerd, its real parent, and not from dockerd. dockerd's
-//! default ulimits then go into its specification.
+//! A Docker container inherits its limits from containerd, its real parent, and not from dockerd.
+//! dockerd's default ulimits then override them.
 
 use rdma_health_probes::runtimes::Program;
 
-use super::containerd::{Containerd};
+use super::containerd::Containerd;
 use super::prelude::*;
 use super::runtime::{self, Defaults, Syntax};
 
@@ -20,9 +20,9 @@ const SYNTAX: Syntax = Syntax {
 };
 
 pub struct Docker {
-    /// `None` where it is not installed.
+    /// `None` if Docker is not installed.
     defaults: Option<Defaults>,
-    /// Unless it is told of a containerd, it uses one that runs, or starts its own.
+    /// Whether the host's containerd starts the containers. Otherwise dockerd starts its own.
     has_containerd: bool,
 }
 

@@ -1,26 +1,26 @@
 //! A Flux job gets the limits of the system instance's broker, and then the submitter's soft limits
-//! but for memlock. The broker is known as the main process of its unit: it is not root's, its name
-//! changes with its rank, and the instances that users start in their jobs have such names too.
+//! except memlock. The broker is found as the main process of its unit, and not by name: it does
+//! not run as root, its name changes with its rank, and users' own instances have the same names.
 
 use config::{File, FileFormat};
 use rdma_health_probes::{Fault, FaultKind, Root};
 use serde::Deserialize;
 
 use super::prelude::*;
-use crate::units::hostlist::{Hostlist};
+use crate::units::hostlist::Hostlist;
 
 const NAME: &str = "flux";
 const USUAL_CONF: &str = "/etc/flux/system/conf.d";
 
 pub struct Flux {
     conf: Reading<Conf>,
-    /// Whether the instance gives this host no jobs, as it does its login and management nodes.
+    /// Whether `resource.exclude` keeps jobs off this host, as is usual for login nodes.
     is_excluded: Reading<bool>,
-    /// Whether the IMP may pass jobs through pam_limits.
+    /// Whether Flux's setuid helper, the IMP, may pass jobs through pam_limits.
     has_pam_limits: Reading<bool>,
 }
 
-/// What we need of flux-config(5).
+/// The keys of flux-config(5) that affect the prediction.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 struct Conf {
@@ -87,7 +87,7 @@ impl Launcher for Flux {
         Duties { executes, submits: presence.in_use() }
     }
 
-    /// broker.c, increase_rlimits.
+    /// See increase_rlimits in broker.c.
     fn at_start(&self, limits: &mut Chains) {
         limits.nofile.raise_soft_limit("the broker raises its soft limit as it starts");
     }
@@ -96,7 +96,7 @@ impl Launcher for Flux {
         if let Err(why) = self.inherits() {
             return job.limits.lose(why);
         }
-        // job/_utils.py, get_filtered_rlimits, and shell/rlimit.c.
+        // See get_filtered_rlimits in job/_utils.py, and shell/rlimit.c.
         for resource in Resource::ALL {
             let chain = &mut job.limits[resource];
             chain.from_submitter = resource != Resource::Memlock;
@@ -153,7 +153,7 @@ fn read_conf(root: &Root, path: &str) -> Result<Conf, Fault> {
 }
 
 impl Conf {
-    /// Whether a list of hosts, or else of ranks, has this host.
+    /// Whether `list`, which has either host names or broker ranks, includes this host.
     fn lists(&self, list: &str, host: &str) -> Result<bool, Fault> {
         let parse = |list: &str| {
             Hostlist::parse(list).map_err(|error| Fault::malformed("Flux's list of hosts", error))

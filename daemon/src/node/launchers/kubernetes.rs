@@ -4,11 +4,11 @@
 use rdma_health_probes::runtimes::Program;
 use serde::Deserialize;
 
-use super::containerd::{Containerd};
+use super::containerd::Containerd;
+use super::crio::Crio;
+use super::docker::Docker;
 use super::prelude::*;
-use super::crio::{Crio};
-use super::docker::{Docker};
-use super::{runtime};
+use super::runtime;
 
 const NAME: &str = "kubernetes";
 
@@ -16,12 +16,13 @@ const NAME: &str = "kubernetes";
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Settings {
-    /// Nothing on a node shows as whom its pods will run, and vendors' examples run as root.
+    /// Whether pods run as a user other than root. A node does not show that, and vendors' examples
+    /// run as root.
     non_root_pods: bool,
 }
 
 pub struct Kubernetes {
-    /// The launcher that runs its pods, or why that is unknown.
+    /// The launcher that runs the kubelet's pods, or why that is unknown.
     runtime: Result<&'static str, String>,
     /// That runtime's socket, if the kubelet names one.
     socket: Option<String>,
@@ -66,7 +67,7 @@ impl Launcher for Kubernetes {
                 .ok_or(format!("the kubelet's runtime, at {socket}, is not one that is known")),
             (Reading::Value(None), [only]) => Ok(*only),
             (_, [only]) if !has_several(*only) => Ok(*only),
-            // The kubelet's own default.
+            // Without a setting, the kubelet uses containerd's socket.
             (Reading::Value(None), _) => Ok(containerd),
             (Reading::Absent(why), _) => Err(why),
             (Reading::Fault(fault), _) => Err(format!("the kubelet's runtime is unknown: {fault}")),

@@ -1,4 +1,4 @@
-//! What every launcher says of itself.
+//! The trait that every launcher implements, and what is known about a launcher on a host.
 
 use std::time::SystemTime;
 
@@ -17,15 +17,15 @@ use crate::node::facts::{Facts, Processes};
 use crate::report::{Code, Fix, Propagation, Resource, Source};
 use crate::text::shell_word;
 
-/// The paths that a launcher's settings name, and what each must be.
+/// The paths that a launcher's settings name, and the kind of file that each must be.
 pub type NamedPaths = Vec<(String, PathKind)>;
 
 /// A value of this trait is one launcher's settings, as read from this host. Only [`Self::read`]
 /// touches the host; the methods that take `self` are pure.
 ///
-/// With the defaults, jobs simply inherit the limits of the daemon.
+/// With the default methods, jobs simply inherit the limits of the launcher's daemon.
 pub trait Launcher: Send + Sync {
-    // How to find it.
+    // Finding the launcher and its jobs.
 
     fn profile() -> Profile<'static>
     where
@@ -38,7 +38,8 @@ pub trait Launcher: Send + Sync {
         profile.daemons_among(processes, |process| !process.contained)
     }
 
-    /// The id of the job that a process belongs to. `ancestors` are root's, the nearest first.
+    /// The id of the job that a process belongs to. `ancestors` has only the ancestors that run as
+    /// root, the nearest first.
     fn job_id(_process: &Process, _ancestors: &[Process]) -> Option<String>
     where
         Self: Sized,
@@ -46,9 +47,9 @@ pub trait Launcher: Send + Sync {
         None
     }
 
-    // What to read.
+    // Reading the launcher's settings.
 
-    /// Checks the table of its name in the configuration, and returns the paths that it names.
+    /// Checks the launcher's table in the configuration, and returns the paths that it names.
     fn check_settings(config: &Config) -> Result<NamedPaths, String>
     where
         Self: Sized,
@@ -63,23 +64,23 @@ pub trait Launcher: Send + Sync {
     where
         Self: Sized;
 
-    /// Whether its files show that it is installed, although no daemon or unit does.
+    /// Whether files show that the launcher is installed, even without a daemon or a unit.
     fn is_installed(&self) -> bool {
         false
     }
 
-    /// Whether the host has the files or the other daemons without which its daemon would not run.
+    /// Whether the host has the files, or the other daemons, that the launcher's daemon needs.
     fn is_set_up(&self) -> bool {
         true
     }
 
-    /// Whether what runs under its name is another launcher's, or starts no jobs. It is then
-    /// reported only to those who ask for it.
+    /// Whether the daemon that was found belongs to another launcher, or starts no jobs here. This
+    /// launcher is then reported only on request.
     fn stands_aside(&self) -> bool {
         false
     }
 
-    /// Asked of schedulers alone.
+    /// What the launcher does on this host. This is called only for schedulers.
     fn duties(&self, presence: &Presence) -> Duties {
         Duties { executes: presence.in_use(), submits: Reading::Value(false) }
     }
@@ -88,49 +89,50 @@ pub trait Launcher: Send + Sync {
         None
     }
 
-    /// Patterns for the folders in which its hooks look for its commands, beside `SEARCH_PATH`.
+    /// Globs for the folders in which the hooks look for its commands, besides `SEARCH_PATH`.
     fn command_folders(&self) -> Vec<String> {
         Vec::new()
     }
 
-    // What a job gets.
+    // Predicting what a job gets.
 
-    /// The launcher whose daemon is the real parent of its jobs.
+    /// Another launcher whose daemon is the parent process of this launcher's jobs.
     fn parent(&self) -> Option<&'static str> {
         None
     }
 
-    /// The launcher that starts its jobs for it. They get what that one's jobs get, and then pass
-    /// through its own [`Self::apply_to_job`].
+    /// Another launcher that starts this launcher's jobs. They get what the other launcher's jobs
+    /// get, and then pass through this launcher's [`Self::apply_to_job`].
     fn through(&self) -> Option<&'static str> {
         None
     }
 
-    /// The socket of the daemon that it hands its jobs to, if its settings name one.
+    /// The socket to which this launcher hands its jobs, if its settings name one.
     fn socket(&self) -> Option<&str> {
         None
     }
 
-    /// The socket on which one of its daemons takes another launcher's jobs, if that is known.
+    /// The socket on which this daemon takes another launcher's jobs, if that is known.
     fn listens_on(&self, _daemon: &Daemon) -> Option<&str> {
         None
     }
 
-    /// For a launcher whose jobs do not start from a daemon's limits: what they start from now, and
-    /// after a reboot.
+    /// For a launcher whose jobs do not start from a daemon's limits: the limits that they start
+    /// from now, and those after a reboot.
     fn origin(&self, _node: &Node, _presence: &Presence) -> Option<(Chains, Option<Chains>)> {
         None
     }
 
-    /// The script that this unit runs before the daemon, where the unit's files do not lead to it.
+    /// The script that this unit runs before the daemon, if the unit's files do not show it.
     fn start_script(&self, _unit: &str) -> Option<&Script> {
         None
     }
 
-    /// What the daemon does to its own limits as it starts.
+    /// Applies the changes that the daemon makes to its own limits as it starts.
     fn at_start(&self, _limits: &mut Chains) {}
 
-    /// What happens between the daemon and a job. There is no `daemon` while it is stopped.
+    /// Applies the changes between the daemon's limits and a job's. `daemon` is `None` if the
+    /// launcher is stopped.
     fn apply_to_job(
         &self,
         _node: &Node,
@@ -140,75 +142,77 @@ pub trait Launcher: Send + Sync {
     ) {
     }
 
-    /// Where its jobs may be root with CAP_IPC_LOCK, and so free of any memlock limit: a sentence
-    /// that says so.
+    /// A sentence for the finding, if this launcher's jobs may run as root with CAP_IPC_LOCK, which
+    /// exempts them from the memlock limit.
     fn spared_by_ipc_lock(&self) -> Option<&'static str> {
         None
     }
 
-    /// The PAM session through which its jobs pass.
+    /// The PAM session through which this daemon's jobs pass.
     fn pam(&self, _daemon: Option<&Daemon>) -> Option<&PamSession> {
         None
     }
 
-    /// The control group of its jobs under cgroup v2, if they leave that of the daemon.
+    /// The cgroup v2 path of this launcher's jobs, if they leave the daemon's control group.
     fn job_cgroup(&self) -> Option<&'static str> {
         None
     }
 
-    /// Which of a submitter's limits go with a job: as this host sends them if `as_sender`, and
-    /// otherwise as it takes them.
+    /// Which of a submitter's limits go with a job: for jobs submitted from this host if
+    /// `as_sender`, and otherwise for jobs that run on it.
     fn propagation(&self, _as_sender: bool) -> Reading<Propagation> {
         Reading::Absent("it propagates no limit".into())
     }
 
-    // How to fix it.
+    // Fixing a limit.
 
-    /// Raises a limit that one of its own settings decided. A `target` of `None` is no limit.
+    /// The fix for a limit that one of the launcher's own settings decided. A `target` of `None`
+    /// means unlimited.
     fn raise(&self, _resource: Resource, _target: Option<u64>, _daemon: Option<&Daemon>) -> Fix {
         Fix::default()
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Kind {
-    /// Places users' jobs on hosts, which makes those compute nodes.
+    /// Places users' jobs on hosts, which makes those hosts compute nodes.
+    #[default]
     Scheduler,
-    /// Lets users log in. A login's limits are also what they submit jobs with.
+    /// Lets users log in. Users also submit jobs with the limits of their login.
     Login,
-    /// Run by users for themselves.
+    /// Users start it themselves, for their own jobs.
     Private,
     /// Starts RDMA jobs only at some sites, so its limits are shown and not judged.
     Other,
-    /// Runs containers. It is only shown too, but a limit that would fail them is worth a word.
+    /// Runs containers. Its limits are not judged either, but a note says if RDMA would fail.
     Runtime,
     /// The shell from which `check` was run.
     Caller,
 }
 
-/// What is true of a launcher on every host.
-#[derive(Clone, Debug)]
+/// The facts about a launcher that are the same on every host.
+#[derive(Clone, Debug, Default)]
 pub struct Profile<'a> {
     pub name: &'a str,
-    /// What it starts, as the subject of a sentence. `None` is "Jobs under NAME".
+    /// What the launcher starts, as the subject of a sentence. `None` means "Jobs under NAME".
     pub jobs: Option<&'a str>,
     pub kind: Kind,
-    /// The names of its daemons.
+    /// The process names of its daemons.
     pub processes: Vec<&'a str>,
-    /// Services that start it, and sockets that start those.
+    /// The systemd services that start it, and the socket units that start those services.
     pub units: Vec<&'a str>,
     /// A sentence on what a restart of its daemon does to running jobs.
     pub restart_disturbs: &'a str,
     /// Why its jobs can have a lower limit than a login.
     pub unlike_a_login: &'a str,
-    /// A sentence to add wherever its jobs can pin too little.
+    /// A sentence to add to each finding that its jobs' memlock limit is too low.
     pub on_low_memlock: Option<&'a str>,
     /// Whether it also runs on hosts from which users submit to another scheduler.
     pub runs_on_submit_hosts: bool,
     pub propagating: Option<&'static Propagating>,
-    /// A variable that is in the environment of what it starts.
+    /// An environment variable that every job of this launcher has.
     pub job_variable: Option<&'static str>,
-    /// The variable in which it tells a job its own name for the host.
+    /// The environment variable in which a job gets the launcher's name for the host.
     pub host_variable: Option<&'static str>,
     /// The scheduler's commands with which the hooks in deploy/hooks drain and resume a node.
     pub drain_commands: &'static [&'static str],
@@ -216,7 +220,7 @@ pub struct Profile<'a> {
     pub count_commands: &'static [&'static str],
 }
 
-/// The terms in which to speak of a scheduler that sends the submitter's limits with a job.
+/// The codes and words for a scheduler that sends the submitter's limits with a job.
 #[derive(Debug)]
 pub struct Propagating {
     pub title: &'static str,
@@ -225,7 +229,7 @@ pub struct Propagating {
     pub low_nofile: Code,
     /// The file that says which limits are sent.
     pub file: &'static str,
-    /// The key in it whose value, such as `MEMLOCK`, is not sent.
+    /// The key in that file that lists the limits, such as `MEMLOCK`, that are not sent.
     pub except_key: &'static str,
     /// The command that puts that file into effect.
     pub reconfigure: &'static str,
@@ -248,7 +252,6 @@ impl<'a> Profile<'a> {
     pub fn new(name: &'a str, kind: Kind, processes: &[&'a str], units: &[&'a str]) -> Self {
         Self {
             name,
-            jobs: None,
             kind,
             processes: processes.into(),
             units: units.into(),
@@ -257,13 +260,7 @@ impl<'a> Profile<'a> {
                 Kind::Private => "a process keeps the limit that it started with",
                 _ => "limits.conf is not read on this path",
             },
-            on_low_memlock: None,
-            runs_on_submit_hosts: false,
-            propagating: None,
-            job_variable: None,
-            host_variable: None,
-            drain_commands: &[],
-            count_commands: &[],
+            ..Self::default()
         }
     }
 
@@ -285,7 +282,8 @@ impl<'a> Profile<'a> {
         fix.then_restart(format!("systemctl restart {}", shell_word(unit)))
     }
 
-    /// The processes of its name that `is_wanted` accepts. Unless it is private, only root's count.
+    /// The processes that have a daemon's name and that `is_wanted` accepts. Only root's processes
+    /// count, unless the launcher is private.
     pub fn daemons_among(
         &self,
         processes: &Processes,
@@ -297,7 +295,8 @@ impl<'a> Profile<'a> {
                 && is_wanted(process)
         };
         let candidates: Vec<&Process> = processes.named.iter().filter(is_candidate).collect();
-        // A daemon's child has its name until it runs the job, and may have the job's limits by then.
+        // A forked child keeps the daemon's name until it runs the job, and may already have the
+        // job's limits.
         let is_child = |process: &Process| {
             let parent =
                 candidates.binary_search_by_key(&process.parent, |candidate| candidate.pid);
@@ -307,14 +306,14 @@ impl<'a> Profile<'a> {
     }
 }
 
-/// A launcher before anything is read: its profile, and the functions of its [`Launcher`].
+/// A launcher before the host is read: its profile, and the static functions of its [`Launcher`].
 pub struct Listed<'a> {
     pub profile: Profile<'a>,
     pub daemons: fn(&Profile, &Processes) -> Vec<Process>,
     pub job_id: fn(&Process, &[Process]) -> Option<String>,
     pub check_settings: fn(&Config) -> Result<NamedPaths, String>,
     pub read: fn(&mut Survey, &Presence) -> Box<dyn Launcher>,
-    /// Whether it stays beside a `[[launcher]]` of its daemon, and refuses one of its name.
+    /// Whether no `[[launcher]]` in the configuration can replace this one, or take its name.
     pub is_reserved: bool,
 }
 
@@ -335,28 +334,28 @@ impl Listed<'static> {
     }
 }
 
-/// What processes and units show of a launcher.
+/// What the host's processes and systemd units show of a launcher.
 #[derive(Clone, Debug)]
 pub struct Presence {
     pub name: String,
     pub daemons: Vec<Daemon>,
-    /// The service that would start it.
+    /// The service that would start the launcher's daemon.
     pub unit: Option<String>,
-    /// Whether it starts at boot or on a connection.
+    /// Whether the daemon starts at boot, or on a connection to its socket.
     pub enabled: bool,
-    /// Why it may be running or enabled although nothing shows that.
+    /// A failed read that may have hidden a running daemon or an enabled unit.
     pub doubt: Option<Fault>,
 }
 
 #[derive(Clone, Debug)]
 pub struct Daemon {
     pub process: Process,
-    /// `None` if it was started by hand.
+    /// The service in which the daemon runs, or `None` if it was started by hand.
     pub unit: Option<String>,
 }
 
 impl Presence {
-    /// Whether it runs or is enabled.
+    /// Whether the launcher is running or enabled.
     pub fn in_use(&self) -> Reading<bool> {
         match &self.doubt {
             _ if self.enabled || !self.daemons.is_empty() => Reading::Value(true),
@@ -375,13 +374,14 @@ impl Presence {
         self.daemons.iter().map(Some).chain(is_stopped.then_some(None))
     }
 
-    /// The service that runs this daemon, or else the one that would start it. A container has none.
+    /// The service that runs this daemon, or else the one that would start it. The host's service
+    /// does not apply to a daemon in a container.
     pub fn unit_of<'a>(&'a self, daemon: Option<&'a Daemon>) -> Option<&'a str> {
         let hosts = self.unit.as_deref().filter(|_| !daemon.is_some_and(|it| it.process.contained));
         daemon.and_then(|daemon| daemon.unit.as_deref()).or(hosts)
     }
 
-    /// Changes when the daemon is restarted.
+    /// The first daemon's pid and start time, as a cache key that changes with each restart.
     pub fn run(&self) -> Option<(u32, Option<u64>)> {
         self.daemons.first().map(|daemon| (daemon.process.pid, daemon.process.started))
     }
@@ -389,13 +389,13 @@ impl Presence {
 
 /// What a scheduler does on this host.
 pub struct Duties {
-    /// Whether it can place users' jobs here.
+    /// Whether the scheduler can place users' jobs on this host.
     pub executes: Reading<bool>,
-    /// Whether users can submit to it from here.
+    /// Whether users can submit jobs to the scheduler from this host.
     pub submits: Reading<bool>,
 }
 
-/// All that was read of one launcher.
+/// Everything that was read about one launcher.
 pub struct Found {
     pub presence: Presence,
     pub launcher: Box<dyn Launcher>,
@@ -404,7 +404,7 @@ pub struct Found {
 }
 
 impl Found {
-    /// Whether it is running or installed.
+    /// Whether the launcher is running or installed.
     pub fn is_there(&self) -> bool {
         let has_trace = self.presence.in_use().is_true()
             || self.presence.unit.is_some()
@@ -412,7 +412,7 @@ impl Found {
         has_trace && !self.launcher.stands_aside()
     }
 
-    /// Whether nothing but the name of a process speaks for it: no unit, no file and no setting.
+    /// Whether a process name is the only sign of the launcher, with no unit, file or setting.
     pub fn is_known_by_name_alone(&self, config: &Config) -> bool {
         let Presence { name, daemons, unit, .. } = &self.presence;
         !daemons.is_empty()
@@ -422,7 +422,7 @@ impl Found {
             && !config.job_launchers.contains(name)
     }
 
-    /// A name alone makes no compute node.
+    /// The launcher's duties, except that a process name alone does not make a compute node.
     pub fn duties(&self, config: &Config) -> Duties {
         let duties = self.launcher.duties(&self.presence);
         match self.is_known_by_name_alone(config) {
@@ -432,11 +432,11 @@ impl Found {
     }
 }
 
-/// All that one cycle read. Everything after it is a pure function of this and the configuration.
+/// Everything that one cycle read. The report is a pure function of this and the configuration.
 pub struct Observation {
     pub collected_at: SystemTime,
     pub facts: Facts,
-    /// One for each of [`super::all`], in that order.
+    /// One entry for each launcher of [`super::all`], in that order.
     pub launchers: Vec<Found>,
     pub sources: Vec<Source>,
 }

@@ -1,4 +1,4 @@
-//! An LSF job inherits the limits of sbatchd, and a task that blaunch starts those of res.
+//! An LSF job inherits the limits of sbatchd. A task that blaunch starts inherits those of res.
 
 use rdma_health_probes::Roots;
 
@@ -21,7 +21,7 @@ impl Launcher for Lsf {
         }
     }
 
-    /// Its commands find the cluster through `LSF_ENVDIR`, which profile.lsf sets, or /etc/lsf.conf.
+    /// LSF's commands find the cluster through `LSF_ENVDIR`, set by profile.lsf, or /etc/lsf.conf.
     fn read(survey: &mut Survey, presence: &Presence) -> Self {
         let runs = |name| presence.daemons.iter().any(|daemon| daemon.process.is_named(name));
         let runs_both_daemons = DAEMONS.into_iter().all(runs);

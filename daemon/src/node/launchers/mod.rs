@@ -1,5 +1,5 @@
-//! The ways in which a job gets started on a node. Each has a file or a folder that implements
-//! [`Launcher`], and one line in the list below. The rest of this folder serves them all.
+//! The ways in which a job gets started on a node. Each launcher has a file or a folder that
+//! implements [`Launcher`], and one line in the list below. The other files are shared.
 
 mod added;
 mod launcher;
@@ -28,7 +28,7 @@ macro_rules! built_in {
     };
 }
 
-// A new one is never reserved, since sites may have added it by themselves.
+// Do not mark a new launcher as reserved: a site may already have a `[[launcher]]` of that name.
 built_in! {
     slurm::Slurm.reserved(),
     sge::GridEngine.reserved(),
@@ -57,7 +57,8 @@ pub fn propagating() -> impl Iterator<Item = (&'static str, &'static Propagating
     built_in().filter_map(|profile| Some((profile.name, profile.propagating?)))
 }
 
-/// The container runtimes in a report that are only shown, and under which RDMA would fail.
+/// The container runtimes in a report under which RDMA would fail, but which the verdict leaves
+/// out.
 pub fn failing_runtimes(
     report: &Report,
 ) -> impl Iterator<Item = (Profile<'static>, &report::Launcher)> {

@@ -1,4 +1,4 @@
-//! The ring of daemons that a user starts for MPICH2 or an old Intel MPI. Jobs inherit its limits.
+//! mpd, which a user starts on each node for MPICH2 or an old Intel MPI. Jobs inherit its limits.
 
 use super::prelude::*;
 

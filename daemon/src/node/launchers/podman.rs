@@ -1,12 +1,12 @@
-//! Podman has no daemon. A container starts from the limits of whoever runs it, here a login, and
-//! then gets the `default_ulimits` of containers.conf.
+//! Podman has no daemon. A container starts from the limits of whoever runs it, which is taken to
+//! be an ssh login, and then gets the `default_ulimits` of containers.conf.
 
 use rdma_health_probes::runtimes::{Program, Ulimit};
 use rdma_health_probes::{Fault, FaultKind, Roots};
 
 use super::prelude::*;
 use super::runtime::{self, Defaults, Syntax};
-use super::ssh::{Ssh};
+use super::ssh::Ssh;
 
 const SYNTAX: Syntax = Syntax {
     program: Program::Podman,
@@ -15,10 +15,10 @@ const SYNTAX: Syntax = Syntax {
     setting: "default_ulimits of",
     edit: runtime::edit_list,
 };
-/// For nofile and nproc: libpod/define, RLimitDefaultValue.
+/// Podman's default for nofile and nproc: RLimitDefaultValue in libpod/define.
 const OWN_DEFAULT: Limit = Limit::Finite(1 << 20);
 
-/// Absent where it is not installed.
+/// Holds `Absent` if Podman is not installed.
 pub struct Podman(Reading<Defaults>);
 
 impl Launcher for Podman {
@@ -84,7 +84,8 @@ fn find(roots: &Roots) -> Result<(), Fault> {
     Err(FaultKind::Absent.because("podman is not installed"))
 }
 
-/// libpod's generateSpec, after Podman has raised its own soft nofile to the hard one.
+/// Applies Podman's default as libpod's generateSpec does. By then Podman has raised its own soft
+/// nofile limit to the hard one.
 fn own_default(resource: Resource, is_root: bool, limits: &mut Chains) {
     let Bounds { soft, hard } = limits[resource].bounds();
     let soft = if resource == Resource::Nofile { hard } else { soft };

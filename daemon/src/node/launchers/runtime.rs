@@ -1,4 +1,4 @@
-//! What the container runtimes have in common: defaults that replace what a container inherits.
+//! What the container runtimes have in common: default limits that replace inherited ones.
 
 use rdma_health_probes::reader::{self, Request};
 use rdma_health_probes::runtimes::{self, Program, Settings, Ulimit};
@@ -11,7 +11,7 @@ use crate::text::shell_word;
 const IPC_LOCK: &str = "IPC_LOCK frees a container of this limit only if it runs as root: adding \
                         that, or making it privileged, does nothing for another user.";
 
-/// For a runtime whose containers outlive its daemon.
+/// The profile of a runtime whose containers keep running when its daemon restarts.
 pub fn profile<'a>(
     name: &'a str,
     kind: Kind,
@@ -27,19 +27,19 @@ pub fn profile<'a>(
     }
 }
 
-/// How one runtime's limits are written.
+/// How limits are written in one runtime's settings.
 pub struct Syntax {
     pub program: Program,
-    /// Its name among a report's sources.
+    /// The name under which a report lists these settings as a source.
     pub source: &'static str,
     pub profile: fn() -> Profile<'static>,
-    /// The setting, as it completes "the ... /its/file".
+    /// The setting's name as it reads before a file, such as "default_ulimits of".
     pub setting: &'static str,
-    /// The script with which `sed -z -E` gives a resource a limit in a file, or none.
+    /// Makes the `sed -z -E` script that sets a resource's limit in the file. `None` is unlimited.
     pub edit: fn(Resource, Option<u64>) -> String,
 }
 
-/// The script for a list of `"NAME=SOFT:HARD"`.
+/// The sed script for settings that are a list of `"NAME=SOFT:HARD"`.
 pub fn edit_list(resource: Resource, target: Option<u64>) -> String {
     let (name, value) = (resource.name(), signed(target));
     format!(r"s/\b{name}=[-+0-9:]+/{name}={value}:{value}/g")
@@ -49,17 +49,17 @@ pub fn signed(target: Option<u64>) -> String {
     target.map_or("-1".into(), |number| number.to_string())
 }
 
-/// The settings of one daemon, or of its next start.
+/// The settings of one running daemon, or of the next start of a stopped one.
 pub struct Defaults {
     syntax: &'static Syntax,
     pub settings: Reading<Settings>,
     pid: Option<u32>,
-    /// The service that must be restarted to read them again.
+    /// The service that must be restarted for a change to take effect.
     pub unit: Option<String>,
 }
 
 impl Defaults {
-    /// `implied` are options that its environment stands for.
+    /// `implied` holds the options that the daemon's environment variables set.
     pub fn read(
         survey: &mut Survey,
         presence: &Presence,
@@ -79,7 +79,8 @@ impl Defaults {
         self.pid == daemon.map(|daemon| daemon.process.pid)
     }
 
-    /// Takes from root what a container's root lacks. `None` if the limits are unknown.
+    /// Applies what the settings mean for the whole job: the loss of CAP_IPC_LOCK, or a refusal to
+    /// start it. Returns `None` if the settings in force are unknown.
     pub fn usable_settings(&self, job: &mut Environment) -> Option<&Settings> {
         job.ipc_lock &= self.settings.is_known_to(|settings| settings.ipc_lock);
         let settings = self.settings.required().inspect_err(|why| job.limits.lose(why)).ok()?;
@@ -117,7 +118,7 @@ impl Defaults {
         }
     }
 
-    /// A runtime gives up on a container whose limit the kernel refuses.
+    /// Applies one default limit. If the kernel would refuse it, the container does not start.
     pub fn set(&self, node: &Node, ulimit: &Ulimit, source: &str, job: &mut Environment) {
         let (resource, bounds) = (ulimit.resource, ulimit.bounds);
         let is_nofile = resource == Resource::Nofile;
@@ -177,7 +178,8 @@ pub fn settings(
         Err(fault) => return Reading::Fault(fault),
     };
     let pid = daemon.map(|daemon| daemon.process.pid);
-    // The reader learns options only from a running daemon's command line.
+    // The privileged reader sees only a running daemon's command line, so it cannot help if options
+    // come from a unit or from the environment.
     let reader_knows = implied.is_empty() && (pid.is_some() || process.words.len() < 2);
     process.words.splice(..0, implied.iter().cloned());
     let part = pid.map(|pid| pid.to_string()).unwrap_or_default();
@@ -189,8 +191,8 @@ pub fn settings(
     })
 }
 
-/// A Go program raises its own soft nofile to the hard one, or one below, and gives its children
-/// the one that it was started with: Go's syscall/rlimit.go.
+/// A Go program raises its own soft nofile limit to the hard one, or to one less, but gives its
+/// children the soft limit that it was started with: see Go's syscall/rlimit.go.
 pub fn restore_nofile(node: &Node, own: &dyn Launcher, daemon: Option<&Daemon>, job: &mut Chains) {
     let Some(Daemon { process, unit }) = daemon else { return };
     let Bounds { soft: Some(Limit::Finite(soft)), hard: Some(Limit::Finite(hard)) } =

@@ -5,8 +5,8 @@ use rdma_health_probes::shell::Variables;
 use serde::Deserialize;
 
 use super::prelude::*;
-use crate::report::{FixHost};
-use crate::text::{shell_word};
+use crate::report::FixHost;
+use crate::text::shell_word;
 
 const NAME: &str = "sge";
 const UNITS: [&str; 4] =
@@ -33,7 +33,8 @@ impl Launcher for GridEngine {
             unlike_a_login: "Grid Engine does not read limits.conf",
             job_variable: Some("SGE_JOB_SPOOL_DIR"),
             count_commands: &["qhost"],
-            ..Profile::new(NAME, Kind::Scheduler, &["sge_execd"], &UNITS).starting("Grid Engine jobs")
+            ..Profile::new(NAME, Kind::Scheduler, &["sge_execd"], &UNITS)
+                .starting("Grid Engine jobs")
         }
     }
 
@@ -80,7 +81,9 @@ impl Launcher for GridEngine {
     fn apply_to_job(&self, node: &Node, _: &Job, _: Option<&Daemon>, job: &mut Environment) {
         let limits = &mut job.limits;
         match self.params.required() {
-            Ok(params) => Resource::ALL.iter().for_each(|&it| apply(node, params, it, &mut limits[it])),
+            Ok(params) => {
+                Resource::ALL.iter().for_each(|&it| apply(node, params, it, &mut limits[it]))
+            }
             Err(why) => limits.lose(&format!("{why}; sge.execd_params can supply the string")),
         }
     }
@@ -91,7 +94,8 @@ impl Launcher for GridEngine {
     }
 }
 
-/// The installer writes the root and the cell into the start script and into a profile.
+/// Finds the installation. Grid Engine's installer writes `SGE_ROOT` and `SGE_CELL` into the start
+/// script and into a login profile.
 fn find(survey: &mut Survey, presence: &Presence, settings: &Settings) -> Reading<Installation> {
     let service = survey.service(presence).for_display().copied();
     let script = service.and_then(|it| Some(&it.script.as_ref().ok()?.variables));
@@ -126,7 +130,8 @@ fn ask_master(
     })
 }
 
-/// The name after `S_` and `H_`, and the least that the shepherd sets.
+/// A resource's name in execd_params after `S_` or `H_`, and the lowest value that the shepherd
+/// sets.
 fn parameter(resource: Resource) -> Option<(&'static str, u64)> {
     match resource {
         Resource::Memlock => Some(("MEMORYLOCKED", 4096)),
@@ -136,7 +141,7 @@ fn parameter(resource: Resource) -> Option<(&'static str, u64)> {
     }
 }
 
-/// daemons/shepherd/setrlimits.c, setrlimits.
+/// Applies execd_params as setrlimits in daemons/shepherd/setrlimits.c does.
 fn apply(node: &Node, params: &ExecdParams, resource: Resource, chain: &mut Chain) {
     let Some((name, floor)) = parameter(resource) else {
         return chain.lose("each queue and job sets its own", None);

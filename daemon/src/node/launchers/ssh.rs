@@ -3,13 +3,13 @@
 use rdma_health_probes::reader::{self, Request};
 use rdma_health_probes::sshd;
 
-use super::predict::{pam};
+use super::predict::pam;
 use super::prelude::*;
 
 const UNITS: [&str; 4] = ["ssh.service", "sshd.service", "ssh.socket", "sshd.socket"];
 
 pub struct Ssh {
-    /// One for each listener, since each can have a file of its own; or one for the next start.
+    /// Each running sshd, since each can have its own sshd_config, or else the next start.
     listeners: Vec<Listener>,
 }
 
@@ -26,7 +26,7 @@ impl Listener {
             let part = pid.map(|pid| pid.to_string()).unwrap_or_default();
             survey.sources.read_part("sshd_config", &part, move |roots| {
                 let own = sshd::read(&roots.rootfs, Some(&listener));
-                // The reader learns options only from a running listener.
+                // The privileged reader sees only a running sshd's options, not those in a unit.
                 let has_options =
                     listener.words.iter().any(|it| it.starts_with("-f") || it.starts_with("-o"));
                 if pid.is_none() && has_options {
@@ -73,7 +73,13 @@ impl Launcher for Ssh {
         self.listeners.iter().any(|listener| !listener.settings.is_absent())
     }
 
-    fn apply_to_job(&self, node: &Node, job: &Job, daemon: Option<&Daemon>, login: &mut Environment) {
+    fn apply_to_job(
+        &self,
+        node: &Node,
+        job: &Job,
+        daemon: Option<&Daemon>,
+        login: &mut Environment,
+    ) {
         let Some(listener) = self.listener(daemon) else {
             return login.limits.lose("sshd_config was not read");
         };

@@ -1,4 +1,4 @@
-//! How a launcher reads the host. The layer above supplies the deadlines and the cache.
+//! How a launcher reads the host. `node::collect` supplies the deadlines and the cache.
 
 use std::any::Any;
 use std::collections::BTreeSet;
@@ -18,14 +18,14 @@ use crate::node::facts::reading::Reading;
 use crate::node::facts::{FIRST_USER_ID, Host, NOBODY, Systemd};
 use crate::report::Resource;
 
-/// Of the names in limits.conf, this many are looked up.
+/// At most this many of the user names in limits.conf are looked up.
 const MAX_LOOKUPS: usize = 8;
 
 pub type Answer = Arc<dyn Any + Send + Sync>;
-/// It gets the runner for helper commands that belongs to its source.
+/// A read of one source. It is given that source's runner for helper commands.
 pub type Read = Box<dyn FnOnce(&Roots, &Runner) -> Result<Answer, Fault> + Send>;
 
-/// What a kept answer depends on.
+/// A cached value is reused only while its key stays equal.
 pub trait Key: Any + Send {
     fn equals(&self, other: &dyn Any) -> bool;
 }
@@ -36,9 +36,9 @@ impl<T: PartialEq + Any + Send> Key for T {
     }
 }
 
-/// Runs reads with a deadline, and notes each under the name of its source.
+/// Runs each read with a deadline, and records the outcome under the name of its source.
 pub trait Sources {
-    /// With a `key`, the last answer for this source and part may be given again.
+    /// With a `key`, the last value of this source and part may be returned from the cache.
     fn run(
         &mut self,
         source: &'static str,
@@ -57,7 +57,7 @@ impl dyn Sources + '_ {
         self.read_part(source, "", read)
     }
 
-    /// One part of a source, such as one device, which hangs and fails alone.
+    /// Reads one part of a source, such as one device, so that its failure spares the other parts.
     pub fn read_part<T: Clone + Send + Sync + 'static>(
         &mut self,
         source: &'static str,
@@ -68,7 +68,7 @@ impl dyn Sources + '_ {
         self.run(source, part, None, read).and_then(typed)
     }
 
-    /// A costly read, whose answer is kept for some minutes while `key` stays the same.
+    /// A costly read, whose value is cached for some minutes while `key` stays the same.
     pub fn read_seldom<T: Clone + Send + Sync + 'static>(
         &mut self,
         source: &'static str,
@@ -94,11 +94,11 @@ pub struct Survey<'a> {
     pub config: &'a Config,
     pub host: &'a Host,
     pub systemd: &'a Systemd,
-    /// Of every launcher.
+    /// The presence of every launcher, including this one.
     pub presences: &'a [Presence],
     /// The launcher that `check` was asked about.
     pub named: Option<&'a str>,
-    /// Empty until somebody asks for them.
+    /// The cache of [`Self::profiles`].
     pub profiles: Option<Reading<Script>>,
 }
 
@@ -106,13 +106,12 @@ pub struct Survey<'a> {
 pub struct PamSession {
     pub service: String,
     pub session: Reading<pam::Session>,
-    /// The names with a memlock line that are known to be no person's: system accounts, and users
-    /// who do not exist.
+    /// The names with a memlock line in limits.conf that are system accounts, or do not exist.
     pub not_people: BTreeSet<String>,
 }
 
 impl PamSession {
-    /// The lines of limits.conf that the session reads, as far as those are known.
+    /// The lines of limits.conf that the session reads, or none if its files are unread.
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
         let calls = self.session.for_display().into_iter().flat_map(|it| &it.limits);
         calls.flat_map(|call| &call.entries)
@@ -120,13 +119,13 @@ impl PamSession {
 }
 
 impl<'a> Survey<'a> {
-    /// What the system's profiles do in a login shell. They are read once in a cycle at most.
+    /// What /etc/profile and its scripts do in a login shell. They are read at most once a cycle.
     pub fn profiles(&mut self) -> &Reading<Script> {
         let read = |roots: &Roots| start_script::profiles(&roots.rootfs);
         self.profiles.get_or_insert_with(|| self.sources.read("profiles", read))
     }
 
-    /// Whether another launcher runs or is enabled, or may be.
+    /// Whether the named launcher is running or enabled, or a failed read leaves that open.
     pub fn may_use(&self, name: &str) -> bool {
         self.presences.iter().any(|it| it.name == name && it.in_use() != Reading::Value(false))
     }
@@ -168,7 +167,7 @@ impl<'a> Survey<'a> {
         if !names.is_empty() {
             let found =
                 self.sources.read_seldom("users", service, names.clone(), not_people(names));
-            // Without an answer, each name may be a person's.
+            // If the lookup fails, every name is treated as a person's.
             pam.not_people.extend(found.for_display().into_iter().flatten().cloned());
         }
         pam

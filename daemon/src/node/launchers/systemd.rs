@@ -1,7 +1,6 @@
 //! What an ordinary service gets: the manager's defaults, which are not the limits of PID 1.
 
-
-use super::predict::{start};
+use super::predict::start;
 use super::prelude::*;
 
 pub struct Systemd {

@@ -1,4 +1,4 @@
-//! What NCCL and UCX will choose under the site's settings. Pure: `observe` reads the files.
+//! What NCCL and UCX will choose under the site's settings. Nothing here reads the host.
 
 mod nccl;
 mod ucx;
@@ -37,14 +37,14 @@ impl<'a> Libraries<'a> {
         }
     }
 
-    /// Fills in what each would choose on a rail of this device.
+    /// Fills in what each library would choose on a rail of this device.
     pub fn predict(&self, rail: &mut Rail, device: &Device) {
         let forced_class = device.port_wiring(rail.port).and_then(|it| it.traffic_class);
         rail.ucx = self.ucx.choose(rail, device.sysfs.model.as_deref(), forced_class);
         rail.nccl = self.nccl.choose(rail);
     }
 
-    /// The settings that say which ports this one opens.
+    /// The library's setting that says which ports it opens, if that is set.
     pub const fn selection(&self, library: Library) -> Option<&Selection<'a>> {
         match library {
             Library::Nccl => self.nccl.selection.as_ref(),
@@ -52,7 +52,7 @@ impl<'a> Libraries<'a> {
         }
     }
 
-    /// Whether this one opens a port, if that is active.
+    /// Whether the library would open this port, provided that the port is active.
     pub fn takes(&self, library: Library, device: &str, port: u32) -> bool {
         match library {
             Library::Nccl => self.nccl.takes(device, port),
@@ -60,18 +60,18 @@ impl<'a> Libraries<'a> {
         }
     }
 
-    /// The settings that say which devices to use.
+    /// Both libraries' lists of devices, as far as they are set.
     pub fn selections(&self) -> impl Iterator<Item = &Selection<'a>> {
         self.nccl.selection.iter().chain(&self.ucx.selection)
     }
 }
 
-/// The lines of one library's files.
+/// The lines of one library's configuration files.
 #[derive(Clone, Copy)]
 pub struct Conf<'a> {
     lines: &'a [Line],
     first_wins: bool,
-    /// Where the site would add a setting.
+    /// The file to which the site would add a setting.
     pub site_file: &'static str,
 }
 
@@ -84,18 +84,18 @@ impl<'a> Conf<'a> {
         if self.first_wins { self.named(name).next() } else { self.named(name).next_back() }
     }
 
-    /// The line that sets `name` on every kind of host.
+    /// The line that decides `name`, unless that line applies only to some hosts.
     pub fn get(self, name: &str) -> Option<&'a Line> {
         self.winner(name).filter(|line| !line.is_conditional)
     }
 
-    /// Whether its value hangs on a condition that only the library can test.
+    /// Whether the setting's value depends on a condition that only the library can test.
     fn is_unknown(self, name: &str) -> bool {
         self.winner(name).is_some_and(|line| line.is_conditional)
     }
 
     fn chain(self, names: &[&str]) -> Vec<Setting> {
-        /// A report has a chain for each rail, so a file that repeats itself must not swell it.
+        /// A report has a chain for each rail, so a file with many repeats must not bloat it.
         const MAX_OVERRIDDEN: usize = 4;
         let mut chain = Vec::new();
         for name in names {
@@ -115,7 +115,8 @@ impl<'a> Conf<'a> {
         chain.into_iter().map(setting).collect()
     }
 
-    /// Lines that were meant to set one of `names`, and by their form do not, or not in whole.
+    /// The lines that were meant to set one of `names`, but that the library ignores or misreads
+    /// because of their syntax.
     fn slips(self, names: &'a [&str]) -> impl Iterator<Item = Slip<'a>> {
         self.lines.iter().filter_map(move |line| {
             if line.quirk == Some(Quirk::OldMacLineEnd) {
@@ -148,11 +149,11 @@ impl<'a> Conf<'a> {
     }
 }
 
-/// A line that does not do what its writer meant.
+/// A line that does not do what its author meant.
 pub struct Slip<'a> {
     pub line: &'a Line,
     pub oddity: Oddity,
-    /// The line to put in its place, where that is plain.
+    /// The corrected line, if the correction is obvious.
     pub cure: Option<String>,
 }
 
@@ -165,7 +166,7 @@ impl<'a> Slip<'a> {
         Self { line, oddity: Oddity::misread(text(line), Some(&line.at), why), cure }
     }
 
-    /// For a value that would do without its quotes, blanks or comment.
+    /// A misread value. The correction strips any quotes, blanks or comment from it.
     fn of_value(line: &'a Line, why: impl Into<String>) -> Self {
         let bare = unquoted(&line.value);
         Self::misread(line, why, (bare != line.value).then(|| format!("{}={bare}", line.name)))
@@ -176,19 +177,19 @@ pub fn text(line: &Line) -> String {
     format!("{}={}", line.name, line.value)
 }
 
-/// `/etc/nccl.conf:3`, or the environment.
+/// Where a setting comes from: a place such as `/etc/nccl.conf:3`, or the environment.
 pub fn place(line: &Line) -> String {
     if line.is_exported() { line.at.file.clone() } else { line.at.to_string() }
 }
 
-/// The value as a shell would have taken it.
+/// The value without the quotes, blanks and comment that a shell would have removed.
 fn unquoted(value: &str) -> String {
     let before_comment = value.split(" #").next().and_then(|it| it.split("\t#").next());
     let is_noise = |c: char| c.is_whitespace() || "\"'".contains(c);
     before_comment.unwrap_or(value).replace(is_noise, "")
 }
 
-/// `NCCL_IB_HCA` or `UCX_NET_DEVICES`.
+/// A list of devices: the parsed value of `NCCL_IB_HCA` or `UCX_NET_DEVICES`.
 pub struct Selection<'a> {
     pub line: &'a Line,
     pub excludes: bool,
@@ -220,14 +221,14 @@ impl Selection<'_> {
         (is_listed || self.entries.is_empty()) != self.excludes
     }
 
-    /// Whether it asks for this port by its whole name, and not as one of many that begin alike.
+    /// Whether the list includes this port by the device's whole name, and not by a prefix.
     pub fn names(&self, device: &str, port: u32) -> bool {
         let is_it = |entry: &Entry| entry.name == device && self.matches(entry, device, port);
         !self.excludes && self.entries.iter().any(is_it)
     }
 }
 
-/// The number with which a text begins, as C's `strtol` reads it. A `radix` of 0 goes by the prefix.
+/// Reads a leading number as C's `strtol` does. With `radix` 0, the prefix decides the base.
 fn leading_number(text: &str, radix: u32) -> Option<i64> {
     let text = text.trim_start();
     let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);

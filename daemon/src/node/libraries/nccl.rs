@@ -1,4 +1,5 @@
-//! NCCL's own InfiniBand transport, after src/transport/net_ib in its version 2.30. RCCL has a copy.
+//! NCCL's own InfiniBand transport, as in src/transport/net_ib of NCCL 2.30. RCCL has the same
+//! code.
 
 use ipnet::IpNet;
 use rdma_health_probes::library_conf::{Flavour, Line, Quirk};
@@ -26,10 +27,10 @@ const ALL: [&str; 10] = [
     Nccl::PKEY,
     TRAFFIC_CLASS,
 ];
-/// The names of the networks that are built in.
+/// The names of NCCL's built-in networks, as values of `NCCL_NET`.
 const SOCKET: &str = "Socket";
 const IB: &str = "IB";
-/// MAX_IB_DEVS: the most entries of the list that are read.
+/// NCCL reads at most this many entries of `NCCL_IB_HCA` (MAX_IB_DEVS).
 const MAX_ENTRIES: usize = 32;
 
 pub struct Nccl<'a> {
@@ -50,7 +51,7 @@ impl<'a> Nccl<'a> {
         Self { conf, selection: conf.get(Self::HCA).map(selection) }
     }
 
-    /// ncclLoadParam: what is no number counts as 0, and an empty value as none.
+    /// As in ncclLoadParam, a value that is not a number counts as 0, and an empty one as unset.
     fn number(&self, name: &str) -> Option<i64> {
         let line = self.conf.get(name).filter(|line| !line.value.is_empty())?;
         Some(leading_number(&line.value, 0).unwrap_or(0))
@@ -60,15 +61,15 @@ impl<'a> Nccl<'a> {
         self.number(name)?.try_into().ok()
     }
 
-    /// The line that keeps it off every port. `NCCL_NET` picks the one network by its name, in any
-    /// case: ncclNetInit in src/plugin/net.cc. Any other name may be that of a plug-in that does RDMA.
+    /// The line that turns NCCL's RDMA off. `NCCL_NET` picks one network by name, ignoring case
+    /// (ncclNetInit in src/plugin/net.cc). Any name but `Socket` may be a plug-in that does RDMA.
     pub fn disabled_by(&self) -> Option<&'a Line> {
         let is_off = self.number(Self::DISABLE).is_some_and(|number| number != 0);
         let sockets = self.conf.get(Self::NET).filter(|it| it.value.eq_ignore_ascii_case(SOCKET));
         self.conf.get(Self::DISABLE).filter(|_| is_off).or(sockets)
     }
 
-    /// It holds for RoCE alone.
+    /// NCCL applies this setting only to RoCE ports.
     pub fn gid_index(&self) -> Option<u32> {
         self.index(Self::GID_INDEX)
     }
@@ -85,7 +86,7 @@ impl<'a> Nccl<'a> {
         self.index(SERVICE_LEVEL).unwrap_or(0)
     }
 
-    /// Whether a setting of this name bears on which ports it opens, or how it connects.
+    /// Whether a setting of this name affects which ports NCCL opens, or how it connects.
     pub fn heeds(name: &str) -> bool {
         ALL.contains(&name) || name == SERVICE_LEVEL
     }
@@ -102,7 +103,7 @@ impl<'a> Nccl<'a> {
         network(&self.conf.get(RANGE)?.value).filter(|it| it.addr().is_ipv6() == self.wants_ipv6())
     }
 
-    /// Whether it opens this port, if that is active.
+    /// Whether NCCL would open this port, provided that the port is active.
     pub fn takes(&self, device: &str, port: u32) -> bool {
         self.disabled_by().is_none()
             && self.selection.as_ref().is_none_or(|it| it.takes(device, port))
@@ -134,7 +135,7 @@ impl<'a> Nccl<'a> {
         })
     }
 
-    /// ncclIbGetGidIndex and ncclUpdateGidIndex. It starts at 0, and stays there if nothing suits.
+    /// As in ncclIbGetGidIndex and ncclUpdateGidIndex. NCCL keeps index 0 if no other GID suits.
     fn roce_gid_index(&self, rail: &Rail) -> Option<u32> {
         let (range, mut chosen) = (self.range(), rail.gid(0));
         let suits = |gid: &&Gid| {
@@ -158,7 +159,7 @@ impl<'a> Nccl<'a> {
         for name in ALL {
             let Some(first) = self.conf.get(name) else { continue };
             slips.extend(self.of_value(first));
-            // To override another file's value is no slip.
+            // Overriding a value from another file is deliberate, so only the same file counts.
             let is_lost = |it: &&Line| it.value != first.value && it.at.file == first.at.file;
             let why = format!("NCCL keeps the first value, that of line {}", first.at.line);
             let lost = self.conf.named(name).filter(is_lost);
@@ -191,7 +192,7 @@ impl<'a> Nccl<'a> {
         Some(Slip::of_value(line, why))
     }
 
-    /// The lines that mean something else to the versions that do not strip a carriage return.
+    /// The lines that NCCL misreads in the versions that do not strip a carriage return.
     pub fn with_carriage_return(&self) -> impl Iterator<Item = &'a Line> + use<'a> {
         let conf = self.conf;
         let of_text =
@@ -207,7 +208,8 @@ fn is_built_in(network: &str) -> bool {
     [SOCKET, IB].iter().any(|name| name.eq_ignore_ascii_case(network))
 }
 
-/// What follows a port's number is passed over, so not every blank does harm.
+/// Whether `value` would select other ports than the line does. NCCL ignores what follows a port's
+/// number, so not every stray blank matters.
 fn selects_otherwise(line: &Line, value: String) -> bool {
     let mut other = line.clone();
     other.value = value;

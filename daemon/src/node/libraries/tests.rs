@@ -17,7 +17,7 @@ fn files(text: &str) -> LibraryFiles {
     }
 }
 
-/// Each address has an entry of version 1 and then one of version 2, as on mlx5. "" leaves a hole.
+/// Each address gets a RoCE v1 GID and then a v2 GID, as on mlx5. "" leaves both indexes empty.
 fn roce(addresses: &[&str]) -> Rail {
     let entries = addresses.iter().flat_map(|address| [(address, 1), (address, 2)]).zip(0..);
     let gid = |((address, version), index): ((&&str, u8), u32)| {
@@ -28,7 +28,7 @@ fn roce(addresses: &[&str]) -> Rail {
     Rail { transport: Transport::Roce, active: true, gids, mtu: Some(4096), ..Rail::default() }
 }
 
-/// NCCL's and UCX's, with one text for both files.
+/// What NCCL and UCX choose when both their files hold the same text.
 fn choices(rail: &Rail, text: &str) -> [Choice; 2] {
     let files = files(text);
     let Libraries { nccl, ucx } = Libraries::new(&files);

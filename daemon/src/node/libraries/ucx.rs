@@ -1,4 +1,4 @@
-//! UCX's InfiniBand transports, after src/uct/ib/base in its version 1.22.
+//! UCX's InfiniBand transports, as in src/uct/ib/base of UCX 1.22.
 
 use rdma_health_probes::library_conf::{Line, Quirk, UCX_FILES};
 use rdma_health_probes::packages::Version;
@@ -11,20 +11,20 @@ const TRAFFIC_CLASS: &str = "UCX_IB_TRAFFIC_CLASS";
 const SERVICE_LEVEL: &str = "UCX_IB_SL";
 const ALL: [&str; 6] =
     [Ucx::DEVICES, Ucx::GID_INDEX, SUBNETS, Ucx::PKEY, Ucx::PATH_MTU, TRAFFIC_CLASS];
-/// UCT_IB_DEFAULT_ROCEV2_DSCP.
+/// UCX's default for RoCE v2 (UCT_IB_DEFAULT_ROCEV2_DSCP).
 const ROCE_V2_TRAFFIC_CLASS: u32 = 106;
-/// UCS_CONFIG_ARRAY_MAX.
+/// UCX reads at most this many entries of a list (UCS_CONFIG_ARRAY_MAX).
 const MAX_ENTRIES: usize = 128;
-/// The parts for which uct_ib_iface_set_path_mtu prefers 2048.
+/// The models for which uct_ib_iface_set_path_mtu prefers an MTU of 2048.
 const CONNECTX_3: [&str; 4] = ["MT4099", "MT4100", "MT4103", "MT4104"];
 /// The names in `UCX_TLS` that give an RDMA transport on any vendor's device.
 const RDMA_TRANSPORTS: [&str; 9] =
     ["all", "ib", "rc", "rc_v", "rc_verbs", "ud", "ud_v", "ud_verbs", "srd"];
 const OPENIB_OUI: [u8; 3] = [0x00, 0x14, 0x05];
 const HAS_SUBNETS: Version = Version(1, 18, 0);
-/// Earlier ones take the first IPv6 entry, which is the link-local one.
+/// Earlier versions of UCX take the first IPv6 GID, which is the link-local one.
 const PREFERS_GLOBAL_IPV6: Version = Version(1, 21, 0);
-/// From this one on, a list may exclude, and may name a device without its port.
+/// From this version on, a list of devices may exclude, and may name a device without its port.
 const HAS_SHORT_LISTS: Version = Version(1, 21, 0);
 const HAS_RANGES: Version = Version(1, 22, 0);
 
@@ -68,7 +68,7 @@ impl<'a> Ucx<'a> {
         self.number(Self::GID_INDEX)
     }
 
-    /// A key, where NCCL's setting is an index.
+    /// `UCX_IB_PKEY` is the partition key itself, whereas NCCL's setting is an index.
     pub fn partition(&self) -> Option<u16> {
         self.number(Self::PKEY)?.try_into().ok()
     }
@@ -77,24 +77,24 @@ impl<'a> Ucx<'a> {
         self.number(Self::PATH_MTU)
     }
 
-    /// uct_ib_iface_config_select_sl. For `auto`, its mlx5 transports may find a level that has
-    /// adaptive routing instead.
+    /// As in uct_ib_iface_config_select_sl. For `auto` this returns 0, although UCX's mlx5
+    /// transports may pick a service level that has adaptive routing.
     pub fn service_level(&self) -> u32 {
         self.number(SERVICE_LEVEL).unwrap_or(0)
     }
 
-    /// Whether a setting of this name bears on which ports it opens, or how it connects.
+    /// Whether a setting of this name affects which ports UCX opens, or how it connects.
     pub fn heeds(name: &str) -> bool {
         ALL.contains(&name) || name == SERVICE_LEVEL
     }
 
-    /// A value for which it opens none of these transports.
+    /// A line whose value UCX refuses, so that it opens no InfiniBand transport at all.
     pub fn refused(&self) -> Option<&'a Line> {
         let names = [Self::GID_INDEX, Self::PKEY, Self::PATH_MTU, TRAFFIC_CLASS];
         names.into_iter().filter_map(|name| self.conf.get(name)).find(|line| value(line).is_err())
     }
 
-    /// A list of transports that leaves it none for RDMA: ucp_tl_aliases in ucp_context.c.
+    /// The `UCX_TLS` line, if it leaves UCX no RDMA transport: ucp_tl_aliases in ucp_context.c.
     pub fn without_rdma(&self, has_mlx5: bool) -> Option<&'a Line> {
         let line = self.conf.get(Self::TRANSPORTS).filter(|line| !line.value.is_empty())?;
         let is_rdma = |entry: &str| {
@@ -109,7 +109,7 @@ impl<'a> Ucx<'a> {
         (!has_some).then_some(line)
     }
 
-    /// Whether these settings mean the same to every version.
+    /// Whether every version of UCX reads these settings in the same way.
     pub fn suit_all_versions(&self) -> bool {
         let is_plain = |it: &Selection| {
             !it.excludes
@@ -126,7 +126,8 @@ impl<'a> Ucx<'a> {
         })
     }
 
-    /// What in its list of devices the host's UCX does not know, or may not, and whether that is sure.
+    /// A form in `UCX_NET_DEVICES` that the host's UCX may be too old for, and whether to treat
+    /// that as certain.
     pub fn too_new(&self, is_device: impl Fn(&str) -> bool) -> Option<(&'static str, bool)> {
         let selection = self.selection.as_ref()?;
         let lacks_port =
@@ -139,12 +140,14 @@ impl<'a> Ucx<'a> {
         let is_unknown = |&(is_used, since, _): &(bool, Version, &str)| {
             is_used && self.version.is_none_or(|own| own < since)
         };
-        // Leaving out the port is the usual slip, and the others are written by those who know of them.
+        // If the version is unknown, only a missing port counts as certain. That is a common
+        // mistake, whereas whoever writes a range or an exclusion knows that their UCX has it.
         let is_sure = self.version.is_some() || lacks_port;
         forms.into_iter().find(is_unknown).map(|(.., why)| (why, is_sure))
     }
 
-    /// `None` for a fabric that these transports pass over. `forced_class` is the port's own.
+    /// `None` for a fabric that these transports do not use. `forced_class` is a traffic class that
+    /// is configured on the port itself.
     pub fn choose(
         &self,
         rail: &Rail,
@@ -185,7 +188,8 @@ impl<'a> Ucx<'a> {
         self.conf.get(SUBNETS).filter(|line| line.value != "all" && self.is_at_least(HAS_SUBNETS))
     }
 
-    /// uct_ib_device_select_gid: the first entry of the best class. `None` where its filter leaves none.
+    /// As in uct_ib_device_select_gid, the first GID of the most preferred kind. `None` if
+    /// `UCX_IB_ROCE_SUBNETS` leaves no GID.
     fn roce_gid_index(&self, rail: &Rail) -> Option<u32> {
         let passes = |gid: &&Gid| {
             self.subnets().is_none_or(|line| {
@@ -203,7 +207,8 @@ impl<'a> Ucx<'a> {
         best.or(self.subnets().is_none().then_some(0))
     }
 
-    /// uct_ib_iface_init_pkey: the first full member that suits, or else the first limited one.
+    /// As in uct_ib_iface_init_pkey, the first matching key with full membership, or else the first
+    /// with limited membership.
     fn pkey(&self, rail: &Rail) -> Option<PKey> {
         let suits = |key: &&PKey| self.partition().is_none_or(|wanted| key.partition() == wanted);
         let keys = rail.pkeys.iter().flatten().filter(suits);
@@ -229,7 +234,8 @@ impl<'a> Ucx<'a> {
     }
 }
 
-/// The ucs_config_sscanf functions of src/ucs/config/parser.c. The error says what would do.
+/// Parses as the ucs_config_sscanf functions in src/ucs/config/parser.c do. The error lists the
+/// values that UCX accepts.
 fn value(line: &Line) -> Result<Option<u32>, &'static str> {
     let text = line.value.to_ascii_lowercase();
     let number = |radix| leading_number(&text, radix).map(|it| it.try_into().unwrap_or(u32::MAX));
@@ -251,11 +257,12 @@ fn value(line: &Line) -> Result<Option<u32>, &'static str> {
     }
 }
 
-/// ucp_is_resource_in_device_list in src/ucp/core/ucp_context.c. The list has network interfaces too.
+/// Parses `UCX_NET_DEVICES`, which may also name network interfaces: see
+/// ucp_is_resource_in_device_list in src/ucp/core/ucp_context.c.
 fn selection(line: &Line) -> Selection<'_> {
     let excluded = line.value.strip_prefix('^');
     let entry = |word: String| {
-        // The whole word is compared, so `:01` is no port.
+        // UCX compares the whole word as text, so `:01` does not mean port 1.
         let port = |(name, port): (&str, &str)| {
             let number = port.parse::<u32>().ok().filter(|number| number.to_string() == port)?;
             Some(Entry { name: name.into(), port: Some(number) })
@@ -267,7 +274,7 @@ fn selection(line: &Line) -> Selection<'_> {
     Selection { line, excludes: excluded.is_some(), by_prefix: false, entries }
 }
 
-/// `mlx5_[0-3]:1` stands for four.
+/// Expands a range, so that `mlx5_[0-3]:1` becomes four entries.
 fn expanded(word: &str) -> Vec<String> {
     let range = || {
         let (before, rest) = word.split_once('[')?;

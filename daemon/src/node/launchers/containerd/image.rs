@@ -1,12 +1,12 @@
-//! Systems without a shell that write containerd's files anew at each boot, so that only their own
-//! settings raise a limit.
+//! Operating systems that have no shell and rewrite containerd's files at each boot. A limit can be
+//! raised only in the system's own settings.
 
 use rdma_health_probes::packages;
 
-use super::{SYNTAX};
+use super::SYNTAX;
 use crate::node::launchers::prelude::*;
 
-/// Each is parsed from its `ID` in os-release.
+/// The system, by its `ID` in os-release.
 #[derive(Clone, Copy, strum::EnumString)]
 #[strum(serialize_all = "lowercase")]
 pub enum Image {
@@ -21,7 +21,7 @@ impl Image {
         id.for_display()?.parse().ok()
     }
 
-    /// Makes its settings the remedy for each limit that is known.
+    /// Makes the system's settings the remedy for each limit that is known.
     pub fn set_remedies(self, limits: &mut Chains) {
         for resource in Resource::ALL {
             let chain = &mut limits[resource];

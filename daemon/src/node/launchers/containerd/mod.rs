@@ -8,7 +8,7 @@ use rdma_health_probes::shell::Script;
 
 use super::prelude::*;
 use super::runtime::{self, Defaults, Syntax};
-use crate::report::{Code};
+use crate::report::Code;
 use image::Image;
 
 const SYNTAX: Syntax = Syntax {
@@ -22,11 +22,11 @@ const SYNTAX: Syntax = Syntax {
         format!(r#"s/\{{[^{{}}]*"RLIMIT_{kind}"[^{{}}]*\}}/{entry}/g"#)
     },
 };
-/// pkg/oci/spec.go, populateDefaultUnixSpec.
+/// The limit that `ctr oci spec` writes: populateDefaultUnixSpec in pkg/oci/spec.go.
 const GENERATED_NOFILE: Bounds = Bounds::both(Limit::Finite(1024));
 
 pub struct Containerd {
-    /// One for each daemon, since each has files of its own; or one for the next start.
+    /// The settings of each running daemon, or else those of the next start.
     defaults: Vec<Defaults>,
     image: Option<Image>,
 }

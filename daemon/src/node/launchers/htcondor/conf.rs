@@ -1,5 +1,5 @@
-//! Reads HTCondor's configuration as it does: condor_config.cpp, real_config, and config.cpp,
-//! Parse_macros. No command is run, and what stands under an `if` that we cannot decide is unknown.
+//! Reads HTCondor's configuration as real_config in condor_config.cpp and Parse_macros in
+//! config.cpp do. No command is run, and a value under an `if` that we cannot evaluate is unknown.
 
 use rdma_health_probes::shell::Variables;
 use rdma_health_probes::{Fault, FaultKind, Location, Optional, Reading, Root};
@@ -7,23 +7,23 @@ use rdma_health_probes::{Fault, FaultKind, Location, Optional, Reading, Root};
 use super::macros::{Macros, Text, is_name};
 
 const USUAL_FILES: [&str; 2] = ["/etc/condor/condor_config", "/usr/local/etc/condor_config"];
-/// Of `LOCAL_CONFIG_DIR_EXCLUDE_REGEXP`'s default, which also leaves out `.*` and `#*`.
+/// The endings that the default `LOCAL_CONFIG_DIR_EXCLUDE_REGEXP` skips, besides `.*` and `#*`.
 const SKIPPED_ENDINGS: [&str; 9] =
     [".pl", ".py", ".sh", "~", ".rpmsave", ".rpmnew", ".dpkg-old", ".dpkg-dist", ".cfsaved"];
 const MAX_DEPTH: usize = 20;
 const MAX_FILES: usize = 1024;
 
-/// True, false, or known to HTCondor alone.
+/// `None` stands for a condition that only HTCondor can evaluate.
 type Truth = Option<bool>;
 
 fn both(one: Truth, other: Truth) -> Truth {
     if one == Some(false) || other == Some(false) { Some(false) } else { one.and(other) }
 }
 
-/// An `if` that is open.
+/// The current branch of an `if` whose `endif` is still to come.
 struct Branch {
     holds: Truth,
-    /// Whether this and all its earlier branches are false.
+    /// Whether this branch and all earlier branches of the `if` are false.
     none_held: Truth,
 }
 
@@ -91,7 +91,7 @@ impl Reader<'_> {
         self.directories(&directories)?;
         let required = self.macros.get("REQUIRE_LOCAL_CONFIG_FILE").value;
         let is_optional = required.is_ok_and(|it| boolean(&it) == Some(false));
-        // Each file can change the list.
+        // Each file can change `LOCAL_CONFIG_FILE`, so the list is looked up again after each.
         let mut done = Vec::new();
         while let Some(file) =
             self.list("LOCAL_CONFIG_FILE")?.into_iter().find(|file| !done.contains(file))
@@ -120,7 +120,7 @@ impl Reader<'_> {
         Ok(())
     }
 
-    /// Absent only if this very file is.
+    /// The error is `Absent` only if this file is missing, not if a file that it includes is.
     fn file(&mut self, path: &str, is_read: Truth, depth: usize) -> Reading<()> {
         self.files_read += 1;
         if depth > MAX_DEPTH || self.files_read > MAX_FILES {
@@ -144,7 +144,8 @@ impl Reader<'_> {
         if branches.is_empty() { Ok(()) } else { Err(Fault::malformed(path, "an if has no endif")) }
     }
 
-    /// Whether the line is part of an `if`. `None` if that is not open.
+    /// Handles `if`, `elif`, `else` and `endif`, and says whether the line was one of them. `None`
+    /// if the line needs an open `if` and there is none.
     fn conditional(&self, line: &str, branches: &mut Vec<Branch>) -> Option<bool> {
         let (keyword, rest) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
         let (earlier, condition) = match keyword.to_ascii_lowercase().as_str() {
@@ -159,7 +160,7 @@ impl Reader<'_> {
         Some(true)
     }
 
-    /// config.cpp, Evaluate_config_if.
+    /// Evaluates the simple forms of Evaluate_config_if in config.cpp.
     fn condition(&self, text: &str) -> Truth {
         let text = self.macros.expand(text).ok()?.to_ascii_uppercase();
         let (is_negated, text) = text.strip_prefix('!').map_or((false, &*text), |it| (true, it));
@@ -232,7 +233,7 @@ impl Reader<'_> {
         if may_be_absent { read.optional().map(drop) } else { read }
     }
 
-    /// The `DAEMON_LIST` of these templates of param_info.in.
+    /// The `DAEMON_LIST` that `use ROLE` gives for these roles, as defined in param_info.in.
     fn roles(&self, names: &str) -> Text {
         let names = self.macros.expand(names)?.to_ascii_uppercase();
         items(&names).try_fold("$(DAEMON_LIST)".to_owned(), |list, name| {
@@ -247,8 +248,8 @@ impl Reader<'_> {
     }
 }
 
-/// Without comments, and with the index of each one's first part: config.cpp, getline_implementation.
-/// A `#` after a value is part of that value.
+/// Joins continued lines and drops comments, as getline_implementation in config.cpp does. Each
+/// line has the index of its first part. A `#` after a value is part of that value.
 fn logical_lines(text: &str) -> Vec<(usize, String)> {
     let mut lines: Vec<(usize, String)> = Vec::new();
     let mut continues = false;

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use rdma_health_probes::Location;
 
 const MAX_VALUE_BYTES: usize = 1 << 16;
-/// For one value. This also ends a loop of references.
+/// The most references that are followed to expand one value. This also ends a loop.
 const MAX_REFERENCES: usize = 256;
 
-/// Those of param_info.in that we need. HTCondor has a thousand more, and values that it detects, so
-/// any other name that no file sets is unknown.
+/// The defaults in param_info.in that we need. HTCondor has a thousand more, and detects other
+/// values, so any other name that no file sets is unknown.
 const DEFAULTS: [(&str, &str); 12] = [
     ("DAEMON_LIST", "MASTER"),
     ("ETC", "$(LOCAL_DIR)"),
@@ -25,12 +25,12 @@ const DEFAULTS: [(&str, &str); 12] = [
     ("USER_JOB_WRAPPER", ""),
 ];
 
-/// The error says why only HTCondor could work it out.
+/// A setting's value, or why only HTCondor could work it out.
 pub type Text = Result<String, String>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Setting {
-    /// In capitals, with any prefix.
+    /// The name in capitals, including any prefix such as `STARTER.`.
     pub name: String,
     pub value: Text,
     /// `None` for a default, and for a variable of the environment.
@@ -65,7 +65,7 @@ impl Macros {
         self.table.insert(name.clone(), Setting { name, value, at: at.cloned() });
     }
 
-    /// `name` is in capitals.
+    /// The setting with its value expanded. `name` must be in capitals.
     pub fn get(&self, name: &str) -> Setting {
         let unset = || Setting { name: name.into(), value: Err(not_set(name)), at: None };
         let mut setting = self.find(name).cloned().unwrap_or_else(unset);

@@ -1,5 +1,6 @@
-//! An HTCondor job descends from condor_master, condor_startd and condor_starter. Each can set its
-//! own nofile, the starter sets stack and `as`, and none touches memlock. PAM plays no part.
+//! An HTCondor job descends from condor_master, condor_startd and condor_starter. Each daemon can
+//! set its own nofile limit, the starter sets the stack and address space limits, and none touches
+//! memlock. PAM plays no part.
 
 mod conf;
 mod macros;
@@ -10,9 +11,9 @@ use rdma_health_probes::shell::{Script, Variables};
 use rdma_health_probes::{Fault, FaultKind, Root, start_script};
 use serde::Deserialize;
 
-use super::predict::{start};
+use super::predict::start;
 use super::prelude::*;
-use crate::text::{shell_word};
+use crate::text::shell_word;
 use macros::{Macros, Setting};
 
 const NAME: &str = "htcondor";
@@ -34,10 +35,10 @@ pub struct HtCondor {
 #[derive(Clone, Debug)]
 struct Conf {
     daemon_list: Setting,
-    /// What the master, the startd and the starter set their nofile to.
+    /// The settings for the nofile limit of the master, the startd and the starter, in that order.
     descriptors: [Option<Setting>; 3],
     address_space: Option<Setting>,
-    /// `USER_JOB_WRAPPER`, and what it does.
+    /// The setting `USER_JOB_WRAPPER`, and what its script does or why that is unknown.
     wrapper: Option<(Setting, Result<Script, String>)>,
 }
 
@@ -49,17 +50,19 @@ impl Launcher for HtCondor {
             restart_disturbs: "The restart evicts running jobs, so drain the node first.",
             job_variable: Some("_CONDOR_JOB_AD"),
             count_commands: &["condor_status", "condor_config_val"],
-            ..Profile::new(NAME, Kind::Scheduler, &processes, &["condor.service"]).starting("HTCondor jobs")
+            ..Profile::new(NAME, Kind::Scheduler, &processes, &["condor.service"])
+                .starting("HTCondor jobs")
         }
     }
 
-    /// A master also runs on hosts that take no jobs. A user's glidein is not root's.
+    /// Only a startd counts, since a master also runs on hosts that take no jobs. A user's glidein
+    /// does not run as root, so it is left out.
     fn daemons(profile: &Profile, processes: &Processes) -> Vec<Process> {
         profile.daemons_among(processes, |process| process.is_named(STARTD) && !process.contained)
     }
 
-    /// The starter is told the job's id under `STARTER_LOG_NAME_APPEND = JobId`, and otherwise its
-    /// slot alone: condor_startd.V6/Starter.cpp, execDCStarter.
+    /// The starter's command line has the job's id under `STARTER_LOG_NAME_APPEND = JobId`, and
+    /// otherwise only the slot: see execDCStarter in condor_startd.V6/Starter.cpp.
     fn job_id(_: &Process, ancestors: &[Process]) -> Option<String> {
         let starter = ancestors.iter().find(|ancestor| ancestor.is_named(STARTER))?;
         let pair = starter.words.windows(2).find(|it| ["-a", "-slot-name"].contains(&&*it[0]))?;
@@ -145,7 +148,7 @@ impl Launcher for HtCondor {
         }
     }
 
-    /// Each starter reads the configuration anew, and has the last word.
+    /// Changes the starter's setting: it overrides the other daemons', and needs no restart.
     fn raise(&self, resource: Resource, target: Option<u64>, _: Option<&Daemon>) -> Fix {
         let Some(conf) = self.conf.for_display() else { return Fix::default() };
         let (setting, name) = match resource {
@@ -158,8 +161,11 @@ impl Launcher for HtCondor {
             return Fix::advice(format!("Set _CONDOR_{name}={value} in the unit's environment."));
         };
         let line = format!("{name} = {value}");
-        Fix::advice(format!("Set {line} at the end of {}.", at.file))
-            .run(format!("printf '%s\\n' '' {} >>{}", shell_word(&line), shell_word(&at.file)))
+        Fix::advice(format!("Set {line} at the end of {}.", at.file)).run(format!(
+            "printf '%s\\n' '' {} >>{}",
+            shell_word(&line),
+            shell_word(&at.file)
+        ))
     }
 }
 
@@ -176,7 +182,8 @@ impl HtCondor {
     }
 }
 
-/// What the unit and its start script give the master. That of one started by hand is closed to us.
+/// The variables that the unit and its start script give condor_master. The environment of a master
+/// that was started by hand cannot be read.
 fn environment(survey: &Survey, presence: &Presence) -> Result<Variables, Fault> {
     let service = survey.service(presence);
     let Some(service) = service.optional().map_err(Fault::clone)? else {
@@ -191,7 +198,7 @@ impl Conf {
     fn read(root: &Root, host: Option<&str>, variables: &Variables) -> Result<Self, Fault> {
         let of = |subsystem| conf::read(root, subsystem, host, variables);
         let (master, startd, starter) = (of("MASTER")?, of("STARTD")?, of("STARTER")?);
-        // daemon_core.cpp, the constructor of DaemonCore.
+        // A daemon's own setting beats the general one: see DaemonCore in daemon_core.cpp.
         let descriptors = |macros, subsystem: &str| {
             in_force(macros, &format!("{subsystem}_MAX_FILE_DESCRIPTORS"))
                 .or_else(|| in_force(macros, "MAX_FILE_DESCRIPTORS"))
@@ -239,14 +246,14 @@ fn number(setting: &Setting) -> Option<u64> {
     setting.value.as_ref().ok()?.parse::<i32>().ok()?.try_into().ok()
 }
 
-/// It never lowers the hard limit: limit.unix.cpp, CONDOR_REQUIRED_LIMIT.
+/// HTCondor never lowers the hard limit here: see CONDOR_REQUIRED_LIMIT in limit.unix.cpp.
 fn set_descriptors(setting: &Setting, chain: &mut Chain) {
     let soft = number(setting).map(Limit::Finite);
     let hard = soft.zip(chain.bounds().hard).map(|(soft, hard)| soft.max(hard));
     chain.set(describe(setting), setting.at.as_ref(), Bounds { soft, hard }, Remedy::Launcher);
 }
 
-/// In MiB: os_proc.cpp, StartJob.
+/// The setting counts MiB: see StartJob in os_proc.cpp.
 fn set_address_space(setting: &Setting, chain: &mut Chain) {
     let limit = number(setting).map(|mebibytes| Limit::Finite(mebibytes << 20));
     let limit = limit.filter(|&limit| Some(limit) <= chain.bounds().hard);
@@ -282,7 +289,8 @@ fn wrap(
     }
 }
 
-/// For what a wrapper may do. It cannot mend a hard memlock limit that is too low, so that one stands.
+/// Makes a limit unknown because a job wrapper may change it. A hard memlock limit that is too low
+/// stays known, since a wrapper cannot raise it.
 fn mark_unknown(chain: &mut Chain, resource: Resource, node: &Node, why: &str) {
     let hard = chain.bounds().hard;
     if resource == Resource::Memlock && hard.is_some_and(|it| it.is_below(node.required_memlock)) {

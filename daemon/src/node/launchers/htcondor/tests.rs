@@ -13,7 +13,7 @@ use crate::node::launchers::Launcher;
 const MAIN: &str = "/etc/condor/condor_config";
 const KEY: &str = "MAX_FILE_DESCRIPTORS";
 
-/// As the starter has it.
+/// Reads the configuration as condor_starter does.
 fn setting(files: &[(&str, &str)], name: &str) -> Result<Setting, Fault> {
     let directory = tempfile::tempdir().unwrap();
     for (path, text) in files {
@@ -25,7 +25,7 @@ fn setting(files: &[(&str, &str)], name: &str) -> Result<Setting, Fault> {
     Ok(conf::read(&root, "STARTER", Some("n1"), &Variables::new())?.get(name))
 }
 
-/// `?` is a value that is unknown, and `!` a configuration that is.
+/// `?` stands for an unknown value, and `!` for a configuration that cannot be read.
 fn value(files: &[(&str, &str)], name: &str) -> String {
     setting(files, name).map_or("!".into(), |it| it.value.unwrap_or("?".into()))
 }
@@ -86,7 +86,8 @@ fn a_job_is_named_by_what_its_starter_was_told() {
 }
 
 prop_compose! {
-    /// A number, whether it is set for the starter alone, and its lines, the last of which sets it.
+    /// Generates a number, whether it is set only for the starter, and lines whose last one sets
+    /// it.
     fn assignment()(
         number in 1..100_000u32,
         prefix in select(&["", "STARTER.", "starter."][..]),

@@ -1,4 +1,4 @@
-//! OpenPBS and Torque both call their daemon pbs_mom. This tells whose it is.
+//! OpenPBS and Torque both call their daemon pbs_mom. This file tells the two apart.
 
 use rdma_health_probes::{Fault, Root};
 
@@ -6,9 +6,9 @@ use crate::node::launchers::prelude::*;
 
 pub const CONF: &str = "/etc/pbs.conf";
 pub const OPENPBS_UNIT: &str = "pbs.service";
-/// Upstream's, which is also what its init script becomes, and Debian's.
+/// The unit of upstream Torque, which its init script also becomes, and Debian's unit.
 pub const TORQUE_UNITS: [&str; 2] = ["pbs_mom.service", "torque-mom.service"];
-/// The default of a build from source, and EPEL's.
+/// Torque's home directory in a build from source, and in EPEL's package.
 const TORQUE_HOMES: [&str; 2] = ["/var/spool/torque", "/var/lib/torque"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -18,14 +18,14 @@ pub enum PbsFlavour {
     Unknown,
 }
 
-/// Whether one of these homes, or a usual one, is Torque's. OpenPBS names its server in pbs.conf.
+/// Whether one of `homes`, or a usual home, has a `server_name` file. OpenPBS has no such file.
 pub fn has_torque(root: &Root, homes: &[String]) -> Result<bool, Fault> {
     let mut homes = homes.iter().map(String::as_str).chain(TORQUE_HOMES);
     homes.try_fold(false, |found, home| Ok(found || root.has(&format!("{home}/server_name"))?))
 }
 
 impl PbsFlavour {
-    /// Of the pbs_mom that runs, or else of the one that the launcher's unit would start.
+    /// The flavour of the running pbs_mom, or else of the one that the launcher's unit would start.
     pub fn read(survey: &mut Survey, presence: &Presence) -> Self {
         let daemon = presence.daemons.first();
         if daemon.is_none() && presence.unit.is_none() {
@@ -47,7 +47,8 @@ impl PbsFlavour {
             Some(unit) if TORQUE_UNITS.contains(&unit) => Self::Torque,
             _ => Self::Unknown,
         };
-        // A site may have given either's name to a unit of its own, so the files must not gainsay it.
+        // A site may use either product's unit name for the other, so the installed files must
+        // agree.
         match (installed, started_as) {
             (Reading::Value((true, false)), Self::Torque)
             | (Reading::Value((false, true)), Self::OpenPbs) => Self::Unknown,
@@ -58,8 +59,8 @@ impl PbsFlavour {
         }
     }
 
-    /// Whether the pbs_mom that runs is reported as `torque`. A configuration that calls it `pbs`,
-    /// as it had to before there was such a launcher, keeps its meaning.
+    /// Whether the running pbs_mom is reported as `torque`. It stays `pbs` if the configuration
+    /// calls it only that, as configurations from before the `torque` launcher do.
     pub fn is_reported_as_torque(self, survey: &Survey) -> bool {
         let config = survey.config;
         let silenced = config.silences.iter().flat_map(|silence| &silence.launcher);
@@ -70,7 +71,8 @@ impl PbsFlavour {
         self == Self::Torque && has_torque && (is_named("torque") || !is_named("pbs"))
     }
 
-    /// Each one's src/resmom/mom_main.c. Torque's sets none of our five.
+    /// See src/resmom/mom_main.c in both products. Torque changes none of the limits that we
+    /// predict.
     pub fn at_start(self, limits: &mut Chains) {
         let lifted = Bounds::both(Limit::Unlimited);
         for chain in [&mut limits.memlock, &mut limits.nproc] {

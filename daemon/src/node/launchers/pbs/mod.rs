@@ -1,12 +1,12 @@
-//! An OpenPBS job inherits the limits of pbs_mom, which lifts some of its own as it starts.
+//! An OpenPBS job inherits the limits of pbs_mom, which raises some of them as it starts.
 
 pub(super) mod flavour;
 
 use super::prelude::*;
-use flavour::{CONF, PbsFlavour, OPENPBS_UNIT};
+use flavour::{CONF, OPENPBS_UNIT, PbsFlavour};
 
 pub struct Pbs {
-    /// One unit starts whichever daemons pbs.conf turns on: the init script, pbs_init.d.
+    /// Whether pbs.conf turns pbs_mom on. The same unit also starts the server: see pbs_init.d.
     starts_mom: Reading<bool>,
     flavour: PbsFlavour,
     stands_aside: bool,
@@ -17,7 +17,8 @@ impl Launcher for Pbs {
         Profile {
             job_variable: Some("PBS_JOBID"),
             count_commands: &["pbsnodes"],
-            ..Profile::new("pbs", Kind::Scheduler, &["pbs_mom"], &[OPENPBS_UNIT]).starting("PBS jobs")
+            ..Profile::new("pbs", Kind::Scheduler, &["pbs_mom"], &[OPENPBS_UNIT])
+                .starting("PBS jobs")
         }
     }
 
@@ -57,7 +58,7 @@ impl Launcher for Pbs {
     }
 }
 
-/// The init script sources the file, so the last value holds.
+/// The init script sources pbs.conf, so the last `PBS_START_MOM` wins.
 fn starts_mom(conf: &str) -> bool {
     let value = conf.lines().rev().find_map(|line| line.trim().strip_prefix("PBS_START_MOM="));
     let number = value.and_then(|value| value.split([' ', '\t', '#']).next());

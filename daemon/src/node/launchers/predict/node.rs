@@ -1,4 +1,4 @@
-//! What a host is for, and what its jobs need.
+//! A host's roles and class, and what its jobs need.
 
 use crate::config::{Class, Config};
 use crate::node::facts::Facts;
@@ -66,7 +66,8 @@ impl<'a> Node<'a> {
         self.required_memlock / self.usable_devices.max(1) as u64
     }
 
-    /// Whether there is a rail, or may be, or should be. Without one, no limit here harms a job here.
+    /// Whether the host has a rail, may have one, or should have one. If not, its limits cannot
+    /// harm an RDMA job that runs on it.
     pub fn runs_rdma(&self) -> bool {
         let hardware = &self.facts.hardware;
         !hardware.rails.is_empty()
@@ -77,7 +78,8 @@ impl<'a> Node<'a> {
             || self.class.is_some_and(|class| class.required_ports() > 0)
     }
 
-    /// What fixes raise nofile to. It has no `unlimited` that every program understands.
+    /// The nofile limit that fixes set. It is a number because not every program accepts
+    /// `unlimited`.
     pub fn ample_nofile(&self) -> u64 {
         self.config.required_nofile.max(131_072)
     }

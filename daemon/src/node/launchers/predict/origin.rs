@@ -1,4 +1,4 @@
-//! The daemons from which a launcher's jobs start, and what each hands down.
+//! The daemons from which a launcher's jobs start, and the limits that jobs inherit from each.
 
 use super::{Job, Node, start};
 use crate::node::facts::chain::{Chains, EachChain};
@@ -6,20 +6,20 @@ use crate::node::facts::environment::{Barrier, Environment};
 use crate::node::facts::reading::Reading;
 use crate::node::launchers::{Daemon, Found, Kind, Profile};
 
-/// Where jobs start from.
+/// One place that jobs start from: a running daemon, or the next start of a stopped one.
 pub struct Origin<'a> {
     pub daemon: Option<&'a Daemon>,
     unit: Option<&'a str>,
-    /// The launcher that starts the jobs for the one whose origin this is.
+    /// Another launcher that starts the jobs, such as containerd for Kubernetes.
     pub through: Option<&'a Found>,
-    /// What the daemon hands down. The error says why no job would start from here.
+    /// The limits that jobs inherit from the daemon. The error says why no job would start here.
     pub limits: Result<Chains, String>,
-    /// The same after a restart.
+    /// The limits that jobs would inherit after a restart of the daemon.
     pub next_start: Option<Chains>,
 }
 
 impl<'a> Origin<'a> {
-    /// At least one.
+    /// Every origin of the launcher's jobs. The result is never empty.
     pub fn all(node: &Node<'a>, job: &Job, profile: &Profile, found: &'a Found) -> Vec<Self> {
         if let Some((limits, next_start)) = found.launcher.origin(node, &found.presence) {
             let daemon = found.presence.daemons.first();
@@ -60,7 +60,7 @@ impl<'a> Origin<'a> {
         Ok(daemons.into_iter().map(Some).chain(next_start).map(origin).collect())
     }
 
-    /// For limits that were measured.
+    /// An origin that has no daemon, only these limits.
     pub const fn known(limits: Chains) -> Self {
         Self { daemon: None, unit: None, through: None, limits: Ok(limits), next_start: None }
     }

@@ -19,7 +19,7 @@ use crate::units;
 
 /// The ids that useradd gives to people. A range that covers them all applies to the ordinary user.
 const PEOPLE: RangeInclusive<u32> = FIRST_USER_ID..=60_000;
-/// One of each stretch of versions within which pam_limits behaves alike.
+/// One version from each range of versions in which pam_limits behaves the same.
 const VERSIONS: [Version; 4] =
     [Version(1, 4, 0), Version(1, 5, 2), Version(1, 6, 0), Version(1, 7, 0)];
 
@@ -93,7 +93,8 @@ pub fn apply(node: &Node, pam: &PamSession, user: Option<&User>, job: &mut Envir
     }
 }
 
-/// At least one. A prediction stands where all of them agree.
+/// The builds of pam_limits that the host may have; never empty. A limit is known only if all of
+/// them give the same result.
 fn possible_builds(node: &Node) -> Vec<Build> {
     let any_version = |debian| VERSIONS.map(|version| Build { debian, version });
     match &node.facts.host.pam {
@@ -113,7 +114,7 @@ fn refusal(service: &str, session: &pam::Session) -> Option<Refusal> {
         return Some(Refusal { why, fix: Fix::advice(format!("Remove the line at {at}.")) });
     }
     let why = format!("{own_file} has no session line, so pam_deny ({at}) refuses every session");
-    // Credentials are set before a session is opened, and that goes through the auth lines.
+    // The file needs an auth line too, since pam_setcred runs before the session is opened.
     let lines = "'auth required pam_localuser.so' 'account required pam_unix.so' \
                  'session required pam_limits.so'";
     let file = shell_word(&own_file);
@@ -154,7 +155,7 @@ impl<'a> Session<'a> {
         }
         let in_group = match Domain::parse(domain)? {
             Domain::Uids(uids) => return uids.contains(&user.uid).then_some(Rank::User),
-            // Debian's test for root makes a range of groups fall through to that of users.
+            // For root, Debian's patch treats a range of group ids as a range of user ids.
             Domain::PrimaryGids(ids) if spares_root => {
                 return ids.contains(&0).then_some(Rank::User);
             }
@@ -183,7 +184,7 @@ impl<'a> Session<'a> {
             let rule = Rule { entry, setting, rank, limit };
             let beats = |earlier: Option<Rule>| earlier.is_none_or(|earlier| rank >= earlier.rank);
             if setting.soft {
-                // A `-` line whose soft half loses is dropped whole.
+                // pam_limits drops the whole of a `-` line if its soft limit is outranked.
                 if !beats(soft) {
                     continue;
                 }
@@ -196,7 +197,7 @@ impl<'a> Session<'a> {
         [soft, hard]
     }
 
-    /// From 1.6.0 the value is the rest of the line, and `unlimited junk` is no number.
+    /// From PAM 1.6.0 on, the value is the rest of the line, so `unlimited junk` is rejected.
     fn rejects(&self, setting: &Setting) -> bool {
         let value = &setting.value;
         let is_number =
@@ -245,7 +246,7 @@ impl<'a> Session<'a> {
         if resource == Resource::Nofile
             && chain.bounds().hard.is_some_and(|hard| self.node.exceeds_nr_open(hard))
         {
-            // Debian goes on with the old limit. Elsewhere the session fails.
+            // Debian keeps the old limit. On other distributions the session fails.
             let kept = if self.build.debian { inherited } else { Bounds::UNKNOWN };
             chain.adjust("the kernel refuses a limit above fs.nr_open", None, kept);
         }
@@ -281,7 +282,7 @@ impl<'a> Session<'a> {
         }
         match self.is_at_least(Version(1, 5, 2)) {
             true => self.node.facts.host.nr_open.required().ok().copied().map(Limit::Finite),
-            // Debian then hands it to the kernel as it is. Other distributions have their own patches.
+            // Older Debian passes "unlimited" to the kernel. Other distributions' patches differ.
             false => self.build.debian.then_some(Limit::Unlimited),
         }
     }
@@ -344,7 +345,7 @@ impl<'a> Session<'a> {
             Action::Exempt => false,
         };
         for entry in self.call.entries.iter().filter(is_skipped).take(8) {
-            // Any word of a malformed line for somebody else may be that user's name.
+            // Another user's malformed line is not quoted, since any word of it may be a user name.
             let text = self.rank(&entry.domain).map_or("a memlock line".into(), |_| text(entry));
             let why = match entry.action {
                 Action::Set(_) => {

@@ -1,6 +1,6 @@
 //! The limits of a launcher's daemon: at its next start, and as it runs now.
 
-use rdma_health_probes::shell::Ulimit;
+use rdma_health_probes::start_script::Ulimit;
 use rdma_health_probes::unit_files::LimitSetting;
 
 use super::Node;
@@ -9,7 +9,7 @@ use crate::node::facts::reading::Reading;
 use crate::node::launchers::{Daemon, Kind, Launcher, Profile};
 use crate::report::{Bounds, Limit, Resource};
 
-/// The last setting that systemd accepts. Those that it ignores become oddities.
+/// The last setting that systemd accepts. The settings that it ignores are added as oddities.
 fn winner<'a>(
     settings: &'a [LimitSetting],
     resource: Resource,
@@ -24,7 +24,7 @@ fn winner<'a>(
     settings().rev().find_map(|setting| Some((setting, setting.bounds?)))
 }
 
-/// systemd sets what it can of a nofile limit above `fs.nr_open`.
+/// systemd lowers a nofile limit that is above `fs.nr_open` to that value.
 fn attainable(node: &Node, resource: Resource, bounds: Bounds) -> Bounds {
     let ceiling =
         node.facts.host.nr_open.for_display().copied().filter(|_| resource == Resource::Nofile);
@@ -104,7 +104,8 @@ fn apply_unit(
     // Even if systemd has loaded the unit, only the unit's files show what a start script does.
     let files = unit.files.required()?;
     let written = winner(&files.settings, resource, chain);
-    // What is loaded is right while the files agree with it; systemd does not watch system.conf.
+    // The loaded limits hold for the next start only if no file has changed since. systemd does not
+    // report a change of system.conf, so a default that is written there rules them out.
     let loaded = match &unit.loaded {
         Reading::Value(loaded) if !loaded.needs_reload && !default_is_written => {
             Some(attainable(node, resource, loaded.limits[resource]))
@@ -153,7 +154,8 @@ pub fn after_ulimit(before: Bounds, ulimit: &Ulimit) -> Bounds {
     }
 }
 
-/// The limits that a stopped daemon would hand down. A guess is not enough to judge a node by.
+/// The limits that jobs would inherit from a stopped daemon. A limit that its start script may
+/// change becomes unknown, since a guess must not fail a node.
 pub fn stopped(next: &Chains) -> Chains {
     Chains::from_fn(|resource| {
         let mut chain = next[resource].clone();
@@ -164,10 +166,11 @@ pub fn stopped(next: &Chains) -> Chains {
     })
 }
 
-/// The limits of a running daemon. The chain begins with its settings only if they explain them.
+/// The limits of a running daemon. A chain begins with the unit's settings only if those settings
+/// give the limit that the daemon has.
 pub fn live(launcher: &Profile, daemon: &Daemon, next: Option<&Chains>) -> Chains {
     let process = &daemon.process;
-    // A user chooses the name of a private launcher, and its pid tells it well enough.
+    // A user chooses the process name of a private launcher, so reports use the launcher's name.
     let name = if launcher.kind == Kind::Private { launcher.name } else { &process.name };
     Chains::from_fn(|resource| {
         let bounds = process.limits[resource];

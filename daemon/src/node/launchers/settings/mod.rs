@@ -23,7 +23,7 @@ fn extension() -> Extension {
     Extension { sections: built_in().map(|profile| profile.name).collect(), check }
 }
 
-/// Each path that a launcher's settings name, after the name of that launcher.
+/// Each path that a launcher's settings name, together with the name of that launcher.
 pub fn named_paths(config: &Config) -> Result<Vec<(&'static str, String, PathKind)>, String> {
     let mut paths = Vec::new();
     for listed in BUILT_IN.iter().map(|list| list()) {

@@ -8,7 +8,7 @@ fn parse(toml: &str) -> Result<Config, String> {
 
 const EXAMPLE: &str = include_str!("../../../../../deploy/config.toml");
 
-/// The example with its settings uncommented. Its real comments begin with two marks, and stay.
+/// The example with its settings uncommented. Its real comments begin with `##`, and stay comments.
 fn uncommented(example: &str) -> String {
     example.lines().map(|line| line.strip_prefix('#').unwrap_or(line).to_owned() + "\n").collect()
 }

@@ -16,7 +16,7 @@ const VARIABLE: &str = "SLURM_CONF";
 /// slurmd's options that take no value.
 const SWITCHES: &str = "bcCDGhMsvVZ";
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin";
-/// Where sites and cluster managers install it.
+/// Where sites and cluster managers install Slurm.
 const SITE_PREFIXES: [&str; 6] = [
     "/opt/slurm",
     "/opt/slurm/current",
@@ -42,17 +42,17 @@ pub struct Slurmd {
     /// False on a login node that runs slurmd only to fetch the configuration.
     pub takes_users_jobs: bool,
     pub is_contained: bool,
-    /// Its path, if it is installed under a prefix of its own.
+    /// The path of slurmd, if it is installed under its own prefix and not from a package.
     pub unpackaged_program: Option<String>,
 }
 
-/// Slurm's commands are installed, or configured.
+/// Exists on a host on which Slurm's commands are installed or configured.
 #[derive(Clone)]
 pub struct Client {
     pub conf: Reading<SlurmConf>,
 }
 
-/// The likely built-in paths of a build with this `--prefix`, and then what was fetched.
+/// The likely built-in paths of a build with this `--prefix`, and then the configless copy.
 fn files_under_prefix(prefix: &str) -> Vec<String> {
     let built_in = match prefix {
         "" | "/usr" => BUILT_IN[..2].iter().map(|&path| path.into()).collect(),
@@ -61,14 +61,15 @@ fn files_under_prefix(prefix: &str) -> Vec<String> {
     [built_in, vec![CONFIGLESS.into()]].concat()
 }
 
-/// For a build with a `--sysconfdir` of its own: one that several versions share, or a package's.
+/// The paths to try for a build whose `--sysconfdir` lies outside its prefix: a folder that several
+/// versions share, or the folder of a package.
 fn fallback_files(prefix: Option<&str>) -> Vec<String> {
     let above =
         prefix.and_then(|prefix| Some(format!("{}/etc/slurm.conf", prefix.rsplit_once('/')?.0)));
     above.into_iter().chain(BUILT_IN.map(Into::into)).chain([CONFIGLESS.into()]).collect()
 }
 
-/// A value that needs no shell to be understood.
+/// The value, if it is an absolute path in which a shell would expand nothing.
 fn literal_path(value: Option<&String>) -> Option<String> {
     value.filter(|path| path.starts_with('/') && !path.contains(['$', '`'])).cloned()
 }
@@ -88,11 +89,12 @@ pub fn of_slurmd(
     let prefix = program.and_then(|it| it.strip_suffix("/sbin/slurmd")).map(String::from);
     let from_unit = service.and_then(|service| {
         let variables = || Ok([service.script.clone()?.variables, service.environment.clone()?]);
-        Reading::from(variables()).map(|all| all.iter().find_map(|it| literal_path(it.get(VARIABLE))))
+        Reading::from(variables())
+            .map(|all| all.iter().find_map(|it| literal_path(it.get(VARIABLE))))
     });
     let is_given = given.is_some();
     let is_running = !presence.daemons.is_empty();
-    // Why the unit may name another file than the one that is found.
+    // Set if the unit's files are unreadable, since they may name another slurm.conf.
     let mut doubt = None;
     let named = if command.words.iter().any(|word| word.starts_with("--conf-server")) {
         Some(CONFIGLESS.into())
@@ -125,22 +127,26 @@ pub fn of_slurmd(
         };
         let mut find = || match (&named, prefix.as_deref()) {
             (Some(file), _) => read(std::slice::from_ref(file)),
-            (None, prefix) => match read(&prefix.map_or(fallback_files(None), files_under_prefix)).optional()? {
-                Some(conf) => Ok(conf),
-                None => {
-                    let profiles = rdma_health_probes::start_script::profiles(&root)?;
-                    let hinted = Vec::from_iter(literal_path(profiles.variables.get(VARIABLE)));
-                    read(&[hinted, fallback_files(prefix), site_files(&root)?].concat())
+            (None, prefix) => {
+                match read(&prefix.map_or(fallback_files(None), files_under_prefix)).optional()? {
+                    Some(conf) => Ok(conf),
+                    None => {
+                        let profiles = rdma_health_probes::start_script::profiles(&root)?;
+                        let hinted = Vec::from_iter(literal_path(profiles.variables.get(VARIABLE)));
+                        read(&[hinted, fallback_files(prefix), site_files(&root)?].concat())
+                    }
                 }
-            },
+            }
         };
-        // Only root can look into a container. The reader is told no file, and finds it by itself.
+        // Only root can look into a container, so the privileged reader is asked. It accepts no
+        // path from us, and finds the file by itself.
         let conf = match container.filter(|_| !is_given) {
             Some(slurmd) => reader::or_ask(find(), roots, || Request::SlurmConf { slurmd }),
             None => find(),
         };
-        let conf = conf.map_err(|it| if is_needed && it.is_absent() { with_hint(it) } else { it })?;
-        // A file that lists this very node is its cluster's.
+        let conf =
+            conf.map_err(|it| if is_needed && it.is_absent() { with_hint(it) } else { it })?;
+        // A slurm.conf that lists this node is the right one, whatever the unreadable unit says.
         if let Some(fault) = doubt.filter(|_| !identity.as_ref().is_some_and(|it| layout.lists(it)))
         {
             return Err(with_hint(fault));
@@ -163,7 +169,7 @@ fn with_hint(fault: Fault) -> Fault {
     kind.because(format!("{detail}; the key `slurm.conf` of config.toml can name the file"))
 }
 
-/// Absent where nothing of Slurm is found.
+/// Finds the slurm.conf of sbatch and srun. `Absent` if neither they nor the file are found.
 pub fn of_client(survey: &mut Survey, given: Option<String>) -> Reading<Client> {
     let named = given.or_else(|| std::env::var(VARIABLE).ok());
     let login = match &named {
@@ -204,7 +210,9 @@ fn client_files(root: &Root, login: &Variables) -> Result<Vec<String>, Fault> {
     }
     let prefix = prefixes.first().map(String::as_str);
     let is_expected = prefix.is_some() || !named.is_empty();
-    let likely = [named, prefix.map(files_under_prefix).unwrap_or_default(), fallback_files(prefix)].concat();
+    let likely =
+        [named, prefix.map(files_under_prefix).unwrap_or_default(), fallback_files(prefix)]
+            .concat();
     for file in &likely {
         if root.has(file)? {
             return Ok(vec![file.clone()]);
@@ -227,7 +235,7 @@ fn with_sbatch<'a>(
     for prefix in prefixes.filter(|prefix| prefix.is_empty() || prefix.starts_with('/')) {
         match root.has(&format!("{prefix}/bin/sbatch")) {
             Ok(has) => found.extend(has.then(|| prefix.to_owned())),
-            // A directory that is closed to us is closed to ordinary users too.
+            // If we may not enter a directory, ordinary users cannot run sbatch from it either.
             Err(fault) if fault.kind == FaultKind::Denied => {}
             Err(fault) => return Err(fault),
         }
@@ -235,7 +243,7 @@ fn with_sbatch<'a>(
     Ok(found)
 }
 
-/// Those that exist of the places where sites keep slurm.conf.
+/// The slurm.conf files that exist in the places where sites usually keep them.
 fn site_files(root: &Root) -> Result<Vec<String>, Fault> {
     let under_prefixes = SITE_PREFIXES.map(|prefix| format!("{prefix}/etc/slurm.conf"));
     let mut found = Vec::new();

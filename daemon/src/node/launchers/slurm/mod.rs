@@ -8,17 +8,18 @@ use rdma_health_probes::slurm_conf::SlurmConf;
 use rdma_health_probes::{FaultKind, Optional};
 use serde::Deserialize;
 
-use super::predict::{pam};
+use super::Propagating;
+use super::predict::pam;
 use super::prelude::*;
-use super::{Propagating};
 use crate::config;
-use crate::node::facts::container::{Contained};
+use crate::node::facts::container::Contained;
 use crate::report::{Code, Propagation, Role};
-use crate::{units};
+use crate::units;
 use locate::{Client, Slurmd};
 
 const NAME: &str = "slurm";
-/// From here on, a submitter's limit above the hard limit is cut down to it, where it was dropped.
+/// From this version on, Slurm lowers a submitter's limit that is above the node's hard limit to
+/// that hard limit. Earlier versions ignored such a limit.
 const CUTS_DOWN: Version = Version(21, 8, 7);
 
 const PROPAGATING: Propagating = Propagating {
@@ -58,12 +59,14 @@ impl Launcher for Slurm {
             job_variable: Some("SLURM_JOB_ID"),
             host_variable: Some("SLURMD_NODENAME"),
             drain_commands: &["sinfo", "scontrol"],
-            ..Profile::new(NAME, Kind::Scheduler, &["slurmd"], &["slurmd.service"]).starting("Slurm jobs")
+            ..Profile::new(NAME, Kind::Scheduler, &["slurmd"], &["slurmd.service"])
+                .starting("Slurm jobs")
         }
     }
 
-    /// Under Kubernetes the node's slurmd runs in a pod. Beside one of the host's own, or without
-    /// privileges, a slurmd in a container is somebody's experiment.
+    /// Prefers a slurmd on the host to one in a container. Under Kubernetes the node's slurmd runs
+    /// in a pod, but one that is unprivileged, or runs beside the host's own, is a user's
+    /// experiment.
     fn daemons(profile: &Profile, processes: &Processes) -> Vec<Process> {
         // With these options slurmd prints something and ends.
         let serves =
@@ -139,7 +142,7 @@ impl Launcher for Slurm {
         self.slurmd.for_display().map(|it| &it.conf).or_else(client)?.cluster_name.as_deref()
     }
 
-    /// slurmd.c, main: rlimits_use_max_nofile.
+    /// See the call of rlimits_use_max_nofile in slurmd.c.
     fn at_start(&self, limits: &mut Chains) {
         limits.nofile.raise_soft_limit("slurmd raises its soft limit as it starts");
     }
@@ -200,7 +203,7 @@ fn propagates(conf: &SlurmConf, resource: Resource) -> bool {
     conf.propagated.contains(&resource.constant())
 }
 
-/// The package database says nothing of a slurmd under a prefix of its own.
+/// Finds slurmd's version. The package database does not know a slurmd under its own prefix.
 fn version(survey: &mut Survey, presence: &Presence, slurmd: &Slurmd) -> Reading<Version> {
     let (own, is_running) = (slurmd.unpackaged_program.clone(), !presence.daemons.is_empty());
     let key = (presence.run(), own.clone());
@@ -218,7 +221,7 @@ fn version(survey: &mut Survey, presence: &Presence, slurmd: &Slurmd) -> Reading
 }
 
 impl Slurm {
-    /// slurmstepd/ulimits.c, _set_limit.
+    /// Applies the submitter's limit as _set_limit in slurmstepd/ulimits.c does.
     fn propagate(&self, conf: &SlurmConf, resource: Resource, job: &Job, chain: &mut Chain) {
         let at = conf.propagate_except.as_ref().or(conf.propagate.as_ref()).map(|value| &value.at);
         if !propagates(conf, resource) {

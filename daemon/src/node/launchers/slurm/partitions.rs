@@ -13,7 +13,7 @@ pub struct NodeIdentity {
     name: String,
     /// For a dynamic node, which has no line in slurm.conf: the features that it registers with.
     dynamic_features: Option<String>,
-    /// Whether the controller picks its line, among those of future nodes.
+    /// Whether slurmd runs with `-F`, so that the controller assigns it a node in state FUTURE.
     is_future: bool,
 }
 
@@ -38,7 +38,7 @@ impl NodeIdentity {
 #[derive(Clone, Default)]
 struct Line {
     name: String,
-    /// Of a node's line: its `NodeHostname` and `NodeAddr`.
+    /// The `NodeHostname` and `NodeAddr` of a `NodeName` line.
     aliases: Vec<String>,
     nodes: String,
     features: String,
@@ -78,14 +78,15 @@ impl Layout {
         if name.eq_ignore_ascii_case("default") { *defaults = line } else { lines.push(line) }
     }
 
-    /// Whether a `NodeName` line has this very name.
+    /// Whether a `NodeName` line lists the node under exactly this name.
     pub fn lists(&self, node: &NodeIdentity) -> bool {
         let mut lists = self.nodes.iter().filter_map(|line| Hostlist::parse(&line.name).ok());
         lists.any(|list| list.contains(&node.name))
     }
 
-    /// A slurmd ends at once, after fetching the configuration, if no line is its host's or
-    /// `localhost`: slurmd.c, _read_config. One that runs has found a line, maybe by a name in DNS.
+    /// Whether a stopped slurmd could start here. It exits after fetching the configuration unless
+    /// a line names its host or `localhost`: see _read_config in slurmd.c. This does not apply to a
+    /// running slurmd, which may have found its line through DNS.
     pub fn lets_slurmd_start(&self, node: &NodeIdentity) -> bool {
         let is_ours = |name: String| {
             let short = name.split('.').next().unwrap_or_default();
@@ -122,7 +123,9 @@ impl Layout {
             lists(&partition.nodes)
                 || partition.nodes.split(',').any(|it| own_sets.iter().any(|set| set.name == it))
         };
-        // Being in no partition proves little, since scontrol can add a node to one.
+        // Being in no partition is not enough, since scontrol can add a node to one. The node must
+        // also be in a root-only partition, have a `login` feature, or share its line with no node
+        // of an open partition.
         let is_set_apart = self.partitions.iter().any(includes)
             || features.contains("login")
             || own_line.is_some_and(|line| !has_member_among(&line.name, open()));
@@ -130,7 +133,7 @@ impl Layout {
     }
 }
 
-/// Whether one of the partitions lists one of the first few of these nodes.
+/// Whether any of the partitions lists one of the first 16 hosts of `nodes`.
 fn has_member_among<'a>(nodes: &str, partitions: impl Iterator<Item = &'a Line>) -> bool {
     let Ok(nodes) = Hostlist::parse(nodes) else { return true };
     let mut lists = partitions.filter_map(|partition| Hostlist::parse(&partition.nodes).ok());
