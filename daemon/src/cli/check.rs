@@ -7,14 +7,13 @@ use rdma_health_probes::Roots;
 
 use crate::config::Config;
 use crate::error::Failure;
-use crate::node::collect::Directory;
+use crate::node::collect::{UserCache, process_env};
 use crate::node::cycle::{Collector, PathArgs};
 use crate::node::launchers::predict::Job;
 use crate::node::launchers::{self, Observation};
 use crate::node::rules::{self, Judgement, Question};
 use crate::node::state::events::Journal;
 use crate::node::view;
-use crate::preflight::examine::collect;
 use crate::report::{Finding, Limit};
 use crate::text::stdout;
 use crate::units;
@@ -55,7 +54,7 @@ pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
             return Err(Failure::Usage(format!("--launcher: {name:?} is not one of {known}")));
         }
     }
-    let look_up = |name: String| match Directory::new(&roots, &config).user(&name) {
+    let look_up = |name: String| match UserCache::new(&roots, &config).user(&name) {
         Ok(user) => {
             user.ok_or_else(|| Failure::Usage(format!("--user: there is none named {name:?}")))
         }
@@ -94,13 +93,13 @@ fn of_caller(observation: &Observation, config: &Config, roots: &Roots) -> Vec<F
     }
     // Who looks at the host's root from a container does not mean to run a job there.
     let closed = match roots.rootfs.is_live() {
-        true => collect::closed_devices(&facts.hardware),
+        true => process_env::closed_devices(&facts.hardware),
         false => Vec::new(),
     };
     crate::preflight::examine::rules::of_caller(
         observation,
         config,
-        &collect::own(config, roots),
+        &process_env::read(config, roots),
         &closed,
     )
 }

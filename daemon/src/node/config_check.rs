@@ -10,7 +10,7 @@ use rdma_health_probes::{Root, Roots};
 
 use crate::config::hooks::HookSettings;
 use crate::config::{Config, DEFAULT_FILE, MAX_FILE_MIB, PathKind};
-use crate::node::collect::{Observer, Occasion};
+use crate::node::collect::{CycleOptions, Observer};
 use crate::node::launchers::{self, Found};
 use crate::node::state::seen::SERVICE_DIRECTORIES;
 use crate::text::read_at_most;
@@ -114,8 +114,8 @@ fn check_path(path: &Path, kind: PathKind) -> io::Result<()> {
 
 /// A sentence for each command that the hooks of this host's schedulers would not find.
 fn missing_commands(settings: &HookSettings, config: &Config, roots: &Roots) -> Vec<String> {
-    let occasion = Occasion { config, fresh: true, announced: false, named: None };
-    let observation = Observer::new(config, roots.clone(), None).observe(occasion);
+    let options = CycleOptions { config, fresh: true, announced: false, named: None };
+    let observation = Observer::new(config, roots.clone(), None).observe(options);
     let (root, path) = (&roots.rootfs, settings.search_path());
     let mut sentences = Vec::new();
     let mut look_for = |commands: &[&str], folders: &[String], purpose: &str| {

@@ -7,7 +7,7 @@ use rdma_health_probes::{Root, Roots};
 
 use crate::config::Config;
 use crate::error::Failure;
-use crate::node::collect::{Directory, Heartbeat, Observer, Occasion};
+use crate::node::collect::{CycleOptions, Heartbeat, Observer, UserCache};
 use crate::node::launchers::Observation;
 use crate::node::rules::Question;
 use crate::node::trials::Prover;
@@ -61,8 +61,8 @@ impl Collector {
         self.config = config;
     }
 
-    pub fn directory(&self) -> Arc<Directory> {
-        Directory::new(self.observer.roots(), &self.config).into()
+    pub fn user_cache(&self) -> Arc<UserCache> {
+        UserCache::new(self.observer.roots(), &self.config).into()
     }
 
     /// The trials are those of the job that `question` asks about.
@@ -77,11 +77,11 @@ impl Collector {
 
     fn cycle(&mut self, fresh: bool, announced: bool, question: &Question) -> Observation {
         let named = question.launcher.as_deref();
-        let occasion = Occasion { config: &self.config, fresh, announced, named };
-        let mut observation = self.observer.observe(occasion);
-        let ledger = self.observer.ledger();
-        self.prover.prove(&mut observation, occasion, &question.job(), ledger);
-        observation.sources = std::mem::take(&mut ledger.sources);
+        let options = CycleOptions { config: &self.config, fresh, announced, named };
+        let mut observation = self.observer.observe(options);
+        let log = self.observer.log();
+        self.prover.prove(&mut observation, options, &question.job(), log);
+        observation.sources = std::mem::take(&mut log.sources);
         observation
     }
 }

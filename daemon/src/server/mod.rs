@@ -88,18 +88,18 @@ async fn serve(options: Options, load: Arc<LoadConfig>) -> Result<(), Failure> {
     let heartbeat = Heartbeat::default();
     heartbeat.beat();
     let mut collector = Collector::new(config.clone(), options.roots, Some(heartbeat.clone()));
-    let directory = Arc::new(Mutex::new(collector.directory()));
+    let directory = Arc::new(Mutex::new(collector.user_cache()));
     let reader = question::Reader::new(directory.clone(), options.fresh_uid);
     let (worker, died) = Worker::start(config, heartbeat, move |order| {
         if let Some(config) = order.reloaded {
             collector.reconfigure(config);
-            *directory.lock() = collector.directory();
+            *directory.lock() = collector.user_cache();
         }
         let observation = match order.announced {
             true => collector.collect_announced(),
             false => collector.collect(order.fresh, &Question::default()),
         };
-        watch.send_replace(observation.facts.hardware.watched_interfaces.clone());
+        watch.send_replace(observation.facts.hardware.interfaces.indexes.clone());
         observation
     })?;
     if let Some(listener) = listener {

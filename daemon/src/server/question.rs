@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::gate::{Busy, Gate};
 use super::pool::Peer;
 use crate::config::Config;
-use crate::node::collect::Directory;
+use crate::node::collect::UserCache;
 use crate::node::launchers;
 use crate::node::rules::Question;
 use crate::units;
@@ -49,7 +49,7 @@ impl From<Busy> for Refusal {
 
 pub struct Reader {
     /// Replaced at each reload.
-    directory: Arc<Mutex<Arc<Directory>>>,
+    directory: Arc<Mutex<Arc<UserCache>>>,
     /// Apart, so that users' lookups never hold up the prolog's.
     root_lookups: Gate,
     user_lookups: Gate,
@@ -58,7 +58,7 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn new(directory: Arc<Mutex<Arc<Directory>>>, fresh_uid: Option<u32>) -> Self {
+    pub fn new(directory: Arc<Mutex<Arc<UserCache>>>, fresh_uid: Option<u32>) -> Self {
         let gate = || Gate::new(1, MAX_WAITING_LOOKUPS);
         let fresh_for = fresh_uid.map(|uid| Peer::Socket { uid });
         Self { directory, root_lookups: gate(), user_lookups: gate(), fresh_for }

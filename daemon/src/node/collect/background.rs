@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use rdma_health_probes::{Fault, FaultKind, Roots};
 
-use super::timed_reader::Guard;
+use super::timed_reader::TimedReader;
 use crate::node::facts::reading::Reading;
 
 /// It ends with its answer, and how long that took.
@@ -28,7 +28,7 @@ impl<T: Clone + Send + Sync + 'static> Background<T> {
     /// `is_due` gets the time since the last read began, and what that took. A fresh cycle waits.
     pub fn get(
         &mut self,
-        guard: &mut Guard,
+        reader: &mut TimedReader,
         fresh: bool,
         is_due: impl FnOnce(Duration, Duration) -> bool,
         read: impl FnOnce(&Roots) -> Result<T, Fault> + Send + 'static,
@@ -40,16 +40,16 @@ impl<T: Clone + Send + Sync + 'static> Background<T> {
             (self.answer, self.took) = (answer.into(), took);
         }
         match &self.running {
-            Some((_, since)) if since.elapsed() > guard.timeout => {
-                let detail = format!("{source} gave no answer in {:?}", guard.timeout);
+            Some((_, since)) if since.elapsed() > reader.timeout => {
+                let detail = format!("{source} gave no answer in {:?}", reader.timeout);
                 self.answer = Reading::Fault(FaultKind::Timeout.because(detail));
             }
             _ if fresh => {
-                self.answer = guard.sources().read(source, read);
+                self.answer = reader.sources().read(source, read);
                 (self.began, self.took) = (Some(start), start.elapsed());
             }
             None if self.began.is_none_or(|at| is_due(at.elapsed(), self.took)) => {
-                let roots = guard.roots.clone();
+                let roots = reader.roots.clone();
                 let thread = std::thread::Builder::new().name(source.into());
                 match thread.spawn(move || (read(&roots), start.elapsed())) {
                     Ok(thread) => (self.running, self.began) = (Some((thread, start)), Some(start)),
@@ -58,11 +58,7 @@ impl<T: Clone + Send + Sync + 'static> Background<T> {
             }
             _ => {}
         }
-        guard.ledger.note(
-            source,
-            self.answer.as_ref().into_result().err().as_ref(),
-            Duration::ZERO,
-        );
+        reader.log.note(source, self.answer.as_ref().into_result().err().as_ref(), Duration::ZERO);
         &self.answer
     }
 
@@ -74,23 +70,24 @@ impl<T: Clone + Send + Sync + 'static> Background<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::node::collect::Ledger;
+    use crate::node::collect::SourceLog;
     use crate::report::SourceState;
 
     #[test]
     fn a_read_that_hangs_replaces_the_last_answer_with_a_fault() {
-        let mut guard = Guard::new(Roots::live(), Duration::from_secs(60), Ledger::default());
+        let mut reader =
+            TimedReader::new(Roots::live(), Duration::from_secs(60), SourceLog::default());
         let mut background = Background::new("owners");
         assert_eq!(
-            *background.get(&mut guard, true, |_, _| true, |_| Ok(true)),
+            *background.get(&mut reader, true, |_, _| true, |_| Ok(true)),
             Reading::Value(true)
         );
         let (_release, released) = std::sync::mpsc::channel::<()>();
         let hang = move |_: &Roots| Ok(released.recv().is_ok());
-        assert_eq!(*background.get(&mut guard, false, |_, _| true, hang), Reading::Value(true));
+        assert_eq!(*background.get(&mut reader, false, |_, _| true, hang), Reading::Value(true));
 
-        guard.timeout = Duration::ZERO;
-        assert!(background.get(&mut guard, false, |_, _| true, |_| Ok(true)).fault().is_some());
-        assert_eq!(guard.ledger.sources[0].state, SourceState::Timeout);
+        reader.timeout = Duration::ZERO;
+        assert!(background.get(&mut reader, false, |_, _| true, |_| Ok(true)).fault().is_some());
+        assert_eq!(reader.log.sources[0].state, SourceState::Timeout);
     }
 }

@@ -2,12 +2,11 @@
 
 use rdma_health_probes::{Fault, Roots, cgroup, processes};
 
-use super::timed_reader::Guard;
+use super::timed_reader::TimedReader;
 use crate::node::facts::Proof;
-use crate::node::facts::reading::Reading;
 use crate::node::launchers::Found;
 
-pub fn read(guard: &mut Guard, launchers: &mut [Found], proof: &mut Proof) {
+pub fn read(reader: &mut TimedReader, launchers: &mut [Found], proof: &mut Proof) {
     for found in launchers.iter_mut().filter(|found| found.is_there()) {
         let moved = found.launcher.job_cgroup();
         let own = match (found.presence.daemons.first(), &found.presence.unit) {
@@ -16,7 +15,7 @@ pub fn read(guard: &mut Guard, launchers: &mut [Found], proof: &mut Proof) {
         };
         let is_stopped = found.presence.daemons.is_empty();
         found.cgroup_limits =
-            guard.sources().read_part("cgroup", &found.presence.name, move |roots| {
+            reader.sources().read_part("cgroup", &found.presence.name, move |roots| {
                 // Under version 1, neither systemd nor a scheduler manages the rdma hierarchy.
                 let group = match cgroup::uses_version_2(&roots.sysfs)? {
                     true => moved.map(Into::into).or(own),
@@ -25,12 +24,8 @@ pub fn read(guard: &mut Guard, launchers: &mut [Found], proof: &mut Proof) {
                 group.map_or(Ok(Vec::new()), |group| cgroup::rdma_limits(&roots.sysfs, &group))
             });
     }
-    if guard.roots.sysfs_is_live() {
-        match guard.sources().read("cgroup", own_limits) {
-            Reading::Value(limits) => proof.own_cgroup_limits = limits,
-            Reading::Absent(_) => {}
-            Reading::Fault(fault) => proof.own_cgroup_unread = Some(fault),
-        }
+    if reader.roots.sysfs_is_live() {
+        proof.own_cgroup_limits = reader.sources().read("cgroup", own_limits).into();
     }
 }
 

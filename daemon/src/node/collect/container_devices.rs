@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rdma_health_probes::{Fault, FaultKind, Optional, Roots, namespaces};
 
-use super::timed_reader::Guard;
+use super::timed_reader::TimedReader;
 use crate::node::facts::container::Lent;
 use crate::node::facts::seen::{Seen, SeenDevice, last_name};
 use crate::node::facts::{Device, Hardware};
@@ -23,22 +23,22 @@ pub struct Loans {
 }
 
 impl Loans {
-    pub fn read(&mut self, guard: &mut Guard, hardware: &mut Hardware) {
+    pub fn read(&mut self, reader: &mut TimedReader, hardware: &mut Hardware) {
         // From inside a container, it is the host that seems to have taken them.
-        if hardware.unread.is_some() || hardware.is_containers_view {
+        if hardware.devices.gap.is_some() || hardware.is_containers_view {
             return;
         }
-        let gone = look(guard, hardware);
-        let is_news = !gone.is_subset(&self.gone) && guard.roots.sysfs_is_live();
+        let gone = look(reader, hardware);
+        let is_news = !gone.is_subset(&self.gone) && reader.roots.sysfs_is_live();
         self.gone = gone;
         if is_news {
             std::thread::sleep(MOVE_TAKES);
-            self.gone = look(guard, hardware);
+            self.gone = look(reader, hardware);
         }
         let bare = hardware.devices.iter_mut().filter(|device| lacks_interfaces(device));
         for device in bare {
             let name = device.name().to_owned();
-            let read = guard.sources().read_part("wiring", device.name(), move |roots| {
+            let read = reader.sources().read_part("wiring", device.name(), move |roots| {
                 namespaces::has_interfaces_elsewhere(&roots.sysfs, &name)
             });
             device.doubt = device.doubt.take().or(read.fault().cloned());
@@ -60,16 +60,16 @@ fn lacks_interfaces(device: &Device) -> bool {
 }
 
 /// Finds the devices that sysfs does not list. Returns those of the record that are nowhere.
-fn look(guard: &mut Guard, hardware: &mut Hardware) -> BTreeSet<String> {
-    let mut missing = hardware.seen.clone();
+fn look(reader: &mut TimedReader, hardware: &mut Hardware) -> BTreeSet<String> {
+    let mut missing = hardware.seen.known.clone();
     missing.retain(|key, _| hardware.device(key).is_none());
     let mut known = hardware.left_out.clone();
     known.extend(hardware.devices.iter().map(|device| device.name().to_owned()));
     let asked = missing.clone();
     let read = move |roots: &Roots| elsewhere(roots, &known, &asked);
-    match guard.sources().read_part("sysfs", "/elsewhere", read).into_result().optional() {
-        Ok(lent) => (hardware.lent, hardware.lent_unread) = (lent.unwrap_or_default(), None),
-        Err(fault) => (hardware.lent, hardware.lent_unread) = (Vec::new(), Some(fault)),
+    match reader.sources().read_part("sysfs", "/elsewhere", read).into_result().optional() {
+        Ok(lent) => (hardware.lent.known, hardware.lent.gap) = (lent.unwrap_or_default(), None),
+        Err(fault) => (hardware.lent.known, hardware.lent.gap) = (Vec::new(), Some(fault)),
     }
     missing.into_keys().filter(|key| !hardware.is_lent(key)).collect()
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rdma_health_probes::kernel_log::KernelLog;
-use rdma_health_probes::reader::{self, Request};
+use rdma_health_probes::reader::{Request, or_ask};
 use rdma_health_probes::{Fault, access, devices};
 
-use super::timed_reader::Guard;
+use super::timed_reader::TimedReader;
 use crate::config::Config;
 use crate::node::facts::reading::Reading;
 use crate::node::facts::{Access, Device, Hardware};
@@ -21,34 +21,34 @@ pub struct Devices {
 }
 
 impl Devices {
-    pub fn read(&mut self, guard: &mut Guard, config: &Config) -> Hardware {
-        let mut hardware = list(guard, config);
+    pub fn read(&mut self, reader: &mut TimedReader, config: &Config) -> Hardware {
+        let mut hardware = list(reader, config);
         let gaps: Vec<_> = hardware.devices.iter().map(|device| device.doubt.clone()).collect();
-        self.find_management(guard, &mut hardware.devices);
+        self.find_management(reader, &mut hardware.devices);
         let for_jobs = hardware.devices.iter().zip(gaps).filter(|(device, _)| !device.management);
         if let Some(gap) = for_jobs.into_iter().find_map(|(_, gap)| gap) {
-            guard.ledger.note_gap("sysfs", &gap);
-            hardware.unread.get_or_insert(gap);
+            reader.log.note_gap("sysfs", &gap);
+            hardware.devices.gap.get_or_insert(gap);
         }
 
-        let is_live = guard.roots.sysfs_is_live();
+        let is_live = reader.roots.sysfs_is_live();
         if is_live && !hardware.devices.is_empty() {
-            read_access(guard, &mut hardware.devices);
+            read_access(reader, &mut hardware.devices);
         }
         let is_mellanox =
             |it: &Device| it.sysfs.driver.as_ref().is_some_and(|it| it.starts_with("mlx"));
         // The live kernel's log says nothing of a copied tree.
-        if hardware.devices.iter().any(is_mellanox) && is_live == guard.roots.rootfs.is_running() {
+        if hardware.devices.iter().any(is_mellanox) && is_live == reader.roots.rootfs.is_running() {
             let log = self.kernel_log.clone();
-            let refusals = guard.sources().read("kernel_log", move |roots| {
-                reader::or_ask(log.lock().refusals(roots), roots, || Request::KernelLog)
+            let refusals = reader.sources().read("kernel_log", move |roots| {
+                or_ask(log.lock().refusals(roots), roots, || Request::KernelLog)
             });
             hardware.refusals.extend(refusals.for_display().into_iter().flatten().cloned());
         }
         hardware
     }
 
-    pub fn find_management(&mut self, guard: &mut Guard, all: &mut [Device]) {
+    pub fn find_management(&mut self, reader: &mut TimedReader, all: &mut [Device]) {
         let address = |device: &Device| {
             let pci = device
                 .sysfs
@@ -67,9 +67,9 @@ impl Devices {
                 continue;
             };
             let name = device.name().to_owned();
-            let answer = guard.sources().read_part("pci_data", device.name(), move |roots| {
+            let answer = reader.sources().read_part("pci_data", device.name(), move |roots| {
                 let request = || Request::ManagesSwitch { device: name.clone() };
-                reader::or_ask(devices::manages_switch(&roots.sysfs, &name), roots, request)
+                or_ask(devices::manages_switch(&roots.sysfs, &name), roots, request)
             });
             match answer.optional() {
                 Ok(marked) => drop(self.manages_switch.insert(address, marked == Some(&true))),
@@ -89,25 +89,28 @@ impl Devices {
 }
 
 /// The devices as sysfs shows them. What is missing of one is its `doubt`.
-pub fn list(guard: &mut Guard, config: &Config) -> Hardware {
+pub fn list(reader: &mut TimedReader, config: &Config) -> Hardware {
     let mut hardware = Hardware::default();
-    let names = match guard.sources().read("sysfs", |roots| devices::names(&roots.sysfs)) {
+    let names = match reader.sources().read("sysfs", |roots| devices::names(&roots.sysfs)) {
         Reading::Value(names) => names,
         Reading::Absent(_) => return hardware,
-        Reading::Fault(fault) => return Hardware { unread: Some(fault), ..hardware },
+        Reading::Fault(fault) => {
+            hardware.devices.gap = Some(fault);
+            return hardware;
+        }
     };
     let admitted: Vec<String>;
     (admitted, hardware.left_out) = names.into_iter().partition(|it| config.devices.admits(it));
     for name in admitted {
         let owned = name.clone();
         let read = move |roots: &rdma_health_probes::Roots| devices::read(&roots.sysfs, &owned);
-        match guard.sources().read_part("sysfs", &name, read) {
+        match reader.sources().read_part("sysfs", &name, read) {
             Reading::Value(sysfs) => {
                 let doubt = sysfs.unread.clone();
                 hardware.devices.push(Device { sysfs, doubt, ..Device::default() });
             }
             Reading::Absent(_) => {}
-            Reading::Fault(fault) => hardware.unread = Some(fault),
+            Reading::Fault(fault) => hardware.devices.gap = Some(fault),
         }
     }
     hardware
@@ -121,8 +124,8 @@ pub fn could_manage_switch(device: &Device) -> bool {
     chip.is_none_or(|chip| chip >= 4129) && !device.sysfs.ports.iter().any(is_ethernet)
 }
 
-pub fn read_access(guard: &mut Guard, devices: &mut [Device]) {
-    let uverbs = guard.sources().read("uverbs", access::read).into_result();
+pub fn read_access(reader: &mut TimedReader, devices: &mut [Device]) {
+    let uverbs = reader.sources().read("uverbs", access::read).into_result();
     for device in devices {
         device.access = match &uverbs {
             Ok(uverbs) => {

@@ -7,8 +7,9 @@ mod containers;
 pub mod devices;
 mod holders;
 pub mod network;
-pub mod own_container;
+mod own_container;
 mod presence;
+pub mod process_env;
 mod processes;
 pub mod rails;
 mod resource_usage;
@@ -27,20 +28,20 @@ use crate::node::facts::reading::Reading;
 use crate::node::facts::{Facts, Host, Proof};
 use crate::node::launchers::predict::Node;
 use crate::node::launchers::{self, Found, Observation, Sources, Survey};
-use crate::node::state::seen::History;
+use crate::node::state::seen::SeenStore;
 use crate::report::Role;
 #[cfg(test)]
 pub use rails::choose as choose_rails;
-pub use source_status::{Heartbeat, Ledger};
-use timed_reader::Guard;
-pub use user_cache::Directory;
+pub use source_status::{Heartbeat, SourceLog};
+use timed_reader::TimedReader;
+pub use user_cache::UserCache;
 
 /// The most user ids whose names are asked for.
 const MAX_NAMES: usize = 1024;
 
 /// What is particular to one cycle.
 #[derive(Clone, Copy)]
-pub struct Occasion<'a> {
+pub struct CycleOptions<'a> {
     pub config: &'a Config,
     /// Whether to forget what is kept from earlier cycles.
     pub fresh: bool,
@@ -51,64 +52,64 @@ pub struct Occasion<'a> {
 }
 
 pub struct Observer {
-    guard: Guard,
+    reader: TimedReader,
     /// Whether this is `check`, and not the daemon.
     is_once: bool,
     /// Shells matter on a submit host alone, which is known only after a cycle.
     may_submit: bool,
     processes: processes::Finder,
     devices: devices::Devices,
-    history: History,
+    history: SeenStore,
     loans: container_devices::Loans,
     links: rails::Links,
-    census: resource_usage::Census,
+    census: resource_usage::ResourceUsage,
 }
 
 impl Observer {
     /// Only the daemon has a `heartbeat`.
     pub fn new(config: &Config, roots: Roots, heartbeat: Option<Heartbeat>) -> Self {
         let is_once = heartbeat.is_none();
-        let ledger = Ledger { heartbeat: heartbeat.unwrap_or_default(), sources: Vec::new() };
+        let log = SourceLog { heartbeat: heartbeat.unwrap_or_default(), sources: Vec::new() };
         Self {
-            history: History::new(is_once, roots.sysfs_is_live()),
-            guard: Guard::new(roots, config.source_timeout, ledger),
+            history: SeenStore::new(is_once, roots.sysfs_is_live()),
+            reader: TimedReader::new(roots, config.source_timeout, log),
             is_once,
             may_submit: true,
             processes: processes::Finder::default(),
             devices: devices::Devices::default(),
             loans: container_devices::Loans::default(),
             links: rails::Links::default(),
-            census: resource_usage::Census::default(),
+            census: resource_usage::ResourceUsage::default(),
         }
     }
 
     pub fn roots(&self) -> &Roots {
-        &self.guard.roots
+        &self.reader.roots
     }
 
     /// Where the trials are noted too.
-    pub const fn ledger(&mut self) -> &mut Ledger {
-        &mut self.guard.ledger
+    pub const fn log(&mut self) -> &mut SourceLog {
+        &mut self.reader.log
     }
 
     /// The observation has no trials and no sources yet.
-    pub fn observe(&mut self, occasion: Occasion) -> Observation {
-        let (config, guard) = (occasion.config, &mut self.guard);
-        guard.timeout = config.source_timeout;
-        if occasion.fresh {
-            guard.forget_answers();
+    pub fn observe(&mut self, options: CycleOptions) -> Observation {
+        let (config, reader) = (options.config, &mut self.reader);
+        reader.timeout = config.source_timeout;
+        if options.fresh {
+            reader.forget_answers();
         }
-        let host = read_host(guard.sources());
-        let processes = self.processes.find(guard, occasion, self.may_submit, self.is_once);
-        let (systemd, presences) = presence::read(guard, config, &processes);
+        let host = read_host(reader.sources());
+        let processes = self.processes.find(reader, options, self.may_submit, self.is_once);
+        let (systemd, presences) = presence::read(reader, config, &processes);
 
         let mut survey = Survey {
-            sources: guard.sources(),
+            sources: reader.sources(),
             config,
             host: &host,
             systemd: &systemd,
             presences: &presences,
-            named: occasion.named,
+            named: options.named,
             profiles: None,
         };
         let found = |(listed, presence): (launchers::Listed, &launchers::Presence)| Found {
@@ -119,31 +120,31 @@ impl Observer {
         let mut launchers: Vec<Found> = launchers::all(config).zip(&presences).map(found).collect();
         let profiles = survey.profiles().clone();
 
-        let mut hardware = self.devices.read(guard, config);
+        let mut hardware = self.devices.read(reader, config);
         let class = host.name.for_display().and_then(|name| config.class_of(name));
-        rails::read(guard, config, class, &host, &mut hardware);
-        let is_ours = self.history.recall(guard, config, host.own_name(), &mut hardware);
-        hardware.is_containers_view = own_container::hides_the_host(&guard.roots.rootfs);
-        self.loans.read(guard, &mut hardware);
+        rails::read(reader, config, class, &host, &mut hardware);
+        let is_ours = self.history.recall(reader, config, host.own_name(), &mut hardware);
+        hardware.is_containers_view = own_container::hides_the_host(&reader.roots.rootfs);
+        self.loans.read(reader, &mut hardware);
         rails::choose(config, class, &mut hardware);
-        network::read(guard, &mut hardware);
+        network::read(reader, &mut hardware);
         let time = crate::node::state::seen::Time::now();
         hardware.time = time.wall;
-        self.links.count(guard, config, time.since_boot, &mut hardware);
+        self.links.count(reader, config, time.since_boot, &mut hardware);
         if is_ours {
             self.history.note(
-                guard,
-                &crate::node::state::seen::Moment { config, host: &host, time },
+                reader,
+                &crate::node::state::seen::CycleContext { config, host: &host, time },
                 &mut hardware,
             );
         }
-        rails::read_pcie(guard, &mut hardware);
-        let aside = launchers.iter().filter(|found| found.launcher.stands_aside());
+        rails::read_pcie(reader, &mut hardware);
+        let aside = launchers.iter().filter(|found| found.launcher.is_superseded());
         let aside: Vec<&str> = aside.map(|found| found.presence.name.as_str()).collect();
-        let jobs = self.census.take(guard, occasion, &aside, &mut hardware);
+        let jobs = self.census.take(reader, options, &aside, &mut hardware);
         let mut proof = Proof::default();
         if hardware.usable().next().is_some() {
-            cgroups::read(guard, &mut launchers, &mut proof);
+            cgroups::read(reader, &mut launchers, &mut proof);
         }
         let facts = Facts {
             host,
@@ -161,7 +162,8 @@ impl Observer {
         let node = Node::new(&observation, config);
         let required_memlock = node.required_memlock;
         self.may_submit = node.is(Role::Submit) || node.role_doubt.is_some();
-        observation.facts.user_names = name_owners(guard.sources(), &observation, required_memlock);
+        observation.facts.user_names =
+            name_owners(reader.sources(), &observation, required_memlock);
         observation
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use rdma_health_probes::network::{self, Interface, MAX_ROUTES};
 
-use super::timed_reader::Guard;
+use super::timed_reader::TimedReader;
 use crate::node::facts::Hardware;
 use crate::report::rail::{Rail, Transport};
 
@@ -15,22 +15,22 @@ fn netdevs(rail: &Rail) -> impl Iterator<Item = &String> {
 }
 
 /// What cannot be read stays unknown, and shows in the report's `sources`.
-pub fn read(guard: &mut Guard, hardware: &mut Hardware) {
+pub fn read(reader: &mut TimedReader, hardware: &mut Hardware) {
     let names: Vec<String> = hardware.rails.iter().flat_map(netdevs).cloned().collect();
-    if names.is_empty() || !guard.roots.sysfs_is_live() {
+    if names.is_empty() || !reader.roots.sysfs_is_live() {
         return;
     }
-    let sources = guard.sources();
+    let sources = reader.sources();
     let indexes = sources
         .read_part(SOURCE, "indexes", move |roots| network::with_uppers(&roots.sysfs, names));
     let Ok(indexes) = indexes.into_result() else { return };
-    hardware.watched_interfaces = indexes.values().copied().collect();
+    hardware.interfaces.indexes = indexes.values().copied().collect();
 
     let is_roce = |rail: &Rail| rail.transport == Transport::Roce;
     if !hardware.rails.iter().any(is_roce) {
         return;
     }
-    let asked = hardware.watched_interfaces.clone();
+    let asked = hardware.interfaces.indexes.clone();
     let read = sources.read(SOURCE, move |_| network::interfaces(&asked));
     let Ok(interfaces) = read.into_result() else { return };
     let named = |name: &String| interfaces.get(indexes.get(name)?);
@@ -41,7 +41,7 @@ pub fn read(guard: &mut Guard, hardware: &mut Hardware) {
             let Some(interface) = named(netdev) else { continue };
             gid.prefix_length = interface.addresses.get(&ip).copied();
             if interface.local.contains(&ip) {
-                hardware.local_addresses.insert((netdev.clone(), ip));
+                hardware.interfaces.local_addresses.insert((netdev.clone(), ip));
             }
         }
     }

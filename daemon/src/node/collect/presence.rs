@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use rdma_health_probes::reader::{self, Request};
+use rdma_health_probes::reader::{Request, or_ask};
 use rdma_health_probes::unit_files::{self, Service};
 use rdma_health_probes::{Fault, Roots, processes, systemctl};
 
-use super::timed_reader::Guard;
+use super::timed_reader::TimedReader;
 use crate::config::Config;
 use crate::node::facts::reading::Reading;
 use crate::node::facts::{Processes, Systemd, Unit};
@@ -18,19 +18,23 @@ type Files = (Reading<Service>, Option<PathBuf>);
 type OnDisk = BTreeMap<String, Files>;
 
 /// One presence for each of [`launchers::all`].
-pub fn read(guard: &mut Guard, config: &Config, processes: &Processes) -> (Systemd, Vec<Presence>) {
+pub fn read(
+    reader: &mut TimedReader,
+    config: &Config,
+    processes: &Processes,
+) -> (Systemd, Vec<Presence>) {
     let mut on_disk = OnDisk::new();
     let mut found = Vec::new();
     for listed in launchers::all(config) {
         let daemons = (listed.daemons)(&listed.profile, processes);
         let daemons: Vec<_> =
             daemons.into_iter().map(|process| Daemon { process, unit: None }).collect();
-        on_disk.extend(read_files(guard, &listed.profile, &daemons));
+        on_disk.extend(read_files(reader, &listed.profile, &daemons));
         found.push((listed.profile, daemons));
     }
-    let systemd = ask_manager(guard, on_disk);
+    let systemd = ask_manager(reader, on_disk);
     // Where another init runs, the unit files that packages brought along start nothing.
-    let units_count = !systemd.defaults.is_absent() || !guard.roots.rootfs.is_running();
+    let units_count = !systemd.defaults.is_absent() || !reader.roots.rootfs.is_running();
     let presence = |(profile, daemons): (Profile, Vec<Daemon>)| {
         let doubt = processes.unread.clone().filter(|_| !profile.processes.is_empty());
         let mut presence =
@@ -39,7 +43,7 @@ pub fn read(guard: &mut Guard, config: &Config, processes: &Processes) -> (Syste
             attach_units(&profile, &mut presence, &systemd);
         }
         if profile.processes.is_empty() {
-            find_main_process(guard, &mut presence, &systemd);
+            find_main_process(reader, &mut presence, &systemd);
         }
         presence
     };
@@ -63,7 +67,7 @@ fn service<'a>(profile: &Profile, daemon: &'a Daemon) -> Option<&'a str> {
 }
 
 /// Leaves out the units that do not exist.
-fn read_files(guard: &mut Guard, profile: &Profile, daemons: &[Daemon]) -> OnDisk {
+fn read_files(reader: &mut TimedReader, profile: &Profile, daemons: &[Daemon]) -> OnDisk {
     let usual =
         profile.units.iter().flat_map(|&unit| instance(unit).into_iter().chain([unit.into()]));
     let mut names: Vec<String> = usual.collect();
@@ -74,14 +78,14 @@ fn read_files(guard: &mut Guard, profile: &Profile, daemons: &[Daemon]) -> OnDis
         return OnDisk::new();
     }
     let asked = names.clone();
-    let read = guard.sources().read_part("unit_files", profile.name, move |roots| {
+    let read = reader.sources().read_part("unit_files", profile.name, move |roots| {
         Ok(asked.into_iter().filter_map(|name| read_unit(roots, name)).collect())
     });
     let units: OnDisk = read.into_result().unwrap_or_else(|fault| {
         names.into_iter().map(|name| (name, (Reading::Fault(fault.clone()), None))).collect()
     });
     for fault in units.values().filter_map(|(files, _)| files.fault()) {
-        guard.ledger.note_gap("unit_files", fault);
+        reader.log.note_gap("unit_files", fault);
     }
     units
 }
@@ -89,7 +93,7 @@ fn read_files(guard: &mut Guard, profile: &Profile, daemons: &[Daemon]) -> OnDis
 fn read_unit(roots: &Roots, name: String) -> Option<(String, Files)> {
     let service = unit_files::read(&roots.rootfs, &name).map(|mut service| {
         let request = || Request::UnitVariables { unit: name.clone() };
-        service.environment = reader::or_ask(service.environment, roots, request);
+        service.environment = or_ask(service.environment, roots, request);
         service
     });
     let files = Some(Reading::from(service)).filter(|it| !it.is_absent())?;
@@ -98,8 +102,8 @@ fn read_unit(roots: &Roots, name: String) -> Option<(String, Files)> {
 }
 
 /// systemd is asked again only when a file, a start or a reload could have changed its answer.
-fn ask_manager(guard: &mut Guard, on_disk: OnDisk) -> Systemd {
-    let sources = guard.sources();
+fn ask_manager(reader: &mut TimedReader, on_disk: OnDisk) -> Systemd {
+    let sources = reader.sources();
     let settings = sources.read("unit_files", |roots| {
         Ok((unit_files::read_defaults(&roots.rootfs)?, systemctl::reload_stamp(&roots.rootfs)))
     });
@@ -160,12 +164,12 @@ fn attach_units(profile: &Profile, presence: &mut Presence, systemd: &Systemd) {
 }
 
 /// For a launcher that is known by its unit alone.
-fn find_main_process(guard: &mut Guard, presence: &mut Presence, systemd: &Systemd) {
+fn find_main_process(reader: &mut TimedReader, presence: &mut Presence, systemd: &Systemd) {
     let loaded =
         presence.unit.as_ref().and_then(|unit| systemd.units.get(unit)?.loaded.for_display());
     let Some(pid) = loaded.map(|loaded| loaded.main_pid).filter(|&pid| pid != 0) else { return };
     let read = move |roots: &Roots| -> Result<_, Fault> { processes::inspect(&roots.procfs, pid) };
-    match guard.sources().read_part("procfs", &presence.name, read) {
+    match reader.sources().read_part("procfs", &presence.name, read) {
         Reading::Value(process) => {
             presence.daemons.push(Daemon { process, unit: presence.unit.clone() })
         }

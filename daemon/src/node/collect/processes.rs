@@ -8,8 +8,8 @@ use rdma_health_probes::processes::{self, Process, Watcher};
 use rdma_health_probes::{Fault, FaultKind, Roots, process};
 
 use super::setuid::Starters;
-use super::timed_reader::Guard;
-use super::{Occasion, containers};
+use super::timed_reader::TimedReader;
+use super::{CycleOptions, containers};
 use crate::node::facts::Processes;
 use crate::node::facts::reading::Reading;
 use crate::node::launchers;
@@ -20,19 +20,19 @@ pub struct Finder(Arc<Mutex<(Watcher, Starters)>>);
 impl Finder {
     pub fn find(
         &self,
-        guard: &mut Guard,
-        occasion: Occasion,
+        reader: &mut TimedReader,
+        options: CycleOptions,
         with_shells: bool,
         is_once: bool,
     ) -> Processes {
         let shells = Processes::SHELLS.into_iter().filter(|_| with_shells);
-        let daemons = launchers::all(occasion.config).flat_map(|listed| listed.profile.processes);
+        let daemons = launchers::all(options.config).flat_map(|listed| listed.profile.processes);
         let names: Vec<String> = daemons.chain(shells).map(Into::into).collect();
-        let (memory, fresh) = (self.0.clone(), occasion.fresh);
+        let (memory, fresh) = (self.0.clone(), options.fresh);
         let init =
-            guard.sources().read_part("procfs", "1", |roots| processes::inspect(&roots.procfs, 1));
+            reader.sources().read_part("procfs", "1", |roots| processes::inspect(&roots.procfs, 1));
         let first = init.for_display().cloned();
-        let found = guard.sources().read("procfs", move |roots| {
+        let found = reader.sources().read("procfs", move |roots| {
             let (watcher, starters) = &mut *memory.lock();
             if fresh {
                 watcher.forget();
@@ -55,8 +55,8 @@ impl Finder {
             Ok((found, places)) => (found.processes, places, found.unread),
             Err(fault) => (Vec::new(), BTreeMap::new(), Some(fault)),
         };
-        unread.iter().for_each(|fault| guard.ledger.note_gap("procfs", fault));
-        let sources = guard.sources();
+        unread.iter().for_each(|fault| reader.log.note_gap("procfs", fault));
+        let sources = reader.sources();
         Processes {
             named,
             containers,

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use rdma_health_probes::holders::Usage;
 use rdma_health_probes::netlink::{self, Kind, Netlink, Summary};
-use rdma_health_probes::reader::{self, Request};
+use rdma_health_probes::reader::{self, Request, or_ask};
 use rdma_health_probes::{Fault, Optional};
 
-use super::Occasion;
+use super::CycleOptions;
 use super::background::Background;
 use super::holders::{self, Holders, Owners};
-use super::timed_reader::Guard;
-use crate::node::facts::reading::Reading;
+use super::timed_reader::TimedReader;
+use crate::node::facts::reading::{Partial, Reading};
 use crate::node::facts::{Access, Hardware, Holding, Job};
 
 /// The kernel lists objects one by one, and asks the driver about each QP. So CQs, QPs and MRs are
@@ -23,7 +23,7 @@ const MAX_MEASURED: usize = 400;
 
 type Summaries = BTreeMap<String, Summary>;
 
-pub struct Census {
+pub struct ResourceUsage {
     listing: Background<Owners>,
     /// The fewest objects that there have been since their number last doubled.
     listed_total: u64,
@@ -32,7 +32,7 @@ pub struct Census {
     trends: BTreeMap<u32, (u64, u32)>,
 }
 
-impl Default for Census {
+impl Default for ResourceUsage {
     fn default() -> Self {
         Self {
             listing: Background::new("object_owners"),
@@ -60,49 +60,44 @@ fn list(devices: &Summaries, kinds: &[Kind]) -> Result<Owners, Fault> {
     Ok(owners)
 }
 
-impl Census {
+impl ResourceUsage {
     /// Fills in each device's counts and holders, and returns the processes. `aside` are the
     /// launchers that stand aside for another.
     pub fn take(
         &mut self,
-        guard: &mut Guard,
-        occasion: Occasion,
+        reader: &mut TimedReader,
+        options: CycleOptions,
         aside: &[&str],
         hardware: &mut Hardware,
-    ) -> Vec<Job> {
-        if !guard.roots.sysfs_is_live() {
+    ) -> Partial<Vec<Job>> {
+        if !reader.roots.sysfs_is_live() {
             if !hardware.devices.is_empty() {
-                guard.ledger.skip("netlink", "sysfs is not the live one");
+                reader.log.skip("netlink", "sysfs is not the live one");
             }
-            return Vec::new();
+            return Partial::default();
         }
         // With no device left, the namespaces' mode is still worth a word.
         if hardware.devices.is_empty() && hardware.seen.is_empty() {
-            return Vec::new();
+            return Partial::default();
         }
-        match self.count(guard, occasion, aside, hardware) {
-            Reading::Value(jobs) => return jobs,
-            Reading::Absent(_) => {}
-            Reading::Fault(fault) => hardware.census_unread = Some(fault),
-        }
-        Vec::new()
+        self.count(reader, options, aside, hardware).into()
     }
 
     fn count(
         &mut self,
-        guard: &mut Guard,
-        occasion: Occasion,
+        reader: &mut TimedReader,
+        options: CycleOptions,
         aside: &[&str],
         hardware: &mut Hardware,
     ) -> Reading<Vec<Job>> {
-        let counted = guard.sources().read("netlink", |_| {
+        let counted = reader.sources().read("netlink", |_| {
             let mut netlink = Netlink::open()?;
             Ok((netlink.summaries()?, netlink.is_exclusive()?))
         });
         counted.and_then(|(mut summaries, exclusive)| {
             hardware.namespaces_exclusive = exclusive;
             summaries.retain(|name, _| hardware.device(name).is_some());
-            for device in &mut hardware.devices {
+            for device in hardware.devices.iter_mut() {
                 match summaries.get(device.name()) {
                     Some(summary) if summary.in_use.get("ctx") == Some(&0) => {
                         (device.in_use, device.holding) = (summary.in_use.clone(), Holding::Idle);
@@ -119,9 +114,9 @@ impl Census {
                 self.trends.clear();
                 return Reading::Value(Vec::new());
             }
-            self.holders(guard, occasion, aside, summaries).map(
+            self.holders(reader, options, aside, summaries).map(
                 |Holders { mut jobs, mut devices }| {
-                    for device in &mut hardware.devices {
+                    for device in hardware.devices.iter_mut() {
                         let Some((holders, holding)) = devices.remove(device.name()) else {
                             continue;
                         };
@@ -130,8 +125,8 @@ impl Census {
                         (device.holders, device.holding) =
                             (holders, if is_idle { Holding::Idle } else { holding });
                     }
-                    self.follow_trends(&mut jobs, occasion.announced);
-                    self.measure(guard, occasion.fresh, &mut jobs);
+                    self.follow_trends(&mut jobs, options.announced);
+                    self.measure(reader, options.fresh, &mut jobs);
                     jobs
                 },
             )
@@ -140,8 +135,8 @@ impl Census {
 
     fn holders(
         &mut self,
-        guard: &mut Guard,
-        occasion: Occasion,
+        reader: &mut TimedReader,
+        options: CycleOptions,
         aside: &[&str],
         busy: Summaries,
     ) -> Reading<Holders> {
@@ -153,11 +148,11 @@ impl Census {
         let is_due = |since, _| has_doubled || since > LISTING_INTERVAL;
         let asked = busy.clone();
         let few =
-            guard.sources().read_part("netlink", "owners", move |_| list(&asked, &netlink::FEW));
+            reader.sources().read_part("netlink", "owners", move |_| list(&asked, &netlink::FEW));
         few.and_then(|mut owners| {
             let many = self
                 .listing
-                .get(guard, occasion.fresh, is_due, move |_| list(&busy, &netlink::MANY));
+                .get(reader, options.fresh, is_due, move |_| list(&busy, &netlink::MANY));
             for (device, threads) in &mut owners {
                 for (thread, counts) in
                     many.for_display().and_then(|it| it.get(device)).into_iter().flatten()
@@ -165,8 +160,8 @@ impl Census {
                     threads.entry(*thread).or_default().extend(counts.clone());
                 }
             }
-            let schedulers = holders::schedulers(occasion.config, aside);
-            guard.sources().read_part("netlink", "holders", move |roots| {
+            let schedulers = holders::schedulers(options.config, aside);
+            reader.sources().read_part("netlink", "holders", move |roots| {
                 let mut holders = holders::identify(&roots.procfs, owners, &schedulers);
                 super::containers::name_pods(&roots.rootfs, &mut holders.jobs);
                 Ok(holders)
@@ -174,14 +169,12 @@ impl Census {
         })
     }
 
-    fn measure(&mut self, guard: &mut Guard, fresh: bool, jobs: &mut [Job]) {
+    fn measure(&mut self, reader: &mut TimedReader, fresh: bool, jobs: &mut [Job]) {
         let pids: Vec<u32> = jobs.iter().take(MAX_MEASURED).map(|job| job.process.pid).collect();
         // Counting a job's mappings holds up its own mmap calls, so it gets a thousandth of the time.
         let is_due = |since, took: Duration| since > (took * 1000).min(LISTING_INTERVAL);
-        let usage = self.usage.get(guard, fresh, is_due, move |roots| {
-            reader::or_ask(reader::usage(roots, &pids), roots, || Request::Usage {
-                pids: pids.clone(),
-            })
+        let usage = self.usage.get(reader, fresh, is_due, move |roots| {
+            or_ask(reader::usage(roots, &pids), roots, || Request::Usage { pids: pids.clone() })
         });
         for job in jobs {
             job.usage = usage.for_display().and_then(|usage| usage.get(&job.process.pid)).copied();

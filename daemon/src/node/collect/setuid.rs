@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use rdma_health_probes::Roots;
 use rdma_health_probes::processes::{Process, starter};
-use rdma_health_probes::reader::{self, Request};
+use rdma_health_probes::reader::{Request, or_ask};
 
 /// As many as fit into one request to the reader.
 const PIDS_AT_ONCE: usize = 400;
@@ -23,7 +23,7 @@ impl Starters {
         for some in new.chunks(PIDS_AT_ONCE) {
             let pids: Vec<u32> = some.iter().map(|process| process.pid).collect();
             let own = starter::uids(&roots.procfs, &pids);
-            let Ok(uids) = reader::or_ask(own, roots, || Request::Starters { pids }) else { break };
+            let Ok(uids) = or_ask(own, roots, || Request::Starters { pids }) else { break };
             known.extend(some.iter().filter_map(|it| Some((key(it), *uids.get(&it.pid)?))));
         }
         self.0 = of_root().filter_map(|it| known.remove_entry(&key(it))).collect();

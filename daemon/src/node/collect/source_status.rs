@@ -29,12 +29,12 @@ impl Heartbeat {
 }
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct SourceLog {
     pub heartbeat: Heartbeat,
     pub sources: Vec<Source>,
 }
 
-impl Ledger {
+impl SourceLog {
     /// A source of several parts is faulty if any part is, and otherwise there if any part is.
     pub fn note(&mut self, name: &str, fault: Option<&Fault>, took: Duration) {
         self.heartbeat.beat();

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use rdma_health_probes::child::Runner;
 use rdma_health_probes::{Fault, FaultKind, Roots};
 
-use super::source_status::Ledger;
+use super::source_status::SourceLog;
 use crate::node::facts::reading::Reading;
 use crate::node::launchers::{Answer, Key, Read, Sources};
 
@@ -32,10 +32,10 @@ struct Kept {
     until: Instant,
 }
 
-pub struct Guard {
+pub struct TimedReader {
     pub roots: Arc<Roots>,
     pub timeout: Duration,
-    pub ledger: Ledger,
+    pub log: SourceLog,
     worker: Option<(Sender<Task>, JoinHandle<()>)>,
     stuck: BTreeMap<Name, JoinHandle<()>>,
     /// Each remembers a helper command of its source that would not die.
@@ -43,10 +43,10 @@ pub struct Guard {
     kept: BTreeMap<Name, Kept>,
 }
 
-impl Guard {
-    pub fn new(roots: Roots, timeout: Duration, ledger: Ledger) -> Self {
+impl TimedReader {
+    pub fn new(roots: Roots, timeout: Duration, log: SourceLog) -> Self {
         let (stuck, runners, kept) = Default::default();
-        Self { roots: roots.into(), timeout, ledger, worker: None, stuck, runners, kept }
+        Self { roots: roots.into(), timeout, log, worker: None, stuck, runners, kept }
     }
 
     pub fn sources(&mut self) -> &mut dyn Sources {
@@ -96,7 +96,7 @@ impl Guard {
     }
 }
 
-impl Sources for Guard {
+impl Sources for TimedReader {
     fn run(
         &mut self,
         source: &'static str,
@@ -117,7 +117,7 @@ impl Sources for Guard {
                 answer
             }
         };
-        self.ledger.note(source, answer.as_ref().err(), start.elapsed());
+        self.log.note(source, answer.as_ref().err(), start.elapsed());
         answer.into()
     }
 }
@@ -127,8 +127,8 @@ mod tests {
     use super::*;
     use crate::report::SourceState;
 
-    fn guard(timeout: Duration) -> Guard {
-        Guard::new(Roots::live(), timeout, Ledger::default())
+    fn reader(timeout: Duration) -> TimedReader {
+        TimedReader::new(Roots::live(), timeout, SourceLog::default())
     }
 
     fn kind<T>(reading: &Reading<T>) -> Option<FaultKind> {
@@ -137,49 +137,49 @@ mod tests {
 
     #[test]
     fn a_part_that_hangs_is_not_read_again_until_it_returns() {
-        let mut guard = guard(Duration::from_millis(200));
+        let mut reader = reader(Duration::from_millis(200));
         let (release, released) = mpsc::channel::<()>();
-        let hung = guard.sources().read_part("sysfs", "a", move |_| Ok(released.recv().is_ok()));
+        let hung = reader.sources().read_part("sysfs", "a", move |_| Ok(released.recv().is_ok()));
         assert_eq!(kind(&hung), Some(FaultKind::Timeout));
-        guard.timeout = Duration::from_secs(60);
+        reader.timeout = Duration::from_secs(60);
 
-        let again = guard.sources().read_part("sysfs", "a", |_| Ok(0));
+        let again = reader.sources().read_part("sysfs", "a", |_| Ok(0));
         assert_eq!(kind(&again), Some(FaultKind::Timeout));
-        assert_eq!(guard.sources().read_part("sysfs", "b", |_| Ok(1)), Reading::Value(1));
-        assert_eq!(guard.stuck.len(), 1);
-        let states: Vec<_> = guard.ledger.sources.iter().map(|source| source.state).collect();
+        assert_eq!(reader.sources().read_part("sysfs", "b", |_| Ok(1)), Reading::Value(1));
+        assert_eq!(reader.stuck.len(), 1);
+        let states: Vec<_> = reader.log.sources.iter().map(|source| source.state).collect();
         assert_eq!(states, [SourceState::Timeout]);
 
         drop(release);
-        while !guard.stuck.values().all(JoinHandle::is_finished) {
+        while !reader.stuck.values().all(JoinHandle::is_finished) {
             std::thread::yield_now();
         }
-        assert_eq!(guard.sources().read_part("sysfs", "a", |_| Ok(2)), Reading::Value(2));
+        assert_eq!(reader.sources().read_part("sysfs", "a", |_| Ok(2)), Reading::Value(2));
     }
 
     #[test]
     fn a_parser_that_panics_costs_its_own_source_alone() {
-        let mut guard = guard(Duration::from_secs(60));
-        let panicked = guard.sources().read::<()>("pam", |_| panic!("on purpose"));
+        let mut reader = reader(Duration::from_secs(60));
+        let panicked = reader.sources().read::<()>("pam", |_| panic!("on purpose"));
         assert_eq!(kind(&panicked), Some(FaultKind::Crashed));
-        assert_eq!(guard.sources().read("sysfs", |_| Ok(1)), Reading::Value(1));
+        assert_eq!(reader.sources().read("sysfs", |_| Ok(1)), Reading::Value(1));
     }
 
     #[test]
     fn an_answer_is_kept_until_its_key_changes_or_it_is_forgotten() {
-        let mut guard = guard(Duration::from_secs(60));
-        let ask = |guard: &mut Guard, key: u8, now: u8| {
-            guard
+        let mut reader = reader(Duration::from_secs(60));
+        let ask = |reader: &mut TimedReader, key: u8, now: u8| {
+            reader
                 .sources()
                 .read_seldom("qconf", "", key, move |_, _| Ok(now))
                 .into_result()
                 .unwrap()
         };
         assert_eq!(
-            [ask(&mut guard, 1, 10), ask(&mut guard, 1, 11), ask(&mut guard, 2, 12)],
+            [ask(&mut reader, 1, 10), ask(&mut reader, 1, 11), ask(&mut reader, 2, 12)],
             [10, 10, 12]
         );
-        guard.forget_answers();
-        assert_eq!(ask(&mut guard, 2, 13), 13);
+        reader.forget_answers();
+        assert_eq!(ask(&mut reader, 2, 13), 13);
     }
 }

@@ -17,13 +17,13 @@ const LIFETIME_OF_A_MISS: Duration = Duration::from_secs(15);
 
 type Lookup = Reading<Option<User>>;
 
-pub struct Directory {
+pub struct UserCache {
     root: Root,
     timeout: Duration,
     users: Mutex<BTreeMap<String, (Lookup, Instant)>>,
 }
 
-impl Directory {
+impl UserCache {
     pub fn new(roots: &Roots, config: &Config) -> Self {
         Self { root: roots.rootfs.clone(), timeout: config.source_timeout, users: Mutex::default() }
     }

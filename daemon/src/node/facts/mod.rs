@@ -27,7 +27,7 @@ use rdma_health_probes::wiring::{PortWiring, Wiring};
 use rdma_health_probes::{Fault, devices, pcie};
 
 use super::facts::container::{Contained, Lent};
-use super::facts::reading::Reading;
+use super::facts::reading::{Partial, Reading};
 use super::facts::seen::{Seen, SeenRail};
 use super::facts::trial::{Attempt, Errno, Trial};
 use crate::report::rail::{OtherPort, Rail};
@@ -45,8 +45,8 @@ pub struct Facts {
     /// What the system's profiles do in a login shell.
     pub profiles: Reading<Script>,
     pub hardware: Hardware,
-    /// The processes that hold RDMA objects.
-    pub jobs: Vec<Job>,
+    /// The processes that hold RDMA objects. With a gap, the devices' counts are unknown too.
+    pub jobs: Partial<Vec<Job>>,
     pub user_names: BTreeMap<u32, String>,
     pub proof: Proof,
 }
@@ -139,39 +139,39 @@ pub struct Unit {
     pub loaded: Reading<LoadedUnit>,
 }
 
+/// The RDMA devices, and which of their ports jobs use.
 #[derive(Clone, Debug, Default)]
 pub struct Hardware {
-    pub devices: Vec<Device>,
+    /// With a gap, a device, a port or something that a verdict needs to know of one may be missing.
+    pub devices: Partial<Vec<Device>>,
+    /// The names of the devices that the configuration leaves out.
+    pub left_out: Vec<String>,
+    pub library_files: LibraryFiles,
     /// The ports that jobs are meant to use, active or not.
     pub rails: Vec<Rail>,
     pub other_ports: Vec<OtherPort>,
-    /// The indexes of the rails' interfaces, and of those that stand on them.
-    pub watched_interfaces: BTreeSet<u32>,
-    /// The rails' addresses that the kernel resolves without a packet, each with its interface.
-    pub local_addresses: BTreeSet<(String, IpAddr)>,
-    /// When they were read, in seconds since 1970.
-    pub time: u64,
-    pub library_files: LibraryFiles,
-    /// The names of the devices that the configuration leaves out.
-    pub left_out: Vec<String>,
-    /// Why `devices` may lack a device, a port or something that a verdict needs of one.
-    pub unread: Option<Fault>,
-    /// The devices and ports that jobs could use at some time.
-    pub seen: Seen,
-    /// Why `seen` may lack some.
-    pub seen_unread: Option<Fault>,
+    pub interfaces: Interfaces,
+    /// The devices and ports that jobs could use at some time, from `seen.json`.
+    pub seen: Partial<Seen>,
     /// The devices that other network namespaces have taken.
-    pub lent: Vec<Lent>,
-    /// Why `lent` may lack some.
-    pub lent_unread: Option<Fault>,
-    /// Whether all this was read inside a container, which need not have what the host has.
+    pub lent: Partial<Vec<Lent>>,
+    /// What firmware has lately refused, as far as the kernel log could be read.
+    pub refusals: Vec<Refusal>,
+    /// Whether the host was read from inside a container, which may lack devices that the host has.
     pub is_containers_view: bool,
     /// Whether each device is known to be visible in one network namespace only.
     pub namespaces_exclusive: bool,
-    /// Why the objects in use and their holders are not known.
-    pub census_unread: Option<Fault>,
-    /// What firmware has lately refused, as far as the kernel log could be read.
-    pub refusals: Vec<Refusal>,
+    /// When the devices were read, in seconds since 1970.
+    pub time: u64,
+}
+
+/// The network interfaces of the rails.
+#[derive(Clone, Debug, Default)]
+pub struct Interfaces {
+    /// The kernel's indexes of these interfaces, and of the VLANs and bonds on top of them.
+    pub indexes: BTreeSet<u32>,
+    /// The rails' addresses that the kernel resolves without a packet, each with its interface.
+    pub local_addresses: BTreeSet<(String, IpAddr)>,
 }
 
 impl Hardware {
@@ -377,9 +377,7 @@ pub struct Proof {
     /// Why there are no trials at all.
     pub off: Option<&'static str>,
     /// The limits of our own control group, which bind the trials.
-    pub own_cgroup_limits: Vec<RdmaLimit>,
-    /// Why `own_cgroup_limits` may lack some.
-    pub own_cgroup_unread: Option<Fault>,
+    pub own_cgroup_limits: Partial<Vec<RdmaLimit>>,
 }
 
 impl Proof {

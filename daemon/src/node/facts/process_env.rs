@@ -8,7 +8,7 @@ use super::reading::Reading;
 use crate::report::Limits;
 
 #[derive(Clone, Debug)]
-pub struct Own {
+pub struct ProcessEnv {
     pub limits: Limits,
     /// Whether CAP_IPC_LOCK exempts it from its memlock limit.
     pub ipc_lock: bool,
@@ -34,7 +34,7 @@ pub struct Wrapper {
     pub has_own_dev: bool,
 }
 
-impl Own {
+impl ProcessEnv {
     /// Whether it has only the devices that it was given.
     pub fn has_own_dev(&self) -> bool {
         self.container.is_some() || self.wrapper.is_some_and(|it| it.has_own_dev)

@@ -1,5 +1,7 @@
 //! The result of reading something from the host.
 
+use std::ops::{Deref, DerefMut};
+
 use rdma_health_probes::{Fault, FaultKind};
 
 /// Unlike a `Result`, this has no `Default`, no `ok()` and no iterator: code gets at the value only
@@ -99,5 +101,45 @@ impl<T> Reading<T> {
 impl Reading<bool> {
     pub const fn is_true(&self) -> bool {
         matches!(self, Self::Value(true))
+    }
+}
+
+/// A collection that was read in pieces, so that a fault leaves the other pieces known. What is in
+/// it is there. That something is missing from it means nothing while there is a `gap`.
+#[derive(Clone, Debug, Default)]
+pub struct Partial<T> {
+    pub known: T,
+    /// Why `known` may be incomplete.
+    pub gap: Option<Fault>,
+}
+
+impl<T> Partial<T> {
+    pub const fn whole(known: T) -> Self {
+        Self { known, gap: None }
+    }
+}
+
+/// An absent collection is empty and complete.
+impl<T: Default> From<Reading<T>> for Partial<T> {
+    fn from(reading: Reading<T>) -> Self {
+        match reading {
+            Reading::Value(known) => Self::whole(known),
+            Reading::Absent(_) => Self::default(),
+            Reading::Fault(fault) => Self { known: T::default(), gap: Some(fault) },
+        }
+    }
+}
+
+impl<T> Deref for Partial<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.known
+    }
+}
+
+impl<T> DerefMut for Partial<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.known
     }
 }

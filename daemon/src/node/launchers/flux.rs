@@ -75,7 +75,7 @@ impl Launcher for Flux {
         Self { conf, is_excluded, has_pam_limits }
     }
 
-    fn stands_aside(&self) -> bool {
+    fn is_superseded(&self) -> bool {
         self.is_excluded.is_true()
     }
 

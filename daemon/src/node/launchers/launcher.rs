@@ -76,7 +76,7 @@ pub trait Launcher: Send + Sync {
 
     /// Whether the daemon that was found belongs to another launcher, or starts no jobs here. This
     /// launcher is then reported only on request.
-    fn stands_aside(&self) -> bool {
+    fn is_superseded(&self) -> bool {
         false
     }
 
@@ -409,7 +409,7 @@ impl Found {
         let has_trace = self.presence.in_use().is_true()
             || self.presence.unit.is_some()
             || self.launcher.is_installed();
-        has_trace && !self.launcher.stands_aside()
+        has_trace && !self.launcher.is_superseded()
     }
 
     /// Whether a process name is the only sign of the launcher, with no unit, file or setting.

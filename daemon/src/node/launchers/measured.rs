@@ -6,14 +6,14 @@ use super::current::Current;
 use super::{Found, Kind, Launcher, Presence, Profile, built_in};
 use crate::node::facts::chain::{Chain, Chains, Remedy};
 use crate::node::facts::environment::Environment;
-use crate::node::facts::process_env::Own;
+use crate::node::facts::process_env::ProcessEnv;
 use crate::node::facts::reading::Reading;
 use crate::report::{Bounds, ChainStep, PerResource, Prediction, Resource};
 use crate::units;
 
 /// The launcher that started this process. A scheduler's job inherits the variables of the login
 /// that submitted it, so a scheduler comes first.
-pub fn launcher(own: &Own) -> Option<Profile<'static>> {
+pub fn launcher(own: &ProcessEnv) -> Option<Profile<'static>> {
     let has_marked =
         |it: &Profile| it.job_variable.is_some_and(|name| own.variable(name).is_some());
     let is_nearest = |it: &Profile| it.kind == Kind::Scheduler || own.container.is_none();
@@ -21,7 +21,7 @@ pub fn launcher(own: &Own) -> Option<Profile<'static>> {
 }
 
 /// The host's name, where a scheduler tells its own.
-pub fn host_name(own: &Own) -> Option<&str> {
+pub fn host_name(own: &ProcessEnv) -> Option<&str> {
     built_in().find_map(|profile| own.variable(profile.host_variable?))
 }
 
@@ -35,7 +35,7 @@ pub fn caller() -> (Profile<'static>, Found) {
 }
 
 /// `predicted` is what the node's daemon says that a job of [`launcher`] gets.
-pub fn environment(own: &Own, predicted: Option<&PerResource<Prediction>>) -> Environment {
+pub fn environment(own: &ProcessEnv, predicted: Option<&PerResource<Prediction>>) -> Environment {
     let launcher = launcher(own);
     let limits = Chains::from_fn(|resource| {
         let predicted = predicted.map(|all| &all[resource]).filter(|it| it.soft.is_some());
@@ -49,7 +49,7 @@ pub fn environment(own: &Own, predicted: Option<&PerResource<Prediction>>) -> En
 }
 
 /// A plain `ulimit` sets both limits, and a scheduler sends the soft one alone.
-fn alone(own: &Own, resource: Resource, launcher: Option<&Profile>) -> Chain {
+fn alone(own: &ProcessEnv, resource: Resource, launcher: Option<&Profile>) -> Chain {
     let bounds = own.limits[resource];
     let (source, remedy) = match launcher.and_then(|it| it.propagating) {
         Some(terms) if bounds.soft < bounds.hard => (
@@ -74,7 +74,12 @@ fn alone(own: &Own, resource: Resource, launcher: Option<&Profile>) -> Chain {
     chain
 }
 
-fn beside(own: &Own, resource: Resource, launcher: &Profile, predicted: &Prediction) -> Chain {
+fn beside(
+    own: &ProcessEnv,
+    resource: Resource,
+    launcher: &Profile,
+    predicted: &Prediction,
+) -> Chain {
     let (bounds, mut chain) = (own.limits[resource], Chain::default());
     let is_as_predicted = bounds.soft == predicted.soft;
     if bounds.soft > predicted.soft || predicted.chain.is_empty() {

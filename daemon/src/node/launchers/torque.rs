@@ -5,7 +5,7 @@ use super::prelude::*;
 
 pub struct Torque {
     flavour: PbsFlavour,
-    stands_aside: bool,
+    is_superseded: bool,
     has_client: Reading<bool>,
 }
 
@@ -19,7 +19,7 @@ impl Launcher for Torque {
         let flavour = PbsFlavour::read(survey, presence);
         Self {
             flavour,
-            stands_aside: !presence.daemons.is_empty() && !flavour.is_reported_as_torque(survey),
+            is_superseded: !presence.daemons.is_empty() && !flavour.is_reported_as_torque(survey),
             has_client: survey.sources.read("torque", |roots| has_torque(&roots.rootfs, &[])),
         }
     }
@@ -28,8 +28,8 @@ impl Launcher for Torque {
         self.flavour == PbsFlavour::Torque
     }
 
-    fn stands_aside(&self) -> bool {
-        self.stands_aside
+    fn is_superseded(&self) -> bool {
+        self.is_superseded
     }
 
     fn duties(&self, presence: &Presence) -> Duties {

@@ -33,7 +33,7 @@ pub fn host(observation: &Observation, case: &Case) -> Report {
         Some(container.as_ref()?.of_job(process.pid, process.ipc_lock, case.hide_names))
     };
     let hardware = &facts.hardware;
-    let rails_are_known = hardware.unread.is_none() || !hardware.rails.is_empty();
+    let rails_are_known = hardware.devices.gap.is_none() || !hardware.rails.is_empty();
     Report {
         cluster: node.config.cluster.as_deref().or(schedulers_name).map(Into::into),
         class: node.class.map(|class| class.name.clone()),

@@ -156,7 +156,7 @@ fn selected(
         if takes_a_rail { "passes over that in silence" } else { "is left without a rail" };
     let line = setting(selection.line);
     let finding = match absent.is_empty() {
-        _ if hardware.unread.is_some() => return None,
+        _ if hardware.devices.gap.is_some() => return None,
         false => Finding::new(
             Code::SelectedDeviceMissing,
             format!(

@@ -84,7 +84,7 @@ fn bears(case: &Case, finding: &Finding) -> bool {
 /// A host may do without RDMA. A job that asks whether its RDMA works cannot, and would fall back to TCP.
 fn no_port(case: &Case) -> Option<Finding> {
     let hardware = &case.node.facts.hardware;
-    if !hardware.rails.is_empty() || hardware.unread.is_some() {
+    if !hardware.rails.is_empty() || hardware.devices.gap.is_some() {
         return None;
     }
     let libraries = Libraries::new(&hardware.library_files);

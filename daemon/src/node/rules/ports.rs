@@ -25,14 +25,14 @@ fn state(device: &Device, port: &Port) -> Evidence {
 
 /// There are rails, and none is active or waits for a subnet manager. One finding says that of all.
 fn has_no_link(hardware: &Hardware) -> bool {
-    hardware.unread.is_none()
+    hardware.devices.gap.is_none()
         && hardware.ports().next().is_some()
         && !hardware.ports().any(|(_, port)| port.is_active() || awaits_manager(port))
 }
 
 /// For a failure that holds only if no other port serves, when some could not be read.
 fn unless_others_may_serve(case: &Case, finding: Finding) -> Finding {
-    let unread = case.node.facts.hardware.unread.as_ref();
+    let unread = case.node.facts.hardware.devices.gap.as_ref();
     finding.unless_in_doubt(
         unread.map(|why| format!("Whether another port serves is unknown: {why}.")),
     )
@@ -122,7 +122,7 @@ pub fn lost(case: &Case) -> Vec<Finding> {
         .iter()
         .filter(|(key, _)| hardware.device(key).is_none() && !hardware.is_lent(key));
     findings.extend(
-        missing.filter(|_| hardware.unread.is_none()).map(|(key, seen)| gone(case, key, seen)),
+        missing.filter(|_| hardware.devices.gap.is_none()).map(|(key, seen)| gone(case, key, seen)),
     );
     findings
 }
@@ -173,7 +173,8 @@ fn gone(case: &Case, key: &str, seen: &SeenDevice) -> Finding {
         )
         .with_fix(Fix::advice(advice));
     let moved = hardware
-        .lent_unread
+        .lent
+        .gap
         .as_ref()
         .map(|why| format!("Whether a container has it is unknown: {why}."));
     let unseen = (hardware.is_containers_view && hardware.namespaces_exclusive)
@@ -184,7 +185,7 @@ fn gone(case: &Case, key: &str, seen: &SeenDevice) -> Finding {
 
 pub fn required(case: &Case) -> Vec<Finding> {
     let hardware = &case.node.facts.hardware;
-    if hardware.unread.is_some() {
+    if hardware.devices.gap.is_some() {
         return Vec::new();
     }
     no_active_port(case).into_iter().chain(of_class(case)).chain(unmatched(case)).collect()
@@ -219,7 +220,7 @@ fn may_have_lent(hardware: &Hardware, lacking: usize) -> Option<String> {
     let has_physical = hardware.usable().any(|device| !device.sysfs.virtual_function);
     let unseen = hardware.lent.iter().filter(|it| !hardware.seen.contains_key(&it.device));
     let unseen = unseen.filter(|it| !(it.virtual_function && has_physical));
-    match &hardware.lent_unread {
+    match &hardware.lent.gap {
         Some(why) => Some(format!("Whether a container has the others is unknown: {why}.")),
         None => (unseen.count() >= lacking)
             .then(|| "Containers have devices that were never seen on the host.".into()),

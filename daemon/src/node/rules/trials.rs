@@ -120,7 +120,7 @@ fn refused(case: &Case, device: &Device) -> Option<Finding> {
     let own_limits = facts.proof.own_cgroup_limits.iter();
     let own_limit =
         own_limits.filter(|it| it.device == name).find(|it| capacity::stops_at(it).is_some());
-    let own_limit = match (own_limit, &facts.proof.own_cgroup_unread) {
+    let own_limit = match (own_limit, &facts.proof.own_cgroup_limits.gap) {
         (Some(limit), _) => Some(format!("is limited by {}", limit.file)),
         (None, unread) => unread.as_ref().map(|fault| format!("may be limited ({fault})")),
     };

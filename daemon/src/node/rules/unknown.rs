@@ -43,18 +43,17 @@ pub fn sources(case: &Case) -> Vec<Finding> {
         Access::Through(uverbs) => uverbs.node.as_ref().err().filter(|fault| !fault.is_absent()),
         _ => None,
     });
-    let census =
-        hardware.census_unread.as_ref().filter(|_| hardware.usable().any(|it| is_unproved(&it)));
+    let census = facts.jobs.gap.as_ref().filter(|_| hardware.usable().any(|it| is_unproved(&it)));
     let mut findings: Vec<Finding> = [
         ("Which launchers run", facts.processes.unread.as_ref()),
-        ("The state of the devices", hardware.unread.as_ref()),
+        ("The state of the devices", hardware.devices.gap.as_ref()),
         ("Whether programs can reach the devices", access),
         ("Whether the devices have room for a job", census),
     ]
     .into_iter()
     .filter_map(|(what, fault)| Some(unreadable(what, fault?)))
     .collect();
-    findings.extend(hardware.seen_unread.iter().map(|fault| {
+    findings.extend(hardware.seen.gap.iter().map(|fault| {
         let fix =
             Fix::advice("See that the node has all its HCAs, and then start the record anew.");
         unreadable("Whether the node has lost a device", fault)

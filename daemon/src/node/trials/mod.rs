@@ -9,7 +9,7 @@ use rdma_health_probes::child::Runner;
 use rdma_health_probes::verbs::{self, Load, Outcome, Request, Results, Target};
 
 use crate::config::{Config, Trials};
-use crate::node::collect::{Ledger, Occasion};
+use crate::node::collect::{CycleOptions, SourceLog};
 use crate::node::facts::{Access, Device, Hardware};
 use crate::node::launchers::Observation;
 use crate::node::launchers::predict::{self, Job, Node};
@@ -38,11 +38,11 @@ impl Prover {
     pub fn prove(
         &mut self,
         observation: &mut Observation,
-        occasion: Occasion,
+        options: CycleOptions,
         job: &Job,
-        ledger: &mut Ledger,
+        ledger: &mut SourceLog,
     ) {
-        let config = occasion.config;
+        let config = options.config;
         self.runner = self.runner.with_timeout(config.trial_timeout);
         let off = match config.trials {
             _ if !self.sysfs_is_live => Some("sysfs is not the live one"),
@@ -52,12 +52,12 @@ impl Prover {
         off.into_iter().for_each(|reason| ledger.skip(SOURCE, reason));
         let node = Node::new(observation, config);
         let loads =
-            if off.is_some() { Vec::new() } else { predict::loads(&node, job, occasion.named) };
+            if off.is_some() { Vec::new() } else { predict::loads(&node, job, options.named) };
         let paths = paths::choose(&observation.facts.hardware);
         let mut situation = Situation {
             now: Instant::now(),
-            fresh: occasion.fresh,
-            announced: occasion.announced,
+            fresh: options.fresh,
+            announced: options.announced,
             spares_jobs: config.trials == Trials::Idle,
             interval: config.trial_interval,
             chance: fastrand::f64(),
@@ -94,7 +94,7 @@ impl Prover {
         for trial in &facts.proof.trials {
             ledger.note(SOURCE, trial.outcome.fault().as_ref(), Duration::ZERO);
         }
-        for device in &mut facts.hardware.devices {
+        for device in facts.hardware.devices.iter_mut() {
             device.caps = self.schedule.caps.get(device.name()).cloned().unwrap_or_default();
         }
         self.add_mtus(&mut facts.hardware);
@@ -115,7 +115,7 @@ impl Prover {
         }
     }
 
-    fn run(&mut self, request: Request, job: &Job, ledger: &mut Ledger) -> Results {
+    fn run(&mut self, request: Request, job: &Job, ledger: &mut SourceLog) -> Results {
         let start = Instant::now();
         let mut results = verbs::run(&self.runner, &Request { user: job.user.cloned(), ..request });
         let fault = results.outcomes.values().find_map(Outcome::fault);

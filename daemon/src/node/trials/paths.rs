@@ -64,7 +64,7 @@ fn path(
 /// At RTR the kernel looks up the peer's MAC, and for any other GID it would ask the network. The
 /// GID that a port makes of its MAC exists even where its interface has no such address.
 fn resolves_in_silence(hardware: &Hardware, gid: &Gid) -> bool {
-    let is_local = |netdev| hardware.local_addresses.contains(&(netdev, gid.ip()));
+    let is_local = |netdev| hardware.interfaces.local_addresses.contains(&(netdev, gid.ip()));
     // Linux's ib_resolve_unicast_gid_dmac takes the MAC from such a GID itself.
     (gid.roce_version == Some(1) && gid.is_link_local()) || gid.netdev.clone().is_some_and(is_local)
 }
@@ -125,6 +125,7 @@ impl Answers {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::node::facts::Interfaces;
     use crate::report::rail::PKey;
 
     /// The chooser, GID index and P_Key index of each path, where NCCL takes `gid_index`.
@@ -147,8 +148,11 @@ mod tests {
             ..Rail::default()
         };
         let local = ["192.0.2.1", "2001:db8::1"].map(|ip| ("eth1".into(), ip.parse().unwrap()));
-        let hardware =
-            Hardware { rails: vec![rail], local_addresses: local.into(), ..Hardware::default() };
+        let hardware = Hardware {
+            rails: vec![rail],
+            interfaces: Interfaces { local_addresses: local.into(), ..Interfaces::default() },
+            ..Hardware::default()
+        };
         let words =
             |(by, it): (Chooser, Path)| format!("{by:?} {} {}", it.gid_index, it.pkey_index);
         Vec::from_iter(choose(&hardware).into_values().flatten().map(words)).join(", ")

@@ -10,7 +10,8 @@ use std::sync::Arc;
 use rdma_health_probes::Roots;
 
 use crate::config::Config;
-use crate::node::facts::process_env::Own;
+use crate::node::collect::process_env;
+use crate::node::facts::process_env::ProcessEnv;
 use crate::node::launchers::measured;
 use crate::preflight::examine::collect as observe;
 use crate::preflight::examine::rules as judge;
@@ -19,7 +20,7 @@ use crate::preflight::results::{Examination, Library};
 
 /// It changes nothing in this process, which may go on to become the job's command.
 pub fn examine(config: &Arc<Config>, roots: Roots, library: Option<Library>) -> Examination {
-    let own = &observe::own(config, &roots);
+    let own = &process_env::read(config, &roots);
     let view = observe::observe(config, roots.clone(), own, library);
     let other = observe::other_library(own, view.library).filter(|_| library.is_none());
     let tested = prove_and_judge(view, own, config, &roots);
@@ -30,7 +31,7 @@ pub fn examine(config: &Arc<Config>, roots: Roots, library: Option<Library>) -> 
 
 fn prove_and_judge(
     mut view: observe::JobView,
-    own: &Own,
+    own: &ProcessEnv,
     config: &Config,
     roots: &Roots,
 ) -> Examination {

@@ -6,7 +6,7 @@ use rdma_health_probes::child::Runner;
 use rdma_health_probes::verbs::{self, Load, Request, Step};
 
 use crate::config::Config;
-use crate::node::facts::process_env::Own;
+use crate::node::facts::process_env::ProcessEnv;
 use crate::node::facts::trial::{Errno, Failure, Trial};
 use crate::node::launchers::Observation;
 use crate::node::launchers::predict::{self, Node};
@@ -14,7 +14,7 @@ use crate::node::trials;
 use crate::node::trials::paths::{self, Answers};
 
 /// There is none where sysfs is a saved copy, since no device then has a way to it.
-pub fn prove(observation: &mut Observation, config: &Config, own: &Own) {
+pub fn prove(observation: &mut Observation, config: &Config, own: &ProcessEnv) {
     let node = Node::new(observation, config);
     let is_short = !own.ipc_lock && own.limits.memlock.is_below(node.required_memlock);
     let Some(load) = predict::load(&node, &own.limits) else { return };

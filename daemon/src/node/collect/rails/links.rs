@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use rdma_health_probes::counters::{self, CARRIER_DROPS, CRC_ERRORS, FLAPS, INFINIBAND_ERRORS};
 
 use crate::config::Config;
-use crate::node::collect::timed_reader::Guard;
+use crate::node::collect::timed_reader::TimedReader;
 use crate::node::facts::Hardware;
 use crate::report::rail::{Rail, Transport};
 
@@ -50,9 +50,15 @@ struct Sample {
 impl Links {
     /// Fills in each rail's `counters` and its `recent` errors. Its flaps go to `new_flaps`, for the
     /// record that outlives the daemon. `now` is in seconds.
-    pub fn count(&mut self, guard: &mut Guard, config: &Config, now: u64, hardware: &mut Hardware) {
+    pub fn count(
+        &mut self,
+        reader: &mut TimedReader,
+        config: &Config,
+        now: u64,
+        hardware: &mut Hardware,
+    ) {
         let mut rails = std::mem::take(&mut hardware.rails);
-        if hardware.unread.is_none() {
+        if hardware.devices.gap.is_none() {
             self.0.retain(|(name, _), _| hardware.device(name).is_some());
         }
         for rail in &mut rails {
@@ -63,7 +69,7 @@ impl Links {
             let link = self.0.entry((rail.device.clone(), rail.port)).or_default();
             let names = link.readable.clone().unwrap_or_else(|| watched(rail));
             let (name, port, netdev) = (rail.device.clone(), rail.port, rail.netdev.clone());
-            let values = guard.sources().read_part("counters", &rail.name(), move |roots| {
+            let values = reader.sources().read_part("counters", &rail.name(), move |roots| {
                 Ok(counters::read(&roots.sysfs, &name, port, netdev.as_deref(), &names))
             });
             let Some(values) = values.for_display().cloned() else { continue };

@@ -10,7 +10,7 @@ use rdma_health_probes::packages::{self, Version};
 use rdma_health_probes::wiring::{self, PortWiring, Wanted};
 use rdma_health_probes::{Fault, access, library_conf};
 
-use super::timed_reader::Guard;
+use super::timed_reader::TimedReader;
 use crate::config::{Class, Config};
 use crate::node::facts::reading::Reading;
 use crate::node::facts::{Device, Hardware, Host, LibraryFiles};
@@ -27,7 +27,7 @@ const USNIC: [u32; 2] = [5, 6];
 /// Reads the libraries' files and each device's wiring. What is missing of either leaves it unknown
 /// which ports are rails.
 pub fn read(
-    guard: &mut Guard,
+    reader: &mut TimedReader,
     config: &Config,
     class: Option<&Class>,
     host: &Host,
@@ -46,18 +46,18 @@ pub fn read(
             Vec::new()
         }
     };
-    let nccl = lines(guard.sources().read("nccl_conf", move |it| {
+    let nccl = lines(reader.sources().read("nccl_conf", move |it| {
         library_conf::read_nccl_file(&it.rootfs, flavour.site_file())
     }));
-    let ucx = lines(guard.sources().read("ucx_conf", |it| library_conf::read_ucx(&it.rootfs)));
-    let ucx_version = read_ucx_version(guard, hardware, &ucx);
+    let ucx = lines(reader.sources().read("ucx_conf", |it| library_conf::read_ucx(&it.rootfs)));
+    let ucx_version = read_ucx_version(reader, hardware, &ucx);
     hardware.library_files = LibraryFiles { nccl, flavour, ucx, ucx_version };
-    read_wiring(guard, config, class, hardware, gaps);
+    read_wiring(reader, config, class, hardware, gaps);
 }
 
 /// `gaps` are those in the libraries' settings, which `hardware` has by now.
 pub fn read_wiring(
-    guard: &mut Guard,
+    reader: &mut TimedReader,
     config: &Config,
     class: Option<&Class>,
     hardware: &mut Hardware,
@@ -93,14 +93,14 @@ pub fn read_wiring(
         }
         let device = &mut hardware.devices[at];
         let (sysfs, wanted) = (device.sysfs.clone(), wanted.clone());
-        let read = guard.sources().read_part("wiring", device.name(), move |roots| {
+        let read = reader.sources().read_part("wiring", device.name(), move |roots| {
             wiring::read(&roots.sysfs, &sysfs, &wanted)
         });
         let is_omni_path = device.sysfs.driver.as_deref() == Some("hfi1");
         // A saved sysfs says nothing of the /dev of the host that replays it.
-        if is_omni_path && guard.roots.sysfs_is_live() == guard.roots.rootfs.is_running() {
+        if is_omni_path && reader.roots.sysfs_is_live() == reader.roots.rootfs.is_running() {
             let name = device.name().to_owned();
-            let mode = guard
+            let mode = reader
                 .sources()
                 .read_part("hfi1", device.name(), move |it| access::psm_node_mode(it, &name));
             device.psm_node = mode.into_result().transpose();
@@ -114,10 +114,10 @@ pub fn read_wiring(
         has_physical |= !device.sysfs.virtual_function && device.sysfs.ports.iter().any(serves);
     }
     if let Some(gap) = gaps.into_iter().next() {
-        for device in &mut hardware.devices {
+        for device in hardware.devices.iter_mut() {
             device.doubt.get_or_insert(gap.clone());
         }
-        hardware.unread.get_or_insert(gap);
+        hardware.devices.gap.get_or_insert(gap);
     }
 }
 
@@ -134,13 +134,17 @@ fn address(device: &Device) -> Option<&str> {
 }
 
 /// Versions differ only in the GID that they take on RoCE, and in how they read a list of devices.
-pub fn read_ucx_version(guard: &mut Guard, hardware: &Hardware, ucx: &[Line]) -> Option<Version> {
+pub fn read_ucx_version(
+    reader: &mut TimedReader,
+    hardware: &Hardware,
+    ucx: &[Line],
+) -> Option<Version> {
     let has_ethernet =
         hardware.all_ports().any(|(_, port)| port.link_layer.as_deref() == Some("ethernet"));
     if !has_ethernet && ucx.iter().all(|line| line.name != Ucx::DEVICES) {
         return None;
     }
-    let sources = guard.sources();
+    let sources = reader.sources();
     let changed = sources.read_part("packages", "time", |it| packages::changed_at(&it.rootfs));
     let version = sources.read_seldom("packages", "ucx", changed, |roots, runner| {
         packages::ucx_version(&roots.rootfs, runner)
@@ -200,7 +204,7 @@ pub fn choose_with(hardware: &mut Hardware, is_listed: impl Fn(&str, u32) -> Opt
             }
         }
     }
-    for device in &mut hardware.devices {
+    for device in hardware.devices.iter_mut() {
         device.usable = rails.iter().any(|rail| rail.active && rail.device == device.sysfs.name);
     }
     (hardware.rails, hardware.other_ports) = (rails, other_ports);

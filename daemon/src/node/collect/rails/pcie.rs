@@ -1,14 +1,14 @@
 //! What lies between each rail's card, the processor and the GPUs.
 
 use rdma_health_probes::pcie;
-use rdma_health_probes::reader::{self, Request};
+use rdma_health_probes::reader::{Request, or_ask};
 
-use crate::node::collect::timed_reader::Guard;
+use crate::node::collect::timed_reader::TimedReader;
 use crate::node::facts::{Hardware, Redirect};
 
 /// All this only adds warnings, so what cannot be read is noted among the sources and passed over.
-pub fn read_pcie(guard: &mut Guard, hardware: &mut Hardware) {
-    let sources = guard.sources();
+pub fn read_pcie(reader: &mut TimedReader, hardware: &mut Hardware) {
+    let sources = reader.sources();
     let mut gpus = None;
     for device in hardware.devices.iter_mut().filter(|it| it.usable && it.sysfs.pci.is_some()) {
         let name = device.name().to_owned();
@@ -31,7 +31,7 @@ pub fn read_pcie(guard: &mut Guard, hardware: &mut Hardware) {
             let owned = bridge.clone();
             let answer = sources.read_seldom("acs", bridge, (), move |roots, _| {
                 let request = || Request::Redirects { bridge: owned.clone() };
-                reader::or_ask(pcie::redirects(&roots.sysfs, &owned), roots, request)
+                or_ask(pcie::redirects(&roots.sysfs, &owned), roots, request)
             });
             device.has_unread_bridge |= answer.fault().is_some();
             answer.is_true()

@@ -9,7 +9,7 @@ pub struct Pbs {
     /// Whether pbs.conf turns pbs_mom on. The same unit also starts the server: see pbs_init.d.
     starts_mom: Reading<bool>,
     flavour: PbsFlavour,
-    stands_aside: bool,
+    is_superseded: bool,
 }
 
 impl Launcher for Pbs {
@@ -28,7 +28,7 @@ impl Launcher for Pbs {
         Self {
             starts_mom: survey.sources.read("pbs_conf", read),
             flavour,
-            stands_aside: flavour.is_reported_as_torque(survey),
+            is_superseded: flavour.is_reported_as_torque(survey),
         }
     }
 
@@ -36,8 +36,8 @@ impl Launcher for Pbs {
         !self.starts_mom.is_absent() || self.flavour != PbsFlavour::Unknown
     }
 
-    fn stands_aside(&self) -> bool {
-        self.stands_aside
+    fn is_superseded(&self) -> bool {
+        self.is_superseded
     }
 
     fn command_folders(&self) -> Vec<String> {

@@ -71,10 +71,10 @@ impl<'a> Node<'a> {
     pub fn runs_rdma(&self) -> bool {
         let hardware = &self.facts.hardware;
         !hardware.rails.is_empty()
-            || hardware.unread.is_some()
+            || hardware.devices.gap.is_some()
             || !hardware.seen.is_empty()
             || !hardware.lent.is_empty()
-            || hardware.seen_unread.is_some()
+            || hardware.seen.gap.is_some()
             || self.class.is_some_and(|class| class.required_ports() > 0)
     }
 

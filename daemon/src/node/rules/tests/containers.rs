@@ -5,7 +5,7 @@ use rdma_health_probes::containers::{Container, Privileges, Runtime};
 
 use super::*;
 use crate::node::facts::container::Contained;
-use crate::node::facts::process_env::{Own, Wrapper};
+use crate::node::facts::process_env::{ProcessEnv, Wrapper};
 use crate::node::facts::seen::SeenDevice;
 use crate::node::view;
 use crate::server::page;
@@ -85,7 +85,7 @@ fn a_device_is_gone_unless_something_shows_it_elsewhere() {
 fn a_wrapper_is_blamed_for_missing_devices_only_if_it_made_its_own_dev() {
     let advice = |is_enroot, has_own_dev| {
         let rig = Rig::healthy();
-        let own = Own {
+        let own = ProcessEnv {
             limits: Limits::from_fn(|_| Bounds::both(Limit::Unlimited)),
             ipc_lock: false,
             cgroup_limits: Reading::Value(Vec::new()),

@@ -11,7 +11,7 @@ use rdma_health_probes::{Root, Roots};
 use rustix::fs::{CWD, Mode, OFlags, mkfifoat};
 
 use crate::config::Config;
-use crate::node::collect::{Heartbeat, Observer, Occasion};
+use crate::node::collect::{CycleOptions, Heartbeat, Observer};
 use crate::node::launchers;
 use crate::node::rules::{Judgement, Question, evaluate};
 use crate::report::{SourceState, Status};
@@ -260,13 +260,13 @@ impl Daemon {
 
     /// What the host says of itself, to its hook, and to a hook that has drained it.
     fn cycle(&mut self, drained_for: &str) -> [Judgement; 3] {
-        let mut observation = self.observer.observe(Occasion {
+        let mut observation = self.observer.observe(CycleOptions {
             config: &self.config,
             fresh: true,
             announced: false,
             named: None,
         });
-        observation.sources = std::mem::take(&mut self.observer.ledger().sources);
+        observation.sources = std::mem::take(&mut self.observer.log().sources);
         let launcher = Some(self.launcher.to_owned());
         [(None, None), (launcher.clone(), None), (launcher, Some(drained_for.into()))].map(
             |(launcher, drained_for)| {

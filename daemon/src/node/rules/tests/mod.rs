@@ -17,7 +17,7 @@ use rdma_health_probes::{Root, Roots};
 
 use super::evaluate::{Judgement, Question, evaluate};
 use crate::config::Config;
-use crate::node::collect::{Observer, Occasion};
+use crate::node::collect::{CycleOptions, Observer};
 use crate::node::facts::reading::Reading;
 use crate::node::facts::seen::SeenRail;
 use crate::node::facts::trial::{Errno, Failure, Outcome, Trial};
@@ -72,7 +72,7 @@ fn observe(files: Files, config: &Config) -> Observation {
     }
     let (procfs, sysfs) = (root.path().join("proc"), root.path().join("sys"));
     let roots = Roots { rootfs: Root::new(root.path()), procfs, sysfs };
-    Observer::new(config, roots, None).observe(Occasion {
+    Observer::new(config, roots, None).observe(CycleOptions {
         config,
         fresh: true,
         announced: false,
@@ -97,7 +97,7 @@ impl Rig {
         let mut observation = observe(&[NODE, files].concat(), &config);
         let loads = predict::loads(&Node::new(&observation, &config), &Default::default(), None);
         let facts = &mut observation.facts;
-        for device in &mut facts.hardware.devices {
+        for device in facts.hardware.devices.iter_mut() {
             let node = Ok(access::Node { mode: 0o666, uid: 0, gid: 0, has_acl: false });
             device.access = Access::Through(Uverbs { path: "/dev/x".into(), numbers: None, node });
             (device.holding, device.sysfs.driver) = (Holding::Idle, Some("mlx5_core".into()));
@@ -165,7 +165,7 @@ impl Rig {
         let limits = Limits { memlock: Bounds::both(memlock), ..Limits::default() };
         let process = Process { pid: 4242, uid: 1000, limits, ..Process::default() };
         let scheduled = Some(Scheduled { launcher: "slurm".into(), id: Some("42".into()) });
-        self.observation.facts.jobs = vec![Job { process, scheduled, ..Job::default() }];
+        self.observation.facts.jobs.known = vec![Job { process, scheduled, ..Job::default() }];
         &mut self.observation.facts.jobs[0]
     }
 

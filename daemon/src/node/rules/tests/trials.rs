@@ -148,11 +148,11 @@ fn what_only_a_live_host_can_fail_to_read_is_unknown() {
     let untried =
         |change: &dyn Fn(&mut Rig)| Rig::healthy().with(Rig::untried).with(change).verdict();
     assert_eq!(untried(&|rig| rig.device().access = Access::Unread(fault())), UNKNOWN);
-    let uncounted = |rig: &mut Rig| rig.observation.facts.hardware.census_unread = Some(fault());
+    let uncounted = |rig: &mut Rig| rig.observation.facts.jobs.gap = Some(fault());
     assert_eq!((&*untried(&uncounted), &*verdict(uncounted)), (UNKNOWN, "ok"));
     let own_cgroup = verdict(|rig| {
         rig.refuse(Step::Open, Errno::TryAgain);
-        rig.observation.facts.proof.own_cgroup_unread = Some(fault());
+        rig.observation.facts.proof.own_cgroup_limits.gap = Some(fault());
     });
     assert_eq!(own_cgroup, "unknown, trial_failed node");
 }

@@ -14,8 +14,8 @@ use std::time::Duration;
 use rdma_health_probes::{Fault, FaultKind, Roots};
 
 use super::seen::{self, SERVICE_DIRECTORIES};
-use crate::node::collect::timed_reader::Guard;
-use crate::node::collect::{Heartbeat, Ledger};
+use crate::node::collect::timed_reader::TimedReader;
+use crate::node::collect::{Heartbeat, SourceLog};
 use crate::node::facts::reading::Reading;
 use record::Record;
 pub use record::{Cycle, Events};
@@ -35,7 +35,7 @@ struct Copy {
 }
 
 pub struct Journal {
-    guard: Guard,
+    reader: TimedReader,
     /// The one that outlasts a reboot comes first.
     copies: Vec<Copy>,
     /// `None` until the files have been read.
@@ -51,9 +51,9 @@ impl Journal {
 
     fn at(directories: Vec<PathBuf>, heartbeat: Heartbeat) -> Self {
         let copy = |at: PathBuf| Copy { file: at.join(FILE), fault: None, is_writable: true };
-        let ledger = Ledger { heartbeat, sources: Vec::new() };
+        let log = SourceLog { heartbeat, sources: Vec::new() };
         Self {
-            guard: Guard::new(Roots::live(), LAST_WRITE, ledger),
+            reader: TimedReader::new(Roots::live(), LAST_WRITE, log),
             copies: directories.into_iter().map(copy).collect(),
             record: None,
             is_saved: true,
@@ -64,13 +64,13 @@ impl Journal {
     pub fn of_service(timeout: Duration) -> Option<Events> {
         let mut journal =
             Self::at(SERVICE_DIRECTORIES.map(Into::into).into(), Heartbeat::default());
-        journal.guard.timeout = timeout;
+        journal.reader.timeout = timeout;
         journal.load().map(|record| record.events)
     }
 
     /// Writes nothing, so that no answer waits for a disk.
     pub fn note(&mut self, cycle: Cycle) -> Events {
-        self.guard.timeout = cycle.config.source_timeout;
+        self.reader.timeout = cycle.config.source_timeout;
         let is_first = self.record.is_none();
         let mut record = self.record.take().or_else(|| self.load()).unwrap_or_default();
         let is_damaged = is_first && self.copies.iter().any(|copy| copy.fault.is_some());
@@ -83,7 +83,7 @@ impl Journal {
     }
 
     fn load(&mut self) -> Option<Record> {
-        let records = self.copies.iter_mut().filter_map(|copy| copy.load(&mut self.guard));
+        let records = self.copies.iter_mut().filter_map(|copy| copy.load(&mut self.reader));
         records.max_by_key(|record| record.serial)
     }
 
@@ -93,23 +93,23 @@ impl Journal {
         record.serial = record.serial.saturating_add(1);
         let json = Arc::new(serde_json::to_vec(record).expect("the record has no map"));
         for copy in self.copies.iter_mut().filter(|copy| copy.is_writable) {
-            copy.write(&mut self.guard, json.clone());
+            copy.write(&mut self.reader, json.clone());
         }
         self.is_saved = true;
     }
 
     /// Stores the time of the last cycle, from which the next start counts the pause.
     pub fn close(&mut self) {
-        (self.guard.timeout, self.is_saved) = (LAST_WRITE, false);
+        (self.reader.timeout, self.is_saved) = (LAST_WRITE, false);
         self.save();
     }
 }
 
 impl Copy {
-    fn load(&mut self, guard: &mut Guard) -> Option<Record> {
+    fn load(&mut self, reader: &mut TimedReader) -> Option<Record> {
         let (file, name) = (self.file.clone(), self.file.display().to_string());
         let load = move |_: &Roots| super::file::load_json(&file, MAX_FILE_BYTES);
-        match guard.sources().read_part("events", &name, load) {
+        match reader.sources().read_part("events", &name, load) {
             Reading::Value(record) => return Some(record),
             Reading::Absent(_) => {}
             Reading::Fault(fault) => {
@@ -121,9 +121,9 @@ impl Copy {
         None
     }
 
-    fn write(&mut self, guard: &mut Guard, json: Arc<Vec<u8>>) {
+    fn write(&mut self, reader: &mut TimedReader, json: Arc<Vec<u8>>) {
         let (file, name) = (self.file.clone(), self.file.display().to_string());
-        let written = guard.sources().read_part("events", &name, move |_| {
+        let written = reader.sources().read_part("events", &name, move |_| {
             let stored = super::file::replace(&file, &json);
             stored.map_err(|error| Fault::io(file.display(), &error).required())
         });

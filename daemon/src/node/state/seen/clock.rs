@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use rustix::time::{ClockId, clock_gettime};
 
-use super::Moment;
+use super::CycleContext;
 use crate::node::facts::seen::{Boot, Seen, SeenDevice};
 
 /// Both clocks are rounded down to seconds, so their difference wavers by this much.
@@ -33,19 +33,19 @@ impl Time {
 }
 
 /// Moves each time by as much as the wall clock has been set since the record was last noted.
-pub fn follow(seen: &mut Seen, moment: &Moment) {
-    let Ok(id) = moment.host.boot_id.optional() else { return };
-    let boot = Boot { id: id.cloned(), at: moment.time.booted_at() };
+pub fn follow(seen: &mut Seen, context: &CycleContext) {
+    let Ok(id) = context.host.boot_id.optional() else { return };
+    let boot = Boot { id: id.cloned(), at: context.time.booted_at() };
     for device in seen.values_mut() {
         match device.boot.as_ref().filter(|last| last.id == boot.id) {
             Some(last) if last.at.abs_diff(boot.at) <= ROUNDING => {}
             last => {
                 let step = last.map_or(0, |last| boot.at.saturating_sub(last.at));
-                shift(device, moment.time.wall, step);
+                shift(device, context.time.wall, step);
                 device.boot = Some(boot.clone());
             }
         }
-        forget_the_future(device, moment);
+        forget_the_future(device, context);
     }
 }
 
@@ -61,9 +61,9 @@ fn shift(device: &mut SeenDevice, now: u64, step: i64) {
 }
 
 /// Once the node has been up for a whole window, times from before the boot no longer matter.
-fn forget_the_future(device: &mut SeenDevice, moment: &Moment) {
-    let Time { wall, since_boot } = moment.time;
-    if since_boot < moment.config.links.window.as_secs() {
+fn forget_the_future(device: &mut SeenDevice, context: &CycleContext) {
+    let Time { wall, since_boot } = context.time;
+    if since_boot < context.config.links.window.as_secs() {
         return;
     }
     let is_future = |time: u64| time > wall.saturating_add(ROUNDING);
@@ -75,10 +75,10 @@ fn forget_the_future(device: &mut SeenDevice, moment: &Moment) {
     }
 }
 
-pub fn is_in_window(time: u64, moment: &Moment) -> bool {
-    let now = moment.time.wall;
+pub fn is_in_window(time: u64, context: &CycleContext) -> bool {
+    let now = context.time.wall;
     time <= now.saturating_add(ROUNDING)
-        && now.saturating_sub(time) < moment.config.links.window.as_secs()
+        && now.saturating_sub(time) < context.config.links.window.as_secs()
 }
 
 #[cfg(test)]
@@ -100,9 +100,10 @@ mod tests {
         let mut host = crate::node::rules::tests::bare_host().facts.host;
         let cycle = |&(boot, wall, since_boot): &(&str, u64, u64)| {
             host.boot_id = Reading::Value(boot.into());
-            let moment = Moment { config: &config, host: &host, time: Time { wall, since_boot } };
-            follow(&mut seen, &moment);
-            seen["mlx5_0"].rails[&1].flaps.iter().any(|&time| is_in_window(time, &moment))
+            let context =
+                CycleContext { config: &config, host: &host, time: Time { wall, since_boot } };
+            follow(&mut seen, &context);
+            seen["mlx5_0"].rails[&1].flaps.iter().any(|&time| is_in_window(time, &context))
         };
         [("a", NOON, 600)].iter().chain(cycles).map(cycle).skip(1).collect()
     }

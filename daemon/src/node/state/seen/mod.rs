@@ -11,13 +11,13 @@ use std::path::PathBuf;
 use rdma_health_probes::Fault;
 
 use crate::config::Config;
-use crate::node::collect::timed_reader::Guard;
+use crate::node::collect::timed_reader::TimedReader;
 use crate::node::facts::Hardware;
 use crate::node::facts::reading::Reading;
 use crate::node::facts::seen::{Seen, SeenDevice, last_name};
 use crate::report::rail::Rail;
 pub use clock::Time;
-pub use remember::Moment;
+pub use remember::CycleContext;
 
 pub const FILE: &str = "seen.json";
 /// The packaged service's `StateDirectory` and `RuntimeDirectory`.
@@ -29,7 +29,7 @@ struct Copy {
     last: Option<Seen>,
 }
 
-pub struct History {
+pub struct SeenStore {
     copies: Vec<Copy>,
     is_read_only: bool,
     seen: Seen,
@@ -37,7 +37,7 @@ pub struct History {
     is_whole: bool,
 }
 
-impl History {
+impl SeenStore {
     /// `check` reads what the service has seen, and leaves it as it is.
     pub fn new(is_once: bool, sysfs_is_live: bool) -> Self {
         let directories: Vec<PathBuf> = match is_once {
@@ -52,14 +52,14 @@ impl History {
     /// Gives `hardware` what is remembered of it. False if the record may be that of another node.
     pub fn recall(
         &mut self,
-        guard: &mut Guard,
+        reader: &mut TimedReader,
         config: &Config,
         host: Option<&String>,
         hardware: &mut Hardware,
     ) -> bool {
-        hardware.seen_unread = self.take_in_copies(guard);
+        hardware.seen.gap = self.take_in_copies(reader);
         if self.is_another_nodes(host, hardware) {
-            if hardware.devices.is_empty() || hardware.unread.is_some() {
+            if hardware.devices.is_empty() || hardware.devices.gap.is_some() {
                 // It may be this node's after all, under a passing name, and nothing replaces it yet.
                 return false;
             }
@@ -67,14 +67,14 @@ impl History {
         }
         remember::recognise(&mut self.seen, hardware);
         // A former rail that is down can only be chosen again if it is known to have been one.
-        hardware.seen = self.watched(config, |name, device| {
+        hardware.seen.known = self.watched(config, |name, device| {
             if hardware.device(name).is_some() {
                 device.ports.append(&mut device.former_ports);
             }
         });
-        for device in &mut hardware.devices {
+        for device in &mut hardware.devices.known {
             // So `check` without root knows what the service has read of the product data.
-            if hardware.unread.is_none()
+            if hardware.devices.gap.is_none()
                 && self.seen.get(device.name()).is_some_and(|it| !it.unconfirmed)
             {
                 device.doubt = None;
@@ -84,17 +84,22 @@ impl History {
     }
 
     /// Remembers the rails that are active.
-    pub fn note(&mut self, guard: &mut Guard, moment: &Moment, hardware: &mut Hardware) {
-        clock::follow(&mut self.seen, moment);
-        remember::note(&mut self.seen, hardware, moment);
+    pub fn note(
+        &mut self,
+        reader: &mut TimedReader,
+        context: &CycleContext,
+        hardware: &mut Hardware,
+    ) {
+        clock::follow(&mut self.seen, context);
+        remember::note(&mut self.seen, hardware, context);
         // A file that could not be read may hold a loss. Neither it nor its twin is overwritten,
         // or the next start would take what is left for the whole record.
         if self.is_whole && !self.is_read_only {
-            self.copies.iter_mut().for_each(|copy| copy.write(guard, &self.seen));
+            self.copies.iter_mut().for_each(|copy| copy.write(reader, &self.seen));
         }
-        hardware.seen = self.watched(moment.config, |_, device| {
+        hardware.seen.known = self.watched(context.config, |_, device| {
             for rail in device.rails.values_mut() {
-                rail.flaps.retain(|&time| clock::is_in_window(time, moment));
+                rail.flaps.retain(|&time| clock::is_in_window(time, context));
             }
         });
         for rail in &mut hardware.rails {
@@ -127,11 +132,11 @@ impl History {
 
     /// Returns why something may be missing. What has left a file since the last cycle was taken
     /// out by the admin, and is forgotten.
-    fn take_in_copies(&mut self, guard: &mut Guard) -> Option<Fault> {
+    fn take_in_copies(&mut self, reader: &mut TimedReader) -> Option<Fault> {
         let (mut unread, mut forgotten, mut has_record) = (None, Vec::new(), false);
         for copy in &mut self.copies {
             let file = copy.file.clone();
-            let stored = match guard
+            let stored = match reader
                 .sources()
                 .read_part("history", &copy.name(), move |_| super::file::load(&file))
             {
@@ -160,12 +165,12 @@ impl Copy {
         self.file.display().to_string()
     }
 
-    fn write(&mut self, guard: &mut Guard, seen: &Seen) {
+    fn write(&mut self, reader: &mut TimedReader, seen: &Seen) {
         if self.last.as_ref() == Some(seen) {
             return;
         }
         let (file, last, content) = (self.file.clone(), self.last.clone(), seen.clone());
-        let written = guard.sources().read_part("history", &self.name(), move |_| {
+        let written = reader.sources().read_part("history", &self.name(), move |_| {
             super::file::store_unless_edited(&file, last.as_ref(), &content)
                 .map_err(|error| Fault::io(file.display(), &error).required())
         });

@@ -31,12 +31,12 @@ const SIGNS: [fn(&str, &SeenDevice, &Device) -> bool; 4] = [
 /// Puts each record under the name that its device has now.
 pub fn recognise(seen: &mut Seen, hardware: &Hardware) {
     // A device that could not be read would seem to be missing, and another to have taken its place.
-    if hardware.unread.is_some() {
+    if hardware.devices.gap.is_some() {
         return;
     }
     let mut missing = std::mem::take(seen);
     for is_same in SIGNS {
-        for device in &hardware.devices {
+        for device in hardware.devices.iter() {
             let key =
                 missing.iter().find(|(key, old)| is_same(key, old, device)).map(|it| it.0.clone());
             if let Some(key) = key.filter(|_| !seen.contains_key(device.name())) {
@@ -60,21 +60,21 @@ pub fn recognise(seen: &mut Seen, hardware: &Hardware) {
 }
 
 /// When, and under what, a cycle runs.
-pub struct Moment<'a> {
+pub struct CycleContext<'a> {
     pub config: &'a Config,
     pub host: &'a Host,
     pub time: Time,
 }
 
-pub fn note(seen: &mut Seen, hardware: &Hardware, moment: &Moment) {
-    if hardware.unread.is_some() {
+pub fn note(seen: &mut Seen, hardware: &Hardware, context: &CycleContext) {
+    if hardware.devices.gap.is_some() {
         return;
     }
     // One that a container has is no rail for now, and must still be missed if it fails.
     for device in hardware.devices.iter().filter(|device| !hardware.is_lent(device.name())) {
-        note_device(seen, hardware, device, moment);
+        note_device(seen, hardware, device, context);
     }
-    if let Some(name) = moment.host.own_name() {
+    if let Some(name) = context.host.own_name() {
         seen.values_mut().for_each(|device| device.host = Some(name.clone()));
     }
     // Beside a physical function, virtual ones come and go with guests and containers.
@@ -89,7 +89,7 @@ fn is_virtual(device: &Device) -> bool {
     device.sysfs.virtual_function || device.wiring.subfunction
 }
 
-fn note_device(seen: &mut Seen, hardware: &Hardware, device: &Device, moment: &Moment) {
+fn note_device(seen: &mut Seen, hardware: &Hardware, device: &Device, context: &CycleContext) {
     let sysfs = &device.sysfs;
     // Azure takes such a function away to service the host.
     let may_go = device.wiring.ports.values().flat_map(|it| &it.netdev).any(|it| it.behind_netvsc);
@@ -108,7 +108,7 @@ fn note_device(seen: &mut Seen, hardware: &Hardware, device: &Device, moment: &M
     // One that is down, or that the configuration leaves out, may have been dropped by mistake.
     let may_return = |number: u32| {
         let port = sysfs.ports.iter().find(|port| port.number == number);
-        port.is_some_and(|port| !port.is_active() || moment.lists_rails())
+        port.is_some_and(|port| !port.is_active() || context.lists_rails())
     };
     entry.ports.append(&mut entry.former_ports);
     (entry.ports, entry.former_ports) =
@@ -121,24 +121,24 @@ fn note_device(seen: &mut Seen, hardware: &Hardware, device: &Device, moment: &M
         let Some(rail) = rail(port.number) else { continue };
         if rail.active {
             entry.ports.insert(port.number, port.is_infiniband());
-            let new = SeenRail { since: moment.time.wall, ..SeenRail::default() };
+            let new = SeenRail { since: context.time.wall, ..SeenRail::default() };
             let record = entry.rails.entry(port.number).or_insert(new);
             record.guessed = rail.basis == Basis::Guessed;
             record.rate_gbps = port.rate_gbps.into_iter().chain(record.rate_gbps).reduce(f64::max);
-            note_address(record, rail, moment);
+            note_address(record, rail, context);
         }
         if let Some(record) = entry.rails.get_mut(&port.number) {
-            note_flaps(record, rail, moment);
+            note_flaps(record, rail, context);
         }
     }
 }
 
-fn note_address(record: &mut SeenRail, rail: &Rail, moment: &Moment) {
+fn note_address(record: &mut SeenRail, rail: &Rail, context: &CycleContext) {
     // A container's interface may have the name of one of the host's, which netlink then does not confirm.
     let is_the_hosts = |gid: &&Gid| gid.netdev == rail.netdev || gid.prefix_length.is_some();
     let Some(gid) = rail.routable_gid().filter(is_the_hosts) else { return };
-    let boot_id = moment.host.boot_id.for_display();
-    let is_ours = record.boot_id.as_ref() == boot_id && !moment.is_booting();
+    let boot_id = context.host.boot_id.for_display();
+    let is_ours = record.boot_id.as_ref() == boot_id && !context.is_booting();
     match record.gid.as_mut().filter(|old| is_ours && old.is_ipv4()) {
         Some(old) if gid.is_ipv4() => *old = Gid { index: old.index.min(gid.index), ..gid.clone() },
         // An IPv6 address does not make up for the IPv4 one.
@@ -147,14 +147,14 @@ fn note_address(record: &mut SeenRail, rail: &Rail, moment: &Moment) {
     }
 }
 
-fn note_flaps(record: &mut SeenRail, rail: &Rail, moment: &Moment) {
+fn note_flaps(record: &mut SeenRail, rail: &Rail, context: &CycleContext) {
     // Links go up and down as they are set up.
-    let new = if moment.is_booting() { 0 } else { rail.new_flaps.min(Links::MAX_FLAPS) };
-    record.flaps.extend((0..new).map(|_| moment.time.wall));
+    let new = if context.is_booting() { 0 } else { rail.new_flaps.min(Links::MAX_FLAPS) };
+    record.flaps.extend((0..new).map(|_| context.time.wall));
     record.flaps.drain(..record.flaps.len().saturating_sub(Links::MAX_FLAPS as usize));
 }
 
-impl Moment<'_> {
+impl CycleContext<'_> {
     fn lists_rails(&self) -> bool {
         let class = self.host.own_name().and_then(|name| self.config.class_of(name));
         self.config.listed_rails(class).is_some()
@@ -170,6 +170,7 @@ mod tests {
     use rdma_health_probes::devices::{self, Pci, Port};
 
     use super::*;
+    use crate::node::facts::reading::Partial;
 
     /// Each boot is a list of `NAME:ADDRESS`. An address that begins with v is a virtual function's.
     fn after(boots: &[&str]) -> String {
@@ -199,12 +200,13 @@ mod tests {
                 ..Rail::default()
             };
             let rails = devices.iter().map(rail).collect();
-            let hardware = Hardware { devices, rails, ..Hardware::default() };
+            let hardware =
+                Hardware { devices: Partial::whole(devices), rails, ..Hardware::default() };
             recognise(&mut seen, &hardware);
             note(
                 &mut seen,
                 &hardware,
-                &Moment { config: &config, host: &host, time: Time::default() },
+                &CycleContext { config: &config, host: &host, time: Time::default() },
             );
         }
         Vec::from_iter(seen.into_keys()).join(" ")

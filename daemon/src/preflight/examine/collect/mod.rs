@@ -6,18 +6,18 @@ mod settings;
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use rdma_health_probes::{Fault, Roots, access, cgroup, host, process, processes};
+use rdma_health_probes::{Roots, host};
 
 use crate::config::Config;
 use crate::node::collect::devices::{self, Devices};
-use crate::node::collect::timed_reader::Guard;
-use crate::node::collect::{Ledger, network, own_container, rails};
-use crate::node::facts::process_env::Own;
+use crate::node::collect::timed_reader::TimedReader;
+use crate::node::collect::{SourceLog, network, rails};
+use crate::node::facts::process_env::ProcessEnv;
 use crate::node::facts::reading::Reading;
-use crate::node::facts::{Access, Device, Facts, Hardware, Host, Processes, Proof, Systemd};
+use crate::node::facts::{Device, Facts, Hardware, Host, Processes, Proof, Systemd};
 use crate::node::launchers::Observation;
 use crate::node::libraries::Ucx;
-use crate::node::state::seen::{History, Moment, Time};
+use crate::node::state::seen::{CycleContext, SeenStore, Time};
 use crate::preflight::results::Library;
 use crate::report::Finding;
 pub use settings::other_library;
@@ -32,74 +32,50 @@ pub struct JobView {
     pub daemon_findings: Vec<Finding>,
 }
 
-/// What this process has. Only the control groups' files and the marks of a container are under `roots`.
-pub fn own(config: &Config, roots: &Roots) -> Own {
-    let mut guard = Guard::new(roots.clone(), config.source_timeout, Ledger::default());
-    let sources = guard.sources();
-    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-    let variables: BTreeMap<_, _> =
-        std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
-    let process =
-        sources.read("procfs", |_| processes::inspect("/proc".as_ref(), std::process::id()));
-    let ipc_lock = process.is_known_to(|process| process.ipc_lock);
-    let cgroup_limits = process.and_then(|process| {
-        sources.read("cgroup", move |roots| {
-            let limits = |group: String| cgroup::rdma_limits(&roots.sysfs, &group);
-            process.cgroup.rdma.map_or(Ok(Vec::new()), limits)
-        })
-    });
-    let (container, wrapper) = own_container::around(&roots.rootfs);
-    Own { limits: process::own_limits(), ipc_lock, cgroup_limits, variables, container, wrapper }
-}
-
-/// The devices of the rails that this process may not open, each with the reason.
-pub fn closed_devices(hardware: &Hardware) -> Vec<(String, Fault)> {
-    let refusal = |device: &Device| {
-        let Access::Through(uverbs) = &device.access else { return None };
-        Some((device.name().into(), access::may_open(&uverbs.path).err()?))
-    };
-    hardware.usable().filter_map(refusal).collect()
-}
-
-pub fn observe(config: &Config, roots: Roots, own: &Own, library: Option<Library>) -> JobView {
+pub fn observe(
+    config: &Config,
+    roots: Roots,
+    own: &ProcessEnv,
+    library: Option<Library>,
+) -> JobView {
     let is_live = roots.sysfs_is_live();
-    let guard = &mut Guard::new(roots, config.source_timeout, Ledger::default());
-    let host = read_host(guard);
+    let reader = &mut TimedReader::new(roots, config.source_timeout, SourceLog::default());
+    let host = read_host(reader);
     let class = host.name.for_display().and_then(|name| config.class_of(name));
 
-    let mut hardware = devices::list(guard, config);
-    let mut history = History::new(true, is_live);
-    let is_ours = history.recall(guard, config, host.own_name(), &mut hardware);
+    let mut hardware = devices::list(reader, config);
+    let mut history = SeenStore::new(true, is_live);
+    let is_ours = history.recall(reader, config, host.own_name(), &mut hardware);
     // The daemon's record only adds to what a job can tell by itself.
-    hardware.seen_unread = None;
+    hardware.seen.gap = None;
     if host.nvidia_gpu.is_true() {
-        find_management(guard, &mut hardware);
+        find_management(reader, &mut hardware);
     }
     let gap = hardware.devices.iter().filter(|it| !it.management).find_map(|it| it.doubt.clone());
-    hardware.unread = hardware.unread.take().or(gap);
+    hardware.devices.gap = hardware.devices.gap.take().or(gap);
     if is_live && !hardware.devices.is_empty() {
-        devices::read_access(guard, &mut hardware.devices);
+        devices::read_access(reader, &mut hardware.devices);
     }
 
-    let (library, gap) = settings::read(guard, own, &host, library, &mut hardware);
+    let (library, gap) = settings::read(reader, own, &host, library, &mut hardware);
     let has_settings = gap.is_none();
-    rails::read_wiring(guard, config, class, &mut hardware, gap.into_iter().collect());
+    rails::read_wiring(reader, config, class, &mut hardware, gap.into_iter().collect());
     if library == Library::Ucx && version_matters(&hardware) {
-        let version = rails::read_ucx_version(guard, &hardware, &hardware.library_files.ucx);
+        let version = rails::read_ucx_version(reader, &hardware, &hardware.library_files.ucx);
         hardware.library_files.ucx_version = version;
     }
     let withheld = ports::choose(config.listed_rails(class), own, library, &mut hardware);
     if has_settings {
         ports::overlook_gaps_elsewhere(library, &mut hardware);
     }
-    network::read(guard, &mut hardware);
+    network::read(reader, &mut hardware);
     if library == Library::Nccl && host.gpu().is_true() {
-        rails::read_pcie(guard, &mut hardware);
+        rails::read_pcie(reader, &mut hardware);
     }
     let time = Time::now();
     hardware.time = time.wall;
     if is_ours {
-        history.note(guard, &Moment { config, host: &host, time }, &mut hardware);
+        history.note(reader, &CycleContext { config, host: &host, time }, &mut hardware);
     }
     ports::forget_others(library, &mut hardware);
     JobView {
@@ -115,8 +91,8 @@ fn not_read<T>() -> Reading<T> {
 }
 
 /// Without the uptime, since a job that runs now cannot wait for the links after a boot.
-fn read_host(guard: &mut Guard) -> Host {
-    let sources = guard.sources();
+fn read_host(reader: &mut TimedReader) -> Host {
+    let sources = reader.sources();
     Host {
         name: sources.read_part("host", "name", host::short_name),
         boot_id: sources.read_part("host", "boot", host::boot_id),
@@ -134,13 +110,13 @@ fn read_host(guard: &mut Guard) -> Host {
 
 /// Product data are slow to read, and for root alone. So only the cards that the daemon does not
 /// know for rails are asked, and one that does not answer is left to the choice by likeness.
-fn find_management(guard: &mut Guard, hardware: &mut Hardware) {
+fn find_management(reader: &mut TimedReader, hardware: &mut Hardware) {
     let is_rail = |it: &Device| hardware.seen.get(it.name()).is_some_and(|it| !it.unconfirmed);
     let asked =
         hardware.devices.iter().filter(|it| devices::could_manage_switch(it) && !is_rail(it));
     let mut asked: Vec<Device> = asked.cloned().collect();
-    Devices::default().find_management(guard, &mut asked);
-    for device in &mut hardware.devices {
+    Devices::default().find_management(reader, &mut asked);
+    for device in hardware.devices.iter_mut() {
         device.management = asked.iter().any(|it| it.management && it.name() == device.name());
     }
 }
@@ -170,7 +146,7 @@ fn without_launchers(host: Host, hardware: Hardware) -> Observation {
         },
         profiles: not_read(),
         hardware,
-        jobs: Vec::new(),
+        jobs: Default::default(),
         user_names: BTreeMap::new(),
         proof: Proof::default(),
     };

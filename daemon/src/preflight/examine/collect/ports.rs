@@ -2,7 +2,7 @@
 
 use crate::config::PortPattern;
 use crate::node::collect::rails;
-use crate::node::facts::process_env::Own;
+use crate::node::facts::process_env::ProcessEnv;
 use crate::node::facts::seen::last_name;
 use crate::node::facts::{Access, Hardware};
 use crate::node::libraries::{Entry, Libraries};
@@ -12,7 +12,7 @@ use crate::report::rail::Rail;
 /// Makes them the rails. Returns the devices that are left out because a container lacks them.
 pub fn choose(
     listed: Option<&[PortPattern]>,
-    own: &Own,
+    own: &ProcessEnv,
     library: Library,
     hardware: &mut Hardware,
 ) -> Vec<String> {
@@ -49,7 +49,7 @@ pub fn choose(
     let has_some = own.has_own_dev() && !rails.iter().all(lacks_node);
     let (withheld, rails): (Vec<_>, _) =
         rails.into_iter().partition(|rail| has_some && lacks_node(rail) && !is_named(rail));
-    for device in &mut hardware.devices {
+    for device in hardware.devices.iter_mut() {
         device.usable = rails.iter().any(|rail| rail.active && rail.device == device.sysfs.name);
     }
     hardware.rails = rails;
@@ -67,7 +67,7 @@ pub fn overlook_gaps_elsewhere(library: Library, hardware: &mut Hardware) {
         rails.peek().is_some() && rails.all(|rail| rail.active && rail.gids.is_some())
     };
     if !selection.entries.is_empty() && selection.entries.iter().all(is_read) {
-        hardware.unread = None;
+        hardware.devices.gap = None;
         hardware.devices.iter_mut().for_each(|device| device.doubt = None);
     }
 }

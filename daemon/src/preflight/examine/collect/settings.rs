@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use rdma_health_probes::library_conf::{self, Flavour, Line, UCX_FILES};
 use rdma_health_probes::{Fault, FaultKind, Root, Roots};
 
-use crate::node::collect::timed_reader::Guard;
-use crate::node::facts::process_env::Own;
+use crate::node::collect::timed_reader::TimedReader;
+use crate::node::facts::process_env::ProcessEnv;
 use crate::node::facts::{Hardware, Host};
 use crate::node::libraries::{Nccl, Ucx};
 use crate::preflight::results::Library;
@@ -18,8 +18,8 @@ type Lines = Result<Vec<Line>, Fault>;
 
 /// Gives `hardware` the settings of the job's library alone. The fault says why some may be missing.
 pub fn read(
-    guard: &mut Guard,
-    own: &Own,
+    reader: &mut TimedReader,
+    own: &ProcessEnv,
     host: &Host,
     asked: Option<Library>,
     hardware: &mut Hardware,
@@ -45,13 +45,13 @@ pub fn read(
     let known = asked.or(by_environment);
     let mut read = |library,
                     source,
-                    read: fn(&Roots, &Own, Flavour, Vec<Line>) -> Lines,
+                    read: fn(&Roots, &ProcessEnv, Flavour, Vec<Line>) -> Lines,
                     exported: &[Line]| {
         if known.is_some_and(|known| known != library) {
             return (Vec::new(), None);
         }
         let (own, lines) = (own.clone(), exported.to_vec());
-        match guard
+        match reader
             .sources()
             .read(source, move |roots| read(roots, &own, flavour, lines))
             .into_result()
@@ -75,7 +75,7 @@ pub fn read(
 }
 
 /// The library beside `chosen`, if the job's environment steers that one too.
-pub fn other_library(own: &Own, chosen: Library) -> Option<Library> {
+pub fn other_library(own: &ProcessEnv, chosen: Library) -> Option<Library> {
     let (other, heeds): (_, fn(&str) -> bool) = match chosen {
         Library::Nccl => (Library::Ucx, Ucx::heeds),
         Library::Ucx => (Library::Nccl, Nccl::heeds),
@@ -95,7 +95,7 @@ const fn usual(has_gpu: bool) -> Library {
     if has_gpu { Library::Nccl } else { Library::Ucx }
 }
 
-fn exported(own: &Own, prefix: &str) -> Vec<Line> {
+fn exported(own: &ProcessEnv, prefix: &str) -> Vec<Line> {
     let is_setting =
         |name: &str| name.strip_prefix(prefix).is_some_and(|it| !NOT_SETTINGS.contains(&it));
     let settings = own.variables.iter().filter(|(name, _)| is_setting(name));
@@ -103,7 +103,7 @@ fn exported(own: &Own, prefix: &str) -> Vec<Line> {
 }
 
 /// initEnvFunc in src/misc/param.cc of NCCL and of RCCL. The first value wins.
-fn of_nccl(roots: &Roots, own: &Own, flavour: Flavour, mut lines: Vec<Line>) -> Lines {
+fn of_nccl(roots: &Roots, own: &ProcessEnv, flavour: Flavour, mut lines: Vec<Line>) -> Lines {
     let in_home = || Some(Path::new(own.variable("HOME")?).join(flavour.user_file()));
     let file = own.variable("NCCL_CONF_FILE").map(PathBuf::from).or_else(in_home);
     let site_file = flavour.site_file();
@@ -115,7 +115,7 @@ fn of_nccl(roots: &Roots, own: &Own, flavour: Flavour, mut lines: Vec<Line>) -> 
 }
 
 /// ucs_config_parse_config_files in UCX's src/ucs/config/parser.c. The last value wins.
-fn of_ucx(roots: &Roots, own: &Own, exported: Vec<Line>) -> Lines {
+fn of_ucx(roots: &Roots, own: &ProcessEnv, exported: Vec<Line>) -> Lines {
     let mut lines = Vec::new();
     for file in UCX_FILES {
         lines.extend(unless_closed(library_conf::read_ucx_file(&roots.rootfs, file))?);

@@ -2,7 +2,7 @@
 
 use crate::node::facts::chain::Remedy;
 use crate::node::facts::environment::Environment;
-use crate::node::facts::process_env::{Container, Own};
+use crate::node::facts::process_env::{Container, ProcessEnv};
 use crate::node::launchers::predict::Node;
 use crate::node::launchers::{Kind, measured};
 use crate::node::libraries::{Libraries, Nccl, Ucx};
@@ -16,7 +16,7 @@ const ADMIN: &str = "Only an admin can mend this: `rdma-health check` on the nod
 const ENROOT_DEVICES: &str = "MELLANOX_VISIBLE_DEVICES";
 
 pub struct Adviser<'a> {
-    pub own: &'a Own,
+    pub own: &'a ProcessEnv,
     pub node: &'a Node<'a>,
     pub job: &'a Environment,
 }

@@ -8,7 +8,7 @@ mod routes;
 use rdma_health_probes::Fault;
 
 use crate::config::Config;
-use crate::node::facts::process_env::Own;
+use crate::node::facts::process_env::ProcessEnv;
 use crate::node::launchers::predict::{Forecast, Job, Node};
 use crate::node::launchers::{Kind, Observation, Profile, measured};
 use crate::node::libraries::Libraries;
@@ -25,7 +25,7 @@ pub use library::beside;
 pub fn examine(
     view: &JobView,
     config: &Config,
-    own: &Own,
+    own: &ProcessEnv,
     predicted: Option<&PerResource<Prediction>>,
 ) -> Examination {
     let node = Node { roles: vec![Role::Compute], ..Node::new(&view.observation, config) };
@@ -60,7 +60,7 @@ pub fn examine(
 pub fn of_caller(
     observation: &Observation,
     config: &Config,
-    own: &Own,
+    own: &ProcessEnv,
     closed: &[(String, Fault)],
 ) -> Vec<Finding> {
     let node = Node::new(observation, config);

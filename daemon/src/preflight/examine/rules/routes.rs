@@ -51,7 +51,7 @@ pub fn ports(facts: &Facts, library: Library, findings: &mut Vec<Finding>) -> Ve
     }
     // One whose name has passed to another device would be taken for that.
     let gone = hardware.seen.iter().filter(|(key, _)| hardware.device(last_name(key)).is_none());
-    for (key, seen) in gone.filter(|_| hardware.unread.is_none()) {
+    for (key, seen) in gone.filter(|_| hardware.devices.gap.is_none()) {
         ports.extend(seen.ports.iter().filter_map(|(&port, &is_infiniband)| {
             let transport = if is_infiniband { Transport::Infiniband } else { Transport::Roce };
             let (device, port) = (last_name(key).into(), port.try_into().ok()?);
