@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use crate::root::list;
 use crate::{Fault, Optional, Reading, Roots, attribute};
@@ -25,13 +26,9 @@ pub struct Node {
 
 /// By the name of the RDMA device. One that has no entry cannot be used from user space.
 pub fn read(roots: &Roots) -> Reading<BTreeMap<String, Uverbs>> {
-    let class = roots.sysfs.join("class/infiniband_verbs");
     let mut found = BTreeMap::new();
-    for entry in list(&class).optional()?.unwrap_or_default() {
-        // The class also holds a file, `abi_version`.
-        let Some(device) = attribute::lines(&class.join(&entry).join("ibdev")).optional()? else {
-            continue;
-        };
+    let class = roots.sysfs.join("class/infiniband_verbs");
+    for (entry, device) in uverbs_entries(&class)? {
         let path = format!("/dev/infiniband/{entry}");
         let real = roots.rootfs.resolve(&path);
         let node = real.metadata().map_err(|error| Fault::io(&path, &error)).map(|metadata| Node {
@@ -42,7 +39,18 @@ pub fn read(roots: &Roots) -> Reading<BTreeMap<String, Uverbs>> {
                 .is_ok(),
         });
         let numbers = attribute::value(&class.join(&entry).join("dev")).optional()?;
-        found.insert(device.trim().into(), Uverbs { path, numbers, node });
+        found.insert(device, Uverbs { path, numbers, node });
+    }
+    Ok(found)
+}
+
+/// Each `uverbsN` in a directory of sysfs, with the name of the RDMA device that it belongs to.
+pub(crate) fn uverbs_entries(directory: &Path) -> Reading<Vec<(String, String)>> {
+    let mut found = Vec::new();
+    for entry in list(directory).optional()?.unwrap_or_default() {
+        // The class also holds a file, `abi_version`.
+        let device = attribute::lines(&directory.join(&entry).join("ibdev")).optional()?;
+        found.extend(device.map(|device| (entry, device.trim().into())));
     }
     Ok(found)
 }

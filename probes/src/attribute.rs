@@ -45,6 +45,12 @@ pub fn exists(path: &Path) -> Reading<bool> {
     Ok(found.optional()?.is_some())
 }
 
+/// Whether there is an entry at `path`, which may be a link that leads nowhere.
+pub fn has_entry(path: &Path) -> Reading<bool> {
+    let found = touched(path).symlink_metadata().map_err(|error| Fault::io(path.display(), &error));
+    Ok(found.optional()?.is_some())
+}
+
 /// The last part of a link's target.
 pub fn link_name(path: &Path) -> Reading<Option<String>> {
     match touched(path).read_link() {

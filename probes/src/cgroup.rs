@@ -95,14 +95,8 @@ pub fn rdma_limits(sysfs: &Path, group: &str) -> Reading<Vec<RdmaLimit>> {
         let current = read("rdma.current")?.unwrap_or_default();
         for (device, key, max) in entries(&max) {
             let used = entries(&current).find(|entry| (entry.0, entry.1) == (device, key));
-            let current = used.map_or(0, |entry| entry.2);
-            limits.push(RdmaLimit {
-                file: shown("rdma.max"),
-                device: device.into(),
-                key: key.into(),
-                max,
-                current,
-            });
+            let (file, current) = (shown("rdma.max"), used.map_or(0, |entry| entry.2));
+            limits.push(RdmaLimit { file, device: device.into(), key: key.into(), max, current });
         }
     }
     Ok(limits)

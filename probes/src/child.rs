@@ -27,18 +27,18 @@ pub struct Output {
 #[derive(Clone, Debug)]
 pub struct Runner {
     timeout: Duration,
-    undying: Arc<Mutex<Option<Child>>>,
+    unkillable: Arc<Mutex<Option<Child>>>,
 }
 
 impl Runner {
     pub fn new(timeout: Duration) -> Self {
-        Self { timeout, undying: Arc::default() }
+        Self { timeout, unkillable: Arc::default() }
     }
 
     /// A runner that shares this one's memory of a child that would not die.
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
-        Self { timeout, undying: self.undying.clone() }
+        Self { timeout, unkillable: self.unkillable.clone() }
     }
 
     /// This very program with one of its hidden commands, even after its file was replaced.
@@ -69,17 +69,15 @@ impl Runner {
     }
 
     fn supervise(&self, name: &str, command: &mut Command) -> Reading<Output> {
-        let mut undying = self.undying.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(earlier) = undying.as_mut()
+        let mut unkillable = self.unkillable.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(earlier) = unkillable.as_mut()
             && matches!(earlier.try_wait(), Ok(None))
         {
-            let detail = format!(
-                "{name}: an earlier one (pid {}) was killed and has not died",
-                earlier.id()
-            );
+            let pid = earlier.id();
+            let detail = format!("{name}: an earlier one (pid {pid}) was killed and has not died");
             return Err(FaultKind::Timeout.because(detail));
         }
-        *undying = None;
+        *unkillable = None;
 
         let deadline = Instant::now() + self.timeout;
         command.stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
@@ -101,7 +99,7 @@ impl Runner {
                 // The group includes what a wrapper script started.
                 let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
                 if wait(&mut child, Instant::now() + TIME_TO_DIE).is_none() {
-                    *undying = Some(child);
+                    *unkillable = Some(child);
                 }
                 Err(FaultKind::Timeout
                     .because(format!("{name} gave no answer in {:?}", self.timeout)))
@@ -189,7 +187,7 @@ mod tests {
     #[test]
     fn no_child_starts_behind_one_that_has_not_died() {
         let runner = Runner::new(Duration::from_secs(20));
-        *runner.undying.lock().unwrap() = Some(Command::new("sleep").arg("60").spawn().unwrap());
+        *runner.unkillable.lock().unwrap() = Some(Command::new("sleep").arg("60").spawn().unwrap());
         assert!(
             runner
                 .output("true", &mut Command::new("true"))
@@ -197,7 +195,7 @@ mod tests {
                 .detail
                 .contains("has not died")
         );
-        if let Some(earlier) = runner.undying.lock().unwrap().as_mut() {
+        if let Some(earlier) = runner.unkillable.lock().unwrap().as_mut() {
             earlier.kill().unwrap();
             earlier.wait().unwrap();
         }

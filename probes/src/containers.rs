@@ -48,10 +48,11 @@ impl Container {
         let path = process.cgroup.systemd.as_deref()?;
         // containerd writes `SLICE:cri-containerd:ID` where it and kubelet disagree on the driver.
         let parts: Vec<&str> = path.split(['/', ':']).collect();
-        let is_the_hosts = |part: &&str| with_id(part).is_some_and(|(_, id)| hosts.contains(id));
+        let is_the_hosts =
+            |part: &&str| runtime_and_id(part).is_some_and(|(_, id)| hosts.contains(id));
         let parts = &parts[parts.iter().rposition(is_the_hosts).map_or(0, |at| at + 1)..];
         let (at, (runtime, id)) =
-            parts.iter().enumerate().find_map(|(at, part)| Some((at, with_id(part)?)))?;
+            parts.iter().enumerate().find_map(|(at, part)| Some((at, runtime_and_id(part)?)))?;
         let above = parts[..at].last().copied();
         let runtime = runtime.or(match above {
             Some("docker") => Some(Runtime::Docker),
@@ -94,7 +95,7 @@ fn is_hexadecimal(text: &str, digits: usize) -> bool {
 }
 
 /// A monitor's own group, such as `libpod-conmon-ID.scope`, is none.
-fn with_id(part: &str) -> Option<(Option<Runtime>, &str)> {
+fn runtime_and_id(part: &str) -> Option<(Option<Runtime>, &str)> {
     let part = part.strip_suffix(".scope").unwrap_or(part);
     let prefixes = PREFIXES.iter().map(|&(prefix, runtime)| (prefix, Some(runtime)));
     prefixes.chain([("", None)]).find_map(|(prefix, runtime)| {
@@ -125,7 +126,7 @@ pub struct Privileges {
 pub fn privileges(procfs: &Path, pid: u32) -> Reading<Privileges> {
     const CAP_IPC_LOCK: u64 = 1 << 14;
     const CAP_SYS_ADMIN: u64 = 1 << 21;
-    let user_namespace = !processes::has_initial_users(&procfs.join(pid.to_string()))?;
+    let user_namespace = !processes::is_in_initial_user_namespace(&procfs.join(pid.to_string()))?;
     let file = procfs.join(format!("{pid}/status"));
     let status = attribute::lines(&file)?;
     let mask = |key: &str| {

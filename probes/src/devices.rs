@@ -12,7 +12,7 @@ use crate::{Fault, FaultKind, Optional, Reading, attribute, netdev};
 const MELLANOX: &str = "0x15b3";
 /// Their ports are down whenever the interface has no carrier, and each read of a port's state,
 /// physical state or rate then logs "speed is unknown": ib_get_eth_speed in core/verbs.c.
-const FOLLOW_THE_CARRIER: [&str; 6] = ["ice", "i40e", "idpf", "bnxt_en", "rdma_rxe", "siw"];
+const CARRIER_BOUND_DRIVERS: [&str; 6] = ["ice", "i40e", "idpf", "bnxt_en", "rdma_rxe", "siw"];
 /// Up to Linux 6.5, that function gives this rate for every speed above 40 Gb/s.
 const ROUNDED_GBPS: f64 = 100.0;
 
@@ -124,25 +124,20 @@ pub fn names(sysfs: &Path) -> Reading<Vec<String>> {
 /// Absent if the device has just gone.
 pub fn read(sysfs: &Path, name: &str) -> Reading<Device> {
     let directory = directory(sysfs, name);
-    let mut gaps = Gaps::default();
-    let device = gaps.device(sysfs, &directory, name);
+    let mut reader = SysfsReader::default();
+    let device = reader.device(sysfs, &directory, name);
     // Checked last, so that a device that went meanwhile does not seem to have lost its ports.
     if !attribute::exists(&directory)? {
         return Err(FaultKind::Absent.because(format!("{name} has gone")));
     }
-    Ok(Device { unread: gaps.0, ..device })
-}
-
-/// A value that is only shown, so that it may as well be missing as unreadable.
-fn label(path: PathBuf) -> Option<String> {
-    attribute::value(&path).ok()
+    Ok(Device { unread: reader.0, ..device })
 }
 
 /// Reads what a verdict rests on, and keeps the first fault.
 #[derive(Default)]
-struct Gaps(Option<Fault>);
+struct SysfsReader(Option<Fault>);
 
-impl Gaps {
+impl SysfsReader {
     /// `None` for what is absent, and for a fault.
     fn keep<T>(&mut self, reading: Reading<T>) -> Option<T> {
         reading.optional().unwrap_or_else(|fault| {
@@ -152,7 +147,8 @@ impl Gaps {
     }
 
     fn device(&mut self, sysfs: &Path, directory: &Path, name: &str) -> Device {
-        let label = |file: &str| label(directory.join(file));
+        // These values are only shown, so an unreadable one may as well be missing.
+        let label = |file: &str| attribute::value(&directory.join(file)).ok();
         let parent = directory.join("device");
         let driver = self.keep(attribute::link_name(&parent.join("driver"))).flatten();
         let node_type = self.keep(word(&directory.join("node_type"), &["ca", "rnic"]));
@@ -168,7 +164,7 @@ impl Gaps {
             node_guid: label("node_guid"),
             description: label("node_desc"),
             pci: self.pci(&parent),
-            virtual_function: self.keep(is_virtual_function(&parent)) == Some(true),
+            virtual_function: self.keep(attribute::has_entry(&parent.join("physfn"))) == Some(true),
             free_contexts: self.keep(attribute::number(&directory.join("nfreectxts"))),
             translation_table: self.translation_table(sysfs, driver.as_deref().unwrap_or(name)),
             ports: Vec::new(),
@@ -180,7 +176,7 @@ impl Gaps {
         // Mellanox's drivers ask the firmware, and need no interface to tell a port's rate.
         let is_other_card = device.pci.as_ref().is_some_and(|pci| !pci.mellanox);
         let follows_carrier =
-            device.driver.as_deref().is_some_and(|driver| FOLLOW_THE_CARRIER.contains(&driver));
+            device.driver.as_deref().is_some_and(|driver| CARRIER_BOUND_DRIVERS.contains(&driver));
         for &number in &numbers {
             let asked = (is_other_card || follows_carrier)
                 .then(|| netdev::of_port(directory, numbers.len(), number));
@@ -206,7 +202,7 @@ impl Gaps {
         if is_unplugged {
             return Port { number, state: Some("down".into()), link_layer, ..Port::default() };
         }
-        let rate = label(directory.join("rate"));
+        let rate = attribute::value(&directory.join("rate")).ok();
         let rate = rate.as_ref().and_then(|rate| rate.split_once(" Gb")?.0.parse::<f64>().ok());
         Port {
             number,
@@ -239,15 +235,11 @@ impl Gaps {
     }
 
     fn translation_table(&mut self, sysfs: &Path, driver: &str) -> Option<TranslationTable> {
-        let module = [("mlx4", "mlx4_core"), ("mthca", "ib_mthca")]
-            .into_iter()
-            .find(|(family, _)| driver.contains(family))?
-            .1;
-        let mut parameter = |name: &str| {
-            self.keep(attribute::number::<u32>(
-                &sysfs.join(format!("module/{module}/parameters/{name}")),
-            ))
-        };
+        let families = [("mlx4", "mlx4_core"), ("mthca", "ib_mthca")];
+        let (_, module) = families.into_iter().find(|(family, _)| driver.contains(family))?;
+        let parameters = sysfs.join(format!("module/{module}/parameters"));
+        let mut parameter =
+            |name: &str| self.keep(attribute::number::<u32>(&parameters.join(name)));
         // Absent or 0, the driver sizes the table for twice the RAM.
         let segments = match module {
             "mlx4_core" => power_of_two(parameter("log_num_mtt").filter(|&log| log > 0)?),
@@ -286,15 +278,6 @@ fn port_numbers(device: &Path) -> Reading<Vec<u32>> {
         return Err(Fault::malformed(directory.display(), "lists no port"));
     }
     Ok(numbers)
-}
-
-/// In a saved tree the link may lead nowhere.
-fn is_virtual_function(parent: &Path) -> Reading<bool> {
-    let link = parent.join("physfn");
-    crate::recorder::touched(&link)
-        .symlink_metadata()
-        .map(|_| true)
-        .map_err(|error| Fault::io(link.display(), &error))
 }
 
 /// Whether the device's product data mark it as managing an NVLink switch. Only root may read them.

@@ -14,7 +14,7 @@ pub struct Usage {
 }
 
 /// Only root may read these of another user's process.
-pub fn usage(procfs: &Path, pid: u32) -> Reading<Usage> {
+pub(crate) fn usage(procfs: &Path, pid: u32) -> Reading<Usage> {
     let directory = procfs.join(pid.to_string());
     let count = || -> std::io::Result<Usage> {
         let mut maps =

@@ -40,7 +40,7 @@ pub struct KernelLog {
 impl KernelLog {
     /// The refusals within the window, one entry for each device, command and status.
     pub fn refusals(&mut self, roots: &Roots) -> Reading<Vec<Refusal>> {
-        self.read_on(roots).map_err(|error| {
+        self.read_new_records(roots).map_err(|error| {
             *self = Self::default();
             Fault::io(PATH, &error)
         })?;
@@ -59,7 +59,7 @@ impl KernelLog {
         Ok(folded)
     }
 
-    fn read_on(&mut self, roots: &Roots) -> std::io::Result<()> {
+    fn read_new_records(&mut self, roots: &Roots) -> std::io::Result<()> {
         let file = match &mut self.file {
             Some(file) => file,
             None => {

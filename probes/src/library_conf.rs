@@ -1,6 +1,6 @@
 //! The site's nccl.conf, rccl.conf and ucx.conf, each read as its library reads it.
 
-use crate::{Location, Optional, Reading, Root};
+use crate::{Fault, Location, Optional, Reading, Root};
 
 /// NCCL, or AMD's port of it, which has the same settings in files of its own name.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -52,10 +52,13 @@ pub struct Line {
 }
 
 impl Line {
+    fn new(name: &str, value: &str, at: Location, quirk: Option<Quirk>) -> Self {
+        Self { name: name.into(), value: value.into(), at, quirk, is_conditional: false }
+    }
+
     /// A variable of the environment, which both libraries put above every file.
     pub fn exported(name: &str, value: &str) -> Self {
-        let at = Location { file: "the environment".into(), line: 0 };
-        Self { name: name.into(), value: value.into(), at, quirk: None, is_conditional: false }
+        Self::new(name, value, Location { file: "the environment".into(), line: 0 }, None)
     }
 
     pub const fn is_exported(&self) -> bool {
@@ -79,12 +82,19 @@ pub enum Quirk {
 /// Absent if there is no file.
 pub fn read_nccl_file(root: &Root, file: &str) -> Reading<Vec<Line>> {
     let text = root.read(file)?;
-    within_limit(parse_nccl(&text, file).into_iter().chain(lost(&text, file)).collect())
+    within_limit(
+        parse_nccl(&text, file)
+            .into_iter()
+            .chain(text_after_carriage_return(&text, file))
+            .collect(),
+    )
 }
 
 pub fn read_ucx_file(root: &Root, file: &str) -> Reading<Vec<Line>> {
     let text = root.read(file)?;
-    within_limit(parse_ucx(&text, file).into_iter().chain(lost(&text, file)).collect())
+    within_limit(
+        parse_ucx(&text, file).into_iter().chain(text_after_carriage_return(&text, file)).collect(),
+    )
 }
 
 pub fn read_ucx(root: &Root) -> Reading<Vec<Line>> {
@@ -95,33 +105,21 @@ pub fn read_ucx(root: &Root) -> Reading<Vec<Line>> {
     within_limit(lines)
 }
 
-fn lost(text: &str, file: &str) -> Option<Line> {
+fn text_after_carriage_return(text: &str, file: &str) -> Option<Line> {
     text.lines().enumerate().find_map(|(index, line)| {
         let value = line.split('\r').skip(1).find(|it| it.contains('=') && !it.starts_with('#'))?;
-        let (value, at) =
-            (value.chars().take(UCX_LINE_BYTES).collect(), Location::new(file, index));
-        Some(Line {
-            name: String::new(),
-            value,
-            at,
-            quirk: Some(Quirk::OldMacLineEnd),
-            is_conditional: false,
-        })
+        let value: String = value.chars().take(UCX_LINE_BYTES).collect();
+        Some(Line::new("", &value, Location::new(file, index), Some(Quirk::OldMacLineEnd)))
     })
 }
 
 fn within_limit(lines: Vec<Line>) -> Reading<Vec<Line>> {
-    match lines.get(MAX_SETTINGS) {
-        Some(line) => Err(crate::Fault::malformed(
-            &line.at.file,
-            format!("more than {MAX_SETTINGS} settings"),
-        )),
-        None => Ok(lines),
-    }
+    let Some(Line { at, .. }) = lines.get(MAX_SETTINGS) else { return Ok(lines) };
+    Err(Fault::malformed(&at.file, format!("more than {MAX_SETTINGS} settings")))
 }
 
 /// What each call of `fgets` gives: the index of its line, the text, and whether text is left of the line.
-fn pieces(text: &str, most: usize) -> impl Iterator<Item = (usize, String, bool)> {
+fn fgets_chunks(text: &str, most: usize) -> impl Iterator<Item = (usize, String, bool)> {
     text.split_inclusive('\n').enumerate().flat_map(move |(index, line)| {
         let length = line.trim_end().len();
         (1..).zip(line.as_bytes().chunks(most)).map(move |(count, piece)| {
@@ -142,15 +140,10 @@ pub fn parse_nccl(text: &str, file: &str) -> Vec<Line> {
             bare.unwrap_or(piece).split_once('=').filter(|_| !piece.starts_with('#'))?;
         let kept = &value.as_bytes()[..value.len().min(NCCL_VALUE_BYTES)];
         let cut = (is_cut || kept.len() < value.len()).then_some(Quirk::Cut);
-        Some(Line {
-            name: name.into(),
-            value: String::from_utf8_lossy(kept).into(),
-            at: Location::new(file, index),
-            quirk: cut.or(bare.map(|_| Quirk::CarriageReturn)),
-            is_conditional: false,
-        })
+        let quirk = cut.or(bare.map(|_| Quirk::CarriageReturn));
+        Some(Line::new(name, &String::from_utf8_lossy(kept), Location::new(file, index), quirk))
     };
-    pieces(text, NCCL_LINE_BYTES).filter_map(setting).take(MAX_SETTINGS + 1).collect()
+    fgets_chunks(text, NCCL_LINE_BYTES).filter_map(setting).take(MAX_SETTINGS + 1).collect()
 }
 
 /// ini_parse_stream in UCX's src/ucs/config/ini.c. The last value wins.
@@ -163,7 +156,7 @@ pub fn parse_ucx(text: &str, file: &str) -> Vec<Line> {
         text[..starts.map_or(text.len(), |(at, _)| at)].to_owned()
     };
     let (mut lines, mut last_name, mut is_conditional) = (Vec::new(), None::<String>, false);
-    for (index, piece, is_cut) in pieces(text, UCX_LINE_BYTES) {
+    for (index, piece, is_cut) in fgets_chunks(text, UCX_LINE_BYTES) {
         let bare = piece.strip_prefix('\u{feff}').filter(|_| index == 0).unwrap_or(&piece);
         let (bare, is_indented) = (bare.trim_matches(is_space), piece.starts_with(is_space));
         let (name, value, quirk) = match &last_name {

@@ -20,6 +20,15 @@ impl Limit {
         if raw >= 1 << 63 { Self::Unlimited } else { Self::Finite(raw) }
     }
 
+    /// Reads a number in base units, or the word that the source uses for no limit.
+    pub(crate) fn parse(text: &str, unlimited: &str) -> Option<Self> {
+        if text == unlimited {
+            Some(Self::Unlimited)
+        } else {
+            text.parse().ok().map(Self::from_raw)
+        }
+    }
+
     pub const fn finite(self) -> Option<u64> {
         match self {
             Self::Finite(value) => Some(value),

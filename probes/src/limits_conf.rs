@@ -43,10 +43,8 @@ pub struct Setting {
 impl Setting {
     /// The value, and what pam_limits ignores after its number. `None` if it skips the line.
     pub fn limit(&self) -> Option<(Limit, &str)> {
-        if ["unlimited", "infinity", "-1", "-"]
-            .iter()
-            .any(|word| self.value.eq_ignore_ascii_case(word))
-        {
+        let no_limit = ["unlimited", "infinity", "-1", "-"];
+        if no_limit.iter().any(|word| self.value.eq_ignore_ascii_case(word)) {
             return Some((Limit::Unlimited, ""));
         }
         // As strtoull: a sign is allowed, and overflow gives the largest value.
@@ -150,15 +148,16 @@ pub fn parse(file: &str, text: &str) -> Vec<Entry> {
                 .contains("memlock")
                 .then(|| Action::Skipped { text: rest.join(" ") })
         };
-        let ends_oddly = line.trim_end_matches([' ', '\t']).ends_with(is_space);
-        let action =
-            Domain::parse(domain).and_then(|_| action(rest, ends_oddly)).or_else(skipped)?;
+        let ends_in_control_character = line.trim_end_matches([' ', '\t']).ends_with(is_space);
+        let action = Domain::parse(domain)
+            .and_then(|_| action(rest, ends_in_control_character))
+            .or_else(skipped)?;
         Some(Entry { at: Location::new(file, index), domain: (*domain).into(), action })
     };
     text.split('\n').enumerate().filter_map(entry).collect()
 }
 
-fn action(words: &[&str], ends_oddly: bool) -> Option<Action> {
+fn action(words: &[&str], ends_in_control_character: bool) -> Option<Action> {
     match words {
         [kind] if kind.starts_with('-') => Some(Action::Exempt),
         [kind, item, value, trailing @ ..] => {
@@ -170,7 +169,7 @@ fn action(words: &[&str], ends_oddly: bool) -> Option<Action> {
                     .into_iter()
                     .find(|resource| item.eq_ignore_ascii_case(resource.name()))?,
                 value: (*value).into(),
-                trailing_words: !trailing.is_empty() || ends_oddly,
+                trailing_words: !trailing.is_empty() || ends_in_control_character,
             };
             ((setting.soft || setting.hard) && setting.limit().is_some())
                 .then_some(Action::Set(setting))

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::root::list;
-use crate::{Optional, Reading, attribute, processes};
+use crate::{Optional, Reading, access, attribute, processes};
 
 /// A device that programs can open, in whichever namespace it is.
 #[derive(Clone, Debug, PartialEq)]
@@ -18,16 +18,12 @@ pub struct Registered {
 pub fn other_devices(sysfs: &Path, known: &[String]) -> Reading<Vec<Registered>> {
     let class = sysfs.join("class/infiniband_verbs");
     let mut found = Vec::new();
-    for entry in list(&class).optional()?.unwrap_or_default() {
-        let entry = class.join(entry);
-        let Some(name) = attribute::lines(&entry.join("ibdev")).optional()? else { continue };
-        if known.iter().all(|known| known != name.trim()) {
-            let parent = attribute::link_name(&entry.join("device"))?;
-            found.push(Registered {
-                name: name.trim().into(),
-                pci_address: parent.filter(|name| name.contains(':')),
-                virtual_function: attribute::link_name(&entry.join("device/physfn"))?.is_some(),
-            });
+    for (entry, name) in access::uverbs_entries(&class)? {
+        if !known.contains(&name) {
+            let link = |file| attribute::link_name(&class.join(&entry).join(file));
+            let pci_address = link("device")?.filter(|name| name.contains(':'));
+            let virtual_function = link("device/physfn")?.is_some();
+            found.push(Registered { name, pci_address, virtual_function });
         }
     }
     Ok(found)
@@ -44,16 +40,17 @@ pub fn has_interfaces_elsewhere(sysfs: &Path, device: &str) -> Reading<bool> {
 /// device's GUID and the interface's link-local address are both made from its MAC address.
 pub fn has_soft_interface_elsewhere(procfs: &Path, node_guid: &str) -> Reading<bool> {
     let address = format!("fe80000000000000{} ", node_guid.replace(':', ""));
-    let has_it = |pid: &str| -> Reading<bool> {
+    let has_address = |pid: &str| -> Reading<bool> {
         let addresses = attribute::text(&procfs.join(pid).join("net/if_inet6")).optional()?;
         Ok(addresses.is_some_and(|all| all.lines().any(|line| line.starts_with(&address))))
     };
-    if has_it("1")? {
+    if has_address("1")? {
         return Ok(false);
     }
     // Processes end as they are read. In a user namespace, anybody can make up an interface.
     Ok(list(procfs)?.iter().filter(|name| name.parse::<u32>().is_ok()).any(|pid| {
-        has_it(pid) == Ok(true) && processes::has_initial_users(&procfs.join(pid)) == Ok(true)
+        has_address(pid) == Ok(true)
+            && processes::is_in_initial_user_namespace(&procfs.join(pid)) == Ok(true)
     }))
 }
 

@@ -6,10 +6,10 @@ use std::ops::ControlFlow;
 use std::os::fd::OwnedFd;
 
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use rustix::net::SocketFlags;
 
 pub use crate::netlink_wire::messages;
-use crate::netlink_wire::{DATAGRAM_BYTES, Request, attributes, find, number, text};
+use crate::netlink_wire::{DATAGRAM_BYTES, Request, attributes, find, number, socket, text};
 use crate::{Fault, FaultKind, Reading};
 
 const NLDEV: u16 = 5 << 10;
@@ -57,12 +57,7 @@ pub struct Netlink {
 
 impl Netlink {
     pub fn open() -> Reading<Self> {
-        match net::socket_with(
-            AddressFamily::NETLINK,
-            SocketType::RAW,
-            SocketFlags::CLOEXEC,
-            Some(net::netlink::RDMA),
-        ) {
+        match socket(Some(rustix::net::netlink::RDMA), SocketFlags::empty()) {
             Ok(socket) => Ok(Self { socket, buffer: vec![0; DATAGRAM_BYTES] }),
             Err(Errno::PROTONOSUPPORT) => {
                 Err(FaultKind::Absent.because("the kernel has no RDMA netlink"))
@@ -138,16 +133,11 @@ fn fault(error: io::Error) -> Fault {
 
 pub fn summary(message: &[u8]) -> Option<(String, Summary)> {
     let count = |(_, entry)| {
-        Some((
-            text(entry, SUMMARY_NAME)?,
-            u64::from_ne_bytes(*find(entry, SUMMARY_COUNT)?.first_chunk()?),
-        ))
+        let count = u64::from_ne_bytes(*find(entry, SUMMARY_COUNT)?.first_chunk()?);
+        Some((text(entry, SUMMARY_NAME)?, count))
     };
-    let index = number(message, DEV_INDEX)?;
-    Some((
-        text(message, DEV_NAME)?,
-        Summary { index, in_use: attributes(find(message, SUMMARY)?).filter_map(count).collect() },
-    ))
+    let in_use = attributes(find(message, SUMMARY)?).filter_map(count).collect();
+    Some((text(message, DEV_NAME)?, Summary { index: number(message, DEV_INDEX)?, in_use }))
 }
 
 /// The kernel's own objects have no owner, and one in a pid namespace that we cannot see has none or owner 0.

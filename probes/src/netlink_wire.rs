@@ -4,7 +4,7 @@ use std::io;
 use std::ops::ControlFlow;
 use std::os::fd::OwnedFd;
 
-use rustix::net::{self, RecvFlags, SendFlags};
+use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 pub const ERROR: u16 = 2;
 pub const DONE: u16 = 3;
@@ -16,6 +16,16 @@ const REQUEST: u16 = 1;
 const DUMP: u16 = 0x300;
 pub const DUMP_INTERRUPTED: u16 = 0x10;
 
+/// Opens a netlink socket. Without a protocol, it is one for rtnetlink.
+pub fn socket(protocol: Option<Protocol>, flags: SocketFlags) -> rustix::io::Result<OwnedFd> {
+    net::socket_with(
+        AddressFamily::NETLINK,
+        SocketType::RAW,
+        flags | SocketFlags::CLOEXEC,
+        protocol,
+    )
+}
+
 pub struct Request<'a> {
     pub kind: u16,
     pub dump: bool,
@@ -24,7 +34,7 @@ pub struct Request<'a> {
 
 /// How an answer ended.
 #[derive(Clone, Copy, PartialEq)]
-pub enum End {
+pub enum ReplyEnd {
     Whole,
     /// The list changed while it was sent, so an entry may be missing.
     Inconsistent,
@@ -39,22 +49,19 @@ impl Request<'_> {
         socket: &OwnedFd,
         buffer: &mut [u8],
         mut each: impl FnMut(&[u8]) -> ControlFlow<()>,
-    ) -> io::Result<End> {
+    ) -> io::Result<ReplyEnd> {
         let length = (HEADER_BYTES + self.body.len()) as u32;
         let flags = if self.dump { REQUEST | DUMP } else { REQUEST };
         let header = [&length.to_ne_bytes()[..], &self.kind.to_ne_bytes(), &flags.to_ne_bytes()];
-        net::send(
-            socket,
-            &[&header.concat(), &[0; 8][..], self.body].concat(),
-            SendFlags::empty(),
-        )?;
-        let mut end = End::Whole;
+        let message = [&header.concat(), &[0; 8][..], self.body].concat();
+        net::send(socket, &message, SendFlags::empty())?;
+        let mut end = ReplyEnd::Whole;
         loop {
             let (length, _) =
                 rustix::io::retry_on_intr(|| net::recv(socket, &mut *buffer, RecvFlags::empty()))?;
             for ((kind, flags), body) in flagged_messages(&buffer[..length]) {
                 if flags & DUMP_INTERRUPTED != 0 {
-                    end = End::Inconsistent;
+                    end = ReplyEnd::Inconsistent;
                 }
                 if kind == ERROR || kind == DONE {
                     return match body.first_chunk().map_or(0, |code| i32::from_ne_bytes(*code)) {
@@ -63,7 +70,7 @@ impl Request<'_> {
                     };
                 }
                 if each(body).is_break() {
-                    return Ok(End::Abandoned);
+                    return Ok(ReplyEnd::Abandoned);
                 }
             }
             if !self.dump {

@@ -19,11 +19,8 @@ impl Version {
         let text = text.split_once(':').map_or(text, |(_epoch, rest)| rest).trim();
         let numeric = text.split(|c: char| !c.is_ascii_digit() && c != '.').next()?;
         let mut parts = numeric.split('.').map(|part| part.parse().ok());
-        Some(Self(
-            parts.next()??,
-            parts.next().flatten().unwrap_or(0),
-            parts.next().flatten().unwrap_or(0),
-        ))
+        let mut next = || parts.next().flatten();
+        Some(Self(next()?, next().unwrap_or(0), next().unwrap_or(0)))
     }
 }
 

@@ -81,22 +81,16 @@ fn load(root: &Root, name: &str, includes: &mut Includes) -> Reading<Option<(Str
         let at = Location::new(&file, index);
         let Some((control, words)) = session_line(&line) else { continue };
         let Some((target, options)) = words.split_first() else { continue };
-        if control == "include" || control == "substack" {
-            let missing = || Fault::malformed(&at, format!("includes {target}, which is missing"));
-            let (_, included) = load(root, target, includes)?.ok_or_else(missing)?;
-            items.extend(if control == "include" {
-                included
-            } else {
-                vec![Item::Substack(included)]
-            });
-        } else {
-            let name = target.rsplit('/').next().unwrap_or_default().into();
-            items.push(Item::Module(Module {
-                at,
-                control,
-                name,
-                options: options.iter().map(|&word| word.into()).collect(),
-            }));
+        let missing = || Fault::malformed(&at, format!("includes {target}, which is missing"));
+        let mut included = || Reading::Ok(load(root, target, includes)?.ok_or_else(missing)?.1);
+        match control.as_str() {
+            "include" => items.extend(included()?),
+            "substack" => items.push(Item::Substack(included()?)),
+            _ => {
+                let name = target.rsplit('/').next().unwrap_or_default().into();
+                let options = options.iter().map(|&word| word.into()).collect();
+                items.push(Item::Module(Module { at, control, name, options }));
+            }
         }
     }
     includes.leave();
@@ -125,19 +119,14 @@ impl Module {
                 .split_whitespace()
                 .find_map(|pair| pair.strip_prefix(result)?.strip_prefix('='))
         };
-        let distance = |action: &str| {
-            if matches!(action, "done" | "sufficient") {
-                usize::MAX
-            } else {
-                action.parse().unwrap_or(0)
-            }
+        let distance = |action: &str| match action {
+            "done" | "sufficient" => usize::MAX,
+            number => number.parse().unwrap_or(0),
         };
         if matches!(self.name.as_str(), "pam_permit.so" | "pam_unix.so" | "pam_limits.so") {
-            // These open a session without fail.
-            return (
-                distance(action("success").or_else(|| action("default")).unwrap_or(&self.control)),
-                true,
-            );
+            // These modules always succeed in opening a session.
+            let on_success = action("success").or_else(|| action("default"));
+            return (distance(on_success.unwrap_or(&self.control)), true);
         }
         let actions =
             self.control.split_whitespace().map(|pair| pair.rsplit('=').next().unwrap_or(pair));
@@ -145,22 +134,22 @@ impl Module {
     }
 }
 
-/// Follows the jumps of pam_dispatch.c, _pam_dispatch_aux. `outer_doubt` is a module that may skip
+/// Follows the jumps of pam_dispatch.c, _pam_dispatch_aux. `outer_condition` is a module that may skip
 /// all of `items`.
 fn walk(
     root: &Root,
     items: &[Item],
-    outer_doubt: Option<&Location>,
+    outer_condition: Option<&Location>,
     session: &mut Session,
 ) -> Reading<()> {
     let mut skipped_until = 0;
-    let mut doubt: Option<(usize, &Location)> = None;
+    let mut possible_jump: Option<(usize, &Location)> = None;
     for (index, item) in items.iter().enumerate() {
         if index < skipped_until {
             continue;
         }
         let depends_on =
-            doubt.filter(|&(until, _)| index < until).map(|(_, at)| at).or(outer_doubt);
+            possible_jump.filter(|&(until, _)| index < until).map(|(_, at)| at).or(outer_condition);
         let module = match item {
             Item::Substack(items) => {
                 walk(root, items, depends_on, session)?;
@@ -187,8 +176,8 @@ fn walk(
         let until = distance.saturating_add(index + 1);
         if certain && depends_on.is_none() {
             skipped_until = until;
-        } else if doubt.is_none_or(|(earlier, _)| until > earlier) {
-            doubt = Some((until, &module.at));
+        } else if possible_jump.is_none_or(|(earlier, _)| until > earlier) {
+            possible_jump = Some((until, &module.at));
         }
     }
     Ok(())

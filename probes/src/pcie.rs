@@ -1,7 +1,5 @@
 //! The way from a PCI function to its root port, and what lies on it.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use crate::root::list;
@@ -28,15 +26,16 @@ pub struct Link {
 }
 
 /// The functions on the way to `directory`, the root port first and itself last.
-fn way(directory: &Path) -> Reading<Vec<PathBuf>> {
+fn route_from_root(directory: &Path) -> Reading<Vec<PathBuf>> {
     let real = attribute::real_path(directory)?;
     let is_function = |path: &&Path| {
         let name = path.file_name().and_then(|name| name.to_str());
         name.is_some_and(|name| name.matches(':').count() == 2 && name.contains('.'))
     };
-    let mut way: Vec<PathBuf> = real.ancestors().take_while(is_function).map(Into::into).collect();
-    way.reverse();
-    Ok(way)
+    let mut route: Vec<PathBuf> =
+        real.ancestors().take_while(is_function).map(Into::into).collect();
+    route.reverse();
+    Ok(route)
 }
 
 fn address(function: &Path) -> String {
@@ -45,7 +44,7 @@ fn address(function: &Path) -> String {
 
 /// The addresses on the way to an RDMA device, and the links above its own that can be read.
 pub fn above(sysfs: &Path, device: &str) -> Reading<(Vec<String>, Vec<Link>)> {
-    let way = way(&devices::directory(sysfs, device).join("device"))?;
+    let route = route_from_root(&devices::directory(sysfs, device).join("device"))?;
     // A switch has no link between its upstream and its downstream ports, so the ends come in pairs.
     let link = |ends: &[PathBuf]| {
         let [above, below] = ends else { return None };
@@ -61,8 +60,8 @@ pub fn above(sysfs: &Path, device: &str) -> Reading<(Vec<String>, Vec<Link>)> {
             max_speed: best("max_link_speed")?,
         })
     };
-    let links = way.rchunks(2).skip(1).filter_map(link).collect();
-    Ok((way.iter().map(|it| address(it)).collect(), links))
+    let links = route.rchunks(2).skip(1).filter_map(link).collect();
+    Ok((route.iter().map(|it| address(it)).collect(), links))
 }
 
 /// The addresses on the way to each GPU that the host itself drives. One that is passed to a guest
@@ -77,12 +76,12 @@ pub fn gpus(roots: &Roots) -> Reading<Vec<Vec<String>>> {
         let names = list(&directory).optional()?.into_iter().flatten();
         addresses.extend(names.filter(|name| name.contains(':')));
     }
-    let mut ways = Vec::new();
+    let mut routes = Vec::new();
     for gpu in addresses {
-        let way = way(&roots.sysfs.join("bus/pci/devices").join(gpu)).optional()?;
-        ways.extend(way.map(|way| way.iter().map(|it| address(it)).collect()));
+        let route = route_from_root(&roots.sysfs.join("bus/pci/devices").join(gpu)).optional()?;
+        routes.extend(route.map(|route| route.iter().map(|it| address(it)).collect()));
     }
-    Ok(ways)
+    Ok(routes)
 }
 
 /// Whether a bridge sends traffic between the functions below it up to the root. Denied without
@@ -120,9 +119,8 @@ pub fn acs_control(config: &[u8]) -> Option<u16> {
 /// Whether the host is a guest, whose bridges are made up and which needs ACS.
 pub fn is_virtual_machine(roots: &Roots) -> Reading<bool> {
     // Only x86 has the flag. The first processor's lines suffice, and all of them are slow to make.
-    let (file, mut start) = (roots.procfs.join("cpuinfo"), Vec::new());
-    let read = File::open(&file).and_then(|it| it.take(8192).read_to_end(&mut start));
-    read.map_err(|error| Fault::io(file.display(), &error)).optional()?;
+    let start =
+        attribute::bytes(&roots.procfs.join("cpuinfo"), 8192).optional()?.unwrap_or_default();
     let start = String::from_utf8_lossy(&start);
     if let Some(flags) = start.lines().find(|line| line.starts_with("flags")) {
         return Ok(flags.split_whitespace().any(|flag| flag == "hypervisor"));

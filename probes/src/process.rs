@@ -40,10 +40,8 @@ pub(crate) fn own_hard_limit(resource: Resource) -> Limit {
 /// Raising it above the hard limit takes CAP_SYS_RESOURCE.
 pub(crate) fn set_soft_limit(resource: Resource, soft: Limit) -> io::Result<()> {
     let hard = own_hard_limit(resource).max(soft);
-    Ok(process::setrlimit(
-        rlimit(resource),
-        Rlimit { current: soft.finite(), maximum: hard.finite() },
-    )?)
+    let limits = Rlimit { current: soft.finite(), maximum: hard.finite() };
+    Ok(process::setrlimit(rlimit(resource), limits)?)
 }
 
 /// Leaves root for `user`, or for nobody, and gives up every capability: CAP_IPC_LOCK would skip
@@ -61,10 +59,8 @@ pub(crate) fn drop_privileges(user: Option<&User>) -> io::Result<()> {
     // A sandbox may forbid capset to a process that has nothing to drop.
     if !thread::capabilities(None)?.permitted.is_empty() {
         let none = CapabilitySet::empty();
-        thread::set_capabilities(
-            None,
-            CapabilitySets { effective: none, permitted: none, inheritable: none },
-        )?;
+        let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
+        thread::set_capabilities(None, sets)?;
     }
     thread::set_no_new_privs(true)?;
     become_helper()

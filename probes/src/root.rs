@@ -54,18 +54,15 @@ impl fmt::Display for Location {
 }
 
 #[derive(Clone, Debug)]
-pub struct Root(PathBuf, Origin);
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Origin {
-    Any,
-    /// The root of PID 1, mounted elsewhere.
-    Host,
+pub struct Root {
+    path: PathBuf,
+    /// Whether `path` is a mount of the root directory of PID 1.
+    is_hosts_mount: bool,
 }
 
 impl Root {
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self(path.into(), Origin::Any)
+        Self { path: path.into(), is_hosts_mount: false }
     }
 
     /// As [`Self::new`], and finds out whether this is the running host's root, as a pod mounts it.
@@ -75,27 +72,27 @@ impl Root {
             let (own, hosts) = (mounts("self")?, mounts("1")?);
             Some(mounted_at(&own, path.to_str()?)? == mounted_at(&hosts, "/")?)
         };
-        let is_hosts = path != Path::new("/") && is_hosts() == Some(true);
-        Self(path, if is_hosts { Origin::Host } else { Origin::Any })
+        let is_hosts_mount = path != Path::new("/") && is_hosts() == Some(true);
+        Self { path, is_hosts_mount }
     }
 
     /// Whether these are the files of the running host, and no saved copy.
     pub fn is_running(&self) -> bool {
-        self.is_live() || self.1 == Origin::Host
+        self.is_live() || self.is_hosts_mount
     }
 
     pub fn is_live(&self) -> bool {
-        self.0 == Path::new("/")
+        self.path == Path::new("/")
     }
 
     /// Where `path` really is. Links, absolute ones too, are followed inside the root.
     pub fn resolve(&self, path: impl AsRef<Path>) -> PathBuf {
         if self.is_live() {
-            return self.0.join(path);
+            return self.path.join(path);
         }
         let mut inside = PathBuf::new();
         self.descend(&mut inside, path.as_ref(), &mut 40);
-        self.0.join(inside)
+        self.path.join(inside)
     }
 
     fn descend(&self, inside: &mut PathBuf, path: &Path, links_left: &mut u32) {
@@ -103,13 +100,15 @@ impl Root {
             match component {
                 Component::RootDir => inside.clear(),
                 Component::ParentDir => drop(inside.pop()),
-                Component::Normal(name) => match fs::read_link(self.0.join(&inside).join(name)) {
-                    Ok(target) if *links_left > 0 => {
-                        *links_left -= 1;
-                        self.descend(inside, &target, links_left);
+                Component::Normal(name) => {
+                    match fs::read_link(self.path.join(&inside).join(name)) {
+                        Ok(target) if *links_left > 0 => {
+                            *links_left -= 1;
+                            self.descend(inside, &target, links_left);
+                        }
+                        _ => inside.push(name),
                     }
-                    _ => inside.push(name),
-                },
+                }
                 Component::CurDir | Component::Prefix(_) => {}
             }
         }

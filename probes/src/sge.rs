@@ -65,18 +65,15 @@ pub fn parse_value(text: &str) -> Option<Limit> {
         (_, Some(power)) => (&text[..text.len() - 1], 1024_f64.powi(power)),
         _ => (text, 1.0),
     };
-    let number =
-        match number.strip_prefix('0').filter(|digits| !digits.is_empty() && !digits.contains('.'))
-        {
-            Some(digits) => match digits.strip_prefix(['x', 'X']) {
-                Some(hex) => u64::from_str_radix(hex, 16).ok()? as f64,
-                None => u64::from_str_radix(digits, 8).ok()? as f64,
-            },
-            None if number.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') => {
-                number.parse().ok()?
-            }
-            None => return None,
-        };
+    let after_zero = number.strip_prefix('0').filter(|it| !it.is_empty() && !it.contains('.'));
+    let number = match after_zero {
+        Some(digits) => match digits.strip_prefix(['x', 'X']) {
+            Some(hex) => u64::from_str_radix(hex, 16).ok()? as f64,
+            None => u64::from_str_radix(digits, 8).ok()? as f64,
+        },
+        None if number.chars().all(|c| c.is_ascii_digit() || c == '.') => number.parse().ok()?,
+        None => return None,
+    };
     Some(Limit::from_raw((number * unit) as u64))
 }
 
@@ -154,10 +151,8 @@ pub fn execd_params(
         None => {
             // The global configuration has every key, if only with the value `none`.
             let text = params_line(&qconf(&["-sconf", "global"])?);
-            (
-                text.ok_or_else(|| Fault::malformed("qconf", "it shows no execd_params"))?,
-                Origin::Global,
-            )
+            let missing = || Fault::malformed("qconf", "it shows no execd_params");
+            (text.ok_or_else(missing)?, Origin::Global)
         }
     };
     // Only a fix to this string needs to know, and the list is long on a large cluster.

@@ -84,12 +84,8 @@ pub fn read_first(
 ) -> Reading<SlurmConf> {
     let missing = || FaultKind::Absent.because(format!("no slurm.conf at {}", files.join(", ")));
     let (text, file) = root.read_first(files)?.ok_or_else(missing)?;
-    let mut parser = Parser {
-        root,
-        visit,
-        includes: Includes::default(),
-        conf: SlurmConf { file: file.clone(), ..SlurmConf::default() },
-    };
+    let conf = SlurmConf { file: file.clone(), ..SlurmConf::default() };
+    let mut parser = Parser { root, visit, includes: Includes::default(), conf };
     parser.file(&file, &text)?;
     let mut conf = parser.conf;
     conf.propagated = match (&conf.propagate_except, &conf.propagate) {
@@ -158,39 +154,30 @@ impl Parser<'_> {
         }
         let file = Path::new(&self.conf.file).with_file_name(name).to_string_lossy().into_owned();
         let text = self.root.read(&file).optional()?;
-        self.file(
-            &file,
-            &text.ok_or_else(|| {
-                Fault::malformed(at, format!("includes {file}, which is missing"))
-            })?,
-        )
+        let missing = || Fault::malformed(at, format!("includes {file}, which is missing"));
+        self.file(&file, &text.ok_or_else(missing)?)
     }
 
     /// The last value of a key wins.
     fn set(&mut self, key: &str, text: &str, at: impl Fn() -> Location) -> Reading<()> {
         let conf = &mut self.conf;
+        let value = || Some(Value { text: text.into(), at: at() });
         match key.to_ascii_lowercase().as_str() {
             "clustername" => conf.cluster_name = Some(text.to_lowercase()),
-            "propagateresourcelimits" => {
-                conf.propagate = Some(Value { text: text.into(), at: at() })
-            }
-            "propagateresourcelimitsexcept" => {
-                conf.propagate_except = Some(Value { text: text.into(), at: at() })
-            }
-            "vsizefactor" => conf.vsize_factor = (text.parse() != Ok(0)).then(at),
+            "propagateresourcelimits" => conf.propagate = value(),
+            "propagateresourcelimitsexcept" => conf.propagate_except = value(),
+            "vsizefactor" => conf.vsize_factor = (text.parse() != Ok(0)).then(&at),
             "proctracktype" | "taskplugin" => conf.job_cgroups |= text.contains("cgroup"),
-            "usepam" => {
-                conf.use_pam = match text.to_ascii_lowercase().as_str() {
-                    "yes" | "up" | "true" | "1" => Some(at()),
-                    "no" | "down" | "false" | "0" => None,
-                    _ => {
-                        return Err(Fault::malformed(
-                            at(),
-                            format!("UsePAM={text} is neither yes nor no"),
-                        ));
-                    }
+            "usepam" => match text.to_ascii_lowercase().as_str() {
+                "yes" | "up" | "true" | "1" => conf.use_pam = Some(at()),
+                "no" | "down" | "false" | "0" => conf.use_pam = None,
+                _ => {
+                    return Err(Fault::malformed(
+                        at(),
+                        format!("UsePAM={text} is neither yes nor no"),
+                    ));
                 }
-            }
+            },
             _ => {}
         }
         Ok(())

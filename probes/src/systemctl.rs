@@ -47,15 +47,9 @@ pub fn read(root: &Root, runner: &Runner, units: &[String]) -> Reading<Manager> 
     let show = |prefix: &str, others: &str, units: &[String]| {
         let limits = Resource::ALL
             .map(|resource| format!("{prefix}{0},{prefix}{0}Soft", resource.constant()));
+        let properties = format!("--property={others},{}", limits.join(","));
         let mut command = Command::new("systemctl");
-        command
-            .args([
-                "show",
-                "--no-pager",
-                &format!("--property={others},{}", limits.join(",")),
-                "--",
-            ])
-            .args(units);
+        command.args(["show", "--no-pager", &properties, "--"]).args(units);
         if !root.is_live() {
             let bus =
                 format!("unix:path={}", root.resolve("/run/dbus/system_bus_socket").display());
@@ -67,23 +61,14 @@ pub fn read(root: &Root, runner: &Runner, units: &[String]) -> Reading<Manager> 
     if units.is_empty() {
         return Ok(Manager { defaults, units: BTreeMap::new() });
     }
-    let shown = show(
-        "Limit",
-        "LoadState,ActiveState,UnitFileState,WantedBy,NeedDaemonReload,MainPID,Accept",
-        units,
-    )?;
+    let states = "LoadState,ActiveState,UnitFileState,WantedBy,NeedDaemonReload,MainPID,Accept";
+    let shown = show("Limit", states, units)?;
     // One paragraph for each unit, in the order asked.
     let paragraphs: Vec<_> = shown.trim().split("\n\n").collect();
-    let is_whole = |text: &&str| !property(text, "LoadState").is_empty();
-    if paragraphs.len() != units.len() || !paragraphs.iter().all(is_whole) {
-        return Err(Fault::malformed(
-            "systemctl",
-            format!(
-                "{} answers for {} units",
-                paragraphs.iter().copied().filter(is_whole).count(),
-                units.len()
-            ),
-        ));
+    let answers = paragraphs.iter().filter(|text| !property(text, "LoadState").is_empty()).count();
+    if paragraphs.len() != units.len() || answers != units.len() {
+        let problem = format!("{answers} answers for {} units", units.len());
+        return Err(Fault::malformed("systemctl", problem));
     }
     let loaded =
         units.iter().zip(paragraphs).filter(|(_, text)| property(text, "LoadState") != "not-found");
@@ -113,11 +98,8 @@ fn unit(text: &str) -> LoadedUnit {
 /// The property without a suffix is the hard limit.
 fn limits(text: &str, prefix: &str) -> Limits {
     Limits::from_fn(|resource| {
-        let value =
-            |suffix| match property(text, &format!("{prefix}{}{suffix}", resource.constant())) {
-                "infinity" => Some(Limit::Unlimited),
-                number => number.parse().ok().map(Limit::from_raw),
-            };
+        let name = format!("{prefix}{}", resource.constant());
+        let value = |suffix| Limit::parse(property(text, &format!("{name}{suffix}")), "infinity");
         Bounds { soft: value("Soft"), hard: value("") }
     })
 }

@@ -3,7 +3,7 @@
 use crate::limit::{Bounds, Limit, Resource};
 use crate::root::join_continued;
 use crate::shell::{self, Script, Variables};
-use crate::{Fault, FaultKind, Location, Optional, Reading, Root, start_script};
+use crate::{Fault, FaultKind, Location, Optional, Reading, Root, attribute, start_script};
 
 /// The unit search path; an earlier directory shadows a later one.
 const DIRECTORIES: [&str; 8] = [
@@ -139,8 +139,7 @@ fn is_wanted(root: &Root, unit: &str) -> Reading<bool> {
     for target in ["multi-user", "sockets"] {
         for directory in ["/etc/systemd/system", "/run/systemd/generator.late"] {
             let link = root.resolve(format!("{directory}/{target}.target.wants")).join(unit);
-            let found = link.symlink_metadata().map_err(|error| Fault::io(link.display(), &error));
-            if found.optional()?.is_some() {
+            if attribute::has_entry(&link)? {
                 return Ok(true);
             }
         }
@@ -219,12 +218,8 @@ fn limit_setting(prefix: &str, key: &str, value: &str, at: Location) -> Option<L
     let resource =
         Resource::ALL.into_iter().find(|resource| word.eq_ignore_ascii_case(&name(resource)))?;
     let bounds = parse_bounds(resource, value).filter(|_| key == name(&resource));
-    Some(LimitSetting {
-        resource,
-        text: format!("{word}={value}{}", &key[word.len()..]),
-        bounds,
-        at,
-    })
+    let text = format!("{word}={value}{}", &key[word.len()..]);
+    Some(LimitSetting { resource, text, bounds, at })
 }
 
 /// `value` or `soft:hard`, as in rlimit-util.c, rlimit_parse. systemd refuses `unlimited`, and a soft limit above the hard one.

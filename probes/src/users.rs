@@ -39,22 +39,17 @@ pub fn by_name(root: &Root, runner: &Runner, name: &str) -> Reading<Option<User>
         return ask(runner, &Request::User(name.into()));
     }
     let groups = root.read("/etc/group").optional()?.unwrap_or_default();
-    let user = records(&root.read("/etc/passwd")?).find(|record| record.0 == name).and_then(
-        |(_, uid, gid)| {
-            let gid = gid.parse().ok()?;
-            let mut groups: Vec<_> = records(&groups)
-                .filter(|&(_, id, members)| {
-                    id == gid || members.split(',').any(|member| member == name)
-                })
-                .map(|(name, gid, _)| Group { gid, name: Some(name.into()) })
-                .collect();
-            if groups.iter().all(|group| group.gid != gid) {
-                groups.push(Group { gid, name: None });
-            }
-            Some(User { name: name.into(), uid, gid, groups })
-        },
-    );
-    Ok(user)
+    let passwd = root.read("/etc/passwd")?;
+    let Some((_, uid, gid)) = records(&passwd).find(|it| it.0 == name) else { return Ok(None) };
+    let Ok(gid) = gid.parse() else { return Ok(None) };
+    let mut groups: Vec<_> = records(&groups)
+        .filter(|&(_, id, members)| id == gid || members.split(',').any(|member| member == name))
+        .map(|(name, gid, _)| Group { gid, name: Some(name.into()) })
+        .collect();
+    if groups.iter().all(|group| group.gid != gid) {
+        groups.push(Group { gid, name: None });
+    }
+    Ok(Some(User { name: name.into(), uid, gid, groups }))
 }
 
 /// The names of those `uids` that have one.
@@ -105,10 +100,8 @@ fn from_name_service(name: &str) -> Result<Option<User>, Box<dyn std::error::Err
     let Some(user) = unistd::User::from_name(name)? else { return Ok(None) };
     let mut groups = Vec::new();
     for gid in unistd::getgrouplist(&CString::new(user.name.as_str())?, user.gid)? {
-        groups.push(Group {
-            gid: gid.as_raw(),
-            name: unistd::Group::from_gid(gid)?.map(|group| group.name),
-        });
+        let name = unistd::Group::from_gid(gid)?.map(|group| group.name);
+        groups.push(Group { gid: gid.as_raw(), name });
     }
     Ok(Some(User { name: user.name, uid: user.uid.as_raw(), gid: user.gid.as_raw(), groups }))
 }

@@ -9,8 +9,8 @@ use rustix::io::Errno;
 
 use crate::devices::{self, Device, Port};
 use crate::netdev::{self, Netdev};
-use crate::root::{list, read_text};
-use crate::{Fault, Optional, Reading, attribute};
+use crate::root::read_text;
+use crate::{Fault, Optional, Reading, access, attribute};
 
 /// The kernel gives a new address the lowest free entry, so a long gap ends the part in use.
 const ROCE_GID_GAP: u32 = 16;
@@ -80,12 +80,8 @@ pub fn read(sysfs: &Path, device: &Device, wanted: &Wanted) -> Reading<Wiring> {
 
 /// ib_uverbs passes over a sub-device for subnet management: ib_uverbs_add_one in uverbs_main.c.
 fn is_sub_device(directory: &Path, name: &str) -> Reading<bool> {
-    let entries = directory.join("device/infiniband_verbs");
-    let mut offered = Vec::new();
-    for entry in list(&entries).optional()?.unwrap_or_default() {
-        offered.extend(attribute::lines(&entries.join(entry).join("ibdev")).optional()?);
-    }
-    Ok(!offered.is_empty() && offered.iter().all(|other| other.trim() != name))
+    let offered = access::uverbs_entries(&directory.join("device/infiniband_verbs"))?;
+    Ok(!offered.is_empty() && offered.iter().all(|(_, device)| device != name))
 }
 
 fn read_port(
@@ -97,7 +93,7 @@ fn read_port(
 ) -> Reading<PortWiring> {
     let directory = device_directory.join(format!("ports/{}", port.number));
     let mut wiring = PortWiring::default();
-    if port.link_layer.as_deref() != Some("ethernet") {
+    if !port.is_ethernet() {
         wiring.gids = gids(&directory, port, INFINIBAND_GAP, &wanted.gid_indexes)?;
         if port.is_infiniband() && port.is_active() {
             wiring.pkeys = pkeys(&directory.join("pkeys"), wanted)?;
@@ -112,7 +108,9 @@ fn read_port(
         wiring.gids = gids(&directory, port, MAX_ENTRIES, &[])?;
     }
     if let Some(gids) = &mut wiring.gids {
-        *gids = of_this_namespace(sysfs, std::mem::take(gids))?;
+        for gid in std::mem::take(gids) {
+            gids.extend(is_in_this_namespace(sysfs, &gid)?.then_some(gid));
+        }
     }
     // A saved tree that has neither table has only left them out.
     wiring.raw_only = wiring.gids.is_none()
@@ -134,18 +132,10 @@ fn read_port(
 
 /// Containers' interfaces on the same port share its table. Their entries come and go with them, and
 /// no job on the host can use them.
-fn of_this_namespace(sysfs: &Path, gids: Vec<Gid>) -> Reading<Vec<Gid>> {
-    let (interfaces, mut ours) = (sysfs.join("class/net"), Vec::new());
-    for gid in gids {
-        let is_ours = match &gid.netdev {
-            Some(name) => {
-                attribute::exists(&interfaces.join(name))? || !attribute::exists(&interfaces)?
-            }
-            None => true,
-        };
-        ours.extend(is_ours.then_some(gid));
-    }
-    Ok(ours)
+fn is_in_this_namespace(sysfs: &Path, gid: &Gid) -> Reading<bool> {
+    let Some(name) = &gid.netdev else { return Ok(true) };
+    let interfaces = sysfs.join("class/net");
+    Ok(attribute::exists(&interfaces.join(name))? || !attribute::exists(&interfaces)?)
 }
 
 enum Entry<T> {

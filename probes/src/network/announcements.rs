@@ -6,10 +6,10 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
-use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
+use rustix::net::{self, RecvFlags, SocketFlags};
 
 use super::message::{self, Address, Link};
-use crate::netlink_wire::messages;
+use crate::netlink_wire::{messages, socket};
 
 pub(super) const LINKS_AND_ADDRESSES: u32 = 0x111;
 /// The other group has udev's copies, which come later and only where udev runs.
@@ -31,8 +31,7 @@ impl Topic {
             Self::Interfaces(_) => (None, LINKS_AND_ADDRESSES),
             Self::Devices => (Some(KOBJECT_UEVENT), KERNELS_UEVENTS),
         };
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, protocol)?;
+        let socket = socket(protocol, SocketFlags::NONBLOCK)?;
         net::sockopt::set_socket_recv_buffer_size(&socket, QUEUE_BYTES)?;
         net::bind(&socket, &SocketAddrNetlink::new(0, groups))?;
         Ok(socket)

@@ -1,6 +1,6 @@
 //! The messages of rtnetlink(7), and the kernel's uevents. The numbers are those of `linux/rtnetlink.h`.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 use crate::netlink_wire::{find, number, records, text};
 
@@ -78,10 +78,10 @@ fn word(header: &[u8], at: usize) -> u32 {
 fn network(family: u8, bytes: Option<&[u8]>, prefix_length: u8) -> Option<IpAddr> {
     match family {
         IPV4 if prefix_length <= 32 => {
-            Some(Ipv4Addr::from(<[u8; 4]>::try_from(bytes.unwrap_or(&[0; 4])).ok()?).into())
+            <[u8; 4]>::try_from(bytes.unwrap_or(&[0; 4])).ok().map(Into::into)
         }
         IPV6 if prefix_length <= 128 => {
-            Some(Ipv6Addr::from(<[u8; 16]>::try_from(bytes.unwrap_or(&[0; 16])).ok()?).into())
+            <[u8; 16]>::try_from(bytes.unwrap_or(&[0; 16])).ok().map(Into::into)
         }
         _ => None,
     }

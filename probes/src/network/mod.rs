@@ -9,9 +9,9 @@ use std::net::IpAddr;
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use rustix::net::SocketFlags;
 
-use crate::netlink_wire::{DATAGRAM_BYTES, End, Request};
+use crate::netlink_wire::{DATAGRAM_BYTES, ReplyEnd, Request, socket};
 use crate::root::list;
 use crate::{FaultKind, Optional, Reading, attribute};
 
@@ -78,10 +78,10 @@ fn read(indexes: &BTreeSet<u32>) -> io::Result<Option<BTreeMap<u32, Interface>>>
             all.get_mut(index).into_iter().for_each(|interface| interface.add(&route));
         }
     })?;
-    if has_hidden_hops || routes == End::Abandoned {
+    if has_hidden_hops || routes == ReplyEnd::Abandoned {
         all.values_mut().for_each(|interface| interface.routes = None);
     }
-    Ok((![addresses, routes].contains(&End::Inconsistent)).then_some(all))
+    Ok((![addresses, routes].contains(&ReplyEnd::Inconsistent)).then_some(all))
 }
 
 impl Interface {
@@ -96,9 +96,8 @@ impl Interface {
 }
 
 /// A header of zeros asks for every family and table.
-fn dump(kind: u16, header_bytes: usize, mut each: impl FnMut(&[u8])) -> io::Result<End> {
-    let socket =
-        net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
+fn dump(kind: u16, header_bytes: usize, mut each: impl FnMut(&[u8])) -> io::Result<ReplyEnd> {
+    let socket = socket(None, SocketFlags::empty())?;
     let request = Request { kind, dump: true, body: &vec![0; header_bytes] };
     let mut entries = 0;
     request.exchange(&socket, &mut vec![0; DATAGRAM_BYTES], |body| {

@@ -121,8 +121,8 @@ fn inspect_once(procfs: &Path, id: u32) -> Reading<Process> {
         if uid == 0 { whole_file(&directory, "cmdline", '\0').optional()? } else { None };
     let cgroup = whole_file(&directory, "cgroup", '\n').optional()?;
     let effective = first("CapEff").and_then(|mask| u64::from_str_radix(mask, 16).ok());
-    let ipc_lock =
-        effective.is_some_and(|mask| mask & CAP_IPC_LOCK != 0) && has_initial_users(&directory)?;
+    let ipc_lock = effective.is_some_and(|mask| mask & CAP_IPC_LOCK != 0)
+        && is_in_initial_user_namespace(&directory)?;
     let started = file(&directory, "stat").ok().and_then(|stat| start_time(&stat));
     // Last, the two files that every process has: if they are there, it had not exited before.
     let limits = match file(&directory, "limits") {
@@ -152,7 +152,7 @@ fn inspect_once(procfs: &Path, id: u32) -> Reading<Process> {
 }
 
 /// Whether a process is in the initial user namespace. A kernel without others has no map.
-pub(crate) fn has_initial_users(directory: &Path) -> Reading<bool> {
+pub(crate) fn is_in_initial_user_namespace(directory: &Path) -> Reading<bool> {
     let map = file(directory, "uid_map").optional()?;
     Ok(map.is_none_or(|map| map.split_whitespace().eq(["0", "0", "4294967295"])))
 }
@@ -163,7 +163,7 @@ fn start_time(stat: &str) -> Option<u64> {
 }
 
 /// A line counts only if its unit follows the two limits, for otherwise it may be cut short.
-pub fn parse_limits(text: &str) -> Limits {
+fn parse_limits(text: &str) -> Limits {
     Limits::from_fn(|resource| {
         let label = match resource {
             Resource::Memlock => "Max locked memory",
@@ -173,10 +173,7 @@ pub fn parse_limits(text: &str) -> Limits {
             Resource::Nproc => "Max processes",
         };
         let columns = text.lines().find_map(|line| line.strip_prefix(label)).unwrap_or_default();
-        let limit = |word: &str| match word {
-            "unlimited" => Some(Limit::Unlimited),
-            number => number.parse().ok().map(Limit::from_raw),
-        };
+        let limit = |word| Limit::parse(word, "unlimited");
         match columns.split_whitespace().collect::<Vec<_>>()[..] {
             [soft, hard, _unit] => Bounds { soft: limit(soft), hard: limit(hard) },
             _ => Bounds::UNKNOWN,

@@ -15,13 +15,13 @@ use super::{Process, inspect, same_name};
 use crate::{Fault, FaultKind, Reading, attribute};
 
 const FLAGS: OFlags = OFlags::RDONLY.union(OFlags::CLOEXEC);
-/// For the old process that renames itself, or runs a daemon, after it has left `lingering`.
+/// For the old process that renames itself, or runs a daemon, after it has left `root_processes`.
 const FULL_SEARCH_EVERY: Duration = Duration::from_secs(3600);
 /// Half of the smallest usual `pid_max`. After this many forks, the pids may have come full circle.
-const FORKS_OF_A_LAP: u64 = 16_384;
+const FORKS_BEFORE_WRAP: u64 = 16_384;
 /// Past this, listing the processes costs less than trying pids that are mostly gone.
 const MAX_PIDS_TRIED: u32 = 2048;
-const MAX_LINGERING: usize = 64;
+const MAX_ROOT_PROCESSES: usize = 64;
 
 #[derive(Clone, Debug, Default)]
 pub struct Found {
@@ -33,12 +33,12 @@ pub struct Found {
 
 /// How far the kernel had got in starting processes.
 #[derive(Clone, Copy)]
-struct Mark {
+struct ForkCounters {
     last_pid: u32,
     forks: u64,
 }
 
-impl Mark {
+impl ForkCounters {
     /// `None` for a saved copy, and for the procfs of another pid namespace than ours.
     fn now(procfs: &Path) -> Option<Self> {
         let own = attribute::link_name(&procfs.join("self")).ok()??;
@@ -54,27 +54,27 @@ impl Mark {
 }
 
 /// What one search leaves for the next.
-struct Memory {
+struct LastSearch {
     names: Vec<String>,
     full_search_at: Instant,
     /// Of the last two searches. A new process is looked at twice, for it gets its name only
     /// after the fork.
-    marks: [Mark; 2],
+    counters: [ForkCounters; 2],
     found: Vec<u32>,
     /// Root's newest other processes. A start script can wait for long before it runs the daemon.
-    lingering: VecDeque<u32>,
+    root_processes: VecDeque<u32>,
 }
 
 #[derive(Default)]
 pub struct Watcher {
-    memory: Option<Memory>,
+    last_search: Option<LastSearch>,
     names_read: usize,
 }
 
 impl Watcher {
     /// Has the next search look at every process.
     pub fn forget(&mut self) {
-        self.memory = None;
+        self.last_search = None;
     }
 
     /// How many processes the last search read the name of.
@@ -90,49 +90,50 @@ impl Watcher {
             let detail = format!("{} hides other users' processes (hidepid)", procfs.display());
             return Err(FaultKind::Denied.because(detail));
         }
-        let mark = Mark::now(procfs);
-        let earlier = self.memory.take().zip(mark).filter(|(memory, now)| {
-            memory.names == names
-                && memory.full_search_at.elapsed() < FULL_SEARCH_EVERY
-                && now.forks.wrapping_sub(memory.marks[0].forks) < FORKS_OF_A_LAP
+        let counters = ForkCounters::now(procfs);
+        let earlier = self.last_search.take().zip(counters).filter(|(last_search, now)| {
+            last_search.names == names
+                && last_search.full_search_at.elapsed() < FULL_SEARCH_EVERY
+                && now.forks.wrapping_sub(last_search.counters[0].forks) < FORKS_BEFORE_WRAP
         });
         let pids = match &earlier {
-            Some((memory, now)) => memory.candidates(&directory, *now),
+            Some((last_search, now)) => last_search.candidates(&directory, *now),
             None => listed(&directory, |_| true),
         };
 
-        let mut search = Search { procfs, names, found: Found::default(), roots: VecDeque::new() };
+        let mut search =
+            Search { procfs, names, found: Found::default(), root_processes: VecDeque::new() };
         self.names_read = 0;
         for pid in pids.map_err(fault)? {
-            self.names_read += usize::from(search.look_at(&directory, pid));
+            self.names_read += usize::from(search.examine(&directory, pid));
         }
-        let Search { mut found, roots, .. } = search;
+        let Search { mut found, root_processes, .. } = search;
         found.processes.sort_by_key(|process| process.pid);
         found.processes.dedup_by_key(|process| process.pid);
 
-        let earlier = earlier.map(|(memory, _)| memory);
-        self.memory = mark.filter(|_| found.unread.is_none()).map(|now| Memory {
+        let earlier = earlier.map(|(last_search, _)| last_search);
+        self.last_search = counters.filter(|_| found.unread.is_none()).map(|now| LastSearch {
             names: names.into(),
             full_search_at: earlier.as_ref().map_or_else(Instant::now, |it| it.full_search_at),
-            marks: [earlier.map_or(now, |it| it.marks[1]), now],
+            counters: [earlier.map_or(now, |it| it.counters[1]), now],
             found: found.processes.iter().map(|process| process.pid).collect(),
-            lingering: roots,
+            root_processes,
         });
         Ok(found)
     }
 }
 
-impl Memory {
+impl LastSearch {
     /// The pids that can have a wanted name now, the newest last.
-    fn candidates(&self, directory: &OwnedFd, now: Mark) -> Result<Vec<u32>, Errno> {
-        let (from, to) = (self.marks[0].last_pid, now.last_pid);
+    fn candidates(&self, directory: &OwnedFd, now: ForkCounters) -> Result<Vec<u32>, Errno> {
+        let (from, to) = (self.counters[0].last_pid, now.last_pid);
         let new: Vec<u32> = match to.checked_sub(from) {
             Some(..=MAX_PIDS_TRIED) => (from + 1..=to).collect(),
             Some(_) => listed(directory, |pid| from < pid && pid <= to)?,
             None => listed(directory, |pid| from < pid || pid <= to)?,
         };
         let mut seen = BTreeSet::new();
-        let all = self.found.iter().chain(&self.lingering).copied().chain(new);
+        let all = self.found.iter().chain(&self.root_processes).copied().chain(new);
         Ok(all.filter(|&pid| seen.insert(pid)).collect())
     }
 }
@@ -153,12 +154,12 @@ struct Search<'a> {
     names: &'a [String],
     found: Found,
     /// The last few of root's processes that have another name.
-    roots: VecDeque<u32>,
+    root_processes: VecDeque<u32>,
 }
 
 impl Search<'_> {
     /// Returns whether there is such a process.
-    fn look_at(&mut self, directory: &OwnedFd, pid: u32) -> bool {
+    fn examine(&mut self, directory: &OwnedFd, pid: u32) -> bool {
         let path = format!("{pid}/comm");
         let mut buffer = [0; 80];
         let read = rustix::fs::openat(directory, &path, FLAGS, Mode::empty())
@@ -185,10 +186,10 @@ impl Search<'_> {
         } else if !name.starts_with(b"kworker/")
             && rustix::fs::fstat(file).is_ok_and(|file| file.st_uid == 0)
         {
-            if self.roots.len() == MAX_LINGERING {
-                self.roots.pop_front();
+            if self.root_processes.len() == MAX_ROOT_PROCESSES {
+                self.root_processes.pop_front();
             }
-            self.roots.push_back(pid);
+            self.root_processes.push_back(pid);
         }
         true
     }
@@ -202,9 +203,9 @@ mod tests {
     use super::*;
 
     /// A shell that takes on each line of its input as its name.
-    struct Chameleon(Child);
+    struct RenamingShell(Child);
 
-    impl Chameleon {
+    impl RenamingShell {
         fn start() -> Self {
             let script = "while read -r name; do printf %s \"$name\" >/proc/$$/comm; echo; done";
             let mut shell = Command::new("sh");
@@ -218,7 +219,7 @@ mod tests {
         }
     }
 
-    impl Drop for Chameleon {
+    impl Drop for RenamingShell {
         fn drop(&mut self) {
             drop(self.0.stdin.take());
             self.0.wait().unwrap();
@@ -234,13 +235,13 @@ mod tests {
     fn a_restarted_daemon_is_found_in_the_next_search_which_passes_old_processes_by() {
         const CROWD: usize = 300;
         let name = format!("restart{}", std::process::id());
-        let _crowd: Vec<_> = (0..CROWD).map(|_| Chameleon::start()).collect();
+        let _crowd: Vec<_> = (0..CROWD).map(|_| RenamingShell::start()).collect();
         let mut watcher = Watcher::default();
         assert_eq!(find(&mut watcher, &name), [0; 0]);
         assert!(watcher.names_read() > CROWD);
 
         for _restart in 0..3 {
-            let mut daemon = Chameleon::start();
+            let mut daemon = RenamingShell::start();
             daemon.rename(&name);
             assert_eq!(find(&mut watcher, &name), [daemon.0.id()]);
             assert!(watcher.names_read() < CROWD, "{} names were read", watcher.names_read());
@@ -253,7 +254,7 @@ mod tests {
         let name = format!("late{}", std::process::id());
         let mut watcher = Watcher::default();
         find(&mut watcher, &name);
-        let mut script = Chameleon::start();
+        let mut script = RenamingShell::start();
         assert_eq!(find(&mut watcher, &name), [0; 0]);
         script.rename(&name);
         assert_eq!(find(&mut watcher, &name), [script.0.id()]);
@@ -263,16 +264,16 @@ mod tests {
     fn pids_that_have_wrapped_around_are_candidates() {
         let (directory, _) =
             crate::root::tree(&["5/comm", "20/comm", "90/comm"].map(|it| (it, "")));
-        let mark = |last_pid| Mark { last_pid, forks: 0 };
-        let memory = Memory {
+        let counters = |last_pid| ForkCounters { last_pid, forks: 0 };
+        let last_search = LastSearch {
             names: Vec::new(),
             full_search_at: Instant::now(),
-            marks: [mark(80); 2],
+            counters: [counters(80); 2],
             found: Vec::new(),
-            lingering: VecDeque::new(),
+            root_processes: VecDeque::new(),
         };
         let directory = rustix::fs::open(directory.path(), FLAGS, Mode::empty()).unwrap();
-        let mut candidates = memory.candidates(&directory, mark(10)).unwrap();
+        let mut candidates = last_search.candidates(&directory, counters(10)).unwrap();
         candidates.sort_unstable();
         assert_eq!(candidates, [5, 90]);
     }

@@ -24,11 +24,8 @@ pub fn read(files: &mut Files, daemon: &Process) -> Reading<Settings> {
     let configs = load(files, daemon)?;
     let (first, second) = (as_release_1(&configs), as_release_2(&configs));
     let is_only_for_release_2 = configs.first().is_some_and(|config| format(config) >= 3);
-    let plugin = match is_only_for_release_2 || base_spec(&first) == base_spec(&second) {
-        true => second,
-        false if is_release_1(files)? => first,
-        false => second,
-    };
+    let is_ambiguous = !is_only_for_release_2 && base_spec(&first) != base_spec(&second);
+    let plugin = if is_ambiguous && is_release_1(files)? { first } else { second };
     let mut settings =
         base_spec(&plugin).map_or(Ok(Settings::default()), |it| of_spec(files, it))?;
     let runtimes = field(&plugin, &["containerd", "runtimes"]).as_object().into_iter().flatten();
@@ -170,15 +167,12 @@ fn of_spec(files: &mut Files, file: &str) -> Reading<Settings> {
     let permitted = list(&spec, &["process", "capabilities", "permitted"], file)?;
     let ipc_lock = has_ipc_lock(strings(permitted.unwrap_or_default()));
     let mut settings = Settings { ipc_lock, ..Settings::default() };
+    let out_of_range =
+        || Fault::malformed(file, format!("a limit must be from 0 to {}, which is none", u64::MAX));
     for rlimit in list(&spec, &["process", "rlimits"], file)?.unwrap_or_default() {
         let bound = |name| match field(rlimit, &[name]) {
             Value::Null => Ok(Limit::Finite(0)),
-            number => number.as_u64().map(Limit::from_raw).ok_or_else(|| {
-                Fault::malformed(
-                    file,
-                    format!("a limit must be from 0 to {}, which is none", u64::MAX),
-                )
-            }),
+            number => number.as_u64().map(Limit::from_raw).ok_or_else(out_of_range),
         };
         let bounds = Bounds::new(bound("soft")?, bound("hard")?);
         let kind = field(rlimit, &["type"]).as_str().unwrap_or_default();

@@ -33,7 +33,7 @@ pub fn read(files: &mut Files, words: &[String]) -> Reading<Settings> {
         settings.ipc_lock = has_ipc_lock(items.iter().copied());
     }
     for ulimit in &ulimits.0 {
-        settings.set_written(ulimit, ulimits.1)?;
+        settings.set_from_text(ulimit, ulimits.1)?;
     }
     Ok(settings)
 }

@@ -32,7 +32,7 @@ pub fn read(files: &mut Files, words: &[String]) -> Reading<Settings> {
         settings.set(&name, bounds, Some(file));
     }
     for ulimit in option(words, &["default-ulimit"]) {
-        settings.set_written(ulimit, None)?;
+        settings.set_from_text(ulimit, None)?;
     }
     Ok(settings)
 }

@@ -14,9 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::limit::{Bounds, Limit, Resource};
 use crate::processes::{self, Process};
-use crate::root::read_text;
 use crate::shell::Script;
-use crate::{Fault, FaultKind, Optional, Reading, Roots};
+use crate::{Fault, FaultKind, Optional, Reading, Roots, attribute};
 use document::Files;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
@@ -77,7 +76,7 @@ impl Settings {
     }
 
     /// `NAME=SOFT[:HARD]`, as in go-units, ParseUlimit.
-    fn set_written(&mut self, ulimit: &str, file: Option<&str>) -> Reading<()> {
+    fn set_from_text(&mut self, ulimit: &str, file: Option<&str>) -> Reading<()> {
         let parsed = ulimit.split_once('=').and_then(|(name, bounds)| {
             let (soft, hard) = bounds.split_once(':').unwrap_or((bounds, bounds));
             let (soft, hard) = (limit(soft.parse().ok()?), limit(hard.parse().ok()?));
@@ -107,8 +106,8 @@ fn is_rlimit(name: &str) -> bool {
 }
 
 fn has_ipc_lock<'a>(capabilities: impl IntoIterator<Item = &'a str>) -> bool {
-    let is_it = |name: &str| ["IPC_LOCK", "CAP_IPC_LOCK"].contains(&&*name.to_ascii_uppercase());
-    capabilities.into_iter().any(is_it)
+    let matches = |name: &str| ["IPC_LOCK", "CAP_IPC_LOCK"].contains(&&*name.to_ascii_uppercase());
+    capabilities.into_iter().any(matches)
 }
 
 /// The values of a Go program's option, as `--name=VALUE` or `-name VALUE`.
@@ -150,9 +149,9 @@ pub fn read(roots: &Roots, program: Program, daemon: &Process) -> Reading<Settin
 pub(crate) fn read_by_pid(roots: &Roots, program: Program, pid: Option<u32>) -> Reading<Settings> {
     let Some(pid) = pid else { return read(roots, program, &Process::default()) };
     let daemon = processes::inspect(&roots.procfs, pid).map_err(Fault::required)?;
-    let is_it = daemon.is_named(program.name())
+    let matches = daemon.is_named(program.name())
         || (program == Program::Kubelet && daemon.is_named(microk8s::KUBELET));
-    if daemon.uid != 0 || daemon.contained || !is_it {
+    if daemon.uid != 0 || daemon.contained || !matches {
         return Err(FaultKind::Denied.because(format!("process {pid} is no {}", program.name())));
     }
     read(roots, program, &daemon)
@@ -163,8 +162,7 @@ fn start_time(roots: &Roots, daemon: &Process) -> Reading<Option<SystemTime>> {
     const TICKS_PER_SECOND: u64 = 100;
     let Some(ticks) = daemon.started else { return Ok(None) };
     let path = roots.procfs.join("stat");
-    let stat = read_text(&path).map_err(|error| Fault::io(path.display(), &error)).optional()?;
-    let Some(stat) = stat else { return Ok(None) };
+    let Some(stat) = attribute::text(&path).optional()? else { return Ok(None) };
     let booted = stat.lines().find_map(|line| line.strip_prefix("btime ")?.parse::<u32>().ok());
     let booted = booted.ok_or_else(|| Fault::malformed(path.display(), "it has no btime"))?;
     let seconds = u64::from(booted) + ticks / TICKS_PER_SECOND + 2;

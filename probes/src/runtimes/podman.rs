@@ -6,8 +6,8 @@ use super::document::{Files, list, strings};
 use super::{Settings, has_ipc_lock};
 use crate::{FaultKind, Optional, Reading};
 
-const VENDORS: &str = "/usr/share/containers/containers.conf";
-const SITES: &str = "/etc/containers/containers.conf";
+const VENDOR_FILE: &str = "/usr/share/containers/containers.conf";
+const SITE_FILE: &str = "/etc/containers/containers.conf";
 const ULIMITS: [&str; 2] = ["containers", "default_ulimits"];
 /// Podman reads these from version 6.
 const NEWER_FILES: [&str; 2] = [
@@ -17,13 +17,13 @@ const NEWER_FILES: [&str; 2] = [
 
 /// A list replaces the one before it, unless it or an earlier one has `{append = true}`.
 #[derive(Default)]
-struct Merged {
+struct MergedList {
     /// Each with its file.
     items: Vec<(String, String)>,
     appends: bool,
 }
 
-impl Merged {
+impl MergedList {
     fn take(&mut self, items: Option<&[Value]>, file: &str) {
         let Some(items) = items else { return };
         let stated = items.iter().rev().find_map(|item| item["append"].as_bool());
@@ -44,9 +44,9 @@ pub fn read(files: &mut Files) -> Reading<Settings> {
             }
         }
     }
-    let mut paths = vec![VENDORS.to_owned(), SITES.to_owned()];
-    paths.extend(files.root.glob(&format!("{SITES}.d/*.conf"))?);
-    let (mut ulimits, mut capabilities) = (Merged::default(), Merged::default());
+    let mut paths = vec![VENDOR_FILE.to_owned(), SITE_FILE.to_owned()];
+    paths.extend(files.root.glob(&format!("{SITE_FILE}.d/*.conf"))?);
+    let (mut ulimits, mut capabilities) = (MergedList::default(), MergedList::default());
     for path in &paths {
         let Some(config) = files.toml(path).optional()? else { continue };
         ulimits.take(list(&config, &ULIMITS, path)?, path);
@@ -56,7 +56,7 @@ pub fn read(files: &mut Files) -> Reading<Settings> {
     let mut settings = Settings { ipc_lock, ..Settings::default() };
     // The file takes neither the `host` nor the `RLIMIT_` that --ulimit does: validateUlimits.
     for (ulimit, file) in &ulimits.items {
-        settings.set_written(ulimit, Some(file))?;
+        settings.set_from_text(ulimit, Some(file))?;
     }
     Ok(settings)
 }

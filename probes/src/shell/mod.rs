@@ -4,11 +4,10 @@ mod flow;
 mod ulimit;
 
 use std::collections::BTreeMap;
-use std::io::Read;
 
 use serde::{Deserialize, Serialize};
 
-use crate::root::join_continued;
+use crate::root::{join_continued, read_bytes};
 use crate::start_script::Ulimit;
 use crate::{Fault, FaultKind, Location, Optional, Reading, Root};
 use flow::Flow;
@@ -138,17 +137,15 @@ impl<'a> Scanner<'a> {
 
     /// Whether a command is prlimit, or hands over to another of the site's scripts.
     pub fn may_change_limits(&self, words: &[&str]) -> bool {
-        let is_own_script = |word: &&str| is_sites(word) && is_script(self.root, word) != Ok(false);
+        let is_own_script =
+            |word: &&str| belongs_to_site(word) && is_script(self.root, word) != Ok(false);
         let is_wrapper = |word: &str| {
             ["exec", "env", "nohup", "numactl", "taskset"]
                 .contains(&word.rsplit('/').next().unwrap_or(word))
         };
-        let programs = if words.first().is_some_and(|it| is_wrapper(it)) {
-            words
-        } else {
-            &words[..words.len().min(1)]
-        };
-        words.iter().any(|word| word.ends_with("prlimit")) || programs.iter().any(is_own_script)
+        let is_wrapped = words.first().is_some_and(|it| is_wrapper(it));
+        let mut programs = words.iter().take(if is_wrapped { words.len() } else { 1 });
+        words.iter().any(|word| word.ends_with("prlimit")) || programs.any(is_own_script)
     }
 
     fn ulimit(&mut self, arguments: &[&str], at: &Location, is_certain: bool) {
@@ -166,7 +163,7 @@ impl<'a> Scanner<'a> {
         let file = expand(file, &self.script.variables);
         if !file.starts_with('/') || file.contains(['$', '`']) {
             self.script.opaque_at.get_or_insert(at.clone());
-        } else if is_sites(&file) {
+        } else if belongs_to_site(&file) {
             self.sourced = Some(is_certain);
             let read = self.file(&file);
             self.sourced = None;
@@ -192,7 +189,7 @@ impl<'a> Scanner<'a> {
     }
 }
 
-fn is_sites(path: &str) -> bool {
+fn belongs_to_site(path: &str) -> bool {
     path.starts_with('/') && !SYSTEM_DIRECTORIES.iter().any(|directory| path.starts_with(directory))
 }
 
@@ -203,11 +200,8 @@ fn is_bourne(first_line: &str) -> bool {
 }
 
 pub(crate) fn is_script(root: &Root, program: &str) -> Reading<bool> {
-    let mut magic = Vec::new();
-    let read = std::fs::File::open(root.resolve(program))
-        .and_then(|it| it.take(2).read_to_end(&mut magic));
-    read.map_err(|error| Fault::io(program, &error)).optional()?;
-    Ok(magic == b"#!")
+    let magic = read_bytes(&root.resolve(program), 2).map_err(|error| Fault::io(program, &error));
+    Ok(magic.optional()?.is_some_and(|magic| magic == b"#!"))
 }
 
 /// `#` starts a comment only at the start of a word.

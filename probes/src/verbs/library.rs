@@ -3,6 +3,7 @@
 //! Nothing is freed here, the library included: the child exits, and the kernel takes it all back.
 //! That is also why no handle here can dangle.
 
+use std::collections::BTreeMap;
 use std::error::Error;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::{NonNull, null_mut};
@@ -11,7 +12,7 @@ use nix::errno::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 
 use super::abi::{
-    ACCESS_LOCAL_WRITE, ACCESS_RELAXED_ORDERING, DeviceAttr, Gid, PortAttr, QpAttr, QpCap, QpHead,
+    ACCESS_RELAXED_ORDERING, AddressAttr, DeviceAttr, Gid, PortAttr, QpAttr, QpCap, QpHead,
     QpInitAttr,
 };
 
@@ -28,6 +29,13 @@ pub struct Qp {
     pub kind: c_uint,
 }
 
+pub struct AddressHandle(pub(super) NonNull<c_void>);
+
+// SAFETY: libibverbs is thread-safe, and the handle is only ever passed to it.
+unsafe impl Send for Qp {}
+// SAFETY: libibverbs is thread-safe, and the handle is only ever passed to it.
+unsafe impl Send for AddressHandle {}
+
 impl Qp {
     pub const fn number(&self) -> u32 {
         // SAFETY: the QP is alive, and begins with this structure.
@@ -43,15 +51,10 @@ pub struct Buffer {
 
 impl Buffer {
     pub fn map(length: usize) -> Result<Self, Errno> {
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel chooses the address of a new anonymous mapping, so nothing is overlaid.
-        let start = unsafe {
-            mmap_anonymous(
-                null_mut(),
-                length,
-                ProtFlags::READ | ProtFlags::WRITE,
-                MapFlags::PRIVATE | MapFlags::NORESERVE,
-            )
-        };
+        let start = unsafe { mmap_anonymous(null_mut(), length, protection, flags) };
         let start = start.map_err(|errno| Errno::from_raw(errno.raw_os_error()))?;
         // Huge pages would make more of it resident than is registered. Not every kernel has them.
         // SAFETY: the range is the new mapping, and this advice changes none of its contents.
@@ -71,6 +74,10 @@ pub struct Verbs {
     modify_qp: unsafe extern "C" fn(*mut QpHead, *mut QpAttr, c_int) -> c_int,
     query_port: unsafe extern "C" fn(Raw, u8, *mut PortAttr) -> c_int,
     query_gid: unsafe extern "C" fn(Raw, u8, c_int, *mut Gid) -> c_int,
+    create_ah: unsafe extern "C" fn(Raw, *mut AddressAttr) -> Raw,
+    destroy_ah: unsafe extern "C" fn(Raw) -> c_int,
+    destroy_qp: unsafe extern "C" fn(*mut QpHead) -> c_int,
+    wc_status_str: unsafe extern "C" fn(c_uint) -> *const c_char,
     reg_mr: unsafe extern "C" fn(Raw, Raw, usize, c_int) -> Raw,
     /// The call that verbs.h makes for optional access flags. Libraries before those flags lack it.
     reg_mr_iova2: Option<unsafe extern "C" fn(Raw, Raw, usize, u64, c_uint) -> Raw>,
@@ -79,7 +86,7 @@ pub struct Verbs {
 }
 
 /// For calls that return NULL and set errno.
-pub fn checked<T>(call: impl FnOnce() -> *mut T) -> Result<NonNull<T>, Errno> {
+fn checked<T>(call: impl FnOnce() -> *mut T) -> Result<NonNull<T>, Errno> {
     Errno::clear();
     NonNull::new(call()).ok_or_else(Errno::last)
 }
@@ -112,6 +119,10 @@ impl Verbs {
                     modify_qp: *library.get(c"ibv_modify_qp")?,
                     query_port: *library.get(c"ibv_query_port")?,
                     query_gid: *library.get(c"ibv_query_gid")?,
+                    create_ah: *library.get(c"ibv_create_ah")?,
+                    destroy_ah: *library.get(c"ibv_destroy_ah")?,
+                    destroy_qp: *library.get(c"ibv_destroy_qp")?,
+                    wc_status_str: *library.get(c"ibv_wc_status_str")?,
                     reg_mr: *library.get(c"ibv_reg_mr")?,
                     reg_mr_iova2: library.get(c"ibv_reg_mr_iova2").ok().map(|symbol| *symbol),
                     reg_dmabuf_mr: library.get(c"ibv_reg_dmabuf_mr").ok().map(|symbol| *symbol),
@@ -121,7 +132,8 @@ impl Verbs {
         load().map_err(|error| error.source().unwrap_or(&error).to_string())
     }
 
-    pub fn devices(&self) -> Result<Vec<(String, Device)>, Errno> {
+    /// The devices that libibverbs lists, by name.
+    pub fn devices(&self) -> Result<BTreeMap<String, Device>, Errno> {
         let mut count = 0;
         // SAFETY: the call only writes the count.
         let list = checked(|| unsafe { (self.get_device_list)(&mut count) })?;
@@ -161,31 +173,16 @@ impl Verbs {
         .map(Cq)
     }
 
-    pub fn create_qp(&self, pd: &Pd, cq: &Cq, qp_type: c_uint) -> Result<Qp, Errno> {
-        self.create_deep_qp(pd, cq, qp_type, 16)
-    }
-
-    pub fn create_deep_qp(
-        &self,
-        pd: &Pd,
-        cq: &Cq,
-        qp_type: c_uint,
-        max_send_wr: u32,
-    ) -> Result<Qp, Errno> {
+    pub fn create_qp(&self, pd: &Pd, cq: &Cq, qp_type: c_uint, depth: u32) -> Result<Qp, Errno> {
         let cap = QpCap {
-            max_send_wr,
+            max_send_wr: depth,
             max_recv_wr: 16,
             max_send_sge: 1,
             max_recv_sge: 1,
             max_inline_data: 0,
         };
-        let mut attributes = QpInitAttr {
-            send_cq: cq.0.as_ptr(),
-            recv_cq: cq.0.as_ptr(),
-            cap,
-            qp_type,
-            ..QpInitAttr::default()
-        };
+        let (send_cq, recv_cq) = (cq.0.as_ptr(), cq.0.as_ptr());
+        let mut attributes = QpInitAttr { send_cq, recv_cq, cap, qp_type, ..QpInitAttr::default() };
         // SAFETY: the PD and the CQ are alive, and the structure has the library's layout.
         let head = checked(|| unsafe { (self.create_qp)(pd.0.as_ptr(), &mut attributes) })?;
         Ok(Qp { head, kind: qp_type })
@@ -194,6 +191,25 @@ impl Verbs {
     pub fn modify_qp(&self, qp: &Qp, attributes: &mut QpAttr, mask: c_int) -> Result<(), Errno> {
         // SAFETY: the QP is alive, and the structure has the library's layout.
         succeeded(unsafe { (self.modify_qp)(qp.head.as_ptr(), attributes, mask) })
+    }
+
+    pub fn create_ah(&self, pd: &Pd, address: &mut AddressAttr) -> Result<AddressHandle, Errno> {
+        // SAFETY: the PD is alive, and the structure has the library's layout.
+        checked(|| unsafe { (self.create_ah)(pd.0.as_ptr(), address) }).map(AddressHandle)
+    }
+
+    /// Destroys a QP, and then the address handle that only this QP has used.
+    pub fn destroy(&self, qp: Qp, handle: Option<AddressHandle>) -> Result<(), Errno> {
+        // SAFETY: the QP is alive, and this call consumes the only handle to it.
+        succeeded(unsafe { (self.destroy_qp)(qp.head.as_ptr()) })?;
+        // SAFETY: the address handle is alive and consumed here, and the one QP that used it is gone.
+        handle.map_or(Ok(()), |it| succeeded(unsafe { (self.destroy_ah)(it.0.as_ptr()) }))
+    }
+
+    pub fn describe_status(&self, status: c_uint) -> String {
+        // SAFETY: the function gives a static C string for any number.
+        let name = unsafe { CStr::from_ptr((self.wc_status_str)(status)) };
+        format!("{} (status {status})", name.to_string_lossy())
     }
 
     pub fn query_port(&self, context: &Context, port: u8) -> Result<PortAttr, Errno> {
@@ -227,14 +243,9 @@ impl Verbs {
         }
     }
 
-    /// Registers the first `length` bytes of the buffer.
-    pub fn register(&self, pd: &Pd, buffer: &Buffer, length: usize) -> Result<(), Errno> {
-        self.register_for(pd, buffer, length, ACCESS_LOCAL_WRITE).map(drop)
-    }
-
     /// Gives the `ibv_mr`. Some cards refuse every region without relaxed ordering, and NCCL and UCX
     /// ask for that there: validate_ordering_access in Linux's drivers/infiniband/hw/mlx5/mr.c.
-    pub fn register_for(
+    pub fn register(
         &self,
         pd: &Pd,
         buffer: &Buffer,

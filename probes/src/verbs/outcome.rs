@@ -112,12 +112,19 @@ impl Errno {
     }
 }
 
-#[test]
-fn an_errno_keeps_its_name_whether_or_not_it_has_a_variant() {
-    use nix::errno::Errno::{EACCES, EAGAIN, EBUSY, EINVAL, EMFILE, ENOENT, ENOMEM, ENOSPC, EPERM};
-    for raw in [EACCES, EAGAIN, EBUSY, EINVAL, EMFILE, ENOENT, ENOMEM, ENOSPC, EPERM] {
-        let errno = Errno::of(raw);
-        assert_eq!(errno.to_string(), format!("{raw:?}"));
-        assert_eq!(matches!(errno, Errno::Other(_)), raw == EINVAL);
+#[cfg(test)]
+mod tests {
+    use super::Errno;
+
+    #[test]
+    fn an_errno_keeps_its_name_whether_or_not_it_has_a_variant() {
+        use nix::errno::Errno::{
+            EACCES, EAGAIN, EBUSY, EINVAL, EMFILE, ENOENT, ENOMEM, ENOSPC, EPERM,
+        };
+        for raw in [EACCES, EAGAIN, EBUSY, EINVAL, EMFILE, ENOENT, ENOMEM, ENOSPC, EPERM] {
+            let errno = Errno::of(raw);
+            assert_eq!(errno.to_string(), format!("{raw:?}"));
+            assert_eq!(matches!(errno, Errno::Other(_)), raw == EINVAL);
+        }
     }
 }

@@ -40,28 +40,23 @@ impl Path {
         (1..=5).contains(&code).then(|| 128 << code)
     }
 
+    /// The address of a peer, as seen from this path. It always has the global header: RoCE and some
+    /// virtual functions demand that, and it makes a port with that LID on another fabric drop the
+    /// packet.
+    pub(super) fn address_of(&self, gid: Ipv6Addr, dlid: u16, hop_limit: u8) -> AddressAttr {
+        let (dgid, sgid_index) = (abi::Gid(gid.octets()), self.gid_index);
+        let grh = GlobalRoute { dgid, sgid_index, hop_limit, ..GlobalRoute::default() };
+        AddressAttr { grh, dlid, is_global: 1, port_num: self.port, ..AddressAttr::default() }
+    }
+
     /// Each step takes exactly these attributes: `qp_state_table` in Linux's core/verbs.c.
     pub(super) fn connect(&self, verbs: &Verbs, qp: &Qp, port: &PortAttr) -> Result<(), Errno> {
-        let grh = GlobalRoute {
-            dgid: abi::Gid(self.gid.octets()),
-            sgid_index: self.gid_index,
-            hop_limit: 1,
-            ..GlobalRoute::default()
-        };
-        // RoCE and some virtual functions demand the global header, and every port accepts it.
-        let ah_attr = AddressAttr {
-            grh,
-            dlid: port.lid,
-            is_global: 1,
-            port_num: self.port,
-            ..AddressAttr::default()
-        };
         let mut attributes = QpAttr {
             port_num: self.port,
             pkey_index: self.pkey_index,
             path_mtu: self.mtu.map_or(port.active_mtu, |it| mtu_code(it).min(port.active_mtu)),
             dest_qp_num: qp.number(),
-            ah_attr,
+            ah_attr: self.address_of(self.gid, port.lid, 1),
             ..QpAttr::default()
         };
         let (init, rtr) = match qp.kind {

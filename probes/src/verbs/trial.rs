@@ -5,7 +5,7 @@ use std::fs::File;
 
 use nix::errno::Errno;
 
-use super::abi::{QPT_RC, QPT_UD};
+use super::abi::{ACCESS_LOCAL_WRITE, QPT_RC, QPT_UD};
 use super::library::{Buffer, Context, Cq, Device, Pd, Qp, Verbs};
 use super::{Caps, Event, Failure, Load, Path, Request, Step, Target, outcome};
 use crate::limit::Resource;
@@ -13,6 +13,7 @@ use crate::{Fault, FaultKind, Reading, process, processes};
 
 /// What UCX asks for.
 const CQ_ENTRIES: i32 = 4096;
+const SEND_DEPTH: u32 = 16;
 
 pub fn perform(request: &str) {
     let request = serde_json::from_str(request)
@@ -46,33 +47,22 @@ fn try_devices(request: &Request) -> Reading<()> {
     let verbs = Verbs::load().map_err(|error| FaultKind::Absent.because(error))?;
     let listed = verbs.devices();
     // These two only now, so that neither this program's size nor loading the providers counts against the job.
-    for (resource, limit) in imposed
-        .iter()
-        .flat_map(|load| [(Resource::Nofile, load.nofile), (Resource::As, load.address_space)])
-    {
-        if let Some(limit) = limit {
-            process::set_soft_limit(resource, limit.min(process::own_hard_limit(resource)))
-                .map_err(|error| skipped("set its limits", error))?;
-        }
+    let late = imposed.map(|it| [(Resource::Nofile, it.nofile), (Resource::As, it.address_space)]);
+    for (resource, limit) in late.into_iter().flatten() {
+        let Some(limit) = limit else { continue };
+        process::set_soft_limit(resource, limit.min(process::own_hard_limit(resource)))
+            .map_err(|error| skipped("set its limits", error))?;
     }
     let mut rank =
         Rank { verbs, buffer: None, pinned_bytes: 0, step: Step::List, ready: Vec::new() };
     for target in &request.devices {
-        let found = |list: &Vec<(String, Device)>| {
-            list.iter().find(|(name, _)| *name == target.name).map(|&(_, device)| device)
-        };
-        let device = listed
-            .as_ref()
-            .map_err(|&errno| errno)
-            .and_then(|list| found(list).ok_or(Errno::ENOENT));
+        let list = listed.as_ref().map_err(|&errno| errno);
+        let device = list.and_then(|list| list.get(&target.name).copied().ok_or(Errno::ENOENT));
         let failure = rank.try_device(target, device, request.load.as_ref()).err();
         let failure =
             failure.map(|errno| Failure { step: rank.step, errno: outcome::Errno::of(errno) });
-        report(&Event::Finished {
-            device: target.name.clone(),
-            failure,
-            pinned_bytes: rank.pinned_bytes,
-        });
+        let (device, pinned_bytes) = (target.name.clone(), rank.pinned_bytes);
+        report(&Event::Finished { device, failure, pinned_bytes });
     }
     // Last, so that further QPs take none of the limit that is being proved.
     rank.ready.retain(|queues| paths.contains_key(&queues.device));
@@ -106,10 +96,8 @@ impl Queues {
     /// `None` if the path could not be tried. Each gets a new QP, since not every driver reuses one.
     fn connect(&mut self, verbs: &Verbs, path: &Path) -> Option<(Path, Option<outcome::Errno>)> {
         let port = path.current_port(verbs, &self.context)?;
-        let qp = self
-            .unused_qp
-            .take()
-            .or_else(|| verbs.create_qp(&self.pd, &self.cq, self.kind).ok())?;
+        let new_qp = || verbs.create_qp(&self.pd, &self.cq, self.kind, SEND_DEPTH).ok();
+        let qp = self.unused_qp.take().or_else(new_qp)?;
         let refusal = path.connect(verbs, &qp, &port).err();
         // A port that changed during the call has not refused anything.
         if refusal.is_some() {
@@ -146,11 +134,8 @@ impl Rank {
         self.begin(target, Step::Open);
         if let Some(node) = &target.node {
             // libibverbs would wait five seconds on a node that does not open, and then lose the errno.
-            File::options()
-                .read(true)
-                .write(true)
-                .open(node)
-                .map_err(|error| Errno::from_raw(error.raw_os_error().unwrap_or(0)))?;
+            let opened = File::options().read(true).write(true).open(node);
+            opened.map_err(|error| Errno::from_raw(error.raw_os_error().unwrap_or(0)))?;
         }
         let pinned_before = kernel_pinned_bytes();
         let context = self.verbs.open(device)?;
@@ -164,7 +149,7 @@ impl Rank {
         let cq = self.verbs.create_cq(&context, CQ_ENTRIES.min(attributes.max_cqe))?;
         self.begin(target, Step::Qp);
         let kind = if attributes.lacks_rc() { QPT_UD } else { QPT_RC };
-        let qp = self.verbs.create_qp(&pd, &cq, kind)?;
+        let qp = self.verbs.create_qp(&pd, &cq, kind, SEND_DEPTH)?;
         let queue_bytes = kernel_pinned_bytes()
             .zip(pinned_before)
             .map_or(0, |(now, before)| now.saturating_sub(before));
@@ -173,28 +158,20 @@ impl Rank {
         self.begin(target, Step::Map);
         let page = rustix::param::page_size() as u64;
         // A job maps all that it registers, so this does too; only the first chunk ever becomes resident.
-        let buffer = self
-            .buffer
-            .take()
-            .map_or_else(|| Buffer::map(load.bytes_per_device.max(page) as usize), Ok)?;
+        let length = load.bytes_per_device.max(page) as usize;
+        let buffer = self.buffer.take().map_or_else(|| Buffer::map(length), Ok)?;
         self.begin(target, Step::Mr);
         let buffer = self.buffer.insert(buffer);
         let chunk = chunk_bytes(load.bytes_per_device, &attributes.caps(), page);
         let mut left = load.bytes_per_device.saturating_sub(queue_bytes) / page * page;
         while left > 0 {
             let length = left.min(chunk);
-            self.verbs.register(&pd, buffer, length as usize)?;
+            self.verbs.register(&pd, buffer, length as usize, ACCESS_LOCAL_WRITE)?;
             self.pinned_bytes += length;
             left -= length;
         }
-        self.ready.push(Queues {
-            device: target.name.clone(),
-            context,
-            pd,
-            cq,
-            kind,
-            unused_qp: Some(qp),
-        });
+        let device = target.name.clone();
+        self.ready.push(Queues { device, context, pd, cq, kind, unused_qp: Some(qp) });
         Ok(())
     }
 }

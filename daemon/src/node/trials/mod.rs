@@ -16,7 +16,7 @@ use crate::node::launchers::predict::{self, Job, Node};
 use crate::node::libraries::Libraries;
 use crate::report::rail::Transport;
 use paths::Paths;
-use schedule::{Schedule, Situation};
+use schedule::{CycleInputs, Schedule};
 
 const SOURCE: &str = "verbs";
 
@@ -54,32 +54,32 @@ impl Prover {
         let loads =
             if off.is_some() { Vec::new() } else { predict::loads(&node, job, options.named) };
         let paths = paths::choose(&observation.facts.hardware);
-        let mut situation = Situation {
+        let mut cycle = CycleInputs {
             now: Instant::now(),
             fresh: options.fresh,
             announced: options.announced,
             spares_jobs: config.trials == Trials::Idle,
             interval: config.trial_interval,
-            chance: fastrand::f64(),
+            jitter: fastrand::f64(),
             required_memlock: node.required_memlock,
             loads: &loads,
             paths: &paths,
             devices: &observation.facts.hardware.devices,
         };
-        for order in self.schedule.plan(&situation) {
+        for trial in self.schedule.plan(&cycle) {
             // What hung once would hang again, and hold up the cycle once more.
             if !self.schedule.has_hung() {
-                let asked = (Some(&order.load) == loads.first()).then_some(&paths);
+                let asked = (Some(&trial.load) == loads.first()).then_some(&paths);
                 let results =
-                    self.run(request(&order.devices, Some(order.load), asked), job, ledger);
+                    self.run(request(&trial.devices, Some(trial.load), asked), job, ledger);
                 if asked.is_some() {
-                    self.schedule.record_paths(&order, &paths, &results.connections);
+                    self.schedule.record_paths(&trial, &paths, &results.connections);
                 }
-                situation.now = Instant::now();
-                self.schedule.record(&order, results.outcomes, situation.now);
+                cycle.now = Instant::now();
+                self.schedule.record(&trial, results.outcomes, cycle.now);
             }
         }
-        let without_caps = self.schedule.lacking_caps(situation.devices);
+        let without_caps = self.schedule.lacking_caps(cycle.devices);
         if !without_caps.is_empty() {
             self.run(request(&without_caps, None, None), job, ledger);
         }
@@ -103,11 +103,8 @@ impl Prover {
     /// sysfs does not show the MTU of an InfiniBand port.
     fn add_mtus(&self, hardware: &mut Hardware) {
         let libraries = Libraries::new(&hardware.library_files);
-        for rail in hardware
-            .rails
-            .iter_mut()
-            .filter(|it| it.active && it.transport == Transport::Infiniband)
-        {
+        let active = hardware.rails.iter_mut().filter(|it| it.active);
+        for rail in active.filter(|it| it.transport == Transport::Infiniband) {
             rail.mtu = self.schedule.mtu(&rail.device, rail.port);
             if let Some(device) = hardware.devices.iter().find(|it| it.name() == rail.device) {
                 libraries.predict(rail, device);

@@ -21,7 +21,7 @@ pub fn choose(hardware: &Hardware) -> Paths {
             path(hardware, rail, rail.gid(choice.gid_index?)?, pkey_index, choice.mtu)
         };
         let all = [
-            (Chooser::Port, plain(hardware, rail)),
+            (Chooser::Port, default_path(hardware, rail)),
             (Chooser::Nccl, of_library(&rail.nccl)),
             (Chooser::Ucx, of_library(&rail.ucx)),
         ];
@@ -36,7 +36,7 @@ pub fn choose(hardware: &Hardware) -> Paths {
 }
 
 /// The path that needs no setting, and that any working port accepts.
-fn plain(hardware: &Hardware, rail: &Rail) -> Option<Path> {
+fn default_path(hardware: &Hardware, rail: &Rail) -> Option<Path> {
     let gid = if rail.transport == Transport::Roce { rail.routable_gid() } else { rail.gid(0) };
     let pkeys = rail.pkeys.iter().flatten().filter(|pkey| pkey.partition() != 0);
     let pkey = pkeys.min_by_key(|pkey| (!pkey.is_full_member(), pkey.index));
@@ -52,7 +52,7 @@ fn path(
 ) -> Option<Path> {
     let pkey_index = match rail.transport {
         Transport::Infiniband | Transport::OmniPath => pkey_index?,
-        Transport::Roce if resolves_in_silence(hardware, gid) => pkey_index.unwrap_or(0),
+        Transport::Roce if resolves_locally(hardware, gid) => pkey_index.unwrap_or(0),
         Transport::Efa => 0,
         // On iWARP only the connection manager moves a QP, and it does so with TCP.
         Transport::Roce | Transport::Iwarp | Transport::Other => return None,
@@ -63,13 +63,13 @@ fn path(
 
 /// At RTR the kernel looks up the peer's MAC, and for any other GID it would ask the network. The
 /// GID that a port makes of its MAC exists even where its interface has no such address.
-fn resolves_in_silence(hardware: &Hardware, gid: &Gid) -> bool {
+fn resolves_locally(hardware: &Hardware, gid: &Gid) -> bool {
     let is_local = |netdev| hardware.interfaces.local_addresses.contains(&(netdev, gid.ip()));
     // Linux's ib_resolve_unicast_gid_dmac takes the MAC from such a GID itself.
     (gid.roce_version == Some(1) && gid.is_link_local()) || gid.netdev.clone().is_some_and(is_local)
 }
 
-struct Answer {
+struct PathResult {
     path: Path,
     /// `None` if the trial never got to it.
     result: Option<Result<(), Errno>>,
@@ -79,15 +79,15 @@ struct Answer {
 
 /// What one device said in its last trial.
 #[derive(Default)]
-pub struct Answers {
-    paths: Vec<Answer>,
+pub struct PathHistory {
+    paths: Vec<PathResult>,
     /// By port.
     pub mtus: BTreeMap<u8, u32>,
     pub dma_buf: Option<bool>,
 }
 
-impl Answers {
-    fn to(&self, path: &Path) -> Option<&Answer> {
+impl PathHistory {
+    fn result_of(&self, path: &Path) -> Option<&PathResult> {
         self.paths.iter().find(|answer| answer.path == *path)
     }
 
@@ -95,10 +95,10 @@ impl Answers {
         let answer = |&(_, path): &(Chooser, Path)| {
             let refusal = found.paths.iter().find(|it| it.0 == path).map(|it| it.1.clone());
             let result = refusal.map(|it| it.map_or(Ok(()), Err));
-            let before = self.to(&path).map_or(0, |answer| answer.refusals);
+            let before = self.result_of(&path).map_or(0, |answer| answer.refusals);
             let refusals =
                 if matches!(result, Some(Err(_))) { before.saturating_add(1) } else { 0 };
-            Answer { path, result, refusals }
+            PathResult { path, result, refusals }
         };
         let paths = asked.iter().map(answer).collect();
         *self = Self { paths, mtus: found.mtus.clone(), dma_buf: found.dma_buf };
@@ -106,8 +106,8 @@ impl Answers {
 
     /// Whether one of these is new, or has been refused fewer than `retries` times.
     pub fn want_trial(&self, paths: &[(Chooser, Path)], retries: u32) -> bool {
-        let is_open = |answer: &Answer| (1..retries).contains(&answer.refusals);
-        paths.iter().any(|(_, path)| self.to(path).is_none_or(is_open))
+        let is_unsettled = |answer: &PathResult| (1..retries).contains(&answer.refusals);
+        paths.iter().any(|(_, path)| self.result_of(path).is_none_or(is_unsettled))
     }
 
     /// An answer counts only for as long as its path is chosen, so a new GID ends a refusal at once.
@@ -115,8 +115,9 @@ impl Answers {
         let attempt = |&(chooser, path): &(Chooser, Path)| Attempt {
             chooser,
             path,
-            result: self.to(&path).and_then(|answer| answer.result.clone()),
-            confirmed: believes_one_refusal || self.to(&path).is_some_and(|it| it.refusals > 1),
+            result: self.result_of(&path).and_then(|answer| answer.result.clone()),
+            confirmed: believes_one_refusal
+                || self.result_of(&path).is_some_and(|it| it.refusals > 1),
         };
         paths.iter().map(attempt).collect()
     }
@@ -185,13 +186,13 @@ mod tests {
             )]
         };
         let (old, new) = (at("2001:db8::1"), at("2001:db8::2"));
-        let (mut answers, mut refused) = (Answers::default(), Connections::default());
+        let (mut history, mut refused) = (PathHistory::default(), Connections::default());
         refused.paths.push((old[0].1, Some("EINVAL".into())));
         for (confirmed, is_retried) in [(false, true), (true, true), (true, false)] {
-            answers.record(&old, &refused);
-            assert_eq!(answers.attempts(&old, false)[0].confirmed, confirmed);
-            assert_eq!(answers.want_trial(&old, 3), is_retried);
+            history.record(&old, &refused);
+            assert_eq!(history.attempts(&old, false)[0].confirmed, confirmed);
+            assert_eq!(history.want_trial(&old, 3), is_retried);
         }
-        assert!(answers.attempts(&new, false)[0].result.is_none() && answers.want_trial(&new, 3));
+        assert!(history.attempts(&new, false)[0].result.is_none() && history.want_trial(&new, 3));
     }
 }

@@ -11,7 +11,7 @@ use crate::node::facts::trial::{Errno, Failure, Trial};
 use crate::node::launchers::Observation;
 use crate::node::launchers::predict::{self, Node};
 use crate::node::trials;
-use crate::node::trials::paths::{self, Answers};
+use crate::node::trials::paths::{self, PathHistory};
 
 /// There is none where sysfs is a saved copy, since no device then has a way to it.
 pub fn prove(observation: &mut Observation, config: &Config, own: &ProcessEnv) {
@@ -43,7 +43,7 @@ pub fn prove(observation: &mut Observation, config: &Config, own: &ProcessEnv) {
         facts.proof.trials.push(trial);
     }
     for (device, found) in results.connections {
-        let mut answers = Answers::default();
+        let mut answers = PathHistory::default();
         answers.record(of_device(&device), &found);
         facts.proof.attempts.insert(device.clone(), answers.attempts(of_device(&device), true));
         facts.proof.dma_buf.extend(found.dma_buf.map(|is_taken| (device, is_taken)));

@@ -15,7 +15,7 @@ pub fn perform(setup: &str) {
     for line in std::io::stdin().lines().map_while(Result::ok) {
         let task = serde_json::from_str(&line).map_err(|error| error.to_string());
         let port = port.as_mut().map_err(|why| why.clone());
-        let outcome = port.and_then(|port| carry_out(port, task?)).unwrap_or_else(Outcome::Broken);
+        let outcome = port.and_then(|port| run_task(port, task?)).unwrap_or_else(Outcome::Broken);
         // On a line of its own, whatever a provider has printed.
         let line = serde_json::to_string(&outcome).unwrap_or_default();
         if writeln!(std::io::stdout(), "\n{line}").is_err() {
@@ -24,7 +24,7 @@ pub fn perform(setup: &str) {
     }
 }
 
-fn carry_out(port: &mut Port, task: Task) -> Result<Outcome, String> {
+fn run_task(port: &mut Port, task: Task) -> Result<Outcome, String> {
     Ok(match task {
         Task::Describe => Outcome::Described(port.address),
         Task::Open { links } => Outcome::Opened(port.open(links)?),

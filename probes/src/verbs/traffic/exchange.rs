@@ -40,13 +40,13 @@ impl Port {
     pub fn exchange(
         &mut self,
         chosen: &[bool],
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Vec<Option<StageError>>, String> {
         let is_chosen =
             |link: usize| chosen.get(link) == Some(&true) && self.links[link].peer.is_some();
         let chosen: Vec<bool> = (0..self.links.len()).map(is_chosen).collect();
         if !self.address.is_reliable {
-            return self.exchange_datagrams(&chosen, patience);
+            return self.exchange_datagrams(&chosen, timeout);
         }
         let begin = |(link, &is_chosen)| match is_chosen {
             true => self.begin(link, Stage::Small),
@@ -59,48 +59,48 @@ impl Port {
             let now = Instant::now();
             for (link, status) in self.collect()? {
                 if let Progress::Awaiting(stage, _) = progress[link] {
-                    progress[link] = self.go_on(link, stage, status);
+                    progress[link] = self.advance(link, stage, status);
                 }
             }
             for link in &mut progress {
                 if let Progress::Awaiting(stage, since) = *link
-                    && now.duration_since(since) > patience
+                    && now.duration_since(since) > timeout
                 {
                     *link = Progress::Ended(Some((stage, TransferError::Silence)));
                 }
             }
         }
-        let setback = |link| if let Progress::Ended(setback) = link { setback } else { None };
-        Ok(progress.into_iter().map(setback).collect())
+        let error = |link| if let Progress::Ended(error) = link { error } else { None };
+        Ok(progress.into_iter().map(error).collect())
     }
 
     fn exchange_datagrams(
         &mut self,
         chosen: &[bool],
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Vec<Option<StageError>>, String> {
-        let mut setbacks = vec![None; chosen.len()];
+        let mut errors = vec![None; chosen.len()];
         let mut awaited: Vec<usize> = (0..chosen.len()).filter(|&link| chosen[link]).collect();
         let (start, mut next_send) = (Instant::now(), Duration::ZERO);
-        while !awaited.is_empty() && start.elapsed() < patience {
+        while !awaited.is_empty() && start.elapsed() < timeout {
             if start.elapsed() >= next_send {
                 next_send = start.elapsed() + RESEND_AFTER;
                 for &link in &awaited {
                     for stage in [Stage::Small, Stage::Full] {
-                        if let Progress::Ended(setback) = self.begin(link, stage) {
-                            setbacks[link] = setback;
+                        if let Progress::Ended(error) = self.begin(link, stage) {
+                            errors[link] = error;
                         }
                     }
                 }
             }
             std::thread::sleep(POLL_PAUSE);
             for (link, status) in self.collect()?.into_iter().filter(|it| it.1 != WC_SUCCESS) {
-                let refusal = TransferError::Refused(self.device.describe(status));
-                setbacks[link].get_or_insert((Stage::Small, refusal));
+                let refusal = TransferError::Refused(self.device.verbs.describe_status(status));
+                errors[link].get_or_insert((Stage::Small, refusal));
             }
-            awaited.retain(|&it| setbacks[it].is_none() && self.links[it].arrivals.contains(&None));
+            awaited.retain(|&it| errors[it].is_none() && self.links[it].arrivals.contains(&None));
         }
-        Ok(setbacks)
+        Ok(errors)
     }
 
     fn begin(&self, index: usize, stage: Stage) -> Progress {
@@ -131,8 +131,8 @@ impl Port {
     }
 
     /// After the completion of `stage`.
-    fn go_on(&self, index: usize, stage: Stage, status: u32) -> Progress {
-        let mishap = match (status, stage) {
+    fn advance(&self, index: usize, stage: Stage, status: u32) -> Progress {
+        let error = match (status, stage) {
             (WC_SUCCESS, Stage::Small) => return self.begin(index, Stage::Full),
             (WC_SUCCESS, Stage::Full) => return self.begin(index, Stage::Write),
             (WC_SUCCESS, Stage::Write) => return self.begin(index, Stage::Read),
@@ -144,17 +144,17 @@ impl Port {
                 (!is_intact).then_some(TransferError::WrongBytes)
             }
             (WC_RETRY_EXCEEDED, _) => Some(TransferError::Silence),
-            _ => Some(TransferError::Refused(self.device.describe(status))),
+            _ => Some(TransferError::Refused(self.device.verbs.describe_status(status))),
         };
-        Progress::Ended(mishap.map(|mishap| (stage, mishap)))
+        Progress::Ended(error.map(|error| (stage, error)))
     }
 
     /// Takes note of the messages that have come, and gives the link and status of each own request
     /// that has completed.
     fn collect(&mut self) -> Result<Vec<(usize, u32)>, String> {
-        let (mut completed, mut room) = (Vec::new(), [Wc::default(); 16]);
+        let (mut completed, mut completions) = (Vec::new(), [Wc::default(); 16]);
         loop {
-            let polled = self.device.poll(&mut room)?;
+            let polled = self.device.poll(&mut completions)?;
             if polled.is_empty() {
                 return Ok(completed);
             }
@@ -188,7 +188,7 @@ impl Port {
 
     pub fn inspect(&mut self) -> Result<Vec<Option<StageError>>, String> {
         self.collect()?;
-        let first_lack = |index: usize| {
+        let first_missing = |index: usize| {
             let link = &self.links[index];
             let peer = link.peer?;
             let written = self.shared.read(Shared::Written.offset(index), link.mtu);
@@ -202,7 +202,7 @@ impl Port {
                 None => Some((stage, TransferError::Silence)),
             })
         };
-        Ok((0..self.links.len()).map(first_lack).collect())
+        Ok((0..self.links.len()).map(first_missing).collect())
     }
 }
 

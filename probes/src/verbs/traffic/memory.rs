@@ -61,7 +61,7 @@ pub struct Region {
 impl Region {
     pub fn new(verbs: &Verbs, pd: &Pd, length: usize, access: c_int) -> Result<Self, Errno> {
         let buffer = Buffer::map(length)?;
-        let mr = verbs.register_for(pd, &buffer, length, access)?;
+        let mr = verbs.register(pd, &buffer, length, access)?;
         // SAFETY: the library gave an `ibv_mr`, which is never freed.
         let mr = unsafe { mr.cast::<Mr>().as_ref() };
         Ok(Self { buffer, local_key: mr.lkey, remote_key: mr.rkey })

@@ -5,10 +5,11 @@ use std::net::IpAddr;
 use nix::errno::Errno;
 
 use super::abi::{ACCESS_REMOTE, QPS_RTS, RC_TO_RTS, UD_TO_RTS};
-use super::device::{AddressHandle, Device, QueuePair, failed};
+use super::device::{Device, failed};
 use super::memory::{Private, Region, SLOT_BYTES, Shared, pattern};
 use super::{Address, MAX_LINKS, Queue, Setup, Stage, StageError, TransferError};
-use crate::verbs::abi::{self, ACCESS_LOCAL_WRITE, AddressAttr, GlobalRoute, QpAttr};
+use crate::verbs::abi::{self, ACCESS_LOCAL_WRITE, AddressAttr, QpAttr};
+use crate::verbs::library::{AddressHandle, Qp};
 use crate::verbs::path::{UNICAST_LIDS, mtu_code};
 
 /// Any value without the top bit, which takes a privilege.
@@ -32,7 +33,7 @@ pub struct Port {
 }
 
 pub struct Link {
-    pub qp: QueuePair,
+    pub qp: Qp,
     pub own: Queue,
     /// Once it is connected.
     pub peer: Option<Queue>,
@@ -69,7 +70,7 @@ impl Port {
 
     pub fn open(&mut self, count: usize) -> Result<Vec<Queue>, String> {
         for link in self.links.drain(..) {
-            self.device.destroy(link.qp, link.handle).map_err(failed("destroying a QP"))?;
+            self.device.verbs.destroy(link.qp, link.handle).map_err(failed("destroying a QP"))?;
         }
         self.generation += 1;
         let (kind, mask, access) = match self.address.is_reliable {
@@ -86,9 +87,8 @@ impl Port {
                 qkey: QKEY,
                 ..QpAttr::default()
             };
-            self.device
-                .modify(&qp, &mut attributes, mask)
-                .map_err(failed("taking a QP to INIT"))?;
+            let modified = self.device.verbs.modify_qp(&qp, &mut attributes, mask);
+            modified.map_err(failed("taking a QP to INIT"))?;
             let own = Queue {
                 number: qp.number(),
                 seed: fastrand::u32(..),
@@ -115,9 +115,9 @@ impl Port {
         let (device, own, setup) = (&self.device, self.address, &self.setup);
         let is_routed_by_lid = self.is_routed_by_lid;
         let connect = |link: &mut Link, (address, queue): (Address, Queue)| {
-            let way = way_to(&address, &own, setup, is_routed_by_lid)?;
+            let route = route_to(&address, &own, setup, is_routed_by_lid)?;
             link.mtu = own.mtu.min(address.mtu).max(256).into();
-            link.connect(device, way, queue, own.is_reliable)
+            link.connect(device, route, queue, own.is_reliable)
         };
         let mut errors = vec![None; self.links.len()];
         std::thread::scope(|scope| {
@@ -131,11 +131,11 @@ impl Port {
             let to_read = pattern(link.own.seed, Stage::Read, link.mtu);
             self.shared.write(Shared::ToRead.offset(index), &to_read);
         }
-        let setback = |errno| match errno {
+        let stage_error = |errno| match errno {
             Errno::ETIMEDOUT => (Stage::Connect, TransferError::Silence),
             _ => (Stage::Connect, TransferError::Refused(format!("{errno:?}"))),
         };
-        errors.into_iter().map(|error| error.map(setback)).collect()
+        errors.into_iter().map(|error| error.map(stage_error)).collect()
     }
 }
 
@@ -143,7 +143,7 @@ impl Link {
     fn connect(
         &mut self,
         device: &Device,
-        way: AddressAttr,
+        route: AddressAttr,
         peer: Queue,
         is_reliable: bool,
     ) -> Result<(), Errno> {
@@ -153,7 +153,7 @@ impl Link {
             dest_qp_num: peer.number,
             rq_psn: peer.seed & PSN_MASK,
             sq_psn: self.own.seed & PSN_MASK,
-            ah_attr: way,
+            ah_attr: route,
             max_dest_rd_atomic: 1,
             max_rd_atomic: 1,
             min_rnr_timer: 12,
@@ -165,12 +165,12 @@ impl Link {
         let masks = if is_reliable {
             [abi::RC_TO_RTR, RC_TO_RTS]
         } else {
-            self.handle = Some(device.create_handle(&mut attributes.ah_attr)?);
+            self.handle = Some(device.verbs.create_ah(&device.pd, &mut attributes.ah_attr)?);
             [abi::UD_TO_RTR, UD_TO_RTS]
         };
         for (state, mask) in [abi::QPS_RTR, QPS_RTS].into_iter().zip(masks) {
             attributes.qp_state = state;
-            device.modify(&self.qp, &mut attributes, mask)?;
+            device.verbs.modify_qp(&self.qp, &mut attributes, mask)?;
         }
         self.peer = Some(peer);
         Ok(())
@@ -178,7 +178,7 @@ impl Link {
 }
 
 /// Refuses an address that would reach any other port than the one that it names.
-fn way_to(
+fn route_to(
     peer: &Address,
     own: &Address,
     setup: &Setup,
@@ -188,8 +188,8 @@ fn way_to(
     // The third group of an InfiniBand GID is the LID by which other subnets reach it, and the
     // fourth numbers its subnet: ncclIbRtrQp in NCCL.
     let [_, _, floating_lid, subnet, ..] = peer.gid.segments();
-    let is_near = !is_routed_by_lid || subnet == own.gid.segments()[3];
-    let lid = if is_near { peer.lid } else { floating_lid };
+    let is_same_subnet = !is_routed_by_lid || subnet == own.gid.segments()[3];
+    let lid = if is_same_subnet { peer.lid } else { floating_lid };
     let is_broadcast = matches!(ip, IpAddr::V4(ip) if ip.is_broadcast());
     if ip.is_multicast() || ip.is_unspecified() || is_broadcast {
         return Err(Errno::EADDRNOTAVAIL);
@@ -197,22 +197,9 @@ fn way_to(
     if is_routed_by_lid && !UNICAST_LIDS.contains(&lid) {
         return Err(Errno::ENETUNREACH);
     }
-    let grh = GlobalRoute {
-        dgid: abi::Gid(peer.gid.octets()),
-        sgid_index: setup.path.gid_index,
-        hop_limit: 255,
-        traffic_class: setup.traffic_class,
-        ..GlobalRoute::default()
-    };
-    // With the global header, a port that has the LID on another fabric drops the packet.
-    Ok(AddressAttr {
-        grh,
-        dlid: lid,
-        sl: setup.service_level,
-        is_global: 1,
-        port_num: setup.path.port,
-        ..AddressAttr::default()
-    })
+    let mut route = setup.path.address_of(peer.gid, lid, 255);
+    (route.grh.traffic_class, route.sl) = (setup.traffic_class, setup.service_level);
+    Ok(route)
 }
 
 #[test]
@@ -234,7 +221,7 @@ fn only_an_address_of_one_port_is_sent_to() {
         ("fec0:0:0:5::2", 7, true, Err(Errno::ENETUNREACH)),
         ("fec0:0:9:5::2", 7, true, Ok(9)),
     ] {
-        let way = way_to(&address(gid, lid), &own, &setup, is_routed_by_lid);
-        assert_eq!(way.map(|it| it.dlid), expected, "{gid} {lid}");
+        let route = route_to(&address(gid, lid), &own, &setup, is_routed_by_lid);
+        assert_eq!(route.map(|it| it.dlid), expected, "{gid} {lid}");
     }
 }

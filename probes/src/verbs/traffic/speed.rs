@@ -17,7 +17,7 @@ const BATCH: Duration = Duration::from_millis(150);
 const MAX_BATCH: Duration = Duration::from_secs(3);
 const LATENCY_TIME: Duration = Duration::from_millis(20);
 const GAUGE_TIME: Duration = Duration::from_millis(80);
-const GAUGE_LOOKS: usize = 6;
+const GAUGE_SAMPLES: usize = 6;
 
 struct Batch {
     completed: u64,
@@ -60,18 +60,19 @@ impl Port {
         let connected = link.and_then(|link| Some((&link.qp, link.peer?)));
         let (qp, peer) = connected.ok_or("it was told to measure a link that is not connected")?;
         let id = self.id(index, Purpose::Measure);
-        let (start, mut room) = (Instant::now(), [Wc::default(); 16]);
-        let (mut posted, mut completed, mut is_sound) = (0, 0, true);
-        while is_sound && completed < count && start.elapsed() < MAX_BATCH {
-            while is_sound && posted < count.min(completed + u64::from(SEND_DEPTH)) {
+        let (start, mut completions) = (Instant::now(), [Wc::default(); 16]);
+        let (mut posted, mut completed, mut is_working) = (0, 0, true);
+        while is_working && completed < count && start.elapsed() < MAX_BATCH {
+            while is_working && posted < count.min(completed + u64::from(SEND_DEPTH)) {
                 let target = Target::Memory { address: peer.buffer, key: peer.key };
                 let span = self.private.span(0, length);
-                is_sound = self.device.send(qp, id, opcode, span, target).is_ok();
+                is_working = self.device.send(qp, id, opcode, span, target).is_ok();
                 posted += 1;
             }
-            for completion in self.device.poll(&mut room)?.iter().filter(|it| it.wr_id == id) {
-                is_sound &= completion.status == WC_SUCCESS;
-                completed += u64::from(is_sound);
+            for completion in self.device.poll(&mut completions)?.iter().filter(|it| it.wr_id == id)
+            {
+                is_working &= completion.status == WC_SUCCESS;
+                completed += u64::from(is_working);
             }
         }
         Ok(Batch { completed, took: start.elapsed() })
@@ -81,7 +82,7 @@ impl Port {
 /// The share of a core that a spinning thread gets: the best of several looks, since a daemon's
 /// short burst does not make a host busy.
 pub fn cpu_share() -> f32 {
-    (0..GAUGE_LOOKS).map(|_| cpu_share_now()).fold(0.0, f32::max)
+    (0..GAUGE_SAMPLES).map(|_| cpu_share_now()).fold(0.0, f32::max)
 }
 
 fn cpu_share_now() -> f32 {

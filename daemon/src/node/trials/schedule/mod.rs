@@ -1,4 +1,4 @@
-//! Which trials are due, and what the last ones found. A pure state machine: the time, chance and
+//! Which trials are due, and what the last ones found. A pure state machine: the time, jitter and
 //! the outcomes are all passed in.
 
 use std::collections::BTreeMap;
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rdma_health_probes::FaultKind;
 use rdma_health_probes::verbs::{Caps, Connections, Load};
 
-use super::paths::{Answers, Paths};
+use super::paths::{PathHistory, Paths};
 use crate::node::facts::trial::{Attempt, Outcome, Trial};
 use crate::node::facts::{Access, Device, Holding};
 
@@ -15,10 +15,10 @@ use crate::node::facts::{Access, Device, Holding};
 const QUICK_RETRIES: u32 = 10;
 /// A holder that is no scheduler's job may never let go, so it puts trials off by this many
 /// intervals at most.
-const PATIENCE: u32 = 10;
+const MAX_POSTPONED_INTERVALS: u32 = 10;
 
 /// What one cycle knows.
-pub struct Situation<'a> {
+pub struct CycleInputs<'a> {
     pub now: Instant,
     /// Whether somebody waits for new trials of everything.
     pub fresh: bool,
@@ -28,7 +28,7 @@ pub struct Situation<'a> {
     pub interval: Duration,
     /// From 0 to 1. It spreads the trials, so that a cluster's nodes do not all call their firmware
     /// at once.
-    pub chance: f64,
+    pub jitter: f64,
     pub required_memlock: u64,
     pub loads: &'a [Load],
     pub devices: &'a [Device],
@@ -37,7 +37,7 @@ pub struct Situation<'a> {
 }
 
 /// One trial to run.
-pub struct Order<'a> {
+pub struct DueTrial<'a> {
     pub load: Load,
     pub devices: Vec<&'a Device>,
 }
@@ -51,7 +51,7 @@ struct Identity {
     usable: bool,
 }
 
-struct Known {
+struct DeviceState {
     identity: Identity,
     /// Its last trial, or the last time that a scheduler's job held it, or when it appeared.
     waiting_since: Instant,
@@ -85,60 +85,59 @@ impl Record {
 
 #[derive(Default)]
 pub struct Schedule {
-    devices: BTreeMap<String, Known>,
+    devices: BTreeMap<String, DeviceState>,
     records: Vec<Record>,
     /// Empty for a device that was asked and did not say.
     pub caps: BTreeMap<String, Caps>,
-    answers: BTreeMap<String, Answers>,
+    path_history: BTreeMap<String, PathHistory>,
     due: Option<Instant>,
 }
 
 impl Schedule {
-    pub fn plan<'a>(&mut self, situation: &Situation<'a>) -> Vec<Order<'a>> {
-        if self.follow_devices(situation) {
+    pub fn plan<'a>(&mut self, cycle: &CycleInputs<'a>) -> Vec<DueTrial<'a>> {
+        if self.track_devices(cycle) {
             self.due = None;
         }
-        self.records.retain(|record| situation.loads.contains(&record.load));
-        let is_due = !situation.announced
-            && (situation.fresh || self.due.is_none_or(|due| situation.now >= due));
+        self.records.retain(|record| cycle.loads.contains(&record.load));
+        let is_due =
+            !cycle.announced && (cycle.fresh || self.due.is_none_or(|due| cycle.now >= due));
         if is_due {
-            self.due =
-                Some(situation.now + situation.interval.mul_f64(0.8 + 0.4 * situation.chance));
+            self.due = Some(cycle.now + cycle.interval.mul_f64(0.8 + 0.4 * cycle.jitter));
             self.caps.retain(|_, caps| !caps.is_empty());
             self.records.retain(|record| !record.has_hung());
         }
         let can_be_tried =
             |device: &&Device| device.usable && matches!(device.access, Access::Through(_));
-        let devices = situation.devices.iter().filter(can_be_tried);
+        let devices = cycle.devices.iter().filter(can_be_tried);
         let devices: Vec<&Device> =
-            devices.filter(|device| !self.is_spared(device, situation)).collect();
+            devices.filter(|device| !self.is_spared(device, cycle)).collect();
         let wants_trial = |load: &Load, device: &Device| {
             self.last(load, device.name()).is_none_or(|last| {
-                let has_news = last.idle != (device.holding == Holding::Idle);
-                let is_retried = last.repeats < QUICK_RETRIES || has_news;
-                let is_wanted = (last.is_suspect(situation.required_memlock) && is_retried)
-                    || self.is_overdue(device, situation)
-                    || (Some(load) == situation.loads.first()
-                        && self.has_open_path(device, situation));
-                is_wanted && !situation.announced
+                let holder_changed = last.idle != (device.holding == Holding::Idle);
+                let is_retried = last.repeats < QUICK_RETRIES || holder_changed;
+                let is_wanted = (last.is_suspect(cycle.required_memlock) && is_retried)
+                    || self.is_overdue(device, cycle)
+                    || (Some(load) == cycle.loads.first()
+                        && self.has_unsettled_path(device, cycle));
+                is_wanted && !cycle.announced
             })
         };
         let is_wanted = |load: &&Load| {
             !self.has_hung() && devices.iter().any(|device| is_due || wants_trial(load, device))
         };
-        situation
+        cycle
             .loads
             .iter()
             .filter(is_wanted)
-            .map(|&load| Order { load, devices: devices.clone() })
+            .map(|&load| DueTrial { load, devices: devices.clone() })
             .collect()
     }
 
     /// Returns whether a device has come, gone or changed.
-    fn follow_devices(&mut self, situation: &Situation) -> bool {
+    fn track_devices(&mut self, cycle: &CycleInputs) -> bool {
         let mut before = std::mem::take(&mut self.devices);
         let mut has_changed = false;
-        for device in situation.devices {
+        for device in cycle.devices {
             let identity = Identity {
                 node_guid: device.sysfs.node_guid.clone(),
                 firmware: device.sysfs.firmware.clone(),
@@ -151,8 +150,8 @@ impl Schedule {
                 self.forget(device.name());
             }
             let waiting = same.filter(|_| device.holding != Holding::Job);
-            let waiting_since = waiting.map_or(situation.now, |known| known.waiting_since);
-            self.devices.insert(device.name().into(), Known { identity, waiting_since });
+            let waiting_since = waiting.map_or(cycle.now, |known| known.waiting_since);
+            self.devices.insert(device.name().into(), DeviceState { identity, waiting_since });
         }
         before.keys().for_each(|gone| self.forget(gone));
         has_changed || !before.is_empty()
@@ -161,38 +160,42 @@ impl Schedule {
     fn forget(&mut self, device: &str) {
         self.records.retain(|record| record.device != device);
         self.caps.remove(device);
-        self.answers.remove(device);
+        self.path_history.remove(device);
     }
 
-    fn has_open_path(&self, device: &Device, situation: &Situation) -> bool {
-        situation.paths.get(device.name()).is_some_and(|paths| {
-            self.answers.get(device.name()).is_none_or(|it| it.want_trial(paths, QUICK_RETRIES))
+    fn has_unsettled_path(&self, device: &Device, cycle: &CycleInputs) -> bool {
+        cycle.paths.get(device.name()).is_some_and(|paths| {
+            self.path_history
+                .get(device.name())
+                .is_none_or(|it| it.want_trial(paths, QUICK_RETRIES))
         })
     }
 
-    fn has_dead_port(&self, device: &Device, situation: &Situation) -> bool {
-        let known = self.answers.get(device.name()).zip(situation.paths.get(device.name()));
-        let attempts = known.map_or(Vec::new(), |(answers, paths)| answers.attempts(paths, false));
+    fn has_dead_port(&self, device: &Device, cycle: &CycleInputs) -> bool {
+        let known = self.path_history.get(device.name()).zip(cycle.paths.get(device.name()));
+        let attempts =
+            known.map_or(Vec::new(), |(path_history, paths)| path_history.attempts(paths, false));
         attempts.chunk_by(Attempt::shares_port).any(Attempt::leave_no_way)
     }
 
-    fn is_overdue(&self, device: &Device, situation: &Situation) -> bool {
-        situation.now >= self.devices[device.name()].waiting_since + situation.interval * PATIENCE
+    fn is_overdue(&self, device: &Device, cycle: &CycleInputs) -> bool {
+        cycle.now
+            >= self.devices[device.name()].waiting_since + cycle.interval * MAX_POSTPONED_INTERVALS
     }
 
-    fn is_spared(&self, device: &Device, situation: &Situation) -> bool {
+    fn is_spared(&self, device: &Device, cycle: &CycleInputs) -> bool {
         let records = || self.records.iter().filter(|record| record.device == device.name());
         let is_held = match device.holding {
             Holding::Idle => false,
             // Where holders can never be seen, there is one trial at the start all the same.
-            Holding::Unknown => records().next().is_some() && !self.is_overdue(device, situation),
-            Holding::Unscheduled => !self.is_overdue(device, situation),
+            Holding::Unknown => records().next().is_some() && !self.is_overdue(device, cycle),
+            Holding::Unscheduled => !self.is_overdue(device, cycle),
             Holding::Job => true,
         };
         // A failure must not stand for as long as jobs follow one another.
-        let has_failed = records().any(|record| record.is_suspect(situation.required_memlock))
-            || self.has_dead_port(device, situation);
-        situation.spares_jobs && !situation.fresh && is_held && !has_failed
+        let has_failed = records().any(|record| record.is_suspect(cycle.required_memlock))
+            || self.has_dead_port(device, cycle);
+        cycle.spares_jobs && !cycle.fresh && is_held && !has_failed
     }
 
     fn last(&self, load: &Load, device: &str) -> Option<&Record> {
@@ -204,9 +207,14 @@ impl Schedule {
         self.records.iter().any(Record::has_hung)
     }
 
-    pub fn record(&mut self, order: &Order, mut outcomes: BTreeMap<String, Outcome>, at: Instant) {
-        for device in &order.devices {
-            let (load, name) = (order.load, device.name());
+    pub fn record(
+        &mut self,
+        trial: &DueTrial,
+        mut outcomes: BTreeMap<String, Outcome>,
+        at: Instant,
+    ) {
+        for device in &trial.devices {
+            let (load, name) = (trial.load, device.name());
             let Some(outcome) = outcomes.remove(name) else { continue };
             let idle = device.holding == Holding::Idle;
             let is_same = |earlier: &&Record| match (&earlier.outcome, &outcome) {
@@ -226,12 +234,12 @@ impl Schedule {
 
     pub fn record_paths(
         &mut self,
-        order: &Order,
+        trial: &DueTrial,
         asked: &Paths,
         found: &BTreeMap<String, Connections>,
     ) {
-        for name in order.devices.iter().map(|device| device.name()) {
-            self.answers.entry(name.into()).or_default().record(
+        for name in trial.devices.iter().map(|device| device.name()) {
+            self.path_history.entry(name.into()).or_default().record(
                 asked.get(name).map_or(&[], Vec::as_slice),
                 found.get(name).unwrap_or(&Connections::default()),
             );
@@ -243,20 +251,23 @@ impl Schedule {
         paths: &Paths,
         believes_one_failure: bool,
     ) -> BTreeMap<String, Vec<Attempt>> {
-        let unasked = Answers::default();
+        let unasked = PathHistory::default();
         let of_device = |(device, paths): (&String, &Vec<_>)| {
-            let answers = self.answers.get(device).unwrap_or(&unasked);
-            (device.clone(), answers.attempts(paths, believes_one_failure))
+            let path_history = self.path_history.get(device).unwrap_or(&unasked);
+            (device.clone(), path_history.attempts(paths, believes_one_failure))
         };
         paths.iter().map(of_device).collect()
     }
 
     pub fn mtu(&self, device: &str, port: u32) -> Option<u32> {
-        self.answers.get(device)?.mtus.get(&port.try_into().ok()?).copied()
+        self.path_history.get(device)?.mtus.get(&port.try_into().ok()?).copied()
     }
 
     pub fn dma_buf(&self) -> BTreeMap<String, bool> {
-        self.answers.iter().filter_map(|(device, it)| Some((device.clone(), it.dma_buf?))).collect()
+        self.path_history
+            .iter()
+            .filter_map(|(device, it)| Some((device.clone(), it.dma_buf?)))
+            .collect()
     }
 
     /// The devices that no trial has opened. Each is returned once, until trials are next due.
@@ -276,7 +287,7 @@ impl Schedule {
 
     /// The first of `loads` is the one that no limit of a job holds back.
     pub fn trials(&self, loads: &[Load], now: Instant, believes_one_failure: bool) -> Vec<Trial> {
-        let trial = |record: &Record| Trial {
+        let to_trial = |record: &Record| Trial {
             load: record.load,
             unhindered: Some(&record.load) == loads.first(),
             device: record.device.clone(),
@@ -285,7 +296,7 @@ impl Schedule {
             confirmed: record.repeats > 1 || believes_one_failure,
             idle: record.idle,
         };
-        self.records.iter().map(trial).collect()
+        self.records.iter().map(to_trial).collect()
     }
 }
 

@@ -54,25 +54,25 @@ impl Rig {
     fn run(&mut self, cycles: u32) -> Vec<u32> {
         let mut tried = Vec::new();
         for cycle in 0..cycles {
-            let situation = Situation {
+            let inputs = CycleInputs {
                 now: self.now,
                 fresh: self.fresh,
                 announced: self.announced,
                 spares_jobs: self.spares_jobs,
                 interval: 5 * MINUTE,
-                chance: 0.49,
+                jitter: 0.49,
                 required_memlock: REQUIRED,
                 loads: &self.loads,
                 paths: &self.paths,
                 devices: std::slice::from_ref(&self.device),
             };
-            for order in self.schedule.plan(&situation) {
+            for trial in self.schedule.plan(&inputs) {
                 self.schedule.record(
-                    &order,
+                    &trial,
                     [(String::new(), self.outcome.clone())].into(),
                     self.now,
                 );
-                self.schedule.record_paths(&order, &self.paths, &BTreeMap::new());
+                self.schedule.record_paths(&trial, &self.paths, &BTreeMap::new());
                 tried.push(cycle);
             }
             self.now += MINUTE;
