@@ -4,10 +4,10 @@ use std::fs;
 
 use rdma_health_probes::Root;
 
-/// Gives `read` a root that holds `text` and nothing else, so that no `Include` can reach the
-/// machine's own files. Form feeds part the text into the `files`, of which the last takes the rest.
+/// Calls `read` with a root that holds only `text`, so that no `Include` can reach this machine's
+/// files. Form feeds split the text among `files`, and the last file takes the remainder.
 pub fn with_files<T>(files: &[&str], text: &str, read: impl FnOnce(&Root) -> T) -> T {
-    // Memory is many times faster than a disk.
+    // A directory in memory is many times faster than one on disk.
     let directory = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
     for (file, text) in files.iter().zip(text.splitn(files.len(), '\x0c')) {
         let path = directory.path().join(file.trim_start_matches('/'));
@@ -17,7 +17,7 @@ pub fn with_files<T>(files: &[&str], text: &str, read: impl FnOnce(&Root) -> T) 
     read(&Root::new(directory.path()))
 }
 
-/// The text as an editor on Windows saves it.
+/// Converts line ends to CRLF, as an editor on Windows would.
 pub fn with_crlf(text: &str) -> String {
     text.replace('\n', "\r\n")
 }

@@ -1,11 +1,11 @@
-//! Each setting of nccl.conf and ucx.conf is traced to a line that holds it, and line ends do not count.
+//! Every setting in nccl.conf and ucx.conf has the right line number, and CRLF changes no setting.
 
 #![no_main]
 
 use rdma_health_fuzz::with_crlf;
 use rdma_health_probes::library_conf::{parse_nccl, parse_ucx};
 
-/// Past this, a carriage return moves the place where UCX cuts a line.
+/// In longer lines, adding a carriage return moves the place where UCX cuts the line.
 const UNCUT_BYTES: usize = 197;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

@@ -1,8 +1,8 @@
-//! A datagram yields no more than it holds, and cutting it short changes no earlier message.
+//! The parsed data is no larger than the datagram, and truncation changes no earlier message.
 
 #![no_main]
 
-use rdma_health_probes::netlink::{FEW, MANY, messages, owners, summary};
+use rdma_health_probes::netlink::{CHEAP_KINDS, COSTLY_KINDS, messages, owners, summary};
 
 libfuzzer_sys::fuzz_target!(|datagram: &[u8]| {
     let all: Vec<_> = messages(datagram).collect();
@@ -13,7 +13,7 @@ libfuzzer_sys::fuzz_target!(|datagram: &[u8]| {
             assert!(!name.contains('\0'));
             assert!(summary.in_use.len() * 20 <= body.len());
         }
-        for kind in FEW.into_iter().chain(MANY) {
+        for kind in CHEAP_KINDS.into_iter().chain(COSTLY_KINDS) {
             assert!(owners(body, kind).count() * 12 <= body.len());
         }
     }

@@ -1,4 +1,4 @@
-//! The walk through a function's capabilities ends, and what it finds does not hang on what follows.
+//! The search through a function's PCI capabilities ends, and later bytes do not change its result.
 
 #![no_main]
 

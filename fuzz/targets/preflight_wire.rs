@@ -1,4 +1,4 @@
-//! No frame is taken without the run's key, and nothing that a rank says reaches a terminal raw.
+//! No frame is accepted without the run's key, and no text from a rank is printed unescaped.
 
 #![no_main]
 

@@ -1,9 +1,9 @@
-//! A message yields no more than it holds, and an address or a link that is announced twice is news once.
+//! The parsed data is no larger than the message, and a repeated announcement counts only once.
 
 #![no_main]
 
 use rdma_health_probes::netlink::messages;
-use rdma_health_probes::network::announcements::Sieve;
+use rdma_health_probes::network::announcements::ChangeFilter;
 use rdma_health_probes::network::message::{address, is_of_rdma_device, link, route};
 
 const DELETIONS: [u16; 2] = [17, 21];
@@ -15,9 +15,9 @@ libfuzzer_sys::fuzz_target!(|datagram: &[u8]| {
         assert!(address(body).is_none_or(|it| it.ip.is_ipv6() || it.prefix_length <= 32));
         assert!(route(body).is_none_or(|it| 12 + 8 * it.interfaces.len() <= body.len()));
     }
-    let (mut sieve, watched) = (Sieve::default(), [0, 2].into());
-    sieve.has_news(datagram, &watched);
+    let (mut filter, watched) = (ChangeFilter::default(), [0, 2].into());
+    filter.has_change(datagram, &watched);
     if let [(kind, _)] = Vec::from_iter(messages(datagram))[..] {
-        assert!(DELETIONS.contains(&kind) || !sieve.has_news(datagram, &watched));
+        assert!(DELETIONS.contains(&kind) || !filter.has_change(datagram, &watched));
     }
 });

@@ -1,4 +1,4 @@
-//! Line ends do not count, and every value is traced to a line that exists.
+//! CRLF line ends change nothing, and every value has the number of a line that exists.
 
 #![no_main]
 

@@ -1,4 +1,4 @@
-//! Line ends do not count, and UsePAM is traced to the line that sets it.
+//! CRLF line ends change nothing, and UsePAM has the number of the line that sets it.
 
 #![no_main]
 

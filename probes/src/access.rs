@@ -9,9 +9,9 @@ use crate::{Fault, Optional, Reading, Roots, attribute};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Uverbs {
-    /// Such as `/dev/infiniband/uverbs0`.
+    /// The node's path, such as `/dev/infiniband/uverbs0`.
     pub path: String,
-    /// As `major:minor`.
+    /// The device numbers, as `major:minor`.
     pub numbers: Option<String>,
     pub node: Reading<Node>,
 }
@@ -24,7 +24,7 @@ pub struct Node {
     pub has_acl: bool,
 }
 
-/// By the name of the RDMA device. One that has no entry cannot be used from user space.
+/// The uverbs nodes, by RDMA device name. A device without one cannot be used from user space.
 pub fn read(roots: &Roots) -> Reading<BTreeMap<String, Uverbs>> {
     let mut found = BTreeMap::new();
     let class = roots.sysfs.join("class/infiniband_verbs");
@@ -48,7 +48,7 @@ pub fn read(roots: &Roots) -> Reading<BTreeMap<String, Uverbs>> {
 pub(crate) fn uverbs_entries(directory: &Path) -> Reading<Vec<(String, String)>> {
     let mut found = Vec::new();
     for entry in list(directory).optional()?.unwrap_or_default() {
-        // The class also holds a file, `abi_version`.
+        // An entry without `ibdev`, such as the file `abi_version`, is not a device.
         let device = attribute::lines(&directory.join(&entry).join("ibdev")).optional()?;
         found.extend(device.map(|device| (entry, device.trim().into())));
     }
@@ -68,7 +68,7 @@ pub fn psm_node_mode(roots: &Roots, device: &str) -> Reading<Option<u32>> {
     Ok(Some(metadata.mode() & 0o777))
 }
 
-/// Whether this process may open a node, without opening it. A device cgroup has its say in this too.
+/// Checks that this process may open a device node, without opening it. The device cgroup counts.
 pub fn may_open(path: &str) -> Reading<()> {
     use rustix::fs::Access;
     let allowed = rustix::fs::access(path, Access::READ_OK | Access::WRITE_OK);

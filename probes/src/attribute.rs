@@ -7,7 +7,7 @@ use crate::recorder::touched;
 use crate::root::{read_bytes, read_text};
 use crate::{Fault, Optional, Reading};
 
-/// sysfs shows one page at most, and none of the values that we read comes near even that.
+/// A sysfs attribute has at most one page, and the values that we read are far shorter.
 const MAX_VALUE_BYTES: usize = 4096;
 
 pub fn text(path: &Path) -> Reading<String> {
@@ -18,12 +18,12 @@ pub fn cut_short(path: &Path) -> Fault {
     Fault::malformed(path.display(), "cut short")
 }
 
-/// A file of which the kernel ends every line, so that one without a last line end is cut short.
+/// Reads a file that the kernel always ends with a newline. Without one, the file was cut short.
 pub fn lines(path: &Path) -> Reading<String> {
     Some(text(path)?).filter(|text| text.ends_with('\n')).ok_or_else(|| cut_short(path))
 }
 
-/// A file of one value, without the blanks around it.
+/// Reads a file that holds one value, and trims the blanks around the value.
 pub fn value(path: &Path) -> Reading<String> {
     match text(path)?.trim() {
         "" => Err(cut_short(path)),
@@ -32,14 +32,14 @@ pub fn value(path: &Path) -> Reading<String> {
     }
 }
 
-/// The number with which a value begins: 16 of `16.0 GT/s PCIe`.
+/// Reads the number at the start of a file, such as 16 from `16.0 GT/s PCIe`.
 pub fn number<T: FromStr>(path: &Path) -> Reading<T> {
     let value = value(path)?;
     let first = value.split_whitespace().next().and_then(|word| word.parse().ok());
     first.ok_or_else(|| Fault::malformed(path.display(), "not a number"))
 }
 
-/// Unlike `Path::exists`, this does not take a path that cannot be looked at for a missing one.
+/// Unlike `Path::exists`, this returns a fault if the path cannot be examined.
 pub fn exists(path: &Path) -> Reading<bool> {
     let found = touched(path).metadata().map_err(|error| Fault::io(path.display(), &error));
     Ok(found.optional()?.is_some())
@@ -61,12 +61,12 @@ pub fn link_name(path: &Path) -> Reading<Option<String>> {
     }
 }
 
-/// A binary file, of which no more than `most` bytes are read.
+/// Reads at most the first `most` bytes of a binary file.
 pub fn bytes(path: &Path, most: usize) -> Reading<Vec<u8>> {
     read_bytes(path, most as u64).map_err(|error| Fault::io(path.display(), &error))
 }
 
-/// The path without links in it.
+/// Resolves all symbolic links in a path.
 pub fn real_path(path: &Path) -> Reading<PathBuf> {
     touched(path).canonicalize().map_err(|error| Fault::io(path.display(), &error))
 }

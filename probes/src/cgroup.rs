@@ -6,16 +6,16 @@ use crate::{Fault, Optional, Reading, attribute};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Membership {
-    /// In the hierarchy that systemd keeps.
+    /// The group's path in the hierarchy that systemd manages.
     pub systemd: Option<String>,
-    /// In the hierarchy that has the rdma controller.
+    /// The group's path in the hierarchy that has the rdma controller.
     pub rdma: Option<String>,
     /// The group's path in every hierarchy. Schedulers name their jobs in some of them.
     pub paths: Vec<String>,
 }
 
 impl Membership {
-    /// From the lines `ID:CONTROLLERS:PATH` of a process's `cgroup`. Version 2 has the id 0.
+    /// Parses the `ID:CONTROLLERS:PATH` lines of `/proc/PID/cgroup`. Version 2 has the id 0.
     pub(crate) fn parse(text: &str) -> Self {
         let groups = || {
             text.lines().filter_map(|line| {
@@ -39,8 +39,8 @@ impl Membership {
     }
 }
 
-/// In a cgroup namespace, a path leads up from our own group and then down. From a pod to the
-/// host's services and sessions, it leads all the way up.
+/// Strips the leading `/..` parts that paths have inside a cgroup namespace. Seen from a pod, the
+/// paths of the host's services and sessions climb to the root, so the rest is the host's path.
 fn from_common_ancestor(mut path: &str) -> &str {
     while let Some(rest) = path.strip_prefix("/..") {
         match rest {
@@ -55,16 +55,16 @@ fn from_common_ancestor(mut path: &str) -> &str {
 /// One finite entry of an `rdma.max`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RdmaLimit {
-    /// The file, as the host names it.
+    /// The path of the `rdma.max` file on the host.
     pub file: String,
     pub device: String,
-    /// `hca_handle` or `hca_object`.
+    /// The limited resource: `hca_handle` or `hca_object`.
     pub key: String,
     pub max: u64,
     pub current: u64,
 }
 
-/// Whether the host uses version 2 alone.
+/// Whether the host uses only cgroup version 2.
 pub fn uses_version_2(sysfs: &Path) -> Reading<bool> {
     attribute::exists(&sysfs.join("fs/cgroup/cgroup.controllers"))
 }
@@ -85,7 +85,7 @@ pub fn rdma_limits(sysfs: &Path, group: &str) -> Reading<Vec<RdmaLimit>> {
             text => Ok(text),
         };
         let Some(max) = read("rdma.max")? else { continue };
-        // The kernel writes a line for every device that it has.
+        // The kernel writes a line for every device, so an empty file means a failed read.
         if max.is_empty() && crate::devices::names(sysfs).is_ok_and(|names| !names.is_empty()) {
             return Err(Fault::malformed(shown("rdma.max"), "lists no device"));
         }
@@ -102,7 +102,7 @@ pub fn rdma_limits(sysfs: &Path, group: &str) -> Reading<Vec<RdmaLimit>> {
     Ok(limits)
 }
 
-/// The numbers of lines such as `mlx5_0 hca_handle=2 hca_object=max `.
+/// The device, key and value of each finite limit in lines like `mlx5_0 hca_handle=2`.
 fn entries(text: &str) -> impl Iterator<Item = (&str, &str, u64)> {
     text.lines().flat_map(|line| {
         let mut words = line.split_whitespace();

@@ -18,12 +18,12 @@ const TIME_TO_DIE: Duration = Duration::from_millis(500);
 pub struct Output {
     pub stdout: String,
     pub stderr: String,
-    /// The fault is a timeout or a crash.
+    /// The exit status, or a fault if the child timed out or was killed by a signal.
     pub status: Reading<ExitStatus>,
 }
 
-/// Runs one child at a time. A child that a driver keeps from dying is remembered,
-/// and no other is started behind it.
+/// Runs one child at a time. A child that is stuck in a driver can survive SIGKILL, and no new
+/// child is started until it has died.
 #[derive(Clone, Debug)]
 pub struct Runner {
     timeout: Duration,
@@ -35,25 +35,26 @@ impl Runner {
         Self { timeout, unkillable: Arc::default() }
     }
 
-    /// A runner that shares this one's memory of a child that would not die.
+    /// A runner with another timeout, which still waits for this runner's unkillable child.
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         Self { timeout, unkillable: self.unkillable.clone() }
     }
 
-    /// This very program with one of its hidden commands, even after its file was replaced.
+    /// A command that runs a hidden subcommand of this program, even if its file was replaced.
     pub fn own_program(hidden_command: &str) -> Command {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("rdma-health").arg(hidden_command);
         command
     }
 
-    /// What the child wrote, also when it did not end well.
+    /// Runs a child and returns its output, even if it failed, crashed or timed out.
     pub fn run(&self, name: &str, command: &mut Command) -> Reading<Output> {
         self.supervise(name, command.stdin(Stdio::null()))
     }
 
-    /// For what others must not see in a command line. `input` is at most the page that any pipe holds.
+    /// Passes `input` through a pipe, so that other users cannot see it in the command line. The
+    /// input must fit into `PIPE_BUF`, since it is written before the child starts.
     pub fn run_with_input(
         &self,
         name: &str,
@@ -81,7 +82,7 @@ impl Runner {
 
         let deadline = Instant::now() + self.timeout;
         command.stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
-        // Only the daemon itself may speak to systemd.
+        // Without NOTIFY_SOCKET, a child cannot send systemd notifications in the daemon's name.
         command.env_remove("NOTIFY_SOCKET").env("LC_ALL", "C");
         let mut child = command.spawn().map_err(|error| Fault::io(name, &error))?;
         let pipes =
@@ -96,7 +97,7 @@ impl Runner {
                 None => Ok(status),
             },
             None => {
-                // The group includes what a wrapper script started.
+                // Killing the group also kills whatever a wrapper script started.
                 let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
                 if wait(&mut child, Instant::now() + TIME_TO_DIE).is_none() {
                     *unkillable = Some(child);
@@ -122,7 +123,8 @@ impl Runner {
     }
 }
 
-/// Reads both pipes to their end, to the deadline, or to the limit, where closing them stops the writer.
+/// Reads both pipes until they close or the deadline passes. A pipe that exceeds `MAX_OUTPUT_BYTES`
+/// is closed, which stops its writer.
 fn drain(pipes: [Option<OwnedFd>; 2], deadline: Instant) -> [Vec<u8>; 2] {
     let mut pipes = pipes.map(|pipe| pipe.map(std::fs::File::from));
     let mut outputs = [Vec::new(), Vec::new()];
@@ -149,7 +151,7 @@ fn drain(pipes: [Option<OwnedFd>; 2], deadline: Instant) -> [Vec<u8>; 2] {
     outputs
 }
 
-/// Polls, since the kernels of RHEL 8 have no pidfd. The child has closed its pipes by now, so this is short.
+/// Waits for the child by polling, because RHEL 8's kernel has no pidfd. The wait is usually short.
 fn wait(child: &mut Child, deadline: Instant) -> Option<ExitStatus> {
     let mut pause = Duration::from_micros(200);
     loop {

@@ -1,4 +1,4 @@
-//! The container or pod of a process, from what any user can read. No runtime is asked.
+//! Finds the container or pod of a process from files that any user can read, asking no runtime.
 
 use std::path::Path;
 
@@ -35,18 +35,19 @@ impl Runtime {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Container {
     pub runtime: Option<Runtime>,
-    /// 64 hexadecimal digits.
+    /// The container's id, which has 64 hexadecimal digits.
     pub id: Option<String>,
     pub pod_uid: Option<String>,
 }
 
 impl Container {
-    /// By the name of its control group, the outermost if they nest. A host can itself be a
-    /// container, so that of `init` does not count.
+    /// Finds a process's container from its cgroup path, taking the outermost if containers nest.
+    /// The host can itself be a container, so the container that `init` is in does not count.
     pub fn by_cgroup(process: &Process, init: Option<&Process>) -> Option<Self> {
         let hosts = init.and_then(|it| it.cgroup.systemd.as_deref()).unwrap_or_default();
         let path = process.cgroup.systemd.as_deref()?;
-        // containerd writes `SLICE:cri-containerd:ID` where it and kubelet disagree on the driver.
+        // If containerd and kubelet use different cgroup drivers, containerd writes
+        // `SLICE:cri-containerd:ID`.
         let parts: Vec<&str> = path.split(['/', ':']).collect();
         let is_the_hosts =
             |part: &&str| runtime_and_id(part).is_some_and(|(_, id)| hosts.contains(id));
@@ -59,13 +60,14 @@ impl Container {
             Some("cri-containerd") => Some(Runtime::Containerd),
             _ => None,
         });
-        // Users name the groups below their own slice as they please.
+        // Users can name groups below their own slice freely, so a pod's name there is not trusted.
         let pod_uid = parts[..at].iter().find_map(|part| pod_uid(part));
         let pod_uid = pod_uid.filter(|_| !parts.contains(&"user.slice"));
         Some(Self { runtime, id: Some(id.into()), pod_uid })
     }
 
-    /// By the monitor from which it descends, for `ctr` and for Podman without control groups.
+    /// Finds the runtime from a monitor process among the ancestors. This serves `ctr`, and Podman
+    /// without control groups.
     pub fn by_descent(ancestors: &[Process]) -> Option<Self> {
         let runtime = ancestors.iter().find_map(|ancestor| match ancestor.name.as_str() {
             "containerd-shim" => Some(Runtime::Containerd),
@@ -75,7 +77,8 @@ impl Container {
         Some(Self { runtime: Some(runtime), ..Self::default() })
     }
 
-    /// `NAMESPACE/NAME`, from the names of kubelet's logs. Newer kubelets close `pods` to others.
+    /// The pod's `NAMESPACE/NAME`, taken from the names of kubelet's log files. `/var/log/pods` is
+    /// tried second, because newer kubelets let only root read it.
     pub fn pod_name(&self, root: &Root) -> Option<String> {
         let (uid, id) = (self.pod_uid.as_ref()?, self.id.as_ref()?);
         let find = |directory: &str, end: String| {
@@ -83,7 +86,7 @@ impl Container {
             let mut words = names.iter().find(|name| name.ends_with(&end))?.split('_');
             Some([words.next()?, words.next()?].map(String::from))
         };
-        // kuberuntime/legacy.go, logSymlink; and helpers.go, BuildPodLogsDirectory.
+        // The names come from logSymlink and BuildPodLogsDirectory in kubelet's kuberuntime.
         let by_id = find("/var/log/containers", format!("-{id}.log"));
         let by_id = by_id.map(|[name, namespace]| [namespace, name]);
         Some(by_id.or_else(|| find("/var/log/pods", format!("_{uid}")))?.join("/"))
@@ -94,7 +97,8 @@ fn is_hexadecimal(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// A monitor's own group, such as `libpod-conmon-ID.scope`, is none.
+/// Parses one part of a cgroup path. A monitor's group, like `libpod-conmon-ID.scope`, gives
+/// `None`.
 fn runtime_and_id(part: &str) -> Option<(Option<Runtime>, &str)> {
     let part = part.strip_suffix(".scope").unwrap_or(part);
     let prefixes = PREFIXES.iter().map(|&(prefix, runtime)| (prefix, Some(runtime)));
@@ -103,7 +107,8 @@ fn runtime_and_id(part: &str) -> Option<(Option<Runtime>, &str)> {
     })
 }
 
-/// From `podUID`, or `kubepods-burstable-podUID.slice` with `_` for each `-`. A static pod's has none.
+/// Parses `podUID`, or `kubepods-burstable-podUID.slice`, in which the UID has `_` for each `-`.
+/// The UID of a static pod has no dashes.
 fn pod_uid(part: &str) -> Option<String> {
     let uid = match part.strip_suffix(".slice") {
         Some(slice) => slice.rsplit_once("-pod")?.1.replace('_', "-"),
@@ -112,14 +117,14 @@ fn pod_uid(part: &str) -> Option<String> {
     is_hexadecimal(&uid.replace('-', ""), 32).then_some(uid)
 }
 
-/// A capability counts for the kernel's own limits only in the initial user namespace.
+/// A process's capabilities. They lift the kernel's limits only in the initial user namespace.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Privileges {
-    /// Whether its user namespace is another than the initial one.
+    /// Whether the process is outside the initial user namespace.
     pub user_namespace: bool,
-    /// Whether CAP_IPC_LOCK is in its bounding set. Unless it runs as root, that gives it nothing.
+    /// Whether CAP_IPC_LOCK is in the bounding set, which helps only a process that runs as root.
     pub granted_ipc_lock: bool,
-    /// Whether CAP_SYS_ADMIN is effective and counts, as for root in a privileged container.
+    /// Whether CAP_SYS_ADMIN is effective in the initial user namespace, as in a privileged pod.
     pub administers: bool,
 }
 
@@ -149,7 +154,8 @@ mod tests {
 
     const UID: &str = "0f1e2d3c-4b5a-6978-8796-a5b4c3d2e1f0";
 
-    /// `ID` and `OTHER` stand for containers' ids, and `UID` and `U_ID` for a pod's in both spellings.
+    /// `ID` and `OTHER` stand for containers' ids, and `UID` and `U_ID` for a pod's in both
+    /// spellings.
     fn process(cgroup: &str) -> Process {
         let cgroup = cgroup.replace("U_ID", &UID.replace('-', "_")).replace("UID", UID);
         let cgroup = cgroup.replace("ID", &"a".repeat(64)).replace("OTHER", &"b".repeat(64));
@@ -188,12 +194,12 @@ mod tests {
                 "/system.slice/containerd.service/kubepods-burstable-podU_ID.slice:cri-containerd:ID",
                 "containerd pod",
             ),
-            // As a daemon in a pod with its own cgroup namespace sees them.
+            // These are the paths that a daemon sees from a pod with its own cgroup namespace.
             ("/../../kubepods-burstable-podU_ID.slice/cri-containerd-ID.scope", "containerd pod"),
             ("/../../podUID/ID", "? pod"),
             ("/../../../../system.slice/docker-ID.scope", "docker"),
             ("/../../../../system.slice/containerd.service", "host"),
-            // What runs in a container is that container's, pods too.
+            // A nested container or pod counts as part of the outer container.
             ("/kubepods/podUID/ID/system.slice/docker-OTHER.scope", "? pod"),
             ("/docker/ID/kubepods/podUID/OTHER", "docker"),
             ("/user.slice/user-7.slice/user@7.service/podUID/ID", "?"),

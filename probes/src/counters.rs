@@ -1,12 +1,12 @@
-//! The few counters that tell of a bad link. On mlx5 each read is a call to firmware.
+//! The few counters that indicate a bad link. On mlx5 each read is a call to firmware.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use crate::{attribute, devices};
 
-/// InfiniBand's PortCounters that no job can raise by what it sends, though some stick at their
-/// maximum. The retry and RNR counters of `hw_counters` are left out: they are a job's or a peer's doing.
+/// The InfiniBand PortCounters that a job's traffic cannot raise. Some stick at their maximum. The
+/// retry and RNR counters in `hw_counters` are left out, because a job or its peer can raise them.
 pub const INFINIBAND_ERRORS: [&str; 5] = [
     "symbol_error",
     "link_error_recovery",
@@ -15,13 +15,13 @@ pub const INFINIBAND_ERRORS: [&str; 5] = [
     "excessive_buffer_overrun_errors",
 ];
 pub const CRC_ERRORS: &str = "rx_crc_errors";
-/// Each counts the times that the link went down. A driver may have either, or neither.
+/// Counters of how often the link went down. A driver may have either, or neither.
 pub const FLAPS: [&str; 2] = ["counters/link_downed", "hw_counters/link_downed"];
-/// It also rises while the link stays up, when the MTU, the rings or the channels are changed:
+/// This counter also rises when the MTU, rings or channels are changed while the link stays up:
 /// mlx5e_switch_priv_channels in mlx5/core/en_main.c, and bnxt_tx_disable in bnxt/bnxt.c.
 pub const CARRIER_DROPS: &str = "carrier_down_count";
 
-/// Those of `names`, out of the lists above, that the port has and that can be read.
+/// Reads the named counters, from the constants above. Missing or unreadable ones are left out.
 pub fn read(
     sysfs: &Path,
     device: &str,

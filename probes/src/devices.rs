@@ -1,6 +1,6 @@
 //! RDMA devices and their ports, from sysfs.
 //!
-//! Each file is read alone, and only what is needed: even a port's state can be a call to firmware.
+//! Only the files that are needed are read, because even a port's state can be a call to firmware.
 
 use std::path::{Path, PathBuf};
 
@@ -10,10 +10,10 @@ use crate::root::{list, read_text};
 use crate::{Fault, FaultKind, Optional, Reading, attribute, netdev};
 
 const MELLANOX: &str = "0x15b3";
-/// Their ports are down whenever the interface has no carrier, and each read of a port's state,
-/// physical state or rate then logs "speed is unknown": ib_get_eth_speed in core/verbs.c.
+/// With these drivers a port is down whenever its interface has no carrier. Reading the port's
+/// state or rate then logs "speed is unknown" (ib_get_eth_speed in core/verbs.c), so we avoid it.
 const CARRIER_BOUND_DRIVERS: [&str; 6] = ["ice", "i40e", "idpf", "bnxt_en", "rdma_rxe", "siw"];
-/// Up to Linux 6.5, that function gives this rate for every speed above 40 Gb/s.
+/// Up to Linux 6.5, ib_get_eth_speed reports this rate for every speed above 40 Gb/s.
 const ROUNDED_GBPS: f64 = 100.0;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -27,9 +27,9 @@ pub struct Device {
     pub description: Option<String>,
     pub pci: Option<Pci>,
     pub virtual_function: bool,
-    /// On hfi1 and qib.
+    /// The number of free user contexts, which only hfi1 and qib report.
     pub free_contexts: Option<u64>,
-    /// What the translation table of mlx4 or mthca covers, where module parameters fix it.
+    /// The size of the memory translation table of mlx4 or mthca, if module parameters fix it.
     pub translation_table: Option<TranslationTable>,
     pub ports: Vec<Port>,
     /// The first fault among the files that a verdict depends on. Their fields are left empty.
@@ -37,7 +37,7 @@ pub struct Device {
 }
 
 impl Device {
-    /// What tells one chip from another. Broadcom's driver gives all of its chips one model.
+    /// The model and the PCI device id. Both are needed, as Broadcom gives all its chips one model.
     pub fn chip(&self) -> (Option<&str>, Option<&str>) {
         (self.model.as_deref(), self.pci.as_ref().and_then(|pci| pci.id.as_deref()))
     }
@@ -52,13 +52,13 @@ pub struct Pci {
     pub address: String,
     /// The device id, such as `0x1021`.
     pub id: Option<String>,
-    /// Of a virtual function: the address of its physical one.
+    /// For a virtual function, the address of its physical function.
     pub physical_function: Option<String>,
     pub mellanox: bool,
     pub width: Option<u32>,
-    /// Of the card and the port above it, the lower.
+    /// The lower of the maximum widths of the card and of the PCIe port above it.
     pub max_width: Option<u32>,
-    /// In GT/s.
+    /// The current link speed in GT/s.
     pub speed: Option<f64>,
     pub max_speed: Option<f64>,
 }
@@ -91,7 +91,7 @@ fn power_of_two(log: u32) -> u64 {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Port {
     pub number: u32,
-    /// In lower case, without the number: `active`, `init`, `down`.
+    /// The state in lower case and without its number, such as `active`, `init` or `down`.
     pub state: Option<String>,
     pub physical_state: Option<String>,
     pub link_layer: Option<String>,
@@ -116,29 +116,30 @@ pub(crate) fn directory(sysfs: &Path, name: &str) -> PathBuf {
     sysfs.join("class/infiniband").join(name)
 }
 
-/// Touches no device.
+/// Lists the RDMA devices, without causing a call to any driver.
 pub fn names(sysfs: &Path) -> Reading<Vec<String>> {
     list(&sysfs.join("class/infiniband"))
 }
 
-/// Absent if the device has just gone.
+/// Reads one device and its ports. The result is absent if the device has just been removed.
 pub fn read(sysfs: &Path, name: &str) -> Reading<Device> {
     let directory = directory(sysfs, name);
     let mut reader = SysfsReader::default();
     let device = reader.device(sysfs, &directory, name);
-    // Checked last, so that a device that went meanwhile does not seem to have lost its ports.
+    // This is checked last, so that a device removed meanwhile does not seem to have lost its
+    // ports.
     if !attribute::exists(&directory)? {
         return Err(FaultKind::Absent.because(format!("{name} has gone")));
     }
     Ok(Device { unread: reader.0, ..device })
 }
 
-/// Reads what a verdict rests on, and keeps the first fault.
+/// Reads a device's files, and keeps the first fault among those that a verdict depends on.
 #[derive(Default)]
 struct SysfsReader(Option<Fault>);
 
 impl SysfsReader {
-    /// `None` for what is absent, and for a fault.
+    /// Returns the value if there is one. A fault other than absence is remembered.
     fn keep<T>(&mut self, reading: Reading<T>) -> Option<T> {
         reading.optional().unwrap_or_else(|fault| {
             self.0.get_or_insert(fault);
@@ -169,11 +170,12 @@ impl SysfsReader {
             translation_table: self.translation_table(sysfs, driver.as_deref().unwrap_or(name)),
             ports: Vec::new(),
             unread: None,
-            // Software devices have no parent in sysfs, and are told by the netdev that they name.
+            // A software device has no driver link, and is recognised by its `parent` file.
             driver: driver
                 .or_else(|| label("parent").map(|_| if iwarp { "siw" } else { "rdma_rxe" }.into())),
         };
-        // Mellanox's drivers ask the firmware, and need no interface to tell a port's rate.
+        // Mellanox's drivers get a port's rate from firmware. For other cards we use the
+        // interface's.
         let is_other_card = device.pci.as_ref().is_some_and(|pci| !pci.mellanox);
         let follows_carrier =
             device.driver.as_deref().is_some_and(|driver| CARRIER_BOUND_DRIVERS.contains(&driver));
@@ -193,7 +195,7 @@ impl SysfsReader {
         device
     }
 
-    /// The words are those of core/sysfs.c: state_show and link_layer_show.
+    /// The known values are those of state_show and link_layer_show in core/sysfs.c.
     fn port(&mut self, device: &Path, number: u32, is_unplugged: bool) -> Port {
         const STATES: [&str; 6] = ["nop", "down", "init", "armed", "active", "active_defer"];
         let directory = device.join(format!("ports/{number}"));
@@ -240,7 +242,7 @@ impl SysfsReader {
         let parameters = sysfs.join(format!("module/{module}/parameters"));
         let mut parameter =
             |name: &str| self.keep(attribute::number::<u32>(&parameters.join(name)));
-        // Absent or 0, the driver sizes the table for twice the RAM.
+        // If the parameter is absent or 0, the driver sizes the table for twice the RAM.
         let segments = match module {
             "mlx4_core" => power_of_two(parameter("log_num_mtt").filter(|&log| log > 0)?),
             _ => parameter("num_mtt")
@@ -257,8 +259,8 @@ impl SysfsReader {
     }
 }
 
-/// The word of a value such as `4: ACTIVE`, in lower case. One that is only the start of one of the
-/// `usual` words has been cut short.
+/// Reads the word from a value such as `4: ACTIVE`, in lower case. If the word is only a prefix of
+/// one of the `usual` words, the file was cut short.
 fn word(path: &Path, usual: &[&str]) -> Reading<String> {
     let value = attribute::value(path)?.to_lowercase();
     let after_number = value.rsplit(':').next().filter(|_| value.parse::<u32>().is_err());
@@ -268,7 +270,7 @@ fn word(path: &Path, usual: &[&str]) -> Reading<String> {
     word.filter(is_whole).map(Into::into).ok_or_else(|| attribute::cut_short(path))
 }
 
-/// Every device has a port.
+/// Every device has a port, so an empty or missing list is a fault.
 fn port_numbers(device: &Path) -> Reading<Vec<u32>> {
     let directory = device.join("ports");
     let names = list(&directory).map_err(Fault::required)?;
@@ -285,13 +287,13 @@ pub fn manages_switch(sysfs: &Path, name: &str) -> Reading<bool> {
     let file = directory(sysfs, name).join("device/vpd");
     let data = match read_text(&file) {
         Ok(data) => data,
-        // What drivers/pci/vpd.c answers for a function without product data, as in many guests.
+        // drivers/pci/vpd.c gives these errors for a function without product data, as in many VMs.
         Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::NODEV | Errno::INVAL)) => {
             return Ok(false);
         }
         Err(error) => return Err(Fault::io(file.display(), &error)),
     };
-    // They begin with the tag 0x82, which is not text, and their fields end with the checksum RV.
+    // Complete product data begin with the tag 0x82, which is not UTF-8, and have the checksum RV.
     let is_begun = data.chars().next().is_none_or(|first| first == char::REPLACEMENT_CHARACTER);
     match data.contains("SMDL=SW_MNG") {
         false if is_begun && !data.contains("RV") => Err(attribute::cut_short(&file)),

@@ -18,7 +18,7 @@ pub struct Fault {
 pub enum FaultKind {
     Absent,
     Skipped,
-    /// Root could read it.
+    /// Permission was denied, so root or the reader service may still be able to read the source.
     Denied,
     Unreadable,
     Malformed,
@@ -47,7 +47,7 @@ impl Fault {
         FaultKind::Malformed.because(format!("{subject}: {problem}"))
     }
 
-    /// For what must be there: its absence is then a fault like any other.
+    /// Turns absence into an ordinary fault, for a source that must exist.
     #[must_use]
     pub fn required(self) -> Self {
         if self.is_absent() { FaultKind::Unreadable.because(self.detail) } else { self }
@@ -59,7 +59,7 @@ impl Fault {
 }
 
 pub trait Optional<T> {
-    /// For what need not exist: absence is `None`, and every other fault stays one.
+    /// Turns absence into `None`, for a source that need not exist. Other faults are kept.
     fn optional(self) -> Reading<Option<T>>;
 }
 

@@ -1,4 +1,4 @@
-//! The files and mappings that a process which holds RDMA objects has used up.
+//! Counts the open files and memory mappings of a process that holds RDMA objects.
 
 use std::io::{BufRead, BufReader};
 use std::path::Path;
@@ -13,7 +13,7 @@ pub struct Usage {
     pub mappings: u64,
 }
 
-/// Only root may read these of another user's process.
+/// Only root may count the files and mappings of another user's process.
 pub(crate) fn usage(procfs: &Path, pid: u32) -> Reading<Usage> {
     let directory = procfs.join(pid.to_string());
     let count = || -> std::io::Result<Usage> {

@@ -1,9 +1,9 @@
-//! Facts about the host as a whole. Each is read alone, so that it also fails alone.
+//! Facts about the host as a whole. Each has its own function, so one failed read spoils no other.
 
 use crate::root::list;
 use crate::{Fault, Optional, Reading, Roots, attribute};
 
-/// The host's name without its domain. A saved copy may have only `/etc/hostname`.
+/// The host's name without its domain. A saved copy of a host may have only `/etc/hostname`.
 pub fn short_name(roots: &Roots) -> Reading<String> {
     let name = match attribute::lines(&roots.procfs.join("sys/kernel/hostname")).optional()? {
         Some(name) => name,
@@ -47,13 +47,13 @@ pub fn has_nvidia_gpu(roots: &Roots) -> Reading<bool> {
     Ok(is_loaded(roots, "nvidia")? || attribute::exists(&roots.procfs.join("driver/nvidia"))?)
 }
 
-/// The module alone says nothing, since it also loads on a host without a GPU.
+/// Looks for a device bound to amdgpu, because the module also loads on a host without a GPU.
 pub fn has_amd_gpu(roots: &Roots) -> Reading<bool> {
     let entries = list(&roots.sysfs.join("bus/pci/drivers/amdgpu")).optional()?;
     Ok(entries.into_iter().flatten().any(|name| name.contains(':')))
 }
 
-/// Whether NVIDIA's driver is the open one. The other cannot hand out GPU memory as a dma-buf.
+/// Whether NVIDIA's open driver is loaded. The proprietary one cannot export memory as a dma-buf.
 pub fn has_open_nvidia_driver(roots: &Roots) -> Reading<bool> {
     let version = attribute::lines(&roots.procfs.join("driver/nvidia/version")).optional()?;
     Ok(version.is_some_and(|version| version.contains("Open Kernel Module")))

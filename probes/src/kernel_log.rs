@@ -1,7 +1,7 @@
-//! Commands that a device's firmware refused for want of resources, from the kernel log.
+//! Finds in the kernel log the commands that a device's firmware refused for lack of resources.
 //!
-//! Silence proves nothing on mlx5. It limits the rate of these messages, and logs none for a
-//! context with DEVX, which libibverbs asks for by default.
+//! An empty log proves nothing on mlx5. That driver limits the rate of these messages, and logs
+//! none for a context with DEVX, which libibverbs asks for by default.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -21,11 +21,11 @@ const MAX_KEPT: usize = 1024;
 pub struct Refusal {
     /// A PCI address, a subfunction such as `mlx5_core.sf.2`, or an RDMA device's name.
     pub device: String,
-    /// Such as `CREATE_QP`.
+    /// The refused firmware command, such as `CREATE_QP`.
     pub command: String,
-    /// Such as `limits exceeded`.
+    /// The firmware's reason, such as `limits exceeded`.
     pub status: String,
-    /// Of the last one, since boot.
+    /// The time of the latest such refusal, in seconds since boot.
     pub seconds: u64,
     pub count: u64,
 }
@@ -78,7 +78,7 @@ impl KernelLog {
                 Ok(0) => return Ok(()),
                 Ok(_) => self.recent.extend(parse(&String::from_utf8_lossy(&record))),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
-                // The ring overtook us; the next read is its oldest record.
+                // Unread records were overwritten. The next read gives the oldest that is left.
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
                 Err(error) => return Err(error),
             }
@@ -89,7 +89,7 @@ impl KernelLog {
     }
 }
 
-/// One record: `priority,sequence,microseconds,flags;message`.
+/// Parses one record of /dev/kmsg: `priority,sequence,microseconds,flags;message`.
 pub fn parse(record: &str) -> Option<Refusal> {
     let (header, message) = record.split_once(';')?;
     let seconds = header.split(',').nth(2)?.parse::<u64>().ok()? / 1_000_000;

@@ -2,7 +2,7 @@
 
 use crate::{Fault, Location, Optional, Reading, Root};
 
-/// NCCL, or AMD's port of it, which has the same settings in files of its own name.
+/// NCCL, or AMD's port RCCL, which has the same settings but other file names.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Flavour {
     #[default]
@@ -18,7 +18,7 @@ impl Flavour {
         }
     }
 
-    /// Its name in a user's home.
+    /// The name of the library's file in a user's home directory.
     pub const fn user_file(self) -> &'static str {
         match self {
             Self::Nccl => ".nccl.conf",
@@ -27,27 +27,27 @@ impl Flavour {
     }
 }
 
-/// SYSCONFDIR/ucx, and then LIBDIR/../etc/ucx, for a UCX that is installed under /usr:
+/// A UCX installed under /usr reads SYSCONFDIR/ucx and then LIBDIR/../etc/ucx:
 /// ucs_config_parse_config_files in src/ucs/config/parser.c.
 pub const UCX_FILES: [&str; 2] = ["/etc/ucx/ucx.conf", "/usr/etc/ucx/ucx.conf"];
-/// Real files have a few dozen.
+/// A file with more settings than this is refused. Real files have a few dozen.
 pub const MAX_SETTINGS: usize = 4096;
 
-/// What each library's `fgets` takes at once. The rest of a longer line is read as another.
+/// How much each library's `fgets` reads at once. The rest of a longer line counts as a new line.
 const NCCL_LINE_BYTES: usize = 4095;
 const UCX_LINE_BYTES: usize = 199;
 const NCCL_VALUE_BYTES: usize = 1023;
-/// From UCX 1.17 on, the rest of a section counts only on a host that such a line matches.
+/// From UCX 1.17, these keys restrict the rest of their section to the hosts that match.
 const UCX_FILTERS: [&str; 3] = ["CPU vendor", "CPU model", "Product name"];
 
-/// A name and a value, just as the library takes them.
+/// One setting, with its name and value exactly as the library reads them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Line {
     pub name: String,
     pub value: String,
     pub at: Location,
     pub quirk: Option<Quirk>,
-    /// Whether it counts only on some kinds of host.
+    /// Whether the setting applies only to hosts that match one of `UCX_FILTERS`.
     pub is_conditional: bool,
 }
 
@@ -56,7 +56,7 @@ impl Line {
         Self { name: name.into(), value: value.into(), at, quirk, is_conditional: false }
     }
 
-    /// A variable of the environment, which both libraries put above every file.
+    /// An environment variable, which in both libraries overrides every file.
     pub fn exported(name: &str, value: &str) -> Self {
         Self::new(name, value, Location { file: "the environment".into(), line: 0 }, None)
     }
@@ -72,14 +72,14 @@ pub enum Quirk {
     Cut,
     /// Older versions of NCCL keep the carriage return as a part of the value.
     CarriageReturn,
-    /// It is indented, so UCX takes all of it for a new value of the name above.
+    /// The line is indented, so UCX reads all of it as a new value for the previous name.
     Continuation,
-    /// No setting, but text that is lost after a carriage return, which ends no line for either library.
-    /// The value is that text.
+    /// Neither library ends a line at a lone carriage return, so the setting after one is lost. The
+    /// `Line` has no name, and its value is the lost text.
     OldMacLineEnd,
 }
 
-/// Absent if there is no file.
+/// The result is absent if the file does not exist.
 pub fn read_nccl_file(root: &Root, file: &str) -> Reading<Vec<Line>> {
     let text = root.read(file)?;
     within_limit(
@@ -118,20 +118,20 @@ fn within_limit(lines: Vec<Line>) -> Reading<Vec<Line>> {
     Err(Fault::malformed(&at.file, format!("more than {MAX_SETTINGS} settings")))
 }
 
-/// What each call of `fgets` gives: the index of its line, the text, and whether text is left of the line.
+/// Splits text as `fgets` would. Yields the line's index, the chunk, and whether the line goes on.
 fn fgets_chunks(text: &str, most: usize) -> impl Iterator<Item = (usize, String, bool)> {
     text.split_inclusive('\n').enumerate().flat_map(move |(index, line)| {
         let length = line.trim_end().len();
         (1..).zip(line.as_bytes().chunks(most)).map(move |(count, piece)| {
-            // To C, a text ends at its first zero.
+            // A C string ends at its first zero byte.
             let piece = piece.split(|&byte| byte == 0).next().unwrap_or_default();
             (index, String::from_utf8_lossy(piece).into_owned(), count * most < length)
         })
     })
 }
 
-/// setEnvFile in NCCL's src/misc/param.cc: nothing is trimmed or unquoted, and the first value wins.
-/// It stops after one more than [`MAX_SETTINGS`].
+/// Parses as setEnvFile in NCCL's src/misc/param.cc does: nothing is trimmed or unquoted, and the
+/// first value wins. At most [`MAX_SETTINGS`] + 1 settings are returned.
 pub fn parse_nccl(text: &str, file: &str) -> Vec<Line> {
     let setting = |(index, piece, is_cut): (usize, String, bool)| {
         let piece = piece.strip_suffix('\n').unwrap_or(&piece);
@@ -146,8 +146,8 @@ pub fn parse_nccl(text: &str, file: &str) -> Vec<Line> {
     fgets_chunks(text, NCCL_LINE_BYTES).filter_map(setting).take(MAX_SETTINGS + 1).collect()
 }
 
-/// ini_parse_stream in UCX's src/ucs/config/ini.c. The last value wins.
-/// It stops after one more than [`MAX_SETTINGS`].
+/// Parses as ini_parse_stream in UCX's src/ucs/config/ini.c does, where the last value wins. At
+/// most [`MAX_SETTINGS`] + 1 settings are returned.
 pub fn parse_ucx(text: &str, file: &str) -> Vec<Line> {
     let is_space = |c: char| c.is_ascii_whitespace() || c == '\x0b';
     // Only a semicolon after a blank begins a comment within a line.

@@ -7,7 +7,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::{self, Deserializer, Unexpected, Visitor};
 use serde::{Deserialize, Serialize, Serializer};
 
-/// A limit in base units (bytes, descriptors, processes). Every finite one orders below `Unlimited`.
+/// A limit in bytes, descriptors or processes. Every finite limit orders below `Unlimited`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Limit {
     Finite(u64),
@@ -15,7 +15,7 @@ pub enum Limit {
 }
 
 impl Limit {
-    /// From an `rlim_t`. Values from 2^63 up occur in the field and never bind.
+    /// Converts an `rlim_t`. Values from 2^63 up occur on real hosts, and are in effect unlimited.
     pub const fn from_raw(raw: u64) -> Self {
         if raw >= 1 << 63 { Self::Unlimited } else { Self::Finite(raw) }
     }
@@ -103,7 +103,7 @@ impl Bounds {
         Self::new(limit, limit)
     }
 
-    /// Whether the soft limit is certainly below `amount`; a low hard limit settles that too.
+    /// Whether the soft limit is certainly below `amount`. If it is unknown, the hard one decides.
     pub fn is_below(self, amount: u64) -> bool {
         self.soft.or(self.hard).is_some_and(|limit| limit.is_below(amount))
     }

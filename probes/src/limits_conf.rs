@@ -12,7 +12,7 @@ pub const DIRECTORY: &str = "/etc/security/limits.d";
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     pub at: Location,
-    /// As written: whether it names a user is known only once the user is.
+    /// The domain as written, since it can match a user's name before it is parsed as a [`Domain`].
     pub domain: String,
     pub action: Action,
 }
@@ -33,21 +33,21 @@ pub struct Setting {
     pub soft: bool,
     pub hard: bool,
     pub resource: Resource,
-    /// The fourth word.
+    /// The value as written, which is the line's fourth word.
     pub value: String,
-    /// Whether more words follow, which PAM takes as part of the value from 1.6.0: pam_limits.c,
-    /// split. A carriage return counts as such a word.
+    /// Whether more words, or a carriage return, follow the value. From PAM 1.6.0 they become part
+    /// of the value: split in pam_limits.c.
     pub trailing_words: bool,
 }
 
 impl Setting {
-    /// The value, and what pam_limits ignores after its number. `None` if it skips the line.
+    /// The limit, and the suffix after its number that pam_limits ignores. `None` if it is invalid.
     pub fn limit(&self) -> Option<(Limit, &str)> {
         let no_limit = ["unlimited", "infinity", "-1", "-"];
         if no_limit.iter().any(|word| self.value.eq_ignore_ascii_case(word)) {
             return Some((Limit::Unlimited, ""));
         }
-        // As strtoull: a sign is allowed, and overflow gives the largest value.
+        // As in strtoull, a sign is allowed, and overflow gives the largest value.
         let unsigned = self.value.strip_prefix(['+', '-']).unwrap_or(&self.value);
         let suffix = unsigned.trim_start_matches(|c: char| c.is_ascii_digit());
         let digits =
@@ -78,11 +78,11 @@ impl Entry {
     }
 }
 
-/// Whom a domain stands for, unless it is the user's very name.
+/// The users that a domain selects. A domain equal to a user's name always selects that user.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Domain<'a> {
     Everyone,
-    /// Also `%group`, which is for maxlogins alone and so matches nobody here.
+    /// A user's name. `%group` applies only to maxlogins, so it is treated as a name too.
     Name,
     Uids(std::ops::RangeInclusive<u32>),
     Group(&'a str),
@@ -91,15 +91,12 @@ pub enum Domain<'a> {
 }
 
 impl<'a> Domain<'a> {
-    /// `None` for a malformed range.
+    /// Returns `None` if the domain is a malformed range of ids.
     pub fn parse(text: &'a str) -> Option<Self> {
         let group = text.strip_prefix('@');
         let Some((min, max)) = text.strip_prefix(['@', '%']).unwrap_or(text).split_once(':') else {
-            return Some(if text == "*" {
-                Self::Everyone
-            } else {
-                group.map_or(Self::Name, Self::Group)
-            });
+            let other = if text == "*" { Self::Everyone } else { Self::Name };
+            return Some(group.map_or(other, Self::Group));
         };
         // pam_limits reads a long and keeps its low bits.
         let id = |digits: &str| digits.parse::<i64>().ok().map(|id| id as u32);
@@ -117,14 +114,11 @@ impl<'a> Domain<'a> {
     }
 }
 
-/// The entries in the order in which pam_limits meets them. `only` is its `conf=` option.
+/// Reads the entries in the order that pam_limits does. `only` is the file of its `conf=` option.
 pub(crate) fn read(root: &Root, only: Option<&str>) -> Reading<Vec<Entry>> {
     if let Some(file) = only {
-        let text = root.read(file).optional()?;
-        let text = text.ok_or_else(|| {
-            Fault::malformed(file, "named by pam_limits' conf= option, but missing")
-        })?;
-        return Ok(parse(file, &text));
+        let missing = || Fault::malformed(file, "named by pam_limits' conf= option, but missing");
+        return Ok(parse(file, &root.read(file).optional()?.ok_or_else(missing)?));
     }
     let main = root.read_first([MAIN_FILE, "/usr/etc/security/limits.conf"])?;
     let mut entries = main.map_or(Vec::new(), |(text, file)| parse(&file, &text));
@@ -134,12 +128,11 @@ pub(crate) fn read(root: &Root, only: Option<&str>) -> Reading<Vec<Entry>> {
     Ok(entries)
 }
 
-/// Parses the lines that concern one of the resources in [`Resource`]. As in pam_limits, the carriage
-/// return of a CRLF stays on its line.
+/// Parses the lines about a [`Resource`]. As in pam_limits, a CRLF leaves its CR on the line.
 pub fn parse(file: &str, text: &str) -> Vec<Entry> {
     let entry = |(index, line): (usize, &str)| {
         let line = line.split(['#', '\0']).next()?;
-        // C's isspace, which counts the vertical tab, and no Unicode.
+        // This matches C's isspace, which includes the vertical tab but no Unicode spaces.
         let is_space = |c: char| c.is_ascii_whitespace() || c == '\x0b';
         let words: Vec<&str> = line.split(is_space).filter(|word| !word.is_empty()).collect();
         let (domain, rest) = words.split_first()?;

@@ -5,7 +5,7 @@ use std::process::Command;
 use crate::child::{Output, Runner};
 use crate::{Fault, FaultKind, Reading};
 
-/// A credential that holds `secret`, and that munged decodes for this user alone.
+/// Wraps `secret` in a credential that munged decodes only for this user.
 pub fn seal(runner: &Runner, secret: &str) -> Reading<String> {
     let mut munge = Command::new("munge");
     munge.arg(format!("--restrict-uid={}", rustix::process::geteuid().as_raw()));
@@ -13,11 +13,11 @@ pub fn seal(runner: &Runner, secret: &str) -> Reading<String> {
     if status?.success() { Ok(stdout.trim().into()) } else { Err(refusal("munge", &stderr)) }
 }
 
-/// The secret in a credential, if this same user made it.
+/// Returns the secret in a credential, provided that this same user made the credential.
 pub fn unseal(runner: &Runner, credential: &str) -> Reading<String> {
     let output = runner.run_with_input("unmunge", &mut Command::new("unmunge"), credential)?;
-    // Each rank of a host but the first is told that the credential was replayed. For that, and for
-    // one that has expired, unmunge fails but prints the verified content (`main` in unmunge.c).
+    // On each host, munged tells every rank but the first that the credential was replayed. For a
+    // replayed or expired credential, unmunge fails but prints the verified content (unmunge.c).
     output.status?;
     let (uid, secret) = parse(&output.stdout).ok_or_else(|| refusal("unmunge", &output.stderr))?;
     if uid != rustix::process::geteuid().as_raw() {
@@ -30,7 +30,7 @@ fn refusal(program: &str, stderr: &str) -> Fault {
     FaultKind::Unreadable.because(stderr.lines().next().unwrap_or(program))
 }
 
-/// The maker's uid and the payload, which follows the first empty line.
+/// Returns the uid that made the credential, and the payload after the first empty line.
 fn parse(output: &str) -> Option<(u32, &str)> {
     let (metadata, payload) = output.split_once("\n\n")?;
     let user = metadata.lines().find_map(|line| line.strip_prefix("UID:"))?;

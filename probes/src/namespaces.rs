@@ -1,11 +1,11 @@
-//! What a host still sees of a device, or of its interface, in another network namespace.
+//! Detects RDMA devices and interfaces that were moved to another network namespace.
 
 use std::path::Path;
 
 use crate::root::list;
 use crate::{Optional, Reading, access, attribute, processes};
 
-/// A device that programs can open, in whichever namespace it is.
+/// A device that has a uverbs node, whichever network namespace it is in.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Registered {
     pub name: String,
@@ -13,8 +13,8 @@ pub struct Registered {
     pub virtual_function: bool,
 }
 
-/// Those that are not among `known`. Unlike the class `infiniband`, `infiniband_verbs` is the same
-/// in every namespace. It proves more than a bound PCI function, which outlives a failed device.
+/// Lists the devices with a uverbs node that are not in `known`, from `infiniband_verbs`, which is
+/// the same in every namespace. PCI functions would mislead: they stay bound when a device fails.
 pub fn other_devices(sysfs: &Path, known: &[String]) -> Reading<Vec<Registered>> {
     let class = sysfs.join("class/infiniband_verbs");
     let mut found = Vec::new();
@@ -29,15 +29,15 @@ pub fn other_devices(sysfs: &Path, known: &[String]) -> Reading<Vec<Registered>>
     Ok(found)
 }
 
-/// Whether a card's interfaces are all in other namespaces. Its directory `net` lasts as long as it
-/// has one, and lists only ours: drivers/base/core.c, cleanup_glue_dir.
+/// Whether all of a card's interfaces are in other namespaces. Its `net` directory exists while it
+/// has any interface, but lists only those of our namespace: cleanup_glue_dir in base/core.c.
 pub fn has_interfaces_elsewhere(sysfs: &Path, device: &str) -> Reading<bool> {
     let interfaces = list(&sysfs.join("class/infiniband").join(device).join("device/net"));
     Ok(interfaces.optional()?.is_some_and(|names| names.is_empty()))
 }
 
-/// Whether the interface of a soft-RoCE device is up in another namespace, and not the host's. The
-/// device's GUID and the interface's link-local address are both made from its MAC address.
+/// Whether a soft-RoCE device's interface is up in a namespace other than the host's. We look for
+/// its link-local address, which like the device's GUID is derived from the MAC address.
 pub fn has_soft_interface_elsewhere(procfs: &Path, node_guid: &str) -> Reading<bool> {
     let address = format!("fe80000000000000{} ", node_guid.replace(':', ""));
     let has_address = |pid: &str| -> Reading<bool> {
@@ -47,7 +47,8 @@ pub fn has_soft_interface_elsewhere(procfs: &Path, node_guid: &str) -> Reading<b
     if has_address("1")? {
         return Ok(false);
     }
-    // Processes end as they are read. In a user namespace, anybody can make up an interface.
+    // A failed read is ignored, since processes exit during the scan. Other user namespaces are
+    // ignored, since any user can create an interface there.
     Ok(list(procfs)?.iter().filter(|name| name.parse::<u32>().is_ok()).any(|pid| {
         has_address(pid) == Ok(true)
             && processes::is_in_initial_user_namespace(&procfs.join(pid)) == Ok(true)

@@ -11,23 +11,23 @@ use crate::{Optional, Reading, attribute};
 pub struct Netdev {
     pub name: String,
     pub mtu: Option<u32>,
-    /// Whether it only accelerates a Hyper-V guest's synthetic interface.
+    /// Whether this interface only accelerates a Hyper-V guest's synthetic interface.
     pub behind_netvsc: bool,
     pub bond: Option<Bond>,
 }
 
-/// The files are those of Linux's Documentation/networking/bonding.rst.
+/// A bond, from the files that Linux's Documentation/networking/bonding.rst describes.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Bond {
-    /// Such as `802.3ad`.
+    /// The bonding mode, such as `802.3ad`.
     pub mode: String,
-    /// The sum over the members that can send.
+    /// The total speed of the members that can send.
     pub gbps: Option<f64>,
     pub members: Vec<Member>,
 }
 
 impl Bond {
-    /// Whether it spreads traffic over its members, and so loses bandwidth with each.
+    /// Whether the bond spreads traffic over its members, so that losing one costs bandwidth.
     pub fn aggregates(&self) -> bool {
         !["active-backup", "broadcast"].contains(&self.mode.as_str())
     }
@@ -43,7 +43,7 @@ pub struct Member {
 pub enum MemberState {
     Up,
     Down,
-    /// It has a link, and LACP has not joined it to the aggregator in use.
+    /// The member has a link, but LACP has not joined it to the aggregator in use.
     NotAggregated,
 }
 
@@ -51,7 +51,8 @@ fn directory(sysfs: &Path, name: &str) -> PathBuf {
     sysfs.join("class/net").join(name)
 }
 
-/// A software device names its interface. A card's are under its function, numbered by `dev_port`.
+/// Finds a port's interface. A software device names it in `parent`. A card's interfaces are listed
+/// under its PCI function, and `dev_port` says which port each belongs to.
 pub(crate) fn of_port(device: &Path, ports: usize, port: u32) -> Reading<Option<String>> {
     if let Some(name) = attribute::value(&device.join("parent")).optional()? {
         return Ok(Some(name));
@@ -66,18 +67,18 @@ pub(crate) fn of_port(device: &Path, ports: usize, port: u32) -> Reading<Option<
     Ok(None)
 }
 
-/// Whether it surely has no link, and no bond has one in its place.
+/// Whether an interface certainly has no carrier, and has no bond or other master above it.
 pub(crate) fn is_unplugged(sysfs: &Path, name: &str) -> bool {
     let directory = directory(sysfs, name);
     let has_no_carrier = match read_text(&directory.join("carrier")) {
         Ok(text) => text == "0\n",
-        // The answer for an interface that is not up.
+        // The kernel gives EINVAL for an interface that is not up.
         Err(error) => Errno::from_io_error(&error) == Some(Errno::INVAL),
     };
     has_no_carrier && attribute::exists(&directory.join("master")) == Ok(false)
 }
 
-/// `None` also while it has no link, when the file reads -1 or fails.
+/// An interface's speed. Without a link the file reads -1 or fails, which gives `None`.
 pub(crate) fn gbps(sysfs: &Path, name: &str) -> Option<f64> {
     let mbps: i32 =
         attribute::lines(&directory(sysfs, name).join("speed")).ok()?.trim().parse().ok()?;
@@ -96,13 +97,13 @@ pub(crate) fn read(sysfs: &Path, name: String) -> Reading<Netdev> {
     Ok(Netdev { name, mtu, behind_netvsc: above.as_deref() == Some("hv_netvsc"), bond })
 }
 
-/// The first word of a file of the bonding driver, which leaves some empty.
+/// Reads the first word of a file of the bonding driver, which leaves some of its files empty.
 fn word(file: &Path) -> Reading<Option<String>> {
     let text = attribute::text(file).optional()?;
     Ok(text.and_then(|text| text.split_whitespace().next().map(Into::into)))
 }
 
-/// Absent for any other kind of interface.
+/// The result is absent if the interface is not a bond.
 fn bond(sysfs: &Path, name: &str) -> Reading<Bond> {
     let files = directory(sysfs, name).join("bonding");
     let names = attribute::text(&files.join("slaves"))?;
@@ -111,7 +112,7 @@ fn bond(sysfs: &Path, name: &str) -> Reading<Bond> {
     let mut members = Vec::new();
     for name in names.split_whitespace() {
         let files = directory(sysfs, name).join("bonding_slave");
-        // It may just have left the bond.
+        // The member may have left the bond since the list was read.
         let Some(status) = word(&files.join("mii_status"))? else { continue };
         let own = word(&files.join("ad_aggregator_id"))?;
         let state = match aggregator.as_ref().zip(own.as_ref()) {

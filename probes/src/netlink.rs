@@ -1,4 +1,5 @@
-//! Objects in use, over RDMA netlink, which needs no privilege. The numbers are those of `rdma/rdma_netlink.h`.
+//! Counts the RDMA objects in use, over RDMA netlink, which needs no privilege. The constants are
+//! those of `rdma/rdma_netlink.h`.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -35,10 +36,10 @@ pub struct Kind {
     table: u16,
 }
 
-/// Few in number, and whoever uses a device has one. Contexts can be listed from Linux 5.14.
-pub const FEW: [Kind; 2] =
+/// The kinds that are cheap to list, and that every user of a device has. Linux 5.14 added `ctx`.
+pub const CHEAP_KINDS: [Kind; 2] =
     [Kind { name: "ctx", command: 22, table: 86 }, Kind { name: "pd", command: 14, table: 46 }];
-pub const MANY: [Kind; 3] = [
+pub const COSTLY_KINDS: [Kind; 3] = [
     Kind { name: "cq", command: 12, table: 35 },
     Kind { name: "qp", command: 10, table: 19 },
     Kind { name: "mr", command: 13, table: 40 },
@@ -66,31 +67,32 @@ impl Netlink {
         }
     }
 
-    /// Every device of our network namespace, by name. The kernel answers from its own lists and calls no driver.
-    /// The counts are lower bounds: what mlx5 makes through DEVX is on none of those lists.
+    /// Counts the objects on every device in our network namespace, without a call to any driver.
+    /// The counts are lower bounds, because the kernel does not track what mlx5 creates via DEVX.
     pub fn summaries(&mut self) -> Reading<BTreeMap<String, Summary>> {
         let mut summaries = BTreeMap::new();
-        self.request(RES_GET, true, None, |message| summaries.extend(summary(message)))
-            .map_err(fault)?;
+        self.request(RES_GET, &[], |message| summaries.extend(summary(message))).map_err(fault)?;
         Ok(summaries)
     }
 
-    /// Whether a device is visible in one network namespace only. It never is before Linux 5.2.
+    /// Whether each device is visible in only one network namespace, a mode new in Linux 5.2.
     pub fn is_exclusive(&mut self) -> Reading<bool> {
         let mut exclusive = false;
         let each = |message: &[u8]| exclusive = find(message, NETNS_MODE) == Some(&[0]);
-        match self.request(SYS_GET, false, None, each) {
+        match self.request(SYS_GET, &[], each) {
             Err(error) if !is_unknown_command(&error) => Err(fault(error)),
             _ => Ok(exclusive),
         }
     }
 
-    /// Objects of one kind by the thread that made them. The list streams past, so its length costs no memory.
-    /// Unlike a summary this calls the driver: each QP is queried, which can mean a firmware command.
-    /// Absent if the kernel cannot list that kind, or the device has gone.
+    /// Counts the objects of one kind by the thread that made them. Unlike a summary this calls the
+    /// driver, and querying a QP can mean a firmware command. The result is absent if the kernel
+    /// cannot list that kind, or if the device has gone.
     pub fn owners(&mut self, device_index: u32, kind: Kind) -> Reading<BTreeMap<u32, u64>> {
         let mut counts = BTreeMap::new();
-        let listed = self.request(kind.command, true, Some(device_index), |message| {
+        let header = [8, DEV_INDEX].map(u16::to_ne_bytes);
+        let device = [header.as_flattened(), &device_index.to_ne_bytes()].concat();
+        let listed = self.request(kind.command, &device, |message| {
             owners(message, kind).for_each(|thread| *counts.entry(thread).or_default() += 1);
         });
         match listed {
@@ -105,15 +107,12 @@ impl Netlink {
     fn request(
         &mut self,
         command: u16,
-        dump: bool,
-        device: Option<u32>,
+        body: &[u8],
         mut each: impl FnMut(&[u8]),
     ) -> io::Result<()> {
-        let index = device.map(|index| {
-            [&8_u16.to_ne_bytes()[..], &DEV_INDEX.to_ne_bytes(), &index.to_ne_bytes()].concat()
-        });
-        let body = index.unwrap_or_default();
-        let request = Request { kind: NLDEV + command, dump, body: &body };
+        // Every command that we send is a dump, except the one for the system's settings.
+        let dump = command != SYS_GET;
+        let request = Request { kind: NLDEV + command, dump, body };
         let each = |message: &[u8]| {
             each(message);
             ControlFlow::Continue(())
@@ -122,7 +121,7 @@ impl Netlink {
     }
 }
 
-/// The answer to a command that is newer than the kernel: core/netlink.c, rdma_nl_rcv_msg.
+/// Whether the kernel is too old to know the command: rdma_nl_rcv_msg in core/netlink.c.
 fn is_unknown_command(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::INVAL | Errno::OPNOTSUPP))
 }
@@ -140,7 +139,8 @@ pub fn summary(message: &[u8]) -> Option<(String, Summary)> {
     Some((text(message, DEV_NAME)?, Summary { index: number(message, DEV_INDEX)?, in_use }))
 }
 
-/// The kernel's own objects have no owner, and one in a pid namespace that we cannot see has none or owner 0.
+/// The thread that owns each object in a message. The kernel's own objects have no owner. An object
+/// whose owner is in a pid namespace that we cannot see has no owner, or the owner 0.
 pub fn owners(message: &[u8], kind: Kind) -> impl Iterator<Item = u32> {
     let entries = attributes(find(message, kind.table).unwrap_or_default());
     entries.filter_map(|(_, entry)| number(entry, RES_PID))
@@ -168,7 +168,7 @@ fn numbers_agree_with_the_kernels_header() {
         ]
         .map(|(name, number)| (name.to_owned(), number)),
     );
-    for kind in FEW.into_iter().chain(MANY) {
+    for kind in CHEAP_KINDS.into_iter().chain(COSTLY_KINDS) {
         let name = kind.name.to_uppercase();
         numbers.push((format!("RDMA_NLDEV_CMD_RES_{name}_GET"), kind.command));
         numbers.push((format!("RDMA_NLDEV_ATTR_RES_{name}"), kind.table));

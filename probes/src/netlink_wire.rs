@@ -16,7 +16,7 @@ const REQUEST: u16 = 1;
 const DUMP: u16 = 0x300;
 pub const DUMP_INTERRUPTED: u16 = 0x10;
 
-/// Opens a netlink socket. Without a protocol, it is one for rtnetlink.
+/// Opens a netlink socket. The protocol `None` is rtnetlink.
 pub fn socket(protocol: Option<Protocol>, flags: SocketFlags) -> rustix::io::Result<OwnedFd> {
     net::socket_with(
         AddressFamily::NETLINK,
@@ -32,18 +32,17 @@ pub struct Request<'a> {
     pub body: &'a [u8],
 }
 
-/// How an answer ended.
 #[derive(Clone, Copy, PartialEq)]
 pub enum ReplyEnd {
     Whole,
     /// The list changed while it was sent, so an entry may be missing.
     Inconsistent,
-    /// The reader had enough. The rest still waits in the socket.
+    /// The caller stopped reading. The rest of the reply is still queued in the socket.
     Abandoned,
 }
 
 impl Request<'_> {
-    /// Gives each message of the answer to `each`.
+    /// Sends the request, and passes each message of the reply to `each`.
     pub fn exchange(
         &self,
         socket: &OwnedFd,
@@ -80,7 +79,7 @@ impl Request<'_> {
     }
 }
 
-/// Records that begin with their own length and are padded to four bytes. They end at one that is malformed.
+/// Splits records that begin with their length and are padded to 4 bytes, up to a malformed one.
 pub fn records<T>(
     mut rest: &[u8],
     header_bytes: usize,
@@ -125,7 +124,7 @@ pub fn text(body: &[u8], wanted: u16) -> Option<String> {
     Some(String::from_utf8_lossy(find(body, wanted)?.split(|&byte| byte == 0).next()?).into_owned())
 }
 
-/// Has the C compiler compare each name of these headers with its number.
+/// Has the C compiler check that each name from these headers has the given number.
 #[cfg(all(test, feature = "abi-check"))]
 pub fn assert_numbers<N: std::fmt::Display>(
     headers: &[&str],

@@ -1,4 +1,4 @@
-//! The versions of installed programs, on which some of their rules depend.
+//! The versions of installed programs whose behaviour differs between versions.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
@@ -24,22 +24,22 @@ impl Version {
     }
 }
 
-/// What decides how pam_limits behaves.
+/// The properties of the host's PAM that decide how pam_limits behaves.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct PamBuild {
-    /// Whether it carries Debian's patches.
+    /// Whether PAM carries Debian's patches.
     pub debian: bool,
-    /// `None` on a distribution that we do not know.
+    /// The version is `None` on a distribution that we do not know.
     pub version: Option<Version>,
 }
 
-/// When a package was last installed or removed. Absent without dpkg.
+/// When a package was last installed or removed. The result is absent on a host without dpkg.
 pub fn changed_at(root: &Root) -> Reading<SystemTime> {
     let modified = root.resolve(DPKG_STATUS).metadata().and_then(|metadata| metadata.modified());
     modified.map_err(|error| Fault::io(DPKG_STATUS, &error))
 }
 
-/// Empty where the host has no such file.
+/// Reads os-release(5), and returns an empty text if the host has no such file.
 fn os_release(root: &Root) -> Reading<String> {
     let release = root.read_first(["/etc/os-release", "/usr/lib/os-release"])?;
     Ok(release.map(|(text, _)| text).unwrap_or_default())
@@ -50,7 +50,7 @@ fn release_field<'a>(release: &'a str, key: &str) -> &'a str {
     value.unwrap_or_default().trim().trim_matches(['"', '\''])
 }
 
-/// The `ID` of os-release(5). Empty if there is none.
+/// The `ID` in os-release(5), or an empty text if there is none.
 pub fn os_id(root: &Root) -> Reading<String> {
     Ok(release_field(&os_release(root)?, "ID").into())
 }
@@ -83,7 +83,7 @@ pub fn pam_build(root: &Root) -> Reading<PamBuild> {
     Ok(PamBuild { debian, version: shipped })
 }
 
-/// The version that dpkg has installed. Absent if it has none, or there is no dpkg.
+/// The version of a package according to dpkg. It is absent if the package or dpkg is missing.
 pub fn installed(root: &Root, package: &str) -> Reading<Version> {
     let fault = |error| Fault::io(DPKG_STATUS, &error);
     let mut is_wanted = false;
@@ -101,7 +101,7 @@ pub fn installed(root: &Root, package: &str) -> Reading<Version> {
     Err(FaultKind::Absent.because(format!("{package} is not installed")))
 }
 
-/// The host's own UCX, as Debian or NVIDIA packages it, or else as its `ucx_info` says.
+/// The version of the host's UCX, from Debian's or NVIDIA's package, or else from `ucx_info`.
 pub fn ucx_version(root: &Root, runner: &Runner) -> Reading<Version> {
     for package in ["libucx0", "ucx"] {
         if let Some(version) = installed(root, package).optional()? {
@@ -121,7 +121,7 @@ fn first_version(text: &str) -> Option<Version> {
     })
 }
 
-/// The second word of what `program -V` prints.
+/// The version that `program -V` prints as its second word.
 pub fn printed_version(runner: &Runner, program: &str) -> Reading<Version> {
     let output = runner.output(program, Command::new(program).arg("-V"))?;
     let version = output.split_whitespace().nth(1).and_then(Version::parse);

@@ -8,15 +8,15 @@ use crate::{Fault, Location, Reading, Root};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Session {
-    /// The service's file, or `other`'s where that stands in.
+    /// The service's file, or the file of `other` if PAM falls back to that.
     pub file: String,
     /// Each call of pam_limits that can be reached, in order.
     pub limits: Vec<LimitsCall>,
     /// Whether pam_systemd moves the session to the user's slice.
     pub systemd: bool,
-    /// False where neither the service's file nor `other` has a session line.
+    /// Whether the service's file or `other` has any session line.
     pub is_configured: bool,
-    /// A pam_deny that every session reaches.
+    /// The place of a pam_deny that every session reaches, so that no session can open.
     pub denied_at: Option<Location>,
 }
 
@@ -42,8 +42,8 @@ enum Item {
     Substack(Vec<Item>),
 }
 
-/// `other` stands in for a service that has no session line: pam_handlers.c, and
-/// pam_dispatch.c, _pam_dispatch.
+/// Reads a service's session stack. If the service has no session line, PAM uses the stack of
+/// `other`: pam_handlers.c, and _pam_dispatch in pam_dispatch.c.
 pub fn read_session(root: &Root, service: &str) -> Reading<Session> {
     if service.contains('/') {
         return Err(Fault::malformed(service, "not the name of a PAM service"));
@@ -97,7 +97,7 @@ fn load(root: &Root, name: &str, includes: &mut Includes) -> Reading<Option<(Str
     Ok(Some((file, items)))
 }
 
-/// The control field and the words after it. Debian's `@include` counts as an include.
+/// Splits a session line into its control field and the rest. Debian's `@include` is an include.
 fn session_line(line: &str) -> Option<(String, Vec<&str>)> {
     let (kind, rest) = line.trim_start().split_once(char::is_whitespace)?;
     let (control, rest) = match rest.trim_start() {
@@ -112,7 +112,7 @@ fn session_line(line: &str) -> Option<(String, Vec<&str>)> {
 }
 
 impl Module {
-    /// How many of the following items it can skip, and whether it certainly does.
+    /// How many of the following items this module can skip, and whether it certainly skips them.
     fn skips(&self) -> (usize, bool) {
         let action = |result: &str| {
             self.control
@@ -134,8 +134,8 @@ impl Module {
     }
 }
 
-/// Follows the jumps of pam_dispatch.c, _pam_dispatch_aux. `outer_condition` is a module that may skip
-/// all of `items`.
+/// Follows the jumps as _pam_dispatch_aux in pam_dispatch.c does. `outer_condition` is the place of
+/// an earlier module that may skip all of `items`.
 fn walk(
     root: &Root,
     items: &[Item],
@@ -188,7 +188,7 @@ mod tests {
     use super::*;
     use crate::root::tree;
 
-    /// The line of each call, and of the module that it depends on.
+    /// The line of each call of pam_limits, and the line of the module that may skip the call.
     fn calls(sshd: &str, common: &str) -> Reading<Vec<(u32, Option<u32>)>> {
         let (_directory, root) = tree(&[
             ("/etc/pam.d/sshd", sshd),

@@ -1,4 +1,4 @@
-//! The way from a PCI function to its root port, and what lies on it.
+//! The PCIe bridges and links between a PCI function and its root port.
 
 use std::path::{Path, PathBuf};
 
@@ -12,20 +12,20 @@ const ACS_CAPABILITY: u32 = 0x000d;
 const FIRST_EXTENDED_CAPABILITY: usize = 0x100;
 const CONFIG_BYTES: usize = 4096;
 
-/// One link. Its best is the lower of what its two ends can do.
+/// One PCIe link. Its maximum width and speed are the lower of what its two ends can do.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Link {
-    /// The address of the end that is nearer to the card.
+    /// The PCI address of the link's end that is nearer to the card.
     pub below: String,
     pub above: String,
     pub width: u32,
     pub max_width: u32,
-    /// In GT/s.
+    /// The current link speed in GT/s.
     pub speed: f64,
     pub max_speed: f64,
 }
 
-/// The functions on the way to `directory`, the root port first and itself last.
+/// The PCI functions from the root port down to the function at `directory`, inclusive.
 fn route_from_root(directory: &Path) -> Reading<Vec<PathBuf>> {
     let real = attribute::real_path(directory)?;
     let is_function = |path: &&Path| {
@@ -42,10 +42,10 @@ fn address(function: &Path) -> String {
     function.file_name().unwrap_or_default().to_string_lossy().into()
 }
 
-/// The addresses on the way to an RDMA device, and the links above its own that can be read.
+/// The PCI addresses from the root port to an RDMA device, and the readable links above its own.
 pub fn above(sysfs: &Path, device: &str) -> Reading<(Vec<String>, Vec<Link>)> {
     let route = route_from_root(&devices::directory(sysfs, device).join("device"))?;
-    // A switch has no link between its upstream and its downstream ports, so the ends come in pairs.
+    // Inside a PCIe switch there is no link, so the route consists of pairs of link ends.
     let link = |ends: &[PathBuf]| {
         let [above, below] = ends else { return None };
         let number = |end: &Path, file: &str| attribute::number::<f64>(&end.join(file)).ok();
@@ -64,8 +64,8 @@ pub fn above(sysfs: &Path, device: &str) -> Reading<(Vec<String>, Vec<Link>)> {
     Ok((route.iter().map(|it| address(it)).collect(), links))
 }
 
-/// The addresses on the way to each GPU that the host itself drives. One that is passed to a guest
-/// is bound to vfio-pci, and is not among them.
+/// The PCI addresses from the root port to each GPU of the host. A GPU that is passed to a guest is
+/// bound to vfio-pci, and so is left out.
 pub fn gpus(roots: &Roots) -> Reading<Vec<Vec<String>>> {
     let mut addresses = std::collections::BTreeSet::new();
     for directory in [
@@ -84,8 +84,9 @@ pub fn gpus(roots: &Roots) -> Reading<Vec<Vec<String>>> {
     Ok(routes)
 }
 
-/// Whether a bridge sends traffic between the functions below it up to the root. Denied without
-/// CAP_SYS_ADMIN, for which the file ends after the header: pci_read_config in pci-sysfs.c.
+/// Whether ACS makes a bridge send peer-to-peer traffic up to the root complex. The result is
+/// denied without CAP_SYS_ADMIN, as the file then ends after the header: pci_read_config in
+/// pci-sysfs.c.
 pub fn redirects(sysfs: &Path, bridge: &str) -> Reading<bool> {
     if !bridge.chars().all(|c| c.is_ascii_hexdigit() || ":.".contains(c)) || !bridge.contains(':') {
         return Err(Fault::malformed(bridge.escape_debug(), "not a PCI address"));
@@ -96,15 +97,15 @@ pub fn redirects(sysfs: &Path, bridge: &str) -> Reading<bool> {
         let why = format!("{}: only root can read all of it", file.display());
         return Err(FaultKind::Denied.because(why));
     }
-    // With Direct Translated, a NIC that uses ATS still takes the short way.
+    // With Direct Translated P2P on, the traffic of a NIC that uses ATS is not redirected.
     Ok(acs_control(&config)
         .is_some_and(|it| it & ACS_REDIRECT != 0 && it & ACS_DIRECT_TRANSLATED == 0))
 }
 
-/// Walks the extended capabilities of a function's configuration space.
+/// Finds the ACS control register among the extended capabilities of a configuration space.
 pub fn acs_control(config: &[u8]) -> Option<u16> {
     let mut at = FIRST_EXTENDED_CAPABILITY;
-    // The list may be a loop, and each capability takes 8 bytes at least.
+    // The list may contain a loop, so stop after as many 8-byte capabilities as could fit.
     for _ in 0..CONFIG_BYTES / 8 {
         let header = u32::from_le_bytes(*config.get(at..)?.first_chunk()?);
         if header & 0xffff == ACS_CAPABILITY {
@@ -116,9 +117,9 @@ pub fn acs_control(config: &[u8]) -> Option<u16> {
     None
 }
 
-/// Whether the host is a guest, whose bridges are made up and which needs ACS.
+/// Whether the host is a virtual machine, where bridges are emulated and ACS must stay on.
 pub fn is_virtual_machine(roots: &Roots) -> Reading<bool> {
-    // Only x86 has the flag. The first processor's lines suffice, and all of them are slow to make.
+    // Only x86 has the `hypervisor` flag. The whole file is slow to generate, so read its start.
     let start =
         attribute::bytes(&roots.procfs.join("cpuinfo"), 8192).optional()?.unwrap_or_default();
     let start = String::from_utf8_lossy(&start);

@@ -14,7 +14,7 @@ use crate::{Fault, FaultKind, Reading};
 
 /// The hidden command that calls [`answer`].
 pub const CHILD_COMMAND: &str = "ask-pmix";
-/// Marks the child's own lines, since the library may print too.
+/// This prefix marks the child's own lines, since libpmix may print too.
 const MARK: &str = "host ";
 const SONAME: &str = "libpmix.so.2";
 
@@ -46,7 +46,7 @@ type Get = unsafe extern "C" fn(
 ) -> c_int;
 type Finalize = unsafe extern "C" fn(*const c_void, usize) -> c_int;
 
-/// The hosts of the first `count` ranks. The child connects as this process's rank.
+/// Returns the hosts of the first `count` ranks. The child connects as this process's rank.
 pub fn hosts(runner: &Runner, count: u32) -> Reading<Vec<String>> {
     let output =
         runner.output("PMIx", Runner::own_program(CHILD_COMMAND).arg(count.to_string()))?;
@@ -58,7 +58,7 @@ pub fn hosts(runner: &Runner, count: u32) -> Reading<Vec<String>> {
     Ok(hosts)
 }
 
-/// The child's work.
+/// Runs in the child: asks PMIx for the host of each rank, and returns the lines to print.
 pub fn answer(count: u32) -> Reading<String> {
     let (init, get, finalize) = load().map_err(|error| {
         FaultKind::Unreadable.because(error.source().unwrap_or(&error).to_string())
@@ -79,13 +79,13 @@ pub fn answer(count: u32) -> Reading<String> {
         Ok(format!("{MARK}{}\n", unsafe { CStr::from_ptr(value.string) }.to_string_lossy()))
     };
     let lines = (0..count).map(line).collect();
-    // A launcher takes a rank that leaves without this for crashed.
+    // The launcher treats a rank as crashed if it exits without calling PMIx_Finalize.
     // SAFETY: the library is initialised, and the call takes no list of options.
     succeeded("PMIx_Finalize", unsafe { finalize(null(), 0) })?;
     lines
 }
 
-/// Open MPI may bring a library of its own, which the loader does not find.
+/// Loads libpmix, preferring Open MPI's bundled copy, which the loader would not find.
 fn load() -> Result<(Init, Get, Finalize), libloading::Error> {
     let own = std::env::var_os("OMPI_LIBDIR_LOC").map(|folder| Path::new(&folder).join(SONAME));
     let path = own.filter(|it| it.exists()).unwrap_or_else(|| PathBuf::from(SONAME));

@@ -37,15 +37,15 @@ pub(crate) fn own_hard_limit(resource: Resource) -> Limit {
     bounds(resource)[1]
 }
 
-/// Raising it above the hard limit takes CAP_SYS_RESOURCE.
+/// Raising the soft limit above the hard limit needs CAP_SYS_RESOURCE.
 pub(crate) fn set_soft_limit(resource: Resource, soft: Limit) -> io::Result<()> {
     let hard = own_hard_limit(resource).max(soft);
     let limits = Rlimit { current: soft.finite(), maximum: hard.finite() };
     Ok(process::setrlimit(rlimit(resource), limits)?)
 }
 
-/// Leaves root for `user`, or for nobody, and gives up every capability: CAP_IPC_LOCK would skip
-/// the very limit that is being proved. The process then dies with its parent, and leaves no core.
+/// If running as root, becomes `user` or nobody. Then drops every capability, since CAP_IPC_LOCK
+/// would bypass the memlock limit that the trial tests, and calls [`become_helper`].
 pub(crate) fn drop_privileges(user: Option<&User>) -> io::Result<()> {
     const NOBODY: u32 = 65534;
     if Uid::effective().is_root() || Uid::current().is_root() {
@@ -66,15 +66,14 @@ pub(crate) fn drop_privileges(user: Option<&User>) -> io::Result<()> {
     become_helper()
 }
 
-/// The process then dies with its parent, and leaves no core.
+/// Makes this process die with its parent, and keeps it from dumping core.
 pub(crate) fn become_helper() -> io::Result<()> {
     thread::set_name(c"rdma-health")?;
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
 }
 
-/// The host at the other end of an inherited socket, which is loopback for a Unix one. Nothing is
-/// read or sent.
+/// The peer address of an inherited socket, or loopback for a Unix socket. No data is transferred.
 pub fn inherited_peer(descriptor: RawFd) -> io::Result<IpAddr> {
     // SAFETY: the call takes only integers, and fails for a descriptor that is not open.
     let copy = unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 0) };
@@ -89,7 +88,7 @@ pub fn inherited_peer(descriptor: RawFd) -> io::Result<IpAddr> {
     Ok(TcpStream::from(socket).peer_addr()?.ip().to_canonical())
 }
 
-/// glibc gives each thread a heap of its own and never merges them. One is enough for threads that take turns.
+/// Saves memory: glibc would give each thread its own heap, but our threads rarely run at once.
 pub fn use_one_heap() {
     #[cfg(target_env = "gnu")]
     // SAFETY: mallopt takes two integers and locks the allocator while it sets the option.

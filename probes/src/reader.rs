@@ -1,7 +1,7 @@
-//! The narrow way to what only root can read.
+//! The protocol of the reader service, which reads for the daemon what only root can.
 //!
-//! A separate service without network access answers these few questions on a Unix socket.
-//! No request names a file, and every answer is parsed facts, never a file's contents.
+//! The service has no network access, and answers these few requests on a Unix socket. No request
+//! names a file, and every answer is parsed facts, never a file's contents.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
@@ -27,29 +27,30 @@ const TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// [`sshd::Settings`]. The reader looks at the listener itself, for its `-f` option.
+    /// Asks for [`sshd::Settings`]. The reader gets the listener's options from /proc by itself.
     Sshd { listener: Option<u32> },
-    /// A list of [`crate::kernel_log::Refusal`].
+    /// Asks for a list of [`crate::kernel_log::Refusal`].
     KernelLog,
-    /// [`holders::Usage`] by pid.
+    /// Asks for the [`holders::Usage`] of each pid.
     Usage { pids: Vec<u32> },
-    /// A boolean.
+    /// Asks whether a device manages an NVLink switch.
     ManagesSwitch { device: String },
-    /// [`pam::Session`].
+    /// Asks for a service's [`pam::Session`].
     PamSession { service: String },
-    /// A boolean: whether the bridge at this PCI address has ACS redirect on.
+    /// Asks whether the bridge at this PCI address has ACS redirect on.
     Redirects { bridge: String },
-    /// [`runtimes::Settings`]. The reader looks at the daemon itself, for its options.
+    /// Asks for [`runtimes::Settings`]. The reader gets the daemon's options from /proc by itself.
     Runtime { program: runtimes::Program, pid: Option<u32> },
-    /// [`slurm_conf::SlurmConf`], of a slurmd in a privileged container.
+    /// Asks for the [`slurm_conf::SlurmConf`] of a slurmd in a privileged container.
     SlurmConf { slurmd: u32 },
-    /// By pid, the id of the user who started its program.
+    /// Asks which user started the program of each pid.
     Starters { pids: Vec<u32> },
-    /// Those variables of a launcher's unit that say how its daemon starts.
+    /// Asks for the variables of a launcher's unit that affect how its daemon starts.
     UnitVariables { unit: String },
 }
 
-/// Asks the reader where reading it ourselves was denied. Without a reader the denial stands.
+/// Returns `own`, unless that read was denied: then the reader service is asked. If the service
+/// cannot be reached, the result stays denied.
 pub fn or_ask<T: DeserializeOwned>(
     own: Reading<T>,
     roots: &Roots,
@@ -71,27 +72,23 @@ pub fn or_ask<T: DeserializeOwned>(
     })
 }
 
-/// The usage of those `pids` that still run.
+/// Counts the open files and mappings of each of `pids` that still runs.
 pub fn usage(roots: &Roots, pids: &[u32]) -> Reading<BTreeMap<u32, holders::Usage>> {
     let mut usage = BTreeMap::new();
     for &pid in pids {
         match holders::usage(&roots.procfs, pid) {
             Ok(used) => drop(usage.insert(pid, used)),
-            // The files of a process that is exiting belong to root, so a fault tells something
-            // only of one that still runs.
             Err(fault) if fault.is_absent() => {}
-            Err(fault) => {
-                if processes::inspect(&roots.procfs, pid).optional()?.is_some() {
-                    return Err(fault);
-                }
-            }
+            // An exiting process's files belong to root, so a fault counts only if it still runs.
+            Err(_) if processes::inspect(&roots.procfs, pid).optional()?.is_none() => {}
+            Err(fault) => return Err(fault),
         }
     }
     Ok(usage)
 }
 
-/// A unit's variables can hold secrets. So this answers only for the launchers whose files are known
-/// to be closed at some sites, and only with their options and the place of their settings.
+/// A unit's variables can hold secrets. So only slurmd's and sshd's units, which some sites keep
+/// private, are answered, and only with `SLURM_CONF` and the variables that `ExecStart` uses.
 fn unit_variables(root: &Root, unit: &str) -> Reading<Variables> {
     if !["slurmd.service", "ssh.service", "sshd.service"].contains(&unit) {
         return Err(
@@ -108,7 +105,7 @@ fn unit_variables(root: &Root, unit: &str) -> Reading<Variables> {
     Ok(variables)
 }
 
-/// The reader's side.
+/// The server side of the protocol.
 #[derive(Default)]
 pub struct Reader {
     kernel_log: KernelLog,

@@ -1,22 +1,22 @@
-//! Notes what is read under one directory, so that a copy of just that can be made.
+//! Records what is read under one directory, so that a bundle can hold a copy of just those files.
 //!
-//! It holds the very bytes that each read gave, and opens no file itself.
+//! The recorder keeps the exact bytes that each read gave, and opens no file itself.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Component, Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-/// A copy has this and a number in place of a file whose read failed, and reading it fails alike.
-/// A failure is often an answer: a GID's attributes give EINVAL while it is not set.
+/// In a copy, a file whose read failed holds this text and the errno, so that replaying the read
+/// fails in the same way. Errors carry meaning: the attributes of an unset GID give EINVAL.
 const FAILURE: &str = "rdma-health: reading this failed with errno ";
-/// As Linux allows.
+/// Linux follows at most this many symbolic links in one path.
 const MAX_LINKS: u32 = 40;
 
-/// Each path as it was given, with what was read from it if it was opened.
+/// Each path as the caller gave it, with the file's content if the file was read.
 type Notes = BTreeMap<PathBuf, Option<Vec<u8>>>;
 
-/// Reads run on several threads, and are far below whoever wants them noted.
+/// This is global because reads run on several threads, far below the code that starts recording.
 static RECORDING: Mutex<Option<(PathBuf, Notes)>> = Mutex::new(None);
 
 fn recording() -> MutexGuard<'static, Option<(PathBuf, Notes)>> {
@@ -26,14 +26,14 @@ fn recording() -> MutexGuard<'static, Option<(PathBuf, Notes)>> {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Node {
     Directory,
-    /// Its target is relative.
+    /// A symbolic link, whose target is always relative.
     Link(PathBuf),
-    /// Empty if it was only listed or looked for.
+    /// A file's content, which is empty if the file was only listed or tested for.
     File(Vec<u8>),
 }
 
-/// Runs `work`, and returns what any thread read under `root` meanwhile, by its real path below
-/// `root`, with the directories and links on the way. `root` itself has no link in it.
+/// Runs `work`, and returns the files that any thread read under `root` meanwhile, with the
+/// directories and links that lead to them. The path `root` must contain no symbolic link.
 pub fn record<T>(root: &Path, work: impl FnOnce() -> T) -> (T, BTreeMap<PathBuf, Node>) {
     *recording() = Some((root.into(), Notes::new()));
     let outcome = work();
@@ -59,7 +59,7 @@ fn note(path: &Path, content: impl FnOnce() -> Option<Vec<u8>>) {
     }
 }
 
-/// For a path that is looked for, listed or followed, and not opened.
+/// Records a path that is tested for, listed or followed, but not opened.
 pub(crate) fn touched(path: &Path) -> &Path {
     note(path, || None);
     path
@@ -71,13 +71,13 @@ pub(crate) fn listed(directory: &Path, names: &[String]) {
     }
 }
 
-/// Every read of a file passes through here.
+/// Runs `read` and records its result. It also replays a failure that a copy has recorded.
 pub(crate) fn read(path: &Path, read: impl FnOnce() -> io::Result<Vec<u8>>) -> io::Result<Vec<u8>> {
     let failure = |errno: Option<i32>| {
         let errno = errno.unwrap_or(rustix::io::Errno::IO.raw_os_error());
         Some(format!("{FAILURE}{errno}\n").into_bytes())
     };
-    // So it stays if the read never returns.
+    // Record a timeout first, which remains if the read never returns.
     note(path, || failure(Some(rustix::io::Errno::TIMEDOUT.raw_os_error())));
     let result = read().and_then(|bytes| {
         let errno = bytes.strip_prefix(FAILURE.as_bytes()).and_then(|it| str::from_utf8(it).ok());
@@ -98,7 +98,7 @@ struct Tree<'a> {
 }
 
 impl Tree<'_> {
-    /// Where `path` leads from `at`. `None` if that is nowhere, or outside the root.
+    /// Resolves `path` from the directory `at`. Returns `None` if it is missing or leaves the root.
     fn follow(&mut self, mut at: PathBuf, path: &Path, links_left: &mut u32) -> Option<PathBuf> {
         for component in path.components() {
             match component {
@@ -119,7 +119,7 @@ impl Tree<'_> {
         Some(at)
     }
 
-    /// Adds what is there, and returns its target if it is a link.
+    /// Adds the entry at `path` to the tree, and returns its target if it is a link.
     fn look_at(&mut self, path: &Path) -> Option<Option<PathBuf>> {
         if !self.nodes.contains_key(path) {
             let real = self.root.join(path);
@@ -135,7 +135,8 @@ impl Tree<'_> {
         Some(if let Node::Link(target) = &self.nodes[path] { Some(target.clone()) } else { None })
     }
 
-    /// The kernel's links are all relative, but those of a saved tree may not be.
+    /// Makes a link's target relative. The kernel's links already are, but a saved tree's may not
+    /// be.
     fn relative(&self, link: &Path, target: PathBuf) -> Option<PathBuf> {
         if target.is_relative() {
             return Some(target);

@@ -1,4 +1,4 @@
-//! Files under a root, named as the host itself names them.
+//! Reads a host's files by their paths on that host, wherever its root directory is mounted.
 
 use std::fmt;
 use std::fs::{self, File};
@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Fault, Optional, Reading, recorder};
 
-/// A scheduler's configuration for a very large cluster has a few hundred KiB.
+/// Larger files are refused. Even a very large cluster's slurm.conf has only a few hundred KiB.
 const MAX_FILE_BYTES: u64 = 8 << 20;
-/// As sshd and PAM allow.
+/// sshd and PAM allow includes to nest this deep.
 const MAX_INCLUDE_DEPTH: usize = 16;
 const MAX_INCLUDED_FILES: usize = 1024;
 
@@ -41,7 +41,7 @@ pub struct Location {
 }
 
 impl Location {
-    /// Of the line at `index`, counted from zero.
+    /// The location of the line at `index`, which counts from zero.
     pub fn new(file: &str, index: usize) -> Self {
         Self { file: file.into(), line: u32::try_from(index + 1).unwrap_or(u32::MAX) }
     }
@@ -65,7 +65,7 @@ impl Root {
         Self { path: path.into(), is_hosts_mount: false }
     }
 
-    /// As [`Self::new`], and finds out whether this is the running host's root, as a pod mounts it.
+    /// Like [`Self::new`], but also detects whether `path` is the host's root mounted into a pod.
     pub fn beside(path: PathBuf, procfs: &Path) -> Self {
         let mounts = |pid: &str| read_text(&procfs.join(pid).join("mountinfo")).ok();
         let is_hosts = || {
@@ -76,7 +76,7 @@ impl Root {
         Self { path, is_hosts_mount }
     }
 
-    /// Whether these are the files of the running host, and no saved copy.
+    /// Whether these are the files of the running host, rather than a saved copy.
     pub fn is_running(&self) -> bool {
         self.is_live() || self.is_hosts_mount
     }
@@ -85,7 +85,7 @@ impl Root {
         self.path == Path::new("/")
     }
 
-    /// Where `path` really is. Links, absolute ones too, are followed inside the root.
+    /// Where `path` is in our own file system. Links, even absolute ones, stay inside the root.
     pub fn resolve(&self, path: impl AsRef<Path>) -> PathBuf {
         if self.is_live() {
             return self.path.join(path);
@@ -114,7 +114,7 @@ impl Root {
         }
     }
 
-    /// Whether there is such a file. One that cannot be looked for is a fault.
+    /// Whether a file exists. If the path cannot be examined, the result is a fault.
     pub fn has(&self, path: &str) -> Reading<bool> {
         let found = self.resolve(path).metadata().map_err(|error| Fault::io(path, &error));
         Ok(found.optional()?.is_some())
@@ -160,7 +160,7 @@ impl Root {
         Ok(paths)
     }
 
-    /// `*.conf` of several directories, ordered by file name. An earlier directory shadows a later one.
+    /// Lists `*.conf` in all `directories`, sorted by file name. For equal names, the first wins.
     pub fn drop_ins<D: AsRef<str>>(
         &self,
         directories: impl IntoIterator<Item = D>,
@@ -176,7 +176,7 @@ impl Root {
     }
 }
 
-/// The device and the directory of it that are on top at a mount point: proc_pid_mountinfo(5).
+/// The device and source directory of the topmost mount at `point`: proc_pid_mountinfo(5).
 fn mounted_at<'a>(mountinfo: &'a str, point: &str) -> Option<(&'a str, &'a str)> {
     mountinfo.lines().rev().find_map(|line| {
         let mut fields = line.split(' ').skip(2);
@@ -185,7 +185,7 @@ fn mounted_at<'a>(mountinfo: &'a str, point: &str) -> Option<(&'a str, &'a str)>
     })
 }
 
-/// Keeps a tree of included files finite.
+/// Guards against include loops, and against too many or too deeply nested includes.
 #[derive(Default)]
 pub(crate) struct Includes {
     open: Vec<String>,
@@ -239,7 +239,8 @@ pub(crate) fn list(directory: &Path) -> Reading<Vec<String>> {
     Ok(names)
 }
 
-/// Lines, with those that end in a backslash joined to the next by `glue`. Each comes with the index of its first part.
+/// Joins each line that ends in a backslash to the next, with `glue` in between. Each result comes
+/// with the index of its first line.
 pub(crate) fn join_continued<S: AsRef<str>>(
     lines: impl Iterator<Item = (usize, S)>,
     glue: &'static str,

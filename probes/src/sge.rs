@@ -18,9 +18,9 @@ pub struct Installation {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Origin {
     Global,
-    /// The host's own configuration, which replaces the global string whole.
+    /// The host has its own `execd_params`, which replaces the global one entirely.
     Host(String),
-    /// Our configuration file supplied the string.
+    /// The string comes from rdma-health's own configuration, not from qconf.
     Supplied,
 }
 
@@ -50,12 +50,12 @@ impl ExecdParams {
     }
 }
 
-/// A number as Grid Engine reads it (sge_parse_num_val.c). `None` for what it does not understand, such as `unlimited`.
+/// Parses a limit as Grid Engine's sge_parse_num_val.c does, which does not accept `unlimited`.
 pub fn parse_value(text: &str) -> Option<Limit> {
     if text.eq_ignore_ascii_case("infinity") {
         return Some(Limit::Unlimited);
     }
-    // A sign would pass `from_str_radix`, even after the `0` or `0x`.
+    // Rust's `from_str_radix` would accept a plus sign, even after the `0` or `0x`.
     if text.contains('+') {
         return None;
     }
@@ -77,8 +77,8 @@ pub fn parse_value(text: &str) -> Option<Limit> {
     Some(Limit::from_raw((number * unit) as u64))
 }
 
-/// The first place with a cell that names its master: `named`, beside sge_execd, or a usual one.
-/// With no `cell` given, it is `default`, or else the only one there.
+/// Finds the cell, looking in `named`, then in sge_execd's prefix, then in the usual places. If no
+/// `cell` is given, the cell `default` is taken, or else the only cell in that place.
 pub fn search(
     root: &Root,
     execd: Option<&Process>,
@@ -106,8 +106,7 @@ pub fn search(
     Err(FaultKind::Absent.because("no Grid Engine cell was found; sge.root can name it"))
 }
 
-/// The ports that the installer wrote into the cell's settings.sh. Without them, clients look in
-/// /etc/services.
+/// The TCP ports from the cell's settings.sh, without which qconf looks in /etc/services.
 fn ports(root: &Root, installation: &Installation) -> Reading<Variables> {
     let mut scanner = Scanner::new(root);
     scanner.file(&format!("{}/{}/common/settings.sh", installation.root, installation.cell))?;
@@ -119,7 +118,7 @@ fn ports(root: &Root, installation: &Installation) -> Reading<Variables> {
     Ok(variables)
 }
 
-/// Asks the master through `qconf`.
+/// Gets the `execd_params` that apply to `host` from the qmaster, by running `qconf`.
 pub fn execd_params(
     root: &Root,
     runner: &Runner,
@@ -129,7 +128,7 @@ pub fn execd_params(
     let ports = ports(root, installation)?;
     let sge_root = root.resolve(&installation.root);
     let qconf = |arguments: &[&str]| {
-        // Debian has it on the path; an installation of Grid Engine's own keeps it by architecture.
+        // Debian has qconf on the path. Grid Engine's own installer puts it under bin/ARCHITECTURE.
         let architecture = if cfg!(target_arch = "aarch64") { "lx-arm64" } else { "lx-amd64" };
         let own = Some(sge_root.join("bin").join(architecture).join("qconf"))
             .filter(|own| root.is_live() && own.exists());
@@ -155,7 +154,7 @@ pub fn execd_params(
             (text.ok_or_else(missing)?, Origin::Global)
         }
     };
-    // Only a fix to this string needs to know, and the list is long on a large cluster.
+    // The list of admin hosts can be long, and is needed only to suggest a fix for a memlock key.
     let administrative_host = text.to_uppercase().contains("_MEMORYLOCKED")
         && qconf(&["-sh"]).is_ok_and(|hosts| {
             hosts.lines().any(|name| name.trim().split('.').next() == Some(host))

@@ -1,4 +1,4 @@
-//! Hands a command the signals that this process was started with.
+//! Lets a command that replaces this process inherit the signal dispositions that we started with.
 
 use std::io;
 use std::os::unix::process::CommandExt;
@@ -21,7 +21,8 @@ static RECORD: extern "C" fn() = record;
 
 extern "C" fn record() {
     for (signal, is_ignored) in &IGNORED {
-        // SAFETY: all zeros are a valid `sigaction`, and without a new action the call only fills it in.
+        // SAFETY: all zeros are a valid `sigaction`, and without a new action the call only fills
+        // it in.
         let handler = unsafe {
             let mut action: libc::sigaction = std::mem::zeroed();
             libc::sigaction(*signal, std::ptr::null(), &mut action);
@@ -54,7 +55,7 @@ pub fn keep_exit_statuses() {
     set(SIGCHLD, false);
 }
 
-/// Becomes `command`, or returns why not.
+/// Replaces this process with `command`. Returns only if that fails.
 pub fn exec(command: &mut Command) -> io::Error {
     let restore = || {
         IGNORED.iter().for_each(|&(signal, _)| set(signal, was_ignored(signal)));

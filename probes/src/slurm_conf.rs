@@ -9,7 +9,7 @@ use crate::processes::{self, Process};
 use crate::root::{Includes, join_continued};
 use crate::{Fault, FaultKind, Location, Optional, Reading, Root};
 
-/// Where slurmd links what it fetched from the controller.
+/// In configless mode, slurmd links the slurm.conf that it fetched from the controller here.
 pub const CONFIGLESS: &str = "/run/slurm/conf/slurm.conf";
 /// The built-in paths of the usual builds.
 pub const BUILT_IN: [&str; 3] =
@@ -31,11 +31,11 @@ pub struct SlurmConf {
     pub propagate_except: Option<Value>,
     /// Where UsePAM is turned on.
     pub use_pam: Option<Location>,
-    /// Where VSizeFactor is other than 0.
+    /// Where VSizeFactor is set to a value other than 0.
     pub vsize_factor: Option<Location>,
     /// Whether a plugin moves jobs into control groups of their own.
     pub job_cgroups: bool,
-    /// Those of [`RESOURCES`] that are propagated.
+    /// The [`RESOURCES`] whose limits Slurm propagates from the submitter to the job.
     #[serde(deserialize_with = "resources")]
     pub propagated: Vec<&'static str>,
 }
@@ -73,10 +73,10 @@ fn likely_files(slurmd: &Process) -> Vec<String> {
     own.into_iter().chain(BUILT_IN.map(Into::into)).chain([CONFIGLESS.into()]).collect()
 }
 
-/// The pairs of a line that defines nodes, a set of them or a partition.
+/// The key and value pairs of a `NodeName`, `NodeSet` or `PartitionName` line.
 pub type Definition<'a> = [(&'a str, &'a str)];
 
-/// Reads the first of `files` that exists, and shows each of its definitions to `visit`.
+/// Reads the first of `files` that exists, and passes each [`Definition`] in it to `visit`.
 pub fn read_first(
     root: &Root,
     files: &[String],
@@ -99,7 +99,7 @@ pub fn read_first(
     Ok(conf)
 }
 
-/// src/common/slurm_rlimits_info.c, parse_rlimits.
+/// Parses a list of resources as parse_rlimits in src/common/slurm_rlimits_info.c does.
 fn resource_list(value: &Value) -> Reading<Vec<&'static str>> {
     let resource = |word: &str| {
         let name = word.strip_prefix("RLIMIT_").unwrap_or(word);

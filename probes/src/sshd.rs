@@ -12,12 +12,12 @@ const SWITCHES: &str = "46DdeGiqRrTtV";
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
     pub file: String,
-    /// The value, and its place unless that is the command line. sshd's own default is no.
+    /// `UsePAM`, and the line that sets it unless the command line does. sshd's default is no.
     pub use_pam: Option<(bool, Option<Location>)>,
     pub pam_service: Option<String>,
 }
 
-/// Tells the listener from the processes of one login, which keep its name and can outlive it.
+/// Whether a process is sshd's listener. The processes of a login have the same name.
 pub fn is_listener(process: &Process) -> bool {
     let has = |word: &str| process.words.iter().any(|own| own == word);
     let retitled = process.words.first().is_some_and(|first| first.ends_with(':'));
@@ -28,7 +28,7 @@ pub fn is_listener(process: &Process) -> bool {
 pub fn read(root: &Root, listener: Option<&Process>) -> Reading<Settings> {
     let options =
         |letter| listener.map_or(Vec::new(), |listener| listener.option_values(letter, SWITCHES));
-    // A build's own file is under its prefix, unless it was given another --sysconfdir.
+    // An sshd built with its own prefix has its configuration there, unless --sysconfdir was set.
     let program =
         listener.and_then(|it| it.words.iter().find_map(|word| word.strip_suffix("/sbin/sshd")));
     let own = program.filter(|prefix| !["", "/usr"].contains(prefix)).into_iter();
@@ -70,7 +70,8 @@ struct Parser<'a> {
 impl Parser<'_> {
     fn file(&mut self, file: &str, text: &str) -> Reading<()> {
         self.includes.enter(file)?;
-        // A Match block ends with its file. Its conditions are taken not to hold for a job's login.
+        // A Match block ends with its file. We assume that only `Match all` applies to a job's
+        // login.
         let mut applies = true;
         for (index, line) in text.lines().enumerate() {
             let Some((keyword, arguments)) = split(line) else { continue };
@@ -121,10 +122,8 @@ fn split(line: &str) -> Option<(String, Vec<String>)> {
     let line = Some(line.trim_ascii()).filter(|line| !line.is_empty() && !line.starts_with('#'))?;
     let (keyword, rest) = line.split_at(line.find([' ', '\t', '=']).unwrap_or(line.len()));
     let rest = rest.trim_ascii_start();
-    Some((
-        keyword.to_ascii_lowercase(),
-        shlex::split(rest.strip_prefix('=').unwrap_or(rest)).unwrap_or_default(),
-    ))
+    let arguments = shlex::split(rest.strip_prefix('=').unwrap_or(rest)).unwrap_or_default();
+    Some((keyword.to_ascii_lowercase(), arguments))
 }
 
 #[cfg(test)]

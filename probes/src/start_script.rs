@@ -1,6 +1,6 @@
-//! The scripts behind a unit's start command, and the system's shell profiles.
+//! Scans the scripts that a unit's start command runs, and the system's shell profiles.
 //!
-//! Sites often raise a daemon's limit there, and the unit's properties then say nothing of it.
+//! Sites often raise a daemon's limit in such a script, which the unit's properties do not show.
 
 use serde::{Deserialize, Serialize};
 
@@ -13,13 +13,13 @@ pub struct Ulimit {
     pub resource: Resource,
     pub soft: bool,
     pub hard: bool,
-    /// `None` for a value that only the shell could work out.
+    /// The value is `None` if only running the shell could work it out.
     pub value: Option<Limit>,
     pub text: String,
     pub at: Location,
 }
 
-/// What a start command does before it runs the daemon. Nothing, if it is no script.
+/// Scans what a start command does before it runs the daemon. A binary gives an empty result.
 pub(crate) fn of_command(root: &Root, words: &[String], at: &Location) -> Reading<Script> {
     let mut scanner = Scanner::new(root);
     let script = match words {
@@ -45,7 +45,7 @@ pub(crate) fn of_command(root: &Root, words: &[String], at: &Location) -> Readin
     Ok(scanner.script)
 }
 
-/// What a program does that a launcher runs jobs through. Only a shell script can be followed.
+/// Scans a program that a launcher wraps jobs in. Anything but a shell script is marked opaque.
 pub fn of_program(root: &Root, path: &str) -> Reading<Script> {
     let mut scanner = Scanner::new(root);
     if root.has(path)? && is_script(root, path)? {
@@ -56,14 +56,14 @@ pub fn of_program(root: &Root, path: &str) -> Reading<Script> {
     Ok(scanner.script)
 }
 
-/// What the files that every user's login shell reads do.
+/// Scans the files that every user's login shell reads.
 pub fn profiles(root: &Root) -> Reading<Script> {
     let mut scanner = Scanner::new(root);
     let first = ["/etc/environment", "/etc/profile"].map(String::from);
     let last = ["/etc/bash.bashrc", "/etc/bashrc"].map(String::from);
     for file in first.into_iter().chain(root.glob("/etc/profile.d/*.sh")?).chain(last) {
         match scanner.file(&file) {
-            // A file that is closed to us is closed to the users' shells too.
+            // If we may not read a file, the users' shells may not read it either.
             Err(fault) if fault.kind == FaultKind::Denied => {}
             scanned => scanned?,
         }

@@ -11,7 +11,7 @@ use crate::{Fault, FaultKind, Reading, Root};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Manager {
-    /// What a service gets unless its unit says otherwise. `/proc/1/limits` does not show these.
+    /// The default limits of services, which differ from those in `/proc/1/limits`.
     pub defaults: Limits,
     pub units: BTreeMap<String, LoadedUnit>,
 }
@@ -21,7 +21,7 @@ pub struct LoadedUnit {
     pub active: bool,
     pub enabled: bool,
     pub masked: bool,
-    /// Whether its files have changed since they were loaded.
+    /// Whether the unit's files have changed since systemd loaded them.
     pub needs_reload: bool,
     pub main_pid: u32,
     /// For a socket: whether each connection gets an instance of a template.
@@ -29,18 +29,18 @@ pub struct LoadedUnit {
     pub limits: Limits,
 }
 
-/// Changes with every `daemon-reload`, which runs the generators anew.
+/// A time that changes with every `daemon-reload`, because that reruns the generators.
 pub fn reload_stamp(root: &Root) -> Option<SystemTime> {
     root.resolve("/run/systemd/generator").metadata().and_then(|metadata| metadata.modified()).ok()
 }
 
-/// Changes with every start of the unit.
+/// The unit's invocation id, which changes each time the unit starts.
 pub fn invocation(root: &Root, unit: &str) -> Option<PathBuf> {
     root.resolve("/run/systemd/units").join(format!("invocation:{unit}")).read_link().ok()
 }
 
 pub fn read(root: &Root, runner: &Runner, units: &[String]) -> Reading<Manager> {
-    // As sd_booted(3) tells.
+    // This is how sd_booted(3) tests whether systemd is running.
     if !root.has("/run/systemd/system")? {
         return Err(FaultKind::Absent.because("systemd is not running"));
     }
@@ -63,7 +63,7 @@ pub fn read(root: &Root, runner: &Runner, units: &[String]) -> Reading<Manager> 
     }
     let states = "LoadState,ActiveState,UnitFileState,WantedBy,NeedDaemonReload,MainPID,Accept";
     let shown = show("Limit", states, units)?;
-    // One paragraph for each unit, in the order asked.
+    // systemctl prints one paragraph for each unit, in the order of its arguments.
     let paragraphs: Vec<_> = shown.trim().split("\n\n").collect();
     let answers = paragraphs.iter().filter(|text| !property(text, "LoadState").is_empty()).count();
     if paragraphs.len() != units.len() || answers != units.len() {

@@ -22,15 +22,15 @@ pub struct LimitSetting {
     pub resource: Resource,
     /// The assignment as written.
     pub text: String,
-    /// `None` where systemd ignores the line.
+    /// The bounds are `None` if systemd ignores the line.
     pub bounds: Option<Bounds>,
     pub at: Location,
 }
 
-/// A unit's files. What they only refer to can be unreadable while the rest is known.
+/// What a unit's files say. Its environment files and start script can be unreadable on their own.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Service {
-    /// In the order in which systemd applies them.
+    /// The `Limit...=` settings, in the order in which systemd applies them.
     pub settings: Vec<LimitSetting>,
     /// The words of `ExecStart`, before variables are put in.
     pub command: Vec<String>,
@@ -39,9 +39,10 @@ pub struct Service {
     pub script: Reading<Script>,
     /// Where `PrivateDevices` is turned on, which hides `/dev/infiniband`.
     pub private_devices: Option<Location>,
-    /// Where its control group is closed to devices, unless uverbs is among those allowed.
+    /// The line that restricts access to devices, unless the uverbs devices are among those
+    /// allowed.
     pub closed_to_uverbs: Option<Location>,
-    /// Whether a boot target wants it.
+    /// Whether a boot target wants the unit, so that it starts at boot.
     pub wanted: bool,
 }
 
@@ -103,7 +104,7 @@ pub fn read(root: &Root, unit: &str) -> Reading<Service> {
                 private_devices = words.contains(&value.to_lowercase().as_str()).then_some(at);
             }
             "DevicePolicy" => policy = matches!(value.as_str(), "closed" | "strict").then_some(at),
-            // An empty value takes back the earlier ones.
+            // An empty value resets the list.
             "DeviceAllow" if value.is_empty() => allowed.clear(),
             "DeviceAllow" => allowed.push((value, at)),
             "Environment" if value.is_empty() => variables.clear(),
@@ -113,7 +114,7 @@ pub fn read(root: &Root, unit: &str) -> Reading<Service> {
             _ => settings.extend(limit_setting("Limit", &key, &value, at)),
         }
     }
-    // Under the default policy, one allowed device shuts out the others.
+    // Under the default policy, allowing any one device denies all the others.
     let is_uverbs = |rule: &str| {
         ["uverbs", "char-infiniband", "char-231", "char-*"].iter().any(|name| rule.contains(name))
     };
@@ -147,8 +148,8 @@ fn is_wanted(root: &Root, unit: &str) -> Reading<bool> {
     Ok(false)
 }
 
-/// Files override `Environment=`, wherever the lines stand: systemd.exec(5). Their form is that of
-/// env-file.c, parse_env_file_internal, which knows no `export` and no comment behind a value.
+/// Environment files override `Environment=` in any order of lines: systemd.exec(5). They allow
+/// neither `export` nor a comment after a value: parse_env_file_internal in env-file.c.
 fn environment(root: &Root, assignments: &[String], files: &[String]) -> Reading<Variables> {
     let pairs = assignments.iter().filter_map(|assignment| assignment.split_once('='));
     let mut variables: Variables = pairs.map(|(name, value)| (name.into(), value.into())).collect();
@@ -173,10 +174,9 @@ fn environment(root: &Root, assignments: &[String], files: &[String]) -> Reading
 pub fn read_defaults(root: &Root) -> Reading<Vec<LimitSetting>> {
     let directories = ["/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib"]
         .map(|prefix| format!("{prefix}/systemd/system.conf.d"));
-    let assignments =
-        assignments(root, "/etc/systemd/system.conf", &root.drop_ins(directories)?, "[Manager]")?;
-    Ok(assignments
-        .into_iter()
+    let drop_ins = root.drop_ins(directories)?;
+    let lines = assignments(root, "/etc/systemd/system.conf", &drop_ins, "[Manager]")?.into_iter();
+    Ok(lines
         .filter_map(|(key, value, at)| limit_setting("DefaultLimit", &key, &value, at))
         .collect())
 }
@@ -198,12 +198,9 @@ fn assignments(
             if line.starts_with('[') {
                 inside = line == section;
             } else if let Some((key, value)) = line.split_once('=') {
-                // Outside its section a limit is kept under a name that no valid setting has, so that it can be reported.
-                let key = if inside {
-                    key.trim().into()
-                } else {
-                    format!("{} (outside {section})", key.trim())
-                };
+                // A key in the wrong section is renamed, so that it has no effect but is reported.
+                let mark = if inside { String::new() } else { format!(" (outside {section})") };
+                let key = format!("{}{mark}", key.trim());
                 found.push((key, value.trim().into(), Location::new(file, index)));
             }
         }
@@ -211,7 +208,7 @@ fn assignments(
     Ok(found)
 }
 
-/// Also for a key that only looks like a limit's, which systemd ignores.
+/// Parses a limit's line. A key that systemd ignores, as in the wrong letter case, has no bounds.
 fn limit_setting(prefix: &str, key: &str, value: &str, at: Location) -> Option<LimitSetting> {
     let name = |resource: &Resource| format!("{prefix}{}", resource.constant());
     let word = key.split(' ').next()?;
@@ -222,7 +219,8 @@ fn limit_setting(prefix: &str, key: &str, value: &str, at: Location) -> Option<L
     Some(LimitSetting { resource, text, bounds, at })
 }
 
-/// `value` or `soft:hard`, as in rlimit-util.c, rlimit_parse. systemd refuses `unlimited`, and a soft limit above the hard one.
+/// Parses `value` or `soft:hard` as rlimit_parse in rlimit-util.c does. systemd refuses the word
+/// `unlimited`, and a soft limit above the hard one.
 fn parse_bounds(resource: Resource, text: &str) -> Option<Bounds> {
     let parse = |text: &str| {
         let (number, suffix) = text

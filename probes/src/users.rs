@@ -17,7 +17,7 @@ pub struct User {
     pub name: String,
     pub uid: u32,
     pub gid: u32,
-    /// The primary group and the others.
+    /// All of the user's groups, including the primary one.
     pub groups: Vec<Group>,
 }
 
@@ -33,7 +33,7 @@ enum Request {
     Names(Vec<u32>),
 }
 
-/// `None` if there is no such user.
+/// Looks up a user and their groups. Returns `None` if there is no such user.
 pub fn by_name(root: &Root, runner: &Runner, name: &str) -> Reading<Option<User>> {
     if root.is_live() {
         return ask(runner, &Request::User(name.into()));
@@ -52,7 +52,7 @@ pub fn by_name(root: &Root, runner: &Runner, name: &str) -> Reading<Option<User>
     Ok(Some(User { name: name.into(), uid, gid, groups }))
 }
 
-/// The names of those `uids` that have one.
+/// Looks up the name of each uid. A uid without a name is left out.
 pub fn names(root: &Root, runner: &Runner, uids: &[u32]) -> Reading<BTreeMap<u32, String>> {
     if root.is_live() {
         return ask(runner, &Request::Names(uids.into()));
@@ -72,7 +72,8 @@ fn records(text: &str) -> impl Iterator<Item = (&str, u32, &str)> {
     })
 }
 
-/// A child asks the name service: LDAP can hang, and its modules would stay in our memory.
+/// Asks the name service in a child, because LDAP can hang and NSS modules would stay in our
+/// memory.
 fn ask<T: serde::de::DeserializeOwned>(runner: &Runner, request: &Request) -> Reading<T> {
     const NAME: &str = "the name lookup";
     let request = serde_json::to_string(request).map_err(|error| Fault::malformed(NAME, error))?;
@@ -80,7 +81,7 @@ fn ask<T: serde::de::DeserializeOwned>(runner: &Runner, request: &Request) -> Re
     serde_json::from_str(&output).map_err(|error| Fault::malformed(NAME, error))
 }
 
-/// The child's side.
+/// Runs in the child: looks up what the JSON `request` asks for, and returns the answer as JSON.
 pub fn answer(request: &str) -> Reading<String> {
     let answer = || -> Result<_, Box<dyn std::error::Error>> {
         Ok(match serde_json::from_str(request)? {

@@ -1,5 +1,5 @@
-//! How a device and its ports are wired in: what kind of function it is, its interfaces, and its
-//! GID and P_Key tables. The files are those of Linux's drivers/infiniband/core/sysfs.c.
+//! A device's kind of function, and its ports' interfaces and GID and P_Key tables. The files are
+//! those of Linux's drivers/infiniband/core/sysfs.c.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv6Addr;
@@ -12,9 +12,9 @@ use crate::netdev::{self, Netdev};
 use crate::root::read_text;
 use crate::{Fault, Optional, Reading, access, attribute};
 
-/// The kernel gives a new address the lowest free entry, so a long gap ends the part in use.
+/// The kernel gives a new address the lowest free GID entry, so we stop after this many empty ones.
 const ROCE_GID_GAP: u32 = 16;
-/// Each P_Key that is read is a call to firmware. Subnet managers fill both tables from the start.
+/// Subnet managers fill GID and P_Key tables from the start, and each P_Key read calls firmware.
 const INFINIBAND_GAP: u32 = 4;
 const MAX_ENTRIES: u32 = 2048;
 const GID_CHARACTERS: usize = 39;
@@ -24,9 +24,9 @@ pub struct Wiring {
     /// `enum rdma_node_type`: 4 is iWARP, 5 and 6 are usNIC, and 7 is EFA's.
     pub node_type: Option<u32>,
     pub subfunction: bool,
-    /// Whether user space is offered another device of the same function, and not this one.
+    /// Whether this is a sub-device: user space is offered another device of its function instead.
     pub sub_device: bool,
-    /// All user contexts, on hfi1 and qib.
+    /// The total number of user contexts, which only hfi1 and qib report.
     pub user_contexts: Option<u64>,
     /// The wiring of each port, by the port's number.
     pub ports: BTreeMap<u32, PortWiring>,
@@ -35,14 +35,14 @@ pub struct Wiring {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PortWiring {
     pub netdev: Option<Netdev>,
-    /// The entries that are set. `None` where sysfs shows no table.
+    /// The GID table's entries that are set, or `None` if sysfs shows no table.
     pub gids: Option<Vec<Gid>>,
-    /// An Ethernet port whose GID table has no room: it has raw packet queues alone.
+    /// Whether this is an Ethernet port without a GID table, which offers only raw packet queues.
     pub raw_only: bool,
     /// Index and key of the entries that are set, on an active InfiniBand port.
     pub pkeys: Option<Vec<(u32, u16)>>,
     pub lid: Option<u32>,
-    /// What NVIDIA's own drivers force on all RoCE traffic of the port.
+    /// The traffic class that NVIDIA's out-of-tree driver forces on the port's RoCE traffic.
     pub traffic_class: Option<u32>,
 }
 
@@ -54,7 +54,7 @@ pub struct Gid {
     pub netdev: Option<String>,
 }
 
-/// What settings ask for, so that the tables are read at least that far.
+/// The table entries that the libraries' settings name. These are read even beyond a long gap.
 #[derive(Clone, Debug, Default)]
 pub struct Wanted {
     pub gid_indexes: Vec<u32>,
@@ -63,7 +63,7 @@ pub struct Wanted {
     pub partition: Option<u16>,
 }
 
-/// Not for a function that manages a switch: its firmware refuses queries, and logs each.
+/// Must not be called for a device that manages a switch, whose firmware refuses and logs queries.
 pub fn read(sysfs: &Path, device: &Device, wanted: &Wanted) -> Reading<Wiring> {
     let directory = devices::directory(sysfs, &device.name);
     let port = |port: &Port| Ok((port.number, read_port(sysfs, &directory, device, port, wanted)?));
@@ -78,7 +78,7 @@ pub fn read(sysfs: &Path, device: &Device, wanted: &Wanted) -> Reading<Wiring> {
     })
 }
 
-/// ib_uverbs passes over a sub-device for subnet management: ib_uverbs_add_one in uverbs_main.c.
+/// ib_uverbs skips a sub-device for subnet management: ib_uverbs_add_one in uverbs_main.c.
 fn is_sub_device(directory: &Path, name: &str) -> Reading<bool> {
     let offered = access::uverbs_entries(&directory.join("device/infiniband_verbs"))?;
     Ok(!offered.is_empty() && offered.iter().all(|(_, device)| device != name))
@@ -102,7 +102,7 @@ fn read_port(
         return Ok(wiring);
     }
     wiring.gids = gids(&directory, port, ROCE_GID_GAP, &wanted.gid_indexes)?;
-    // That a port has no address is said only of the whole table.
+    // Read the whole table before concluding that an active port has no address.
     let has_address = |all: &Vec<Gid>| all.iter().any(|it| !it.address.is_unicast_link_local());
     if port.is_active() && wiring.gids.as_ref().is_some_and(|all| !has_address(all)) {
         wiring.gids = gids(&directory, port, MAX_ENTRIES, &[])?;
@@ -112,7 +112,7 @@ fn read_port(
             gids.extend(is_in_this_namespace(sysfs, &gid)?.then_some(gid));
         }
     }
-    // A saved tree that has neither table has only left them out.
+    // If both tables are missing, this is a saved tree that omits them, not a raw-only port.
     wiring.raw_only = wiring.gids.is_none()
         && (attribute::exists(&directory.join("gids"))?
             || attribute::exists(&directory.join("pkeys"))?);
@@ -130,8 +130,7 @@ fn read_port(
     Ok(wiring)
 }
 
-/// Containers' interfaces on the same port share its table. Their entries come and go with them, and
-/// no job on the host can use them.
+/// Containers' interfaces on a port add entries to its GID table, which host jobs cannot use.
 fn is_in_this_namespace(sysfs: &Path, gid: &Gid) -> Reading<bool> {
     let Some(name) = &gid.netdev else { return Ok(true) };
     let interfaces = sysfs.join("class/net");
@@ -144,7 +143,8 @@ enum Entry<T> {
     PastTheEnd,
 }
 
-/// The text of a table's entry. An unset one fails on older kernels, as its attributes do on all.
+/// Reads an entry of a table. The attributes of an unset GID cannot be read, and on older kernels
+/// neither can the GID itself, so those errors mean that the entry is empty.
 fn entry(path: &Path) -> Reading<Entry<String>> {
     match read_text(path).map_err(|error| (Errno::from_io_error(&error), error)) {
         Ok(text) if text.trim().is_empty() => Err(attribute::cut_short(path)),
@@ -157,7 +157,8 @@ fn entry(path: &Path) -> Reading<Entry<String>> {
     }
 }
 
-/// Reads until `gap` entries in a row are empty, and then those of `also`. `None` for no table.
+/// Reads until `gap` entries in a row are empty, and then the indexes in `also`. Returns `None` if
+/// there is no table.
 fn table<T>(
     gap: u32,
     also: &[u32],
@@ -197,7 +198,7 @@ fn gids(directory: &Path, port: &Port, gap: u32, also: &[u32]) -> Reading<Option
             Entry::Empty => return Ok(Entry::Empty),
             Entry::PastTheEnd => return Ok(Entry::PastTheEnd),
         };
-        // On InfiniBand an unset entry keeps the subnet's prefix, whichever that is, and has no GUID.
+        // On InfiniBand an unset entry still has the subnet prefix, but its GUID half is zero.
         let [high, low] = [address.to_bits() >> 64, address.to_bits() & u128::from(u64::MAX)];
         if low == 0 && (port.is_infiniband() || high == 0 || high >> 54 == 0xfe80 >> 6) {
             return Ok(Entry::Empty);
@@ -207,7 +208,7 @@ fn gids(directory: &Path, port: &Port, gap: u32, also: &[u32]) -> Reading<Option
             Ok(if let Entry::Set(text) = text { Some(text) } else { None })
         };
         let netdev = attribute("ndevs")?;
-        // InfiniBand's type is written like RoCE v1's, and has no interface.
+        // An InfiniBand GID has the same type text as RoCE v1, and differs by having no interface.
         let kind = if netdev.is_some() { attribute("types")? } else { None };
         let roce_version = kind.and_then(|kind| kind.rsplit_once(" v")?.1.parse().ok());
         Ok(Entry::Set(Gid { index, address, roce_version, netdev }))
@@ -217,7 +218,7 @@ fn gids(directory: &Path, port: &Port, gap: u32, also: &[u32]) -> Reading<Option
 fn pkeys(directory: &Path, wanted: &Wanted) -> Reading<Option<Vec<(u32, u16)>>> {
     let read = |index| {
         Ok(match hexadecimal(&directory.join(format!("{index}"))).optional()? {
-            // The top bit alone makes no key.
+            // The top bit only marks full membership, so the entry is empty if the rest is zero.
             Some(key) if key & 0x7fff != 0 => Entry::Set((index, key as u16)),
             Some(_) => Entry::Empty,
             None => Entry::PastTheEnd,

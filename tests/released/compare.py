@@ -30,7 +30,7 @@ def flags(help_text: str) -> set[str]:
 
 
 def schema(document: dict) -> set[str]:
-    """By the path of each field, so that the names of definitions do not matter."""
+    """What a JSON schema promises, keyed by each field's path so that definitions can be renamed."""
 
     def alternatives(node):
         if "$ref" in node:
@@ -75,7 +75,7 @@ def shape(value, path="") -> set[str]:
 
 
 def metrics(text: str) -> set[str]:
-    """Each metric's type and label names. A further label would break queries that join."""
+    """Each metric's type and label names. Adding a label would break queries that join on labels."""
     found = {f"{name} is a {kind}" for name, kind in re.findall(r"(?m)^# TYPE (\w+) (\w+)", text)}
     for name, labels in re.findall(r"(?m)^(\w+)(\{.*\})? \S+$", text):
         names = re.findall(r'(\w+)="(?:[^"\\]|\\.)*"', labels)

@@ -5,7 +5,7 @@ import hosts
 
 @pytest.fixture(params=hosts.KINDS)
 def host(request, tmp_path):
-    """Each kind of host in turn."""
+    """Runs a test once for each kind of made-up host."""
     return hosts.make(request.param, tmp_path)
 
 

@@ -109,7 +109,7 @@ def test_serve_listens_on_several_addresses_and_stops_with_0(saved):
 
 @pytest.fixture(scope="module")
 def secrets(tmp_path_factory):
-    """A web configuration that asks for a client certificate and a password, and both of those."""
+    """A web configuration that requires a client certificate and a password, with files for both."""
     folder = tmp_path_factory.mktemp("secrets")
     request = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256"
     leaf = "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE"

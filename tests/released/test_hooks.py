@@ -65,7 +65,7 @@ def broken(tmp_path):
     ids=lambda pair: f"hooks {pair[0].name}, daemon {pair[1].name}",
 )
 def site_with(request, broken, tmp_path):
-    """Mixed too: sites copy the hooks elsewhere, and a daemon runs on until it is restarted."""
+    """Versions are mixed too, since sites copy hooks elsewhere and an old daemon may still run."""
     hooks, binary = request.param
     with binary.serve(broken) as daemon:
         yield lambda settings: Site(hooks, tmp_path / "site", daemon, settings)

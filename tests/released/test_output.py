@@ -36,7 +36,7 @@ def test_check_keeps_its_fields_and_its_verdict(host):
     released, today = (it.report(host) for it in BOTH)
     compare.assert_kept(compare.shape(released), compare.shape(today))
     compare.assert_kept(compare.meaning(released), compare.meaning(today))
-    # Otherwise a schema that is kept would say nothing of the fields that these hosts leave empty.
+    # The schema vouches for fields that these hosts leave empty only if real reports match it.
     jsonschema.validate(today, TODAY.json("schema"))
 
 

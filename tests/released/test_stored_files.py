@@ -14,14 +14,14 @@ from versions import BOTH, FORMATS, RELEASED, TODAY, shipped
 
 
 def example_config(commit=FORMATS[-1]):
-    """With every setting uncommented. Its remarks begin with ##."""
+    """The example configuration with every setting uncommented. Lines with ## stay comments."""
     text = shipped(commit, "deploy/config.toml")
     return re.sub(r"^#(?!#)", "", text, flags=re.MULTILINE)
 
 
 @pytest.fixture
 def gpu_node(tmp_path):
-    """A host on which the example's settings show."""
+    """A host whose report is changed by the example's settings."""
     host = Host(tmp_path, "g007").add_slurmd(conf="/opt/slurm/etc/slurm.conf")
     host.add_sge_execd(64 * KIB).write({"/opt/sge/default/common/act_qmaster": "head"})
     host.add_service(700, "flux-broker-0", "flux.service", 64 * KIB)
@@ -192,7 +192,7 @@ def test_explain_blames_the_same_host_from_the_others_reports(writer, reader, tm
 
 
 def test_todays_reports_open_in_the_released_cluster(fleet, tmp_path):
-    """As during a rolling upgrade."""
+    """Each version reads the other's reports, as it must during a rolling upgrade."""
     folders = [it.save_reports(fleet, tmp_path / it.name) for it in BOTH]
     compare.assert_kept(
         *(compare.cluster_meaning(RELEASED.json("cluster", "--json", it)) for it in folders)

@@ -10,7 +10,7 @@ use crate::error::Failure;
 use crate::node::collect::{CycleOptions, Heartbeat, Observer, UserCache};
 use crate::node::launchers::Observation;
 use crate::node::rules::Question;
-use crate::node::trials::Prover;
+use crate::node::trials::TrialRunner;
 
 #[derive(Debug, clap::Args)]
 pub struct PathArgs {
@@ -46,13 +46,13 @@ impl PathArgs {
 pub struct Collector {
     config: Arc<Config>,
     observer: Observer,
-    prover: Prover,
+    prover: TrialRunner,
 }
 
 impl Collector {
     /// Only the daemon has a `heartbeat`; `check` runs one cycle.
     pub fn new(config: Arc<Config>, roots: Roots, heartbeat: Option<Heartbeat>) -> Self {
-        let prover = Prover::new(&config, roots.sysfs_is_live(), heartbeat.is_none());
+        let prover = TrialRunner::new(&config, roots.sysfs_is_live(), heartbeat.is_none());
         Self { observer: Observer::new(&config, roots, heartbeat), prover, config }
     }
 

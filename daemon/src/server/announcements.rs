@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::time::Duration;
 
-use rdma_health_probes::network::announcements::{Sieve, Topic};
+use rdma_health_probes::network::announcements::{ChangeFilter, Topic};
 use tokio::io::Interest;
 use tokio::net::UnixDatagram;
 use tokio::sync::watch;
@@ -84,7 +84,7 @@ impl Listener {
     /// Call it before the first cycle, so that no change falls between the two.
     pub fn open() -> io::Result<Self> {
         Ok(Self {
-            interfaces: Subscription::to(Topic::Interfaces(Sieve::default()))?,
+            interfaces: Subscription::to(Topic::Interfaces(ChangeFilter::default()))?,
             devices: Subscription::to(Topic::Devices)?,
         })
     }

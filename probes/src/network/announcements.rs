@@ -1,4 +1,4 @@
-//! What the kernel announces of links, addresses and RDMA devices. Listening needs no privilege.
+//! The kernel's notifications about links, addresses and RDMA devices, which any user may receive.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -12,20 +12,20 @@ use super::message::{self, Address, Link};
 use crate::netlink_wire::{messages, socket};
 
 pub(super) const LINKS_AND_ADDRESSES: u32 = 0x111;
-/// The other group has udev's copies, which come later and only where udev runs.
+/// The kernel's uevent group. Group 2 has udev's copies, which come later and only if udev runs.
 const KERNELS_UEVENTS: u32 = 1;
-/// Room for a burst of pods. It takes memory only while it is full, and `net.core.rmem_max` caps it.
+/// The socket's buffer must hold the events of many pods starting. `net.core.rmem_max` caps it.
 const QUEUE_BYTES: usize = 1 << 20;
 const ANNOUNCEMENT_BYTES: usize = 8192;
 
 /// One stream of announcements.
 pub enum Topic {
-    Interfaces(Sieve),
+    Interfaces(ChangeFilter),
     Devices,
 }
 
 impl Topic {
-    /// A datagram socket that never blocks.
+    /// Opens a non-blocking socket that receives this topic's announcements.
     pub fn subscribe(&self) -> io::Result<OwnedFd> {
         let (protocol, groups) = match self {
             Self::Interfaces(_) => (None, LINKS_AND_ADDRESSES),
@@ -37,8 +37,8 @@ impl Topic {
         Ok(socket)
     }
 
-    /// Takes one announcement, and says whether it may have changed a port. `watched` are the
-    /// indexes of the ports' interfaces. Without an announcement, the error is `WouldBlock`.
+    /// Receives one announcement, and returns whether a port may have changed. `watched` holds the
+    /// indexes of the ports' interfaces. If nothing is queued, the error is `WouldBlock`.
     pub fn receive(&mut self, socket: impl AsFd, watched: &BTreeSet<u32>) -> io::Result<bool> {
         let mut buffer = [0; ANNOUNCEMENT_BYTES];
         let datagram = match net::recv(socket, &mut buffer, RecvFlags::TRUNC) {
@@ -46,28 +46,28 @@ impl Topic {
             Ok(_) | Err(Errno::NOBUFS) => None,
             Err(errno) => return Err(errno.into()),
         };
-        // What was cut short or lost may have been anything.
+        // A truncated or lost announcement may have concerned a port, so it counts as a change.
         Ok(match (self, datagram) {
             (Self::Devices, uevent) => uevent.is_none_or(message::is_of_rdma_device),
-            (Self::Interfaces(sieve), Some(datagram)) => sieve.has_news(datagram, watched),
-            (Self::Interfaces(sieve), None) => {
-                *sieve = Sieve::default();
+            (Self::Interfaces(filter), Some(datagram)) => filter.has_change(datagram, watched),
+            (Self::Interfaces(filter), None) => {
+                *filter = ChangeFilter::default();
                 true
             }
         })
     }
 }
 
-/// Tells news from what concerns other interfaces, and from what was announced before: each router
-/// advertisement and each renewed lease announces its address again.
+/// Filters out announcements that concern other interfaces or repeat a known state. Every router
+/// advertisement and every renewed lease announces its address again.
 #[derive(Default)]
-pub struct Sieve {
+pub struct ChangeFilter {
     links: BTreeMap<u32, Link>,
     addresses: BTreeSet<Address>,
 }
 
-impl Sieve {
-    pub fn has_news(&mut self, datagram: &[u8], watched: &BTreeSet<u32>) -> bool {
+impl ChangeFilter {
+    pub fn has_change(&mut self, datagram: &[u8], watched: &BTreeSet<u32>) -> bool {
         let each = |(kind, body)| match kind {
             message::NEW_LINK | message::DELETED_LINK => message::link(body)
                 .is_some_and(|link| self.link(link, kind == message::NEW_LINK, watched)),
@@ -75,12 +75,12 @@ impl Sieve {
                 .is_some_and(|it| self.address(it, kind == message::NEW_ADDRESS, watched)),
             _ => false,
         };
-        // Every message is looked at, since each is remembered.
-        messages(datagram).map(each).filter(|&is_news| is_news).count() > 0
+        // `any` would stop early, but every message must update the remembered state.
+        messages(datagram).map(each).filter(|&is_change| is_change).count() > 0
     }
 
     fn link(&mut self, link: Link, exists: bool, watched: &BTreeSet<u32>) -> bool {
-        // An InfiniBand port names no interface, but IPoIB's carrier follows it.
+        // An InfiniBand port names no interface, but the carrier of IPoIB follows the port's state.
         let matters = link.is_infiniband
             || watched.contains(&link.index)
             || link.parent.is_some_and(|parent| watched.contains(&parent));
@@ -88,11 +88,11 @@ impl Sieve {
             self.addresses.retain(|address| address.interface != link.index);
         }
         let before = self.links.remove(&link.index);
-        let is_news = matters && !(exists && before.as_ref() == Some(&link));
+        let is_change = matters && !(exists && before.as_ref() == Some(&link));
         if matters && exists {
             self.links.insert(link.index, link);
         }
-        is_news
+        is_change
     }
 
     fn address(&mut self, address: Address, exists: bool, watched: &BTreeSet<u32>) -> bool {

@@ -1,4 +1,4 @@
-//! The messages of rtnetlink(7), and the kernel's uevents. The numbers are those of `linux/rtnetlink.h`.
+//! Parses rtnetlink(7) messages and kernel uevents. The constants are from `linux/rtnetlink.h`.
 
 use std::net::IpAddr;
 
@@ -20,7 +20,7 @@ const IPV4: u8 = 2;
 const IPV6: u8 = 10;
 
 const HARDWARE_INFINIBAND: u16 = 32;
-/// Up, running and with a carrier. The other flags, such as the one that tcpdump sets, change no port.
+/// IFF_UP, IFF_RUNNING and IFF_LOWER_UP. Other flags, such as IFF_PROMISC, do not affect a port.
 const STATE_FLAGS: u32 = 0x1_0041;
 const LINK_NAME: u16 = 3;
 const LINK_MTU: u16 = 4;
@@ -39,7 +39,7 @@ const TYPE_LOCAL: u8 = 2;
 const TABLE_LOCAL: u8 = 255;
 const FLAG_CACHED: u32 = 0x200;
 
-/// What of an interface bears on a port.
+/// The properties of an interface that can affect an RDMA port.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Link {
     pub index: u32,
@@ -47,9 +47,9 @@ pub struct Link {
     pub is_infiniband: bool,
     pub state_flags: u32,
     pub mtu: Option<u32>,
-    /// The interface of this namespace that a VLAN or a macvlan stands on.
+    /// The interface below a VLAN or a macvlan, if that is in this namespace.
     pub parent: Option<u32>,
-    /// Its bond, bridge or VRF.
+    /// The bond, bridge or VRF that the interface belongs to.
     pub master: Option<u32>,
 }
 
@@ -64,9 +64,9 @@ pub struct Address {
 pub struct Route {
     pub network: IpAddr,
     pub prefix_length: u8,
-    /// Whether it delivers to this host, and does not lead away from it.
+    /// Whether the route delivers packets to this host itself.
     pub is_local: bool,
-    /// Empty for a route that only names a next-hop object.
+    /// The outgoing interfaces. The list is empty if the route only names a next-hop object.
     pub interfaces: Vec<u32>,
 }
 
@@ -74,7 +74,7 @@ fn word(header: &[u8], at: usize) -> u32 {
     u32::from_ne_bytes([header[at], header[at + 1], header[at + 2], header[at + 3]])
 }
 
-/// Without bytes, the address of all zeros.
+/// Decodes an IP address. A default route has no `bytes`, and gets the address of all zeros.
 fn network(family: u8, bytes: Option<&[u8]>, prefix_length: u8) -> Option<IpAddr> {
     match family {
         IPV4 if prefix_length <= 32 => {
@@ -89,7 +89,7 @@ fn network(family: u8, bytes: Option<&[u8]>, prefix_length: u8) -> Option<IpAddr
 
 pub fn link(message: &[u8]) -> Option<Link> {
     let (header, attributes) = message.split_at_checked(LINK_HEADER_BYTES)?;
-    // A bridge tells of its ports in messages of the same type, under a family of its own.
+    // A bridge reports its ports in messages of the same type, but with a nonzero family.
     (header[0] == 0).then(|| Link {
         index: word(header, 4),
         name: text(attributes, LINK_NAME),
@@ -110,7 +110,7 @@ pub fn address(message: &[u8]) -> Option<Address> {
     Some(Address { interface: word(header, 4), ip, prefix_length })
 }
 
-/// `None` also for broadcast, multicast, a black hole, a cached copy, and a VRF's local addresses.
+/// Parses a route. Broadcast, multicast, blackhole, cached and VRF-local routes give `None`.
 pub fn route(message: &[u8]) -> Option<Route> {
     let (header, attributes) = message.split_at_checked(ROUTE_HEADER_BYTES)?;
     let (family, prefix_length, table, kind) = (header[0], header[1], header[4], header[7]);
@@ -130,7 +130,7 @@ pub fn route(message: &[u8]) -> Option<Route> {
     })
 }
 
-/// Whether a uevent tells of an RDMA device, or of its uverbs node. Its fields end with a zero byte each.
+/// Whether a uevent concerns an RDMA device or its uverbs node. Each field ends with a zero byte.
 pub fn is_of_rdma_device(uevent: &[u8]) -> bool {
     let mut fields = uevent.split(|&byte| byte == 0);
     fields.any(|field| matches!(field, b"SUBSYSTEM=infiniband" | b"SUBSYSTEM=infiniband_verbs"))

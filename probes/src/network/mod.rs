@@ -17,23 +17,23 @@ use crate::{FaultKind, Optional, Reading, attribute};
 
 /// The most networks that are kept for one interface.
 pub const MAX_ROUTES: usize = 64;
-/// A host with a router's tables must not pay for them in each cycle.
+/// A dump stops after this many entries, so that a full routing table does not slow every cycle.
 const MAX_ENTRIES: usize = 100_000;
 const ATTEMPTS: usize = 3;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Interface {
-    /// With their prefix lengths.
+    /// The interface's addresses, each with its prefix length.
     pub addresses: BTreeMap<IpAddr, u8>,
-    /// The addresses that the kernel resolves without asking a neighbour. That leaves out one in a
-    /// VRF, and an IPv6 address that has not passed duplicate detection.
+    /// The addresses that the kernel resolves without asking a neighbour. This excludes addresses
+    /// in a VRF, and IPv6 addresses that have not passed duplicate detection.
     pub local: BTreeSet<IpAddr>,
-    /// The networks that any table reaches through it. `None` if there are too many, or if some
-    /// route does not tell its interface.
+    /// The networks that any routing table reaches through this interface. `None` if there are too
+    /// many, or if some route does not name its interface.
     pub routes: Option<BTreeSet<(IpAddr, u8)>>,
 }
 
-/// The indexes of these interfaces and of all that stand on them, such as VLANs and bonds, by name.
+/// The index of each named interface and of each one stacked on it, such as a VLAN or a bond.
 pub fn with_uppers(sysfs: &Path, mut names: Vec<String>) -> Reading<BTreeMap<String, u32>> {
     let mut indexes = BTreeMap::new();
     while let Some(name) = names.pop() {
@@ -41,7 +41,7 @@ pub fn with_uppers(sysfs: &Path, mut names: Vec<String>) -> Reading<BTreeMap<Str
         if indexes.contains_key(&name) {
             continue;
         }
-        // It may have gone, or belong to another namespace.
+        // The interface may have been removed, or may belong to another namespace.
         let Some(index) = attribute::number(&folder.join("ifindex")).optional()? else { continue };
         indexes.insert(name, index);
         let entries = list(&folder).optional()?.unwrap_or_default();
@@ -50,7 +50,7 @@ pub fn with_uppers(sysfs: &Path, mut names: Vec<String>) -> Reading<BTreeMap<Str
     Ok(indexes)
 }
 
-/// The interfaces that have these indexes. The lists stream past, so their length costs no memory.
+/// Reads the addresses and routes of the interfaces with these indexes.
 pub fn interfaces(indexes: &BTreeSet<u32>) -> Reading<BTreeMap<u32, Interface>> {
     let problem = match (0..ATTEMPTS).find_map(|_| read(indexes).transpose()) {
         Some(Ok(interfaces)) => return Ok(interfaces),
@@ -60,7 +60,7 @@ pub fn interfaces(indexes: &BTreeSet<u32>) -> Reading<BTreeMap<u32, Interface>> 
     Err(FaultKind::Unreadable.because(format!("rtnetlink: {problem}")))
 }
 
-/// `None` if a list changed while it was read.
+/// Returns `None` if the addresses or routes changed while they were being read.
 fn read(indexes: &BTreeSet<u32>) -> io::Result<Option<BTreeMap<u32, Interface>>> {
     let empty = Interface { routes: Some(BTreeSet::new()), ..Interface::default() };
     let mut all: BTreeMap<_, _> = indexes.iter().map(|&index| (index, empty.clone())).collect();
@@ -95,7 +95,7 @@ impl Interface {
     }
 }
 
-/// A header of zeros asks for every family and table.
+/// Requests a dump. The request's header is all zeros, which selects every family and table.
 fn dump(kind: u16, header_bytes: usize, mut each: impl FnMut(&[u8])) -> io::Result<ReplyEnd> {
     let socket = socket(None, SocketFlags::empty())?;
     let request = Request { kind, dump: true, body: &vec![0; header_bytes] };

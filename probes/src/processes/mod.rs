@@ -28,12 +28,12 @@ pub struct Process {
     pub name: String,
     /// The words of the command line, or of the title that replaced it.
     pub words: Vec<String>,
-    /// In clock ticks since boot.
+    /// The start time, in clock ticks since boot.
     pub started: Option<u64>,
-    /// Unknown where `limits` could not be read.
+    /// The limits are unknown if we may not read `/proc/PID/limits`.
     pub limits: Limits,
     pub cgroup: Membership,
-    /// Whether it lives in a container's pid namespace.
+    /// Whether the process is in a nested pid namespace, as in a container.
     pub contained: bool,
     pub pinned_bytes: Option<u64>,
     /// Whether CAP_IPC_LOCK is effective, which counts only in the initial user namespace.
@@ -62,7 +62,7 @@ impl Process {
         values
     }
 
-    /// The digits after `prefix` at the start of a word, as where a title names a job.
+    /// The digits after `prefix` at the start of a word, such as the job id in a process title.
     pub fn number_after(&self, prefix: &str) -> Option<&str> {
         let rest = self.words.iter().find_map(|word| word.strip_prefix(prefix))?;
         rest.split(|c: char| !c.is_ascii_digit()).next().filter(|digits| !digits.is_empty())
@@ -73,10 +73,10 @@ fn same_name(kept: &[u8], name: &str) -> bool {
     kept == name.as_bytes() || name.as_bytes().get(..NAME_BYTES) == Some(kept)
 }
 
-/// The process that thread or process `id` belongs to. Absent if it has exited.
+/// Reads the process with this pid or thread id. The result is absent if it has exited.
 pub fn inspect(procfs: &Path, id: u32) -> Reading<Process> {
     match inspect_once(procfs, id) {
-        // Files are empty or closed to us for a moment while a process exits or runs a new program.
+        // The files are briefly empty or unreadable while a process exits or calls exec, so retry.
         Err(fault) if !fault.is_absent() => {
             std::thread::sleep(Duration::from_millis(10));
             inspect_once(procfs, id)
@@ -85,7 +85,7 @@ pub fn inspect(procfs: &Path, id: u32) -> Reading<Process> {
     }
 }
 
-/// A file of a process. Once that has exited, reading an open one fails with ESRCH.
+/// Reads a file of a process. ESRCH means that the process has exited, and counts as absence.
 fn file(directory: &Path, name: &str) -> Reading<String> {
     let path = directory.join(name);
     read_text(&path).map_err(|error| match Errno::from_io_error(&error) {
@@ -94,7 +94,7 @@ fn file(directory: &Path, name: &str) -> Reading<String> {
     })
 }
 
-/// The same, for a file that the kernel always ends with `end`.
+/// Reads a file of a process that the kernel always ends with `end`, and checks that it does.
 fn whole_file(directory: &Path, name: &str, end: char) -> Reading<String> {
     let text = Some(file(directory, name)?).filter(|text| text.ends_with(end));
     text.ok_or_else(|| attribute::cut_short(&directory.join(name)))
@@ -115,8 +115,8 @@ fn inspect_once(procfs: &Path, id: u32) -> Reading<Process> {
     let pid = number("Tgid").unwrap_or(id);
     let directory = procfs.join(pid.to_string());
     let uid = number("Uid").ok_or_else(|| attribute::cut_short(&directory.join("status")))?;
-    // Reading a command line waits for the process's memory, which its owner could hold up.
-    // Only root's are needed.
+    // Reading a command line takes a lock on the process's memory, which its owner could hold for
+    // long. We need only the command lines of root's processes.
     let command_line =
         if uid == 0 { whole_file(&directory, "cmdline", '\0').optional()? } else { None };
     let cgroup = whole_file(&directory, "cgroup", '\n').optional()?;
@@ -124,7 +124,8 @@ fn inspect_once(procfs: &Path, id: u32) -> Reading<Process> {
     let ipc_lock = effective.is_some_and(|mask| mask & CAP_IPC_LOCK != 0)
         && is_in_initial_user_namespace(&directory)?;
     let started = file(&directory, "stat").ok().and_then(|stat| start_time(&stat));
-    // Last, the two files that every process has: if they are there, it had not exited before.
+    // Every process has `limits` and `comm`. Reading them last proves that the process was still
+    // alive during the reads above, so that any file found missing there really is missing.
     let limits = match file(&directory, "limits") {
         Ok(text) if text.is_empty() => return Err(attribute::cut_short(&directory.join("limits"))),
         Ok(text) => parse_limits(&text),
@@ -151,18 +152,18 @@ fn inspect_once(procfs: &Path, id: u32) -> Reading<Process> {
     })
 }
 
-/// Whether a process is in the initial user namespace. A kernel without others has no map.
+/// A kernel without user namespaces has no `uid_map`, and every process is then in the initial one.
 pub(crate) fn is_in_initial_user_namespace(directory: &Path) -> Reading<bool> {
     let map = file(directory, "uid_map").optional()?;
     Ok(map.is_none_or(|map| map.split_whitespace().eq(["0", "0", "4294967295"])))
 }
 
-/// The 22nd field of `stat`. The second is the name, which can hold blanks and brackets.
+/// The start time is field 22 of `stat`. Field 2 is the name, which can hold blanks and brackets.
 fn start_time(stat: &str) -> Option<u64> {
     stat.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()
 }
 
-/// A line counts only if its unit follows the two limits, for otherwise it may be cut short.
+/// Parses `/proc/PID/limits`. A line without its unit may have been cut short, and is ignored.
 fn parse_limits(text: &str) -> Limits {
     Limits::from_fn(|resource| {
         let label = match resource {

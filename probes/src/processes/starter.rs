@@ -1,5 +1,5 @@
-//! Who started the program of a process. A setuid program can make itself root, and still has the
-//! name and the limits that its caller chose.
+//! Finds which user started a process's program. A setuid program can become root and still have
+//! the name and the limits that its caller chose.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -10,7 +10,8 @@ use crate::{Optional, Reading, attribute};
 const AT_UID: u64 = 11;
 const MAX_VECTOR_BYTES: usize = 4096;
 
-/// By pid, for those that still run. Only root can read it of root's processes.
+/// The starting uid of each of `pids` that still runs. Only root can read this for root's
+/// processes.
 pub fn uids(procfs: &Path, pids: &[u32]) -> Reading<BTreeMap<u32, u64>> {
     let mut uids = BTreeMap::new();
     for &pid in pids {
@@ -24,7 +25,7 @@ pub fn uids(procfs: &Path, pids: &[u32]) -> Reading<BTreeMap<u32, u64>> {
     Ok(uids)
 }
 
-/// The vector has pairs of a small key and a value, in words as wide as the program's.
+/// The auxiliary vector holds pairs of a small key and a value, in 32-bit or 64-bit words.
 fn uid_in(vector: &[u8]) -> Option<u64> {
     let mut words: Vec<u64> =
         vector.as_chunks().0.iter().map(|it| u64::from_ne_bytes(*it)).collect();

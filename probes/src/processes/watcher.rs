@@ -15,23 +15,23 @@ use super::{Process, inspect, same_name};
 use crate::{Fault, FaultKind, Reading, attribute};
 
 const FLAGS: OFlags = OFlags::RDONLY.union(OFlags::CLOEXEC);
-/// For the old process that renames itself, or runs a daemon, after it has left `root_processes`.
+/// A periodic full search finds old processes that have since changed their name or program.
 const FULL_SEARCH_EVERY: Duration = Duration::from_secs(3600);
-/// Half of the smallest usual `pid_max`. After this many forks, the pids may have come full circle.
+/// After this many forks the pids may have wrapped around. It is half the smallest usual `pid_max`.
 const FORKS_BEFORE_WRAP: u64 = 16_384;
-/// Past this, listing the processes costs less than trying pids that are mostly gone.
+/// With more new pids than this, listing /proc is cheaper than trying each pid.
 const MAX_PIDS_TRIED: u32 = 2048;
 const MAX_ROOT_PROCESSES: usize = 64;
 
 #[derive(Clone, Debug, Default)]
 pub struct Found {
-    /// Those with a wanted name, by pid.
+    /// The processes that have one of the wanted names, in order of pid.
     pub processes: Vec<Process>,
-    /// Why one with such a name may be missing.
+    /// A failed read, because of which a wanted process may be missing from the list.
     pub unread: Option<Fault>,
 }
 
-/// How far the kernel had got in starting processes.
+/// The last pid that the kernel has handed out, and its count of forks since boot.
 #[derive(Clone, Copy)]
 struct ForkCounters {
     last_pid: u32,
@@ -39,7 +39,7 @@ struct ForkCounters {
 }
 
 impl ForkCounters {
-    /// `None` for a saved copy, and for the procfs of another pid namespace than ours.
+    /// Returns `None` for a saved copy of procfs, and for the procfs of another pid namespace.
     fn now(procfs: &Path) -> Option<Self> {
         let own = attribute::link_name(&procfs.join("self")).ok()??;
         let is_live = rustix::fs::statfs(procfs).ok()?.f_type == rustix::fs::PROC_SUPER_MAGIC;
@@ -53,33 +53,28 @@ impl ForkCounters {
     }
 }
 
-/// What one search leaves for the next.
 struct LastSearch {
     names: Vec<String>,
     full_search_at: Instant,
-    /// Of the last two searches. A new process is looked at twice, for it gets its name only
-    /// after the fork.
+    /// The counters at the last two searches. A new process is examined in two searches, because it
+    /// gets its name only some time after the fork.
     counters: [ForkCounters; 2],
     found: Vec<u32>,
-    /// Root's newest other processes. A start script can wait for long before it runs the daemon.
+    /// Root's newest other processes, since a start script may wait long before it execs a daemon.
     root_processes: VecDeque<u32>,
 }
 
 #[derive(Default)]
 pub struct Watcher {
     last_search: Option<LastSearch>,
+    /// How many process names the last search had to read.
     names_read: usize,
 }
 
 impl Watcher {
-    /// Has the next search look at every process.
+    /// Makes the next search examine every process.
     pub fn forget(&mut self) {
         self.last_search = None;
-    }
-
-    /// How many processes the last search read the name of.
-    pub fn names_read(&self) -> usize {
-        self.names_read
     }
 
     pub fn find(&mut self, procfs: &Path, names: &[String]) -> Reading<Found> {
@@ -124,7 +119,7 @@ impl Watcher {
 }
 
 impl LastSearch {
-    /// The pids that can have a wanted name now, the newest last.
+    /// The pids that may have a wanted name now, with the newest last.
     fn candidates(&self, directory: &OwnedFd, now: ForkCounters) -> Result<Vec<u32>, Errno> {
         let (from, to) = (self.counters[0].last_pid, now.last_pid);
         let new: Vec<u32> = match to.checked_sub(from) {
@@ -153,12 +148,12 @@ struct Search<'a> {
     procfs: &'a Path,
     names: &'a [String],
     found: Found,
-    /// The last few of root's processes that have another name.
+    /// The most recently examined processes of root that do not have a wanted name.
     root_processes: VecDeque<u32>,
 }
 
 impl Search<'_> {
-    /// Returns whether there is such a process.
+    /// Records the process if its name is wanted. Returns whether a process with this pid exists.
     fn examine(&mut self, directory: &OwnedFd, pid: u32) -> bool {
         let path = format!("{pid}/comm");
         let mut buffer = [0; 80];
@@ -176,7 +171,7 @@ impl Search<'_> {
         let name = comm.strip_suffix(b"\n").unwrap_or(comm);
         if self.names.iter().any(|wanted| same_name(name, wanted)) {
             match inspect(self.procfs, pid) {
-                // Any thread can be opened by its id, and may have another name than its process.
+                // A thread's id also opens in /proc, and its name may differ from its process's.
                 Ok(process) if process.pid == pid => self.found.processes.push(process),
                 Err(fault) if !fault.is_absent() => self.found.unread = Some(fault),
                 _ => {}
@@ -202,7 +197,7 @@ mod tests {
 
     use super::*;
 
-    /// A shell that takes on each line of its input as its name.
+    /// A shell that renames itself to each line of its input.
     struct RenamingShell(Child);
 
     impl RenamingShell {
@@ -238,13 +233,13 @@ mod tests {
         let _crowd: Vec<_> = (0..CROWD).map(|_| RenamingShell::start()).collect();
         let mut watcher = Watcher::default();
         assert_eq!(find(&mut watcher, &name), [0; 0]);
-        assert!(watcher.names_read() > CROWD);
+        assert!(watcher.names_read > CROWD);
 
         for _restart in 0..3 {
             let mut daemon = RenamingShell::start();
             daemon.rename(&name);
             assert_eq!(find(&mut watcher, &name), [daemon.0.id()]);
-            assert!(watcher.names_read() < CROWD, "{} names were read", watcher.names_read());
+            assert!(watcher.names_read < CROWD, "{} names were read", watcher.names_read);
         }
         assert_eq!(find(&mut watcher, &name), [0; 0]);
     }

@@ -1,5 +1,5 @@
-//! The specification from which containerd's CRI plugin starts a container: container_create.go,
-//! runtimeSpec. Without a `base_runtime_spec` it sets no limit.
+//! Finds the OCI specification from which containerd's CRI plugin starts a container (runtimeSpec
+//! in container_create.go). Without a `base_runtime_spec` the plugin sets no limit.
 
 use std::collections::VecDeque;
 use std::path::Path;
@@ -44,7 +44,7 @@ pub fn read(files: &mut Files, daemon: &Process) -> Reading<Settings> {
     Ok(settings)
 }
 
-/// k3s hides the options of the containerd that it starts.
+/// k3s hides the command line of the containerd that it starts, so we go by the systemd unit.
 fn is_of_k3s(daemon: &Process) -> bool {
     daemon.cgroup.service().is_some_and(|unit| unit.starts_with("k3s"))
 }
@@ -53,7 +53,8 @@ fn named_file(daemon: &Process) -> Option<&str> {
     option(&daemon.words, &["c", "config"]).last().or(is_of_k3s(daemon).then_some(K3S_FILE))
 }
 
-/// An option beats the files. From version 4 of their format, the server is a plugin too.
+/// containerd's socket. The command line overrides the files, where from version 4 of their format
+/// the server's address is in a plugin's section.
 fn address<'a>(daemon: &'a Process, configs: &'a [Value]) -> &'a str {
     let servers = configs.iter().rev().flat_map(|config| {
         [plugin(config, "io.containerd.server.v1.grpc"), field(config, &["grpc"])]
@@ -64,7 +65,7 @@ fn address<'a>(daemon: &'a Process, configs: &'a [Value]) -> &'a str {
     option(&daemon.words, &["a", "address"]).last().or(written).unwrap_or(default)
 }
 
-/// The main file and then its imports, breadth first: config.go, LoadConfig.
+/// Loads the main file and then its imports, breadth first, as LoadConfig in config.go does.
 fn load(files: &mut Files, daemon: &Process) -> Reading<Vec<Value>> {
     let named = named_file(daemon);
     if named.is_none() && !files.root.has(DEFAULT_FILE)? {
@@ -105,7 +106,7 @@ fn plugin<'a>(config: &'a Value, name: &str) -> &'a Value {
     &field(config, &["plugins"])[name]
 }
 
-/// The last file that has the plugin's section replaces it whole.
+/// containerd 1 takes the plugin's whole section from the last file that has the section.
 fn as_release_1(configs: &[Value]) -> Value {
     let last_stated = configs.iter().rfind(|config| !field(config, &["version"]).is_null());
     let name = PLUGIN[last_stated.map_or(1, format).min(2) - 1];
@@ -113,7 +114,7 @@ fn as_release_1(configs: &[Value]) -> Value {
     sections.rfind(|section| !section.is_null()).cloned().unwrap_or_default()
 }
 
-/// Each file is migrated from its own format, and merged key by key.
+/// containerd 2 migrates each file from its own format, and merges the files key by key.
 fn as_release_2(configs: &[Value]) -> Value {
     let mut merged = Value::Null;
     for config in configs {

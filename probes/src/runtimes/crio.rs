@@ -1,4 +1,4 @@
-//! CRI-O's `default_ulimits`: internal/criocli, mergeConfig. The last file with a list wins.
+//! CRI-O's `default_ulimits`. The last file that sets them wins: mergeConfig in internal/criocli.
 
 use super::document::{Files, list, strings};
 use super::{Settings, has_ipc_lock, option};
@@ -38,7 +38,7 @@ pub fn read(files: &mut Files, words: &[String]) -> Reading<Settings> {
     Ok(settings)
 }
 
-/// Every file counts, whatever its name and however deep: pkg/config, UpdateFromPath.
+/// CRI-O reads every file in the directory, at any depth: UpdateFromPath in pkg/config.
 fn walk(files: &mut Files, directory: &str, depth: usize, paths: &mut Vec<String>) -> Reading<()> {
     let depth =
         depth.checked_sub(1).ok_or_else(|| Fault::malformed(directory, "nested too deep"))?;

@@ -22,7 +22,7 @@ pub fn read(files: &mut Files, words: &[String]) -> Reading<Settings> {
             }),
         };
         let bounds = Bounds::new(bound("Soft")?, bound("Hard")?);
-        // The field says which limit it is, and the key only names the entry.
+        // The field `Name` selects the resource. The entry's key is only a label.
         let name = field(ulimit, &["Name"]).as_str().unwrap_or_default().to_ascii_lowercase();
         if !is_rlimit(&name) {
             settings.refusal = Some(format!(

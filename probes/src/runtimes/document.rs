@@ -1,4 +1,4 @@
-//! The runtimes' files of JSON and TOML, as one kind of tree.
+//! Reads the runtimes' JSON and TOML files, both into a `serde_json::Value`.
 
 use std::time::SystemTime;
 
@@ -6,7 +6,8 @@ use serde_json::Value;
 
 use crate::{Fault, Optional, Reading, Root};
 
-/// Remembers which were read. No fault quotes a file, since these can hold a registry's password.
+/// Reads files and remembers their paths, to detect changes after a daemon's start. Faults never
+/// quote a file's content, which can hold a registry's password.
 pub struct Files<'a> {
     pub root: &'a Root,
     read: Vec<String>,
@@ -26,7 +27,7 @@ impl<'a> Files<'a> {
         text
     }
 
-    /// Removing a file changes only the time of its directory.
+    /// Watches a file's directory, since removing a file changes only the directory's time.
     pub fn depend_on_directory_of(&mut self, path: &str) {
         self.read.extend(path.rsplit_once('/').map(|(directory, _)| directory.into()));
     }
@@ -35,7 +36,7 @@ impl<'a> Files<'a> {
         self.read.push(path.into());
     }
 
-    /// For a file that each start writes anew, some time after its process began.
+    /// Ignores changes to a file that the runtime's start script rewrites at every start.
     pub fn forget(&mut self, path: &str) {
         self.read.retain(|read| read != path);
     }
@@ -56,7 +57,8 @@ impl<'a> Files<'a> {
         })
     }
 
-    /// A time that has not come yet tells only of a wrong clock.
+    /// Finds a file that was read and has changed since `time`. A modification time in the future
+    /// indicates a wrong clock, and is ignored.
     pub fn changed_since(&self, time: SystemTime) -> Reading<Option<String>> {
         for path in &self.read {
             let modified = self.root.resolve(path).metadata().and_then(|it| it.modified());
@@ -69,7 +71,7 @@ impl<'a> Files<'a> {
     }
 }
 
-/// Go matches the name of a struct's field in any letter case. What is not there is null.
+/// Looks up a nested field in any letter case, as Go does. A missing field is null.
 pub fn field<'a>(tree: &'a Value, path: &[&str]) -> &'a Value {
     path.iter().fold(tree, |tree, name| {
         let mut fields = tree.as_object().into_iter().flatten();

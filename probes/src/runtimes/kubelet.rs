@@ -1,4 +1,4 @@
-//! The runtime to which a kubelet hands its pods. An option beats the drop-ins, and those the file.
+//! Finds a kubelet's runtime socket. Options override drop-ins, which override the main file.
 
 use super::document::Files;
 use super::{Settings, microk8s, option, socket_path};

@@ -6,11 +6,11 @@ use super::option;
 use crate::Reading;
 use crate::shell::{self, Scanner, Script, Variables};
 
-/// The program that holds its kubelet.
+/// MicroK8s runs its kubelet inside a program of this name.
 pub const KUBELET: &str = "kubelite";
 const SNAP: &str = "/var/snap/microk8s/";
 
-/// `None` for any other kubelet.
+/// The options of MicroK8s's kubelet, from its arguments file. Any other kubelet gives `None`.
 pub fn kubelet_options(files: &mut Files, words: &[String]) -> Reading<Option<Vec<String>>> {
     let Some(file) = option(words, &["kubelet-args-file"]).last() else { return Ok(None) };
     let variables: Variables = [("SNAP_COMMON", "common"), ("SNAP_DATA", "current")]
@@ -22,7 +22,7 @@ pub fn kubelet_options(files: &mut Files, words: &[String]) -> Reading<Option<Ve
     Ok(Some(words.map(|word| shell::expand(word, &variables)).collect()))
 }
 
-/// What runs before a containerd with this configuration file. `None` if that is not MicroK8s's.
+/// Scans the script that MicroK8s sources before containerd. Any other containerd gives `None`.
 pub fn containerd_script(files: &mut Files, config: &str) -> Reading<Option<Script>> {
     let stem = config.strip_suffix(".toml").filter(|_| config.starts_with(SNAP));
     let Some(stem) = stem else { return Ok(None) };
@@ -30,6 +30,6 @@ pub fn containerd_script(files: &mut Files, config: &str) -> Reading<Option<Scri
     files.depend_on(&format!("{stem}-template.toml"));
     let mut scanner = Scanner::new(files.root);
     scanner.file(&format!("{stem}-env"))?;
-    // They can hold a proxy's password.
+    // The variables are dropped, because they can hold a proxy's password.
     Ok(Some(Script { variables: Variables::new(), ..scanner.script }))
 }

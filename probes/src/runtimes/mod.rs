@@ -1,4 +1,4 @@
-//! What container runtimes put into each container's specification, by their files and options.
+//! The default limits and capabilities that container runtimes give to containers.
 
 mod containerd;
 mod crio;
@@ -36,19 +36,19 @@ impl Program {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
-    /// At most one for each resource.
+    /// The default limits, at most one for each resource.
     pub ulimits: Vec<Ulimit>,
-    /// Whether a container that runs as root has CAP_IPC_LOCK without asking.
+    /// Whether containers that run as root have CAP_IPC_LOCK by default.
     pub ipc_lock: bool,
-    /// Why no container would start.
+    /// An error in the settings because of which no container would start.
     pub refusal: Option<String>,
-    /// What these settings do not cover.
+    /// A note on the containers to which these settings do not apply.
     pub caveat: Option<String>,
-    /// The socket of the runtime to which it hands its containers, if it names one.
+    /// The socket of the lower runtime to which this program hands its containers, if it names one.
     pub socket: Option<String>,
-    /// The socket on which it takes containers.
+    /// The socket on which this runtime listens.
     pub listens_on: Option<String>,
-    /// What starts it, where its unit does not show that.
+    /// The script that starts this runtime, if its systemd unit does not show that script.
     pub start_script: Option<Script>,
     /// A file that has changed since the running daemon read it.
     pub changed: Option<String>,
@@ -58,7 +58,7 @@ pub struct Settings {
 pub struct Ulimit {
     pub resource: Resource,
     pub bounds: Bounds,
-    /// `None` is the command line.
+    /// The file that sets the limit, or `None` if the command line does.
     pub file: Option<String>,
 }
 
@@ -67,7 +67,7 @@ impl Settings {
         self.ulimits.iter().find(|it| it.resource == resource)
     }
 
-    /// `name` is as in `memlock`. Resources that jobs do not depend on are left out.
+    /// Sets the limit called `name`, such as `memlock`. Resources that we do not check are ignored.
     fn set(&mut self, name: &str, bounds: Bounds, file: Option<&str>) {
         if let Some(resource) = Resource::ALL.into_iter().find(|it| it.name() == name) {
             self.ulimits.retain(|it| it.resource != resource);
@@ -75,7 +75,7 @@ impl Settings {
         }
     }
 
-    /// `NAME=SOFT[:HARD]`, as in go-units, ParseUlimit.
+    /// Sets a limit written as `NAME=SOFT[:HARD]`, as ParseUlimit in go-units reads it.
     fn set_from_text(&mut self, ulimit: &str, file: Option<&str>) -> Reading<()> {
         let parsed = ulimit.split_once('=').and_then(|(name, bounds)| {
             let (soft, hard) = bounds.split_once(':').unwrap_or((bounds, bounds));
@@ -93,7 +93,7 @@ impl Settings {
     }
 }
 
-/// A limit counts in bytes, and is converted to an unsigned number, so that -1 is none.
+/// The runtimes cast a limit to an unsigned number, so -1 means unlimited.
 fn limit(number: i64) -> Limit {
     Limit::from_raw(number.cast_unsigned())
 }
@@ -122,13 +122,13 @@ fn option<'a>(words: &'a [String], names: &'a [&str]) -> impl Iterator<Item = &'
     })
 }
 
-/// One spelling for all the ways to name a socket. /var/run is a link to /run.
+/// Normalises a socket's address, by removing `unix://` and resolving the link /var/run.
 fn socket_path(address: &str) -> String {
     let path = address.strip_prefix("unix://").unwrap_or(address);
     path.strip_prefix("/var").filter(|rest| rest.starts_with("/run/")).unwrap_or(path).into()
 }
 
-/// For a daemon that is stopped, `daemon` has the words that would start it and nothing else.
+/// Reads a runtime's settings. For a stopped runtime, `daemon` holds only its start command.
 pub fn read(roots: &Roots, program: Program, daemon: &Process) -> Reading<Settings> {
     let mut files = Files::new(&roots.rootfs);
     let mut settings = match program {
@@ -145,7 +145,7 @@ pub fn read(roots: &Roots, program: Program, daemon: &Process) -> Reading<Settin
     Ok(settings)
 }
 
-/// For the reader, which believes nothing of a daemon but its pid.
+/// For the reader service, which takes only a pid from its client and verifies the process itself.
 pub(crate) fn read_by_pid(roots: &Roots, program: Program, pid: Option<u32>) -> Reading<Settings> {
     let Some(pid) = pid else { return read(roots, program, &Process::default()) };
     let daemon = processes::inspect(&roots.procfs, pid).map_err(Fault::required)?;
@@ -157,7 +157,8 @@ pub(crate) fn read_by_pid(roots: &Roots, program: Program, pid: Option<u32>) -> 
     read(roots, program, &daemon)
 }
 
-/// A little late, since the kernel gives the time of the boot in whole seconds.
+/// When the daemon started, plus two seconds, since the kernel gives the boot time in whole
+/// seconds.
 fn start_time(roots: &Roots, daemon: &Process) -> Reading<Option<SystemTime>> {
     const TICKS_PER_SECOND: u64 = 100;
     let Some(ticks) = daemon.started else { return Ok(None) };

@@ -9,16 +9,16 @@ use crate::{FaultKind, Optional, Reading};
 const VENDOR_FILE: &str = "/usr/share/containers/containers.conf";
 const SITE_FILE: &str = "/etc/containers/containers.conf";
 const ULIMITS: [&str; 2] = ["containers", "default_ulimits"];
-/// Podman reads these from version 6.
+/// Podman reads these files only from version 6.
 const NEWER_FILES: [&str; 2] = [
     "/usr/share/containers/containers*.conf.d/*.conf",
     "/etc/containers/containers.root*.conf.d/*.conf",
 ];
 
-/// A list replaces the one before it, unless it or an earlier one has `{append = true}`.
+/// A list replaces the lists of earlier files, unless it or an earlier list has `{append = true}`.
 #[derive(Default)]
 struct MergedList {
-    /// Each with its file.
+    /// Each item, with the file that it comes from.
     items: Vec<(String, String)>,
     appends: bool,
 }
@@ -54,7 +54,7 @@ pub fn read(files: &mut Files) -> Reading<Settings> {
     }
     let ipc_lock = has_ipc_lock(capabilities.items.iter().map(|(name, _)| name.as_str()));
     let mut settings = Settings { ipc_lock, ..Settings::default() };
-    // The file takes neither the `host` nor the `RLIMIT_` that --ulimit does: validateUlimits.
+    // Unlike --ulimit, the file accepts neither `host` nor the prefix `RLIMIT_`: validateUlimits.
     for (ulimit, file) in &ulimits.items {
         settings.set_from_text(ulimit, Some(file))?;
     }

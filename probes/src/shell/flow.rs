@@ -1,9 +1,9 @@
 //! Whether a line of a script is reached: certainly, perhaps, or not at all.
 
-/// One `case` that the scan is inside of.
+/// A `case` statement that encloses the current line.
 struct Case {
     is_reached: bool,
-    /// Whether it chooses by the script's first argument, and that is known.
+    /// Whether the `case` tests the script's first argument, and that argument is known.
     is_decided: bool,
     expects_pattern: bool,
     has_matched: bool,
@@ -22,9 +22,9 @@ enum Block {
 #[derive(Default)]
 pub struct Flow {
     cases: Vec<Case>,
-    /// Each with whether what is in it may not run.
+    /// The open blocks, each with a flag that is true if its body may not run.
     blocks: Vec<(Block, bool)>,
-    /// Set from a function's name to its brace: whether it may never be called.
+    /// Set between a function's name and its brace. It is true if the function may never be called.
     function: Option<bool>,
     /// The word that ends the here-document that is being skipped.
     document_end: Option<String>,
@@ -42,7 +42,7 @@ impl Flow {
             && self.blocks.iter().all(|block| !block.1)
     }
 
-    /// Whether the line is text of a here-document. Must see every line.
+    /// Whether the line is inside a here-document. This must be called for every line, in order.
     pub fn is_text(&mut self, line: &str) -> bool {
         if let Some(end) = &self.document_end {
             self.document_end = (line.trim() != end).then(|| end.clone());
@@ -56,19 +56,19 @@ impl Flow {
         false
     }
 
-    /// After a `;;`.
+    /// Handles a `;;`, after which the next pattern of the `case` is expected.
     pub fn end_branch(&mut self) {
         self.cases.last_mut().into_iter().for_each(|case| case.expects_pattern = true);
     }
 
-    /// Takes the keywords off the front of a command. `holds` says whether the rest of it is a test
-    /// that is known to succeed.
+    /// Strips the keywords from the front of a command, and tracks the blocks that they open and
+    /// close. `holds` says whether the remaining words are a test that is known to succeed.
     pub fn past_keywords<'w>(
         &mut self,
         mut words: &'w [&'w str],
         holds: impl Fn(&[&str]) -> bool,
     ) -> &'w [&'w str] {
-        // An init script's `start` or `do_start` is what its start branch calls.
+        // Assume that a function such as `start` or `do_start` is called when the service starts.
         let may_not_be_called = |name: &str| !name.contains("start") || name.contains("restart");
         loop {
             words = match words {

@@ -1,4 +1,4 @@
-//! What a shell script does to limits and variables, as far as that shows without running it.
+//! Works out what a shell script does to limits and variables, without running the script.
 
 mod flow;
 mod ulimit;
@@ -12,7 +12,7 @@ use crate::start_script::Ulimit;
 use crate::{Fault, FaultKind, Location, Optional, Reading, Root};
 use flow::Flow;
 
-/// What scripts source or run from these is the system's own, and leaves limits alone.
+/// Files in these directories belong to the distribution, and are assumed to change no limit.
 const SYSTEM_DIRECTORIES: [&str; 8] = [
     "/bin/",
     "/sbin/",
@@ -24,30 +24,30 @@ const SYSTEM_DIRECTORIES: [&str; 8] = [
     "/etc/rc.d/",
 ];
 
-/// Far more than scripts set. Further ones stay unexpanded.
+/// Variables beyond this number are not recorded, and stay unexpanded. Real scripts set far fewer.
 const MAX_VARIABLES: usize = 2048;
 
 pub type Variables = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Script {
-    /// In the order in which they run.
+    /// The script's `ulimit` commands, in the order in which they run.
     pub ulimits: Vec<Ulimit>,
-    /// The last value of each. A reference to a variable that the script has not set stays as written.
+    /// The last value of each variable. References to unset variables stay as written.
     pub variables: Variables,
-    /// Where those of `ulimits` stand that may not run, or not in the shell that starts the daemon.
+    /// The places of the `ulimit` commands that may not run, or that run in a subshell.
     pub conditional: Vec<Location>,
-    /// The first place where it may change limits in a way that is not followed.
+    /// The first place where the script may change limits in a way that the scanner cannot follow.
     pub opaque_at: Option<Location>,
 }
 
 pub(crate) struct Scanner<'a> {
     root: &'a Root,
     pub script: Script,
-    /// `$1`, such as an init script's `start`.
+    /// The script's first argument, such as `start` for an init script.
     pub argument: Option<&'a str>,
-    /// While a sourced file is read: whether it is certain to be sourced. Those that it sources in
-    /// turn are not read.
+    /// Set while a sourced file is scanned: true if it is certainly sourced. Files that a sourced
+    /// file sources in turn are not read.
     sourced: Option<bool>,
 }
 
@@ -56,7 +56,7 @@ impl<'a> Scanner<'a> {
         Self { root, script: Script::default(), argument: None, sourced: None }
     }
 
-    /// A file that is not there does nothing.
+    /// Scans a script. A missing file is not a fault, and has no effect.
     pub fn file(&mut self, file: &str) -> Reading<()> {
         let Some(text) = self.root.read(file).optional()? else { return Ok(()) };
         if text.lines().next().is_some_and(|line| line.starts_with("#!") && !is_bourne(line)) {
@@ -89,7 +89,7 @@ impl<'a> Scanner<'a> {
         Ok(())
     }
 
-    /// Commands that `&&` and `||` join.
+    /// Scans one statement, which may join several commands with `&&` and `||`.
     fn statement(&mut self, statement: &str, at: &Location, flow: &mut Flow) -> Reading<()> {
         let root = self.root;
         let holds = |words: &[&str]| match words {
@@ -121,7 +121,7 @@ impl<'a> Scanner<'a> {
                 self.ulimit(arguments, at, false)
             }
             ["export", words @ ..] => words.iter().for_each(|word| self.assign(word)),
-            // A function of /etc/profile on RHEL.
+            // `pathmunge` is a function that /etc/profile defines on RHEL.
             ["pathmunge", directory] => self.assign(&format!("PATH={directory}:$PATH")),
             ["pathmunge", directory, _after] => self.assign(&format!("PATH=$PATH:{directory}")),
             [word] if word.contains('=') => self.assign(word),
@@ -150,7 +150,7 @@ impl<'a> Scanner<'a> {
 
     fn ulimit(&mut self, arguments: &[&str], at: &Location, is_certain: bool) {
         let mut found = ulimit::parse(arguments, at);
-        // The text stays as written, and the value is that of its variables.
+        // The command's text is kept as written, but its value is taken after expanding variables.
         let expanded: Vec<String> =
             arguments.iter().map(|it| expand(it, &self.script.variables)).collect();
         let values = ulimit::parse(&Vec::from_iter(expanded.iter().map(String::as_str)), at);
@@ -221,7 +221,8 @@ fn is_name(text: &str) -> bool {
 
 /// Replaces `$NAME` and `${NAME}` where the variable is known.
 pub(crate) fn expand(text: &str, variables: &Variables) -> String {
-    /// Above any real search path. Without a limit, `A=$A$A` lines would double it without end.
+    /// This exceeds any real search path. Without a limit, lines like `A=$A$A` would exhaust
+    /// memory.
     const MAX_BYTES: usize = 16 << 10;
     let mut parts = text.split('$');
     let mut expanded = parts.next().unwrap_or_default().to_owned();

@@ -4,7 +4,7 @@ use crate::Location;
 use crate::limit::{Limit, Resource};
 use crate::start_script::Ulimit;
 
-/// As bash reads the arguments: builtins/ulimit.def. With neither -S nor -H, both bounds are set.
+/// Parses as bash's builtins/ulimit.def does. With neither -S nor -H, both bounds are set.
 pub fn parse(arguments: &[&str], at: &Location) -> Vec<Ulimit> {
     let arguments: Vec<_> =
         arguments.iter().copied().take_while(|word| !word.contains('>')).collect();

@@ -1,4 +1,4 @@
-//! The little of libibverbs' ABI (IBVERBS_1.1) that a trial needs.
+//! The part of libibverbs' ABI (IBVERBS_1.1) that a trial needs.
 
 use std::ffi::{c_int, c_uint, c_void};
 
@@ -13,7 +13,7 @@ pub const QPS_RTR: c_uint = 2;
 pub const PORT_ACTIVE: c_uint = 4;
 pub const LINK_INFINIBAND: u8 = 1;
 
-// The attributes that each change of state takes. The test below spells them out.
+// The `ibv_qp_attr_mask` for each change of state. The test below names their flags.
 pub const RC_TO_INIT: c_int = 0x39;
 pub const RC_TO_RTR: c_int = 0x12_9181;
 pub const UD_TO_INIT: c_int = 0x71;
@@ -23,7 +23,8 @@ pub const UD_TO_RTR: c_int = 0x1;
 #[repr(C, align(8))]
 pub struct Gid(pub [u8; 16]);
 
-/// Declares a C structure. With `abi-check`, a test compares its size and every offset with bindgen's.
+/// Declares a C structure. With `abi-check`, a test compares its size and every offset with
+/// bindgen's.
 ///
 /// Padding is declared after `=>`, so that it is zero and not undefined. The library may read it:
 /// rdma-core 33 takes the end of `ibv_qp_init_attr` for a mask of flags.
@@ -44,7 +45,8 @@ macro_rules! c_struct {
 
         impl Default for $name {
             fn default() -> Self {
-                // SAFETY: every field is an integer, a raw pointer, or an array or structure of those, so zero is valid.
+                // SAFETY: every field is an integer, a raw pointer, or an array or structure of
+                // those, so zero is valid.
                 unsafe { std::mem::zeroed() }
             }
         }
@@ -206,17 +208,18 @@ c_struct!(
     }
 );
 
-/// How `ibv_qp` begins. The library alone makes one.
+/// The first fields of `ibv_qp`. Only the library ever creates this structure.
 #[repr(C)]
 pub struct QpHead {
-    /// Its context, the user's pointer, its PD, two CQs and its SRQ.
+    /// The QP's context, user pointer, PD, two CQs and SRQ.
     _pointers: [*mut c_void; 6],
     _handle: u32,
     pub qp_num: u32,
 }
 
 impl DeviceAttr {
-    /// Only Amazon's EFA has no connected transport by design. Any other device that refuses one is broken.
+    /// Only Amazon's EFA lacks the RC transport by design. Any other device that refuses RC is
+    /// broken.
     pub const fn lacks_rc(&self) -> bool {
         const AMAZON: u32 = 0x1d0f;
         self.vendor_id == AMAZON

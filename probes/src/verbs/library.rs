@@ -1,7 +1,7 @@
 //! libibverbs, loaded at run time so that the program also starts where it is not installed.
 //!
-//! Nothing is freed here, the library included: the child exits, and the kernel takes it all back.
-//! That is also why no handle here can dangle.
+//! No handle here can dangle: only [`Verbs::destroy`] frees anything, and it consumes its handles.
+//! The kernel reclaims all else, including the library, when the child exits.
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -53,10 +53,11 @@ impl Buffer {
     pub fn map(length: usize) -> Result<Self, Errno> {
         let protection = ProtFlags::READ | ProtFlags::WRITE;
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
-        // SAFETY: the kernel chooses the address of a new anonymous mapping, so nothing is overlaid.
+        // SAFETY: the kernel chooses the address of a new anonymous mapping, so nothing is
+        // overlaid.
         let start = unsafe { mmap_anonymous(null_mut(), length, protection, flags) };
         let start = start.map_err(|errno| Errno::from_raw(errno.raw_os_error()))?;
-        // Huge pages would make more of it resident than is registered. Not every kernel has them.
+        // Huge pages would make unregistered memory resident. A kernel without them gives an error.
         // SAFETY: the range is the new mapping, and this advice changes none of its contents.
         let _ = unsafe { madvise(start, length, Advice::LinuxNoHugepage) };
         Ok(Self { start, length })
@@ -79,19 +80,19 @@ pub struct Verbs {
     destroy_qp: unsafe extern "C" fn(*mut QpHead) -> c_int,
     wc_status_str: unsafe extern "C" fn(c_uint) -> *const c_char,
     reg_mr: unsafe extern "C" fn(Raw, Raw, usize, c_int) -> Raw,
-    /// The call that verbs.h makes for optional access flags. Libraries before those flags lack it.
+    /// verbs.h uses this call for optional access flags. Libraries older than those flags lack it.
     reg_mr_iova2: Option<unsafe extern "C" fn(Raw, Raw, usize, u64, c_uint) -> Raw>,
-    /// From rdma-core 34.
+    /// This call exists from rdma-core 34.
     reg_dmabuf_mr: Option<unsafe extern "C" fn(Raw, u64, usize, u64, c_int, c_int) -> Raw>,
 }
 
-/// For calls that return NULL and set errno.
+/// Wraps a call that reports failure by returning NULL and setting errno.
 fn checked<T>(call: impl FnOnce() -> *mut T) -> Result<NonNull<T>, Errno> {
     Errno::clear();
     NonNull::new(call()).ok_or_else(Errno::last)
 }
 
-/// For calls that return an errno. Some providers negate it, or return -1 and set it.
+/// Checks a status that is an errno. Some providers negate it, or return -1 and set errno.
 pub fn succeeded(status: c_int) -> Result<(), Errno> {
     match status {
         0 => Ok(()),
@@ -103,9 +104,9 @@ pub fn succeeded(status: c_int) -> Result<(), Errno> {
 impl Verbs {
     pub fn load() -> Result<Self, String> {
         let load = || -> Result<Self, libloading::Error> {
-            // SAFETY: the library's initialisers have no preconditions. The types are those of verbs.h for
-            // the default symbol version, which is the one that dlsym gives. The library is leaked, so
-            // the functions stay mapped.
+            // SAFETY: the library's initialisers have no preconditions. The types are those of
+            // verbs.h for the default symbol version, which is the one that dlsym gives. The
+            // library is leaked, so the functions stay mapped.
             unsafe {
                 let library = Box::leak(Box::new(libloading::Library::new("libibverbs.so.1")?));
                 Ok(Self {
@@ -202,7 +203,8 @@ impl Verbs {
     pub fn destroy(&self, qp: Qp, handle: Option<AddressHandle>) -> Result<(), Errno> {
         // SAFETY: the QP is alive, and this call consumes the only handle to it.
         succeeded(unsafe { (self.destroy_qp)(qp.head.as_ptr()) })?;
-        // SAFETY: the address handle is alive and consumed here, and the one QP that used it is gone.
+        // SAFETY: the address handle is alive and consumed here, and the one QP that used it is
+        // gone.
         handle.map_or(Ok(()), |it| succeeded(unsafe { (self.destroy_ah)(it.0.as_ptr()) }))
     }
 
@@ -214,8 +216,8 @@ impl Verbs {
 
     pub fn query_port(&self, context: &Context, port: u8) -> Result<PortAttr, Errno> {
         let mut attributes = PortAttr::default();
-        // SAFETY: the context is open. The exported function fills the structure as it was in
-        // version 1.1, however it has grown since, and this one is no shorter.
+        // SAFETY: the context is open. The exported function writes only the fields of ABI version
+        // 1.1, all of which our structure has.
         succeeded(unsafe { (self.query_port)(context.0.as_ptr(), port, &mut attributes) })?;
         Ok(attributes)
     }
@@ -227,7 +229,8 @@ impl Verbs {
         (status == 0).then_some(gid)
     }
 
-    /// Asks as NCCL does, with no buffer: only a driver that takes them gets to the descriptor.
+    /// Tests for dma-buf support as NCCL does, by registering an invalid descriptor. Only a driver
+    /// that supports dma-buf gets far enough to fail with EBADF.
     pub fn takes_dma_buf(&self, pd: &Pd) -> Option<bool> {
         let Some(register) = self.reg_dmabuf_mr else { return Some(false) };
         // SAFETY: the PD is alive, and no memory is named.
@@ -243,8 +246,9 @@ impl Verbs {
         }
     }
 
-    /// Gives the `ibv_mr`. Some cards refuse every region without relaxed ordering, and NCCL and UCX
-    /// ask for that there: validate_ordering_access in Linux's drivers/infiniband/hw/mlx5/mr.c.
+    /// Registers the start of a buffer, and returns the `ibv_mr`. Some cards refuse a region
+    /// without relaxed ordering (validate_ordering_access in mlx5/mr.c), so we retry with it, as
+    /// NCCL and UCX ask for it on those cards.
     pub fn register(
         &self,
         pd: &Pd,
@@ -253,12 +257,14 @@ impl Verbs {
         access: c_int,
     ) -> Result<NonNull<c_void>, Errno> {
         let (pd, start, length) = (pd.0.as_ptr(), buffer.start, length.min(buffer.length));
-        // SAFETY: the PD is alive, the range lies in a mapping that is never removed, and no Rust value lives there.
+        // SAFETY: the PD is alive, the range lies in a mapping that is never removed, and no Rust
+        // value lives there.
         let ordered = checked(|| unsafe { (self.reg_mr)(pd, start, length, access) });
         match (ordered, self.reg_mr_iova2) {
             (Err(Errno::EOPNOTSUPP), Some(register)) => {
                 let access = (access | ACCESS_RELAXED_ORDERING) as c_uint;
-                // SAFETY: as above, and the region has its own address, as that call gives it.
+                // SAFETY: the PD and the range are valid as for `reg_mr` above. The iova is the
+                // region's own address, which is what `reg_mr` uses.
                 checked(|| unsafe { register(pd, start, length, start as u64, access) })
             }
             _ => ordered,

@@ -30,7 +30,7 @@ pub type Caps = BTreeMap<String, u64>;
 #[serde(default)]
 pub struct Request {
     pub devices: Vec<Target>,
-    /// Whom a child of root becomes; nobody by default.
+    /// The user that the child becomes if it starts as root. The default is nobody.
     pub user: Option<User>,
     /// Without a load, the devices are only opened and asked for their caps.
     pub load: Option<Load>,
@@ -45,41 +45,41 @@ pub struct Request {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Target {
     pub name: String,
-    /// Its `/dev/infiniband/uverbs*`.
+    /// The path of the device's `/dev/infiniband/uverbs*` node.
     pub node: Option<String>,
 }
 
-/// The soft limits to run under, and what to pin under them.
+/// The soft limits that a trial runs under, and how much memory it pins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Load {
     pub memlock: Limit,
     pub nofile: Option<Limit>,
     pub address_space: Option<Limit>,
-    /// Queues included.
+    /// The bytes to pin on each device, including those that its queues take.
     pub bytes_per_device: u64,
 }
 
 /// What a trial found. Each map is keyed by the device's name.
 #[derive(Debug, Default)]
 pub struct Results {
-    /// One for each device of the request.
+    /// Every device of the request has an outcome.
     pub outcomes: BTreeMap<String, Outcome>,
     pub caps: BTreeMap<String, Caps>,
     pub connections: BTreeMap<String, Connections>,
 }
 
-/// What a device that gave its queues and memory said to the further questions.
+/// What a device that passed its allocations answered about paths, MTUs and dma-buf.
 #[derive(Clone, Debug, Default)]
 pub struct Connections {
     /// Each path that could be tried, with the errno if it was refused.
     pub paths: Vec<(Path, Option<Errno>)>,
-    /// The active MTU of those paths' ports, in bytes.
+    /// The active MTU in bytes of each port that was tried, by port number.
     pub mtus: BTreeMap<u8, u32>,
-    /// Whether memory can be registered by dma-buf. `None` if it did not say.
+    /// Whether memory can be registered by dma-buf, or `None` if the test was inconclusive.
     pub dma_buf: Option<bool>,
 }
 
-/// What the child prints as it goes, so that a hang can be placed.
+/// The child prints these as it goes, so that the parent knows in which step it hung or crashed.
 #[derive(Debug, Serialize, Deserialize)]
 enum Event {
     Begin { device: String, step: Step },
@@ -105,7 +105,7 @@ pub fn run(runner: &Runner, request: &Request) -> Results {
     let mut results = Results::default();
     let Results { outcomes, caps: all_caps, connections } = &mut results;
     let mut last_begun = None;
-    // A provider may print lines of its own.
+    // Lines that are not events are skipped, since a verbs provider may print its own.
     for event in printed.lines().filter_map(|line| serde_json::from_str(line).ok()) {
         match event {
             Event::Begin { device, step } => last_begun = Some((device, step)),

@@ -10,18 +10,18 @@ use serde::{Deserialize, Serialize};
 use super::abi::{self, AddressAttr, GlobalRoute, PortAttr, QpAttr};
 use super::library::{Context, Qp, Verbs};
 
-/// Higher LIDs are for multicast, or stand for one of Omni-Path's that does not fit.
+/// Higher LIDs are for multicast, or stand in for an Omni-Path LID that exceeds 16 bits.
 pub(super) const UNICAST_LIDS: std::ops::Range<u16> = 1..0xc000;
 
-/// What a QP is connected with.
+/// The port, GID, P_Key and MTU with which a QP is connected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Path {
     pub port: u8,
     pub gid_index: u8,
-    /// On RoCE it must be an address of this host, or the kernel would ask the network for it.
+    /// On RoCE the GID must be a local address, or the kernel would send packets to resolve it.
     pub gid: Ipv6Addr,
     pub pkey_index: u16,
-    /// In bytes. The port's own is taken if that is less, or if there is none here.
+    /// The MTU in bytes. The port's active MTU is used if that is smaller, or if this is `None`.
     pub mtu: Option<u32>,
 }
 
@@ -34,22 +34,22 @@ impl Path {
         (port.state == abi::PORT_ACTIVE && has_lid && gid.0 == self.gid.octets()).then_some(port)
     }
 
-    /// In bytes.
+    /// The port's active MTU in bytes.
     pub(super) fn active_mtu(&self, verbs: &Verbs, context: &Context) -> Option<u32> {
         let code = self.current_port(verbs, context)?.active_mtu;
         (1..=5).contains(&code).then(|| 128 << code)
     }
 
-    /// The address of a peer, as seen from this path. It always has the global header: RoCE and some
-    /// virtual functions demand that, and it makes a port with that LID on another fabric drop the
-    /// packet.
+    /// The address of a peer, as seen from this path. It always has the global header: RoCE and
+    /// some virtual functions demand that, and it makes a port with that LID on another fabric drop
+    /// the packet.
     pub(super) fn address_of(&self, gid: Ipv6Addr, dlid: u16, hop_limit: u8) -> AddressAttr {
         let (dgid, sgid_index) = (abi::Gid(gid.octets()), self.gid_index);
         let grh = GlobalRoute { dgid, sgid_index, hop_limit, ..GlobalRoute::default() };
         AddressAttr { grh, dlid, is_global: 1, port_num: self.port, ..AddressAttr::default() }
     }
 
-    /// Each step takes exactly these attributes: `qp_state_table` in Linux's core/verbs.c.
+    /// Takes the QP to RTR. Each state needs exactly these attributes: qp_state_table in verbs.c.
     pub(super) fn connect(&self, verbs: &Verbs, qp: &Qp, port: &PortAttr) -> Result<(), Errno> {
         let mut attributes = QpAttr {
             port_num: self.port,

@@ -1,4 +1,4 @@
-//! The child's side of a trial: take on the job's limits, then allocate and connect as an MPI rank does.
+//! The child's side of a trial: take on the job's limits, then allocate and connect like a rank.
 
 use std::ffi::c_uint;
 use std::fs::File;
@@ -11,7 +11,7 @@ use super::{Caps, Event, Failure, Load, Path, Request, Step, Target, outcome};
 use crate::limit::Resource;
 use crate::{Fault, FaultKind, Reading, process, processes};
 
-/// What UCX asks for.
+/// UCX asks for this many entries in a CQ.
 const CQ_ENTRIES: i32 = 4096;
 const SEND_DEPTH: u32 = 16;
 
@@ -24,7 +24,7 @@ pub fn perform(request: &str) {
 }
 
 fn report(event: &Event) {
-    // On a line of its own, whatever a provider has printed.
+    // The leading newline ends any unfinished line that a provider has printed.
     println!("\n{}", serde_json::to_string(event).unwrap_or_default());
 }
 
@@ -46,7 +46,8 @@ fn try_devices(request: &Request) -> Reading<()> {
     report(&Event::Begin { device: first.name.clone(), step: Step::List });
     let verbs = Verbs::load().map_err(|error| FaultKind::Absent.because(error))?;
     let listed = verbs.devices();
-    // These two only now, so that neither this program's size nor loading the providers counts against the job.
+    // The nofile and address-space limits are set only now, so that loading libibverbs and its
+    // providers does not count against the job.
     let late = imposed.map(|it| [(Resource::Nofile, it.nofile), (Resource::As, it.address_space)]);
     for (resource, limit) in late.into_iter().flatten() {
         let Some(limit) = limit else { continue };
@@ -64,7 +65,7 @@ fn try_devices(request: &Request) -> Reading<()> {
         let (device, pinned_bytes) = (target.name.clone(), rank.pinned_bytes);
         report(&Event::Finished { device, failure, pinned_bytes });
     }
-    // Last, so that further QPs take none of the limit that is being proved.
+    // Paths are tried last, so that their extra QPs do not use up the memlock limit under test.
     rank.ready.retain(|queues| paths.contains_key(&queues.device));
     for queues in &mut rank.ready {
         let device = queues.device.clone();
@@ -81,25 +82,26 @@ fn try_devices(request: &Request) -> Reading<()> {
     Ok(())
 }
 
-/// What a device has given.
+/// The verbs objects that were allocated on one device.
 struct Queues {
     device: String,
     context: Context,
     pd: Pd,
     cq: Cq,
-    /// Of its QPs.
+    /// The type of the device's QPs: RC, or UD on EFA.
     kind: c_uint,
     unused_qp: Option<Qp>,
 }
 
 impl Queues {
-    /// `None` if the path could not be tried. Each gets a new QP, since not every driver reuses one.
+    /// Returns `None` if the path could not be tried. Each path gets a new QP, because not every
+    /// driver lets a QP be connected twice.
     fn connect(&mut self, verbs: &Verbs, path: &Path) -> Option<(Path, Option<outcome::Errno>)> {
         let port = path.current_port(verbs, &self.context)?;
         let new_qp = || verbs.create_qp(&self.pd, &self.cq, self.kind, SEND_DEPTH).ok();
         let qp = self.unused_qp.take().or_else(new_qp)?;
         let refusal = path.connect(verbs, &qp, &port).err();
-        // A port that changed during the call has not refused anything.
+        // The error does not count as a refusal if the port changed during the call.
         if refusal.is_some() {
             path.current_port(verbs, &self.context)?;
         }
@@ -107,13 +109,13 @@ impl Queues {
     }
 }
 
-/// Holds every device's resources at once.
+/// Holds the resources of all devices at once, as a rank of a job does.
 struct Rank {
     verbs: Verbs,
     buffer: Option<Buffer>,
     pinned_bytes: u64,
     step: Step,
-    /// Of the devices that have passed.
+    /// The queues of the devices that have passed every allocation.
     ready: Vec<Queues>,
 }
 
@@ -133,7 +135,7 @@ impl Rank {
         let device = device?;
         self.begin(target, Step::Open);
         if let Some(node) = &target.node {
-            // libibverbs would wait five seconds on a node that does not open, and then lose the errno.
+            // Test the node first: libibverbs would wait five seconds for it, and lose the errno.
             let opened = File::options().read(true).write(true).open(node);
             opened.map_err(|error| Errno::from_raw(error.raw_os_error().unwrap_or(0)))?;
         }
@@ -157,7 +159,7 @@ impl Rank {
 
         self.begin(target, Step::Map);
         let page = rustix::param::page_size() as u64;
-        // A job maps all that it registers, so this does too; only the first chunk ever becomes resident.
+        // Map the full size, as a job would. Only the first chunk ever becomes resident.
         let length = load.bytes_per_device.max(page) as usize;
         let buffer = self.buffer.take().map_or_else(|| Buffer::map(length), Ok)?;
         self.begin(target, Step::Mr);
@@ -176,8 +178,8 @@ impl Rank {
     }
 }
 
-/// How much one registration covers. The kernel charges each, also of the same pages, so many small
-/// ones prove a limit with little memory. They take a quarter of the device's MRs at most.
+/// The size of each registration. The kernel charges the same pages again for each, so many small
+/// registrations test a limit with little memory. At most a quarter of the device's MRs are used.
 fn chunk_bytes(total: u64, caps: &Caps, page: u64) -> u64 {
     let cap = |name: &str| caps.get(name).copied().filter(|&cap| cap > 0).unwrap_or(u64::MAX);
     let small = (total / 64).clamp(1 << 20, 2 << 20);
@@ -185,7 +187,7 @@ fn chunk_bytes(total: u64, caps: &Caps, page: u64) -> u64 {
     (small.max(few_enough).min(cap("max_mr_size")) / page).max(1) * page
 }
 
-/// The counter that the kernel holds against the limit.
+/// Reads VmPin, which is the counter that the kernel compares with the memlock limit.
 fn kernel_pinned_bytes() -> Option<u64> {
     processes::inspect("/proc".as_ref(), std::process::id()).ok()?.pinned_bytes
 }

@@ -31,7 +31,7 @@ proptest! {
                 (Some(count), Resource::Nofile | Resource::Nproc) => Limit::Finite(count),
                 (Some(kib), _) => Limit::Finite(kib << 10),
             };
-            // A comment takes the carriage return with it.
+            // If the line has a comment, the carriage return is stripped with the comment.
             let keeps_return = layout.end == "\r\n" && !layout.tail.contains('#');
             written.push((line, domain, soft, hard, resource, limit, keeps_return));
         }

@@ -1,7 +1,9 @@
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
-use rdma_health_probes::netlink::{Counts, FEW, MANY, Summary, messages, owners, summary};
+use rdma_health_probes::netlink::{
+    CHEAP_KINDS, COSTLY_KINDS, Counts, Summary, messages, owners, summary,
+};
 
 /// The attribute that holds each kind's table. Its entries have the next number.
 const TABLES: &[(&str, u16)] = &[("ctx", 86), ("pd", 46), ("cq", 35), ("qp", 19), ("mr", 40)];
@@ -25,7 +27,7 @@ pub fn message(kind: u16, body: &[u8]) -> Vec<u8> {
     padded([&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &[0; 10], body].concat())
 }
 
-/// Padding, and what a later kernel might add.
+/// Adds padding and unknown attributes, such as a later kernel might send.
 pub fn unknown() -> impl Strategy<Value = Vec<u8>> {
     let one = (prop_oneof![Just(0), 200..300_u16], vec(any::<u8>(), 0..7));
     vec(one.prop_map(|(kind, value)| attribute(kind, &value)), 0..3).prop_map(|all| all.concat())
@@ -86,7 +88,7 @@ proptest! {
             attribute(table + 1, &[unknown.clone(), owner].concat())
         });
         let body = [string(2, "mlx5_0"), attribute(table, &Vec::from_iter(entries))].concat();
-        for kind in FEW.into_iter().chain(MANY) {
+        for kind in CHEAP_KINDS.into_iter().chain(COSTLY_KINDS) {
             let expected = threads.iter().flatten().copied().filter(|_| kind.name == name);
             prop_assert_eq!(Vec::from_iter(owners(&body, kind)), Vec::from_iter(expected));
         }

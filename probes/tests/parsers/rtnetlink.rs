@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
-use rdma_health_probes::network::announcements::Sieve;
+use rdma_health_probes::network::announcements::ChangeFilter;
 use rdma_health_probes::network::{interfaces, message, with_uppers};
 
 use crate::netlink::{attribute, message as framed, string, unknown};
@@ -104,13 +104,14 @@ proptest! {
 
     #[test]
     fn pods_are_no_news(pods in vec((3..99_u32, prefix(), any::<u32>(), 0..2_u16), 0..20)) {
-        let mut sieve = Sieve::default();
+        let mut filter = ChangeFilter::default();
         for (index, own, flags, deleted) in pods {
-            // A veth names its peer, whose index in the pod may be that of the rail here.
+            // A veth names its peer by its index in the pod, which may equal a rail's index on the
+            // host.
             let veth = link(index, ETHERNET, flags, &[number(5, RAIL), number(37, 0)].concat());
             let addressed = framed(NEW_ADDRESS + deleted, &address(index, own, 2, &[]));
             let datagram = [framed(NEW_LINK + deleted, &veth), addressed].concat();
-            prop_assert!(!sieve.has_news(&datagram, &[RAIL].into()));
+            prop_assert!(!filter.has_change(&datagram, &[RAIL].into()));
         }
     }
 
@@ -130,8 +131,8 @@ fn only_a_change_of_a_rails_interface_is_news() {
     let own = address(RAIL, ("2001:db8::1".parse().unwrap(), 64), 1, &[]);
     let rail =
         |flags, mtu| link(RAIL, ETHERNET, flags, &[string(3, "eth1"), number(4, mtu)].concat());
-    let mut sieve = Sieve::default();
-    for (what, kind, body, is_news) in [
+    let mut filter = ChangeFilter::default();
+    for (what, kind, body, is_change) in [
         ("up", NEW_LINK, rail(UP, 1500), true),
         ("tcpdump", NEW_LINK, rail(UP | PROMISCUOUS, 1500), false),
         ("a bridge's port", DELETED_LINK, [&[7], &rail(UP, 1500)[1..]].concat(), false),
@@ -145,7 +146,7 @@ fn only_a_change_of_a_rails_interface_is_news() {
         ("IPoIB", NEW_LINK, link(9, INFINIBAND, 1, &[]), true),
         ("removal", DELETED_LINK, rail(1, 9000), true),
     ] {
-        assert_eq!(sieve.has_news(&framed(kind, &body), &[RAIL].into()), is_news, "{what}");
+        assert_eq!(filter.has_change(&framed(kind, &body), &[RAIL].into()), is_change, "{what}");
     }
 }
 

@@ -61,7 +61,7 @@ pub fn identify(procfs: &Path, owners: Owners, schedulers: &[Scheduler]) -> Hold
         for (thread, counts) in threads {
             let Some(process) = look_up(thread) else {
                 // Whoever uses a device has a PD or a context. Other counts can be minutes old.
-                if netlink::FEW.iter().any(|kind| counts.contains_key(kind.name)) {
+                if netlink::CHEAP_KINDS.iter().any(|kind| counts.contains_key(kind.name)) {
                     holding = holding.max(Holding::Unscheduled);
                 }
                 continue;

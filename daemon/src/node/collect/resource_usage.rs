@@ -141,18 +141,19 @@ impl ResourceUsage {
         busy: Summaries,
     ) -> Reading<Holders> {
         let counts =
-            busy.values().flat_map(|it| netlink::MANY.map(|kind| it.in_use.get(kind.name)));
+            busy.values().flat_map(|it| netlink::COSTLY_KINDS.map(|kind| it.in_use.get(kind.name)));
         let total: u64 = counts.flatten().sum();
         let has_doubled = total > 2 * self.listed_total;
         self.listed_total = if has_doubled { total } else { self.listed_total.min(total) };
         let is_due = |since, _| has_doubled || since > LISTING_INTERVAL;
         let asked = busy.clone();
-        let few =
-            reader.sources().read_part("netlink", "owners", move |_| list(&asked, &netlink::FEW));
+        let few = reader
+            .sources()
+            .read_part("netlink", "owners", move |_| list(&asked, &netlink::CHEAP_KINDS));
         few.and_then(|mut owners| {
             let many = self
                 .listing
-                .get(reader, options.fresh, is_due, move |_| list(&busy, &netlink::MANY));
+                .get(reader, options.fresh, is_due, move |_| list(&busy, &netlink::COSTLY_KINDS));
             for (device, threads) in &mut owners {
                 for (thread, counts) in
                     many.for_display().and_then(|it| it.get(device)).into_iter().flatten()

@@ -388,7 +388,7 @@ impl Proof {
     /// What a port of the device answers, if it takes no QP to RTR at all.
     pub fn dead_port(&self, device: &str) -> Option<&Errno> {
         let mut ports = self.attempts_on(device).chunk_by(Attempt::shares_port);
-        ports.find(|attempts| Attempt::leave_no_way(attempts))?.first()?.refusal()
+        ports.find(|attempts| Attempt::none_works(attempts))?.first()?.refusal()
     }
 
     /// Whether no port of the device refuses every path, or has yet to be asked.

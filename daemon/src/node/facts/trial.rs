@@ -1,4 +1,4 @@
-//! What a trial found on one device.
+//! A trial's result on one device, with what the rules need to know about its circumstances.
 
 use std::time::Duration;
 
@@ -8,35 +8,35 @@ use rdma_health_probes::verbs::{Load, Path};
 #[derive(Clone, Debug)]
 pub struct Trial {
     pub load: Load,
-    /// Whether no limit of a job held it back, so that it shows what the device itself can give.
+    /// Whether the trial ran free of a job's limits, and so shows what the device itself can give.
     pub unhindered: bool,
     pub device: String,
     pub outcome: Outcome,
     pub age: Duration,
-    /// Whether a failure is to be believed: in the daemon, once it has repeated.
+    /// Whether a failure counts. The daemon counts a failure only after it has repeated.
     pub confirmed: bool,
-    /// Whether no job held the device at the time.
+    /// Whether the device was free of jobs during the trial.
     pub idle: bool,
 }
 
-/// Whose choice a path is.
+/// Who chose the GID, P_Key and MTU of a path.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Chooser {
-    /// It is the port's best, and depends on no setting.
+    /// The port's default path, which depends on no library setting.
     Port,
     Nccl,
     Ucx,
 }
 
-/// A path with which a QP is taken to RTR. It stands apart from [`Failure`], so that no rule about
-/// limits or capacity can mistake a refusal for its own.
+/// One attempt to take a QP to RTR. A refusal is not stored as a [`Failure`], so that the rules
+/// about limits and capacity cannot mistake it for a failed allocation.
 #[derive(Clone, Debug)]
 pub struct Attempt {
     pub chooser: Chooser,
     pub path: Path,
-    /// `None` until a trial has got to it.
+    /// The result is `None` until a trial has tried this path.
     pub result: Option<Result<(), Errno>>,
-    /// Whether a refusal is to be believed: in the daemon, once it has repeated.
+    /// Whether a refusal counts. The daemon counts a refusal only after it has repeated.
     pub confirmed: bool,
 }
 
@@ -49,8 +49,8 @@ impl Attempt {
         self.path.port == other.path.port
     }
 
-    /// Whether the driver has refused a port's best path, and the port has accepted no other.
-    pub fn leave_no_way(of_port: &[Self]) -> bool {
+    /// Whether the driver has refused the port's default path, and no other path has worked.
+    pub fn none_works(of_port: &[Self]) -> bool {
         let is_refused = |it: &Self| it.refusal().is_some_and(Errno::is_from_the_driver);
         of_port.iter().any(|it| it.chooser == Chooser::Port && is_refused(it))
             && of_port.iter().all(|it| it.result != Some(Ok(())))

@@ -13,7 +13,7 @@ pub fn refusals(case: &Case, device: &Device) -> Vec<Finding> {
     let of_port = |attempts: &[Attempt]| {
         let refused = attempts.iter().filter_map(|it| Some((it, it.refusal()?)));
         let (attempt, errno) = refused.min_by_key(|(_, errno)| !errno.is_from_the_driver())?;
-        Some(refusal(case, device, attempt, errno, Attempt::leave_no_way(attempts)))
+        Some(refusal(case, device, attempt, errno, Attempt::none_works(attempts)))
     };
     attempts.chunk_by(Attempt::shares_port).filter_map(of_port).collect()
 }

@@ -20,21 +20,22 @@ use schedule::{CycleInputs, Schedule};
 
 const SOURCE: &str = "verbs";
 
-pub struct Prover {
+pub struct TrialRunner {
     runner: Runner,
     schedule: Schedule,
     sysfs_is_live: bool,
-    /// `check` has one trial only, and so believes its first failure.
+    /// True for `check`, which runs each trial once and so must count the first failure.
     is_once: bool,
 }
 
-impl Prover {
+impl TrialRunner {
     pub fn new(config: &Config, sysfs_is_live: bool, is_once: bool) -> Self {
         let runner = Runner::new(config.trial_timeout);
         Self { runner, schedule: Schedule::default(), sysfs_is_live, is_once }
     }
 
-    /// Adds the trials of `job`, and the devices' caps, to the observation.
+    /// Runs the trials that are due, and adds the latest results and device caps to the
+    /// observation.
     pub fn prove(
         &mut self,
         observation: &mut Observation,
@@ -67,13 +68,13 @@ impl Prover {
             devices: &observation.facts.hardware.devices,
         };
         for trial in self.schedule.plan(&cycle) {
-            // What hung once would hang again, and hold up the cycle once more.
+            // After one trial has hung, the next would hang too and delay the cycle again.
             if !self.schedule.has_hung() {
                 let asked = (Some(&trial.load) == loads.first()).then_some(&paths);
                 let results =
                     self.run(request(&trial.devices, Some(trial.load), asked), job, ledger);
                 if asked.is_some() {
-                    self.schedule.record_paths(&trial, &paths, &results.connections);
+                    self.schedule.record_paths(&trial, &paths, &results);
                 }
                 cycle.now = Instant::now();
                 self.schedule.record(&trial, results.outcomes, cycle.now);
@@ -100,7 +101,7 @@ impl Prover {
         self.add_mtus(&mut facts.hardware);
     }
 
-    /// sysfs does not show the MTU of an InfiniBand port.
+    /// Fills in the MTU of InfiniBand rails from the trials, because sysfs does not show it.
     fn add_mtus(&self, hardware: &mut Hardware) {
         let libraries = Libraries::new(&hardware.library_files);
         let active = hardware.rails.iter_mut().filter(|it| it.active);
@@ -122,8 +123,8 @@ impl Prover {
     }
 }
 
-/// A request to try those of `devices` that have a uverbs node. If `paths` are given, each device is
-/// also asked about dma-buf, even a device that has no path.
+/// Builds a request to try the `devices` that have a uverbs node. If `paths` are given, every
+/// device is also asked whether it supports dma-buf, even a device that has no path.
 pub fn request(devices: &[&Device], load: Option<Load>, paths: Option<&Paths>) -> Request {
     let mut request = Request { load, ..Request::default() };
     for device in devices {

@@ -1,4 +1,4 @@
-//! The paths with which a trial takes a QP to RTR, and what came of them. Pure.
+//! Chooses the paths with which a trial takes a QP to RTR, and keeps their results. Does no I/O.
 
 use std::collections::BTreeMap;
 
@@ -8,10 +8,11 @@ use crate::node::facts::Hardware;
 use crate::node::facts::trial::{Attempt, Chooser, Errno};
 use crate::report::rail::{Choice, Gid, Rail, Transport};
 
-/// By device.
+/// The paths to try on each device, by the device's name.
 pub type Paths = BTreeMap<String, Vec<(Chooser, Path)>>;
 
-/// What the rules can already see is not tried: an empty entry, a missing P_Key, a lost address.
+/// Chooses each active rail's default path and those that NCCL and UCX would use. A path with an
+/// empty GID entry, a missing P_Key or a lost address is left out, since the rules report those.
 pub fn choose(hardware: &Hardware) -> Paths {
     let mut paths = Paths::new();
     for rail in hardware.rails.iter().filter(|rail| rail.active) {
@@ -35,7 +36,7 @@ pub fn choose(hardware: &Hardware) -> Paths {
     paths
 }
 
-/// The path that needs no setting, and that any working port accepts.
+/// The path that needs no library setting, and that any working port accepts.
 fn default_path(hardware: &Hardware, rail: &Rail) -> Option<Path> {
     let gid = if rail.transport == Transport::Roce { rail.routable_gid() } else { rail.gid(0) };
     let pkeys = rail.pkeys.iter().flatten().filter(|pkey| pkey.partition() != 0);
@@ -54,34 +55,34 @@ fn path(
         Transport::Infiniband | Transport::OmniPath => pkey_index?,
         Transport::Roce if resolves_locally(hardware, gid) => pkey_index.unwrap_or(0),
         Transport::Efa => 0,
-        // On iWARP only the connection manager moves a QP, and it does so with TCP.
+        // On iWARP only the connection manager can change a QP's state, and it uses TCP for that.
         Transport::Roce | Transport::Iwarp | Transport::Other => return None,
     };
     let (port, gid_index) = (rail.port.try_into().ok()?, gid.index.try_into().ok()?);
     Some(Path { port, gid_index, gid: gid.address, pkey_index: pkey_index.try_into().ok()?, mtu })
 }
 
-/// At RTR the kernel looks up the peer's MAC, and for any other GID it would ask the network. The
-/// GID that a port makes of its MAC exists even where its interface has no such address.
+/// Whether the kernel can find the MAC for this GID at RTR without sending a packet. A port has a
+/// GID derived from its MAC even if its interface lacks that address, so this must be checked.
 fn resolves_locally(hardware: &Hardware, gid: &Gid) -> bool {
     let is_local = |netdev| hardware.interfaces.local_addresses.contains(&(netdev, gid.ip()));
-    // Linux's ib_resolve_unicast_gid_dmac takes the MAC from such a GID itself.
+    // For a link-local RoCE v1 GID, ib_resolve_unicast_gid_dmac takes the MAC from the GID itself.
     (gid.roce_version == Some(1) && gid.is_link_local()) || gid.netdev.clone().is_some_and(is_local)
 }
 
 struct PathResult {
     path: Path,
-    /// `None` if the trial never got to it.
+    /// The result is `None` if the trial ended before it tried this path.
     result: Option<Result<(), Errno>>,
-    /// How many times in a row it has been refused.
+    /// How many trials in a row have refused this path.
     refusals: u32,
 }
 
-/// What one device said in its last trial.
+/// The results of the paths on one device, as of its last trial.
 #[derive(Default)]
 pub struct PathHistory {
     paths: Vec<PathResult>,
-    /// By port.
+    /// The active MTU in bytes, by port number.
     pub mtus: BTreeMap<u8, u32>,
     pub dma_buf: Option<bool>,
 }
@@ -104,20 +105,19 @@ impl PathHistory {
         *self = Self { paths, mtus: found.mtus.clone(), dma_buf: found.dma_buf };
     }
 
-    /// Whether one of these is new, or has been refused fewer than `retries` times.
+    /// Whether one of `paths` is new, or has been refused, but fewer than `retries` times.
     pub fn want_trial(&self, paths: &[(Chooser, Path)], retries: u32) -> bool {
         let is_unsettled = |answer: &PathResult| (1..retries).contains(&answer.refusals);
         paths.iter().any(|(_, path)| self.result_of(path).is_none_or(is_unsettled))
     }
 
-    /// An answer counts only for as long as its path is chosen, so a new GID ends a refusal at once.
-    pub fn attempts(&self, paths: &[(Chooser, Path)], believes_one_refusal: bool) -> Vec<Attempt> {
+    /// Returns results only for the paths chosen now, so a change of GID ends a refusal at once.
+    pub fn attempts(&self, paths: &[(Chooser, Path)], is_once: bool) -> Vec<Attempt> {
         let attempt = |&(chooser, path): &(Chooser, Path)| Attempt {
             chooser,
             path,
             result: self.result_of(&path).and_then(|answer| answer.result.clone()),
-            confirmed: believes_one_refusal
-                || self.result_of(&path).is_some_and(|it| it.refusals > 1),
+            confirmed: is_once || self.result_of(&path).is_some_and(|it| it.refusals > 1),
         };
         paths.iter().map(attempt).collect()
     }

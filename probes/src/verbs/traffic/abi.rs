@@ -1,5 +1,5 @@
-//! What libibverbs' ABI has for traffic. Posting and polling are inline functions there, which call
-//! through a table in the context.
+//! The part of libibverbs' ABI that traffic needs. Posting and polling are inline functions in
+//! verbs.h, which call through a table in the context.
 
 use std::ffi::{c_int, c_uint, c_void};
 
@@ -15,7 +15,7 @@ pub const WR_READ: c_uint = 4;
 pub const SEND_SIGNALED: c_uint = 2;
 pub const WC_SUCCESS: c_uint = 0;
 pub const WC_RETRY_EXCEEDED: c_uint = 12;
-/// What precedes a datagram in its receive buffer.
+/// The size of the global routing header, which precedes a datagram in its receive buffer.
 pub const GRH_BYTES: usize = 40;
 
 c_struct! { Sge = ibv_sge { addr: u64, length: u32, lkey: u32, } }
@@ -66,7 +66,7 @@ pub struct Wc {
     _rest: [u32; 6],
 }
 
-/// How `ibv_context` begins.
+/// The first fields of `ibv_context`, up to the last function pointer that we call.
 #[repr(C)]
 pub struct ContextHead {
     _device_and_ops: [usize; 12],

@@ -8,7 +8,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use super::port::Port;
 use super::{Outcome, Task, speed};
 
-/// Ends with its input or its parent, and the kernel then takes back all that it held.
+/// Runs tasks until the input ends or the parent dies. The kernel then frees all verbs objects.
 pub fn perform(setup: &str) {
     let _ = set_parent_process_death_signal(Some(Signal::KILL));
     let mut port = serde_json::from_str(setup).map_err(|it| it.to_string()).and_then(Port::new);
@@ -16,7 +16,7 @@ pub fn perform(setup: &str) {
         let task = serde_json::from_str(&line).map_err(|error| error.to_string());
         let port = port.as_mut().map_err(|why| why.clone());
         let outcome = port.and_then(|port| run_task(port, task?)).unwrap_or_else(Outcome::Broken);
-        // On a line of its own, whatever a provider has printed.
+        // The leading newline ends any unfinished line that a provider has printed.
         let line = serde_json::to_string(&outcome).unwrap_or_default();
         if writeln!(std::io::stdout(), "\n{line}").is_err() {
             return;

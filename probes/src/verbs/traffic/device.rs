@@ -1,4 +1,4 @@
-//! An open device, and the calls on it that a trial does not need.
+//! An open device with its PD and CQ, on which work requests are posted and polled.
 
 use std::ffi::{c_int, c_uint};
 use std::ptr::null_mut;
@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use super::abi::{ContextHead, RecvWr, SEND_SIGNALED, SendWr, Sge, Wc};
 use crate::verbs::library::{AddressHandle, Context, Cq, Pd, Qp, Verbs, succeeded};
 
-/// `ib_write_bw`'s depth.
+/// The depth of the send queue, which is the same as in `ib_write_bw`.
 pub const SEND_DEPTH: u32 = 128;
 const CQ_ENTRIES: c_int = 1023;
 
@@ -94,16 +94,19 @@ impl Device {
     pub fn receive(&self, qp: &Qp, id: u64, mut span: Sge) -> Result<(), Errno> {
         let mut request = RecvWr { wr_id: id, sg_list: &mut span, num_sge: 1, ..RecvWr::default() };
         let post = self.calls().post_recv;
-        // SAFETY: as in `send`.
+        // SAFETY: the QP is alive, and the request is copied before the call returns. The device
+        // reaches only registered memory, where no Rust value lives.
         succeeded(unsafe { post(qp.head.as_ptr(), &mut request, &mut null_mut()) })
     }
 
-    /// The completions that are there now, as many as fit.
-    pub fn poll<'a>(&self, room: &'a mut [Wc]) -> Result<&'a [Wc], String> {
+    /// Polls the CQ once, and returns as many completions as fit into `completions`.
+    pub fn poll<'a>(&self, completions: &'a mut [Wc]) -> Result<&'a [Wc], String> {
         let poll = self.calls().poll_cq;
         // SAFETY: the CQ is alive, and the call writes no more entries than it is told there are.
-        let count = unsafe { poll(self.cq.0.as_ptr(), room.len() as c_int, room.as_mut_ptr()) };
-        let filled = usize::try_from(count).ok().and_then(|count| room.get(..count));
+        let count = unsafe {
+            poll(self.cq.0.as_ptr(), completions.len() as c_int, completions.as_mut_ptr())
+        };
+        let filled = usize::try_from(count).ok().and_then(|count| completions.get(..count));
         filled.ok_or_else(|| format!("polling the CQ gave {count}"))
     }
 }

@@ -1,4 +1,4 @@
-//! The messages, the write and the read on each link, and the check of what has arrived.
+//! Sends two messages, an RDMA write and an RDMA read on each link, and checks what has arrived.
 
 use std::time::{Duration, Instant};
 
@@ -8,11 +8,11 @@ use super::memory::{Private, SLOT_BYTES, Shared, pattern};
 use super::port::{Port, QKEY};
 use super::{Queue, SMALL_BYTES, Stage, StageError, TransferError};
 
-/// Nothing acknowledges a datagram, so it is sent again until the peer's have come.
+/// Datagrams are not acknowledged, so ours are sent again until the peer's have arrived.
 const RESEND_AFTER: Duration = Duration::from_millis(200);
 const POLL_PAUSE: Duration = Duration::from_micros(500);
 
-/// What a work request's id says.
+/// The purpose of a work request, which is encoded in the low byte of its id.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
     FirstReceive,
@@ -20,6 +20,9 @@ pub enum Purpose {
     Exchange,
     Measure,
 }
+
+/// The error on each link of the port, if it had one.
+type LinkErrors = Vec<Option<StageError>>;
 
 enum Progress {
     Awaiting(Stage, Instant),
@@ -37,11 +40,7 @@ impl Port {
         self.device.receive(&self.links[link].qp, id, span).map_err(failed("posting a receive"))
     }
 
-    pub fn exchange(
-        &mut self,
-        chosen: &[bool],
-        timeout: Duration,
-    ) -> Result<Vec<Option<StageError>>, String> {
+    pub fn exchange(&mut self, chosen: &[bool], timeout: Duration) -> Result<LinkErrors, String> {
         let is_chosen =
             |link: usize| chosen.get(link) == Some(&true) && self.links[link].peer.is_some();
         let chosen: Vec<bool> = (0..self.links.len()).map(is_chosen).collect();
@@ -55,7 +54,7 @@ impl Port {
         let mut progress: Vec<Progress> = chosen.iter().enumerate().map(begin).collect();
         while progress.iter().any(|it| matches!(it, Progress::Awaiting(..))) {
             std::thread::sleep(POLL_PAUSE);
-            // Before the poll, so that time in which this process did not run counts against no link.
+            // Take the time before polling, so that a pause of this process times out no link.
             let now = Instant::now();
             for (link, status) in self.collect()? {
                 if let Progress::Awaiting(stage, _) = progress[link] {
@@ -78,7 +77,7 @@ impl Port {
         &mut self,
         chosen: &[bool],
         timeout: Duration,
-    ) -> Result<Vec<Option<StageError>>, String> {
+    ) -> Result<LinkErrors, String> {
         let mut errors = vec![None; chosen.len()];
         let mut awaited: Vec<usize> = (0..chosen.len()).filter(|&link| chosen[link]).collect();
         let (start, mut next_send) = (Instant::now(), Duration::ZERO);
@@ -130,7 +129,7 @@ impl Port {
         }
     }
 
-    /// After the completion of `stage`.
+    /// Handles the completion of `stage` on a link: begins the next stage, or ends the exchange.
     fn advance(&self, index: usize, stage: Stage, status: u32) -> Progress {
         let error = match (status, stage) {
             (WC_SUCCESS, Stage::Small) => return self.begin(index, Stage::Full),
@@ -149,8 +148,8 @@ impl Port {
         Progress::Ended(error.map(|error| (stage, error)))
     }
 
-    /// Takes note of the messages that have come, and gives the link and status of each own request
-    /// that has completed.
+    /// Records the messages that have arrived, and returns the link and status of each completed
+    /// send, write or read.
     fn collect(&mut self) -> Result<Vec<(usize, u32)>, String> {
         let (mut completed, mut completions) = (Vec::new(), [Wc::default(); 16]);
         loop {
@@ -186,7 +185,7 @@ impl Port {
         if self.address.is_reliable { Ok(()) } else { self.post_receive(index, which) }
     }
 
-    pub fn inspect(&mut self) -> Result<Vec<Option<StageError>>, String> {
+    pub fn inspect(&mut self) -> Result<LinkErrors, String> {
         self.collect()?;
         let first_missing = |index: usize| {
             let link = &self.links[index];

@@ -1,4 +1,4 @@
-//! The two registered buffers of a port, and what lies where in them.
+//! The two registered buffers of a port, and their layout.
 
 use std::ffi::c_int;
 use std::sync::atomic::{Ordering, fence};
@@ -9,21 +9,21 @@ use super::abi::{Mr, Sge};
 use super::{MAX_LINKS, Stage};
 use crate::verbs::library::{Buffer, Pd, Verbs};
 
-/// The size of `ib_write_bw`'s messages. Each buffer begins with room for one.
+/// The size of a bandwidth test's messages, as in `ib_write_bw`. Each buffer starts with one.
 pub const BULK_BYTES: usize = 64 << 10;
-/// Room for the largest packet and a datagram's header.
+/// A slot holds the largest packet together with a datagram's header.
 pub const SLOT_BYTES: usize = 4096 + 64;
 
-/// A link's places in the buffer that only its own port can reach.
+/// A link's slots in the private buffer, to which peers have no access.
 #[derive(Clone, Copy)]
 pub enum Private {
-    /// What is sent or written in that stage, or where what is read goes.
+    /// The data to send or write in a stage, or the destination of the read.
     For(Stage),
-    /// One of two.
+    /// The link's first (0) or second (1) receive buffer.
     Receive(usize),
 }
 
-/// A link's places in the test buffer, which its peer can reach.
+/// A link's slots in the shared buffer, which its peer writes and reads.
 #[derive(Clone, Copy)]
 pub enum Shared {
     Written,
@@ -51,7 +51,7 @@ impl Shared {
     }
 }
 
-/// The device writes here behind the compiler's back, so no reference into it is ever made.
+/// Registered memory. The device can write to it at any time, so no Rust reference points into it.
 pub struct Region {
     buffer: Buffer,
     local_key: u32,
@@ -94,7 +94,7 @@ impl Region {
     }
 }
 
-/// Bytes that differ by sender, stage and place, so that stale or shifted ones do not pass.
+/// Test data that differs by sender, stage and offset, so that stale or shifted bytes are noticed.
 pub fn pattern(seed: u32, stage: Stage, length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(u64::from(seed) << 8 | stage as u64).fill(&mut bytes);

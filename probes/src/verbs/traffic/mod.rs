@@ -1,5 +1,5 @@
-//! Traffic between the ports of a job. A child drives each port, because a driver can hang or crash
-//! its caller: it reads a [`Task`] on each line of its input, and prints an [`Outcome`] for each.
+//! Traffic between the ports of a job. A driver can hang or crash its caller, so a child drives
+//! each port. The child reads one [`Task`] per line of input, and prints an [`Outcome`] for each.
 
 mod abi;
 mod child;
@@ -22,7 +22,7 @@ pub const CHILD_COMMAND: &str = "pass-traffic";
 pub const MAX_LINKS: usize = 16;
 pub const SMALL_BYTES: usize = 64;
 
-/// The child's argument.
+/// The port that a child drives, and how it addresses packets. This is the child's argument.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Setup {
     pub device: String,
@@ -31,15 +31,15 @@ pub struct Setup {
     pub service_level: u8,
 }
 
-/// A link is named by its place among those of the last `Open`.
+/// A command to a port's child. Links are identified by their index since the last `Open`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Task {
     Describe,
-    /// Closes the earlier links.
+    /// Closes all earlier links, and creates a QP for each new link.
     Open {
         links: usize,
     },
-    /// A link without a peer stays unconnected.
+    /// Connects each link to its peer. A link without a peer stays unconnected.
     Connect {
         peers: Vec<Option<(Address, Queue)>>,
     },
@@ -53,7 +53,7 @@ pub enum Task {
     Measure {
         link: usize,
     },
-    /// Finds out how much of a core this host can spare.
+    /// Measures which share of a CPU core is free, since a busy host makes links look slow.
     Gauge,
 }
 
@@ -61,25 +61,25 @@ pub enum Task {
 pub enum Outcome {
     Described(Address),
     Opened(Vec<Queue>),
-    /// For each link, where `Connect`, `Exchange` or `Inspect` met with one.
+    /// The error on each link, if any, from `Connect`, `Exchange` or `Inspect`.
     Setbacks(Vec<Option<StageError>>),
     Measured {
         latency_seconds: Option<f32>,
         gbps: f32,
     },
     CpuShare(f32),
-    /// The port can do nothing more.
+    /// The task failed for the whole port, for this reason.
     Broken(String),
 }
 
-/// Where a port is.
+/// What a peer must know to connect to a port.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Address {
     pub gid: Ipv6Addr,
     pub lid: u16,
-    /// In bytes.
+    /// The path MTU in bytes.
     pub mtu: u16,
-    /// RC, or else UD.
+    /// Whether the port uses RC queue pairs. Otherwise it uses UD.
     pub is_reliable: bool,
 }
 
@@ -87,10 +87,10 @@ pub struct Address {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Queue {
     pub number: u32,
-    /// Gives its first sequence number and the bytes that it sends.
+    /// The seed for this end's first packet sequence number, and for the test data that it sends.
     pub seed: u32,
     pub link: u8,
-    /// Where its port's test buffer is.
+    /// The virtual address of the port's shared buffer, for which `key` is the remote key.
     pub buffer: u64,
     pub key: u32,
 }
@@ -107,9 +107,10 @@ pub enum Stage {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum TransferError {
     WrongBytes,
-    /// An errno or a completion's status.
+    /// A call or a work request failed, with this errno or completion status.
     Refused(String),
     Silence,
 }
 
+/// The stage at which a link failed, and how it failed.
 pub type StageError = (Stage, TransferError);

@@ -12,21 +12,21 @@ use crate::verbs::abi::{self, ACCESS_LOCAL_WRITE, AddressAttr, QpAttr};
 use crate::verbs::library::{AddressHandle, Qp};
 use crate::verbs::path::{UNICAST_LIDS, mtu_code};
 
-/// Any value without the top bit, which takes a privilege.
+/// The Q_Key can be any value without the top bit, which only a privileged process may set.
 pub const QKEY: u32 = 0x1079_2000;
-/// 4.096 µs times 2 to this power: a lost packet is sent again after half a second.
+/// The timeout is 4.096 µs times 2 to this power, so a lost packet is resent after half a second.
 const ACK_TIMEOUT: u8 = 17;
-/// Soft-RoCE takes 7 to mean for ever.
+/// The highest count that is safe, since soft-RoCE retries for ever if the count is 7.
 const RETRIES: u8 = 6;
 
 pub struct Port {
     pub device: Device,
     pub address: Address,
     pub private: Region,
-    /// The test buffer. Peers are given no other key, and no other memory allows remote access.
+    /// The only memory that allows remote access, and the only region whose key peers are given.
     pub shared: Region,
     pub links: Vec<Link>,
-    /// Counts the `Open`s, so that a closed link's completions can be told from its successor's.
+    /// Counts the `Open` tasks, so that late completions of closed links can be ignored.
     pub generation: u32,
     setup: Setup,
     is_routed_by_lid: bool,
@@ -35,11 +35,11 @@ pub struct Port {
 pub struct Link {
     pub qp: Qp,
     pub own: Queue,
-    /// Once it is connected.
+    /// The other end of the link, once the link is connected.
     pub peer: Option<Queue>,
     pub handle: Option<AddressHandle>,
     pub mtu: usize,
-    /// Whether the small and the full message were intact, once they have come.
+    /// Whether the small and the full-size message were intact. `None` means not yet arrived.
     pub arrivals: [Option<bool>; 2],
 }
 
@@ -110,7 +110,7 @@ impl Port {
         Ok(self.links.iter().map(|link| link.own).collect())
     }
 
-    /// Each link has a thread, since the kernel waits a second for a neighbour that does not answer.
+    /// Connects each link in its own thread, as the kernel waits a second for a silent neighbour.
     pub fn connect(&mut self, peers: &[Option<(Address, Queue)>]) -> Vec<Option<StageError>> {
         let (device, own, setup) = (&self.device, self.address, &self.setup);
         let is_routed_by_lid = self.is_routed_by_lid;
@@ -177,7 +177,7 @@ impl Link {
     }
 }
 
-/// Refuses an address that would reach any other port than the one that it names.
+/// Builds the route to a peer. Multicast, broadcast and other non-unicast addresses are refused.
 fn route_to(
     peer: &Address,
     own: &Address,
@@ -185,8 +185,8 @@ fn route_to(
     is_routed_by_lid: bool,
 ) -> Result<AddressAttr, Errno> {
     let ip = peer.gid.to_canonical();
-    // The third group of an InfiniBand GID is the LID by which other subnets reach it, and the
-    // fourth numbers its subnet: ncclIbRtrQp in NCCL.
+    // In an InfiniBand GID, the third 16-bit group is the LID by which other subnets reach the
+    // port, and the fourth is the subnet's number: ncclIbRtrQp in NCCL.
     let [_, _, floating_lid, subnet, ..] = peer.gid.segments();
     let is_same_subnet = !is_routed_by_lid || subnet == own.gid.segments()[3];
     let lid = if is_same_subnet { peer.lid } else { floating_lid };

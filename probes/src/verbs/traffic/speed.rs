@@ -1,4 +1,4 @@
-//! A link's latency and bandwidth, and whether the host had the CPU to show them.
+//! Measures a link's latency and bandwidth, and how much CPU time the host has free for that.
 
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use super::exchange::Purpose;
 use super::memory::BULK_BYTES;
 use super::port::Port;
 
-/// Batches grow until one takes this long, so that a slow link is left with no long queue.
+/// Batches grow until one takes this long. Starting small keeps a slow link's queue short.
 const BATCH: Duration = Duration::from_millis(150);
 /// A batch is given up after this long.
 const MAX_BATCH: Duration = Duration::from_secs(3);
@@ -30,7 +30,7 @@ impl Port {
         let mut count = 1;
         loop {
             let Batch { completed, took } = self.batch(link, WR_WRITE, BULK_BYTES, count)?;
-            // One message alone may have met a single pause of either host.
+            // A single message is not enough, since one pause of either host could have delayed it.
             if (took >= BATCH && count > 1) || completed < count {
                 let bits = (completed * BULK_BYTES as u64 * 8) as f32;
                 let gbps = bits / took.as_secs_f32().max(f32::EPSILON) / 1e9;
@@ -41,7 +41,7 @@ impl Port {
         }
     }
 
-    /// Half the median round trip of a small read.
+    /// Measures the latency as half the median round trip of a small read.
     fn latency(&self, link: usize) -> Result<Option<f32>, String> {
         let (start, mut trips) = (Instant::now(), Vec::new());
         while trips.len() < 3 || (trips.len() < 1000 && start.elapsed() < LATENCY_TIME) {
@@ -54,7 +54,7 @@ impl Port {
         Ok(Some(trips[trips.len() / 2].as_secs_f32() / 2.0))
     }
 
-    /// Ends early at the first request that fails.
+    /// Posts `count` requests and times them. The batch ends early if a request fails.
     fn batch(&self, index: usize, opcode: u32, length: usize, count: u64) -> Result<Batch, String> {
         let link = self.links.get(index).filter(|_| self.address.is_reliable);
         let connected = link.and_then(|link| Some((&link.qp, link.peer?)));
@@ -79,8 +79,8 @@ impl Port {
     }
 }
 
-/// The share of a core that a spinning thread gets: the best of several looks, since a daemon's
-/// short burst does not make a host busy.
+/// The share of a core that a spinning thread gets. The best of several samples is taken, so that a
+/// short burst of some daemon does not make the host look busy.
 pub fn cpu_share() -> f32 {
     (0..GAUGE_SAMPLES).map(|_| cpu_share_now()).fold(0.0, f32::max)
 }

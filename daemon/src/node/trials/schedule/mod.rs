@@ -1,48 +1,45 @@
-//! Which trials are due, and what the last ones found. A pure state machine: the time, jitter and
-//! the outcomes are all passed in.
+//! Decides which trials are due, and keeps the results of the last ones. This is a pure state
+//! machine: the time, the random jitter and the outcomes are all passed in.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use rdma_health_probes::FaultKind;
-use rdma_health_probes::verbs::{Caps, Connections, Load};
+use rdma_health_probes::verbs::{Caps, Load, Results};
 
 use super::paths::{PathHistory, Paths};
 use crate::node::facts::trial::{Attempt, Outcome, Trial};
 use crate::node::facts::{Access, Device, Holding};
 
-/// A failure is tried again in each cycle this many times, and then only with the other trials.
+/// A failed trial is repeated in every cycle this many times, and then only at the usual interval.
 const QUICK_RETRIES: u32 = 10;
-/// A holder that is no scheduler's job may never let go, so it puts trials off by this many
-/// intervals at most.
+/// A process outside any scheduler may hold a device for ever, so it can postpone trials only for
+/// this many intervals.
 const MAX_POSTPONED_INTERVALS: u32 = 10;
 
-/// What one cycle knows.
 pub struct CycleInputs<'a> {
     pub now: Instant,
-    /// Whether somebody waits for new trials of everything.
+    /// Whether a caller has asked for all trials to be run again now.
     pub fresh: bool,
-    /// Whether the cycle is an extra one. Only what has no trial at all is then tried.
+    /// Whether a kernel event caused this extra cycle, in which only missing trials are run.
     pub announced: bool,
     pub spares_jobs: bool,
     pub interval: Duration,
-    /// From 0 to 1. It spreads the trials, so that a cluster's nodes do not all call their firmware
-    /// at once.
+    /// A random number from 0 to 1, so that a cluster's nodes do not all run trials at once.
     pub jitter: f64,
     pub required_memlock: u64,
     pub loads: &'a [Load],
     pub devices: &'a [Device],
-    /// They are tried under the first of `loads`.
+    /// The paths are tried only in the trial of the first load.
     pub paths: &'a Paths,
 }
 
-/// One trial to run.
 pub struct DueTrial<'a> {
     pub load: Load,
     pub devices: Vec<&'a Device>,
 }
 
-/// When any of this changes, a device's earlier trials no longer say anything.
+/// When any of these fields changes, the device's earlier trials are discarded.
 #[derive(PartialEq)]
 struct Identity {
     node_guid: Option<String>,
@@ -53,7 +50,7 @@ struct Identity {
 
 struct DeviceState {
     identity: Identity,
-    /// Its last trial, or the last time that a scheduler's job held it, or when it appeared.
+    /// When the device was last tried, was last held by a scheduler's job, or first appeared.
     waiting_since: Instant,
 }
 
@@ -62,13 +59,13 @@ struct Record {
     device: String,
     outcome: Outcome,
     at: Instant,
-    /// How many times in a row it has had this outcome.
+    /// How many trials in a row have had this outcome.
     repeats: u32,
     idle: bool,
 }
 
 impl Record {
-    /// Whether it went wrong in a way that the load's own limit does not account for.
+    /// Whether the trial failed in a way that the load's memlock limit does not explain.
     fn is_suspect(&self, required_memlock: u64) -> bool {
         match &self.outcome {
             Outcome::Finished { failure, .. } => {
@@ -87,7 +84,7 @@ impl Record {
 pub struct Schedule {
     devices: BTreeMap<String, DeviceState>,
     records: Vec<Record>,
-    /// Empty for a device that was asked and did not say.
+    /// Each device's caps. The entry is empty if the device was queried and gave no answer.
     pub caps: BTreeMap<String, Caps>,
     path_history: BTreeMap<String, PathHistory>,
     due: Option<Instant>,
@@ -125,15 +122,11 @@ impl Schedule {
         let is_wanted = |load: &&Load| {
             !self.has_hung() && devices.iter().any(|device| is_due || wants_trial(load, device))
         };
-        cycle
-            .loads
-            .iter()
-            .filter(is_wanted)
-            .map(|&load| DueTrial { load, devices: devices.clone() })
-            .collect()
+        let wanted = cycle.loads.iter().filter(is_wanted);
+        wanted.map(|&load| DueTrial { load, devices: devices.clone() }).collect()
     }
 
-    /// Returns whether a device has come, gone or changed.
+    /// Updates the state of each device, and returns whether any has appeared, gone or changed.
     fn track_devices(&mut self, cycle: &CycleInputs) -> bool {
         let mut before = std::mem::take(&mut self.devices);
         let mut has_changed = false;
@@ -175,7 +168,7 @@ impl Schedule {
         let known = self.path_history.get(device.name()).zip(cycle.paths.get(device.name()));
         let attempts =
             known.map_or(Vec::new(), |(path_history, paths)| path_history.attempts(paths, false));
-        attempts.chunk_by(Attempt::shares_port).any(Attempt::leave_no_way)
+        attempts.chunk_by(Attempt::shares_port).any(Attempt::none_works)
     }
 
     fn is_overdue(&self, device: &Device, cycle: &CycleInputs) -> bool {
@@ -187,12 +180,12 @@ impl Schedule {
         let records = || self.records.iter().filter(|record| record.device == device.name());
         let is_held = match device.holding {
             Holding::Idle => false,
-            // Where holders can never be seen, there is one trial at the start all the same.
+            // Even where the holders cannot be seen, the device gets one trial at the start.
             Holding::Unknown => records().next().is_some() && !self.is_overdue(device, cycle),
             Holding::Unscheduled => !self.is_overdue(device, cycle),
             Holding::Job => true,
         };
-        // A failure must not stand for as long as jobs follow one another.
+        // A failed device is retried even while held, or back-to-back jobs would keep it failed.
         let has_failed = records().any(|record| record.is_suspect(cycle.required_memlock))
             || self.has_dead_port(device, cycle);
         cycle.spares_jobs && !cycle.fresh && is_held && !has_failed
@@ -202,7 +195,7 @@ impl Schedule {
         self.records.iter().find(|record| record.load == *load && record.device == device)
     }
 
-    /// Whether a trial has hung since trials were last due.
+    /// Whether a trial has hung in the current interval.
     pub fn has_hung(&self) -> bool {
         self.records.iter().any(Record::has_hung)
     }
@@ -232,29 +225,19 @@ impl Schedule {
         }
     }
 
-    pub fn record_paths(
-        &mut self,
-        trial: &DueTrial,
-        asked: &Paths,
-        found: &BTreeMap<String, Connections>,
-    ) {
+    pub fn record_paths(&mut self, trial: &DueTrial, asked: &Paths, results: &Results) {
         for name in trial.devices.iter().map(|device| device.name()) {
-            self.path_history.entry(name.into()).or_default().record(
-                asked.get(name).map_or(&[], Vec::as_slice),
-                found.get(name).unwrap_or(&Connections::default()),
-            );
+            let found = results.connections.get(name).cloned().unwrap_or_default();
+            let asked = asked.get(name).map_or(&[][..], Vec::as_slice);
+            self.path_history.entry(name.into()).or_default().record(asked, &found);
         }
     }
 
-    pub fn attempts(
-        &self,
-        paths: &Paths,
-        believes_one_failure: bool,
-    ) -> BTreeMap<String, Vec<Attempt>> {
+    pub fn attempts(&self, paths: &Paths, is_once: bool) -> BTreeMap<String, Vec<Attempt>> {
         let unasked = PathHistory::default();
         let of_device = |(device, paths): (&String, &Vec<_>)| {
             let path_history = self.path_history.get(device).unwrap_or(&unasked);
-            (device.clone(), path_history.attempts(paths, believes_one_failure))
+            (device.clone(), path_history.attempts(paths, is_once))
         };
         paths.iter().map(of_device).collect()
     }
@@ -270,7 +253,7 @@ impl Schedule {
             .collect()
     }
 
-    /// The devices that no trial has opened. Each is returned once, until trials are next due.
+    /// The devices whose caps are still unknown. Each is returned only once per interval.
     pub fn lacking_caps<'a>(&mut self, devices: &'a [Device]) -> Vec<&'a Device> {
         let is_unasked = |device: &&Device| {
             !device.management
@@ -285,15 +268,15 @@ impl Schedule {
         if self.records.iter().all(verbs_work) { unasked } else { Vec::new() }
     }
 
-    /// The first of `loads` is the one that no limit of a job holds back.
-    pub fn trials(&self, loads: &[Load], now: Instant, believes_one_failure: bool) -> Vec<Trial> {
+    /// The latest trials. The first of `loads` must be the load that is free of a job's limits.
+    pub fn trials(&self, loads: &[Load], now: Instant, is_once: bool) -> Vec<Trial> {
         let to_trial = |record: &Record| Trial {
             load: record.load,
             unhindered: Some(&record.load) == loads.first(),
             device: record.device.clone(),
             outcome: record.outcome.clone(),
             age: now.saturating_duration_since(record.at),
-            confirmed: record.repeats > 1 || believes_one_failure,
+            confirmed: record.repeats > 1 || is_once,
             idle: record.idle,
         };
         self.records.iter().map(to_trial).collect()

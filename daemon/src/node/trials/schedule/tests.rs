@@ -50,7 +50,7 @@ impl Rig {
         }
     }
 
-    /// Runs this many cycles, and returns the number of each one that had a trial, once per trial.
+    /// Runs `cycles` cycles, and returns the number of the cycle in which each trial ran.
     fn run(&mut self, cycles: u32) -> Vec<u32> {
         let mut tried = Vec::new();
         for cycle in 0..cycles {
@@ -72,7 +72,7 @@ impl Rig {
                     [(String::new(), self.outcome.clone())].into(),
                     self.now,
                 );
-                self.schedule.record_paths(&trial, &self.paths, &BTreeMap::new());
+                self.schedule.record_paths(&trial, &self.paths, &Results::default());
                 tried.push(cycle);
             }
             self.now += MINUTE;
