@@ -1,4 +1,5 @@
-//! The log, on standard error: with syslog priorities if that is the journal, else with words.
+//! Logs to standard error. Lines start with a syslog priority under journald, and otherwise with
+//! the level's name.
 
 use std::io::{self, Write};
 
@@ -6,14 +7,14 @@ use log::{Level, LevelFilter, Log, Metadata, Record};
 
 use crate::text::printable;
 
-/// journald cuts a line at 48 KiB and takes the rest for a new line, which could set a priority.
+/// journald splits a line at 48 KiB, and the rest could then start with a forged priority.
 const MAX_LINE_CHARS: usize = 4096;
 
 struct Logger {
     to_journal: bool,
 }
 
-/// Also sends panics to the log, because their messages can hold foreign text.
+/// Installs the logger. Panics are logged too, because their messages can hold untrusted text.
 pub fn start() {
     let logger = Logger { to_journal: stderr_is_journal() };
     if log::set_logger(Box::leak(Box::new(logger))).is_ok() {
@@ -24,7 +25,8 @@ pub fn start() {
     }
 }
 
-/// The variable outlives a redirection, so it must name this very stream: systemd.exec(5).
+/// `JOURNAL_STREAM` stays set after a redirection, so it is compared with the device and inode of
+/// standard error, as systemd.exec(5) advises.
 pub fn stderr_is_journal() -> bool {
     std::env::var("JOURNAL_STREAM").is_ok_and(|stream| {
         rustix::fs::fstat(io::stderr())
@@ -33,7 +35,7 @@ pub fn stderr_is_journal() -> bool {
 }
 
 impl Logger {
-    /// Every line starts with the prefix, so that no part of a message can choose its own.
+    /// Prefixes every line, so that untrusted text in a message cannot forge a priority.
     fn lines(&self, level: Level, message: &str) -> String {
         // The priorities of sd-daemon(3).
         let (priority, word) = match level {

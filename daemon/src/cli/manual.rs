@@ -1,5 +1,5 @@
-//! `rdma-health manual`: the man pages and shell completions, written from the command line's own
-//! definition so that they cannot fall behind it.
+//! `rdma-health manual`: writes the man pages and shell completions. They are generated from the
+//! definition of the command line, so they are never out of date.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -11,7 +11,7 @@ use crate::error::Failure;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// Gets the layout of /usr/share; ~/.local/share suits one user
+    /// Where to write, in the layout of /usr/share; for one user, give ~/.local/share
     #[arg(value_name = "DIRECTORY")]
     share: PathBuf,
 }

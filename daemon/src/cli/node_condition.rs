@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use crate::error::Failure;
-use crate::kubernetes::{self, ALL_CODES, Api, Live, Policy};
+use crate::kubernetes::{self, ALL_CODES, Api, LiveNode, Policy};
 use crate::report::Code;
 use crate::units::duration::second_to_day;
 
@@ -52,6 +52,6 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let Some(name) = args.node else {
         return kubernetes::remove_all(&api).map(|()| ExitCode::SUCCESS).map_err(Failure::Other);
     };
-    let node = Live { api, name, socket: args.socket, launcher: args.launcher };
+    let node = LiveNode { api, name, socket: args.socket, launcher: args.launcher };
     node.review_forever(Policy::new(args.enforce_codes, args.max_tainted), args.interval)
 }

@@ -1,4 +1,4 @@
-//! `rdma-health reader`: the service that reads, for the daemon, what only root can.
+//! `rdma-health reader`: a service that runs as root, and reads for the daemon what only root can.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -13,7 +13,8 @@ use crate::node::cycle::PathArgs;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// Make the socket, for this process's group. Otherwise systemd passes it as standard input
+    /// Create the socket, open to this process's group. Otherwise systemd passes it as standard
+    /// input
     #[arg(long)]
     listen: bool,
     #[command(flatten)]

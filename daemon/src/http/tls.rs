@@ -1,4 +1,4 @@
-//! Whom the client trusts, and how it proves who it is.
+//! The client's TLS settings: the certificates that it trusts, and the one that it presents.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,6 +11,8 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 use tokio_rustls::TlsConnector;
+
+use crate::text;
 
 #[derive(Debug, clap::Args)]
 #[group(id = "tls_options")]
@@ -51,11 +53,11 @@ impl Options {
 
     pub fn connector(&self) -> Result<TlsConnector, String> {
         let verifier = Arc::new(match &self.ca_file {
-            Some(file) => Verifier::trusting(certificates(file)?)
+            Some(file) => ServerVerifier::trusting(certificates(file)?)
                 .map_err(|error| format!("{}: {error}", file.display()))?,
-            None => Verifier::trusting(system_certificates()?)?,
+            None => ServerVerifier::trusting(system_certificates()?)?,
         });
-        let builder = ClientConfig::builder_with_provider(provider())
+        let builder = ClientConfig::builder_with_provider(provider().into())
             .with_safe_default_protocol_versions()
             .map_err(|error| error.to_string())?
             .dangerous()
@@ -63,25 +65,25 @@ impl Options {
         let mut config = match self.cert_file.as_ref().zip(self.key_file.as_ref()) {
             None => builder.with_no_client_auth(),
             Some((cert_file, key_file)) => {
-                let key = PrivateKeyDer::from_pem_slice(&read_pem(key_file)?)
+                let key = PrivateKeyDer::from_pem_slice(text::file::read(key_file)?.as_bytes())
                     .map_err(|error| format!("{}: no private key: {error}", key_file.display()))?;
                 builder
                     .with_client_auth_cert(certificates(cert_file)?, key)
                     .map_err(|error| format!("{}: {error}", key_file.display()))?
             }
         };
-        // Each host is asked once.
+        // Each host is asked only once, so a stored session would never be resumed.
         config.resumption = Resumption::disabled();
         Ok(Arc::new(config).into())
     }
 }
 
 #[expect(deprecated, reason = "the post-quantum provider is a far larger C library")]
-fn provider() -> Arc<CryptoProvider> {
-    ring::default_provider().into()
+pub fn provider() -> CryptoProvider {
+    ring::default_provider()
 }
 
-/// Some of the system's files may be closed to this user; the others are still trusted.
+/// Files that this user cannot read are skipped, as long as some certificate is found.
 fn system_certificates() -> Result<Vec<CertificateDer<'static>>, String> {
     let found = rustls_native_certs::load_native_certs();
     if found.certs.is_empty() {
@@ -91,38 +93,34 @@ fn system_certificates() -> Result<Vec<CertificateDer<'static>>, String> {
     Ok(found.certs)
 }
 
-/// Without byte-order marks, of which a bundle that `cat` made has one for each of its parts.
-fn read_pem(path: &Path) -> Result<Vec<u8>, String> {
-    let bytes = std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
-    Ok(String::from_utf8_lossy(&bytes).replace('\u{feff}', "").into_bytes())
-}
-
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
-    match CertificateDer::pem_slice_iter(&read_pem(path)?).collect::<Result<Vec<_>, _>>() {
+    let pem = text::file::read(path)?;
+    match CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>() {
         Ok(found) if found.is_empty() => Err(format!("{}: no PEM certificate", path.display())),
         found => found.map_err(|error| format!("{}: {error}", path.display())),
     }
 }
 
-/// WebPKI's checks, except that a host may present one of the trusted certificates itself.
-/// `openssl req -x509` marks what it makes as a CA, which WebPKI refuses from a server and
+/// Makes webpki's checks, except that a server may present one of the trusted certificates itself.
+/// `openssl req -x509` marks its certificates as a CA's, which webpki refuses from a server but
 /// Prometheus and curl accept.
 #[derive(Debug)]
-struct Verifier {
+struct ServerVerifier {
     webpki: Arc<WebPkiServerVerifier>,
     trusted: Vec<CertificateDer<'static>>,
 }
 
-impl Verifier {
+impl ServerVerifier {
     fn trusting(trusted: Vec<CertificateDer<'static>>) -> Result<Self, String> {
         let mut roots = rustls::RootCertStore::empty();
         roots.add_parsable_certificates(trusted.iter().cloned());
-        let webpki = WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build();
+        let webpki =
+            WebPkiServerVerifier::builder_with_provider(roots.into(), provider().into()).build();
         Ok(Self { webpki: webpki.map_err(|error| error.to_string())?, trusted })
     }
 }
 
-impl ServerCertVerifier for Verifier {
+impl ServerCertVerifier for ServerVerifier {
     fn verify_server_cert(
         &self,
         presented: &CertificateDer<'_>,
@@ -132,7 +130,8 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         match self.webpki.verify_server_cert(presented, chain, name, ocsp, now) {
-            // The dates are checked before the CA mark, and fail with errors of their own.
+            // This is the error for a server's certificate that is marked as a CA's. webpki checks
+            // the dates before that mark, so an expired certificate does not get here.
             Err(Error::InvalidCertificate(CertificateError::Other(_)))
                 if self.trusted.contains(presented) =>
             {

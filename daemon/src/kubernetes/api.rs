@@ -1,4 +1,4 @@
-//! Requests to the API server: with a pod's own account, or else through kubectl.
+//! Sends requests to the API server, with the pod's service account or else through kubectl.
 
 use std::path::Path;
 use std::process::Command;
@@ -21,12 +21,13 @@ pub enum Api {
         host: String,
         port: u16,
     },
-    /// It knows every way to log in that a kubeconfig can name. It only reads.
+    /// Used outside a pod, because kubectl supports every login method of a kubeconfig. It is used
+    /// only to read.
     Kubectl,
 }
 
 impl Api {
-    /// As client-go's `InClusterConfig`.
+    /// Finds the API server as client-go's `InClusterConfig` does. Returns `None` outside a pod.
     pub fn of_pod() -> Option<Self> {
         let host = std::env::var("KUBERNETES_SERVICE_HOST").ok()?;
         let port = std::env::var("KUBERNETES_SERVICE_PORT").ok()?.parse().ok()?;
@@ -44,7 +45,8 @@ impl Api {
         parsed.map_err(|error| format!("cannot get {path}: {error}"))
     }
 
-    /// False if the patch names a version of the object that is no longer the last.
+    /// Returns false on a conflict, that is, if the object has changed since the version in the
+    /// patch.
     pub fn patch(&self, path: &str, patch: &serde_json::Value) -> Result<bool, String> {
         let request = Request::patch(path, patch.to_string(), MAX_RESPONSE_BYTES)
             .header(CONTENT_TYPE, "application/strategic-merge-patch+json");
@@ -55,7 +57,7 @@ impl Api {
         done.map_err(|error| format!("cannot patch {path}: {error}"))
     }
 
-    /// The files are read each time, since the kubelet renews them.
+    /// The token and the CA file are read for each request, because the kubelet renews them.
     fn send(&self, request: Request) -> Result<Response<Vec<u8>>, Error> {
         let Self::Pod { host, port } = self else {
             return Err("this program is not running in a pod".into());
@@ -72,7 +74,7 @@ impl Api {
     }
 }
 
-/// A refusal comes as an object whose `message` says why.
+/// Returns the body of a success. For a refusal, the API server gives the reason in `message`.
 fn accepted(response: Response<Vec<u8>>) -> Result<Vec<u8>, Error> {
     let (status, body) = (response.status(), response.into_body());
     if status.is_success() {

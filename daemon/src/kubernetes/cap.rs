@@ -1,20 +1,21 @@
 //! Keeps the number of tainted nodes within the cap, although each node decides for itself.
 //!
-//! A node first claims a place with its label, which keeps no pod away. It takes the taint only
-//! when it then counts fewer other marks than the cap. Of nodes that race, the last to count sees
-//! the marks of all the others, so together they cannot exceed the cap.
+//! A node first claims a place by setting its label, which keeps no pod away. It then counts the
+//! other nodes that have the label, and sets the taint only if they are fewer than the cap. If nodes
+//! race, the last to count sees the labels of all the others, so the cap is never exceeded.
 
 use super::node::{Mark, Node};
-use super::review::World;
+use super::review::NodeAccess;
 
-/// How often a claimant counts while it waits for those behind it to withdraw.
+/// How many times a claiming node counts its rivals, while it waits for later names to withdraw.
 const MAX_COUNTS: usize = 5;
-/// The rounds for which a node that may keep its taint waits for the others to give theirs up.
+/// When too many nodes are tainted, a node whose name is early enough to keep its taint waits this
+/// many rounds for the others to remove theirs. Then it removes its own.
 const MAX_ROUNDS_OVER: usize = 3;
 
 pub struct Cap {
     pub max_tainted: usize,
-    /// The rounds in a row in which this node was one of too many.
+    /// For how many rounds in a row this node was tainted while the cap was exceeded.
     rounds_over: usize,
 }
 
@@ -23,22 +24,28 @@ impl Cap {
         Self { max_tainted, rounds_over: 0 }
     }
 
-    pub fn has_room(&self, world: &mut impl World) -> Result<bool, String> {
-        Ok(rivals(world)?.len() < self.max_tainted)
+    pub fn has_room(&self, access: &mut impl NodeAccess) -> Result<bool, String> {
+        Ok(rivals(access)?.len() < self.max_tainted)
     }
 
-    /// Taints the node if it wins a place. A claim that cannot be withdrawn goes in the next round.
-    pub fn taint(&self, world: &mut impl World, name: &str, code: &str) -> Result<bool, String> {
-        world.set_mark(Mark::Claim)?;
-        let won = self.wins_a_place(world, name);
-        world.set_mark(if won == Ok(true) { Mark::Taint(code) } else { Mark::None })?;
+    /// Taints the node if it wins a place. If the claim cannot be withdrawn, the next round removes
+    /// it.
+    pub fn taint(
+        &self,
+        access: &mut impl NodeAccess,
+        name: &str,
+        code: &str,
+    ) -> Result<bool, String> {
+        access.set_mark(Mark::Claim)?;
+        let won = self.wins_a_place(access, name);
+        access.set_mark(if won == Ok(true) { Mark::Taint(code) } else { Mark::None })?;
         won
     }
 
-    /// Where there are too many claims, those that come last by name withdraw.
-    fn wins_a_place(&self, world: &mut impl World, name: &str) -> Result<bool, String> {
+    /// If there are too many claims, the nodes whose names sort last withdraw theirs.
+    fn wins_a_place(&self, access: &mut impl NodeAccess, name: &str) -> Result<bool, String> {
         for _ in 0..MAX_COUNTS {
-            let rivals = rivals(world)?;
+            let rivals = rivals(access)?;
             if rivals.len() < self.max_tainted {
                 return Ok(true);
             }
@@ -46,31 +53,36 @@ impl Cap {
             if rivals.iter().filter(is_ahead).count() >= self.max_tainted {
                 break;
             }
-            world.pause();
+            access.pause();
         }
         Ok(false)
     }
 
     /// Takes this node's taint off if too many nodes have one, as after the cap was lowered.
     /// Returns whether the taint stays.
-    pub fn keeps_taint(&mut self, world: &mut impl World, name: &str) -> Result<bool, String> {
-        let mut tainted = world.other_marked_nodes()?;
+    pub fn keeps_taint(
+        &mut self,
+        access: &mut impl NodeAccess,
+        name: &str,
+    ) -> Result<bool, String> {
+        let mut tainted = access.other_marked_nodes()?;
         tainted.retain(|node| node.our_taint().is_some());
         self.rounds_over = if tainted.len() < self.max_tainted { 0 } else { self.rounds_over + 1 };
-        // The last by name go first. The others go only if those do not, as when they are down.
+        // The nodes whose names sort last remove their taints first. The others do so only if that
+        // does not happen, as when those nodes are down.
         let ahead = tainted.iter().filter(|node| node.metadata.name.as_str() < name).count();
         if ahead < self.max_tainted && self.rounds_over <= MAX_ROUNDS_OVER {
             return Ok(true);
         }
-        world.set_mark(Mark::None)?;
+        access.set_mark(Mark::None)?;
         self.rounds_over = 0;
         Ok(false)
     }
 }
 
 /// The other nodes that hold or claim a place.
-fn rivals(world: &mut impl World) -> Result<Vec<Node>, String> {
-    let mut nodes = world.other_marked_nodes()?;
+fn rivals(access: &mut impl NodeAccess) -> Result<Vec<Node>, String> {
+    let mut nodes = access.other_marked_nodes()?;
     nodes.retain(|node| !node.has_abandoned_claim());
     Ok(nodes)
 }

@@ -1,4 +1,4 @@
-//! The cap among many nodes, each a thread, that share one made-up API server.
+//! Tests the cap with many nodes, each a thread, that share a fake API server.
 
 use std::sync::Mutex;
 use std::time::Duration;
@@ -6,9 +6,9 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::cap::Cap;
-use super::daemon::Answer;
+use super::daemon::DaemonVerdict;
 use super::node::{Condition, Mark, Node};
-use super::review::{Policy, World, review};
+use super::review::{NodeAccess, Policy, review};
 
 const NODES: usize = 60;
 const CAP: usize = 10;
@@ -17,13 +17,13 @@ struct Cluster {
     nodes: Vec<Node>,
     peak: usize,
     /// The share of requests that are refused, and of writes whose answer is lost.
-    trouble: f64,
+    error_rate: f64,
 }
 
 impl Cluster {
-    fn new(mark: Mark, trouble: f64) -> Mutex<Self> {
+    fn new(mark: Mark, error_rate: f64) -> Mutex<Self> {
         let nodes = (0..NODES).map(|number| patched(number, &Node::default(), mark)).collect();
-        Mutex::new(Self { nodes, peak: 0, trouble })
+        Mutex::new(Self { nodes, peak: 0, error_rate })
     }
 
     fn tainted(&self) -> usize {
@@ -45,15 +45,15 @@ struct BrokenNode<'a> {
 
 impl BrokenNode<'_> {
     fn request<T>(&self, serve: impl FnOnce(&mut Cluster) -> T) -> Result<T, String> {
-        // Lets the requests of other nodes come between any two of this one.
+        // The random delay lets other nodes' requests fall between any two requests of this node.
         std::thread::sleep(Duration::from_micros(fastrand::u64(..500)));
         let mut cluster = self.cluster.lock().unwrap();
-        if fastrand::f64() < cluster.trouble {
+        if fastrand::f64() < cluster.error_rate {
             return Err("429 Too Many Requests".into());
         }
         let answer = serve(&mut cluster);
         cluster.peak = cluster.peak.max(cluster.tainted());
-        if fastrand::f64() < cluster.trouble { Err("no answer".into()) } else { Ok(answer) }
+        if fastrand::f64() < cluster.error_rate { Err("no answer".into()) } else { Ok(answer) }
     }
 
     fn review(&mut self, rounds: usize) {
@@ -64,9 +64,9 @@ impl BrokenNode<'_> {
     }
 }
 
-impl World for BrokenNode<'_> {
-    fn ask(&mut self, _: Option<&str>, _: bool) -> Answer {
-        Answer::Broken("memlock_low: Pods can pin 8 MiB.".into())
+impl NodeAccess for BrokenNode<'_> {
+    fn ask(&mut self, _: Option<&str>, _: bool) -> DaemonVerdict {
+        DaemonVerdict::Broken("memlock_low: Pods can pin 8 MiB.".into())
     }
 
     fn node(&mut self) -> Result<Node, String> {
@@ -100,19 +100,19 @@ fn review_in_turn(cluster: &Mutex<Cluster>) {
 
 #[test]
 fn nodes_that_fail_together_never_exceed_the_cap_and_then_fill_it() {
-    for trouble in [0.0, 0.1, 0.3] {
-        let cluster = &Cluster::new(Mark::None, trouble);
+    for error_rate in [0.0, 0.1, 0.3] {
+        let cluster = &Cluster::new(Mark::None, error_rate);
         std::thread::scope(|scope| {
             for number in 0..NODES {
                 scope.spawn(move || BrokenNode { cluster, number }.review(4));
             }
         });
-        cluster.lock().unwrap().trouble = 0.0;
+        cluster.lock().unwrap().error_rate = 0.0;
         // The first round clears the claims that were left, and the second finds their places free.
         review_in_turn(cluster);
         review_in_turn(cluster);
         let cluster = cluster.lock().unwrap();
-        assert_eq!((cluster.peak, cluster.tainted()), (CAP, CAP), "{trouble}");
+        assert_eq!((cluster.peak, cluster.tainted()), (CAP, CAP), "{error_rate}");
     }
 }
 

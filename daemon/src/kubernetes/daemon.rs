@@ -8,21 +8,21 @@ use hyper::StatusCode;
 use crate::http::{self, Endpoint, Request};
 use crate::text::printable;
 
-/// A new cycle waits for its trials.
+/// The timeout is long because a request with `fresh=1` waits for the trials.
 const TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_RESPONSE_BYTES: u64 = 32 << 20;
-/// With room to spare in what `drained_for` takes.
+/// A verdict is cut to this length, so that it fits the 1024 bytes that `drained_for` accepts.
 const MAX_REASON_BYTES: usize = 900;
 
-/// Each holds the verdict without its status: `CODE,CODE: summary`.
+/// The daemon's verdict. The text is its line without the status: `CODE,CODE: summary`.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Answer {
+pub enum DaemonVerdict {
     /// The node is broken for everyone.
     Broken(String),
-    /// `ok` or `warn`.
+    /// The status is `ok` or `warn`.
     Works(String),
-    /// A failure that is not the node's.
-    OthersFault(String),
+    /// The status is `fail`, but the cause is a user or a submit host, and not this node.
+    NotTheNodesFault(String),
     Unknown(String),
 }
 
@@ -31,7 +31,7 @@ pub fn ask(
     launcher: Option<&str>,
     drained_for: Option<&str>,
     fresh: bool,
-) -> Answer {
+) -> DaemonVerdict {
     let query = http::query(&[
         ("launcher", launcher.unwrap_or_default()),
         ("drained_for", drained_for.unwrap_or_default()),
@@ -39,12 +39,16 @@ pub fn ask(
     ]);
     let request = Request::get(&format!("/v1/check?{query}"), MAX_RESPONSE_BYTES);
     match request.send_within(Endpoint::Socket(socket), TIMEOUT) {
-        Ok(response) => Answer::parse(response.status(), &String::from_utf8_lossy(response.body())),
-        Err(error) => Answer::Unknown(format!("no verdict from {}: {error}", socket.display())),
+        Ok(response) => {
+            DaemonVerdict::parse(response.status(), &String::from_utf8_lossy(response.body()))
+        }
+        Err(error) => {
+            DaemonVerdict::Unknown(format!("no verdict from {}: {error}", socket.display()))
+        }
     }
 }
 
-impl Answer {
+impl DaemonVerdict {
     pub fn parse(http: StatusCode, body: &str) -> Self {
         let mut line = printable(body.lines().next().unwrap_or_default()).into_owned();
         while line.len() > MAX_REASON_BYTES {
@@ -55,7 +59,7 @@ impl Answer {
         match (http.as_u16(), status) {
             (503, "fail") => Self::Broken(rest),
             (200, "ok" | "warn") => Self::Works(rest),
-            (200, "fail") => Self::OthersFault(rest),
+            (200, "fail") => Self::NotTheNodesFault(rest),
             (200, "unknown") => Self::Unknown(rest),
             _ => Self::Unknown(format!("the daemon answered {http}: {line}")),
         }

@@ -1,4 +1,4 @@
-//! What needs Kubernetes' API: `rdma-health node-condition`, and the targets of `cluster`.
+//! The uses of Kubernetes' API: `rdma-health node-condition`, and finding the targets of `cluster`.
 
 mod api;
 mod cap;
@@ -14,12 +14,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use api::Api;
-use daemon::Answer;
+use daemon::DaemonVerdict;
 use node::{Condition, Mark, Node};
-use review::World;
+use review::NodeAccess;
 pub use review::{ALL_CODES, Policy};
 
-/// Goes on after a node that fails.
+/// Removes our condition, taint and label from every node. An error on one node does not stop the
+/// rest.
 pub fn remove_all(api: &Api) -> Result<(), String> {
     let clear = |node: &Node| {
         let name = &node.metadata.name;
@@ -39,14 +40,14 @@ pub fn addresses(selector: &str) -> Result<Vec<(String, String)>, String> {
 }
 
 /// The node that this pod runs on, reached through the real API server and the real daemon.
-pub struct Live {
+pub struct LiveNode {
     pub api: Api,
     pub name: String,
     pub socket: PathBuf,
     pub launcher: Option<String>,
 }
 
-impl Live {
+impl LiveNode {
     /// Logs the outcome of a review only if it differs from the last one.
     pub fn review_forever(mut self, mut policy: Policy, interval: Duration) -> ! {
         let mut logged = String::new();
@@ -64,8 +65,8 @@ impl Live {
     }
 }
 
-impl World for Live {
-    fn ask(&mut self, drained_for: Option<&str>, fresh: bool) -> Answer {
+impl NodeAccess for LiveNode {
+    fn ask(&mut self, drained_for: Option<&str>, fresh: bool) -> DaemonVerdict {
         daemon::ask(&self.socket, self.launcher.as_deref(), drained_for, fresh)
     }
 

@@ -1,4 +1,4 @@
-//! A Node object, and the three things that are ours on it: a condition, a taint and a label.
+//! A Node object, and the condition, the taint and the label that this program sets on it.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -8,24 +8,25 @@ use serde_json::{Value, json};
 
 use super::api::Api;
 
-/// True is the bad state, as in node-problem-detector's conditions.
+/// The condition is true when the node is broken, as with node-problem-detector's conditions.
 const CONDITION: &str = "RDMAUnhealthy";
 const TAINT: &str = "rdma-health/unhealthy";
-/// The label that comes and goes with our taint. Unlike a taint it can be selected, so counting
-/// the tainted nodes does not list a whole cluster.
+/// The label that is set and removed together with our taint. A selector can match a label but not
+/// a taint, so the label lets us count the tainted nodes without listing the whole cluster.
 pub const MARK: &str = "rdma-health/tainted";
-/// The label's value while a node only claims a place under the cap. The time in seconds follows.
+/// The prefix of the label's value while a node competes for a taint (see `cap.rs`). The Unix time
+/// of the claim follows it.
 const CLAIM: &str = "claimed-";
-/// A claim lasts seconds. One that is this old was left by a keeper that died.
+/// A claim normally lasts for seconds. An older claim than this was left by a process that died.
 const CLAIM_LIFETIME: Duration = Duration::from_secs(600);
 const PATH: &str = "/api/v1/nodes";
 const MAX_CONFLICTS: usize = 5;
 
-/// What a node has of our label and our taint.
+/// Whether a node has our label and our taint.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mark<'a> {
     None,
-    /// The label alone.
+    /// The node has only the label, while it competes for a taint.
     Claim,
     /// The label, and the taint with this finding's code.
     Taint(&'a str),
@@ -45,14 +46,14 @@ pub struct Metadata {
     pub name: String,
     resource_version: String,
     labels: BTreeMap<String, String>,
-    /// Of a list that has further pages.
+    /// In the metadata of a list: the token for the next page, or empty on the last page.
     r#continue: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 struct Spec {
-    /// Whole, since others' taints are written back.
+    /// Kept as raw JSON, because a patch must write other programs' taints back unchanged.
     taints: Vec<Value>,
 }
 
@@ -132,23 +133,24 @@ impl Node {
 
     /// The value of the taint with our key, whoever has set it.
     pub fn taint(&self) -> Option<&str> {
-        let taint = self.spec.taints.iter().find(|taint| is_our_kind(taint))?;
+        let taint = self.spec.taints.iter().find(|taint| has_our_key(taint))?;
         Some(taint["value"].as_str().unwrap_or_default())
     }
 
-    /// Where a pod on the host's network listens.
+    /// The address at which a pod on the host's network is reached, or else the node's name.
     pub fn address(&self) -> &str {
         let mut addresses = self.status.addresses.iter();
         let internal = addresses.find(|it| it.get("type").is_some_and(|it| it == "InternalIP"));
         internal.and_then(|it| it.get("address")).unwrap_or(&self.metadata.name)
     }
 
-    /// Taints can only be replaced as a whole, so the patch holds for this version alone.
-    /// A taint with our key that somebody else set stays, and the node then gets no mark.
+    /// A patch replaces the whole list of taints, so it names the `resourceVersion` that it is
+    /// based on. If somebody else set a taint with our key, that taint stays and the node gets no
+    /// label.
     pub(super) fn mark_patch(&self, mark: Mark) -> Value {
         let is_anothers = self.taint().is_some() && self.our_taint().is_none();
         let mut taints = self.spec.taints.clone();
-        taints.retain(|taint| is_anothers || !is_our_kind(taint));
+        taints.retain(|taint| is_anothers || !has_our_key(taint));
         let label = match if is_anothers { Mark::None } else { mark } {
             Mark::None => None,
             Mark::Claim => Some(format!("{CLAIM}{}", now())),
@@ -168,7 +170,7 @@ fn now() -> u64 {
     UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
-fn is_our_kind(taint: &Value) -> bool {
+fn has_our_key(taint: &Value) -> bool {
     taint["key"] == TAINT && taint["effect"] == "NoSchedule"
 }
 
@@ -198,7 +200,7 @@ pub fn list(api: &Api, selector: &str) -> Result<Vec<Node>, String> {
     }
 }
 
-/// Conditions are merged by their type, so no other is touched.
+/// The API server merges conditions by their type, so the node's other conditions stay as they are.
 pub fn set_condition(api: &Api, name: &str, condition: Option<Condition>) -> Result<(), String> {
     let entry = condition.map_or(json!({"type": CONDITION, "$patch": "delete"}), |it| json!(it));
     let patch = json!({"status": {"conditions": [entry]}});

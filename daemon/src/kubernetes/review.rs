@@ -1,10 +1,10 @@
-//! One look at a node: whether its condition and its taint are to be set, kept or cleared.
+//! Decides, once per round, whether to set, keep or clear a node's condition and taint.
 //!
-//! All that is remembered is on the Node object. The condition's message is the reason, which is
-//! handed back to the daemon, so a node comes back only when `judge::mended` says so.
+//! All state is kept on the Node object. The condition's message is passed back to the daemon as
+//! `drained_for`, so a node returns to service only when `node::rules::resume` allows it.
 
 use super::cap::Cap;
-use super::daemon::Answer;
+use super::daemon::DaemonVerdict;
 use super::node::{Condition, Mark, Node, State};
 use crate::node::rules::resume;
 
@@ -21,50 +21,55 @@ impl Policy {
     }
 }
 
-/// The daemon, and the node's place in the cluster.
-pub trait World {
-    fn ask(&mut self, drained_for: Option<&str>, fresh: bool) -> Answer;
+/// What a review needs from the daemon and from the API server. Tests replace both.
+pub trait NodeAccess {
+    fn ask(&mut self, drained_for: Option<&str>, fresh: bool) -> DaemonVerdict;
     fn node(&mut self) -> Result<Node, String>;
     fn set_condition(&mut self, condition: Condition) -> Result<(), String>;
     fn set_mark(&mut self, mark: Mark) -> Result<(), String>;
     fn other_marked_nodes(&mut self) -> Result<Vec<Node>, String>;
-    /// Gives other nodes the time for a write.
+    /// Waits long enough for other nodes to withdraw their claims.
     fn pause(&mut self);
 }
 
-/// Returns a line for the log, which is an error if it needs attention.
-pub fn review(world: &mut impl World, policy: &mut Policy) -> Result<String, String> {
-    let node = world.node()?;
-    // A claim that an outage left behind, or the label of a taint that an admin took off, must not
-    // count against the cap.
+/// Returns a line for the log, as `Err` if an admin should look at it.
+pub fn review(access: &mut impl NodeAccess, policy: &mut Policy) -> Result<String, String> {
+    let node = access.node()?;
+    // Remove a label that has no taint, so that it does not count against the cap. An outage can
+    // leave a claim behind, and an admin can remove the taint.
     if node.is_marked() && node.our_taint().is_none() {
-        world.set_mark(Mark::None)?;
+        access.set_mark(Mark::None)?;
     }
     let reason = reason(&node);
     let reason = reason.as_deref();
-    let mut answer = world.ask(reason, false);
-    // The last cycle may be from before a repair, and only a new one runs the trials that prove it.
-    let is_fresh = matches!(answer, Answer::Broken(_)) != reason.is_some();
+    let mut answer = access.ask(reason, false);
+    // Confirm a change of state with a fresh cycle: the last cycle may be outdated, and only a
+    // fresh cycle is sure to run the trials.
+    let is_fresh = matches!(answer, DaemonVerdict::Broken(_)) != reason.is_some();
     if is_fresh {
-        answer = world.ask(reason, true);
+        answer = access.ask(reason, true);
     }
     match (answer, reason) {
-        (Answer::Broken(verdict), _) => {
-            show(world, &node, State::True, &verdict)?;
-            let consequence = enforce(world, policy, &node, &verdict, is_fresh)?;
+        (DaemonVerdict::Broken(verdict), _) => {
+            update_condition(access, &node, State::True, &verdict)?;
+            let consequence = enforce(access, policy, &node, &verdict, is_fresh)?;
             Err(format!("the node is broken, and {consequence}: {verdict}"))
         }
-        (Answer::Works(verdict), _) | (Answer::OthersFault(verdict), None) => {
-            // In this order, so that no taint is left without its reason.
+        (DaemonVerdict::Works(verdict), _) | (DaemonVerdict::NotTheNodesFault(verdict), None) => {
+            // Remove the taint before the condition, so that a crash leaves no taint without its
+            // reason.
             if node.our_taint().is_some() {
-                world.set_mark(Mark::None)?;
+                access.set_mark(Mark::None)?;
             }
-            show(world, &node, State::False, &verdict)?;
+            update_condition(access, &node, State::False, &verdict)?;
             Ok(format!("the node has no failure: {verdict}"))
         }
-        (Answer::Unknown(verdict) | Answer::OthersFault(verdict), Some(reason)) => {
+        (
+            DaemonVerdict::Unknown(verdict) | DaemonVerdict::NotTheNodesFault(verdict),
+            Some(reason),
+        ) => {
             let loses_taint = node.our_taint().is_some()
-                && !policy.cap.keeps_taint(world, &node.metadata.name)?;
+                && !policy.cap.keeps_taint(access, &node.metadata.name)?;
             let fate = if loses_taint {
                 format!("is {}, although", capped(&policy.cap))
             } else {
@@ -72,14 +77,15 @@ pub fn review(world: &mut impl World, policy: &mut Policy) -> Result<String, Str
             };
             Err(format!("the node {fate} {} is not proved mended: {verdict}", codes(reason)))
         }
-        (Answer::Unknown(verdict), None) => {
-            show(world, &node, State::Unknown, &verdict)?;
+        (DaemonVerdict::Unknown(verdict), None) => {
+            update_condition(access, &node, State::Unknown, &verdict)?;
             Err(format!("the node's state is unknown: {verdict}"))
         }
     }
 }
 
-/// Why the node is out, if it is. Where the condition was removed, the taint still has a code.
+/// Why the node is marked as broken, if it is. If somebody has removed the condition, the code in
+/// the taint's value serves as the reason.
 fn reason(node: &Node) -> Option<String> {
     let condition = node.condition().filter(|condition| condition.status == State::True);
     let from_taint = || Some(format!("{}:", node.our_taint()?));
@@ -91,18 +97,24 @@ fn codes(verdict: &str) -> &str {
     verdict.split(':').next().unwrap_or_default()
 }
 
-/// Figures in a summary change from cycle to cycle, and are not worth a write to the cluster.
-fn show(world: &mut impl World, node: &Node, status: State, verdict: &str) -> Result<(), String> {
+/// Sets the condition, unless only the figures in the summary differ. Those change in every cycle,
+/// and are not worth a write to the API server.
+fn update_condition(
+    access: &mut impl NodeAccess,
+    node: &Node,
+    status: State,
+    verdict: &str,
+) -> Result<(), String> {
     let before = node.condition();
     if before.is_some_and(|it| it.status == status && resume::asks_the_same(&it.message, verdict)) {
         return Ok(());
     }
-    world.set_condition(Condition::new(status, verdict, before))
+    access.set_condition(Condition::new(status, verdict, before))
 }
 
-/// Returns what has become of the broken node, in words.
+/// Taints a broken node if the policy says so. Returns the outcome, in words for the log.
 fn enforce(
-    world: &mut impl World,
+    access: &mut impl NodeAccess,
     policy: &mut Policy,
     node: &Node,
     verdict: &str,
@@ -116,20 +128,21 @@ fn enforce(
     let name = &node.metadata.name;
     let capped = capped(&policy.cap);
     if node.our_taint().is_some() {
-        return Ok(if policy.cap.keeps_taint(world, name)? { "tainted".into() } else { capped });
+        return Ok(if policy.cap.keeps_taint(access, name)? { "tainted".into() } else { capped });
     }
     if node.taint().is_some() {
         return Ok("has another's taint".into());
     }
     let Some(code) = enforced(verdict) else { return Ok("its finding is not enforced".into()) };
-    if !policy.cap.has_room(world)? {
+    if !policy.cap.has_room(access)? {
         return Ok(capped);
     }
-    let confirms = |it: Answer| matches!(it, Answer::Broken(it) if enforced(&it).is_some());
-    if !is_fresh && !confirms(world.ask(None, true)) {
+    let confirms =
+        |it: DaemonVerdict| matches!(it, DaemonVerdict::Broken(it) if enforced(&it).is_some());
+    if !is_fresh && !confirms(access.ask(None, true)) {
         return Ok("not tainted, as a new check does not confirm it".into());
     }
-    Ok(if policy.cap.taint(world, name, &code)? { "tainted".into() } else { capped })
+    Ok(if policy.cap.taint(access, name, &code)? { "tainted".into() } else { capped })
 }
 
 fn capped(cap: &Cap) -> String {

@@ -2,17 +2,17 @@ use hyper::StatusCode;
 use serde_json::{Value, json};
 
 use super::cap::Cap;
-use super::daemon::Answer::{self, Broken, OthersFault, Unknown, Works};
+use super::daemon::DaemonVerdict::{self, Broken, NotTheNodesFault, Unknown, Works};
 use super::node::{Condition, MARK, Mark, Node, State};
-use super::review::{Policy, World, review};
+use super::review::{NodeAccess, Policy, review};
 
 const LOW: &str = "memlock_low: Pods can pin 8 MiB. The node had 2 active ports.";
 
 /// A Node object, and a daemon with one answer from its last cycle and one from a new cycle.
 struct Fake {
     node: Value,
-    answers: [Answer; 2],
-    /// What each list of the other marked nodes gives; the last one stays.
+    answers: [DaemonVerdict; 2],
+    /// The results of successive calls to `other_marked_nodes`. The last result is repeated.
     others: Vec<Result<Vec<Node>, String>>,
     policy: Option<Policy>,
     has_been_tainted: bool,
@@ -20,8 +20,8 @@ struct Fake {
     writes: usize,
 }
 
-impl World for Fake {
-    fn ask(&mut self, drained_for: Option<&str>, fresh: bool) -> Answer {
+impl NodeAccess for Fake {
+    fn ask(&mut self, drained_for: Option<&str>, fresh: bool) -> DaemonVerdict {
         self.asked_for = drained_for.map(Into::into);
         self.answers[usize::from(fresh)].clone()
     }
@@ -74,7 +74,7 @@ impl Fake {
     }
 
     /// The condition after a review, and whether the node has the taint.
-    fn after(&mut self, answers: [Answer; 2], enforced: &str) -> (State, bool) {
+    fn after(&mut self, answers: [DaemonVerdict; 2], enforced: &str) -> (State, bool) {
         self.answers = answers;
         let enforced = enforced.split_whitespace().map(Into::into).collect();
         let cap = self.policy.take().map_or(Cap::new(2), |it| it.cap);
@@ -86,7 +86,7 @@ impl Fake {
         (node.condition().map_or(State::Unknown, |it| it.status), node.taint().is_some())
     }
 
-    fn sees(&mut self, answer: Answer, enforced: &str) -> (State, bool) {
+    fn sees(&mut self, answer: DaemonVerdict, enforced: &str) -> (State, bool) {
         self.after([answer.clone(), answer], enforced)
     }
 }
@@ -109,15 +109,15 @@ fn claiming(names: &str) -> Vec<Node> {
     marked(names, Mark::Claim)
 }
 
-fn broken() -> Answer {
+fn broken() -> DaemonVerdict {
     Broken(LOW.into())
 }
 
-fn works() -> Answer {
+fn works() -> DaemonVerdict {
     Works("all is well".into())
 }
 
-fn unknown() -> Answer {
+fn unknown() -> DaemonVerdict {
     Unknown("no cycle yet".into())
 }
 
@@ -127,7 +127,7 @@ fn only_an_enforced_failure_of_the_node_taints_it() {
         (broken(), "", (State::True, false)),
         (broken(), "no_active_port", (State::True, false)),
         (broken(), "no_active_port memlock_low", (State::True, true)),
-        (OthersFault(LOW.into()), "all", (State::False, false)),
+        (NotTheNodesFault(LOW.into()), "all", (State::False, false)),
         (unknown(), "all", (State::Unknown, false)),
         (works(), "all", (State::False, false)),
     ] {
@@ -152,7 +152,7 @@ fn a_new_check_must_confirm_each_change() {
 #[test]
 fn a_node_comes_back_only_when_its_reason_is_mended() {
     let mut fake = Fake::tainted();
-    for answer in [unknown(), OthersFault(LOW.into()), broken()] {
+    for answer in [unknown(), NotTheNodesFault(LOW.into()), broken()] {
         assert_eq!(fake.sees(answer, ""), (State::True, true));
         assert_eq!(fake.asked_for.as_deref(), Some(LOW));
     }
@@ -241,9 +241,9 @@ fn a_taint_that_an_admin_set_stays_and_one_that_was_removed_no_longer_counts() {
 
 #[test]
 fn only_a_failure_with_503_is_a_broken_node() {
-    let parse = |http, body: &str| Answer::parse(StatusCode::from_u16(http).unwrap(), body);
+    let parse = |http, body: &str| DaemonVerdict::parse(StatusCode::from_u16(http).unwrap(), body);
     assert_eq!(parse(503, &format!("fail {LOW}\n")), broken());
-    assert_eq!(parse(200, &format!("fail {LOW}\n")), OthersFault(LOW.into()));
+    assert_eq!(parse(200, &format!("fail {LOW}\n")), NotTheNodesFault(LOW.into()));
     assert_eq!(parse(200, "ok: all is well\n"), works());
     for (http, body) in [(503, "unknown: stuck"), (503, ""), (403, "ok: x"), (200, "<html>")] {
         assert!(matches!(parse(http, body), Unknown(_)), "{http} {body}");

@@ -11,7 +11,7 @@ use crate::units;
 use crate::units::hostlist;
 
 const MEMLOCK: Resource = Resource::Memlock;
-/// Beyond this, devices that are alike share a row.
+/// With more devices than this, devices that differ only in name share a row.
 const MOST_DEVICE_ROWS: usize = 16;
 
 pub fn text(report: &Report, named: Option<&str>) -> String {
@@ -69,7 +69,7 @@ fn heading(report: &Report, named: Option<&str>) -> String {
     )
 }
 
-/// Empty where there are no rows.
+/// Returns an empty string if there are no rows.
 fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     match &table::draw(titles, rows.map(|row| row.map(Cell::text)))[..] {
         [_heading] => String::new(),
@@ -77,7 +77,8 @@ fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; 
     }
 }
 
-/// Many hosts have a runtime that starts no RDMA job, so its status does not count unless asked for.
+/// Points out the container runtimes in which RDMA would fail. Their status does not count unless
+/// it is asked for, because many hosts have a runtime that never starts an RDMA job.
 fn failing_runtimes(report: &Report) -> impl Iterator<Item = String> {
     launchers::failing_runtimes(report).map(|(runtime, _)| {
         let (jobs, name) = (runtime.jobs(), runtime.name);
@@ -150,7 +151,7 @@ fn device_rows(devices: &[Device]) -> Vec<[String; 5]> {
             row[0] = hostlist::fold(rows.iter().map(|row| &row[0]));
             row
         };
-        rows = rails::alike(rows, |row| row[1..].to_vec()).into_iter().map(folded).collect();
+        rows = rails::group_by(rows, |row| row[1..].to_vec()).into_iter().map(folded).collect();
     }
     rows
 }

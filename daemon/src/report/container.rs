@@ -8,20 +8,22 @@ use serde::{Deserialize, Serialize};
 #[serde(default)]
 pub struct JobContainer {
     pub pid: u32,
-    /// As the launcher is named. `null` where it is not known, as are the next two.
+    /// The container runtime, by its launcher's name. This field, `id` and `pod_uid` are `null` if
+    /// unknown.
     pub runtime: Option<String>,
     pub id: Option<String>,
     pub pod_uid: Option<String>,
-    /// `NAMESPACE/NAME`. `null` also where names are withheld.
+    /// The pod, as `NAMESPACE/NAME`. `null` if it is unknown, or if names are withheld.
     pub pod: Option<String>,
-    /// Whether CAP_IPC_LOCK frees it of its memlock limit.
+    /// Whether CAP_IPC_LOCK exempts the process from its memlock limit.
     pub ipc_lock: bool,
-    /// Whether it is in another user namespace than the host's, where no capability does that.
+    /// Whether the process is in a user namespace of its own, where CAP_IPC_LOCK does not lift the
+    /// limit.
     pub user_namespace: Option<bool>,
 }
 
 impl std::fmt::Display for JobContainer {
-    /// With as much of an id as the runtimes print.
+    /// Shortens an id to 12 characters, as the runtimes do.
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         if let Some(pod) = self.pod.as_ref().or(self.pod_uid.as_ref()) {
             return write!(f, "pod {pod}");

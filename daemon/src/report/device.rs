@@ -21,11 +21,13 @@ pub struct Device {
     pub pci_address: Option<String>,
     pub pcie: Option<PcieLink>,
     pub virtual_function: bool,
-    /// A function that manages an NVLink switch and carries no jobs.
+    /// True for a PCI function that manages an NVLink switch and carries no jobs' traffic.
     pub management: bool,
-    /// Whether jobs are expected to use it, so that it is tried and counts in the required memlock.
+    /// Whether jobs are expected to use the device. If so, trials run on it and it counts towards
+    /// the required memlock.
     pub usable: bool,
-    /// From `ibv_query_device`, under its field names: `max_cq`, `max_cqe`, `max_mr_size` and so on.
+    /// The device's maximums from `ibv_query_device`, under its field names: `max_cq`, `max_cqe`,
+    /// `max_mr_size` and so on.
     pub caps: BTreeMap<String, u64>,
     /// Objects in use, as `rdma resource` names them: `pd`, `cq`, `qp`, `mr`, `ctx` and so on.
     pub in_use: BTreeMap<String, u64>,
@@ -36,7 +38,8 @@ pub struct Device {
     /// The processes that hold the most objects; at most five.
     pub holders: Vec<Holder>,
     pub ports: Vec<Port>,
-    /// The trial that ran under the highest memlock limit: what the device itself can give.
+    /// The trial that ran under the highest memlock limit, which best shows what the device itself
+    /// allows.
     pub trial: Option<Trial>,
 }
 
@@ -44,7 +47,7 @@ pub struct Device {
 #[serde(default)]
 pub struct PcieLink {
     pub width: Option<u32>,
-    /// The most that the card and its slot both allow.
+    /// The greatest width that both the card and its slot allow.
     pub max_width: Option<u32>,
     /// Gigatransfers per second.
     pub speed: Option<f64>,
@@ -76,14 +79,15 @@ pub struct Port {
 pub struct Trial {
     pub device: String,
     pub result: TrialResult,
-    /// Where it stopped: `list`, `open`, `pd`, `cq`, `qp`, `map` or `mr`.
+    /// The step at which the trial stopped: `list`, `open`, `pd`, `cq`, `qp`, `rtr`, `map` or `mr`.
     pub step: Option<String>,
     pub errno: Option<String>,
-    /// The bytes pinned by then, on this device and those before it.
+    /// The bytes that the trial had pinned when it ended, on this device and on the devices tried
+    /// earlier.
     pub pinned_bytes: Option<u64>,
-    /// Why it was skipped or gave no answer.
+    /// Why the trial was skipped or gave no answer.
     pub reason: Option<String>,
-    /// Counted from the trial to `collected_at`.
+    /// The time from the trial to the report's `collected_at`.
     pub age_seconds: Option<u64>,
 }
 

@@ -16,14 +16,14 @@ pub struct Job {
     pub user: Option<String>,
     /// `null` where names are withheld.
     pub process: Option<String>,
-    /// The scheduler, for a process of one of its jobs.
+    /// The scheduler whose job the process belongs to, if any.
     pub launcher: Option<String>,
     pub job_id: Option<String>,
-    /// The limits that it really has.
+    /// The limits that the running process has.
     pub limits: Limits,
     pub pinned_bytes: Option<u64>,
     pub open_files: Option<u64>,
     pub mappings: Option<u64>,
-    /// Summed over the devices.
+    /// The RDMA objects that the process holds, by kind, summed over all devices.
     pub objects: BTreeMap<String, u64>,
 }

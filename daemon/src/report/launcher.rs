@@ -3,26 +3,27 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Bounds, Limit, Limits, PerResource, Status, Trial};
+use super::{Bounds, Limit, Limits, PerResource, Resource, Status, Trial};
 
 /// One way in which a process gets started on the host.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Launcher {
     pub name: String,
-    /// The fate of the job that was asked about.
+    /// The status of the job that was asked about, if this launcher starts it.
     pub status: Status,
-    /// Whether some of that fate is unknown. A status of `warn` or `fail` does not tell.
+    /// Whether something that `status` needs is unknown. This can also be true when `status` is
+    /// `warn` or `fail`.
     pub has_unknown: bool,
-    /// False for a launcher that is only shown: its status then bears on nothing.
+    /// False for a launcher that is only displayed, and whose status does not affect the host's.
     pub in_verdict: bool,
     pub daemons: Vec<Daemon>,
-    /// What the daemon would get at its next start.
+    /// The limits that the launcher's daemon would get at its next start.
     pub next_start: Limits,
-    /// What a job gets. All unknown for a scheduler that only submits from this host.
+    /// The limits that a job gets. All are unknown if this host only submits to the scheduler.
     pub job: PerResource<Prediction>,
-    /// On a submit host, for a scheduler that propagates limits: those of a new login. The soft
-    /// limit travels with a job, for the resources in `propagation.resources`.
+    /// The limits of a new login, on a submit host of a scheduler that propagates limits. For the
+    /// resources in `propagation.resources`, the login's soft limit is sent with a job.
     pub submit: Option<PerResource<Prediction>>,
     /// For a scheduler that propagates limits: what its configuration on this host says.
     pub propagation: Option<Propagation>,
@@ -30,10 +31,14 @@ pub struct Launcher {
 }
 
 impl Launcher {
-    /// The memlock limit that goes with a job submitted here, if one does and it is known.
+    /// The limit that is sent with a job submitted here. `None` if it is not sent or not known.
+    pub fn sent_limit(&self, resource: Resource) -> Option<Limit> {
+        let is_sent = self.propagation.as_ref()?.resources.iter().any(|it| it == resource.name());
+        self.submit.as_ref().filter(|_| is_sent)?[resource].soft
+    }
+
     pub fn sent_memlock(&self) -> Option<Limit> {
-        let sent = self.propagation.as_ref()?.resources.iter().any(|name| name == "memlock");
-        self.submit.as_ref().filter(|_| sent)?.memlock.soft
+        self.sent_limit(Resource::Memlock)
     }
 }
 
@@ -66,7 +71,7 @@ impl Prediction {
     }
 }
 
-/// One setting on the way to a job, and the limit after it.
+/// One step in the chain of settings that gives a job its limit, with the limit after that step.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ChainStep {
@@ -96,7 +101,7 @@ impl ChainStep {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Propagation {
-    /// Those of memlock, nofile, stack, as and nproc that are propagated.
+    /// The resources whose limits are propagated, among memlock, nofile, stack, as and nproc.
     pub resources: Vec<String>,
     pub use_pam: bool,
 }

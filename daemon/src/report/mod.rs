@@ -1,4 +1,4 @@
-//! The report: the one value that a cycle yields, and the public JSON contract.
+//! The report, which is the result of a cycle and the public JSON format.
 //!
 //! Reading is lenient, so that reports of other versions load: unknown fields are skipped,
 //! missing ones take their defaults and unknown enumeration values fall to the last variant.
@@ -41,11 +41,11 @@ pub const SCHEMA_VERSION: u32 = 1;
 /// The release, and the commit that this program was built from.
 pub const VERSION: &str = env!("BUILD_VERSION");
 
-/// What one host says of the RDMA jobs that are launched on it or submitted from it.
+/// A host's findings about the RDMA jobs that are launched on it or submitted from it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Report {
     pub schema: u32,
-    /// Of the program that made the report. Releases up to 0.1.0 gave none.
+    /// The version of the program that made the report. Releases up to 0.1.0 gave none.
     #[serde(default)]
     pub version: Option<String>,
     pub host: String,
@@ -61,13 +61,15 @@ pub struct Report {
     #[serde(default)]
     pub assumed: Assumed,
     pub status: Status,
-    /// Whether something that the verdict needs is unknown. A status of `warn` or `fail` does not tell.
+    /// Whether something that the verdict needs is unknown. This can also be true when `status` is
+    /// `warn` or `fail`.
     #[serde(default)]
     pub has_unknown: bool,
     /// The bytes that a job must be able to pin on this host.
     #[serde(default)]
     pub required_memlock: Option<u64>,
-    /// MemTotal. systemd gives PID 1 an eighth of it as memlock, and Debian hands that to logins.
+    /// The host's MemTotal. systemd sets PID 1's memlock limit to an eighth of this, and on Debian
+    /// logins inherit that limit.
     #[serde(default)]
     pub memory_bytes: Option<u64>,
     #[serde(default)]
@@ -77,13 +79,13 @@ pub struct Report {
     /// The processes that hold RDMA resources; at most 32, those nearest to a limit first.
     #[serde(default)]
     pub jobs: Vec<Job>,
-    /// How many such processes there are in all.
+    /// How many processes hold RDMA resources, including those left out of `jobs`.
     #[serde(default)]
     pub job_count: Option<u64>,
-    /// What they have pinned together.
+    /// The bytes pinned by all the processes that hold RDMA resources.
     #[serde(default)]
     pub jobs_pinned_bytes: Option<u64>,
-    /// The gravest first.
+    /// The findings, the most severe first.
     #[serde(default)]
     pub findings: Vec<Finding>,
     #[serde(default)]
@@ -91,19 +93,20 @@ pub struct Report {
     /// The ports that jobs are meant to use. `null` where the devices could not be read.
     #[serde(default)]
     pub rails: Option<Vec<Rail>>,
-    /// The ports that count for nothing.
+    /// The ports that are not rails, and so do not affect the status.
     #[serde(default)]
     pub other_ports: Vec<OtherPort>,
-    /// The least firmware that the host's class accepts.
+    /// The oldest firmware version that the host's class accepts.
     #[serde(default)]
     pub class_min_firmware: Option<String>,
-    /// What has changed, the oldest first.
+    /// The recent changes on the host, the oldest first.
     #[serde(default)]
     pub events: Vec<Event>,
-    /// From when on `events` lacks none: RFC 3339, in UTC. `null` where no daemon keeps any.
+    /// The time from which `events` is complete: RFC 3339, in UTC. `null` if no daemon records
+    /// events.
     #[serde(default)]
     pub events_since: Option<String>,
-    /// One for each of `jobs` that runs in a container. Left out where none does.
+    /// One entry for each process in `jobs` that runs in a container. Left out if there is none.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub containers: Vec<JobContainer>,
 }
@@ -178,7 +181,7 @@ words! {
 }
 
 impl Status {
-    /// The graver of two, in the order fail, warn, unknown, ok.
+    /// Returns the worse of two statuses. From worst to best, they are fail, warn, unknown and ok.
     pub fn worst(self, other: Self) -> Self {
         let gravest_first = [Self::Fail, Self::Warn, Self::Unknown];
         gravest_first
@@ -187,7 +190,7 @@ impl Status {
             .unwrap_or(Self::Ok)
     }
 
-    /// The word for people, which also tells of an unknown that a graver status outranks.
+    /// The status for display, followed by "and unknown" if a worse status hides an unknown.
     pub fn in_words(self, has_unknown: bool) -> String {
         let more = if has_unknown && self != Self::Unknown { " and unknown" } else { "" };
         format!("{self}{more}")
@@ -208,7 +211,7 @@ words! {
     Role { Compute = "compute", Submit = "submit", _ => Other = "other" }
 }
 
-/// How the reading of one source went.
+/// The outcome of reading one source.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Source {
@@ -222,9 +225,9 @@ pub struct Source {
 words! {
     SourceState {
         Ok = "ok",
-        /// Not installed or not there, which is no fault.
+        /// The source is not installed or does not exist, which is not a fault.
         Absent = "absent",
-        /// Not looked at, on purpose.
+        /// The source was left unread on purpose.
         Skipped = "skipped",
         Malformed = "malformed",
         Timeout = "timeout",
@@ -234,7 +237,7 @@ words! {
 }
 
 impl SourceState {
-    /// Whether something is there that could not be read.
+    /// Whether the source exists but could not be read.
     pub const fn is_fault(self) -> bool {
         !matches!(self, Self::Ok | Self::Absent | Self::Skipped)
     }

@@ -1,22 +1,23 @@
-//! The traits of a rail that must agree with its peers', for `cluster` and the metrics alike.
+//! The properties of a rail that must be the same on its peers. `cluster` and the metrics use them.
 
 use super::rail::{Gid, Rail, Transport};
 
-/// UCX connects no two ends that differ in this: its ib_iface.c, uct_ib_iface_dev_addr_is_reachable.
+/// The kind of network that a GID is on. UCX refuses to connect ports of different kinds: see
+/// `uct_ib_iface_dev_addr_is_reachable` in its ib_iface.c.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Network {
     RoceV1,
     LinkLocal,
     Ipv6,
     Ipv4,
-    /// By its prefix.
+    /// An InfiniBand or Omni-Path subnet, identified by its prefix.
     Subnet(u64),
     /// InfiniBand subnets that a router joins.
     Flid,
 }
 
 impl Network {
-    /// That of the GID that UCX takes.
+    /// The network of the GID that UCX would choose on this rail.
     pub fn of(rail: &Rail) -> Option<Self> {
         let gid = rail.ucx.as_ref()?.gid.as_ref()?;
         Some(match (rail.transport, gid.roce_version, gid.address.segments()) {
@@ -24,7 +25,7 @@ impl Network {
             (Transport::Roce, Some(2), _) if gid.is_ipv4() => Self::Ipv4,
             (Transport::Roce, Some(2), _) if gid.is_link_local() => Self::LinkLocal,
             (Transport::Roce, Some(2), _) => Self::Ipv6,
-            // As uct_ib_iface_gid_extract_flid reads it.
+            // This is how UCX's `uct_ib_iface_gid_extract_flid` recognises a GID with an FLID.
             (Transport::Infiniband, _, [0xfec0, 0, 1..=u16::MAX, ..]) => Self::Flid,
             (Transport::Infiniband | Transport::OmniPath, ..) => {
                 Self::Subnet((gid.address.to_bits() >> 64) as u64)
@@ -56,8 +57,8 @@ impl Network {
     }
 }
 
-/// The GID that a job should be told to use on RoCE. The site's settings may choose among several
-/// good addresses, as those of two VLANs.
+/// The GID that a job should be told to use on RoCE. If a rail has several routable addresses, as
+/// on two VLANs, the one that the site's NCCL settings choose is preferred.
 pub fn job_gid(rail: &Rail) -> Option<&Gid> {
     let first = rail.routable_gid().filter(|_| rail.transport == Transport::Roce)?;
     let chosen = rail.nccl.as_ref().and_then(|nccl| nccl.gid.as_ref());

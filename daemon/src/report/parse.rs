@@ -1,4 +1,4 @@
-//! From bytes to a report. An error says, in words, why they are none.
+//! Parses a report from JSON. An error explains to the user why the bytes are not a report.
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -14,7 +14,7 @@ pub fn report(json: &[u8]) -> Result<Report, String> {
     if let Some(advice) = file_signature::of(json) {
         return Err(format!("it is {advice}"));
     }
-    // Checking the text at once is faster than checking each string in it.
+    // Validating UTF-8 once for the whole text is faster than letting serde validate each string.
     let text = str::from_utf8(json).map_err(|_| "not an rdma-health report: not UTF-8 text");
     let text = text.map(|text| text.trim_start_matches('\u{feff}'));
     let report = text.map_err(String::from).and_then(|text| {
@@ -48,8 +48,9 @@ fn from_text(json: &str) -> Result<Report, String> {
     }
 }
 
-/// jq 1.6, JavaScript and others keep every number as a double, and write `65536.0`, `1e+19`, or
-/// 2^64 for 2^64 - 1. `None` where the text has no such number.
+/// Rewrites whole floating-point numbers as integers, or returns `None` if there are none. jq 1.6,
+/// JavaScript and others keep every number as a double, and so write `65536.0`, `1e+19`, or 2^64
+/// for 2^64 - 1.
 fn with_whole_numbers(json: &str) -> Option<String> {
     fn mend(value: &mut Value) -> usize {
         match value {
@@ -58,7 +59,7 @@ fn with_whole_numbers(json: &str) -> Option<String> {
             Value::Number(number) if number.is_f64() => {
                 let is_whole = |it: &f64| it.fract() == 0.0 && (0.0..=LARGEST_ROUNDED).contains(it);
                 let Some(whole) = number.as_f64().filter(is_whole) else { return 0 };
-                // The cast saturates.
+                // The cast saturates, which turns a rounded 2^64 back into `u64::MAX`.
                 *number = (whole as u64).into();
                 1
             }

@@ -1,4 +1,4 @@
-//! What a report says of the ports that jobs use.
+//! The rails in a report. A rail is a port that jobs are meant to use.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr};
@@ -14,59 +14,61 @@ pub struct OtherPort {
     pub device: String,
     pub port: u32,
     pub why: String,
-    /// Whether a job could use it, if it were told to.
+    /// Whether a job could use the port if its settings named it.
     #[serde(skip)]
     pub is_fit: bool,
-    /// Whether it is as likely to be a dead rail as a spare port.
+    /// Whether the port is as likely to be a dead rail as to be a spare port.
     #[serde(skip)]
     pub may_be_fabric: bool,
 }
 
-/// What it rests on that a port is a rail, and so how grave its loss is.
+/// Why a port counts as a rail. This decides the severity of a finding about that port.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Basis {
     Configured,
-    /// A library's setting names it.
+    /// A setting of NCCL or UCX names the port.
     Named,
     #[default]
     Likeness,
-    /// It is the host's best, but looks like any server's Ethernet port.
+    /// The port is the best that the host has, but looks like an ordinary Ethernet port.
     Guessed,
 }
 
-/// In its fields, `null` stands for unknown and for what its transport lacks.
+/// A port that jobs are meant to use. A field is `null` if its value is unknown, or does not exist
+/// on the rail's transport.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Rail {
     pub device: String,
     pub port: u32,
-    /// Why it is taken for a rail.
+    /// Why the port counts as a rail.
     pub why: String,
     pub transport: Transport,
-    /// False also for a port that has a link, if its RoCE is turned off.
+    /// Whether the port is active. False if RoCE is turned off on the port, even if it has a link.
     pub active: bool,
     pub netdev: Option<String>,
     pub netdev_mtu: Option<u32>,
     /// The most bytes of payload in one RDMA packet.
     pub mtu: Option<u32>,
-    /// On InfiniBand.
+    /// The local identifier, on InfiniBand.
     pub lid: Option<u32>,
-    /// The entries that are set.
+    /// The entries of the GID table that are set.
     pub gids: Option<Vec<Gid>>,
-    /// The entries that are set. RoCE has the default key alone, and it is not listed.
+    /// The entries of the P_Key table that are set. RoCE has only the default key, which is not
+    /// listed.
     pub pkeys: Option<Vec<PKey>>,
-    /// On RoCE: the networks that any routing table reaches through its interfaces, such as
-    /// `10.0.0.0/16`. `null` also where there are more than 64.
+    /// On RoCE, the networks that any routing table reaches through the rail's interfaces, such as
+    /// `10.0.0.0/16`. `null` if there are more than 64.
     pub routes: Option<Vec<String>>,
     pub nccl: Option<Choice>,
     pub ucx: Option<Choice>,
-    /// The kernel's totals of the few counters that are watched. `link_downed` counts flaps.
+    /// The kernel's totals for the counters that are watched. `link_downed` counts link flaps.
     pub counters: BTreeMap<String, u64>,
-    /// How far each of them has risen within `links.window`.
+    /// How much each of `counters` has risen within `links.window`.
     pub recent: BTreeMap<String, u64>,
     #[serde(skip)]
     pub basis: Basis,
-    /// How often it went down since the last cycle.
+    /// How often the link went down since the last cycle.
     #[serde(skip)]
     pub new_flaps: u64,
 }
@@ -74,7 +76,7 @@ pub struct Rail {
 impl Rail {
     pub const FLAPS: &str = "link_downed";
 
-    /// As the libraries' settings name it: `mlx5_0:1`.
+    /// The rail's name in the form that NCCL's and UCX's settings use: `mlx5_0:1`.
     pub fn name(&self) -> String {
         format!("{}:{}", self.device, self.port)
     }
@@ -83,8 +85,8 @@ impl Rail {
         self.gids.iter().flatten().find(|gid| gid.index == index)
     }
 
-    /// The entry that jobs should use on RoCE: the first of version 2 with an IPv4 address, or
-    /// else with a global IPv6 one.
+    /// The GID that jobs should use on RoCE: the first RoCE v2 entry with an IPv4 address, or else
+    /// the first with a global IPv6 address.
     pub fn routable_gid(&self) -> Option<&Gid> {
         let routable = self.gids.iter().flatten().filter(|gid| gid.is_routable());
         routable.min_by_key(|gid| (!gid.is_ipv4(), gid.index))
@@ -108,13 +110,13 @@ pub struct Gid {
     pub index: u32,
     /// An IPv4 address is written as `::ffff:192.0.2.1`.
     pub address: Ipv6Addr,
-    /// 1 or 2, on RoCE.
+    /// The RoCE version, 1 or 2. `null` on other transports.
     #[serde(default)]
     pub roce_version: Option<u8>,
     /// The interface that has the address, which may be a VLAN or a bond above the rail's own.
     #[serde(default)]
     pub netdev: Option<String>,
-    /// Of the address on that interface.
+    /// The prefix length that the address has on `netdev`.
     #[serde(default)]
     pub prefix_length: Option<u8>,
 }
@@ -132,7 +134,7 @@ impl Gid {
         self.address.is_unicast_link_local()
     }
 
-    /// Version 1 has no IP header, and no router forwards a link-local address.
+    /// RoCE v1 has no IP header, and no router forwards a link-local address.
     pub fn is_routable(&self) -> bool {
         self.roce_version == Some(2) && !self.is_link_local()
     }
@@ -163,20 +165,21 @@ impl PKey {
     }
 }
 
-/// What a library would do on one rail, under the site's settings. A job's environment overrides them.
+/// What NCCL or UCX would choose on one rail under the site's settings. A job's environment can
+/// override those settings.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Choice {
-    /// Whether it would open this port at all.
+    /// Whether the library would open this port at all.
     pub used: bool,
     pub gid_index: Option<u32>,
-    /// `null` beside an index means that the entry is empty.
+    /// The entry at `gid_index`. If that index is set, `null` means that the entry is empty.
     pub gid: Option<Gid>,
     pub pkey: Option<PKey>,
     pub mtu: Option<u32>,
     pub traffic_class: Option<u32>,
-    /// The settings that bear on these, in the order in which they are read. What none sets
-    /// follows the library's own rule.
+    /// The settings that affect this choice, in the order in which the library reads them. A value
+    /// that no setting gives is the library's default.
     pub chain: Vec<Setting>,
 }
 
@@ -187,6 +190,6 @@ pub struct Setting {
     pub value: String,
     pub file: String,
     pub line: u32,
-    /// False for one that another line overrides.
+    /// False if another line overrides this setting.
     pub in_effect: bool,
 }

@@ -12,50 +12,52 @@ use tokio::time::Instant;
 
 use super::worker::Worker;
 
-/// One change is announced in several messages, and the GID table follows from a work queue.
-const SETTLING: Duration = Duration::from_millis(200);
-/// A port's state can lag further, behind firmware or a bond, so a second cycle follows.
-const SECOND_LOOK: Duration = Duration::from_millis(1200);
-/// In a storm, cycles are this far apart once the burst is spent.
-const STORM_GAP: Duration = Duration::from_secs(5);
+/// How long to wait before a cycle. The kernel announces one change in several messages, and
+/// updates the GID table later still, from a work queue.
+const FIRST_CYCLE_DELAY: Duration = Duration::from_millis(200);
+/// When a second cycle follows, because firmware or a bond can delay a port's new state further.
+const SECOND_CYCLE_DELAY: Duration = Duration::from_millis(1200);
+/// The time between cycles under a steady flood of announcements, once `BURST` cycles have run.
+const FLOOD_INTERVAL: Duration = Duration::from_secs(5);
 const BURST: u32 = 20;
 
 /// The indexes of the rails' interfaces, as of the last cycle.
 pub type Watched = watch::Receiver<BTreeSet<u32>>;
 
-/// When announcements are acted on. It has no timer running while there are none.
-struct Pace {
+/// Decides when announcements lead to a cycle: a short delay, and a token bucket against floods.
+struct Pacer {
     due: Option<Instant>,
     last_heard: Instant,
-    /// When the whole burst will be available again.
-    rested_at: Instant,
+    /// When the token bucket will be full again.
+    full_at: Instant,
 }
 
-impl Pace {
+impl Pacer {
     const fn new(now: Instant) -> Self {
-        Self { due: None, last_heard: now, rested_at: now }
+        Self { due: None, last_heard: now, full_at: now }
     }
 
     fn no_sooner_than(&self, wanted: Instant) -> Instant {
-        let wait = self.rested_at.saturating_duration_since(wanted);
-        wanted + wait.saturating_sub(STORM_GAP * (BURST - 1))
+        let wait = self.full_at.saturating_duration_since(wanted);
+        wanted + wait.saturating_sub(FLOOD_INTERVAL * (BURST - 1))
     }
 
     fn hear(&mut self, now: Instant) {
-        let wanted = self.no_sooner_than(now + SETTLING);
+        let wanted = self.no_sooner_than(now + FIRST_CYCLE_DELAY);
         (self.due, self.last_heard) = (Some(self.due.map_or(wanted, |due| due.min(wanted))), now);
     }
 
     fn act(&mut self, now: Instant) {
-        self.rested_at = self.rested_at.max(now) + STORM_GAP;
-        let settled = self.last_heard + SECOND_LOOK;
+        self.full_at = self.full_at.max(now) + FLOOD_INTERVAL;
+        let settled = self.last_heard + SECOND_CYCLE_DELAY;
         self.due = (now < settled).then(|| self.no_sooner_than(settled));
     }
 }
 
 struct Subscription {
     topic: Topic,
-    /// Tokio has no type for netlink, and this one only waits for it.
+    /// A netlink socket. Tokio has no type for those, so this type serves to wait until it is
+    /// readable.
     socket: UnixDatagram,
 }
 
@@ -64,11 +66,11 @@ impl Subscription {
         Ok(Self { socket: UnixDatagram::from_std(topic.subscribe()?.into())?, topic })
     }
 
-    /// Completes at the next announcement that matters.
-    async fn news(&mut self, watched: &Watched) -> io::Result<()> {
+    /// Completes at the next announcement about a device or a watched interface.
+    async fn next_relevant(&mut self, watched: &Watched) -> io::Result<()> {
         let mut receive = || self.topic.receive(&self.socket, &watched.borrow());
         while !self.socket.async_io(Interest::READABLE, &mut receive).await? {
-            // A flood must not keep requests waiting.
+            // Yields now and then, so that a flood of announcements cannot delay HTTP requests.
             tokio::task::consume_budget().await;
         }
         Ok(())
@@ -81,7 +83,7 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// Call it before the first cycle, so that no change falls between the two.
+    /// Must be called before the first cycle, so that a change during that cycle is not missed.
     pub fn open() -> io::Result<Self> {
         Ok(Self {
             interfaces: Subscription::to(Topic::Interfaces(ChangeFilter::default()))?,
@@ -90,36 +92,37 @@ impl Listener {
     }
 
     async fn follow(mut self, mut watched: Watched, worker: &Worker) -> io::Result<()> {
-        // Announcements wait in the kernel until the first cycle has told which of them matter.
+        // The first cycle finds the interfaces to watch. Until then, the kernel queues
+        // announcements.
         watched.changed().await.map_err(io::Error::other)?;
-        let mut pace = Pace::new(Instant::now());
+        let mut pacer = Pacer::new(Instant::now());
         loop {
             let due = async {
-                match pace.due {
+                match pacer.due {
                     Some(due) => tokio::time::sleep_until(due).await,
                     None => std::future::pending().await,
                 }
             };
             let heard = tokio::select! {
-                heard = self.interfaces.news(&watched) => Some(heard),
-                heard = self.devices.news(&watched) => Some(heard),
+                heard = self.interfaces.next_relevant(&watched) => Some(heard),
+                heard = self.devices.next_relevant(&watched) => Some(heard),
                 () = due => None,
             };
             if heard.transpose()?.is_some() {
-                pace.hear(Instant::now());
+                pacer.hear(Instant::now());
             } else {
-                pace.act(Instant::now());
+                pacer.act(Instant::now());
                 worker.announce();
             }
         }
     }
 }
 
-/// Without announcements the daemon is slower and no less right, so a failure is only logged.
+/// A failure is only logged, because the regular cycles find every change too, only later.
 pub async fn follow(listener: io::Result<Listener>, watched: Watched, worker: Worker) {
     if let Err(error) = async { listener?.follow(watched, &worker).await }.await {
         log::warn!(
-            "cannot hear the kernel's announcements, so a change waits for the cycle: {error}"
+            "cannot receive the kernel's announcements, so changes show only at the next cycle: {error}"
         );
     }
 }
@@ -128,17 +131,17 @@ pub async fn follow(listener: io::Result<Listener>, watched: Watched, worker: Wo
 mod tests {
     use super::*;
 
-    /// The milliseconds at which cycles start, for announcements at these.
+    /// Returns when cycles start, given when announcements arrive. Both are in milliseconds.
     fn cycles(announcements: impl IntoIterator<Item = u64>) -> Vec<u128> {
         let start = Instant::now();
-        let (mut pace, mut started) = (Pace::new(start), Vec::new());
+        let (mut pacer, mut started) = (Pacer::new(start), Vec::new());
         let times = announcements.into_iter().map(|it| Some(start + Duration::from_millis(it)));
         for heard in times.chain([None]) {
-            while let Some(due) = pace.due.filter(|&due| heard.is_none_or(|heard| due <= heard)) {
-                pace.act(due);
+            while let Some(due) = pacer.due.filter(|&due| heard.is_none_or(|heard| due <= heard)) {
+                pacer.act(due);
                 started.push((due - start).as_millis());
             }
-            heard.into_iter().for_each(|heard| pace.hear(heard));
+            heard.into_iter().for_each(|heard| pacer.hear(heard));
         }
         started
     }

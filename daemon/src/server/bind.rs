@@ -12,7 +12,7 @@ use tokio::net::{TcpListener, UnixListener};
 
 const BACKLOG: i32 = 4096;
 
-/// Where to listen. With no host it is every address, of IPv4 and IPv6.
+/// A TCP address to listen on. An empty host means every IPv4 and IPv6 address.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ListenAddress {
     host: String,
@@ -64,7 +64,7 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
         socket.set_only_v6(false)?;
     }
     socket.set_reuse_address(true)?;
-    // Accepted connections inherit it.
+    // Accepted connections inherit TCP_NODELAY from the listener.
     socket.set_tcp_nodelay(true)?;
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
@@ -81,7 +81,8 @@ impl Drop for SocketFile {
     }
 }
 
-/// Anyone may connect: what a caller may ask depends on the user id that the kernel reports.
+/// Replaces a socket file that no process listens on. Any user may connect, because each request is
+/// authorised by the user id that the kernel reports.
 pub async fn unix(path: &Path) -> io::Result<(UnixListener, SocketFile)> {
     let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
     if is_socket

@@ -1,4 +1,4 @@
-//! Accepts connections, within their budgets, and speaks HTTP on them.
+//! Accepts connections, up to a limit for each kind of client, and speaks HTTP on them.
 
 use std::convert::Infallible;
 use std::io::{self, ErrorKind};
@@ -21,12 +21,13 @@ use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::sync::Semaphore;
 use tower_service::Service;
 
-use super::pool::{Peer, Pool, Ticket};
+use super::pool::{Admission, Peer, Pool};
 use super::reply;
-use super::web::Guard;
+use super::web::WebAuth;
 use crate::text::printable;
 
-// Together these stay well below the usual limit of 1024 descriptors, which the cycle needs too.
+// The sum of these limits stays well below the usual 1024 descriptors, since the cycle needs
+// descriptors too.
 const TCP_CONNECTIONS: usize = 256;
 const USER_CONNECTIONS: usize = 256;
 const ROOT_CONNECTIONS: usize = 128;
@@ -34,30 +35,30 @@ const LINGERING_REFUSALS: usize = 64;
 
 const MAX_HEADER_BYTES: usize = 16 << 10;
 const LINGER: Duration = Duration::from_millis(250);
-const COMPLAIN_EVERY: Duration = Duration::from_secs(60);
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 const REFUSAL: &[u8] = b"HTTP/1.1 429 Too Many Requests\r\ncontent-type: text/plain\r\n\
     content-length: 28\r\nretry-after: 1\r\nconnection: close\r\n\r\nerror: too many connections\n";
 
 pub struct Server {
     router: Router,
-    guard: Guard,
+    auth: WebAuth,
     tcp: Arc<Pool>,
     users: Arc<Pool>,
     root: Arc<Pool>,
     lingering: Arc<Semaphore>,
-    complained_at: Mutex<Option<Instant>>,
+    warned_at: Mutex<Option<Instant>>,
 }
 
 impl Server {
-    pub fn new(router: Router, guard: Guard) -> Arc<Self> {
+    pub fn new(router: Router, auth: WebAuth) -> Arc<Self> {
         Arc::new(Self {
             router,
-            guard,
+            auth,
             tcp: Pool::new(TCP_CONNECTIONS),
             users: Pool::new(USER_CONNECTIONS),
             root: Pool::new(ROOT_CONNECTIONS),
             lingering: Semaphore::new(LINGERING_REFUSALS).into(),
-            complained_at: None.into(),
+            warned_at: None.into(),
         })
     }
 
@@ -67,9 +68,12 @@ impl Server {
                 continue;
             };
             match self.tcp.admit(Peer::Tcp(from.ip().to_canonical())) {
-                Some(ticket) => drop(tokio::spawn(self.clone().tcp_connection(stream, ticket))),
-                // A handshake only to say no would be the very load that is being refused.
-                None if self.guard.uses_tls() => self.complain("too many connections"),
+                Some(admission) => {
+                    drop(tokio::spawn(self.clone().tcp_connection(stream, admission)))
+                }
+                // Close without an answer: sending a 429 would take a TLS handshake, which adds to
+                // the overload.
+                None if self.auth.uses_tls() => self.warn_rarely("too many connections"),
                 None => self.refuse(stream),
             }
         }
@@ -82,9 +86,9 @@ impl Server {
             let peer = Peer::Socket { uid: credentials.uid() };
             let pool = if peer == Peer::ROOT { &self.root } else { &self.users };
             match pool.admit(peer) {
-                Some(ticket) => {
+                Some(admission) => {
                     let server = self.clone();
-                    tokio::spawn(async move { server.speak_http(stream, &ticket).await });
+                    tokio::spawn(async move { server.speak_http(stream, &admission).await });
                 }
                 None => self.refuse(stream),
             }
@@ -93,46 +97,47 @@ impl Server {
 
     async fn accepted<T>(&self, accepted: io::Result<T>) -> Option<T> {
         match &accepted {
-            // Takes turns with the open connections, and lets an evicted one close.
+            // Yield, so that open connections are served between accepts and an evicted connection
+            // can close.
             Ok(_) => tokio::task::yield_now().await,
             Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
             Err(error) => {
-                self.complain(&format!("cannot accept a connection: {error}"));
+                self.warn_rarely(&format!("cannot accept a connection: {error}"));
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
         }
         accepted.ok()
     }
 
-    async fn tcp_connection(self: Arc<Self>, stream: TcpStream, ticket: Ticket) {
-        if !self.guard.uses_tls() {
-            return self.speak_http(stream, &ticket).await;
+    async fn tcp_connection(self: Arc<Self>, stream: TcpStream, admission: Admission) {
+        if !self.auth.uses_tls() {
+            return self.speak_http(stream, &admission).await;
         }
-        // Boxed, so that connections without TLS do not carry its state.
-        Box::pin(self.speak_https(stream, &ticket)).await;
+        // The box keeps the large TLS state out of the future of a plain connection.
+        Box::pin(self.speak_https(stream, &admission)).await;
     }
 
-    async fn speak_https(&self, stream: TcpStream, ticket: &Ticket) {
-        let config = self.guard.config().await;
+    async fn speak_https(&self, stream: TcpStream, admission: &Admission) {
+        let config = self.auth.config().await;
         let Some(tls) = &config.tls else { return };
         let handshake = tokio::select! {
             handshake = tls.accept(stream) => handshake,
-            () = ticket.expired() => return,
+            () = admission.expired() => return,
         };
         drop(config);
-        match (handshake, ticket.peer) {
-            (Ok(stream), _) => self.speak_http(stream, ticket).await,
+        match (handshake, admission.peer) {
+            (Ok(stream), _) => self.speak_http(stream, admission).await,
             (Err(error), Peer::Tcp(ip)) if error.kind() != ErrorKind::UnexpectedEof => {
-                self.complain(&format!("TLS handshake with {ip} failed: {error}"));
+                self.warn_rarely(&format!("TLS handshake with {ip} failed: {error}"));
             }
             (Err(_), _) => {}
         }
     }
 
-    async fn speak_http(&self, stream: impl AsyncRead + AsyncWrite + Unpin, ticket: &Ticket) {
+    async fn speak_http(&self, stream: impl AsyncRead + AsyncWrite + Unpin, admission: &Admission) {
         let service = hyper::service::service_fn(|request| async {
-            let answer = or_server_error(self.answer(request, ticket.peer));
-            Ok::<_, Infallible>(ticket.answering(answer).await)
+            let answer = or_server_error(self.answer(request, admission.peer));
+            Ok::<_, Infallible>(admission.answering(answer).await)
         });
         let connection = hyper::server::conn::http1::Builder::new()
             .header_read_timeout(None)
@@ -143,7 +148,7 @@ impl Server {
         tokio::select! {
             biased;
             _ = connection => {}
-            () = ticket.expired() => {}
+            () = admission.expired() => {}
         }
     }
 
@@ -152,8 +157,8 @@ impl Server {
         if let Peer::Socket { .. } = peer {
             return self.route(request).await;
         }
-        let config = self.guard.config().await;
-        let mut response = match self.guard.refusal(&config, request.headers()).await {
+        let config = self.auth.config().await;
+        let mut response = match self.auth.refusal(&config, request.headers()).await {
             Some(refusal) => refusal,
             None => self.route(request).await,
         };
@@ -166,10 +171,11 @@ impl Server {
         response
     }
 
-    /// Closing with the request unread resets the connection, and the client may lose the answer.
-    /// So the connection lingers for a moment, as long as that ties up few descriptors.
+    /// Answers 429. Closing a socket with unread data resets the connection, and the client could
+    /// lose the answer, so a limited number of refused connections stay open briefly to read the
+    /// request.
     fn refuse(&self, mut stream: impl AsyncRead + AsFd + Unpin + Send + 'static) {
-        self.complain("too many connections");
+        self.warn_rarely("too many connections");
         let _ = rustix::io::write(&stream, REFUSAL);
         if let Ok(permit) = self.lingering.clone().try_acquire_owned() {
             tokio::spawn(async move {
@@ -179,17 +185,17 @@ impl Server {
         }
     }
 
-    /// Clients must not be able to fill the log.
-    fn complain(&self, message: &str) {
-        let mut last = self.complained_at.lock();
-        if last.is_none_or(|at| at.elapsed() >= COMPLAIN_EVERY) {
+    /// Logs at most one warning a minute, so that clients cannot fill the log.
+    fn warn_rarely(&self, message: &str) {
+        let mut last = self.warned_at.lock();
+        if last.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
             *last = Some(Instant::now());
             log::warn!("{}", printable(message));
         }
     }
 }
 
-/// A panic costs one request. Nothing is left half changed, because requests only read the report.
+/// Turns a panic into a 500 for that request. This is safe because requests only read the report.
 async fn or_server_error(answer: impl Future<Output = Response>) -> Response {
     let mut answer = pin!(answer);
     std::future::poll_fn(|context| {
@@ -218,7 +224,7 @@ mod tests {
         let router = Router::new().route("/bug", get(bug)).route("/", get(async || "fine"));
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let mut client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        tokio::spawn(Server::new(router, Guard::new(None).unwrap()).serve_tcp(listener));
+        tokio::spawn(Server::new(router, WebAuth::new(None).unwrap()).serve_tcp(listener));
 
         let requests = "GET /bug HTTP/1.1\r\n\r\nGET / HTTP/1.1\r\nConnection: close\r\n\r\n";
         client.write_all(requests.as_bytes()).await.unwrap();

@@ -1,13 +1,13 @@
-//! `rdma-health serve`: one thread collects, and another answers from its last report.
+//! The daemon. One thread runs the cycles, and another answers requests from the last report.
 
 mod announcements;
 mod bind;
 mod connection;
-mod gate;
+mod limiter;
 pub mod metrics;
 pub mod page;
 mod pool;
-mod question;
+mod query;
 mod reload;
 mod reply;
 mod routes;
@@ -32,7 +32,7 @@ pub use bind::ListenAddress;
 use connection::Server;
 pub use reload::LoadConfig;
 use reload::Reloader;
-use web::Guard;
+use web::WebAuth;
 pub use web::WebConfig;
 use worker::Worker;
 
@@ -51,17 +51,19 @@ pub fn run(options: Options, load: Arc<LoadConfig>) -> Result<(), Failure> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(serve(options, load));
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
-    // Waits for nothing: a lookup or a trial may never return.
+    // Do not wait for blocking tasks: a user lookup or a file read may never return.
     runtime.shutdown_background();
     outcome
 }
 
 async fn serve(options: Options, load: Arc<LoadConfig>) -> Result<(), Failure> {
-    // First, so that a SIGHUP during a slow start is kept for later and does not kill the process.
+    // This comes first, so that a SIGHUP during a slow start is queued and does not kill the
+    // process.
     let hangup = signal(SignalKind::hangup())?;
     let config = Arc::new(load().map_err(Failure::Usage)?);
-    let guard = Guard::new(options.web_config).map_err(Failure::Usage)?;
-    // Only now, so that these can still end a start that hangs on a file.
+    let auth = WebAuth::new(options.web_config).map_err(Failure::Usage)?;
+    // These handlers come after the files are read, so that SIGTERM and SIGINT still kill a start
+    // that hangs on a file.
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
 
@@ -75,7 +77,7 @@ async fn serve(options: Options, load: Arc<LoadConfig>) -> Result<(), Failure> {
         None => None,
     }
     .unzip();
-    let scheme = if guard.uses_tls() { "https" } else { "http" };
+    let scheme = if auth.uses_tls() { "https" } else { "http" };
     for listener in &tcp {
         log::info!("listening on {scheme}://{}", listener.local_addr()?);
     }
@@ -88,16 +90,16 @@ async fn serve(options: Options, load: Arc<LoadConfig>) -> Result<(), Failure> {
     let heartbeat = Heartbeat::default();
     heartbeat.beat();
     let mut collector = Collector::new(config.clone(), options.roots, Some(heartbeat.clone()));
-    let directory = Arc::new(Mutex::new(collector.user_cache()));
-    let reader = question::Reader::new(directory.clone(), options.fresh_uid);
-    let (worker, died) = Worker::start(config, heartbeat, move |order| {
-        if let Some(config) = order.reloaded {
+    let user_cache = Arc::new(Mutex::new(collector.user_cache()));
+    let parser = query::QueryParser::new(user_cache.clone(), options.fresh_uid);
+    let (worker, died) = Worker::start(config, heartbeat, move |request| {
+        if let Some(config) = request.reloaded {
             collector.reconfigure(config);
-            *directory.lock() = collector.user_cache();
+            *user_cache.lock() = collector.user_cache();
         }
-        let observation = match order.announced {
+        let observation = match request.announced {
             true => collector.collect_announced(),
-            false => collector.collect(order.fresh, &Question::default()),
+            false => collector.collect(request.fresh, &Question::default()),
         };
         watch.send_replace(observation.facts.hardware.interfaces.indexes.clone());
         observation
@@ -107,7 +109,7 @@ async fn serve(options: Options, load: Arc<LoadConfig>) -> Result<(), Failure> {
     }
 
     let reloader = Arc::new(Reloader::new(load));
-    let server = Server::new(routes::router(worker.clone(), reader, reloader.clone()), guard);
+    let server = Server::new(routes::router(worker.clone(), parser, reloader.clone()), auth);
     let mut tasks = tokio::task::JoinSet::new();
     for listener in tcp {
         tasks.spawn(server.clone().serve_tcp(listener));

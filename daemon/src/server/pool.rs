@@ -1,5 +1,5 @@
-//! Connection budgets. Each kind of client has a pool of its own, and a full pool makes room at
-//! the cost of the peer that holds the most of it.
+//! Limits the number of connections. Each kind of client has its own pool, and a full pool makes
+//! room by closing an idle connection of the peer that has the most.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -10,12 +10,13 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-/// For the TLS handshake and the first request's header.
+/// The time allowed for the TLS handshake and the first request's header.
 pub const FIRST_REQUEST_WITHIN: Duration = Duration::from_secs(10);
-/// For reading an answer and sending the next request. Above a scrape interval of two minutes.
+/// The time allowed to read an answer and send the next request. It exceeds a scrape interval of
+/// two minutes, so that Prometheus can keep its connection.
 pub const NEXT_REQUEST_WITHIN: Duration = Duration::from_secs(150);
-/// A peer's connection that has been quiet for this long gives way to the same peer's new one.
-const QUIET: Duration = Duration::from_secs(1);
+/// A connection that has been idle this long may be evicted even for a new one from the same peer.
+const MIN_IDLE_TO_EVICT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Peer {
@@ -29,74 +30,74 @@ impl Peer {
 
 pub struct Pool {
     size: usize,
-    seats: Mutex<BTreeMap<Peer, Vec<Arc<Seat>>>>,
+    slots: Mutex<BTreeMap<Peer, Vec<Arc<Slot>>>>,
 }
 
-struct Seat {
+struct Slot {
     /// `None` while a request is being answered.
-    quiet: Mutex<Option<Quiet>>,
+    idle: Mutex<Option<Idle>>,
     evicted: Notify,
 }
 
 #[derive(Clone, Copy)]
-struct Quiet {
+struct Idle {
     since: Instant,
     allowed: Duration,
 }
 
-impl Quiet {
+impl Idle {
     fn from_now(allowed: Duration) -> Self {
         Self { since: Instant::now(), allowed }
     }
 }
 
 /// One connection's place in a pool.
-pub struct Ticket {
+pub struct Admission {
     pool: Arc<Pool>,
-    seat: Arc<Seat>,
+    slot: Arc<Slot>,
     pub peer: Peer,
 }
 
 impl Pool {
     pub fn new(size: usize) -> Arc<Self> {
-        Arc::new(Self { size, seats: Mutex::default() })
+        Arc::new(Self { size, slots: Mutex::default() })
     }
 
-    pub fn admit(self: &Arc<Self>, peer: Peer) -> Option<Ticket> {
-        let mut seats = self.seats.lock();
-        if seats.values().map(Vec::len).sum::<usize>() >= self.size {
-            let own = seats.get(&peer).map_or(0, Vec::len);
-            let most = seats.values_mut().max_by_key(|held| held.len())?;
-            let quiet = |(index, seat): (_, &Arc<Seat>)| Some(((*seat.quiet.lock())?.since, index));
-            let (since, quietest) = most.iter().enumerate().filter_map(quiet).min()?;
-            if most.len() <= own + 1 && since.elapsed() < QUIET {
+    pub fn admit(self: &Arc<Self>, peer: Peer) -> Option<Admission> {
+        let mut slots = self.slots.lock();
+        if slots.values().map(Vec::len).sum::<usize>() >= self.size {
+            let own = slots.get(&peer).map_or(0, Vec::len);
+            let most = slots.values_mut().max_by_key(|held| held.len())?;
+            let idle = |(index, slot): (_, &Arc<Slot>)| Some(((*slot.idle.lock())?.since, index));
+            let (since, idlest) = most.iter().enumerate().filter_map(idle).min()?;
+            if most.len() <= own + 1 && since.elapsed() < MIN_IDLE_TO_EVICT {
                 return None;
             }
-            most.swap_remove(quietest).evicted.notify_one();
+            most.swap_remove(idlest).evicted.notify_one();
         }
-        let quiet = Some(Quiet::from_now(FIRST_REQUEST_WITHIN));
-        let seat = Arc::new(Seat { quiet: quiet.into(), evicted: Notify::new() });
-        seats.entry(peer).or_default().push(seat.clone());
-        Some(Ticket { pool: self.clone(), seat, peer })
+        let idle = Some(Idle::from_now(FIRST_REQUEST_WITHIN));
+        let slot = Arc::new(Slot { idle: idle.into(), evicted: Notify::new() });
+        slots.entry(peer).or_default().push(slot.clone());
+        Some(Admission { pool: self.clone(), slot, peer })
     }
 }
 
-impl Ticket {
-    /// The time that an answer takes is not held against the client.
+impl Admission {
+    /// Suspends the idle timeout while the server works on `answer`.
     pub async fn answering<T>(&self, answer: impl Future<Output = T>) -> T {
-        *self.seat.quiet.lock() = None;
+        *self.slot.idle.lock() = None;
         let answer = answer.await;
-        *self.seat.quiet.lock() = Some(Quiet::from_now(NEXT_REQUEST_WITHIN));
+        *self.slot.idle.lock() = Some(Idle::from_now(NEXT_REQUEST_WITHIN));
         answer
     }
 
-    /// Completes when the connection has been quiet for too long, or has to make room.
+    /// Completes when the connection has been idle for too long, or is evicted from the pool.
     pub async fn expired(&self) {
         loop {
-            let quiet = self.seat.quiet.lock().unwrap_or(Quiet::from_now(NEXT_REQUEST_WITHIN));
-            let deadline = quiet.since + quiet.allowed;
+            let idle = self.slot.idle.lock().unwrap_or(Idle::from_now(NEXT_REQUEST_WITHIN));
+            let deadline = idle.since + idle.allowed;
             if deadline <= Instant::now()
-                || tokio::time::timeout_at(deadline, self.seat.evicted.notified()).await.is_ok()
+                || tokio::time::timeout_at(deadline, self.slot.evicted.notified()).await.is_ok()
             {
                 return;
             }
@@ -104,13 +105,13 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for Admission {
     fn drop(&mut self) {
-        let mut seats = self.pool.seats.lock();
-        if let Some(held) = seats.get_mut(&self.peer) {
-            held.retain(|seat| !Arc::ptr_eq(seat, &self.seat));
+        let mut slots = self.pool.slots.lock();
+        if let Some(held) = slots.get_mut(&self.peer) {
+            held.retain(|slot| !Arc::ptr_eq(slot, &self.slot));
             if held.is_empty() {
-                seats.remove(&self.peer);
+                slots.remove(&self.peer);
             }
         }
     }
@@ -125,8 +126,8 @@ mod tests {
     const ALICE: Peer = Peer::Socket { uid: 1000 };
     const BOB: Peer = Peer::Socket { uid: 1001 };
 
-    async fn has_expired(ticket: &Ticket) -> bool {
-        timeout(Duration::ZERO, ticket.expired()).await.is_ok()
+    async fn has_expired(admission: &Admission) -> bool {
+        timeout(Duration::ZERO, admission.expired()).await.is_ok()
     }
 
     #[tokio::test(start_paused = true)]
@@ -141,7 +142,7 @@ mod tests {
         assert!(has_expired(&first).await && !has_expired(&later[0]).await);
         assert!(pool.admit(ALICE).is_none());
         drop((first, later, bobs));
-        assert!(pool.seats.lock().is_empty());
+        assert!(pool.slots.lock().is_empty());
     }
 
     #[tokio::test(start_paused = true)]
@@ -153,7 +154,7 @@ mod tests {
             assert!(pool.admit(BOB).is_none() && !has_expired(&waiting).await);
         };
         waiting.answering(meanwhile).await;
-        advance(QUIET).await;
+        advance(MIN_IDLE_TO_EVICT).await;
         assert!(pool.admit(ALICE).is_some() && has_expired(&waiting).await);
     }
 

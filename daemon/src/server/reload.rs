@@ -1,38 +1,46 @@
 //! Loads the configuration again on SIGHUP, and hands it to the cycle if it is valid.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use bytes::Bytes;
+use parking_lot::Mutex;
 use tokio::signal::unix::Signal;
 
-use super::gate::Gate;
+use super::limiter::Limiter;
+use super::metrics::render_reload;
 use super::worker::Worker;
 use crate::config::Config;
 
-/// Each read that hangs, as on a file server that is down, keeps a thread.
+/// Limits the threads left behind by reads that hang, as on a file server that is down.
 const MAX_HUNG_READS: usize = 4;
 /// A `source_timeout` that is far too short must not prevent the reload that corrects it.
-const MIN_PATIENCE: Duration = Duration::from_secs(5);
+const MIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub type LoadConfig = dyn Fn() -> Result<Config, String> + Send + Sync;
 
 pub struct Reloader {
     load: Arc<LoadConfig>,
-    reads: Gate,
-    succeeded: AtomicBool,
+    reads: Limiter,
+    /// The outcome of the last reload, rendered ahead so that a scrape only has to copy it.
+    metric: Mutex<Bytes>,
 }
 
 impl Reloader {
     pub fn new(load: Arc<LoadConfig>) -> Self {
-        Self { load, reads: Gate::new(MAX_HUNG_READS, 0), succeeded: true.into() }
+        Self {
+            load,
+            reads: Limiter::new(MAX_HUNG_READS, 0),
+            metric: Mutex::new(render_reload(true).into()),
+        }
     }
 
-    /// Signals that arrive during a reload make one more.
+    /// Reloads on each SIGHUP. All the signals that arrive during a reload cause one further
+    /// reload.
     pub async fn follow(&self, mut hangup: Signal, worker: &Worker) {
         while hangup.recv().await.is_some() {
             let loaded = self.load(worker).await;
-            self.succeeded.store(loaded.is_ok(), Ordering::Relaxed);
+            *self.metric.lock() = render_reload(loaded.is_ok()).into();
             match loaded {
                 Ok(config) => worker.reconfigure(config.into()),
                 Err(error) => log::error!("reload failed, keeping the old configuration: {error}"),
@@ -41,24 +49,20 @@ impl Reloader {
     }
 
     async fn load(&self, worker: &Worker) -> Result<Config, String> {
-        let turn = self.reads.enter().await.map_err(|_| "earlier reads of the file still hang")?;
-        let (load, patience) =
-            (self.load.clone(), worker.config().source_timeout.max(MIN_PATIENCE));
+        let permit =
+            self.reads.enter().await.map_err(|_| "earlier reads of the file still hang")?;
+        let (load, timeout) = (self.load.clone(), worker.config().source_timeout.max(MIN_TIMEOUT));
         let loading = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
+            let _permit = permit;
             load()
         });
-        match tokio::time::timeout(patience, loading).await {
+        match tokio::time::timeout(timeout, loading).await {
             Ok(loaded) => loaded.map_err(|panic| panic.to_string())?,
-            Err(_) => Err(format!("the file could not be read in {patience:?}")),
+            Err(_) => Err(format!("the file could not be read in {timeout:?}")),
         }
     }
 
-    /// In Prometheus's text format.
-    pub fn metric(&self) -> String {
-        let name = "rdma_health_config_last_reload_successful";
-        let help = "0 if the last reload failed and the old configuration is still in use.";
-        let value = u8::from(self.succeeded.load(Ordering::Relaxed));
-        format!("# HELP {name} {help}\n# TYPE {name} gauge\n{name} {value}\n")
+    pub fn metric(&self) -> Bytes {
+        self.metric.lock().clone()
     }
 }

@@ -1,4 +1,4 @@
-//! The forms that an answer takes.
+//! Builds the HTTP responses: a line of text, an error or a document.
 
 use axum::body::Body;
 use axum::http::{HeaderValue, StatusCode, header};
@@ -25,7 +25,8 @@ pub fn line(status: StatusCode, line: &str) -> Response {
     with(status, TEXT, format!("{}\n", printable(line.trim_end_matches('\n'))))
 }
 
-/// Starts with no status word, so that no script takes it for a verdict.
+/// The line starts with `error`, which is not a status, so that no script mistakes it for a
+/// verdict.
 pub fn error(status: StatusCode, reason: &str) -> Response {
     line(status, &format!("error: {reason}"))
 }

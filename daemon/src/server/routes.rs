@@ -4,14 +4,15 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use axum::Router;
-use axum::extract::{Extension, State};
+use axum::extract::{FromRequestParts, State};
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use serde::Serialize;
 
 use super::pool::Peer;
-use super::question::{Reader, Refusal, check_launcher};
+use super::query::{QueryParser, Refusal, check_launcher};
 use super::reload::Reloader;
 use super::reply;
 use super::snapshot::View;
@@ -22,13 +23,13 @@ use crate::server::metrics;
 
 struct App {
     worker: Worker,
-    reader: Reader,
+    parser: QueryParser,
     reloader: Arc<Reloader>,
 }
 
 type Shared = State<Arc<App>>;
 
-pub fn router(worker: Worker, reader: Reader, reloader: Arc<Reloader>) -> Router {
+pub fn router(worker: Worker, parser: QueryParser, reloader: Arc<Reloader>) -> Router {
     Router::new()
         .route("/", get(status_page))
         .route("/healthz", get(healthz))
@@ -38,7 +39,7 @@ pub fn router(worker: Worker, reader: Reader, reloader: Arc<Reloader>) -> Router
         .route("/v1/report", get(report))
         .route("/v1/schema", get(schema))
         .fallback(async || reply::error(StatusCode::NOT_FOUND, "no such route; / lists them"))
-        .with_state(Arc::new(App { worker, reader, reloader }))
+        .with_state(Arc::new(App { worker, parser, reloader }))
 }
 
 impl IntoResponse for Refusal {
@@ -50,28 +51,31 @@ impl IntoResponse for Refusal {
     }
 }
 
-/// A question's answer, and the report that it rests on.
-struct Outcome {
+/// The report and the verdict that answer one request.
+struct Evaluation {
     view: Arc<View>,
     launcher: Option<String>,
     age: Option<Duration>,
 }
 
-impl App {
-    async fn ask(&self, uri: &Uri, peer: Peer) -> Result<Outcome, Refusal> {
-        let asked = self.reader.read(uri, peer, &self.worker.config()).await?;
-        let snapshot = match asked.unanswerable {
+impl FromRequestParts<Arc<App>> for Evaluation {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(request: &mut Parts, app: &Arc<App>) -> Result<Self, Refusal> {
+        let peer = *request.extensions.get::<Peer>().expect("the connection adds its peer");
+        let query = app.parser.parse(&request.uri, peer, &app.worker.config()).await?;
+        let snapshot = match query.lookup_error {
             Some(reason) => {
-                let last = self.worker.latest().map_or_else(|stale| stale.last, Some);
+                let last = app.worker.latest().map_or_else(|stale| stale.last, Some);
                 Err(("users", Stale { reason, last }))
             }
-            None => if asked.fresh { self.worker.fresh().await? } else { self.worker.latest() }
+            None => if query.fresh { app.worker.fresh().await? } else { app.worker.latest() }
                 .map_err(|stale| ("cycle", stale)),
         };
-        let question = &asked.question;
+        let question = &query.question;
         let (view, age) = match snapshot {
             Ok(snapshot) => {
-                // A reload may have removed it while this request waited.
+                // A reload may have removed the launcher while this request waited for the cycle.
                 check_launcher(question.launcher.as_deref(), &snapshot.config)?;
                 (snapshot.view(question), Some(snapshot.age()))
             }
@@ -85,18 +89,18 @@ impl App {
                 (view.into(), last.map(|last| last.age()))
             }
         };
-        Ok(Outcome { view, launcher: asked.question.launcher, age })
+        Ok(Self { view, launcher: query.question.launcher, age })
     }
 }
 
-fn aged(mut response: Response, age: Option<Duration>) -> Response {
+fn with_age(mut response: Response, age: Option<Duration>) -> Response {
     response.headers_mut().extend(age.map(|age| (header::AGE, age.as_secs().into())));
     response
 }
 
 async fn healthz(State(app): Shared) -> Response {
     match app.worker.latest() {
-        Ok(snapshot) => aged(reply::line(StatusCode::OK, "ok"), Some(snapshot.age())),
+        Ok(snapshot) => with_age(reply::line(StatusCode::OK, "ok"), Some(snapshot.age())),
         Err(stale) => {
             reply::line(StatusCode::SERVICE_UNAVAILABLE, &Verdict::unknown(stale.reason).line())
         }
@@ -112,11 +116,11 @@ async fn metrics(State(app): Shared) -> Response {
             (metrics::render_stale(report, &app.worker.config()).into(), last)
         }
     };
-    let text = [&text, app.reloader.metric().as_bytes()].concat();
-    aged(reply::with(StatusCode::OK, reply::METRICS, text), snapshot.map(|it| it.age()))
+    let text = [text, app.reloader.metric()].concat();
+    with_age(reply::with(StatusCode::OK, reply::METRICS, text), snapshot.map(|it| it.age()))
 }
 
-/// Also from a stale cycle, since what has happened stays true.
+/// Answers even when the last cycle is stale, because past events remain true.
 async fn history(State(app): Shared, uri: Uri) -> Response {
     if uri.query().is_some_and(|query| !query.is_empty()) {
         return reply::error(StatusCode::BAD_REQUEST, "this route takes no parameter");
@@ -126,7 +130,7 @@ async fn history(State(app): Shared, uri: Uri) -> Response {
         Err(stale) => return reply::error(StatusCode::SERVICE_UNAVAILABLE, &stale.reason),
     };
     let json = reply::json_line(&snapshot.events.timeline(&snapshot.public().report.host));
-    aged(reply::with(StatusCode::OK, reply::JSON, json), Some(snapshot.age()))
+    with_age(reply::with(StatusCode::OK, reply::JSON, json), Some(snapshot.age()))
 }
 
 async fn schema() -> Response {
@@ -135,26 +139,16 @@ async fn schema() -> Response {
     reply::with(StatusCode::OK, reply::JSON, SCHEMA.as_slice())
 }
 
-async fn report(
-    State(app): Shared,
-    Extension(peer): Extension<Peer>,
-    uri: Uri,
-) -> Result<Response, Refusal> {
-    let Outcome { view, age, .. } = app.ask(&uri, peer).await?;
-    Ok(aged(reply::with(StatusCode::OK, reply::JSON, view.json()), age))
+async fn report(Evaluation { view, age, .. }: Evaluation) -> Response {
+    with_age(reply::with(StatusCode::OK, reply::JSON, view.json()), age)
 }
 
-async fn status_page(
-    State(app): Shared,
-    Extension(peer): Extension<Peer>,
-    uri: Uri,
-) -> Result<Response, Refusal> {
-    let Outcome { view, age, .. } = app.ask(&uri, peer).await?;
+async fn status_page(State(app): Shared, Evaluation { view, age, .. }: Evaluation) -> Response {
     let mut response =
         reply::with(StatusCode::OK, reply::HTML, view.page(app.worker.config().interval));
     let policy = HeaderValue::from_static(crate::text::html::POLICY);
     response.headers_mut().insert(header::CONTENT_SECURITY_POLICY, policy);
-    Ok(aged(response, age))
+    with_age(response, age)
 }
 
 #[derive(Serialize)]
@@ -168,17 +162,11 @@ struct CheckJson<'a> {
     findings: Vec<&'a Finding>,
 }
 
-async fn check(
-    State(app): Shared,
-    Extension(peer): Extension<Peer>,
-    uri: Uri,
-    headers: HeaderMap,
-) -> Result<Response, Refusal> {
-    let Outcome { view, launcher, age } = app.ask(&uri, peer).await?;
+async fn check(headers: HeaderMap, Evaluation { view, launcher, age }: Evaluation) -> Response {
     let answer = &view.verdict;
     let status = if answer.drains { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK };
     if !wants_json(&headers) {
-        return Ok(aged(reply::line(status, &answer.line()), age));
+        return with_age(reply::line(status, &answer.line()), age);
     }
     let bears = |finding: &&Finding| launcher.as_ref().is_none_or(|name| finding.bears_on(name));
     let json = reply::json_line(&CheckJson {
@@ -190,10 +178,10 @@ async fn check(
         launcher: launcher.as_ref().and_then(|name| view.report.launcher(name)),
         findings: view.report.findings.iter().filter(bears).collect(),
     });
-    Ok(aged(reply::with(status, reply::JSON, json), age))
+    with_age(reply::with(status, reply::JSON, json), age)
 }
 
-/// JSON must be asked for by name, and not rank below plain text.
+/// True if `Accept` names JSON explicitly, with a quality no lower than that of plain text.
 fn wants_json(headers: &HeaderMap) -> bool {
     let quality = |wanted: &str| {
         let lists = headers.get_all(header::ACCEPT).iter().filter_map(|value| value.to_str().ok());

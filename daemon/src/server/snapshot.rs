@@ -7,23 +7,21 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::reply;
+use super::{metrics, page, reply};
 use crate::config::Config;
 use crate::node::launchers::Observation;
 use crate::node::rules::{self, Judgement, Question, Verdict};
 use crate::node::state::events::{Cycle, Events, Journal};
 use crate::report::Report;
-use crate::server::metrics;
-use crate::server::page;
 
-/// The launcher that was named, and whether names are hidden.
+/// The launcher that a request names, and whether the names of users and processes are hidden.
 type ViewKey = (Option<String>, bool);
 
 pub struct Snapshot {
     observation: Observation,
     pub config: Arc<Config>,
     taken: Instant,
-    /// Bounded by the launchers that the configuration knows.
+    /// A cache, whose size is bounded because a request can only name a known launcher.
     views: Mutex<BTreeMap<ViewKey, Arc<View>>>,
     pub events: Events,
     pub metrics: Bytes,
@@ -51,24 +49,16 @@ impl Snapshot {
         let host = observation.facts.host.own_name();
         let events = journal.note(Cycle { report, config: &config, host });
         let public = Arc::new(View::new(public, Some(&events)));
+        let metrics = metrics::render(&public.report, &config, cycles).into();
         let views = Mutex::new([((None, question.hide_names), public)].into());
-        let mut snapshot =
-            Self { observation, config, taken, views, events, metrics: Bytes::new() };
-        let public = snapshot.public();
-        let mut text = metrics::render(&public.report, &snapshot.config);
-        let name = "rdma_health_cycles_total";
-        text += &format!(
-            "# HELP {name} Cycles since the daemon started.\n# TYPE {name} counter\n{name} {cycles}\n"
-        );
-        snapshot.metrics = text.into();
-        snapshot
+        Self { observation, config, taken, views, events, metrics }
     }
 
     pub fn age(&self) -> Duration {
         self.taken.elapsed()
     }
 
-    /// What a TCP client gets that names nothing.
+    /// The view for a TCP request without parameters.
     pub fn public(&self) -> Arc<View> {
         self.view(&public_question(&self.config))
     }
@@ -106,8 +96,6 @@ impl View {
     }
 
     pub fn page(&self, interval: Duration) -> Bytes {
-        self.page
-            .get_or_init(|| page::render(&self.report, &self.verdict.summary, interval).into())
-            .clone()
+        self.page.get_or_init(|| page::render(&self.report, &self.verdict, interval).into()).clone()
     }
 }

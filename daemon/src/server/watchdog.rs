@@ -1,5 +1,5 @@
-//! Feeds systemd's watchdog from the event loop while the cycle lives, so that either one getting
-//! stuck restarts the service.
+//! Feeds systemd's watchdog from the event loop, as long as the cycle makes progress. So systemd
+//! restarts the service if either the event loop or the cycle gets stuck.
 
 use std::io;
 
@@ -13,7 +13,7 @@ use tokio::net::unix::pipe;
 
 use super::worker::Worker;
 
-/// Returns at once where there is no watchdog.
+/// Returns at once if systemd has not enabled the watchdog.
 pub async fn feed(worker: &Worker) -> io::Result<()> {
     let Some(timeout) = sd_notify::watchdog_enabled() else { return Ok(()) };
     // A timerfd wakes the process once a period; tokio's timer wheel would do so up to three times.

@@ -1,4 +1,5 @@
-//! The cycle's thread: when it runs, and whether what it last found can still be trusted.
+//! The thread that runs the cycles: when a cycle starts, and whether the last report is still
+//! recent enough to serve.
 
 use std::io;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use parking_lot::Mutex;
 use sd_notify::NotifyState;
 use tokio::sync::oneshot;
 
-use super::gate::Busy;
+use super::limiter::Busy;
 use super::snapshot::Snapshot;
 use crate::config::Config;
 use crate::node::collect::Heartbeat;
@@ -18,17 +19,18 @@ use crate::node::rules::Verdict;
 use crate::node::state::events::Journal;
 use crate::report::Status;
 
-/// How many callers can wait for the next fresh run.
+/// How many requests with `fresh=1` can wait for the next cycle.
 const MAX_FRESH_CALLERS: usize = 32;
-/// From the start of one fresh run to that of the next. A storm must not keep the firmware busy.
+/// The least time between the starts of two fresh cycles. Each runs the trials, and a flood of
+/// requests must not keep the devices' firmware busy.
 const FRESH_GAP: Duration = Duration::from_secs(1);
 
 type Caller = oneshot::Sender<Arc<Snapshot>>;
 
 /// What the next cycle is to do.
-pub struct Order {
+pub struct CycleRequest {
     pub fresh: bool,
-    /// Whether it runs ahead of its time, only because the kernel has announced a change.
+    /// Whether the cycle runs early, and only because the kernel has announced a change.
     pub announced: bool,
     /// The configuration to use from this cycle on, if it was reloaded.
     pub reloaded: Option<Arc<Config>>,
@@ -39,15 +41,15 @@ struct State {
     latest: Option<Arc<Snapshot>>,
     /// Changes together with `latest`, so that no request names a launcher that the report lacks.
     config: Arc<Config>,
-    /// Loaded, and waiting for the next cycle.
+    /// A reloaded configuration, which the next cycle will adopt.
     reloaded: Option<Arc<Config>>,
     stuck_after: Duration,
     /// Whether a change has been announced since the last cycle began.
-    has_news: bool,
+    has_announcement: bool,
     journal: Arc<Mutex<Journal>>,
 }
 
-/// The longest that a living cycle goes without a heartbeat, with a margin.
+/// How long a cycle may go without a heartbeat before it counts as stuck, including a margin.
 fn stuck_after(config: &Config) -> Duration {
     config.interval + 2 * config.source_timeout.max(config.trial_timeout)
 }
@@ -55,7 +57,7 @@ fn stuck_after(config: &Config) -> Duration {
 #[derive(Clone)]
 pub struct Worker {
     state: Arc<Mutex<State>>,
-    /// Starts a cycle at once: a fresh one for a caller, and an ordinary one for `None`.
+    /// Starts a cycle at once: a fresh cycle for `Some` caller, and an ordinary cycle for `None`.
     wake: SyncSender<Option<Caller>>,
     heartbeat: Heartbeat,
 }
@@ -67,11 +69,11 @@ pub struct Stale {
 }
 
 impl Worker {
-    /// The receiver completes if the thread dies.
+    /// Starts the thread. The returned receiver completes if the thread dies.
     pub fn start(
         config: Arc<Config>,
         heartbeat: Heartbeat,
-        collect: impl FnMut(Order) -> Observation + Send + 'static,
+        collect: impl FnMut(CycleRequest) -> Observation + Send + 'static,
     ) -> io::Result<(Self, oneshot::Receiver<()>)> {
         let (wake, queue) = mpsc::sync_channel(MAX_FRESH_CALLERS);
         let state = State {
@@ -79,12 +81,12 @@ impl Worker {
             stuck_after: stuck_after(&config),
             config: config.clone(),
             reloaded: None,
-            has_news: false,
+            has_announcement: false,
             journal: Arc::new(Mutex::new(Journal::new(heartbeat.clone()))),
         };
         let state = Arc::new(Mutex::new(state));
         let worker = Self { state: state.clone(), wake, heartbeat: heartbeat.clone() };
-        let thread = Thread { config, heartbeat, queue, state, cycles: 0, logged: None };
+        let thread = CycleThread { config, heartbeat, queue, state, cycles: 0, logged: None };
         let (lives, died) = oneshot::channel();
         std::thread::Builder::new().name("cycle".into()).spawn(move || {
             let _lives = lives;
@@ -98,22 +100,23 @@ impl Worker {
         self.state.lock().config.clone()
     }
 
-    /// Runs a cycle with it as soon as the current one has ended.
+    /// Runs a cycle with the new configuration as soon as the current cycle has ended.
     pub fn reconfigure(&self, config: Arc<Config>) {
         if self.state.lock().reloaded.replace(config).is_none() {
-            // A full queue wakes the thread as well.
+            // If the queue is full, the messages in it will wake the thread anyway.
             let _ = self.wake.try_send(None);
         }
     }
 
-    /// Runs a cycle as soon as the current one has ended, however often it is called until then.
+    /// Runs a cycle as soon as the current cycle has ended. Repeated calls until then add no
+    /// cycles.
     pub fn announce(&self) {
-        if !std::mem::replace(&mut self.state.lock().has_news, true) {
+        if !std::mem::replace(&mut self.state.lock().has_announcement, true) {
             let _ = self.wake.try_send(None);
         }
     }
 
-    /// Stores the events for the last time, unless the cycle is busy with them.
+    /// Saves the events at shutdown, unless the cycle holds their lock for over a second.
     pub fn close_journal(&self) {
         let journal = self.state.lock().journal.clone();
         if let Some(mut journal) = journal.try_lock_for(Duration::from_secs(1)) {
@@ -147,7 +150,7 @@ impl Worker {
         Err(Stale { reason, last })
     }
 
-    /// The result of a run, with trials, that starts after this call.
+    /// Returns the result of a cycle that runs the trials and starts after this call.
     pub async fn fresh(&self) -> Result<Result<Arc<Snapshot>, Stale>, Busy> {
         if !self.is_alive() {
             return Ok(self.latest());
@@ -164,19 +167,19 @@ impl Worker {
     }
 }
 
-struct Thread {
+struct CycleThread {
     config: Arc<Config>,
     heartbeat: Heartbeat,
     queue: Receiver<Option<Caller>>,
     state: Arc<Mutex<State>>,
     cycles: u64,
-    /// The verdict that the log last told of.
+    /// The verdict that was logged last.
     logged: Option<Verdict>,
 }
 
-impl Thread {
-    fn run(mut self, mut collect: impl FnMut(Order) -> Observation) {
-        self.publish(collect(Order { fresh: false, announced: false, reloaded: None }));
+impl CycleThread {
+    fn run(mut self, mut collect: impl FnMut(CycleRequest) -> Observation) {
+        self.publish(collect(CycleRequest { fresh: false, announced: false, reloaded: None }));
         let _ = sd_notify::notify(&[NotifyState::Ready]);
 
         let mut due = self.some_time_in_the_interval();
@@ -196,11 +199,11 @@ impl Thread {
                 Err(RecvTimeoutError::Disconnected) => return,
             }
             let reloaded = self.adopt_reloaded();
-            self.state.lock().has_news = false;
+            self.state.lock().has_announcement = false;
             let fresh = !callers.is_empty();
             let announced = !fresh && reloaded.is_none() && Instant::now() < due;
-            let order = Order { fresh, announced, reloaded: reloaded.clone() };
-            let snapshot = self.publish(collect(order));
+            let request = CycleRequest { fresh, announced, reloaded: reloaded.clone() };
+            let snapshot = self.publish(collect(request));
             if reloaded.is_some() {
                 log::info!("reloaded the configuration");
                 due = self.some_time_in_the_interval();
@@ -208,7 +211,7 @@ impl Thread {
             for caller in callers {
                 let _ = caller.send(snapshot.clone());
             }
-            // Cycles that a slow one has overrun are not made up for.
+            // If a slow cycle has overrun the next start, the missed cycles are skipped.
             let (now, interval) = (Instant::now(), self.config.interval);
             if due <= now && !announced {
                 due = if due + interval > now { due + interval } else { now + interval };
@@ -216,7 +219,8 @@ impl Thread {
         }
     }
 
-    /// Nodes that boot or reload together do not stay in step.
+    /// The random offset keeps nodes that boot or reload together from running their cycles in
+    /// step.
     fn some_time_in_the_interval(&self) -> Instant {
         Instant::now() + self.config.interval.mul_f64(fastrand::f64())
     }
@@ -224,7 +228,7 @@ impl Thread {
     fn adopt_reloaded(&mut self) -> Option<Arc<Config>> {
         let mut state = self.state.lock();
         self.config = state.reloaded.take()?;
-        // The old report is served while the new timeouts apply, so allow for both.
+        // The old report is served until this cycle ends, so use the longer of the two thresholds.
         state.stuck_after = state.stuck_after.max(stuck_after(&self.config));
         Some(self.config.clone())
     }
@@ -269,7 +273,8 @@ fn level(status: Status) -> log::Level {
 mod tests {
     use super::*;
 
-    /// A worker whose every cycle says whether it is fresh and then waits to be let go.
+    /// A worker whose cycles each send their `fresh` flag to `started`, and then block until
+    /// `finish`.
     struct Stepped {
         worker: Worker,
         died: oneshot::Receiver<()>,
@@ -286,8 +291,8 @@ mod tests {
 
     fn stepped(interval: Duration) -> Stepped {
         let ((start, started), (finish, finished)) = (mpsc::channel(), mpsc::channel());
-        let collect = move |order: Order| {
-            start.send(order.fresh).unwrap();
+        let collect = move |request: CycleRequest| {
+            start.send(request.fresh).unwrap();
             finished.recv().expect("the test lets the cycle die");
             crate::node::rules::tests::bare_host()
         };

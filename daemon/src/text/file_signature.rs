@@ -1,9 +1,9 @@
-//! Tells from its first bytes that a file is not plain text, and how to make it so.
+//! Recognises by its first bytes a file that is not plain text, and advises how to convert it.
 
 const UTF_16: &str = "UTF-16: pipe it through iconv -f UTF-16 -t UTF-8";
 const UTF_32: &str = "UTF-32: pipe it through iconv -f UTF-32 -t UTF-8";
 
-/// The first that fits counts.
+/// Magic bytes, and the advice for each. The first match is used, so UTF-32 comes before UTF-16.
 const SIGNATURES: [(&[u8], &str); 17] = [
     (b"\x1f\x8b\x08", "compressed: pipe it through zcat"),
     (b"\x1f\x9d", "compressed: pipe it through zcat"),
@@ -24,28 +24,31 @@ const SIGNATURES: [(&[u8], &str); 17] = [
     (b"\xfe\xff", UTF_16),
 ];
 
-/// Words that go on from "it is".
+/// Returns the advice for a file that starts with these bytes, worded to follow "it is".
 pub fn of(start: &[u8]) -> Option<&'static str> {
     if let [b'B', b'Z', b'h', b'1'..=b'9', b'1', b'A', b'Y', ..] = start {
         return Some("compressed: pipe it through bzcat");
     }
-    // `explain` asks of every line, and one byte is quicker to compare.
+    // Compare the first byte first, for speed: `explain` calls this for every line of a log.
     let fits = |magic: &[u8]| magic.first() == start.first() && start.starts_with(magic);
     SIGNATURES.iter().find(|(magic, _)| fits(magic)).map(|(_, advice)| *advice)
 }
 
-/// For data within a log, where there are so many places that short signatures turn up by chance.
+/// Detects compressed data in the middle of a log. Short signatures are ignored, because a long log
+/// would contain them by chance.
 pub fn is_compressed(start: &[u8]) -> bool {
     !matches!(start, [0xfe | 0xff | 0, ..] | [0x1f, 0x9d, ..] | [0x5d, 0, 0, ..])
         && of(start).is_some()
 }
 
-/// For what has no signature at its start, and may yet hold some readable text.
+/// Returns advice for a tar archive or binary data. Those have no signature at their start, and may
+/// still contain some readable text.
 pub fn suspected(start: &[u8]) -> Option<&'static str> {
     if start.get(257..262) == Some(b"ustar") {
         return Some("a tar archive: unpack it with tar -xf");
     }
-    // Text in any encoding has none of these, and a tenth of compressed bytes are such.
+    // No text has these control characters, whereas about a tenth of compressed bytes are among
+    // them.
     let odd = start.iter().filter(|byte| matches!(byte, 1..=6 | 0x10..=0x1a | 0x1c..=0x1f)).count();
     (odd >= 2 && odd * 40 > start.len()).then_some("not text: unpack or decrypt it first")
 }

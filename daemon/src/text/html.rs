@@ -4,11 +4,11 @@ use maud::{Markup, html};
 
 use super::printable;
 
-/// A page needs its own style element and nothing else.
+/// The Content-Security-Policy, which allows only inline styles and the page's empty icon.
 pub const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
 pub const STYLE: &str = include_str!("page.css");
 
-/// A sentence in which backticks enclose commands and names.
+/// Renders a sentence, with the parts between backticks as `<code>`.
 pub fn prose(sentence: &str) -> Markup {
     let sentence = printable(sentence);
     let parts: Vec<_> = sentence.split('`').collect();

@@ -1,5 +1,6 @@
-//! Text for people, and text from a host or a user made safe for where it goes.
+//! Formats text for people, and escapes untrusted text for terminals, logs, shells and HTML.
 
+pub mod file;
 pub mod file_signature;
 pub mod html;
 pub mod stdout;
@@ -18,13 +19,13 @@ pub fn read_at_most(input: impl Read, mib: u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// `1 device`, `2 devices`.
+/// Formats a number with its noun: `1 device`, `2 devices`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// Text for a terminal, a log or a one-line answer: whatever would move the cursor, end the line
-/// or reverse its direction is spelled out.
+/// Makes text safe for a terminal, a log or a one-line answer, by escaping every character that
+/// would move the cursor, end the line or reverse the writing direction.
 pub fn printable(text: &str) -> Cow<'_, str> {
     let unsafe_to_print =
         |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
@@ -36,9 +37,9 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     text.chars().map(spelled).collect()
 }
 
-/// One word of a shell command.
+/// Quotes text as one word of a shell command.
 pub fn shell_word(text: &str) -> String {
-    // Quoting fails only on NUL, which `printable` has spelled out.
+    // Quoting fails only on NUL, which `printable` has already escaped.
     shlex::try_quote(&printable(text)).map_or_else(|_| "''".into(), Cow::into_owned)
 }
 

@@ -2,7 +2,7 @@
 
 use crate::error::Failure;
 
-/// Writes to standard output. A reader that has seen enough, such as `head`, is no failure.
+/// Writes to standard output. A closed pipe, as after `| head`, is not an error.
 pub fn print(text: &str) -> Result<(), Failure> {
     match std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),

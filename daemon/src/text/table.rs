@@ -9,11 +9,11 @@ use super::wrap::{self, COLUMNS};
 use crate::text::printable;
 
 const GAP: usize = 2;
-/// The last column wraps first, but no narrower than this.
+/// The last column is narrowed first, but not below this width.
 const LAST_COLUMN_MIN: usize = 16;
 const HOSTLIST_COLUMNS: usize = 24;
 
-/// Printable lines.
+/// The lines of one cell, already escaped for a terminal.
 pub struct Cell(Vec<String>);
 
 impl Cell {
@@ -26,7 +26,7 @@ impl Cell {
         Self::lines([text])
     }
 
-    /// Shown whole, however long it is.
+    /// A hostlist is broken into lines after its commas, and is never cut short.
     pub fn hostlist(list: &str) -> Self {
         Self::lines(textwrap::wrap(&printable(list), wrap::at_width(HOSTLIST_COLUMNS)))
     }
@@ -41,7 +41,8 @@ impl Cell {
     }
 }
 
-/// The text of the heading, and then that of each row, so that notes can go between them.
+/// Returns the heading and each row as separate strings, so that a caller can put notes between
+/// them.
 pub fn draw<const N: usize>(
     titles: [&str; N],
     rows: impl Iterator<Item = [Cell; N]>,
@@ -68,7 +69,7 @@ pub fn draw<const N: usize>(
     heights.into_iter().map(|height| lines.by_ref().take(height).collect()).collect()
 }
 
-/// Narrows the widest columns until the last one has room, and gives that one what is left.
+/// Narrows the widest columns until the last column has room, and gives the last column the rest.
 fn fit<const N: usize>(mut widths: [usize; N]) -> [usize; N] {
     let Some((last, others)) = widths.split_last_mut() else { return widths };
     let taken = |others: &[usize]| others.iter().map(|width| width + GAP).sum::<usize>();

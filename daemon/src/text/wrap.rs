@@ -8,11 +8,12 @@ use textwrap::{WordSeparator, WordSplitter};
 use crate::text::printable;
 
 pub const COLUMNS: usize = 80;
-/// More than any real name, version or path has.
+/// No real name, version or path is longer than this.
 const LONGEST_VALUE_CHARS: usize = 300;
 const WORD_ENDS: [char; 2] = [' ', ','];
 
-/// Wrapped and printable. A long hostlist breaks after a comma, and no other word breaks.
+/// Escapes and wraps a paragraph. Lines break only after a space or a comma, so a long hostlist
+/// wraps and a path stays whole.
 pub fn paragraph(first_indent: &str, indent: &str, text: &str) -> String {
     let options = at_width(COLUMNS).initial_indent(first_indent).subsequent_indent(indent);
     let text: String = printable(text).split_inclusive(WORD_ENDS).map(clipped).collect();
@@ -29,7 +30,7 @@ pub fn at_width(width: usize) -> textwrap::Options<'static> {
         .word_separator(WordSeparator::Custom(words))
 }
 
-/// Cuts a value short that is too long to be real, so that a damaged file cannot flood the screen.
+/// Truncates an implausibly long value, so that a damaged file cannot flood the screen.
 pub fn clipped(value: &str) -> Cow<'_, str> {
     match value.char_indices().nth(LONGEST_VALUE_CHARS) {
         Some((end, _)) => format!("{}... ", &value[..end]).into(),

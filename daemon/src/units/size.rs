@@ -4,7 +4,8 @@ use rdma_health_probes::limit::{Bounds, Limit, Resource};
 
 const UNITS: [(&str, u32); 4] = [("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)];
 
-/// `64 KiB`, `245.6 MiB`. Rounds down, so that a limit never looks larger than it is.
+/// Formats a size as `64 KiB` or `245.6 MiB`. Rounds down, so that a limit never looks larger than
+/// it is.
 pub fn bytes(count: u64) -> String {
     let Some((unit, shift)) = UNITS.into_iter().find(|(_, shift)| count >> shift > 0) else {
         return format!("{count} B");
@@ -26,7 +27,7 @@ pub fn limit(resource: Resource, limit: Option<Limit>) -> String {
     }
 }
 
-/// One value where soft and hard agree, otherwise `soft/hard`.
+/// Formats the limits as `soft/hard`, or as one value if the two are equal.
 pub fn bounds(resource: Resource, bounds: Bounds) -> String {
     let soft = limit(resource, bounds.soft);
     if bounds.soft == bounds.hard {
@@ -36,7 +37,8 @@ pub fn bounds(resource: Resource, bounds: Bounds) -> String {
     }
 }
 
-/// Reads `65536`, `64KiB` or `1 GiB`. `64K` and `64KB` are refused: tools disagree on what they mean.
+/// Reads `65536`, `64KiB` or `1 GiB`. `64K` and `64KB` are refused, because tools disagree on what
+/// they mean.
 pub fn parse_bytes(text: &str) -> Result<u64, String> {
     let text = text.trim();
     let (digits, unit) =
@@ -49,7 +51,7 @@ pub fn parse_bytes(text: &str) -> Result<u64, String> {
         .ok_or_else(|| format!("{text:?} is not a whole number of bytes, KiB, MiB, GiB or TiB"))
 }
 
-/// As [`parse_bytes`], or `unlimited`.
+/// Reads a size as [`parse_bytes`] does, or the word `unlimited`.
 pub fn parse_limit(text: &str) -> Result<Limit, String> {
     if text.trim().eq_ignore_ascii_case("unlimited") {
         return Ok(Limit::Unlimited);

@@ -10,7 +10,7 @@ pub const SINCE_HELP: &str = "Such as 2h, \"30min ago\", 03:00 (the last one), y
     \"2026-12-26 03:00\" or 2026-12-26T03:00:00Z. A time that names no zone (Z, UTC, +01:00) is in \
     this machine's, or in that of TZ";
 
-/// The value of `--since`, to the whole second, as events' times are.
+/// Reads the value of `--since`, rounded down to a whole second like the times of events.
 pub fn parse_since(text: &str) -> Result<SystemTime, String> {
     let seconds =
         parse(text, &ZonedDateTime::now()).map(|time| time.as_second().max(0).unsigned_abs());
@@ -18,7 +18,8 @@ pub fn parse_since(text: &str) -> Result<SystemTime, String> {
     since.ok_or_else(|| format!("{text:?} is not a time. {SINCE_HELP}"))
 }
 
-/// `2026-12-26 03:02:11 +01:00`, or `2026-12-26 02:02:11 UTC`. [`parse_since`] reads both.
+/// Formats a time as `2026-12-26 03:02:11 +01:00` or `2026-12-26 02:02:11 UTC`. [`parse_since`]
+/// reads both forms.
 pub fn local_time(time: SystemTime) -> String {
     let shown = |time: Timestamp| show(&time.to_zoned_datetime(TimeZone::system()));
     Timestamp::try_from(time).map_or_else(|_| "an impossible time".into(), shown)
@@ -35,7 +36,7 @@ fn parse(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
         return Timestamp::from_second(seconds.parse().ok()?).ok();
     }
     let age = text.strip_prefix('-').unwrap_or(&text);
-    // Not in lower case at first: `M` is months and `m` minutes.
+    // Try the text as typed before its lower case, because `M` means months and `m` minutes.
     let ages = [age.to_owned(), age.to_lowercase()];
     let age = ages.iter().find_map(|age| super::duration::parse(age.trim_end_matches("ago")));
     if let Some(age) = age {
@@ -55,7 +56,8 @@ fn parse(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
         "YESTERDAY" => format!("{yesterday} {}", two_digit_hour(hour)),
         _ if day.split([':', '-']).next()?.len() <= 2 && day.contains(':') => {
             let on = |date| parse(&format!("{date} {text}"), &now);
-            // A zone that is typed may be a day ahead of this one, or behind.
+            // A time without a date means its latest occurrence. In the zone that was typed, the
+            // date may be a day ahead of the local date or a day behind.
             let dates = [today.tomorrow().ok()?, today, yesterday, yesterday.yesterday().ok()?];
             return dates.into_iter().filter_map(on).find(|&time| time <= now.timestamp());
         }

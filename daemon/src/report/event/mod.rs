@@ -15,17 +15,18 @@ pub(crate) use timeline::{Pause, Timeline};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Event {
-    /// When it was noticed: RFC 3339, in UTC.
+    /// When the change was noticed: RFC 3339, in UTC.
     pub time: String,
-    /// When it may have begun, if that is well before `time`: the daemon was not running, the
-    /// source could not be read, or a counter has been rising since. Else `null`.
+    /// The earliest time at which the change may have happened, if that is well before `time`: the
+    /// daemon was not running, the source could not be read, or a counter has been rising since
+    /// then. Otherwise `null`.
     pub earliest: Option<String>,
     pub kind: EventKind,
     pub device: Option<String>,
     pub port: Option<u32>,
-    /// What changed. Each kind says which words it has here.
+    /// What changed. The description of each `kind` lists the values that this field can have.
     pub what: String,
-    /// `null` for what was not there.
+    /// The value before the change, or `null` if there was none.
     pub before: Option<String>,
     pub after: Option<String>,
 }
@@ -33,35 +34,39 @@ pub struct Event {
 words! {
     #[derive(PartialOrd, Ord)]
     EventKind {
-        /// `state` (from `active` to `down`, say), `rate`, `mtu`, `lid` or `pkeys`.
+        /// A port changed. `what` is `state` (from `active` to `down`, say), `rate`, `mtu`, `lid`
+        /// or `pkeys`.
         Port = "port",
-        /// A rail's counter rose. `what` is its name: `link_downed` for a flap.
+        /// A rail's counter rose. `what` is the counter's name, such as `link_downed` for a link
+        /// flap.
         Counter = "counter",
-        /// `gid INDEX`.
+        /// An entry of the GID table changed. `what` is `gid INDEX`.
         Address = "address",
-        /// `device`, which came or went, `firmware` or `guid`.
+        /// A device changed. `what` is `device` if it appeared or disappeared, or else `firmware`
+        /// or `guid`.
         Device = "device",
-        /// What a launcher's jobs get: `LAUNCHER RESOURCE`. What goes with a job that is submitted
-        /// here: `LAUNCHER memlock sent`.
+        /// A limit changed. `what` is `LAUNCHER RESOURCE` for a limit that the launcher's jobs get,
+        /// or `LAUNCHER memlock sent` for the limit that is sent with a job submitted here.
         Limit = "limit",
-        /// `what` is its code, and `before` and `after` are its grade.
+        /// A finding was raised, cleared or regraded. `what` is its code, and `before` and `after`
+        /// are its grades.
         Finding = "finding",
         _ => Other = "other"
     }
 }
 
 impl Event {
-    /// `None` if `time` is no time.
+    /// Returns `None` if `time` is malformed.
     pub(crate) fn noticed(&self) -> Option<SystemTime> {
         humantime::parse_rfc3339_weak(&self.time).ok()
     }
 
-    /// Whether it was noticed at that time or later.
+    /// Whether the event was noticed at `since` or later.
     pub(crate) fn is_since(&self, since: SystemTime) -> bool {
         self.noticed().is_some_and(|noticed| noticed >= since)
     }
 
-    /// One printable line without the time: `mlx5_3 went down`.
+    /// Describes the event in one escaped line, without the time: `mlx5_3 went down`.
     pub(crate) fn describe(&self) -> String {
         use EventKind::*;
         let place = match (&self.device, self.port) {

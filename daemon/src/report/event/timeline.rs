@@ -1,4 +1,4 @@
-//! The events that a daemon keeps, and how far they can be relied on.
+//! The events that a daemon keeps, and the periods for which that record is complete.
 
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -16,16 +16,16 @@ const MAX_RESPONSE_BYTES: u64 = 4 << 20;
 pub struct Timeline {
     pub schema: u32,
     pub host: String,
-    /// From then on, no event has been dropped for lack of room.
+    /// No event after this time has been dropped to make room for others.
     pub complete_since: String,
     /// The time of the last cycle.
     pub until: String,
     #[serde(default)]
     pub pauses: Vec<Pause>,
-    /// Why a reboot would lose events.
+    /// Why the events are not saved to disk, so that a reboot would lose them.
     #[serde(default)]
     pub unsaved: Option<String>,
-    /// The oldest first.
+    /// The events, the oldest first.
     pub events: Vec<Event>,
 }
 
@@ -56,7 +56,7 @@ impl Timeline {
     }
 }
 
-/// The daemon was stopped within this span, and so missed what came and went.
+/// A period in which the daemon was stopped. A change that was undone within it has no event.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pause {
     pub from: String,

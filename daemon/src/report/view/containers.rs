@@ -4,11 +4,12 @@ use crate::report::container::JobContainer;
 use crate::report::{Job, Report, Resource};
 use crate::units;
 
-/// The container, its process, the user, the memlock limit and what is pinned. Like ranks share a row.
+/// Returns rows with the container, its process, the user, the memlock limit and the pinned bytes.
+/// Processes with the same container, user and limit share a row.
 pub fn rows(report: &Report) -> Vec<[String; 5]> {
     let job = |pid| report.jobs.iter().find(|job| job.pid == pid);
     let all = report.containers.iter().filter_map(|it| Some((it, job(it.pid)?)));
-    let alike = super::rails::alike(all, |&(container, job): &(&JobContainer, &Job)| {
+    let groups = super::rails::group_by(all, |&(container, job): &(&JobContainer, &Job)| {
         let user = job.user.clone().unwrap_or_else(|| format!("uid {}", job.uid));
         [container.to_string(), user, memlock(container, job)]
     });
@@ -20,7 +21,7 @@ pub fn rows(report: &Report) -> Vec<[String; 5]> {
         let pinned: Option<u64> = ranks.iter().map(|(_, job)| job.pinned_bytes).sum();
         [container, pids, user, memlock, pinned.map_or("-".into(), units::bytes)]
     };
-    alike.into_iter().map(row).collect()
+    groups.into_iter().map(row).collect()
 }
 
 fn memlock(container: &JobContainer, job: &Job) -> String {

@@ -7,7 +7,7 @@ use crate::text::wrap::paragraph;
 use crate::text::{count, printable};
 use crate::units::time::local_time;
 
-/// `timeline` holds only what came `since`.
+/// The caller must already have dropped the events before `since` from `timeline`.
 pub fn text(timeline: &Timeline, since: Option<SystemTime>) -> String {
     let parse = |time: &str| humantime::parse_rfc3339(time).ok();
     let show = |time: &str| parse(time).map_or_else(|| printable(time).into(), local_time);
@@ -15,14 +15,15 @@ pub fn text(timeline: &Timeline, since: Option<SystemTime>) -> String {
     let number = count(timeline.events.len(), "event");
     let mut out = paragraph("", "  ", &format!("{}: {number}{asked}", timeline.host));
 
-    // An event is one line, however long, for grep.
+    // Events are not wrapped, so that grep finds each as a whole line.
     let mut lines = Vec::new();
     let mut pauses = timeline.pauses.iter().peekable();
     let paused = |from: &str, to: &str| {
         format!("{}  rdma-health started; it had not looked since {}\n", show(to), show(from))
     };
     for event in &timeline.events {
-        // A restart may take less than the second that times are given to.
+        // Times are whole seconds, so a quick restart can start and end in the second of an event.
+        // The event then follows the pause only if it may have happened during the pause.
         let began = event.earliest.as_ref();
         let is_over =
             |it: &&Pause| it.to <= event.time && (it.from < event.time || began.is_some());
@@ -46,7 +47,7 @@ pub fn text(timeline: &Timeline, since: Option<SystemTime>) -> String {
         out += "Before that, events may be missing.\n";
     }
     if !timeline.pauses.is_empty() {
-        out += "It lacks what came and went while rdma-health was stopped.\n";
+        out += "It lacks changes that were undone while rdma-health was stopped.\n";
     }
     if let Some(why) = &timeline.unsaved {
         out += &paragraph("", "  ", &format!("A reboot would lose it: {why}."));

@@ -1,4 +1,5 @@
-//! Rails in words, for the text and the page. Ports that are alike are said once.
+//! Describes rails for the text report and the status page. Ports with the same description share a
+//! row.
 
 use std::collections::BTreeMap;
 
@@ -6,8 +7,8 @@ use crate::report::Report;
 use crate::report::rail::{Choice, Rail, Setting, Transport};
 use crate::units::hostlist;
 
-/// The items that share a key, in the order in which the keys first come.
-pub fn alike<T, K: PartialEq>(
+/// Groups the items by key. The groups are in the order in which their keys first appear.
+pub fn group_by<T, K: PartialEq>(
     items: impl IntoIterator<Item = T>,
     key: impl Fn(&T) -> K,
 ) -> Vec<(K, Vec<T>)> {
@@ -22,7 +23,7 @@ pub fn alike<T, K: PartialEq>(
     groups
 }
 
-/// `mlx5_[0-7]:1`.
+/// Folds the names of ports into a list such as `mlx5_[0-7]:1`.
 fn fold<'a>(ports: impl IntoIterator<Item = (&'a String, u32)>) -> String {
     let mut by_number = BTreeMap::<_, Vec<_>>::new();
     ports.into_iter().for_each(|(device, port)| by_number.entry(port).or_default().push(device));
@@ -33,7 +34,7 @@ fn fold<'a>(ports: impl IntoIterator<Item = (&'a String, u32)>) -> String {
     lists.join(", ")
 }
 
-/// The parts of a hostlist between the commas that are outside its brackets.
+/// Splits a hostlist at the commas that are outside its brackets.
 fn terms(list: &str) -> impl Iterator<Item = &str> {
     let mut is_inside = false;
     list.split(move |c| {
@@ -46,7 +47,7 @@ fn names(rails: &[&Rail]) -> String {
     fold(rails.iter().map(|rail| (&rail.device, rail.port)))
 }
 
-/// `RoCE, MTU 4096`.
+/// Describes a rail's link, as in `RoCE, MTU 4096`.
 pub fn link(rail: &Rail) -> String {
     let transport = match rail.transport {
         Transport::Infiniband => "InfiniBand",
@@ -59,43 +60,44 @@ pub fn link(rail: &Rail) -> String {
     rail.mtu.map_or(transport.into(), |mtu| format!("{transport}, MTU {mtu}"))
 }
 
-/// The ports, their link and state, and why they are rails.
+/// Returns rows with the names of rails, their link and state, and why they count as rails.
 pub fn taken(report: &Report) -> Vec<[String; 3]> {
     let state = |rail: &Rail| link(rail) + if rail.active { "" } else { ", not active" };
-    let groups = alike(report.rails(), |rail| (state(rail), &rail.why)).into_iter();
+    let groups = group_by(report.rails(), |rail| (state(rail), &rail.why)).into_iter();
     groups.map(|((link, why), rails)| [names(&rails), link, why.clone()]).collect()
 }
 
-/// The ports, and why they are rails.
+/// Returns rows with the names of rails, and why they count as rails.
 pub fn reasons(report: &Report) -> Vec<[String; 2]> {
-    let groups = alike(report.rails(), |rail| &rail.why).into_iter();
+    let groups = group_by(report.rails(), |rail| &rail.why).into_iter();
     groups.map(|(why, rails)| [names(&rails), why.clone()]).collect()
 }
 
-/// The ports, and why they are no rails.
+/// Returns rows with the names of the other ports, and why they do not count as rails.
 pub fn passed_over(report: &Report) -> Vec<[String; 2]> {
-    let groups = alike(&report.other_ports, |port| &port.why).into_iter();
+    let groups = group_by(&report.other_ports, |port| &port.why).into_iter();
     groups
         .map(|(why, ports)| [fold(ports.iter().map(|it| (&it.device, it.port))), why.clone()])
         .collect()
 }
 
-/// What one library would do.
+/// What NCCL or UCX would choose on this host.
 pub struct Library<'a> {
     pub name: &'static str,
-    /// Rails, and the choice on each of them.
+    /// Rows with the names of rails, and what the library would choose on those rails.
     pub choices: Vec<[String; 2]>,
-    /// In the order in which they are read.
+    /// The settings behind the choices, in the order in which the library reads them.
     pub settings: Vec<&'a Setting>,
 }
 
-/// Those that can use any of the rails.
+/// Returns the libraries that can use at least one of the rails.
 pub fn libraries(report: &Report) -> Vec<Library<'_>> {
     let library = |name, of: fn(&Rail) -> Option<&Choice>| {
-        let groups = alike(report.rails(), |rail| of(rail).map(|it| choice(rail, it))).into_iter();
+        let groups =
+            group_by(report.rails(), |rail| of(rail).map(|it| choice(rail, it))).into_iter();
         let choices = groups.filter_map(|(choice, rails)| Some([names(&rails), choice?]));
         let chains = report.rails().iter().filter_map(of).flat_map(|choice| &choice.chain);
-        let settings = alike(chains, |&setting| setting).into_iter().map(|(setting, _)| setting);
+        let settings = group_by(chains, |&setting| setting).into_iter().map(|(setting, _)| setting);
         Library { name, choices: choices.collect(), settings: settings.collect() }
     };
     let both =
@@ -103,7 +105,7 @@ pub fn libraries(report: &Report) -> Vec<Library<'_>> {
     both.into_iter().filter(|library| !library.choices.is_empty()).collect()
 }
 
-/// The kind of a GID stands for its address, which no two rails share.
+/// Shows the kind of GID and not its address, so that rails with the same choice can share a row.
 fn choice(rail: &Rail, choice: &Choice) -> String {
     if !choice.used {
         return "not used".into();
@@ -125,7 +127,7 @@ fn choice(rail: &Rail, choice: &Choice) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
-/// `NCCL_IB_TC=106`, and where that is set.
+/// Returns the assignment, such as `NCCL_IB_TC=106`, and its file and line.
 pub fn setting(setting: &Setting) -> [String; 2] {
     let Setting { name, value, file, line, in_effect, .. } = setting;
     let overridden = if *in_effect { "" } else { ", overridden" };

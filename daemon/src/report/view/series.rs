@@ -70,7 +70,7 @@ impl Series {
         };
         let families: Vec<_> = helps.iter().filter_map(family).collect();
         debug_assert!(self.0.is_empty(), "metrics without help: {:?}", self.0.keys());
-        // Encoding fails only on a family without a name or a series.
+        // Encoding fails only on a family that has no name or no series, and none is built here.
         let text = TextEncoder::new().encode_to_string(&families).unwrap_or_default();
         text.replace(" inf\n", " +Inf\n")
     }

@@ -1,4 +1,5 @@
-//! The report as Prometheus metrics. Unlimited is `+Inf`, and what is unknown has no series.
+//! The report as Prometheus metrics. An unlimited value is `+Inf`, and an unknown value has no
+//! series.
 
 mod rails;
 
@@ -10,11 +11,11 @@ use rdma_health_probes::verbs::Step;
 use crate::config::Config;
 use crate::report::view::series::Series;
 use crate::report::{
-    Bounds, Device, Launcher, Limit, Report, SourceState, Status, Trial, TrialResult,
+    Bounds, Device, Launcher, Limit, Report, Resource, SourceState, Status, Trial, TrialResult,
 };
 
 #[rustfmt::skip]
-pub const HELP: [(&str, &str); 43] = [
+const HELP: [(&str, &str); 45] = [
     ("info", "The version, and the cluster that the host belongs to."),
     ("role", "The host's roles."),
     ("class", "The host's class."),
@@ -58,14 +59,17 @@ pub const HELP: [(&str, &str); 43] = [
     ("last_event_timestamp_seconds", "When the last event of this kind was noticed."),
     ("jobs", "The processes that hold RDMA resources."),
     ("jobs_pinned_bytes", "What those processes have pinned together."),
+    ("cycles_total", "Cycles since the daemon started."),
+    ("config_last_reload_successful", "0 if the last reload failed and the old configuration is still in use."),
 ];
 
 fn seconds_since_epoch(time: &str) -> Option<f64> {
     Some(humantime::parse_rfc3339(time).ok()?.duration_since(UNIX_EPOCH).ok()?.as_secs_f64())
 }
 
-pub fn render(report: &Report, config: &Config) -> String {
+pub fn render(report: &Report, config: &Config, cycles: u64) -> String {
     let mut series = identity(Some(report), config);
+    series.count("cycles_total", &[], Some(cycles));
     series.status("status", &[], report.status);
     series.flag("has_unknown", &[], report.has_unknown);
     series.count("memory_bytes", &[], report.memory_bytes);
@@ -85,11 +89,17 @@ pub fn render(report: &Report, config: &Config) -> String {
     series.text(&HELP)
 }
 
-/// What can still be said when the last report is too old to believe, or there is none.
+/// The metrics that remain valid when the last report is stale, or when there is no report yet.
 pub fn render_stale(report: Option<&Report>, config: &Config) -> String {
     let mut series = identity(report, config);
     series.status("status", &[], Status::Unknown);
     series.flag("has_unknown", &[], true);
+    series.text(&HELP)
+}
+
+pub fn render_reload(succeeded: bool) -> String {
+    let mut series = Series::default();
+    series.flag("config_last_reload_successful", &[], succeeded);
     series.text(&HELP)
 }
 
@@ -133,7 +143,8 @@ fn launcher(series: &mut Series, launcher: &Launcher) {
     let labels = [("launcher", name)];
     if launcher.in_verdict {
         series.status("launcher_status", &labels, launcher.status);
-        // A warning does not make a launcher ready whose jobs may fail for all that is known.
+        // If part of the verdict is unknown, jobs might fail, so only a certain failure has a
+        // series.
         if launcher.status == Status::Fail || !launcher.has_unknown {
             series.flag("launcher_ready", &labels, launcher.status != Status::Fail);
         }
@@ -150,10 +161,7 @@ fn launcher(series: &mut Series, launcher: &Launcher) {
         series.flag("job_memlock_from_submitter", &labels, launcher.job.memlock.from_submitter);
     }
     series.limit("submit_memlock_bytes", &labels, launcher.sent_memlock());
-    let sends_nofile =
-        launcher.propagation.iter().flat_map(|it| &it.resources).any(|it| it == "nofile");
-    let nofile = launcher.submit.as_ref().filter(|_| sends_nofile).and_then(|it| it.nofile.soft);
-    series.limit("submit_nofile", &labels, nofile);
+    series.limit("submit_nofile", &labels, launcher.sent_limit(Resource::Nofile));
     launcher.trials.iter().for_each(|each| trial(series, name, each));
 }
 
@@ -217,7 +225,7 @@ mod tests {
         let (device, step) = ("mlx5_1".into(), Some("pd".into()));
         let trials = vec![Trial { device, result: TrialResult::Fail, step, ..Trial::default() }];
         let launchers = vec![Launcher { name: "ssh".into(), trials, ..Launcher::default() }];
-        let text = render(&Report { launchers, ..Report::default() }, &Config::default());
+        let text = render(&Report { launchers, ..Report::default() }, &Config::default(), 1);
         let prefix = r#"rdma_health_trial_success{launcher="ssh",device="mlx5_1",step="#;
         let series: Vec<_> = text.lines().filter_map(|line| line.strip_prefix(prefix)).collect();
         assert_eq!(series, [r#""list"} 1"#, r#""open"} 1"#, r#""pd"} 0"#]);

@@ -1,4 +1,5 @@
-//! The rails and the events. No label holds an address, so that peers' series can be compared.
+//! The metrics of rails and events. No label holds an address, so that the series of different
+//! hosts can be compared.
 
 use std::collections::BTreeMap;
 
@@ -42,7 +43,7 @@ fn rail(series: &mut Series, rail: &Rail) {
     }
     for (counter, &total) in &rail.counters {
         match counter.as_str() {
-            "link_downed" => series.count("rail_link_downed_total", &labels, Some(total)),
+            Rail::FLAPS => series.count("rail_link_downed_total", &labels, Some(total)),
             error => series.count("rail_errors_total", &with("counter", error), Some(total)),
         }
     }
@@ -58,7 +59,7 @@ mod tests {
     fn lines(mut report: serde_json::Value) -> Vec<String> {
         (report["schema"], report["host"], report["status"]) = (1.into(), "n1".into(), "ok".into());
         let report: Report = serde_json::from_value(report).unwrap();
-        let text = crate::server::metrics::render(&report, &Config::default());
+        let text = crate::server::metrics::render(&report, &Config::default(), 1);
         let new = |line: &&str| ["_rail", "_event", "_min_"].iter().any(|it| line.contains(it));
         let lines = text.lines().filter(new).filter(|line| !line.starts_with("# HELP"));
         let lines = lines.filter(|line| !line.ends_with(" gauge"));

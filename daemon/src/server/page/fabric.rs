@@ -9,7 +9,7 @@ use crate::report::rail::Rail;
 use crate::report::view::rails;
 use crate::text::{count, printable};
 
-/// Further rows are folded away.
+/// The rows beyond this number are shown in a collapsed section.
 const SHOWN_EVENTS: usize = 12;
 const SHOWN_RAILS: usize = 16;
 
@@ -19,7 +19,7 @@ pub fn rails(report: &Report) -> Markup {
         return html! {};
     }
     let each = table(
-        &["Rail", "Link", "Address", "Lately"],
+        &["Rail", "Link", "Address", "Recent errors"],
         html! {
             @for one in report.rails() { (rail(one)) }
         },
@@ -28,15 +28,15 @@ pub fn rails(report: &Report) -> Markup {
     let libraries = rails::libraries(report);
     html! {
         h2 { "Rails" }
-        @if taken.is_empty() { p { "No port is taken for a rail." } }
+        @if taken.is_empty() { p { "No port counts as a rail." } }
         @else if report.rails().len() <= SHOWN_RAILS { (each) }
         @else { details { summary { (count(report.rails().len(), "rail")) ", " (active) " active" } (each) } }
         (table(&["Ports", "Why"], html! {
             @for [ports, why] in &taken {
-                tr { th { (printable(ports)) } td { "Taken: " (prose(why)) } }
+                tr { th { (printable(ports)) } td { "Rail: " (prose(why)) } }
             }
             @for [ports, why] in &passed_over {
-                tr.quiet { th { (printable(ports)) } td { "Not taken: " (prose(why)) } }
+                tr.quiet { th { (printable(ports)) } td { "Not a rail: " (prose(why)) } }
             }
         }))
         @if !libraries.is_empty() {
@@ -48,7 +48,7 @@ pub fn rails(report: &Report) -> Markup {
                             @for [ports, choice] in &library.choices {
                                 div { span.quiet { (printable(ports)) } " " (choice) }
                             }
-                            @if library.settings.is_empty() { div.quiet { "No setting of the site bears on this." } }
+                            @if library.settings.is_empty() { div.quiet { "No site setting affects this choice." } }
                             @for [setting, place] in library.settings.into_iter().map(rails::setting) {
                                 div { code { (printable(&setting)) } " " span.quiet { (printable(&place)) } }
                             }
@@ -73,7 +73,7 @@ fn rail(rail: &Rail) -> Markup {
             }
             td { (or_dash(address.as_deref())) }
             td {
-                @if risen.is_empty() { span.quiet { @if rail.counters.is_empty() { "–" } @else { "quiet" } } }
+                @if risen.is_empty() { span.quiet { @if rail.counters.is_empty() { "–" } @else { "none" } } }
                 @for (name, rise) in risen { div { (printable(name)) " +" (rise) } }
             }
         }
@@ -117,7 +117,7 @@ pub fn events(report: &Report) -> Markup {
     }
 }
 
-/// `2026-12-26 03:02:11`.
+/// Shows an RFC 3339 time in UTC as `2026-12-26 03:02:11`.
 pub fn time(rfc3339: &str) -> Markup {
     html! { time { (printable(&rfc3339.trim_end_matches('Z').replacen('T', " ", 1))) } }
 }

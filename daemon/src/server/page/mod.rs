@@ -1,4 +1,4 @@
-//! The status page. `maud` escapes every value; `printable` spells out what escaping lets through.
+//! The status page. `maud` escapes HTML in every value, and `printable` escapes control characters.
 
 mod fabric;
 
@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use crate::report::view::rails::alike;
+use crate::node::rules::Verdict;
+use crate::report::view::rails::group_by;
 use crate::report::{
     Bounds, Device, Finding, FixHost, Launcher, PerResource, Prediction, Report, Resource,
     SourceState, Status, Trial, TrialResult,
@@ -15,10 +16,10 @@ use crate::text::html::{STYLE, badge, prose, table};
 use crate::text::{self, printable};
 use crate::units;
 
-/// A longer table of devices is folded away.
+/// A table with more devices than this is shown in a collapsed section.
 const SHOWN_DEVICES: usize = 16;
 
-pub fn render(report: &Report, summary: &str, interval: Duration) -> String {
+pub fn render(report: &Report, verdict: &Verdict, interval: Duration) -> String {
     let roles = report.roles.iter().map(|role| format!("{role} host"));
     let facts: Vec<String> = roles
         .chain(report.cluster.iter().map(|cluster| format!("cluster {cluster}")))
@@ -43,7 +44,7 @@ pub fn render(report: &Report, summary: &str, interval: Duration) -> String {
                             " " (badge(Status::Unknown.as_str()))
                         }
                     }
-                    p.summary { (headline(report, summary)) }
+                    p.summary { (headline(report, verdict)) }
                     p.quiet { (printable(&facts.join(" · "))) }
                 }
                 main {
@@ -97,10 +98,15 @@ fn containers(report: &Report) -> Markup {
     }
 }
 
-/// The verdict's summary is mostly a finding's, and that has its own card right below.
-fn headline(report: &Report, summary: &str) -> Markup {
-    if report.findings.iter().all(|finding| !summary.contains(&finding.summary)) {
-        return prose(summary);
+/// If findings explain the verdict, the headline only counts them, because their cards follow
+/// directly below and the verdict's summary would repeat the first card.
+fn headline(report: &Report, verdict: &Verdict) -> Markup {
+    let explains = |finding: &Finding| {
+        finding.status() == verdict.status
+            && verdict.codes.iter().any(|code| code.as_str() == finding.code.as_str())
+    };
+    if !report.findings.iter().any(explains) {
+        return prose(&verdict.summary);
     }
     let noun = |finding: &&Finding| match finding.status() {
         Status::Fail => "failure",
@@ -108,7 +114,7 @@ fn headline(report: &Report, summary: &str) -> Markup {
         Status::Unknown => "open question",
         Status::Ok => "note",
     };
-    let kinds = alike(&report.findings, noun).into_iter();
+    let kinds = group_by(&report.findings, noun).into_iter();
     let counts: Vec<_> = kinds.map(|(noun, all)| text::count(all.len(), noun)).collect();
     html! { (counts.join(", ")) }
 }
@@ -240,9 +246,9 @@ fn chains(title: &str, predictions: &PerResource<Prediction>, open: bool) -> Mar
     }
 }
 
-/// Devices that fared alike share a line.
+/// Devices whose trials had the same outcome share a line.
 fn trials(trials: &[Trial]) -> Markup {
-    let groups = alike(trials, |trial| outcome(trial));
+    let groups = group_by(trials, |trial| outcome(trial));
     html! {
         @if groups.is_empty() { "–" }
         @for (outcome, devices) in groups {
@@ -340,8 +346,9 @@ mod tests {
     use super::*;
 
     fn page(json: serde_json::Value, summary: &str) -> String {
-        let report = serde_json::from_value(json).unwrap();
-        render(&report, summary, Duration::from_secs(30))
+        let report: Report = serde_json::from_value(json).unwrap();
+        let verdict = Verdict::of(&Vec::from_iter(&report.findings));
+        render(&report, &Verdict { summary: summary.into(), ..verdict }, Duration::from_secs(30))
     }
 
     #[test]

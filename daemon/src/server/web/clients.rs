@@ -1,5 +1,5 @@
-//! Which client certificates get in. Follows `processCertsFromClient` in Go's
-//! crypto/tls/handshake_server.go, which the toolkit leaves this to.
+//! Decides which client certificates are accepted. The exporter toolkit leaves this to Go, so this
+//! file follows `processCertsFromClient` in Go's crypto/tls/handshake_server.go.
 
 use std::sync::{Arc, LazyLock};
 
@@ -26,7 +26,7 @@ impl Authorities {
         Self { certificates }
     }
 
-    /// Read once, as Go does. What cannot be read is not trusted.
+    /// The system's authorities, which are read only once, as in Go. Unreadable files are skipped.
     pub fn of_the_system() -> Arc<Self> {
         static SYSTEM: LazyLock<Arc<Authorities>> = LazyLock::new(|| {
             let found = rustls_native_certs::load_native_certs();
@@ -46,7 +46,8 @@ impl Authorities {
         self.certificates.iter().filter_map(anchor)
     }
 
-    /// webpki trusts an anchor for ever and for everything. Go holds it to its own dates and uses.
+    /// Checks the dates and key usages of every issuer in the path, as Go does. webpki does not
+    /// check those of the trust anchor.
     fn may_have_issued(&self, path: &VerifiedPath, now: UnixTime) -> bool {
         let may_issue = |der: &CertificateDer, below| {
             Certificate::parse(der)
@@ -68,17 +69,17 @@ fn anchor<'a>(der: &'a CertificateDer<'a>) -> Option<TrustAnchor<'a>> {
 }
 
 #[derive(Debug)]
-pub struct Verifier {
+pub struct ClientVerifier {
     pub requires_certificate: bool,
-    /// With `None`, any certificate will do, as long as the client has its key.
+    /// `None` accepts any certificate whose private key the client holds.
     pub authorities: Option<Arc<Authorities>>,
     pub allowed_sans: Option<Vec<String>>,
-    /// Tells a client which of its certificates to send.
+    /// The subjects of the authorities, which tell a client which of its certificates to send.
     pub hints: Vec<DistinguishedName>,
     pub algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl ClientCertVerifier for Verifier {
+impl ClientCertVerifier for ClientVerifier {
     fn client_auth_mandatory(&self) -> bool {
         self.requires_certificate
     }
@@ -103,7 +104,7 @@ impl ClientCertVerifier for Verifier {
         let Some(authorities) = &self.authorities else {
             return Ok(ClientCertVerified::assertion());
         };
-        // A certificate that is itself in the CA file needs no issuer, and may be a CA's.
+        // A certificate that is itself in the CA file needs no issuer, and may be marked as a CA.
         let is_listed = authorities.certificates.contains(der);
         if is_listed && Certificate::parse(der).is_some_and(|it| it.is_valid_for_clients(now)) {
             return Ok(ClientCertVerified::assertion());
@@ -153,7 +154,7 @@ impl ClientCertVerifier for Verifier {
     }
 }
 
-/// Chooses the alert that the client gets, and the words in the log.
+/// Chooses the TLS alert that the client gets, and the reason that is logged.
 fn refusal(error: webpki::Error) -> Error {
     Error::InvalidCertificate(match error {
         webpki::Error::UnknownIssuer => CertificateError::UnknownIssuer,

@@ -1,4 +1,4 @@
-//! The web configuration file of the Prometheus exporter toolkit: its keys, and what they come to.
+//! Reads and validates the web configuration file of the Prometheus exporter toolkit.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -7,7 +7,6 @@ use std::time::Duration;
 use axum::http::{HeaderMap, HeaderName, HeaderValue};
 use serde::Deserialize;
 
-use super::read_text;
 use super::tls::{Tls, TlsSection};
 use super::yaml::Flag;
 
@@ -38,7 +37,7 @@ pub struct RateLimit {
     pub burst: u32,
 }
 
-/// What protects the TCP listeners.
+/// The TLS, passwords, headers and rate limit of the TCP listeners.
 #[derive(Default)]
 pub struct WebConfig {
     pub(in crate::server) tls: Option<Tls>,
@@ -46,14 +45,15 @@ pub struct WebConfig {
     pub(super) users: BTreeMap<String, String>,
     pub(super) headers: HeaderMap,
     pub(super) rate_limit: Option<RateLimit>,
-    /// Settings that the toolkit accepts, and that do less than they seem to.
+    /// Warnings about settings that the toolkit accepts, but that have less effect than they seem
+    /// to.
     pub(super) warnings: Vec<String>,
 }
 
 impl WebConfig {
     /// Reads the file, and the certificates and key that it names.
     pub fn load(path: &Path) -> Result<Self, String> {
-        Self::parse(&read_text::read(path)?, path.parent().unwrap_or(path))
+        Self::parse(&crate::text::file::read(path)?, path.parent().unwrap_or(path))
             .map_err(|error| format!("{}: {error}", path.display()))
     }
 
@@ -64,7 +64,7 @@ impl WebConfig {
 
         let http = file.http_server_config.unwrap_or_default();
         let mut users = file.basic_auth_users.unwrap_or_default();
-        // A YAML block leaves a line end after the hash.
+        // A YAML block scalar leaves a newline after the hash.
         users.values_mut().for_each(|hash| *hash = hash.trim().into());
         if let Some((name, _)) = users.iter().find(|(_, hash)| !is_bcrypt(hash)) {
             return Err(format!(
@@ -107,7 +107,7 @@ fn headers(given: BTreeMap<String, String>) -> Result<HeaderMap, String> {
         if !choices.is_empty() && !choices.iter().any(|one| one.eq_ignore_ascii_case(&value)) {
             return Err(format!("{name}: {value:?} is not {}", choices.join(" or ")));
         }
-        // A YAML block leaves line ends in a long policy, which Go sends as spaces.
+        // A YAML block scalar leaves newlines in a long value, and Go sends those as spaces.
         let value = HeaderValue::try_from(value.trim().replace(['\r', '\n'], " "));
         headers.insert(
             HeaderName::try_from(&name).map_err(|error| format!("{name}: {error}"))?,

@@ -1,10 +1,9 @@
-//! TLS, passwords and the rate limit of the TCP listeners, following their file as it changes.
+//! Applies TLS, passwords and the rate limit to the TCP listeners, and reloads their files.
 
 mod certificate;
 mod clients;
 mod file;
 mod password;
-mod read_text;
 mod tls;
 mod yaml;
 
@@ -16,19 +15,19 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::Response;
 use parking_lot::Mutex;
 
-use super::gate::Busy;
+use super::limiter::Busy;
 use super::reply;
 use crate::text::printable;
 use file::RateLimit;
 pub use file::WebConfig;
 use password::Passwords;
 
-/// The files are read again by the first request that comes this long after the last reading.
+/// A request has the files read again if they were last read at least this long ago.
 const RELOAD_AFTER: Duration = Duration::from_secs(1);
-/// How long that request waits for them. They may be on a file server that is down.
-const RELOAD_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a request waits for the files to be read. They may be on a file server that is down.
+const RELOAD_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub struct Guard {
+pub struct WebAuth {
     path: Option<PathBuf>,
     loaded: Arc<Mutex<Loaded>>,
     passwords: Passwords,
@@ -37,12 +36,12 @@ pub struct Guard {
 
 struct Loaded {
     config: Arc<WebConfig>,
-    /// `None` while a reading is under way.
+    /// When the files were last read, or `None` while a read is in progress.
     read_at: Option<Instant>,
     error: Option<String>,
 }
 
-impl Guard {
+impl WebAuth {
     pub fn new(path: Option<PathBuf>) -> Result<Self, String> {
         let config = path.as_deref().map(WebConfig::load).transpose()?.unwrap_or_default();
         config.log_warnings();
@@ -69,12 +68,12 @@ impl Guard {
                 let read = std::panic::catch_unwind(|| WebConfig::load(&path));
                 loaded.lock().replace(read.unwrap_or_else(|_| Err("reading it panicked".into())));
             });
-            let _ = tokio::time::timeout(RELOAD_PATIENCE, reading).await;
+            let _ = tokio::time::timeout(RELOAD_TIMEOUT, reading).await;
         }
         self.loaded.lock().config.clone()
     }
 
-    /// The refusal, for a request that is not to be served.
+    /// Returns the response that refuses the request, or `None` if the request may be served.
     pub async fn refusal(&self, config: &WebConfig, headers: &HeaderMap) -> Option<Response> {
         if config.rate_limit.is_some_and(|limit| !self.bucket.lock().take(limit, Instant::now())) {
             return Some(reply::overloaded("rate_limit is exceeded"));
@@ -108,31 +107,28 @@ impl WebConfig {
 }
 
 impl Loaded {
-    /// A file that is caught half written is often valid, and must not let more clients in.
+    /// Adopts the new configuration unless it is weaker than the old. A file that is read while
+    /// half written is often valid YAML, and must not let more clients in.
     fn replace(&mut self, read: Result<WebConfig, String>) {
         let old = &self.config;
         let read = read.and_then(|new| {
+            let both_tls = new.tls.as_ref().zip(old.tls.as_ref());
+            let drops_passwords = new.users.is_empty() && !old.users.is_empty();
             if new.tls.is_some() != old.tls.is_some() {
-                Err("turning TLS on or off takes a restart".into())
-            } else if new.users.is_empty() && !old.users.is_empty()
-                || new
-                    .tls
-                    .as_ref()
-                    .zip(old.tls.as_ref())
-                    .is_some_and(|(new, old)| new.asks_less_than(old))
-            {
-                Err("turning authentication off or weakening it takes a restart".into())
-            } else {
-                if new.warnings != old.warnings {
-                    new.log_warnings();
-                }
-                Ok(new)
+                return Err("turning TLS on or off takes a restart".into());
             }
+            if drops_passwords || both_tls.is_some_and(|(new, old)| new.asks_less_than(old)) {
+                return Err("turning authentication off or weakening it takes a restart".into());
+            }
+            if new.warnings != old.warnings {
+                new.log_warnings();
+            }
+            Ok(new)
         });
         let error = read.map(|new| self.config = new.into()).err();
         match &error {
             _ if error == self.error => {}
-            Some(error) => log::error!("keeping the web configuration: {}", printable(error)),
+            Some(error) => log::error!("keeping the old web configuration: {}", printable(error)),
             None => log::info!("the web configuration loads again"),
         }
         (self.error, self.read_at) = (error, Some(Instant::now()));

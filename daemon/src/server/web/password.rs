@@ -1,5 +1,5 @@
-//! Basic authentication. bcrypt is slow on purpose, so it runs off the event loop, one hash at a
-//! time, and its results are remembered.
+//! Basic authentication. bcrypt is slow on purpose, so one password at a time is checked outside
+//! the event loop, and the results are cached.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use base64::Engine;
 use parking_lot::Mutex;
 use ring::digest;
 
-use crate::server::gate::{Busy, Gate};
+use crate::server::limiter::{Busy, Limiter};
 
 const MAX_WAITING: usize = 16;
 const MAX_REMEMBERED: usize = 128;
@@ -21,18 +21,19 @@ const PAUSE_FACTOR: u32 = 4;
 type Digest = [u8; digest::SHA256_OUTPUT_LEN];
 
 pub struct Passwords {
-    gate: Gate,
-    known: Arc<Mutex<Known>>,
+    limiter: Limiter,
+    checked: Arc<Mutex<Checked>>,
 }
 
-/// Two sets, so that wrong passwords cannot push the right ones out.
+/// The digests of credentials that were checked. Right and wrong credentials are kept in separate
+/// sets, so that guesses cannot evict the right ones.
 #[derive(Default)]
-struct Known {
+struct Checked {
     right: BTreeSet<Digest>,
     wrong: BTreeSet<Digest>,
 }
 
-impl Known {
+impl Checked {
     fn get(&self, key: &Digest) -> Option<bool> {
         self.right.contains(key).then_some(true).or(self.wrong.contains(key).then_some(false))
     }
@@ -48,7 +49,7 @@ impl Known {
 
 impl Passwords {
     pub fn new() -> Self {
-        Self { gate: Gate::new(1, MAX_WAITING), known: Arc::default() }
+        Self { limiter: Limiter::new(1, MAX_WAITING), checked: Arc::default() }
     }
 
     pub async fn verify(
@@ -57,7 +58,8 @@ impl Passwords {
         authorization: Option<&HeaderValue>,
     ) -> Result<bool, Busy> {
         let Some((name, password)) = authorization.and_then(credentials) else { return Ok(false) };
-        // An unknown user costs as much as a known one, so that timing gives no name away.
+        // An unknown user's password is checked against another user's hash, so that the response
+        // time does not reveal which names exist.
         let own_hash = users.get(&name);
         let Some(hash) = own_hash.or(users.values().next()).cloned() else { return Ok(false) };
         let exists = own_hash.is_some();
@@ -65,24 +67,24 @@ impl Passwords {
         let whole = [&[u8::from(exists)], hash.as_bytes(), name.as_bytes(), b":", &password];
         let mut key = Digest::default();
         key.copy_from_slice(digest::digest(&digest::SHA256, &whole.concat()).as_ref());
-        if let Some(right) = self.known.lock().get(&key) {
+        if let Some(right) = self.checked.lock().get(&key) {
             return Ok(right);
         }
 
-        let turn = self.gate.enter().await?;
-        if let Some(right) = self.known.lock().get(&key) {
+        let permit = self.limiter.enter().await?;
+        if let Some(right) = self.checked.lock().get(&key) {
             return Ok(right);
         }
-        let (known, (answer, answered)) = (self.known.clone(), tokio::sync::oneshot::channel());
+        let (checked, (answer, answered)) = (self.checked.clone(), tokio::sync::oneshot::channel());
         tokio::task::spawn_blocking(move || {
             let started = Instant::now();
             let right = bcrypt::verify(password, &hash).unwrap_or(false) && exists;
-            known.lock().remember(key, right);
+            checked.lock().remember(key, right);
             let _ = answer.send(right);
             if !right {
                 std::thread::sleep(started.elapsed() * PAUSE_FACTOR);
             }
-            drop(turn);
+            drop(permit);
         });
         answered.await.map_err(|_| Busy)
     }
@@ -124,10 +126,10 @@ mod tests {
 
     #[tokio::test]
     async fn a_known_password_passes_while_hashing_is_overloaded() {
-        let passwords = Passwords { gate: Gate::new(1, 0), known: Arc::default() };
+        let passwords = Passwords { limiter: Limiter::new(1, 0), checked: Arc::default() };
         let (users, right) = (user("prom", "secret"), basic("prom:secret"));
         assert_eq!(passwords.verify(&users, Some(&right)).await, Ok(true));
-        let passwords = Passwords { gate: Gate::new(0, 0), ..passwords };
+        let passwords = Passwords { limiter: Limiter::new(0, 0), ..passwords };
         assert_eq!(passwords.verify(&users, Some(&basic("prom:guess"))).await, Err(Busy));
         assert_eq!(passwords.verify(&users, Some(&right)).await, Ok(true));
     }

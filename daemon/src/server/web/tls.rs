@@ -1,4 +1,4 @@
-//! `tls_server_config`: from the toolkit's options, which are Go's, to a TLS acceptor.
+//! Builds a TLS acceptor from the section `tls_server_config`, whose options are those of Go.
 
 use std::io;
 use std::path::Path;
@@ -16,13 +16,12 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use super::clients::{Authorities, Verifier};
-use super::read_text;
+use super::clients::{Authorities, ClientVerifier};
 use super::yaml::{Flag, or_empty};
 
 const USE_HTTPS: &[u8] = b"HTTP/1.0 400 Bad Request\r\n\r\nerror: this port speaks HTTPS\n";
 
-/// What Go's `tls.CipherSuites` lists or has listed, and rustls lacks.
+/// The cipher suites that Go's `tls.CipherSuites` lists or once listed, and that rustls lacks.
 const LEGACY_SUITES: [&str; 8] = [
     "TLS_ECDHE_ECDSA_WITH_AES_128_CBC_SHA",
     "TLS_ECDHE_ECDSA_WITH_AES_256_CBC_SHA",
@@ -83,12 +82,13 @@ enum Curve {
 
 /// What `client_auth_type` means.
 #[derive(Clone, Copy)]
-struct Policy {
+struct ClientAuth {
     requires: bool,
     verifies: bool,
 }
 
-/// Who must have issued a client's certificate, the weakest demand first.
+/// Who must have issued a client's certificate, ordered from the weakest requirement to the
+/// strictest.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Issuer {
     Anyone,
@@ -110,7 +110,7 @@ impl Tls {
     }
 
     pub async fn accept(&self, mut stream: TcpStream) -> io::Result<TlsStream<TcpStream>> {
-        // A method starts with a capital letter, and no TLS record does.
+        // Detect plain HTTP: an HTTP method starts with a capital letter, and no TLS record does.
         let mut first = [0];
         stream.peek(&mut first).await?;
         if first[0].is_ascii_uppercase() {
@@ -153,7 +153,7 @@ impl TlsSection {
             .with_single_cert(chain, key)
             .map_err(|error| format!("key: cannot be used with the certificate: {error}"))?;
         config.ignore_client_order = self.prefer_server_cipher_suites != Some(Flag(false));
-        // Scrapers keep their connection, so sessions would only take up memory.
+        // Scrapers keep their connection open, so session resumption would only take up memory.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
         Ok(Some(Tls {
@@ -163,7 +163,8 @@ impl TlsSection {
         }))
     }
 
-    /// The toolkit's `IsEnabled`, and `client_allowed_sans`, which must never be ignored.
+    /// Follows the toolkit's `IsEnabled`, except that `client_allowed_sans` also turns TLS on,
+    /// because ignoring that key would let everyone in.
     fn turns_tls_on(&self) -> bool {
         let keys = [&self.cert, &self.cert_file, &self.key, &self.key_file, &self.client_auth_type];
         keys.iter().any(|it| !it.is_empty())
@@ -194,10 +195,9 @@ impl TlsSection {
         Ok(all.into_iter().filter(|(name, _)| range.contains(name)).map(|(_, it)| it).collect())
     }
 
-    /// Offers those of the listed suites and curves that there are, and never another.
+    /// Offers only the listed cipher suites and curves, as far as rustls supports them.
     fn provider(&self, warnings: &mut Vec<String>) -> Result<CryptoProvider, String> {
-        #[expect(deprecated, reason = "the post-quantum provider is a far larger C library")]
-        let mut provider = ring::default_provider();
+        let mut provider = crate::http::tls::provider();
         if !self.cipher_suites.is_empty() {
             // As in Go, the list chooses among the suites of TLS 1.2 only.
             provider.cipher_suites.retain(|suite| suite.tls13().is_some());
@@ -236,7 +236,7 @@ impl TlsSection {
     }
 
     /// `None` if clients are not asked for a certificate.
-    fn policy(&self) -> Result<Option<Policy>, String> {
+    fn policy(&self) -> Result<Option<ClientAuth>, String> {
         let (requires, verifies) = match self.client_auth_type.as_str() {
             "" | "NoClientCert" if self.has_client_ca() => {
                 return Err("client_ca: has no effect without a client_auth_type".into());
@@ -258,13 +258,14 @@ impl TlsSection {
                 ));
             }
         };
-        // A client without a certificate has none of the allowed names.
-        Ok(Some(Policy { requires: requires || self.client_allowed_sans.is_some(), verifies }))
+        // `client_allowed_sans` makes a certificate mandatory: without one, a client has no allowed
+        // name.
+        Ok(Some(ClientAuth { requires: requires || self.client_allowed_sans.is_some(), verifies }))
     }
 
     fn required_issuer(
         &self,
-        policy: Option<Policy>,
+        policy: Option<ClientAuth>,
         warnings: &mut Vec<String>,
     ) -> Option<Issuer> {
         let (issuer, warning) = match policy.filter(|it| it.requires)?.verifies {
@@ -281,14 +282,14 @@ impl TlsSection {
 
     fn client_verifier(
         &self,
-        policy: Option<Policy>,
+        policy: Option<ClientAuth>,
         directory: &Path,
         provider: &CryptoProvider,
     ) -> Result<Arc<dyn ClientCertVerifier>, String> {
         let Some(policy) = policy else { return Ok(Arc::new(NoClientAuth)) };
         let listed = Pem::read("client_ca", &self.client_ca, &self.client_ca_file, directory)?;
         let listed = listed.as_ref().map(Pem::authorities).transpose()?;
-        Ok(Arc::new(Verifier {
+        Ok(Arc::new(ClientVerifier {
             requires_certificate: policy.requires,
             allowed_sans: self.client_allowed_sans.clone(),
             hints: listed.iter().flat_map(Authorities::subjects).collect(),
@@ -301,13 +302,14 @@ impl TlsSection {
 }
 
 struct Pem {
-    /// The key, and its file if it has one.
+    /// For error messages: the YAML key that the text came from, and the file's path if there is
+    /// one.
     origin: String,
     text: String,
 }
 
 impl Pem {
-    /// The file that `KEY_file` names wins over the text that `KEY` holds.
+    /// If both are given, the file named by `KEY_file` is used, and not the inline text of `KEY`.
     fn read(key: &str, inline: &str, file: &str, directory: &Path) -> Result<Option<Self>, String> {
         if file.is_empty() {
             return Ok(
@@ -315,7 +317,8 @@ impl Pem {
             );
         }
         let path = directory.join(file);
-        let text = read_text::read(&path).map_err(|error| format!("{key}_file: {error}"))?;
+        let text =
+            crate::text::file::read(&path).map_err(|error| format!("{key}_file: {error}"))?;
         Ok(Some(Self { origin: format!("{key}_file: {}", path.display()), text }))
     }
 

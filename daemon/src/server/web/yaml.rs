@@ -1,4 +1,5 @@
-//! Values that the toolkit's YAML 1.1 parser, go.yaml.in/yaml/v2, takes and serde's does not.
+//! Reads values that the toolkit's YAML 1.1 parser, go.yaml.in/yaml/v2, accepts and serde_yaml_ng
+//! refuses.
 
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};

@@ -1,10 +1,10 @@
-//! Names, folded into a hostlist.
+//! Folds host names into a hostlist.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{MAX_DIGITS, Range};
 
-/// A number as written, after its length so that 9 sorts before 10.
+/// The length and the digits of a number. The length comes first so that 9 sorts before 10.
 type Number = (usize, String);
 
 /// The hostlist that expands to these names, sorted and without repeats.
@@ -24,7 +24,7 @@ pub fn fold<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> String {
     patterns.join(",")
 }
 
-/// The numbers in a name, and the texts around them, of which there is one more.
+/// Splits a name into its numbers and the texts around them. There is one more text than numbers.
 fn split(name: &str) -> (Vec<String>, Vec<Number>) {
     let (mut texts, mut numbers) = (Vec::new(), Vec::new());
     let (mut text_start, mut at) = (0, 0);
@@ -41,7 +41,7 @@ fn split(name: &str) -> (Vec<String>, Vec<Number>) {
     (texts, numbers)
 }
 
-/// Joins the rows that differ in this column alone.
+/// Merges the rows that differ only in this column into one row, with a bracket in that column.
 fn merge(rows: BTreeSet<Vec<Number>>, column: usize) -> BTreeSet<Vec<Number>> {
     let mut alike = BTreeMap::<Vec<Number>, Vec<Number>>::new();
     for mut row in rows {

@@ -5,9 +5,9 @@ mod fold;
 
 pub use fold::fold;
 
-/// More than the largest cluster has nodes.
+/// This is more nodes than the largest cluster has.
 pub const MAX_HOSTS: u64 = 200_000;
-/// A DNS name and a port.
+/// Leaves room for the longest DNS name and a port.
 const MAX_NAME_BYTES: usize = 260;
 /// Any number of this length fits a `u64`.
 const MAX_DIGITS: usize = 18;
@@ -28,7 +28,7 @@ pub enum Error {
     NameTooLong,
 }
 
-/// A list of names, kept folded.
+/// A list of host names, stored as patterns and expanded on demand.
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Deserialize)]
 #[serde(try_from = "String")]
 pub struct Hostlist {
@@ -36,7 +36,8 @@ pub struct Hostlist {
 }
 
 impl Hostlist {
-    /// Commas and white space separate names. A range is as wide as its first number is written.
+    /// Commas and white space separate names. The numbers of a range are padded with zeros to the
+    /// width of its first number.
     pub fn parse(text: &str) -> Result<Self, Error> {
         let is_separator = |c: char| c == ',' || c.is_whitespace();
         let mut patterns = Vec::new();
@@ -65,7 +66,7 @@ impl Hostlist {
         self.patterns.iter().flat_map(Pattern::names)
     }
 
-    /// Letter case does not count, as in DNS.
+    /// Ignores letter case, as DNS does.
     pub fn contains(&self, host: &str) -> bool {
         self.iter().any(|name| name.eq_ignore_ascii_case(host))
     }
@@ -79,7 +80,7 @@ impl TryFrom<String> for Hostlist {
     }
 }
 
-/// Text and bracketed numbers by turns.
+/// One word of a hostlist, such as `rack[1-2]n[01-16]`, in which text and brackets alternate.
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Pattern {
     brackets: Vec<Bracket>,
@@ -111,23 +112,23 @@ impl Pattern {
         self.brackets.iter().map(Bracket::count).fold(1, u64::saturating_mul)
     }
 
-    /// Counts like an odometer: the last bracket turns fastest.
+    /// Expands the pattern. The numbers in the last bracket change fastest.
     fn names(&self) -> impl Iterator<Item = String> {
-        let wheels: Vec<Vec<String>> = self.brackets.iter().map(Bracket::texts).collect();
+        let choices: Vec<Vec<String>> = self.brackets.iter().map(Bracket::texts).collect();
         let count = self.count() as usize;
         (0..count).map(move |index| {
             let mut name = String::new();
             let mut period = count;
-            for wheel in &wheels {
-                period /= wheel.len();
-                name += &wheel[index / period % wheel.len()];
+            for texts in &choices {
+                period /= texts.len();
+                name += &texts[index / period % texts.len()];
             }
             name + &self.suffix
         })
     }
 }
 
-/// The colon lets a name carry a port.
+/// Checks the text outside brackets. A colon is allowed so that a name can include a port.
 fn literal(text: &str) -> Result<String, Error> {
     match text.chars().find(|&c| !c.is_ascii_alphanumeric() && !"-_.:".contains(c)) {
         Some(character) => Err(Error::Character(character)),

@@ -47,9 +47,9 @@ fn a_pods_name_is_text_and_is_withheld_with_other_names() {
     run_container(&mut rig, Some("ml/<b>\u{1b}train"), false);
     let shown = |hide_names| {
         let question = Question { hide_names, ..Question::default() };
-        let Judgement { report, .. } = evaluate(&rig.observation, &rig.config, &question);
-        let json = serde_json::to_string(&(&report)).unwrap();
-        let page = page::render(&report, "", Duration::from_secs(30));
+        let Judgement { report, verdict } = evaluate(&rig.observation, &rig.config, &question);
+        let json = serde_json::to_string(&report).unwrap();
+        let page = page::render(&report, &verdict, Duration::from_secs(30));
         [view::text(&report, None), page, json]
     };
     let [text, page, json] = shown(false);

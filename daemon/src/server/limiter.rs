@@ -1,4 +1,4 @@
-//! A bound on slow work: so many run, so many wait, and the rest are turned away at once.
+//! Limits slow work: a fixed number of tasks run, a fixed number wait, and the rest are refused.
 
 use std::sync::Arc;
 
@@ -7,17 +7,18 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 #[derive(Debug, PartialEq)]
 pub struct Busy;
 
-pub struct Gate {
+pub struct Limiter {
     running: Arc<Semaphore>,
     admitted: Arc<Semaphore>,
 }
 
-/// To be held by the work itself, which may outlast the request that started it.
-pub struct Turn {
+/// The right to run. The task should own it, because a task can outlast the request that started
+/// it.
+pub struct Permit {
     _permits: [OwnedSemaphorePermit; 2],
 }
 
-impl Gate {
+impl Limiter {
     pub fn new(running: usize, waiting: usize) -> Self {
         Self {
             running: Semaphore::new(running).into(),
@@ -25,9 +26,9 @@ impl Gate {
         }
     }
 
-    pub async fn enter(&self) -> Result<Turn, Busy> {
+    pub async fn enter(&self) -> Result<Permit, Busy> {
         let admitted = self.admitted.clone().try_acquire_owned().map_err(|_| Busy)?;
         let running = self.running.clone().acquire_owned().await.map_err(|_| Busy)?;
-        Ok(Turn { _permits: [admitted, running] })
+        Ok(Permit { _permits: [admitted, running] })
     }
 }

@@ -1,12 +1,12 @@
-//! Reads the web configuration and its PEM files as editors save them.
+//! Reads small text files, such as YAML and PEM, in the encodings in which editors save them.
 
 use std::io::Read;
 use std::path::Path;
 
-/// A system's whole bundle of authorities is a twentieth of this.
+/// A system's whole bundle of CA certificates is about a twentieth of this size.
 const MAX_BYTES: u64 = 4 << 20;
 
-/// An error starts with the path.
+/// The text of an error starts with the path.
 pub fn read(path: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();
     match std::fs::File::open(path).and_then(|it| it.take(MAX_BYTES + 1).read_to_end(&mut bytes)) {
@@ -26,6 +26,6 @@ fn decode(bytes: &[u8]) -> String {
         [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
         _ => String::from_utf8_lossy(bytes).into(),
     };
-    // Not only the first: a chain that was joined with `cat` has one before each certificate.
+    // Remove every byte order mark: files that were joined with `cat` bring one mark each.
     text.replace('\u{feff}', "")
 }

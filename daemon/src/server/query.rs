@@ -1,4 +1,4 @@
-//! The query of `/v1/check` and `/v1/report`, and who may ask what.
+//! Parses the query of `/v1/check` and `/v1/report`, and checks that the caller may ask it.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use rdma_health_probes::users::User;
 use serde::Deserialize;
 
-use super::gate::{Busy, Gate};
+use super::limiter::{Busy, Limiter};
 use super::pool::Peer;
 use crate::config::Config;
 use crate::node::collect::UserCache;
@@ -17,11 +17,12 @@ use crate::node::rules::Question;
 use crate::units;
 
 const MAX_WAITING_LOOKUPS: usize = 64;
-/// `LOGIN_NAME_MAX`.
+/// The value of `LOGIN_NAME_MAX` on Linux.
 const MAX_USER_NAME: usize = 256;
 const MAX_REASON: usize = 1024;
 
-/// An empty value is the same as none, so that a script can pass a variable that is not set.
+/// An empty value counts as an absent parameter, so that a script can pass a variable that is
+/// unset.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Parameters {
@@ -32,11 +33,11 @@ struct Parameters {
     fresh: String,
 }
 
-pub struct Asked {
+pub struct ParsedQuery {
     pub question: Question,
     pub fresh: bool,
-    /// Why the question cannot be answered, through no fault of the caller's.
-    pub unanswerable: Option<String>,
+    /// Why the user could not be looked up. The answer is then unknown, and not a client error.
+    pub lookup_error: Option<String>,
 }
 
 pub struct Refusal(pub StatusCode, pub String);
@@ -47,24 +48,29 @@ impl From<Busy> for Refusal {
     }
 }
 
-pub struct Reader {
-    /// Replaced at each reload.
-    directory: Arc<Mutex<Arc<UserCache>>>,
-    /// Apart, so that users' lookups never hold up the prolog's.
-    root_lookups: Gate,
-    user_lookups: Gate,
+pub struct QueryParser {
+    /// A reload of the configuration replaces the cache.
+    user_cache: Arc<Mutex<Arc<UserCache>>>,
+    /// Root has its own queue, so that other users' lookups never delay a scheduler's prolog.
+    root_lookups: Limiter,
+    user_lookups: Limiter,
     /// Who may ask for a new cycle besides root.
     fresh_for: Option<Peer>,
 }
 
-impl Reader {
-    pub fn new(directory: Arc<Mutex<Arc<UserCache>>>, fresh_uid: Option<u32>) -> Self {
-        let gate = || Gate::new(1, MAX_WAITING_LOOKUPS);
+impl QueryParser {
+    pub fn new(user_cache: Arc<Mutex<Arc<UserCache>>>, fresh_uid: Option<u32>) -> Self {
+        let limiter = || Limiter::new(1, MAX_WAITING_LOOKUPS);
         let fresh_for = fresh_uid.map(|uid| Peer::Socket { uid });
-        Self { directory, root_lookups: gate(), user_lookups: gate(), fresh_for }
+        Self { user_cache, root_lookups: limiter(), user_lookups: limiter(), fresh_for }
     }
 
-    pub async fn read(&self, uri: &Uri, peer: Peer, config: &Config) -> Result<Asked, Refusal> {
+    pub async fn parse(
+        &self,
+        uri: &Uri,
+        peer: Peer,
+        config: &Config,
+    ) -> Result<ParsedQuery, Refusal> {
         let bad = |reason: String| Refusal(StatusCode::BAD_REQUEST, reason);
         let Query(given) =
             Query::<Parameters>::try_from_uri(uri).map_err(|error| bad(error.body_text()))?;
@@ -95,25 +101,25 @@ impl Reader {
         let drained_for = some(given.drained_for);
         let question =
             Question { launcher, user: None, submitter_memlock, drained_for, hide_names };
-        let mut asked = Asked { question, fresh, unanswerable: None };
+        let mut parsed = ParsedQuery { question, fresh, lookup_error: None };
         if let Some(name) = some(given.user) {
             match self.user(name, peer).await? {
-                Ok(user) => asked.question.user = Some(user),
-                Err(reason) => asked.unanswerable = Some(reason),
+                Ok(user) => parsed.question.user = Some(user),
+                Err(reason) => parsed.lookup_error = Some(reason),
             }
         }
-        Ok(asked)
+        Ok(parsed)
     }
 
     async fn user(&self, name: String, peer: Peer) -> Result<Result<User, String>, Refusal> {
-        let not_yours = || forbidden("user, for anyone but the caller,");
+        let not_yours = || forbidden("user, other than the caller,");
         let Peer::Socket { uid: caller } = peer else { return Err(not_yours()) };
-        let turn =
+        let permit =
             if caller == 0 { &self.root_lookups } else { &self.user_lookups }.enter().await?;
-        let (directory, wanted) = (self.directory.lock().clone(), name.clone());
+        let (user_cache, wanted) = (self.user_cache.lock().clone(), name.clone());
         let lookup = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
-            directory.user(&wanted).map_err(|fault| fault.to_string())
+            let _permit = permit;
+            user_cache.user(&wanted).map_err(|fault| fault.to_string())
         });
         match lookup.await.unwrap_or_else(|error| Err(error.to_string())) {
             Ok(Some(user)) if caller == 0 || caller == user.uid => Ok(Ok(user)),
@@ -136,5 +142,5 @@ pub fn check_launcher(launcher: Option<&str>, config: &Config) -> Result<(), Ref
 }
 
 fn forbidden(what: &str) -> Refusal {
-    Refusal(StatusCode::FORBIDDEN, format!("{what} is for root on the Unix socket"))
+    Refusal(StatusCode::FORBIDDEN, format!("{what} is allowed only for root on the Unix socket"))
 }
