@@ -9,6 +9,7 @@ mod history;
 mod logging;
 mod manual;
 mod node_condition;
+mod preflight;
 mod reader;
 mod serve;
 
@@ -46,7 +47,7 @@ enum Command {
     /// Compare hosts: drift between peers, and what submit hosts send to compute nodes
     Cluster(crate::cluster::Args),
     /// Run as the job: prove its limits on each node, and pass traffic between its nodes
-    Preflight(crate::preflight::Args),
+    Preflight(preflight::Args),
     /// Name the cause of a failed job from its log
     Explain(crate::explain::Args),
     /// Ask the local daemon what has changed, and when
@@ -91,7 +92,7 @@ fn run(cli: Cli) -> Result<ExitCode, Failure> {
         Command::Explain(args) => {
             return config().and_then(|_| crate::explain::run(&args));
         }
-        Command::Preflight(args) => return crate::preflight::run(args, config),
+        Command::Preflight(args) => return preflight::run(args, config),
         Command::History(args) => return history::run(&args),
         Command::Class(args) => return crate::cli::class::run(args, config()?),
         Command::Bundle(args) => return bundle::run(&args, config()?),
@@ -120,7 +121,7 @@ pub fn main() -> ExitCode {
     logging::start();
     let parsed = Cli::try_parse();
     if parsed.as_ref().is_err_and(clap::Error::use_stderr) {
-        crate::preflight::refuse(&Vec::from_iter(std::env::args_os()));
+        preflight::clear_bad_hosts(&Vec::from_iter(std::env::args_os()));
     }
     let cli = match parsed {
         Ok(cli) => cli,

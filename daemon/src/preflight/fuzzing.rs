@@ -1,29 +1,28 @@
-//! The fuzzer's way in: what a rank sends goes through the wire, the blame and every view.
+//! The fuzzer's entry point: what a rank sends goes through the protocol, the blame and every view.
 
-use super::wire::{self, Answer};
-use crate::preflight::campaign::{Attempt, Campaign};
-use crate::preflight::results::Pairs;
-use crate::preflight::view as present;
+use super::campaign::{Attempt, Campaign};
+use super::protocol::{CommandResult, Request, receive_every_way};
+use super::results::Pairs;
+use super::view;
 
-/// Each line of `bytes` is one frame. Gives how many ranks they describe.
+/// Takes each line of `bytes` as one frame, and returns how many ranks the frames describe.
 pub fn receive(bytes: &[u8]) -> usize {
     let runtime = tokio::runtime::Builder::new_current_thread().build().expect("a runtime");
-    let calls = runtime.block_on(wire::receive_every_way(bytes));
-    let examination = |call: wire::Call| match call.answer? {
-        Answer::Examined(examination) => Some(examination),
+    let examination = |request: Request| match request.result? {
+        CommandResult::Examined(examination) => Some(examination),
         _ => None,
     };
-    let mut campaign =
-        Campaign::new(calls.into_iter().map(examination).collect(), Pairs::All, true);
+    let examinations = runtime.block_on(receive_every_way(bytes)).into_iter().map(examination);
+    let mut campaign = Campaign::new(examinations.collect(), Pairs::All, true);
     while let Some(wave) = campaign.next_wave() {
         for link in wave.links {
-            campaign.record(link, Attempt::default());
+            campaign.record_attempt(link, Attempt::default());
         }
     }
-    let run = campaign.conclude(&[], None);
-    assert!(!present::text(&run).contains(|c: char| c.is_control() && c != '\n'));
-    present::json(&run, &mut std::io::sink()).expect("JSON");
-    std::hint::black_box((present::metrics(&run), present::html(&run)));
+    let run = campaign.conclude(&[], None, None);
+    assert!(!view::text(&run).contains(|c: char| c.is_control() && c != '\n'));
+    view::json(&run, &mut std::io::sink()).expect("JSON");
+    std::hint::black_box((view::metrics(&run), view::html(&run)));
     run.ranks.len()
 }
 

@@ -8,7 +8,7 @@ fn signal(rank: &Child, signal: Signal) {
     kill_process(Pid::from_child(rank), signal).unwrap();
 }
 
-/// All ranks, once rank 0 has concluded and hangs in writing its page.
+/// Starts all ranks, and returns once rank 0 has its result and hangs while it writes the page.
 fn held_at_the_end(job: &Job, timeout: &str) -> Vec<Child> {
     let made = Command::new("mkfifo").arg(job.host.path("page")).status().unwrap();
     assert!(made.success());
@@ -39,10 +39,10 @@ fn a_signal_to_any_rank_while_rank_0_writes_stops_all() {
 #[test]
 fn a_rank_that_ignores_sigterm_still_starts() {
     let job = Job::new(2);
-    let lead = job.start(0, "trap '' TERM", &COMMAND);
-    job.knock();
-    signal(&lead, Signal::TERM);
-    assert_eq!(started(&finish([lead, job.start(1, ":", &COMMAND)])), [true; 2]);
+    let leader = job.start(0, "trap '' TERM", &COMMAND);
+    job.connect();
+    signal(&leader, Signal::TERM);
+    assert_eq!(started(&finish([leader, job.start(1, ":", &COMMAND)])), [true; 2]);
 }
 
 #[test]
@@ -55,17 +55,17 @@ fn a_file_that_hangs_delays_all_ranks_and_stops_none() {
 
 #[test]
 fn rank_0_that_was_suspended_neither_starts_alone_nor_blames() {
-    // Whether the other rank had been admitted, or found only a silent port.
+    // The other rank either was admitted before the suspension, or finds only a silent port.
     for was_admitted in [true, false] {
         let job = Job::new(3);
         let options = with_command(&["--timeout=6s", "--bad-hosts=bad"]);
-        let lead = job.start(0, ":", &options);
-        job.knock();
-        let early = was_admitted.then(|| job.seat(1, &options));
-        signal(&lead, Signal::STOP);
+        let leader = job.start(0, ":", &options);
+        job.connect();
+        let early = was_admitted.then(|| job.join(1, &options));
+        signal(&leader, Signal::STOP);
         let other = finish([early.unwrap_or_else(|| job.start(1, ":", &options))]).remove(0);
-        signal(&lead, Signal::CONT);
-        let outputs = [finish([lead]).remove(0), other];
+        signal(&leader, Signal::CONT);
+        let outputs = [finish([leader]).remove(0), other];
         assert_eq!(started(&outputs), [false; 2], "{outputs:?}");
         assert!(stderr(&outputs[0]).contains("rank 0 was suspended"), "{outputs:?}");
         assert_eq!(job.read("bad"), "");

@@ -24,7 +24,7 @@ struct Job {
     place: String,
 }
 
-/// A host whose needs any account's limits meet.
+/// A host that requires such low limits that any account running the tests meets them.
 fn modest_host(rails: u32) -> Host {
     let host = Host::with_rails(rails);
     let silence = "[[silence]]\ncode = 'memlock_limited'";
@@ -41,7 +41,7 @@ fn after(script: &str, command: &Command) -> Command {
     shell.env_clear().current_dir(command.get_current_dir().unwrap());
     shell.args(["-c", &format!("{script}; exec \"$@\""), "sh"]);
     if rustix::process::geteuid().is_root() {
-        // No memlock limit binds a process that has this capability.
+        // CAP_IPC_LOCK is dropped, because no memlock limit binds a process that has it.
         shell.args(["/usr/bin/setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock"]);
     }
     shell.arg(command.get_program()).args(command.get_args());
@@ -56,16 +56,16 @@ impl Job {
         Self { host: modest_host(2), ranks, place }
     }
 
-    /// Each rank is on a host of its own name.
+    /// Starts a rank that is numbered by flags, and takes itself to be on the host `n<rank>`.
     fn start(&self, rank: u32, script: &str, arguments: &[&str]) -> Child {
-        let seat = [format!("--rank={rank}"), format!("--ranks={}", self.ranks)];
+        let position = [format!("--rank={rank}"), format!("--ranks={}", self.ranks)];
         let mut command = self.host.looking(&["preflight", "--json", "--rendezvous", &self.place]);
-        command.args(seat).args(arguments);
+        command.args(position).args(arguments);
         let mut command = after(&format!("export SLURMD_NODENAME=n{rank}; {script}"), &command);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     }
 
-    /// For a launcher's rank, which `script` gives its variables.
+    /// Starts a rank as a launcher would. `script` sets the launcher's variables.
     fn launch(&self, script: &str, arguments: &[&str]) -> Child {
         let mut command = self.host.looking(&["preflight"]);
         let mut command = after(script, command.args(arguments));
@@ -80,22 +80,22 @@ impl Job {
         (0..self.ranks).map(|rank| self.start(rank, script, arguments)).collect()
     }
 
-    fn knock(&self) -> TcpStream {
+    fn connect(&self) -> TcpStream {
         let wait = |_: &_| std::thread::sleep(Duration::from_millis(20));
         (0..3000).find_map(|_| TcpStream::connect(&self.place).inspect_err(wait).ok()).unwrap()
     }
 
     /// Starts a rank, and returns once rank 0 has admitted it.
-    fn seat(&self, rank: u32, arguments: &[&str]) -> Child {
+    fn join(&self, rank: u32, arguments: &[&str]) -> Child {
         let mut twins = [(); 2].map(|()| self.start(rank, ":", arguments));
         let refused = (0..6000).find(|tick| {
             std::thread::sleep(Duration::from_millis(10));
             twins[tick % 2].try_wait().unwrap().is_some()
         });
         twins.swap(0, refused.unwrap() % 2);
-        let [refused, seated] = twins;
+        let [refused, admitted] = twins;
         assert!(stderr(&refused.wait_with_output().unwrap()).contains("another process has that"));
-        seated
+        admitted
     }
 }
 
@@ -153,18 +153,18 @@ fn without_traffic_a_run_is_not_ok() {
 #[test]
 fn strangers_and_another_run_disturb_nothing() {
     let job = Job::new(2);
-    let lead = job.start(0, ":", &[]);
+    let leader = job.start(0, ":", &[]);
     let noises =
         [&b"GET / HTTP/1.0\r\n\r\n"[..], b"rdmahlth\0\x02sixteen bytes...\xff\xff\xff\xff", b""];
     let strangers = noises.map(|noise| {
-        let mut stream = job.knock();
+        let mut stream = job.connect();
         stream.write_all(noise).unwrap();
         stream
     });
-    let _crowd = Vec::from_iter((0..150).map(|_| job.knock()));
+    let _crowd = Vec::from_iter((0..150).map(|_| job.connect()));
     let other = job.start(1, ":", &["--run-id=other", "--timeout=6s"]).wait_with_output().unwrap();
     assert!(stderr(&other).contains("another run"), "{other:?}");
-    let outputs = finish([lead, job.start(1, ":", &[])]);
+    let outputs = finish([leader, job.start(1, ":", &[])]);
     assert_eq!((failures(&outputs[0]), outputs[1].status.code()), (json!([]), UNKNOWN));
     let mut heard = Vec::new();
     let _ = (&strangers[2]).read_to_end(&mut heard);
@@ -174,11 +174,11 @@ fn strangers_and_another_run_disturb_nothing() {
 #[test]
 fn ranks_that_never_come_die_or_hang_are_named_and_the_rest_judged() {
     let (job, timeout) = (Job::new(5), ["--timeout=8s"]);
-    let (lead, low) = (job.start(0, ":", &timeout), job.start(1, "ulimit -l 16", &timeout));
-    let [mut dead, mut hung] = [2, 3].map(|rank| job.seat(rank, &timeout));
+    let (leader, low) = (job.start(0, ":", &timeout), job.start(1, "ulimit -l 16", &timeout));
+    let [mut dead, mut hung] = [2, 3].map(|rank| job.join(rank, &timeout));
     dead.kill().unwrap();
     kill_process(Pid::from_child(&hung), Signal::STOP).unwrap();
-    let outputs = finish([lead, low]);
+    let outputs = finish([leader, low]);
     hung.kill().unwrap();
     finish([dead, hung]);
     let missing = |rank| json!(["rank_missing", [rank]]);
@@ -193,10 +193,10 @@ fn ranks_that_never_come_die_or_hang_are_named_and_the_rest_judged() {
 fn a_rank_that_loses_rank_0_says_so_and_starts_nothing() {
     let job = Job::new(3);
     job.host.write("bad", "n9\n");
-    let mut lead = job.start(0, ":", &["--bad-hosts=bad"]);
-    let other = job.seat(1, &COMMAND);
-    lead.kill().unwrap();
-    let outputs = finish([lead, other]);
+    let mut leader = job.start(0, ":", &["--bad-hosts=bad"]);
+    let other = job.join(1, &COMMAND);
+    leader.kill().unwrap();
+    let outputs = finish([leader, other]);
     assert_eq!((outputs[1].status.code(), outputs[1].stdout.len()), (FAIL, 0));
     assert!(stderr(&outputs[1]).contains("rank_missing: rank 0"));
     assert_eq!(std::fs::read(job.host.path("bad")).unwrap(), b"", "an earlier run's list");

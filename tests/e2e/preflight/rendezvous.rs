@@ -24,9 +24,9 @@ fn a_rank_0_that_nobody_reaches_leaves_the_answer_unknown() {
     let mut job = Job::new(3);
     let options = ["--timeout=2s", "--bad-hosts=bad"];
     let port = job.place.split_once(':').unwrap().1.to_owned();
-    let lead = job.start(0, ":", &options);
+    let leader = job.start(0, ":", &options);
     job.place = Job::new(1).place;
-    let outputs = finish([lead, job.start(1, ":", &options), job.start(2, ":", &options)]);
+    let outputs = finish([leader, job.start(1, ":", &options), job.start(2, ":", &options)]);
     assert!(outputs.iter().all(|it| it.status.code() == UNKNOWN), "{outputs:?}");
     let result = result(&outputs[0]);
     let findings = result["findings"].as_array().unwrap();
@@ -39,10 +39,10 @@ fn a_rank_0_that_nobody_reaches_leaves_the_answer_unknown() {
 #[test]
 fn ranks_that_cannot_meet_all_start_whatever_each_finds_in_itself() {
     let (mut job, options) = (Job::new(3), with_command(&["--timeout=4s", "--bad-hosts=bad"]));
-    let lead = job.start(0, "ulimit -l 16", &options);
+    let leader = job.start(0, "ulimit -l 16", &options);
     job.place = Job::new(1).place;
     let outputs =
-        finish([lead, job.start(1, "ulimit -l 16", &options), job.start(2, ":", &options)]);
+        finish([leader, job.start(1, "ulimit -l 16", &options), job.start(2, ":", &options)]);
     assert_eq!((started(&outputs), job.read("bad")), (vec![true; 3], "".into()), "{outputs:?}");
     assert!(outputs[..2].iter().all(|it| stderr(it).contains("memlock_low")));
 }
@@ -76,21 +76,22 @@ fn rank_0_calls_a_rank_that_cannot_reach_it_and_both_hear_the_result() {
 #[test]
 fn only_ranks_with_the_run_key_meet() {
     let job = Job::new(2);
-    let lead = job.start(0, "export RDMA_HEALTH_RUN_KEY=0f3a", &COMMAND);
-    job.knock();
+    let leader = job.start(0, "export RDMA_HEALTH_RUN_KEY=0f3a", &COMMAND);
+    job.connect();
     let stranger = finish([job.start(1, ":", &with_command(&["--timeout=4s"]))]);
     assert!(stderr(&stranger[0]).contains("another run") && started(&stranger) == [false]);
-    let outputs = finish([lead, job.start(1, "export RDMA_HEALTH_RUN_KEY=0f3a", &COMMAND)]);
+    let outputs = finish([leader, job.start(1, "export RDMA_HEALTH_RUN_KEY=0f3a", &COMMAND)]);
     assert_eq!(started(&outputs), [true; 2]);
 }
 
-/// The stand-ins answer as munged does for the user in `WHO`. The lab has the real ones.
+/// Installs fake `munge` and `unmunge` that act for the user in `WHO`. The lab tests the real ones.
 fn install_munge(job: &Job) {
     let unmunge = "read -r who secret\n\
         [ $who = $WHO ] || { echo 'unmunge: Error: Unauthorized credential' >&2; exit 18; }\n\
         printf 'UID: user (%s)\\n\\n%s' $(/usr/bin/id -u) $secret; exit 17";
     for (name, script) in [("munge", "echo $WHO $(/bin/cat)"), ("unmunge", unmunge)] {
-        // A file that this process had open for writing could be busy in another test's fork.
+        // A shell writes the script. If this process did, another test's fork could inherit the
+        // open file, and running the script would fail with ETXTBSY.
         let write = format!("printf '#!/bin/sh\\n%s\\n' \"$0\" >{name}");
         let mut shell = Command::new("/bin/sh");
         assert!(
@@ -114,11 +115,11 @@ fn under_slurm_a_rank_needs_the_secret_that_munge_holds_for_the_jobs_user() {
         let variables = format!("{}; export PATH=$PWD WHO={user}", step(task));
         job.launch(&variables, &with_command(&["--rendezvous", &job.place, timeout]))
     };
-    let lead = rank(0, "alice", "--timeout=60s");
-    job.knock();
+    let leader = rank(0, "alice", "--timeout=60s");
+    job.connect();
     let other_user = finish([rank(1, "bob", "--timeout=6s")]);
     assert!(stderr(&other_user[0]).contains("Unauthorized credential"), "{other_user:?}");
-    let outputs = finish([lead, rank(1, "alice", "--timeout=60s")]);
+    let outputs = finish([leader, rank(1, "alice", "--timeout=60s")]);
     assert_eq!(started(&outputs), [true; 2]);
     assert!(outputs.iter().all(|it| !stderr(it).contains("rendezvous_unreachable")), "{outputs:?}");
 }

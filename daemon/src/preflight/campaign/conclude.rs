@@ -1,192 +1,169 @@
-//! From a campaign's results to the run's findings and status.
+//! Turns a campaign's results into the run's findings and status.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
 
-use super::codes::RunCode;
-use super::{Absence, Campaign, Loss, Unreached, rails};
-use crate::node::rules::Verdict;
+use humantime::format_duration;
+
+use super::{Campaign, PortError, RankMissing};
 use crate::preflight::results::{Blame, Examination, Rank, Run, RunFinding};
-use crate::report::FindingCode;
-use crate::report::{Finding, Severity, Status};
+use crate::report::{Code, Finding, FindingCode, Fix, Scope, Status};
 
-/// A finding's code and resource. Its words also hold values, which may differ from host to host.
-type Kind = (FindingCode, Option<String>);
-
-fn kind(finding: &Finding) -> Kind {
-    (finding.code.clone(), finding.resource.clone())
+/// Why a run ended before it had tested everything.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Interruption {
+    Terminated,
+    /// Rank 0 was suspended, so the ranks that left meanwhile are not to blame.
+    Suspended,
 }
 
-/// Findings in the same words become one.
+/// Why ranks could not connect to rank 0. None of these says anything about their hosts.
+pub enum RendezvousError {
+    /// The launcher does not tell where rank 0 is, or rank 0 cannot listen.
+    NoPort(String),
+    Munge {
+        rank: u32,
+        host: Option<String>,
+    },
+    NobodyJoined {
+        port: u16,
+        wait: Duration,
+    },
+    /// Ranks joined after rank 0 had connected to them: all those on other hosts, or `only` these.
+    CalledBack {
+        port: u16,
+        only: Option<Vec<u32>>,
+    },
+}
+
+impl RendezvousError {
+    pub const fn leaves_ranks_out(&self) -> bool {
+        !matches!(self, Self::CalledBack { .. })
+    }
+}
+
+/// A run uses the job's own settings, so its findings have the job's scope and can drain no node.
+pub(super) fn finding(code: Code, summary: impl Into<String>, advice: &str) -> Finding {
+    Finding::new(code, summary).no_wider_than(Scope::Job).with_fix(Fix::advice(advice))
+}
+
+/// The findings of a run. Ranks share an entry only if its words and all fields that decide the
+/// blame or the status are equal, so sharing shortens the output and changes nothing else.
 #[derive(Default)]
-pub struct Findings {
+pub(super) struct Findings {
     pub all: Vec<RunFinding>,
-    places: HashMap<(FindingCode, String, String, Option<String>), usize>,
+    indexes: HashMap<Identity, usize>,
 }
+
+type Identity = (FindingCode, Status, Option<Blame>, [Option<String>; 2], [String; 2]);
 
 impl Findings {
     pub fn add(
         &mut self,
         finding: Finding,
+        blame: Option<Blame>,
         ranks: impl IntoIterator<Item = u32>,
     ) -> &mut RunFinding {
-        let Finding { code, summary, fix, device, .. } = &finding;
-        let words = (code.clone(), summary.clone(), fix.summary.clone(), device.clone());
-        let place = *self.places.entry(words).or_insert(self.all.len());
-        if place == self.all.len() {
-            self.all.push(RunFinding { finding, ..RunFinding::default() });
+        let subject = [finding.device.clone(), finding.resource.clone()];
+        let words = [finding.summary.clone(), finding.fix.summary.clone()];
+        let identity = (finding.code.clone(), finding.status(), blame, subject, words);
+        let index = *self.indexes.entry(identity).or_insert(self.all.len());
+        if index == self.all.len() {
+            self.all.push(RunFinding { finding, blame, ..RunFinding::default() });
         }
-        self.all[place].ranks.extend(ranks);
-        &mut self.all[place]
+        self.all[index].ranks.extend(ranks);
+        &mut self.all[index]
     }
 
-    pub fn untested(
-        &mut self,
-        why: impl Into<String>,
-        advice: &str,
-        ranks: impl IntoIterator<Item = u32>,
-    ) {
-        self.add(RunCode::TrafficUntested.raise(why.into(), advice), ranks);
-    }
-
-    pub fn has_failure(&self) -> bool {
-        self.all.iter().any(|it| it.finding.severity == Severity::Fail)
+    pub fn untested(&mut self, why: &str, advice: &str, ranks: impl IntoIterator<Item = u32>) {
+        self.add(finding(Code::TrafficUntested, why, advice), None, ranks);
     }
 }
 
 impl Campaign {
-    /// `expected_hosts` name the ranks that did not say where they are. `cut_short` says why the
-    /// waves did not come to their end.
-    pub fn conclude(mut self, expected_hosts: &[String], cut_short: Option<&str>) -> Run {
-        let (mut findings, shared) = (Findings::default(), self.shared_faults());
+    /// `expected_hosts` gives the hosts of ranks that never joined, where the launcher tells them.
+    pub fn conclude(
+        mut self,
+        expected_hosts: &[String],
+        interruption: Option<Interruption>,
+        rendezvous_error: Option<RendezvousError>,
+    ) -> Run {
+        let mut findings = Findings::default();
         for (rank, examination) in (0..).zip(&mut self.examinations) {
             for finding in examination.iter_mut().flat_map(|it| it.findings.drain(..)) {
-                findings.add(finding, [rank]);
+                findings.add(finding, None, [rank]);
             }
+            let (host, status) = match examination {
+                Some(Examination { host, status, .. }) => (Some(&*host), *status),
+                None => (expected_hosts.get(rank as usize), Status::Unknown),
+            };
+            self.run.ranks.push(Rank { rank, host: host.cloned(), status });
         }
-        if !self.are_absent_excused {
-            self.name_the_absent(&mut findings);
+        if interruption != Some(Interruption::Suspended) {
+            self.report_missing_ranks(&mut findings);
         }
-        self.name_the_unreached(&mut findings);
-        self.name_lost_ports(&mut findings);
+        rendezvous_error.iter().for_each(|error| report_rendezvous_error(error, &mut findings));
+        self.report_port_errors(&mut findings);
         self.blame(&mut findings);
-        self.name_small_mtus(&mut findings);
-        match cut_short {
-            Some(why) => findings.untested(why, "", []),
-            None => self.name_gaps(&mut findings),
+        self.report_small_mtus(&mut findings);
+        const TERMINATED: &str = "the run was told to stop before it had tested everything.";
+        const SUSPENDED: &str =
+            "rank 0 was suspended for so long that other ranks stopped waiting.";
+        match interruption {
+            Some(Interruption::Terminated) => findings.untested(TERMINATED, "", []),
+            Some(Interruption::Suspended) => findings.untested(SUSPENDED, "", []),
+            None => self.report_gaps(&mut findings),
         }
-        let rank = |(rank, examination): (u32, Option<Examination>)| {
-            let status = examination.as_ref().map_or(Status::Unknown, |it| it.status);
-            let expected = || expected_hosts.get(rank as usize).cloned();
-            Rank { rank, host: examination.map(|it| it.host).or_else(expected), status }
-        };
-        self.run.ranks = (0..).zip(self.examinations).map(rank).collect();
-        let run = sum_up(self.run, findings.all, &shared);
-        // Without the others, a fault of rank 0's host cannot be told from one of the job.
-        let is_cut_off = self.unreached.is_some_and(|it| it.leaves_ranks_out());
-        if is_cut_off { Run { bad_hosts: Vec::new(), ..run } } else { run }
+        sum_up(&mut self.run, findings.all);
+        // Without the other ranks, a fault of rank 0's host cannot be told from a fault of the job.
+        if !rendezvous_error.is_some_and(|it| it.leaves_ranks_out()) {
+            self.run.bad_hosts = self.bad_hosts();
+        }
+        self.run
     }
 
-    /// Leaving hosts out cures nothing where all of them have the same fault, or none joined rank 0.
-    fn shared_faults(&self) -> HashSet<Kind> {
-        let mut hosts_with = HashMap::<Kind, HashSet<&str>>::new();
-        let mut hosts = HashSet::new();
-        for examination in self.examinations.iter().flatten() {
-            hosts.insert(&examination.host);
-            for finding in examination.findings.iter().filter(|it| it.severity == Severity::Fail) {
-                hosts_with.entry(kind(finding)).or_default().insert(&examination.host);
-            }
-        }
-        hosts_with.retain(|_, with| hosts.len() > 1 && with.len() == hosts.len());
-        let mut shared: HashSet<_> = hosts_with.into_keys().collect();
-        if hosts.len() == 1 && self.absent.values().all(|it| matches!(it, Absence::NeverCame(_))) {
-            shared.insert(kind(&RunCode::RankMissing.raise(String::new(), "")));
-        }
-        shared
-    }
-
-    fn name_the_unreached(&self, findings: &mut Findings) {
-        const OPEN: &str =
-            "Have the admin open that port on rank 0's host; the default ones are 10792 to 10823.";
-        const STARTS: &str = "A command starts on every rank, whatever each found in itself.";
-        let (summary, advice, ranks) = match &self.unreached {
-            None => return,
-            Some(Unreached::NoRendezvous(why)) => (format!("{why}."), STARTS.into(), None),
-            Some(Unreached::ByAll { port, wait }) => {
-                let wait = humantime::format_duration(*wait);
-                let summary = format!(
-                    "no rank of another host joined at rank 0's TCP port {port} within {wait}."
-                );
-                (
-                    summary,
-                    format!(
-                        "{OPEN} If the ranks are only slow to start, raise --timeout. {STARTS}"
-                    ),
-                    None,
-                )
-            }
-            Some(Unreached::CalledBack { port, only }) => {
-                let who = if only.is_some() {
-                    "its rank did not reach"
-                } else {
-                    "no rank of another host reached"
-                };
-                let summary = format!(
-                    "{who} rank 0's TCP port {port}, so the job's own connections to that host may fail too."
-                );
-                (
-                    summary,
-                    format!("Rank 0 connected the other way, and ran the test. {OPEN}"),
-                    only.clone(),
-                )
-            }
-        };
-        findings
-            .add(RunCode::RendezvousUnreachable.raise(summary, advice), ranks.unwrap_or_default());
-    }
-
-    fn name_the_absent(&self, findings: &mut Findings) {
-        let time = humantime::format_duration;
-        for (&rank, &absence) in &self.absent {
-            let (summary, advice) = match absence {
-                Absence::NeverCame(wait) => (
-                    format!("did not come within {}.", time(wait)),
+    fn report_missing_ranks(&self, findings: &mut Findings) {
+        for (&rank, &how) in &self.missing_ranks {
+            let (summary, advice) = match how {
+                RankMissing::NeverJoined(wait) => (
+                    format!("its rank did not join within {}.", format_duration(wait)),
                     "It was not started, cannot reach rank 0's TCP port, or has another release of rdma-health or another RDMA_HEALTH_RUN_KEY: see its own output. If it is only slow to start, raise --timeout.",
                 ),
-                Absence::Silent(wait) => (
-                    format!("gave no sign for {}.", time(wait)),
+                RankMissing::Silent(wait) => (
+                    format!("its rank did not respond for {}.", format_duration(wait)),
                     "It is stopped, or its host hangs or has left the network.",
                 ),
-                Absence::Ended => (
-                    "ended before the run did.".into(),
+                RankMissing::Ended => (
+                    "its rank ended before the run did.".into(),
                     "It was killed or crashed: see the job's output, and the kernel's log there.",
                 ),
             };
-            findings.add(RunCode::RankMissing.raise(format!("its rank {summary}"), advice), [rank]);
+            findings.add(finding(Code::RankMissing, summary, advice), None, [rank]);
         }
     }
 
-    fn name_lost_ports(&self, findings: &mut Findings) {
-        for (&number, loss) in &self.lost {
+    fn report_port_errors(&self, findings: &mut Findings) {
+        for (&number, error) in &self.port_errors {
             let end = self.end(number);
-            // A rank that has failed, or was killed with its children, has said enough.
-            let has_failed = self.examination(number).is_some_and(|it| it.status == Status::Fail);
-            if has_failed || self.absent.contains_key(&end.rank) {
+            // A rank that has failed, or was killed along with its workers, has a finding already.
+            let has_failed = self.run.ranks[end.rank as usize].status == Status::Fail;
+            if has_failed || self.missing_ranks.contains_key(&end.rank) {
                 continue;
             }
-            let (code, why) = match loss {
-                Loss::Refused(why) => (RunCode::TrialFailed, why.clone()),
-                Loss::Stuck(wait) => {
-                    let wait = humantime::format_duration(*wait);
-                    (RunCode::TrialStuck, format!("its driver gave no answer in {wait}"))
+            let (code, why) = match error {
+                PortError::Refused(why) => (Code::TrialFailed, why.clone()),
+                PortError::Stuck(wait) => (
+                    Code::TrialStuck,
+                    format!("its driver gave no answer in {}", format_duration(*wait)),
+                ),
+                PortError::Crashed(how) => {
+                    (Code::TrialCrashed, format!("its worker process {how}"))
                 }
-                Loss::Crashed(how) => {
-                    (RunCode::TrialCrashed, format!("the process that drove it {how}"))
-                }
-                Loss::NotDriven(why) => (RunCode::TrafficUntested, why.clone()),
+                PortError::NoWorker(why) => (Code::TrafficUntested, why.clone()),
             };
-            let summary = format!("{} could not pass traffic: {why}.", rails::name(&end.port));
-            let finding = code.raise(summary, "Have the admin run `rdma-health check` there.");
-            findings.add(self.on_port(finding, number), [end.rank]);
+            let summary = format!("{} could not pass traffic: {why}.", end.port.name());
+            let finding = finding(code, summary, "Have the admin run `rdma-health check` there.");
+            findings.add(self.on_port(finding, number), None, [end.rank]);
         }
     }
 
@@ -196,16 +173,54 @@ impl Campaign {
     }
 }
 
-fn sum_up(mut run: Run, mut findings: Vec<RunFinding>, shared: &HashSet<Kind>) -> Run {
+fn report_rendezvous_error(error: &RendezvousError, findings: &mut Findings) {
+    const OPEN: &str =
+        "Have the admin open that port on rank 0's host; the default ones are 10792 to 10823.";
+    const STARTS: &str = "The command starts on every rank, whatever each found on its own host.";
+    let mut add = |summary: String, advice: &str, ranks: &[u32]| {
+        findings.add(finding(Code::RendezvousUnreachable, summary, advice), None, ranks.to_vec());
+    };
+    match error {
+        RendezvousError::NoPort(why) => add(format!("{why}."), STARTS, &[]),
+        RendezvousError::Munge { rank, host } => {
+            let host = host.as_ref().map_or(String::new(), |host| format!(" on {host}"));
+            let summary = format!(
+                "rank {rank}{host} could not join, since MUNGE does not work between it and rank 0. Make `munge` and `unmunge` work on all nodes, or set RDMA_HEALTH_RUN_KEY."
+            );
+            add(summary, STARTS, &[]);
+        }
+        RendezvousError::NobodyJoined { port, wait } => {
+            let (wait, slow) = (format_duration(*wait), "If the ranks are only slow to start");
+            let summary = format!(
+                "no rank of another host joined at rank 0's TCP port {port} within {wait}."
+            );
+            add(summary, &format!("{OPEN} {slow}, raise --timeout. {STARTS}"), &[]);
+        }
+        RendezvousError::CalledBack { port, only } => {
+            let who = if only.is_some() {
+                "its rank did not reach"
+            } else {
+                "no rank of another host reached"
+            };
+            let summary = format!(
+                "{who} rank 0's TCP port {port}, so the job's own connections to that host may fail too."
+            );
+            let advice = format!("Rank 0 connected the other way, and ran the test. {OPEN}");
+            add(summary, &advice, only.as_deref().unwrap_or_default());
+        }
+    }
+}
+
+/// Gives each finding its hosts, and each rank and the run their status.
+fn sum_up(run: &mut Run, mut findings: Vec<RunFinding>) {
     let mut on_host = HashMap::<String, Vec<u32>>::new();
     for rank in &run.ranks {
         rank.host.iter().for_each(|host| on_host.entry(host.clone()).or_default().push(rank.rank));
     }
-    let mut bad_hosts = BTreeSet::new();
     for found in &mut findings {
         let hosts = found.ranks.iter().filter_map(|&rank| run.ranks[rank as usize].host.clone());
         found.hosts = hosts.collect::<BTreeSet<_>>().into_iter().collect();
-        // One rank speaks for a port that all on its host would use.
+        // Only one rank tested the port, but the fault hits every rank on the port's host.
         if found.blame.is_some() {
             found.ranks = found.hosts.iter().flat_map(|host| &on_host[host]).copied().collect();
         }
@@ -215,19 +230,12 @@ fn sum_up(mut run: Run, mut findings: Vec<RunFinding>, shared: &HashSet<Kind>) -
             let status = &mut run.ranks[rank as usize].status;
             *status = status.worst(found.finding.status());
         }
-        let is_placed = !matches!(found.blame, Some(Blame::Path | Blame::Rail | Blame::Undecided));
-        // What every rank finds in itself comes with the job, and would follow it to other hosts.
-        let is_on_all = on_host.len() > 1 && found.hosts.len() == on_host.len();
-        let is_common =
-            found.blame.is_none() && (is_on_all || shared.contains(&kind(&found.finding)));
-        if is_placed && !is_common && found.finding.severity == Severity::Fail {
-            bad_hosts.extend(found.hosts.iter().cloned());
-        }
     }
     findings.sort_by_key(|it| {
         (it.finding.severity, !it.finding.leaves_unknown, it.ranks.first().copied())
     });
-    let verdict = Verdict::of(&findings.iter().map(|it| &it.finding).collect::<Vec<_>>());
-    run.status = run.ranks.iter().fold(verdict.status, |status, rank| status.worst(rank.status));
-    Run { findings, bad_hosts: bad_hosts.into_iter().collect(), ..run }
+    let statuses = findings.iter().map(|it| it.finding.status());
+    run.status =
+        statuses.chain(run.ranks.iter().map(|it| it.status)).fold(Status::Ok, Status::worst);
+    run.findings = findings;
 }

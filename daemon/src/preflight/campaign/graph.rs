@@ -1,7 +1,7 @@
-//! The links of one rail as a graph, whose islands are the ports that good links join.
+//! The links of one rail as a graph, whose components are the sets of ports that good links join.
 //!
-//! The largest island is taken for the sound fabric. A bad link within an island is that one
-//! path's fault; an island that cannot reach the largest is a dead port or a partition.
+//! The largest component is taken for the sound fabric. A bad link within a component is the fault
+//! of that one path. A component that cannot reach the largest is a dead port or a partition.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,43 +11,36 @@ use rdma_health_probes::verbs::traffic::MAX_LINKS;
 use crate::preflight::results::Blame;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum State {
+pub enum EdgeState {
     Good,
-    Bad,
-    /// Bad on a second try too.
-    Confirmed,
-    /// It says nothing, and is not to be tried again.
-    Void,
+    BadOnce,
+    BadTwice,
+    /// The link has no result, and is not to be tried again.
+    Unknown,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Edge {
     pub ends: [usize; 2],
-    pub state: State,
+    pub state: EdgeState,
     pub link: u32,
 }
 
-impl Edge {
-    pub const fn is_bad(&self) -> bool {
-        matches!(self.state, State::Bad | State::Confirmed)
-    }
-}
-
 pub struct Graph {
-    /// The run's number for each port. Everything else here counts them from 0.
+    /// The run's number for each port. The other fields refer to ports by their index in this list.
     pub ports: Vec<u32>,
     pub edges: Vec<Edge>,
-    /// The largest first.
-    pub islands: Vec<Vec<usize>>,
-    pub island_of: Vec<usize>,
+    /// The ports of each component, with the largest component first.
+    pub components: Vec<Vec<usize>>,
+    pub component_of: Vec<usize>,
 }
 
-/// Ports and links are by the run's numbers.
+/// Where a rail's fault lies. Ports and links are given by the run's numbers for them.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Verdict {
+pub struct Diagnosis {
     pub blame: Blame,
     pub ports: Vec<u32>,
-    /// The ports that the blamed ones fail with, and that reach each other.
+    /// Ports that reach each other, but fail with the blamed ports.
     pub peers: Vec<u32>,
     pub links: Vec<u32>,
 }
@@ -62,41 +55,42 @@ impl Graph {
             port
         }
         let mut parents: Vec<usize> = (0..ports.len()).collect();
-        for edge in edges.iter().filter(|edge| edge.state == State::Good) {
+        for edge in edges.iter().filter(|edge| edge.state == EdgeState::Good) {
             let [a, b] = edge.ends.map(|end| root(&mut parents, end));
             parents[a.max(b)] = a.min(b);
         }
-        let mut islands = vec![Vec::new(); ports.len()];
-        (0..ports.len()).for_each(|port| islands[root(&mut parents, port)].push(port));
-        islands.retain(|island| !island.is_empty());
-        islands.sort_by_key(|island| Reverse(island.len()));
-        let mut island_of = vec![0; ports.len()];
-        for (index, island) in islands.iter().enumerate() {
-            island.iter().for_each(|&port| island_of[port] = index);
+        let mut components = vec![Vec::new(); ports.len()];
+        (0..ports.len()).for_each(|port| components[root(&mut parents, port)].push(port));
+        components.retain(|component| !component.is_empty());
+        components.sort_by_key(|component| Reverse(component.len()));
+        let mut component_of = vec![0; ports.len()];
+        for (index, component) in components.iter().enumerate() {
+            component.iter().for_each(|&port| component_of[port] = index);
         }
-        Self { ports, edges, islands, island_of }
+        Self { ports, edges, components, component_of }
     }
 
     pub fn bad_edges(&self) -> impl Iterator<Item = &Edge> {
-        self.edges.iter().filter(|edge| edge.is_bad())
+        self.edges.iter().filter(|it| matches!(it.state, EdgeState::BadOnce | EdgeState::BadTwice))
     }
 
-    /// The islands of its ends, the larger first.
+    /// The indexes of the components that an edge connects, with the larger component first.
     pub fn sides(&self, edge: &Edge) -> (usize, usize) {
-        let [a, b] = edge.ends.map(|end| self.island_of[end]);
+        let [a, b] = edge.ends.map(|end| self.component_of[end]);
         (a.min(b), a.max(b))
     }
 
-    /// Those with an eighth of the ports or more, against each of which all others are tried.
-    pub fn big_islands(&self) -> &[Vec<usize>] {
-        let is_big =
-            |island: &Vec<usize>| island.len() >= 2 && island.len() * 8 >= self.ports.len();
-        &self.islands[..self.islands.partition_point(is_big)]
+    /// The components with at least an eighth of the ports. Retests pair all others with these.
+    pub fn big_components(&self) -> &[Vec<usize>] {
+        let is_big = |component: &Vec<usize>| {
+            component.len() >= 2 && component.len() * 8 >= self.ports.len()
+        };
+        &self.components[..self.components.partition_point(is_big)]
     }
 
     /// Whether too little of the rail works to tell the sound part from the rest.
-    pub fn is_shattered(&self) -> bool {
-        self.big_islands().iter().map(Vec::len).sum::<usize>() * 2 < self.ports.len()
+    pub fn is_fragmented(&self) -> bool {
+        self.big_components().iter().map(Vec::len).sum::<usize>() * 2 < self.ports.len()
     }
 
     /// Whether all pairs can be tried at once.
@@ -107,76 +101,69 @@ impl Graph {
     /// For each port, how many of its links have a result.
     pub fn tried(&self) -> Vec<usize> {
         let mut tried = vec![0; self.ports.len()];
-        let edges = self.edges.iter().filter(|edge| edge.state != State::Void);
+        let edges = self.edges.iter().filter(|edge| edge.state != EdgeState::Unknown);
         edges.flat_map(|edge| edge.ends).for_each(|end| tried[end] += 1);
         tried
     }
 
-    fn verdict<'a>(
+    fn diagnosis(
         &self,
         blame: Blame,
-        ports: impl IntoIterator<Item = usize>,
-        peers: impl IntoIterator<Item = usize>,
-        edges: impl IntoIterator<Item = &'a Edge>,
-    ) -> Verdict {
-        let numbered =
-            |ports: BTreeSet<usize>| ports.iter().map(|&port| self.ports[port]).collect();
-        Verdict {
-            blame,
-            ports: numbered(ports.into_iter().collect()),
-            peers: numbered(peers.into_iter().collect()),
-            links: edges.into_iter().map(|edge| edge.link).collect(),
-        }
+        ports: &[usize],
+        peers: &[usize],
+        edges: &[&Edge],
+    ) -> Diagnosis {
+        let [ports, peers] = [ports, peers].map(|indexes| {
+            BTreeSet::from_iter(indexes).into_iter().map(|&index| self.ports[index]).collect()
+        });
+        Diagnosis { blame, ports, peers, links: edges.iter().map(|edge| edge.link).collect() }
     }
 
-    /// Nothing is blamed on one try alone.
-    pub fn verdicts(&self) -> Vec<Verdict> {
-        if !self.edges.iter().any(|edge| edge.state == State::Confirmed) {
+    fn bad_port(&self, port: usize, edges: &[&Edge]) -> Diagnosis {
+        let peers = edges.iter().flat_map(|edge| edge.ends).filter(|&end| end != port);
+        self.diagnosis(Blame::Port, &[port], &Vec::from_iter(peers), edges)
+    }
+
+    /// Locates the faults. Nothing is blamed unless some link has been bad twice.
+    pub fn diagnose(&self) -> Vec<Diagnosis> {
+        if !self.edges.iter().any(|edge| edge.state == EdgeState::BadTwice) {
             return Vec::new();
         }
-        let all = 0..self.ports.len();
-        let works = self.islands[0].len() > 1;
-        let whole = match self.ports.len() {
-            1 => self.verdict(Blame::Port, all, [], self.bad_edges()),
-            2 => self.verdict(Blame::Undecided, all, [], self.bad_edges()),
-            _ if !works => self.verdict(Blame::Rail, all, [], self.bad_edges()),
-            _ if self.is_shattered() && !self.is_small() => {
-                let (sound, rest): (Vec<_>, _) = all.partition(|&it| self.island_of[it] == 0);
-                self.verdict(Blame::Rail, rest, sound, self.bad_edges())
-            }
-            _ => return self.cut_off().chain(self.within_islands()).collect(),
+        let (blame, sound): (_, &[usize]) = match self.ports.len() {
+            1 => (Blame::Port, &[]),
+            2 => (Blame::Undecided, &[]),
+            _ if self.components[0].len() == 1 => (Blame::Rail, &[]),
+            _ if self.is_fragmented() && !self.is_small() => (Blame::Rail, &self.components[0]),
+            _ => return self.cut_off().chain(self.within_components()).collect(),
         };
-        vec![whole]
+        let rest = self.components[usize::from(!sound.is_empty())..].concat();
+        vec![self.diagnosis(blame, &rest, sound, &Vec::from_iter(self.bad_edges()))]
     }
 
-    fn cut_off(&self) -> impl Iterator<Item = Verdict> {
+    /// Blames each component that has failed on two or more links to the largest component.
+    fn cut_off(&self) -> impl Iterator<Item = Diagnosis> {
         let mut to_main = BTreeMap::<usize, Vec<&Edge>>::new();
-        let mut is_confirmed = vec![false; self.islands.len()];
+        let mut is_confirmed = vec![false; self.components.len()];
         for (edge, (larger, smaller)) in self.bad_edges().map(|edge| (edge, self.sides(edge))) {
-            if larger != smaller && edge.state == State::Confirmed {
+            if larger != smaller && edge.state == EdgeState::BadTwice {
                 (is_confirmed[larger], is_confirmed[smaller]) = (true, true);
             }
             if larger == 0 && smaller != 0 {
                 to_main.entry(smaller).or_default().push(edge);
             }
         }
-        to_main.retain(|&island, edges| is_confirmed[island] && edges.len() >= 2);
-        to_main.into_iter().map(|(island, edges)| match self.islands[island][..] {
-            [port] => {
-                let peers = edges.iter().flat_map(|edge| edge.ends).filter(|&end| end != port);
-                self.verdict(Blame::Port, [port], peers.collect::<Vec<_>>(), edges)
-            }
-            ref side => {
-                self.verdict(Blame::Partition, side.to_vec(), self.islands[0].clone(), edges)
-            }
+        to_main.retain(|&component, edges| is_confirmed[component] && edges.len() >= 2);
+        to_main.into_iter().map(|(component, edges)| match self.components[component][..] {
+            [port] => self.bad_port(port, &edges),
+            ref side => self.diagnosis(Blame::Partition, side, &self.components[0], &edges),
         })
     }
 
-    /// A port that fails with half of its partners is to blame; otherwise it is each path.
-    fn within_islands(&self) -> Vec<Verdict> {
+    /// Blames a port that fails with at least half of its partners, and otherwise each bad path.
+    fn within_components(&self) -> Vec<Diagnosis> {
         let is_within = |edge: &&Edge| {
             let (larger, smaller) = self.sides(edge);
-            edge.state == State::Confirmed && larger == smaller
+            edge.state == EdgeState::BadTwice && larger == smaller
         };
         let mut by_port = BTreeMap::<usize, Vec<&Edge>>::new();
         for edge in self.edges.iter().filter(is_within) {
@@ -186,12 +173,8 @@ impl Graph {
         by_port.retain(|&port, edges| edges.len() >= 3 && edges.len() * 2 >= tried[port]);
         let is_unexplained = |edge: &&Edge| !edge.ends.iter().any(|end| by_port.contains_key(end));
         let paths: Vec<_> = self.edges.iter().filter(is_within).filter(is_unexplained).collect();
-        let port = |(&port, edges): (&usize, &Vec<&Edge>)| {
-            let peers = edges.iter().flat_map(|edge| edge.ends).filter(|&end| end != port);
-            self.verdict(Blame::Port, [port], peers, edges.iter().copied())
-        };
-        let ends = paths.iter().flat_map(|edge| edge.ends);
-        let path = (!paths.is_empty()).then(|| self.verdict(Blame::Path, ends, [], paths.clone()));
-        by_port.iter().map(port).chain(path).collect()
+        let ends: Vec<_> = paths.iter().flat_map(|edge| edge.ends).collect();
+        let path = (!paths.is_empty()).then(|| self.diagnosis(Blame::Path, &ends, &[], &paths));
+        by_port.iter().map(|(&port, edges)| self.bad_port(port, edges)).chain(path).collect()
     }
 }

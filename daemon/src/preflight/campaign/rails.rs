@@ -1,4 +1,4 @@
-//! Which ports of different hosts are meant to reach each other.
+//! Sorts the hosts' ports into rails: sets of ports that are meant to reach each other.
 //!
 //! Ports of one transport are matched by their network where that tells them apart, else by their
 //! name, else by their order. So rails that are isolated by design are never paired.
@@ -6,17 +6,9 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
-use crate::preflight::results::{End, Examination, JobPort};
+use crate::preflight::results::{Endpoint, Examination, JobPort};
 use crate::report::Status;
 use crate::report::rail::Transport;
-
-pub struct Arrangement {
-    pub rails: Vec<String>,
-    /// One for each port of each host, by host name: neighbours by name mostly share a switch.
-    pub ends: Vec<End>,
-    /// Each end's place among the ports of its rank.
-    pub places: Vec<u8>,
-}
 
 /// A subnet, and on InfiniBand a partition.
 type Network = (Transport, u128, Option<u16>);
@@ -28,118 +20,97 @@ fn network(port: &JobPort) -> Option<Network> {
         (Transport::Roce, length) => u32::from(length?) + if route.gid.is_ipv4() { 96 } else { 0 },
         _ => 64,
     };
-    let subnet = route.address().to_bits().checked_shr(128u32.saturating_sub(length))?;
+    let subnet = route.gid.address.to_bits().checked_shr(128u32.saturating_sub(length))?;
     Some((port.transport, subnet, route.pkey.map(|key| key.partition())))
 }
 
-pub fn name(port: &JobPort) -> String {
-    match port.port {
-        1 => port.device.clone(),
-        number => format!("{}:{number}", port.device),
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Candidate<'a> {
-    rank: u32,
-    place: u8,
-    port: &'a JobPort,
-}
-
-/// Of several ranks on a port, one speaks for it: one that can send, and by preference one whose
-/// GID is in doubt.
-fn by_host(ranks: &[Option<Examination>]) -> Vec<Vec<Candidate<'_>>> {
-    let mut hosts = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
+/// Returns each host's endpoints. Only one of the ranks that share a port tests it. A rank is
+/// preferred if it can send, then if it has not failed, and then if its GID is doubtful.
+fn by_host(ranks: &[Option<Examination>]) -> Vec<Vec<Endpoint>> {
+    let mut hosts = BTreeMap::<_, BTreeMap<_, _>>::new();
     for (rank, examination) in (0..).zip(ranks) {
         let Some(Examination { host, status, ports, .. }) = examination else { continue };
-        for (place, port) in (0..=u8::MAX).zip(ports) {
-            let is_usual = port.route.as_ref().is_some_and(|it| it.better_gid_index.is_none());
-            let demerit = (port.route.is_none(), *status == Status::Fail, is_usual);
+        for (index, port) in (0..=u8::MAX).zip(ports) {
+            let has_best_gid = port.route.as_ref().is_some_and(|it| it.better_gid_index.is_none());
+            let penalty = (port.route.is_none(), *status == Status::Fail, has_best_gid);
+            // Shorter names sort first, so that n9 comes before n10.
             let ports = hosts.entry((host.len(), host)).or_default();
-            let key = (port.device.len(), &port.device, port.port);
-            ports.entry(key).or_default().push((demerit, Candidate { rank, place, port }));
+            let best = ports.entry((port.device.len(), &port.device, port.port));
+            let best = best.or_insert((penalty, rank, index, port));
+            if penalty < best.0 {
+                *best = (penalty, rank, index, port);
+            }
         }
     }
-    let best = |all: Vec<_>| all.into_iter().min_by_key(|it: &(_, _)| it.0).map(|it| it.1);
-    hosts.into_values().map(|ports| ports.into_values().filter_map(best).collect()).collect()
+    let end = |(_, rank, port_index, port): (_, u32, u8, &JobPort)| Endpoint {
+        rank,
+        port: port.clone(),
+        port_index,
+        ..Endpoint::default()
+    };
+    hosts.into_values().map(|ports| ports.into_values().map(end).collect()).collect()
 }
 
 #[derive(Default)]
 struct Rails {
     known: Vec<(Transport, String)>,
-    /// `None` for a network in which several rails lie.
+    /// The rail on each network, or `None` if several rails share that network.
     by_network: HashMap<Network, Option<usize>>,
 }
 
 impl Rails {
-    fn place(&mut self, ports: &[Candidate]) -> Vec<usize> {
-        let networks: Vec<_> = ports.iter().map(|it| network(it.port)).collect();
-        let is_sole =
-            |network: &Network| networks.iter().flatten().filter(|it| *it == network).count() == 1;
-        let telling: Vec<_> = networks.iter().map(|network| network.filter(is_sole)).collect();
-        let mut chosen = vec![None; ports.len()];
+    /// Puts each of one host's endpoints on a different rail, and adds rails where none is free.
+    fn assign(&mut self, ends: &mut [Endpoint]) {
+        let all: Vec<_> = ends.iter().map(|it| network(&it.port)).collect();
+        let is_unique = |own: &Network| all.iter().flatten().filter(|it| *it == own).count() == 1;
+        let networks: Vec<_> = all.iter().map(|network| network.filter(is_unique)).collect();
+        let mut chosen = vec![None; ends.len()];
+        // The three passes match by network, by name, and by order.
         for pass in 0..3 {
-            for (index, Candidate { port, .. }) in ports.iter().enumerate() {
-                let own_name = name(port);
+            for (index, Endpoint { port, .. }) in ends.iter().enumerate() {
+                let name = port.name();
                 let fits = |&rail: &usize| match pass {
-                    0 => telling[index].and_then(|it| *self.by_network.get(&it)?) == Some(rail),
-                    1 => self.known[rail].1 == own_name,
+                    _ if self.known[rail].0 != port.transport || chosen.contains(&Some(rail)) => {
+                        false
+                    }
+                    0 => networks[index].and_then(|it| *self.by_network.get(&it)?) == Some(rail),
+                    1 => self.known[rail].1 == name,
                     _ => true,
                 };
-                let is_free = |rail: &usize| {
-                    self.known[*rail].0 == port.transport && !chosen.contains(&Some(*rail))
-                };
-                chosen[index] =
-                    chosen[index].or_else(|| (0..self.known.len()).filter(fits).find(is_free));
+                chosen[index] = chosen[index].or_else(|| (0..self.known.len()).find(fits));
             }
         }
-        let settle = |((chosen, candidate), network): ((Option<usize>, &Candidate), _)| {
-            let rail = chosen.unwrap_or_else(|| {
-                self.known.push((candidate.port.transport, name(candidate.port)));
-                self.known.len() - 1
-            });
+        for ((end, chosen), network) in ends.iter_mut().zip(chosen).zip(networks) {
+            let rail = chosen.unwrap_or(self.known.len());
+            self.known.extend(chosen.is_none().then(|| (end.port.transport, end.port.name())));
             if let Some(network) = network {
-                let known = self.by_network.entry(network).or_insert(Some(rail));
-                *known = known.filter(|&known| known == rail);
+                self.by_network.entry(network).or_insert(Some(rail)).take_if(|it| *it != rail);
             }
-            rail
-        };
-        chosen.into_iter().zip(ports).zip(telling).map(settle).collect()
+            end.rail = rail as u32;
+        }
     }
 
-    /// Two rails may have been named on hosts that order their devices differently.
+    /// Hosts that order their devices differently can give two rails one name, so `#2` is added.
     fn into_names(self) -> Vec<String> {
         let mut seen = HashMap::<String, u32>::new();
-        let distinct = |(_, name): (_, String)| match *seen
-            .entry(name.clone())
-            .and_modify(|it| *it += 1)
-            .or_insert(1)
-        {
-            1 => name,
-            count => format!("{name}#{count}"),
+        let distinct = |(_, name): (_, String)| {
+            let count = seen.entry(name.clone()).and_modify(|it| *it += 1).or_insert(1);
+            if *count == 1 { name } else { format!("{name}#{count}") }
         };
         self.known.into_iter().map(distinct).collect()
     }
 }
 
-pub fn arrange(ranks: &[Option<Examination>]) -> Arrangement {
-    let hosts = by_host(ranks);
-    let layout = |ports: &[Candidate]| ports.iter().map(|it| name(it.port)).collect::<Vec<_>>();
+/// Returns the rails' names, and an endpoint for each port of each host. The endpoints are in the
+/// order of their hosts' names, since hosts with neighbouring names mostly share a switch.
+pub fn arrange(ranks: &[Option<Examination>]) -> (Vec<String>, Vec<Endpoint>) {
+    let (mut hosts, mut rails) = (by_host(ranks), Rails::default());
+    let layout = |ends: &[Endpoint]| ends.iter().map(|it| it.port.name()).collect::<Vec<_>>();
     let mut counts = HashMap::<_, usize>::new();
-    hosts.iter().for_each(|ports| *counts.entry(layout(ports)).or_default() += 1);
-    // The commonest layout goes first, and so names the rails.
-    let mut order: Vec<usize> = (0..hosts.len()).collect();
-    order.sort_by_cached_key(|&host| Reverse((counts[&layout(&hosts[host])], hosts[host].len())));
-    let (mut rails, mut placed) = (Rails::default(), vec![Vec::new(); hosts.len()]);
-    for host in order {
-        placed[host] = rails.place(&hosts[host]);
-    }
-    let end = |(it, rail): (&Candidate, usize)| {
-        (
-            End { rank: it.rank, rail: rail as u32, port: it.port.clone(), ..End::default() },
-            it.place,
-        )
-    };
-    let (ends, places) = hosts.iter().flatten().zip(placed.into_iter().flatten()).map(end).unzip();
-    Arrangement { rails: rails.into_names(), ends, places }
+    hosts.iter().for_each(|ends| *counts.entry(layout(ends)).or_default() += 1);
+    // Hosts with the commonest set of ports are assigned first, so that the rails get their names.
+    let mut order: Vec<_> = hosts.iter_mut().collect();
+    order.sort_by_cached_key(|ends| Reverse((counts[&layout(ends)], ends.len())));
+    order.into_iter().for_each(|ends| rails.assign(ends));
+    (rails.into_names(), hosts.into_iter().flatten().collect())
 }

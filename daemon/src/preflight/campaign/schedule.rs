@@ -1,8 +1,8 @@
-//! Which ports of a rail are paired, before anything is known of them.
+//! Plans which ports of a rail are paired in each round, before any result is known.
 
 use crate::preflight::results::Pairs;
 
-/// How many rounds `size` ports take. With an odd number, one sits out each round.
+/// How many rounds `size` ports take. With an odd number, one port sits out each round.
 pub const fn rounds(pairs: Pairs, size: usize) -> usize {
     match (pairs, size) {
         (_, 0..=2) => (size > 0) as usize,
@@ -21,7 +21,7 @@ pub fn round(pairs: Pairs, size: usize, round: usize) -> Vec<(usize, usize)> {
             let firsts = (round..size - size % 2).step_by(2);
             firsts.map(|first| (first, (first + 1) % size)).collect()
         }
-        // As in a round-robin tournament: one stays, and the others move round a circle.
+        // As in a round-robin tournament: one port stays fixed, and the others rotate in a circle.
         (Pairs::All, _) => {
             let circle = rounds(pairs, size);
             let across = |step| ((round + step) % circle, (round + circle - step) % circle);
@@ -32,18 +32,16 @@ pub fn round(pairs: Pairs, size: usize, round: usize) -> Vec<(usize, usize)> {
     }
 }
 
-/// Sorts links, given by their ends, into rounds in which no end comes twice. Gives their places.
-pub fn into_rounds(links: impl Iterator<Item = (u32, u32)>) -> Vec<Vec<usize>> {
-    let mut taken = std::collections::HashMap::<u32, u64>::new();
-    let mut rounds = Vec::<Vec<usize>>::new();
-    for (place, (from, to)) in links.enumerate() {
-        let of = |end| taken.get(&end).copied().unwrap_or(0);
-        let round = (of(from) | of(to)).trailing_ones() as usize;
-        for end in [from, to] {
-            *taken.entry(end).or_default() |= 1 << round;
-        }
+/// Sorts links into rounds in which no endpoint occurs twice.
+pub fn into_rounds<T>(links: Vec<T>, ends: impl Fn(&T) -> [u32; 2]) -> Vec<Vec<T>> {
+    // For each endpoint, one bit for each round in which it is taken.
+    let (mut taken, mut rounds) = (std::collections::HashMap::<u32, u64>::new(), Vec::new());
+    for link in links {
+        let [from, to] = ends(&link).map(|end| taken.get(&end).copied().unwrap_or(0));
+        let round = (from | to).trailing_ones() as usize;
+        ends(&link).into_iter().for_each(|end| *taken.entry(end).or_default() |= 1 << round);
         rounds.resize_with(rounds.len().max(round + 1), Vec::new);
-        rounds[round].push(place);
+        rounds[round].push(link);
     }
     rounds
 }
@@ -79,7 +77,7 @@ mod tests {
     fn a_ring_joins_each_port_to_the_next_in_three_rounds_at_most() {
         for size in (3..40).chain([10_000, 10_001]) {
             let mut pairs = all_of(Pairs::Ring, size);
-            let sorted = into_rounds(pairs.iter().map(|&(a, b)| (a as u32, b as u32)));
+            let sorted = into_rounds(pairs.clone(), |&(a, b)| [a as u32, b as u32]);
             assert_eq!((sorted.len(), rounds(Pairs::Ring, size)), (2 + size % 2, 2 + size % 2));
             pairs.sort_unstable();
             assert!(pairs.into_iter().eq((0..size).map(|port| (port, (port + 1) % size))));

@@ -1,73 +1,73 @@
-//! Whether a link is slow, beside its like and beside its rate.
+//! Judges whether a link is slow, compared with similar links and with its ports' nominal rate.
 
 use std::collections::HashMap;
 
-use crate::preflight::results::{End, Link};
+use crate::preflight::results::{Link, Run};
+use crate::report::Severity;
 use crate::report::rail::Transport;
 
-/// Half the PCIe lanes give half the speed, and must be caught.
-const SHARE_OF_LIKE: f32 = 0.6;
-/// A device in software is as fast as its host happens to be.
-const SHARE_OF_LIKE_IN_SOFTWARE: f32 = 0.25;
-/// Cards are sold for slots that carry half of their rate.
-const SHARE_OF_RATE: f32 = 0.4;
-/// Below this share of its like, a link fails the run.
-const CRIPPLED: f32 = 0.2;
+/// A card with half its PCIe lanes has half the speed, and must fall below this share.
+const MIN_SHARE_OF_BASELINE: f32 = 0.6;
+/// The speed of a software device, such as soft-RoCE, varies widely with the load on its host.
+const MIN_SHARE_IN_SOFTWARE: f32 = 0.25;
+/// This is below a half, because cards are sold for PCIe slots that carry only half of their rate.
+const MIN_SHARE_OF_RATE: f32 = 0.4;
+/// A link below this share of its baseline fails the run. Any other slow link only warns.
+const FAILING_SHARE: f32 = 0.2;
 
-type Kind = (Transport, Option<u32>);
+/// The usual Gb/s of the links of each transport and nominal rate. It is their upper quartile, so
+/// that it holds even where every other link is slow.
+pub struct Baselines(HashMap<LinkClass, f32>);
 
-/// What links of each transport and rate carry: the upper quartile, so that it holds even where
-/// every other link is slow.
-#[derive(Default)]
-pub struct Likes(HashMap<Kind, f32>);
+type LinkClass = (Transport, Option<u32>);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Shortfall {
     pub gbps: f32,
     pub expected: f32,
-    /// Or else of its rate.
-    pub is_of_like: bool,
+    /// Whether `expected` is the link's baseline. Otherwise it is the link's nominal rate.
+    pub is_of_baseline: bool,
 }
 
 impl Shortfall {
-    pub fn is_crippling(self) -> bool {
-        self.is_of_like && self.gbps < CRIPPLED * self.expected
+    pub fn severity(self) -> Severity {
+        let fails = self.is_of_baseline && self.gbps < FAILING_SHARE * self.expected;
+        if fails { Severity::Fail } else { Severity::Warn }
     }
 }
 
-fn rate(link: &Link, ends: &[End]) -> Option<f32> {
-    let [from, to] = [link.from, link.to].map(|end| ends[end as usize].port.rate_gbps);
+fn rate(link: &Link, run: &Run) -> Option<f32> {
+    let [from, to] = run.ends_of(link).map(|end| end.port.rate_gbps);
     Some(from?.min(to?))
 }
 
-fn kind(link: &Link, ends: &[End]) -> Kind {
-    (ends[link.from as usize].port.transport, rate(link, ends).map(f32::to_bits))
+fn class(link: &Link, run: &Run) -> LinkClass {
+    (run.ends_of(link)[0].port.transport, rate(link, run).map(f32::to_bits))
 }
 
-impl Likes {
-    pub fn of(links: &[Link], ends: &[End]) -> Self {
-        let mut measured = HashMap::<Kind, Vec<f32>>::new();
-        for link in links.iter().filter(|link| link.gbps.is_some() && link.from != link.to) {
+impl Baselines {
+    pub fn of(run: &Run) -> Self {
+        let mut measured = HashMap::<LinkClass, Vec<f32>>::new();
+        for link in run.links.iter().filter(|link| link.gbps.is_some() && link.from != link.to) {
             let both_ways = link.gbps.into_iter().chain(link.gbps_back);
-            measured.entry(kind(link, ends)).or_default().extend(both_ways);
+            measured.entry(class(link, run)).or_default().extend(both_ways);
         }
-        let upper_quartile = |(kind, mut all): (Kind, Vec<f32>)| {
-            let place = all.len() * 3 / 4;
-            (kind, *all.select_nth_unstable_by(place, f32::total_cmp).1)
+        let upper_quartile = |(class, mut all): (LinkClass, Vec<f32>)| {
+            let index = all.len() * 3 / 4;
+            (class, *all.select_nth_unstable_by(index, f32::total_cmp).1)
         };
         Self(measured.into_iter().map(upper_quartile).collect())
     }
 
-    /// Of its slower direction. A port's link to itself never leaves the card, and is not judged.
-    pub fn shortfall(&self, link: &Link, ends: &[End]) -> Option<Shortfall> {
+    /// Judges the slower direction. A port's link to itself never leaves the card, and is skipped.
+    pub fn shortfall(&self, link: &Link, run: &Run) -> Option<Shortfall> {
         let gbps = link.gbps.filter(|_| link.from != link.to)?.min(link.gbps_back?);
-        let rate = rate(link, ends);
-        let share = if rate.is_some() { SHARE_OF_LIKE } else { SHARE_OF_LIKE_IN_SOFTWARE };
-        let below = |expected: Option<f32>, share: f32, is_of_like| {
+        let (baseline, rate) = (self.0.get(&class(link, run)).copied(), rate(link, run));
+        let share = if rate.is_some() { MIN_SHARE_OF_BASELINE } else { MIN_SHARE_IN_SOFTWARE };
+        let below = |expected: Option<f32>, share: f32, is_of_baseline| {
             let expected = expected.filter(|expected| gbps < share * expected)?;
-            Some(Shortfall { gbps, expected, is_of_like })
+            Some(Shortfall { gbps, expected, is_of_baseline })
         };
-        let like = self.0.get(&kind(link, ends)).copied();
-        below(like, share, true).or_else(|| below(rate, SHARE_OF_RATE, false))
+        below(baseline, share, true).or_else(|| below(rate, MIN_SHARE_OF_RATE, false))
     }
 }

@@ -1,49 +1,23 @@
 //! A Kubernetes Job with `completionMode: Indexed`. Its controller names each pod's host JOB-INDEX.
 
-use std::time::Duration;
-
-use super::{Identity, Launcher, POD_PATIENCE, Process, Seat, args};
+use super::{FindHosts, Identity, Launcher, POD_TIMEOUT, Process, address};
 
 const INDEX: &str = "JOB_COMPLETION_INDEX";
 
-pub struct IndexedJob;
-
-impl Launcher for IndexedJob {
-    fn started(&self, process: &Process) -> bool {
-        process.has(INDEX)
-    }
-
-    /// An init container has the variable too, and examines its own pod.
-    fn counts_ranks(&self, _: &Process) -> bool {
-        false
-    }
-
-    fn patience(&self) -> Duration {
-        POD_PATIENCE
-    }
-
-    fn rank(&self, process: &Process) -> Result<u32, String> {
-        process.index(INDEX)
-    }
-
-    fn ranks(&self, _: &Process) -> Result<u32, String> {
-        Err(format!("{INDEX} is set, but a Job does not tell its pods its `completions`"))
-    }
-
-    fn hosts(&self, process: &Process, _: Seat) -> Result<Vec<String>, String> {
-        Ok(vec![first_pod(process)?])
-    }
-
-    fn identity(&self, process: &Process) -> Identity {
-        Identity::Reusable(
-            first_pod(process).ok().or_else(|| job(process).ok()).into_iter().collect(),
-        )
-    }
-
-    fn expected_hosts(&self, process: &Process, ranks: u32) -> Option<Vec<String>> {
-        let job = job(process).ok()?;
-        Some((0..ranks).map(|index| format!("{job}-{index}")).collect())
-    }
+pub(super) fn detect(process: &Process) -> Option<Launcher> {
+    process.get(INDEX)?;
+    let ranks = Err(format!("{INDEX} is set, but a Job does not tell its pods its `completions`"));
+    let identity = Identity::Reusable(Vec::from_iter(first_pod(process).or_else(|_| job(process))));
+    let hosts: FindHosts = |process, _| Ok(vec![first_pod(process)?]);
+    Some(Launcher {
+        // An init container has the variable too, and should examine only its own pod.
+        counts_ranks: false,
+        timeout: POD_TIMEOUT,
+        expected_hosts: |process, ranks| {
+            job(process).ok().map(|job| (0..ranks).map(|index| format!("{job}-{index}")).collect())
+        },
+        ..Launcher::new(process.index(INDEX), ranks, identity, hosts)
+    })
 }
 
 /// With `setHostnameAsFQDN` the host's name includes its domain.
@@ -65,6 +39,6 @@ fn first_pod(process: &Process) -> Result<String, String> {
     let file = String::from_utf8_lossy(&file);
     let domain = file.split_whitespace().find_map(|name| name.strip_prefix(&own));
     domain
-        .and_then(|domain| args::host(&format!("{job}-0.{domain}")))
+        .and_then(|domain| address::host(&format!("{job}-0.{domain}")))
         .ok_or_else(|| "the pod has no `subdomain`, so the Job's pods have no names in DNS".into())
 }

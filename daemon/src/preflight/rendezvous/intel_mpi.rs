@@ -3,52 +3,34 @@
 //! No variable or argument names another proxy's host. But each rank inherits its proxy's
 //! connection to the parent, as seen with version 2021.19.
 
-use super::pmi::Pmi;
-use super::{Identity, LOOPBACK, Launcher, Process, Seat, slurm};
+use super::{Identity, LOOPBACK, Launcher, Position, Process, pmi, slurm};
 
 const UPSTREAM: &str = "HYDRA_BSTRAP_UPSTREAM_FD";
 
-pub struct IntelMpi;
+pub(super) fn detect(process: &Process) -> Option<Launcher> {
+    let Launcher { rank, ranks, .. } = process.get(UPSTREAM).and_then(|_| pmi::detect(process))?;
+    // The UUID holds mpiexec's pid and the microsecond of its start, and is in no command line.
+    let identity = Identity::Unique(process.values(&["I_MPI_HYDRA_UUID"]));
+    // Ranks further down the tree know only this host, so its first rank gives them rank 0's.
+    let has_children = process.has("HYDRA_BSTRAP_DOWNSTREAM_HOSTS");
+    let redirects = has_children && process.get("MPI_LOCALRANKID") == Some("0");
+    Some(Launcher { redirects, ..Launcher::new(rank, ranks, identity, leader_hosts) })
+}
 
-impl Launcher for IntelMpi {
-    fn started(&self, process: &Process) -> bool {
-        Pmi.started(process) && process.has(UPSTREAM)
+/// Rank 0 is sought on mpiexec's host and on the first node of Slurm's allocation. If it runs
+/// elsewhere, it reports that itself.
+fn leader_hosts(process: &Process, position: Position) -> Result<Vec<String>, String> {
+    if process.count("MPI_LOCALNRANKS") == Ok(position.ranks) {
+        return Ok(vec![LOOPBACK.into()]);
     }
-
-    fn rank(&self, process: &Process) -> Result<u32, String> {
-        Pmi.rank(process)
-    }
-
-    fn ranks(&self, process: &Process) -> Result<u32, String> {
-        Pmi.ranks(process)
-    }
-
-    /// Rank 0 is on mpiexec's host or on the first of Slurm's allocation, and notices if it is not.
-    fn hosts(&self, process: &Process, seat: Seat) -> Result<Vec<String>, String> {
-        if process.count("MPI_LOCALNRANKS") == Ok(seat.ranks) {
-            return Ok(vec![LOOPBACK.into()]);
-        }
-        let parent = process.get(UPSTREAM).and_then(|it| process.host.peer(it.parse().ok()?));
-        let parent = parent.ok_or_else(|| process.is_not(UPSTREAM, "an open connection"))?;
-        let mut hosts = vec![parent.to_string()];
-        hosts.extend(slurm::first_node_of_job(process));
-        if seat.rank > 0 {
-            return Ok(hosts);
-        }
-        let own = process.host.name();
-        if !hosts.iter().any(|host| process.host.is(host)) {
-            return Err(format!("the other ranks cannot tell that mpiexec put rank 0 on {own}"));
-        }
-        // Its parent may be on loopback, which is not where the others come.
-        Ok(vec![own])
-    }
-
-    /// The UUID holds mpiexec's pid and the microsecond of its start, and is in no command line.
-    fn identity(&self, process: &Process) -> Identity {
-        Identity::Unique(process.values(&["I_MPI_HYDRA_UUID"]))
-    }
-
-    fn has_ranks_below(&self, process: &Process) -> bool {
-        process.has("HYDRA_BSTRAP_DOWNSTREAM_HOSTS") && process.get("MPI_LOCALRANKID") == Some("0")
+    let parent = process.get(UPSTREAM).and_then(|it| process.host.peer(it.parse().ok()?));
+    let parent = parent.ok_or_else(|| process.invalid(UPSTREAM, "an open connection"))?;
+    let mut hosts = vec![parent.to_string()];
+    hosts.extend(slurm::first_node_of_job(process));
+    match position.rank {
+        1.. => Ok(hosts),
+        // Rank 0's parent may be on loopback, where the other ranks could not connect.
+        0 if hosts.iter().any(|host| process.host.is_own(host)) => Ok(vec![process.host.name()]),
+        0 => Err(process.misplaced_by("mpiexec")),
     }
 }

@@ -1,17 +1,16 @@
-//! What keeps two runs apart: a key, and different ports.
+//! Derives a run's key and ports, which keep it apart from other runs.
 
 use ring::digest::{Context, SHA256};
 
-use super::args::Rendezvous;
-use super::{Identity, Process};
+use super::{HostPort, Identity, Process};
 
 pub const VARIABLE: &str = "RDMA_HEALTH_RUN_KEY";
 const FIRST_PORT: u16 = 10792;
 const PORT_RANGE: u16 = 32;
 const PORTS_TRIED: usize = 8;
 
-/// The key, and where in the range the run's ports begin. That does not depend on [`VARIABLE`], so
-/// that a rank with a wrong one is turned away by rank 0, and does not take it for unreachable.
+/// Returns the key, and the offset of the run's ports in the range. The offset does not depend on
+/// [`VARIABLE`], so that a rank with a wrong key still reaches rank 0 and is told so.
 pub fn derive(
     process: &Process,
     identity: Identity,
@@ -38,15 +37,15 @@ pub fn derive(
     (digest(secret.unwrap_or(""), &uid), digest("", "")[0].into())
 }
 
-/// Rank 0's ports, and the one for calling back. That is none of the former, since an address of rank
-/// 0's, such as that of Docker's bridge, may be every host's. `taken` is the job's own port.
+/// Returns rank 0's ports and the callback port. They must differ, or a rank could reach itself:
+/// an address of rank 0's, such as that of Docker's bridge, may exist on every host.
 pub fn ports(
     offset: u16,
-    rendezvous: Option<&Rendezvous>,
-    taken: Option<u16>,
+    leader: Option<&HostPort>,
+    job_port: Option<u16>,
 ) -> Result<(Vec<u16>, Option<u16>), String> {
-    let first = match rendezvous.map(|it| it.port) {
-        Some(Some(port)) if Some(port) == taken => {
+    let first = match leader.map(|it| it.port) {
+        Some(Some(port)) if Some(port) == job_port => {
             return Err(format!(
                 "port {port} is the job's MASTER_PORT: give --rendezvous another, or none"
             ));
@@ -57,6 +56,6 @@ pub fn ports(
     };
     let range = (0..PORT_RANGE).map(|step| FIRST_PORT + (offset + step) % PORT_RANGE);
     let ports = first.into_iter().chain(range.filter(|&port| Some(port) != first));
-    let mut ports = ports.filter(|&port| Some(port) != taken);
+    let mut ports = ports.filter(|&port| Some(port) != job_port);
     Ok((ports.by_ref().take(PORTS_TRIED).collect(), ports.next()))
 }

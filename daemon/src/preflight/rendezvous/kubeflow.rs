@@ -1,60 +1,29 @@
 //! A pod of Kubeflow's PyTorchJob or TrainJob, before torchrun has started its workers.
 //!
 //! The operators give each pod torchrun's options as `PET_*` (`setPodEnv` in v1's envvar.go, and
-//! `EnforceMLPolicy` in v2's torch.go). A PyTorchJob's WORLD_SIZE counts workers that do not run yet.
+//! `EnforceMLPolicy` in v2's torch.go). A PyTorchJob's WORLD_SIZE counts workers yet to start.
 
-use std::time::Duration;
-
-use super::{Identity, Launcher, POD_PATIENCE, Process, Seat, args};
+use super::{FindHosts, Identity, Launcher, MAX_RANKS, POD_TIMEOUT, Process};
 
 const NODES: &str = "PET_NNODES";
 const MASTER: &str = "PET_MASTER_ADDR";
 
-pub struct Kubeflow;
-
-/// An elastic job has `LEAST:MOST`, and starts with as many as there are.
-fn is_elastic(process: &Process) -> bool {
-    process.get(NODES).and_then(|it| it.split_once(':')).is_some_and(|(least, most)| least != most)
-}
-
-impl Launcher for Kubeflow {
-    fn started(&self, process: &Process) -> bool {
-        // A launcher inside the pod numbers its workers anew.
-        let is_worker = process.has("RANK") && process.has("LOCAL_RANK");
-        process.has(NODES) && process.has("PET_NODE_RANK") && !is_worker
-    }
-
-    fn counts_ranks(&self, process: &Process) -> bool {
-        !is_elastic(process)
-    }
-
-    fn rank(&self, process: &Process) -> Result<u32, String> {
-        process.index("PET_NODE_RANK")
-    }
-
-    fn ranks(&self, process: &Process) -> Result<u32, String> {
-        let fixed = process.required(NODES)?.split_once(':').filter(|_| !is_elastic(process));
-        let fixed = fixed.and_then(|(least, _)| least.parse().ok());
-        fixed
-            .filter(|it| (1..=super::MAX_RANKS).contains(it))
-            .map_or_else(|| process.count(NODES), Ok)
-    }
-
-    fn hosts(&self, process: &Process, _: Seat) -> Result<Vec<String>, String> {
-        let name = if process.has(MASTER) { MASTER } else { "MASTER_ADDR" };
-        let host = args::host(process.required(name)?);
-        Ok(vec![host.ok_or_else(|| process.is_not(name, "a host's name or address"))?])
-    }
-
-    fn identity(&self, process: &Process) -> Identity {
-        Identity::Reusable(process.values(&[MASTER, "PET_MASTER_PORT"]))
-    }
-
-    fn taken_port(&self, process: &Process) -> Option<u16> {
-        process.get("PET_MASTER_PORT").or(process.get("MASTER_PORT"))?.parse().ok()
-    }
-
-    fn patience(&self) -> Duration {
-        POD_PATIENCE
-    }
+pub(super) fn detect(process: &Process) -> Option<Launcher> {
+    // A launcher inside the pod numbers its workers anew.
+    let is_worker = process.has("RANK") && process.has("LOCAL_RANK");
+    let nodes = process.get(NODES).filter(|_| process.has("PET_NODE_RANK") && !is_worker)?;
+    // An elastic job gives `LEAST:MOST`, and starts with as many pods as there are.
+    let (least, most) = nodes.split_once(':').unwrap_or((nodes, nodes));
+    let ranks = least.parse().ok().filter(|it| least == most && (1..=MAX_RANKS).contains(it));
+    let ranks = ranks.map_or_else(|| process.count(NODES), Ok);
+    let identity = Identity::Reusable(process.values(&[MASTER, "PET_MASTER_PORT"]));
+    let hosts: FindHosts =
+        |it, _| Ok(vec![it.host_in(if it.has(MASTER) { MASTER } else { "MASTER_ADDR" })?]);
+    let job_port = process.get("PET_MASTER_PORT").or(process.get("MASTER_PORT"));
+    Some(Launcher {
+        counts_ranks: least == most,
+        timeout: POD_TIMEOUT,
+        job_port: job_port.and_then(|it| it.parse().ok()),
+        ..Launcher::new(process.index("PET_NODE_RANK"), ranks, identity, hosts)
+    })
 }

@@ -1,6 +1,8 @@
-//! How a rank finds the others: from its flags, or from the launcher that started it.
+//! How a rank finds rank 0: from its flags, or from the variables of the launcher that started it.
+//!
+//! Each launcher has a file with a `detect` function, and is listed in [`innermost_launcher`].
 
-mod args;
+mod address;
 mod indexed_job;
 mod intel_mpi;
 mod key;
@@ -17,224 +19,206 @@ mod torch;
 use std::net::IpAddr;
 use std::time::Duration;
 
-pub use args::Args;
-use process::Process;
+use rdma_health_probes::child::Runner;
 
-use crate::error::Failure;
+pub use self::address::HostPort;
+use self::process::{LiveHost, Process};
 
-const MAX_RANKS: u32 = 200_000;
-const PATIENCE: Duration = Duration::from_secs(60);
-/// Pods start minutes apart while images are pulled.
-const POD_PATIENCE: Duration = Duration::from_secs(300);
+pub const MAX_RANKS: u32 = 200_000;
+const TIMEOUT: Duration = Duration::from_secs(60);
+/// Pods start minutes apart while their images are pulled.
+const POD_TIMEOUT: Duration = Duration::from_secs(300);
+/// Where ranks meet if they all run on one host.
+const LOOPBACK: &str = "127.0.0.1";
 
-pub struct Meeting {
-    pub rank: u32,
-    pub ranks: u32,
-    /// Names or addresses at which to look for rank 0, in order. Each is a host of the run, but
-    /// only the key tells that rank 0 was reached. Empty for a process alone.
-    pub hosts: Vec<String>,
-    /// Rank 0 listens on the first of these that is free. The others try each.
-    pub ports: Vec<u16>,
-    /// Where a rank that cannot reach rank 0 listens for it. There is none beside a port that was given.
-    pub call_back_port: Option<u16>,
-    /// The one address that rank 0 listens on. Without it, it listens on all.
-    pub listen_on: Option<IpAddr>,
-    /// The same in all ranks of a run, and different in any other. Never sent.
-    pub key: Vec<u8>,
-    /// For rank 0, the host of each rank, where the launcher tells. Else empty.
-    pub expected_hosts: Vec<String>,
-    /// Whether the ranks' hosts may be expected to share a MUNGE key.
-    pub has_munge: bool,
-    /// Whether this rank must tell others where it has found rank 0.
-    pub redirects: bool,
-    /// How long a rank may be late or silent.
-    pub patience: Duration,
-    /// Why the ranks cannot meet, where their launcher does not tell them enough.
-    pub obstacle: Option<String>,
+/// The values that the user has given in place of the launcher's.
+#[derive(Default)]
+pub struct Overrides {
+    pub rank: Option<u32>,
+    pub ranks: Option<u32>,
+    pub leader: Option<HostPort>,
+    pub run_id: Option<String>,
+    pub timeout: Option<Duration>,
 }
 
-/// What a launcher tells its processes. It is asked only for what no flag gives.
-/// An error says what is wrong, and the caller adds the flag that mends it.
-trait Launcher {
-    /// Whether this process is one of its ranks.
-    fn started(&self, process: &Process) -> bool;
-    fn rank(&self, process: &Process) -> Result<u32, String>;
-    fn ranks(&self, process: &Process) -> Result<u32, String>;
-    /// Where to look for rank 0.
-    fn hosts(&self, process: &Process, seat: Seat) -> Result<Vec<String>, String>;
-    fn identity(&self, process: &Process) -> Identity;
+pub struct Rendezvous {
+    pub rank: u32,
+    pub ranks: u32,
+    /// Names or addresses at which to look for rank 0. Each is a host of the run, but only the key
+    /// proves that rank 0 was reached. The list is empty for a run of one rank.
+    pub hosts: Vec<String>,
+    /// Rank 0 listens on the first of these ports that is free. The other ranks try each.
+    pub ports: Vec<u16>,
+    /// Where a rank that cannot reach rank 0 waits for a callback. `None` if a port was given.
+    pub callback_port: Option<u16>,
+    /// The only address on which rank 0 listens. With `None`, it listens on all addresses.
+    pub listen_on: Option<IpAddr>,
+    /// All ranks of a run derive the same key, and no other run does. It is never sent.
+    pub key: Vec<u8>,
+    /// The host of each rank. Only rank 0 has this list, and only if the launcher tells it.
+    pub expected_hosts: Vec<String>,
+    /// Whether the ranks' hosts can be expected to share a MUNGE key.
+    pub has_munge: bool,
+    /// Whether other ranks know only this rank's host, and ask there for rank 0's address.
+    pub redirects: bool,
+    /// How long a rank may be late or silent.
+    pub timeout: Duration,
+    /// Why the ranks cannot meet, if their launcher does not tell them enough.
+    pub error: Option<String>,
+}
 
-    /// Whether it tells how many ranks there are. If not, a process is alone unless flags say more.
-    fn counts_ranks(&self, _: &Process) -> bool {
-        true
-    }
+/// What a launcher tells this process. An error counts only if no flag overrides that value. It
+/// says what is wrong, and the caller adds the flag that helps.
+struct Launcher {
+    rank: Number,
+    ranks: Number,
+    identity: Identity,
+    /// Finds the hosts on which to look for rank 0. That can be slow, so it is done only if needed.
+    leader_hosts: FindHosts,
+    /// Given the number of ranks, finds the host of each rank, if the launcher makes that certain.
+    expected_hosts: fn(&Process, u32) -> Option<Vec<String>>,
+    /// Whether the launcher fixes the number of ranks. If not, a process without flags runs alone.
+    counts_ranks: bool,
+    redirects: bool,
+    /// Whether every rank runs in a Slurm step.
+    is_under_slurm: bool,
+    timeout: Duration,
+    /// A port that the job itself needs, and that rank 0 must leave free.
+    job_port: Option<u16>,
+}
 
-    /// Whether other ranks know only this one's host, and ask there for rank 0's.
-    fn has_ranks_below(&self, _: &Process) -> bool {
-        false
-    }
+type Number = Result<u32, String>;
+type FindHosts = fn(&Process, Position) -> Result<Vec<String>, String>;
 
-    /// Whether every rank runs in a step of Slurm's.
-    fn is_under_slurm(&self, _: &Process) -> bool {
-        false
-    }
-
-    fn patience(&self) -> Duration {
-        PATIENCE
-    }
-
-    /// The host of each rank, if that is certain.
-    fn expected_hosts(&self, _: &Process, _ranks: u32) -> Option<Vec<String>> {
-        None
-    }
-
-    /// A port that the job itself needs.
-    fn taken_port(&self, _: &Process) -> Option<u16> {
-        None
+impl Launcher {
+    fn new(rank: Number, ranks: Number, identity: Identity, leader_hosts: FindHosts) -> Self {
+        Self {
+            rank,
+            ranks,
+            identity,
+            leader_hosts,
+            expected_hosts: |_, _| None,
+            counts_ranks: true,
+            redirects: false,
+            is_under_slurm: false,
+            timeout: TIMEOUT,
+            job_port: None,
+        }
     }
 }
 
 #[derive(Clone, Copy)]
-struct Seat {
+struct Position {
     rank: u32,
     ranks: u32,
 }
 
-/// Values that all ranks of a run share.
+/// Values that all ranks of a run share, from which its key is derived.
 enum Identity {
-    /// No other user's run has the same.
+    /// No other user's run has the same values.
     Unique(Vec<String>),
-    /// Another user's run may have the same.
+    /// Another user's run may have the same values.
     Reusable(Vec<String>),
 }
 
-/// For ranks that all run on one host.
-const LOOPBACK: &str = "127.0.0.1";
+/// Calls `on_rank_0` before anything that may fail or take long, unless this process is known to
+/// be another rank. An error is a message about wrong usage.
+pub fn find(overrides: &Overrides, on_rank_0: impl FnOnce()) -> Result<Rendezvous, String> {
+    let host = LiveHost { runner: Runner::new(overrides.timeout.unwrap_or(TIMEOUT)) };
+    find_for(&Process::own(&host), overrides, on_rank_0)
+}
 
-/// `on_rank_0` is called before anything that may fail or take long, unless this is another rank.
-pub fn find(
-    args: &Args,
-    timeout: Option<Duration>,
+fn find_for(
+    process: &Process,
+    given: &Overrides,
     on_rank_0: impl FnOnce(),
-) -> Result<Meeting, Failure> {
-    let host = process::LiveHost::new(timeout.unwrap_or(PATIENCE));
-    let process = Process::own(&host);
-    let launcher = launcher(args, &process);
-    let seat = seat(args, launcher, &process);
-    if !seat.as_ref().is_ok_and(|it| it.rank > 0) {
+) -> Result<Rendezvous, String> {
+    // Ranks that are numbered by hand may each come from a different job or shell.
+    let by_hand = given.rank.is_some() && given.ranks.is_some() && given.leader.is_some();
+    let has_peers = given.ranks.is_some_and(|it| it > 1) || given.leader.is_some();
+    let launcher =
+        innermost_launcher(process).filter(|it| !by_hand && (has_peers || it.counts_ranks));
+    let has_launcher = launcher.is_some();
+    let launcher = launcher.unwrap_or_else(|| no_launcher(given));
+    let position = position(given, &launcher);
+    if !position.as_ref().is_ok_and(|it| it.rank > 0) {
         on_rank_0();
     }
-    let seat = seat.map_err(Failure::Usage)?;
-    let meeting = arrange(args, launcher, &process, seat).map_err(Failure::Usage)?;
-    Ok(Meeting { patience: timeout.unwrap_or(meeting.patience), ..meeting })
-}
-
-fn launcher(args: &Args, process: &Process) -> Option<&'static dyn Launcher> {
-    // Ranks that are numbered by hand may each come from a different job or shell.
-    let by_hand = args.rank.is_some() && args.ranks.is_some() && args.rendezvous.is_some();
-    let has_peers = args.ranks.is_some_and(|it| it > 1) || args.rendezvous.is_some();
-    innermost(process).filter(|it| !by_hand && (has_peers || it.counts_ranks(process)))
-}
-
-/// A process inherits the variables of every launcher around it. These are in the order in which
-/// they nest, from the inside.
-fn innermost(process: &Process) -> Option<&'static dyn Launcher> {
-    let launchers: [&dyn Launcher; 5] =
-        [&open_mpi::OpenMpi, &pals::Pals, &intel_mpi::IntelMpi, &pmi::Pmi, &slurm::Srun];
-    let launcher = launchers.into_iter().find(|it| it.started(process));
-    if launcher.is_none() && kubeflow::Kubeflow.started(process) {
-        return Some(&kubeflow::Kubeflow);
-    }
-    if torch::Variables.started(process)
-        && launcher.is_none_or(|outer| torch::is_inside(process, outer))
-    {
-        return Some(&torch::Variables);
-    }
-    let job: &dyn Launcher = &indexed_job::IndexedJob;
-    launcher.or_else(|| job.started(process).then_some(job))
-}
-
-fn is_in_step(process: &Process) -> bool {
-    slurm::Srun.started(process)
-}
-
-fn arrange(
-    args: &Args,
-    launcher: Option<&dyn Launcher>,
-    process: &Process,
-    seat: Seat,
-) -> Result<Meeting, String> {
-    let Seat { rank, ranks } = seat;
-    let hosts = match (&args.rendezvous, launcher) {
+    let position @ Position { rank, ranks } = position?;
+    let hosts = match &given.leader {
         _ if ranks == 1 => Ok(Vec::new()),
-        (Some(rendezvous), _) => Ok(vec![rendezvous.host.clone()]),
-        (None, Some(launcher)) => launcher.hosts(process, seat),
-        (None, None) => Err("no launcher tells where rank 0 runs".into()),
+        Some(leader) => Ok(vec![leader.host.clone()]),
+        None => (launcher.leader_hosts)(process, position),
     };
     let hosts = hosts.map_err(|why| format!("{why}: give rank 0's host with --rendezvous HOST"));
-    let (hosts, obstacle) = match hosts {
-        Err(why) if launcher.is_some() => (Vec::new(), Some(why)),
+    let (hosts, error) = match hosts {
+        Err(why) if has_launcher => (Vec::new(), Some(why)),
         hosts => (hosts?, None),
     };
-    let identity = launcher.map_or(Identity::Reusable(Vec::new()), |it| it.identity(process));
-    let (key, port_offset) = key::derive(process, identity, args.run_id.as_deref(), ranks);
-    let taken = launcher.and_then(|it| it.taken_port(process));
-    let (ports, call_back_port) = key::ports(port_offset, args.rendezvous.as_ref(), taken)?;
-    let listen_on = match &args.rendezvous {
-        Some(rendezvous) => rendezvous.host.parse().ok(),
+    let (key, port_offset) =
+        key::derive(process, launcher.identity, given.run_id.as_deref(), ranks);
+    let (ports, callback_port) = key::ports(port_offset, given.leader.as_ref(), launcher.job_port)?;
+    let listen_on = match &given.leader {
+        Some(leader) => leader.host.parse().ok(),
         None => LOOPBACK.parse().ok().filter(|_| hosts == [LOOPBACK]),
     };
-    let expected_hosts = launcher
-        .filter(|it| rank == 0 && it.rank(process) == Ok(0))
-        .and_then(|it| it.expected_hosts(process, ranks))
-        .filter(|hosts| hosts.len() == ranks as usize)
-        .unwrap_or_default();
-    let has_munge = ranks > 1
-        && !process.has(key::VARIABLE)
-        && launcher.is_some_and(|it| it.is_under_slurm(process))
-        && slurm::uses_munge(process);
-    let patience = launcher.map_or(PATIENCE, |it| it.patience());
-    Ok(Meeting {
+    let is_leader = rank == 0 && launcher.rank == Ok(0);
+    let expected_hosts = is_leader.then(|| (launcher.expected_hosts)(process, ranks)).flatten();
+    let needs_secret = ranks > 1 && !process.has(key::VARIABLE);
+    Ok(Rendezvous {
         rank,
         ranks,
         hosts,
         ports,
-        call_back_port,
+        callback_port,
         listen_on,
         key,
-        expected_hosts,
-        has_munge,
-        redirects: args.rendezvous.is_none()
-            && launcher.is_some_and(|it| it.has_ranks_below(process)),
-        patience,
-        obstacle,
+        expected_hosts: expected_hosts.filter(|it| it.len() == ranks as usize).unwrap_or_default(),
+        has_munge: needs_secret && launcher.is_under_slurm && slurm::uses_munge(process),
+        redirects: given.leader.is_none() && launcher.redirects,
+        timeout: given.timeout.unwrap_or(launcher.timeout),
+        error,
     })
 }
 
-fn seat(args: &Args, launcher: Option<&dyn Launcher>, process: &Process) -> Result<Seat, String> {
-    let is_alone = args.rank.is_none_or(|rank| rank == 0) && args.rendezvous.is_none();
-    let ranks = match (args.ranks, launcher) {
-        (Some(ranks), _) => Ok(ranks),
-        (None, Some(launcher)) => launcher.ranks(process),
-        (None, None) if is_alone => Ok(1),
-        (None, None) => Err("no launcher tells how many ranks there are".into()),
+/// A process inherits the variables of every launcher around it. So the launchers are tried in the
+/// order in which they can nest, from the inside out.
+fn innermost_launcher(process: &Process) -> Option<Launcher> {
+    let detectors = [open_mpi::detect, pals::detect, intel_mpi::detect, pmi::detect, slurm::detect];
+    let torch = || torch::detect(process);
+    match detectors.into_iter().find_map(|detect| detect(process)) {
+        Some(outer) => torch().filter(|it| torch::is_inside(process, it, &outer)).or(Some(outer)),
+        None => kubeflow::detect(process).or_else(torch).or_else(|| indexed_job::detect(process)),
+    }
+}
+
+/// Without a launcher, a process is the only rank unless its flags speak of others.
+fn no_launcher(given: &Overrides) -> Launcher {
+    let is_alone = given.rank.is_none_or(|rank| rank == 0) && given.leader.is_none();
+    let ranks =
+        if is_alone { Ok(1) } else { Err("no launcher tells how many ranks there are".into()) };
+    let rank = if given.ranks.unwrap_or(1) == 1 {
+        Ok(0)
+    } else {
+        Err("no launcher tells which rank this is".into())
     };
+    let hosts: FindHosts = |_, _| Err("no launcher tells where rank 0 runs".into());
+    Launcher::new(rank, ranks, Identity::Reusable(Vec::new()), hosts)
+}
+
+fn position(given: &Overrides, launcher: &Launcher) -> Result<Position, String> {
+    let ranks = given.ranks.map_or(launcher.ranks.clone(), Ok);
     let ranks = ranks.map_err(|why| format!("{why}: give the number of ranks with --ranks N"))?;
-    let rank = match (args.rank, launcher) {
-        (Some(rank), _) => Ok(rank),
-        (None, Some(launcher)) => launcher.rank(process),
-        (None, None) if ranks == 1 => Ok(0),
-        (None, None) => Err("no launcher tells which rank this is".into()),
-    };
+    let rank = given.rank.map_or(launcher.rank.clone(), Ok);
     let rank = rank.map_err(|why| format!("{why}: give this process's rank with --rank N"))?;
     if rank >= ranks {
         let source = |flag, given: Option<u32>| if given.is_some() { flag } else { "the launcher" };
         return Err(format!(
             "rank {rank} (from {}) is not below the number of ranks, {ranks} (from {}): \
              --rank counts from 0 and stays below --ranks",
-            source("--rank", args.rank),
-            source("--ranks", args.ranks),
+            source("--rank", given.rank),
+            source("--ranks", given.ranks),
         ));
     }
-    Ok(Seat { rank, ranks })
+    Ok(Position { rank, ranks })
 }

@@ -1,76 +1,62 @@
 //! Open MPI's mpirun. Version 4 names its daemons' hosts in variables. Version 5 tells only PMIx.
 
-use super::{Identity, LOOPBACK, Launcher, Process, Seat, args};
+use super::{Identity, LOOPBACK, Launcher, Position, Process, address};
 
 const MPIRUN: &str = "OMPI_MCA_orte_hnp_uri";
 const OWN_DAEMON: &str = "OMPI_MCA_orte_local_daemon_uri";
 const DAEMON_HOSTS: &str = "OMPI_MCA_orte_node_regex";
 
-pub struct OpenMpi;
+pub(super) fn detect(process: &Process) -> Option<Launcher> {
+    process.get("OMPI_COMM_WORLD_RANK")?;
+    let rank = process.index("OMPI_COMM_WORLD_RANK");
+    let ranks = process.count("OMPI_COMM_WORLD_SIZE");
+    // Version 4 puts 128 random bits in the first variable. The second has mpirun's host and pid.
+    let values = process.values(&["OMPI_MCA_orte_precondition_transports", "PMIX_NAMESPACE"]);
+    let identity = Identity::Unique(values);
+    Some(Launcher { expected_hosts, ..Launcher::new(rank, ranks, identity, leader_hosts) })
+}
 
-impl Launcher for OpenMpi {
-    fn started(&self, process: &Process) -> bool {
-        process.has("OMPI_COMM_WORLD_RANK")
+fn leader_hosts(process: &Process, position: Position) -> Result<Vec<String>, String> {
+    if is_on_one_host(process) {
+        Ok(vec![LOOPBACK.into()])
+    } else if process.has(MPIRUN) {
+        first_daemons(process, position)
+    } else {
+        let hosts = ask_pmix(process, if position.rank == 0 { position.ranks } else { 1 })?;
+        Ok(process.pmix_hosts.get_or_init(|| hosts).iter().take(1).cloned().collect())
     }
+}
 
-    fn rank(&self, process: &Process) -> Result<u32, String> {
-        process.index("OMPI_COMM_WORLD_RANK")
+fn expected_hosts(process: &Process, ranks: u32) -> Option<Vec<String>> {
+    if is_on_one_host(process) {
+        return Some(vec![process.host.name(); ranks as usize]);
     }
-
-    fn ranks(&self, process: &Process) -> Result<u32, String> {
-        process.count("OMPI_COMM_WORLD_SIZE")
-    }
-
-    fn hosts(&self, process: &Process, seat: Seat) -> Result<Vec<String>, String> {
-        if is_on_one_host(process) {
-            Ok(vec![LOOPBACK.into()])
-        } else if process.has(MPIRUN) {
-            first_daemons(process, seat)
-        } else {
-            let hosts = ask_pmix(process, if seat.rank == 0 { seat.ranks } else { 1 })?;
-            Ok(process.pmix_hosts.get_or_init(|| hosts).iter().take(1).cloned().collect())
-        }
-    }
-
-    fn identity(&self, process: &Process) -> Identity {
-        // The first is 128 random bits, in version 4. The second holds mpirun's host and pid.
-        Identity::Unique(
-            process.values(&["OMPI_MCA_orte_precondition_transports", "PMIX_NAMESPACE"]),
-        )
-    }
-
-    fn expected_hosts(&self, process: &Process, ranks: u32) -> Option<Vec<String>> {
-        if is_on_one_host(process) {
-            return Some(vec![process.host.name(); ranks as usize]);
-        }
-        // Rank 0 must not be the only one to ask: mpirun would take the others for crashed.
-        process.pmix_hosts.get().cloned()
-    }
+    // PMIx is not asked anew: if only rank 0 asked it, mpirun would take the others for crashed.
+    process.pmix_hosts.get().cloned()
 }
 
 fn is_on_one_host(process: &Process) -> bool {
-    process
-        .get("OMPI_COMM_WORLD_LOCAL_SIZE")
-        .is_some_and(|here| Some(here) == process.get("OMPI_COMM_WORLD_SIZE"))
+    let local = process.get("OMPI_COMM_WORLD_LOCAL_SIZE");
+    local.is_some() && local == process.get("OMPI_COMM_WORLD_SIZE")
 }
 
 fn ask_pmix(process: &Process, count: u32) -> Result<Vec<String>, String> {
-    // That store has one lock for each local rank, and never frees one (`pmix_gds_ds21_lock_init`).
-    // If we took it, the rank's MPI_Init would fail.
+    // PMIx's ds21 store has one lock for each local rank, and never frees a lock
+    // (`pmix_gds_ds21_lock_init`). If this process took it, the job's MPI_Init would fail.
     if process.get("PMIX_GDS_MODULE").is_some_and(|stores| stores.contains("ds21")) {
         return Err("mpirun's PMIx serves each rank only once, which is left to the job".into());
     }
     process.required("PMIX_NAMESPACE")?;
     let hosts = process.host.pmix_hosts(count)?;
-    let checked = hosts.iter().map(|host| args::host(host)).collect::<Option<_>>();
-    checked.ok_or_else(|| "PMIx names a host that cannot be one".into())
+    let checked = hosts.iter().map(|host| address::host(host)).collect::<Option<_>>();
+    checked.ok_or_else(|| "PMIx gives an invalid host name".into())
 }
 
 /// mpirun is daemon 0. It puts rank 0 on its own host, or on daemon 1's if its own runs no rank.
-/// Only a rank file or the like changes that, and rank 0 notices.
-fn first_daemons(process: &Process, seat: Seat) -> Result<Vec<String>, String> {
+/// If a rank file or a mapping option puts rank 0 elsewhere, rank 0 reports that itself.
+fn first_daemons(process: &Process, position: Position) -> Result<Vec<String>, String> {
     let own_daemon = daemon_number(process.required(OWN_DAEMON)?)
-        .ok_or_else(|| process.is_not(OWN_DAEMON, "a daemon's address"))?;
+        .ok_or_else(|| process.invalid(OWN_DAEMON, "a daemon's address"))?;
     let mut mpirun = addresses(process.required(MPIRUN)?);
     if own_daemon == 0 {
         mpirun.insert(0, LOOPBACK.into());
@@ -78,33 +64,28 @@ fn first_daemons(process: &Process, seat: Seat) -> Result<Vec<String>, String> {
         mpirun.dedup();
         return Ok(mpirun);
     }
-    // mpirun leaves out a list that is too long for a command line.
-    let daemons = match process.get(DAEMON_HOSTS) {
-        Some(list) => {
-            daemons(list).ok_or_else(|| process.is_not(DAEMON_HOSTS, "a list of hosts"))?
-        }
-        None => Vec::new(),
-    };
+    // mpirun omits the list of daemons if it is too long for a command line.
+    let daemons = process.get(DAEMON_HOSTS).map_or(Some(Vec::new()), daemons);
+    let daemons = daemons.ok_or_else(|| process.invalid(DAEMON_HOSTS, "a list of hosts"))?;
     let host_of = |number| daemons.iter().find(|it| it.1 == number).map(|it| it.0.clone());
     let mpirun = host_of(0).into_iter().chain(mpirun);
     let used = process.count("OMPI_MCA_orte_num_nodes")? as usize;
     let second = host_of(1).filter(|_| used < daemons.len());
-    if seat.rank == 0 && (own_daemon != 1 || second.is_none()) {
-        let own = process.host.name();
-        return Err(format!("the other ranks cannot tell that mpirun put rank 0 on {own}"));
+    if position.rank == 0 && (own_daemon != 1 || second.is_none()) {
+        return Err(process.misplaced_by("mpirun"));
     }
     let mut hosts: Vec<_> = second.into_iter().chain(mpirun).collect();
     hosts.dedup();
-    if hosts.is_empty() { Err(process.is_not(MPIRUN, "mpirun's address")) } else { Ok(hosts) }
+    if hosts.is_empty() { Err(process.invalid(MPIRUN, "mpirun's address")) } else { Ok(hosts) }
 }
 
-/// The 2 of `1122172928.2;tcp://192.0.2.3:44605`.
+/// Reads the 2 out of `1122172928.2;tcp://192.0.2.3:44605`.
 fn daemon_number(uri: &str) -> Option<u32> {
     uri.split(';').next()?.split_once('.')?.1.parse().ok()
 }
 
-/// Of `1122172928.0;tcp://192.0.2.1,198.51.100.1:51537;tcp6://[2001:db8::1]:51538`.
-/// A loopback address is not mpirun's for a rank on another host.
+/// Parses `1122172928.0;tcp://192.0.2.1,198.51.100.1:51537;tcp6://[2001:db8::1]:51538`.
+/// Loopback addresses are left out, since they do not lead to mpirun from another host.
 fn addresses(uri: &str) -> Vec<String> {
     let lists =
         uri.split(';').filter_map(|part| Some(part.split_once("://")?.1.rsplit_once(':')?.0));

@@ -1,50 +1,40 @@
 //! Launchers that set PMI_RANK, such as Hydra, the mpiexec of MPICH.
 //!
-//! PMI's socket is left alone. Hydra kills the job if a rank that has used it ends without
-//! `finalize`, and closes it at `finalize`, so it is of use either to us or to the job.
+//! PMI's socket is left alone, because only one program can use it: Hydra closes it at `finalize`,
+//! and kills the job if a rank that has used it ends without `finalize`.
 
-use super::{Identity, LOOPBACK, Launcher, Process, Seat, args};
+use super::{Identity, LOOPBACK, Launcher, Position, Process, address, slurm};
 
-pub struct Pmi;
-
-impl Launcher for Pmi {
-    fn started(&self, process: &Process) -> bool {
-        // srun's PMI plugins set PMI_JOBID. Hydra does not, but may have inherited it.
-        let is_sruns = super::is_in_step(process) && process.has("PMI_JOBID");
-        process.has("PMI_RANK") && (process.has("MPI_LOCALNRANKS") || !is_sruns)
-    }
-
-    fn rank(&self, process: &Process) -> Result<u32, String> {
-        process.index("PMI_RANK")
-    }
-
-    fn ranks(&self, process: &Process) -> Result<u32, String> {
-        process.count("PMI_SIZE")
-    }
-
-    /// Only mpiexec's host is known to all ranks. Rank 0 notices if it runs elsewhere.
-    fn hosts(&self, process: &Process, seat: Seat) -> Result<Vec<String>, String> {
-        if process.count("MPI_LOCALNRANKS") == Ok(seat.ranks) {
-            return Ok(vec![LOOPBACK.into()]);
-        }
-        let host = mpiexec(process).and_then(|it| args::host(it.rsplit_once(':')?.0));
-        let host = host.ok_or("PMI_RANK is set, but PMI does not tell where rank 0 runs")?;
-        if seat.rank == 0 && !process.host.is(&host) {
-            let own = process.host.name();
-            return Err(format!("the other ranks cannot tell that mpiexec put rank 0 on {own}"));
-        }
-        Ok(vec![host])
-    }
-
-    fn identity(&self, process: &Process) -> Identity {
-        match mpiexec(process) {
-            Some(address) => Identity::Unique(vec![address]),
-            None => Identity::Reusable(process.values(&["PMI_JOBID", "FLUX_JOB_ID"])),
-        }
-    }
+pub(super) fn detect(process: &Process) -> Option<Launcher> {
+    // srun's PMI plugins set PMI_JOBID. Hydra does not, but may have inherited it.
+    let is_srun = slurm::is_in_step(process) && process.has("PMI_JOBID");
+    process.get("PMI_RANK").filter(|_| process.has("MPI_LOCALNRANKS") || !is_srun)?;
+    let identity = match mpiexec(process) {
+        Some(address) => Identity::Unique(vec![address]),
+        None => Identity::Reusable(process.values(&["PMI_JOBID", "FLUX_JOB_ID"])),
+    };
+    Some(Launcher::new(
+        process.index("PMI_RANK"),
+        process.count("PMI_SIZE"),
+        identity,
+        leader_hosts,
+    ))
 }
 
-/// mpiexec's `HOST:PORT`, from the arguments of the `hydra_pmi_proxy` that this process descends from.
+/// Only mpiexec's host is known to all ranks. If rank 0 runs elsewhere, it reports that itself.
+fn leader_hosts(process: &Process, position: Position) -> Result<Vec<String>, String> {
+    if process.count("MPI_LOCALNRANKS") == Ok(position.ranks) {
+        return Ok(vec![LOOPBACK.into()]);
+    }
+    let host = mpiexec(process).and_then(|it| address::host(it.rsplit_once(':')?.0));
+    let host = host.ok_or("PMI_RANK is set, but PMI does not tell where rank 0 runs")?;
+    if position.rank == 0 && !process.host.is_own(&host) {
+        return Err(process.misplaced_by("mpiexec"));
+    }
+    Ok(vec![host])
+}
+
+/// Reads mpiexec's `HOST:PORT` from the arguments of the `hydra_pmi_proxy` above this process.
 fn mpiexec(process: &Process) -> Option<String> {
     const MAX_WRAPPERS: usize = 16;
     let read = |pid: u32, file| {

@@ -1,21 +1,20 @@
-//! What a rank can learn of itself. The launchers' files read nothing but this.
+//! A rank's variables and host. Launchers read nothing else, so that tests can fake both.
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::net::{IpAddr, ToSocketAddrs, UdpSocket};
 use std::process::Command;
-use std::time::Duration;
 
 use rdma_health_probes::child::Runner;
 use rdma_health_probes::pmix;
 
-use super::MAX_RANKS;
+use super::{MAX_RANKS, address};
 
 pub struct Process<'a> {
     pub variables: BTreeMap<String, String>,
     pub host: &'a dyn Host,
-    /// What PMIx answered, if it was asked.
+    /// The hosts of the ranks, if PMIx has been asked for them.
     pub pmix_hosts: OnceCell<Vec<String>>,
 }
 
@@ -53,17 +52,27 @@ impl<'a> Process<'a> {
 
     fn number(&self, name: &str, least: u32, most: u32) -> Result<u32, String> {
         let number = self.required(name)?.parse().ok().filter(|it| (least..=most).contains(it));
-        number.ok_or_else(|| self.is_not(name, &format!("a number from {least} to {most}")))
+        number.ok_or_else(|| self.invalid(name, &format!("a number from {least} to {most}")))
     }
 
-    /// The complaint about a variable's value.
-    pub fn is_not(&self, name: &str, wanted: &str) -> String {
+    pub fn host_in(&self, name: &str) -> Result<String, String> {
+        address::host(self.required(name)?)
+            .ok_or_else(|| self.invalid(name, "a host's name or address"))
+    }
+
+    /// The error of a rank 0 that runs on a host where the other ranks will not look for it.
+    pub fn misplaced_by(&self, launcher: &str) -> String {
+        format!("the other ranks cannot tell that {launcher} put rank 0 on {}", self.host.name())
+    }
+
+    /// The error for a variable whose value is not what is `wanted`.
+    pub fn invalid(&self, name: &str, wanted: &str) -> String {
         let value: String = self.get(name).unwrap_or("").chars().take(60).collect();
         format!("{name} is {value:?}, which is not {wanted}")
     }
 }
 
-/// What is not in the variables.
+/// What a rank can learn from sources other than its variables.
 pub trait Host {
     fn uid(&self) -> u32;
     fn pid(&self) -> u32;
@@ -71,8 +80,8 @@ pub trait Host {
     fn has_terminal(&self) -> bool;
     fn resolves(&self, name: &str) -> bool;
     /// Whether a name or an address is this host's.
-    fn is(&self, name: &str) -> bool;
-    /// To whom an inherited socket is connected.
+    fn is_own(&self, name: &str) -> bool;
+    /// The address to which an inherited socket is connected.
     fn peer(&self, descriptor: i32) -> Option<IpAddr>;
     fn exists(&self, path: &str) -> bool;
     fn read(&self, path: &str) -> Result<Vec<u8>, String>;
@@ -82,13 +91,7 @@ pub trait Host {
 }
 
 pub struct LiveHost {
-    runner: Runner,
-}
-
-impl LiveHost {
-    pub fn new(timeout: Duration) -> Self {
-        Self { runner: Runner::new(timeout) }
-    }
+    pub runner: Runner,
 }
 
 impl Host for LiveHost {
@@ -112,7 +115,7 @@ impl Host for LiveHost {
         (name, 0).to_socket_addrs().is_ok()
     }
 
-    fn is(&self, name: &str) -> bool {
+    fn is_own(&self, name: &str) -> bool {
         // Only an address of this host can be bound. Nothing is sent.
         name.eq_ignore_ascii_case(&self.name()) || UdpSocket::bind((name, 0)).is_ok()
     }

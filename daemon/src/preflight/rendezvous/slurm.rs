@@ -1,6 +1,6 @@
 //! srun. The variables are those of `env_array_for_step` and `setup_env` in Slurm's env.c.
 
-use super::{Identity, Launcher, MAX_RANKS, Process, Seat, args};
+use super::{Identity, Launcher, MAX_RANKS, Position, Process, address};
 use crate::units::hostlist::Hostlist;
 
 const NODES: &str = "SLURM_STEP_NODELIST";
@@ -9,113 +9,98 @@ const TASKS_PER_NODE: &str = "SLURM_STEP_TASKS_PER_NODE";
 /// which some versions print as negative.
 const LAST_STEP: u32 = 0xffff_fff0;
 
-pub struct Srun;
-
-impl Launcher for Srun {
-    fn started(&self, process: &Process) -> bool {
-        let is_step = |id: &str| id.parse().is_ok_and(|id: u32| id <= LAST_STEP);
-        process.has("SLURM_PROCID")
-            && process.has(NODES)
-            && process.get("SLURM_STEP_ID").is_none_or(is_step)
-            && !is_typed_at_a_terminal(process)
-            && !is_left_from_another_job(process)
-    }
-
-    /// Task 0 can be on any node: in a heterogeneous step, with `-m arbitrary`, and from 26.05
-    /// wherever there is a topology (`_task_layout_topo`). No variable says on which. So ranks are
-    /// counted along the node list, which gives `SLURM_PROCID` in a plain block distribution.
-    fn rank(&self, process: &Process) -> Result<u32, String> {
-        let task = process.index("SLURM_PROCID")?;
-        let own = process.get("SLURMD_NODENAME");
-        let is_told = process.has(TASKS_PER_NODE) && process.has("SLURM_LOCALID");
-        let Some(own) = own.filter(|_| is_told && !deals_in_turns(process)) else {
-            return Ok(task);
-        };
-        let mut before = 0;
-        for (node, tasks) in layout(process)? {
-            if node == own {
-                return match process.index("SLURM_LOCALID")? {
-                    local if local < tasks => Ok(before + local),
-                    _ => Err(process.is_not("SLURM_LOCALID", &format!("below {tasks}"))),
-                };
-            }
-            before += tasks;
-        }
-        Err(process.is_not("SLURMD_NODENAME", &format!("in {NODES}")))
-    }
-
-    fn ranks(&self, process: &Process) -> Result<u32, String> {
+pub(super) fn detect(process: &Process) -> Option<Launcher> {
+    is_in_step(process).then(|| {
         // Under `srun --preserve-env`, SLURM_NTASKS is the job's and not the step's.
         let names = ["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"];
-        process.count(names.into_iter().find(|name| process.has(name)).unwrap_or(names[0]))
-    }
+        let ranks = process.count(names.into_iter().find(|it| process.has(it)).unwrap_or(names[0]));
+        let launcher = Launcher::new(rank(process), ranks, identity(process), leader_hosts);
+        Launcher { is_under_slurm: true, expected_hosts, ..launcher }
+    })
+}
 
-    fn hosts(&self, process: &Process, seat: Seat) -> Result<Vec<String>, String> {
-        let first = nodes(process)?.swap_remove(0);
-        if seat.rank == 0 || process.host.resolves(&first) {
-            return Ok(vec![first]);
+pub fn is_in_step(process: &Process) -> bool {
+    let is_step = |id: &str| id.parse().is_ok_and(|id: u32| id <= LAST_STEP);
+    process.has("SLURM_PROCID")
+        && process.has(NODES)
+        && process.get("SLURM_STEP_ID").is_none_or(is_step)
+        && !is_typed_at_a_terminal(process)
+        && !is_left_from_another_job(process)
+}
+
+/// Task 0 can be on any node: in a heterogeneous step, with `-m arbitrary`, and from 26.05
+/// wherever there is a topology (`_task_layout_topo`). No variable says on which. So ranks are
+/// counted along the node list, which gives `SLURM_PROCID` in a plain block distribution.
+fn rank(process: &Process) -> Result<u32, String> {
+    let task = process.index("SLURM_PROCID")?;
+    let can_count = process.has(TASKS_PER_NODE) && process.has("SLURM_LOCALID");
+    let own = process.get("SLURMD_NODENAME").filter(|_| can_count && !is_round_robin(process));
+    let Some(own) = own else { return Ok(task) };
+    let mut before = 0;
+    for (node, tasks) in layout(process)? {
+        if node == own {
+            return match process.index("SLURM_LOCALID")? {
+                local if local < tasks => Ok(before + local),
+                _ => Err(process.invalid("SLURM_LOCALID", &format!("below {tasks}"))),
+            };
         }
-        // A NodeName need not be a host's name. The controller is asked only now, since every
-        // rank asks.
-        let shown = process.host.output("scontrol", &["--oneliner", "show", "node", &first]);
-        let shown = shown.unwrap_or_default();
-        let field =
-            |name| shown.split_whitespace().find_map(|it| args::host(it.strip_prefix(name)?));
-        let mut hosts: Vec<_> =
-            ["NodeAddr=", "NodeHostName="].into_iter().filter_map(field).collect();
-        hosts.push(first);
-        hosts.dedup();
-        Ok(hosts)
+        before += tasks;
     }
+    Err(process.invalid("SLURMD_NODENAME", &format!("in {NODES}")))
+}
 
-    fn identity(&self, process: &Process) -> Identity {
-        let mut values = process.values(&[
-            "SLURM_CLUSTER_NAME",
-            "SLURM_JOB_ID",
-            "SLURM_STEP_ID",
-            "SLURM_RESTART_COUNT",
-            // Random, with --mpi=cray_shasta.
-            "PMI_SHARED_SECRET",
-        ]);
-        // srun has a port for each component.
-        if !is_heterogeneous(process) {
-            values.extend(process.values(&["SLURM_SRUN_COMM_PORT"]));
-        }
-        Identity::Unique(values)
+fn leader_hosts(process: &Process, position: Position) -> Result<Vec<String>, String> {
+    let first = nodes(process)?.swap_remove(0);
+    if position.rank == 0 || process.host.resolves(&first) {
+        return Ok(vec![first]);
     }
+    // A NodeName need not be a host name. slurmctld is asked last, since every rank would ask it.
+    let shown = process.host.output("scontrol", &["--oneliner", "show", "node", &first]);
+    let shown = shown.unwrap_or_default();
+    let field =
+        |name| shown.split_whitespace().find_map(|it| address::host(it.strip_prefix(name)?));
+    let mut hosts: Vec<_> = ["NodeAddr=", "NodeHostName="].into_iter().filter_map(field).collect();
+    hosts.push(first);
+    hosts.dedup();
+    Ok(hosts)
+}
 
-    fn is_under_slurm(&self, _: &Process) -> bool {
-        true
-    }
+fn identity(process: &Process) -> Identity {
+    let ids = ["SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"];
+    // With --mpi=cray_shasta, srun makes up a random secret.
+    let secret = ["PMI_SHARED_SECRET"];
+    // In a heterogeneous step, srun has a different port for each component.
+    let port: &[_] = if is_heterogeneous(process) { &[] } else { &["SLURM_SRUN_COMM_PORT"] };
+    Identity::Unique(process.values(&[&ids[..], &secret, port].concat()))
+}
 
-    fn expected_hosts(&self, process: &Process, _: u32) -> Option<Vec<String>> {
-        let layout = layout(process).ok()?;
-        let is_counted = process.has("SLURM_LOCALID") && !deals_in_turns(process);
-        let is_certain = is_counted || layout.iter().all(|(_, tasks)| *tasks == 1);
-        let each = layout.into_iter().flat_map(|(node, tasks)| vec![node; tasks as usize]);
-        is_certain.then(|| each.collect())
-    }
+fn expected_hosts(process: &Process, _: u32) -> Option<Vec<String>> {
+    let layout = layout(process).ok()?;
+    let is_counted = process.has("SLURM_LOCALID") && !is_round_robin(process);
+    let is_certain = is_counted || layout.iter().all(|(_, tasks)| *tasks == 1);
+    let each = layout.into_iter().flat_map(|(node, tasks)| vec![node; tasks as usize]);
+    is_certain.then(|| each.collect())
 }
 
 pub fn first_node_of_job(process: &Process) -> Option<String> {
-    args::host(&Hostlist::parse(process.get("SLURM_JOB_NODELIST")?).ok()?.iter().next()?)
+    address::host(&Hostlist::parse(process.get("SLURM_JOB_NODELIST")?).ok()?.iter().next()?)
 }
 
 /// Whether this step spans several nodes, so that a launcher inside it has no rank outside it.
 pub fn spans_nodes(process: &Process) -> bool {
-    Srun.started(process) && nodes(process).is_ok_and(|it| it.len() > 1)
+    is_in_step(process) && nodes(process).is_ok_and(|it| it.len() > 1)
 }
 
-/// With auth/slurm, slurmd listens on this socket (sack.c), and a munged that runs too may have a key
-/// of its own on each node. Of a heterogeneous step, only some components may run in containers.
+/// With auth/slurm, slurmd listens on sack.socket (sack.c), and any munged may have a different key
+/// on each node. In a heterogeneous step, some components may run in containers that lack MUNGE.
 pub fn uses_munge(process: &Process) -> bool {
     !process.host.exists("/run/slurm/sack.socket")
         && process.has("SLURM_JOB_UID")
         && !process.has("SLURM_HET_SIZE")
 }
 
-/// In `srun --pty bash`, the other tasks are shells that nobody types in. An srun that is typed
-/// there hands SLURM_PTY_PORT down, but not the terminal.
+/// In `srun --pty bash`, the other tasks are shells that nobody types in. The tasks of an srun
+/// that is typed in such a shell inherit SLURM_PTY_PORT, but not the terminal.
 fn is_typed_at_a_terminal(process: &Process) -> bool {
     process.has("SLURM_PTY_PORT")
         && process.host.has_terminal()
@@ -131,19 +116,20 @@ fn is_left_from_another_job(process: &Process) -> bool {
     process.get("SLURM_GTIDS") == Some("0") && tasks_here != Some(1)
 }
 
-/// SLURM_NPROCS counts the tasks of one component.
+/// In a heterogeneous step, SLURM_NPROCS counts the tasks of only one component.
 fn is_heterogeneous(process: &Process) -> bool {
     process.has("SLURM_HET_SIZE")
         || process.get("SLURM_NPROCS") != process.get("SLURM_STEP_NUM_TASKS")
 }
 
-/// These distributions start on the first node, and go on by the CPUs that each node has.
-fn deals_in_turns(process: &Process) -> bool {
+/// The cyclic and plane distributions put task 0 on the first node. Where they put the other tasks
+/// depends on each node's CPUs, so their ranks cannot be counted along the node list.
+fn is_round_robin(process: &Process) -> bool {
     let distribution = process.get("SLURM_DISTRIBUTION").unwrap_or("");
     ["cyclic", "plane"].iter().any(|it| distribution.starts_with(it)) && !is_heterogeneous(process)
 }
 
-/// At least one.
+/// Returns the step's nodes. The list is never empty.
 fn nodes(process: &Process) -> Result<Vec<String>, String> {
     let list = Hostlist::parse(process.required(NODES)?);
     Ok(list.map_err(|error| format!("{NODES}: {error}"))?.iter().collect())
@@ -154,7 +140,7 @@ fn layout(process: &Process) -> Result<Vec<(String, u32)>, String> {
     let nodes = nodes(process)?;
     let mut counts = Vec::new();
     let mut total = 0;
-    let misfit = || process.is_not(TASKS_PER_NODE, &format!("a count for each of {NODES}"));
+    let misfit = || process.invalid(TASKS_PER_NODE, &format!("a count for each of {NODES}"));
     for run in process.required(TASKS_PER_NODE)?.split(',') {
         let repeated = run.strip_suffix(')').and_then(|it| it.split_once("(x"));
         let (tasks, times) = repeated.unwrap_or((run, "1"));

@@ -1,9 +1,7 @@
 use std::cell::OnceCell;
 
-use clap::Parser;
-
 use super::process::{Host, Process};
-use super::{Args, Meeting, arrange, launcher};
+use super::{Overrides, Rendezvous, find_for};
 
 #[derive(Default)]
 struct Fake {
@@ -33,7 +31,7 @@ impl Host for Fake {
         !name.starts_with("alias")
     }
 
-    fn is(&self, name: &str) -> bool {
+    fn is_own(&self, name: &str) -> bool {
         name == self.name
     }
 
@@ -59,32 +57,31 @@ impl Host for Fake {
     }
 }
 
-#[derive(Parser)]
-struct Flags {
-    #[command(flatten)]
-    args: Args,
-}
-
-/// `words` are variables and flags. Of two values of a variable, the later holds.
-fn meet_on(host: &Fake, words: &str) -> Result<Meeting, String> {
+/// `words` are variables and flags. If a variable is given twice, the later value holds.
+fn meet_on(host: &Fake, words: &str) -> Result<Rendezvous, String> {
     let (flags, variables): (Vec<_>, Vec<_>) =
         words.split_whitespace().partition(|it| it.starts_with("--"));
     let variables = variables.iter().map(|it| it.split_once('=').unwrap());
     let variables = variables.map(|(name, value)| (name.into(), value.into())).collect();
-    let Flags { args } = Flags::parse_from(["preflight"].into_iter().chain(flags));
+    let flag = |name: &str| flags.iter().find_map(|it| it.strip_prefix(name));
+    let overrides = Overrides {
+        rank: flag("--rank=").map(|it| it.parse().unwrap()),
+        ranks: flag("--ranks=").map(|it| it.parse().unwrap()),
+        leader: flag("--rendezvous=").map(|it| it.parse().unwrap()),
+        run_id: flag("--run-id=").map(Into::into),
+        timeout: None,
+    };
     let process = Process { variables, host, pmix_hosts: OnceCell::new() };
-    let launcher = launcher(&args, &process);
-    let seat = super::seat(&args, launcher, &process)?;
-    let meeting = arrange(&args, launcher, &process, seat)?;
-    meeting.obstacle.clone().map_or(Ok(meeting), Err)
+    let rendezvous = find_for(&process, &overrides, || ())?;
+    rendezvous.error.clone().map_or(Ok(rendezvous), Err)
 }
 
-fn meet(words: &str) -> Result<Meeting, String> {
+fn meet(words: &str) -> Result<Rendezvous, String> {
     meet_on(&Fake { name: "n2", ..Fake::default() }, words)
 }
 
-fn seat(meeting: Result<Meeting, String>) -> String {
-    meeting.map_or_else(
+fn position(rendezvous: Result<Rendezvous, String>) -> String {
+    rendezvous.map_or_else(
         |why| why,
         |it| format!("{} of {} at {}", it.rank, it.ranks, it.hosts.join(",")),
     )
@@ -100,7 +97,7 @@ const POD: &str = "PET_NNODES=2 PET_NODE_RANK=1 PET_NPROC_PER_NODE=8 PET_MASTER_
 const INTEL: &str = "PMI_RANK=1 PMI_SIZE=4 MPI_LOCALNRANKS=1 HYDRA_BSTRAP_UPSTREAM_FD=7";
 
 #[test]
-fn each_launcher_gives_a_seat() {
+fn each_launcher_gives_a_position() {
     for (words, expected) in [
         (String::new(), "0 of 1 at "),
         ("--rank=1 --ranks=2 --rendezvous=192.0.2.1:10792".into(), "1 of 2 at 192.0.2.1"),
@@ -136,24 +133,24 @@ fn each_launcher_gives_a_seat() {
         ("JOB_COMPLETION_INDEX=2".into(), "0 of 1 at "),
         ("JOB_COMPLETION_INDEX=2 --ranks=1".into(), "0 of 1 at "),
     ] {
-        assert_eq!(seat(meet(&words)), expected, "{words}");
+        assert_eq!(position(meet(&words)), expected, "{words}");
     }
 }
 
 #[test]
-fn launchers_that_tell_by_a_file_give_a_seat() {
+fn launchers_that_tell_by_a_file_give_a_position() {
     let hosts = b"10.1.0.7\ttrain-2.ranks.lab.svc.cluster.local\ttrain-2\n".into();
     let pod = Fake { name: "train-2", files: vec![("/etc/hosts", hosts)], uid: 0 };
-    let meeting = meet_on(&pod, "JOB_COMPLETION_INDEX=2 --ranks=4");
-    assert_eq!(seat(meeting), "2 of 4 at train-0.ranks.lab.svc.cluster.local");
+    let rendezvous = meet_on(&pod, "JOB_COMPLETION_INDEX=2 --ranks=4");
+    assert_eq!(position(rendezvous), "2 of 4 at train-0.ranks.lab.svc.cluster.local");
 
     let proxy = b"/usr/bin/hydra_pmi_proxy\0--control-port\0n1:40111\0".into();
     let files = vec![("/proc/50/status", b"PPid:\t49\n".into()), ("/proc/49/cmdline", proxy)];
-    assert_eq!(seat(meet_on(&Fake { files, ..pod }, "PMI_RANK=1 PMI_SIZE=4")), "1 of 4 at n1");
+    assert_eq!(position(meet_on(&Fake { files, ..pod }, "PMI_RANK=1 PMI_SIZE=4")), "1 of 4 at n1");
 }
 
 #[test]
-fn pals_gives_a_seat_unless_its_file_is_cut_short() {
+fn pals_gives_a_position_unless_its_file_is_cut_short() {
     let mut file = vec![0; 112];
     file[..4].copy_from_slice(&1i32.to_ne_bytes());
     for (at, number) in [(64, 12u64), (72, 112), (80, 2), (88, 68), (96, 136), (104, 1)] {
@@ -163,8 +160,8 @@ fn pals_gives_a_seat_unless_its_file_is_cut_short() {
     file[140..144].copy_from_slice(b"nid7");
     for length in 0..=file.len() {
         let host = Fake { files: vec![("/apinfo", file[..length].into())], ..Fake::default() };
-        let seat = seat(meet_on(&host, "PALS_RANKID=1 PALS_APINFO=/apinfo"));
-        assert_eq!(seat == "1 of 2 at nid7", length == file.len(), "{seat}");
+        let position = position(meet_on(&host, "PALS_RANKID=1 PALS_APINFO=/apinfo"));
+        assert_eq!(position == "1 of 2 at nid7", length == file.len(), "{position}");
     }
 }
 
@@ -184,7 +181,7 @@ fn what_cannot_be_told_names_its_cause_and_the_flag() {
         (format!("{SRUN} SLURM_STEP_TASKS_PER_NODE=9(x999999)"), "TASKS_PER_NODE", "--rank"),
     ] {
         let words: String = words;
-        let message = seat(meet(&words));
+        let message = position(meet(&words));
         assert!(message.contains(cause) && message.contains(flag), "{words}: {message}");
     }
 }
@@ -225,10 +222,10 @@ fn munge_is_used_only_where_all_ranks_can_be_expected_to_have_it() {
 #[test]
 fn no_rank_looks_for_rank_0_where_it_listens_itself() {
     for job in 0..100 {
-        let meeting = meet(&format!("{SRUN} SLURM_JOB_ID={job}")).unwrap();
-        assert!(!meeting.ports.contains(&meeting.call_back_port.unwrap()));
+        let rendezvous = meet(&format!("{SRUN} SLURM_JOB_ID={job}")).unwrap();
+        assert!(!rendezvous.ports.contains(&rendezvous.callback_port.unwrap()));
     }
-    assert_eq!(meet(&format!("{SRUN} --rendezvous=n1:7")).unwrap().call_back_port, None);
+    assert_eq!(meet(&format!("{SRUN} --rendezvous=n1:7")).unwrap().callback_port, None);
 }
 
 #[test]

@@ -1,35 +1,42 @@
 //! What a run of `preflight` found: its ranks, the links between their ports, and who is to blame.
 
-mod member;
+mod examination;
 
-use serde::{Deserialize, Serialize};
+use serde::{Serialize, Serializer};
 
-pub use self::member::{Examination, JobPort, Library, Route};
+pub use self::examination::{Examination, JobPort, Route};
+use crate::cluster::view::Hosts;
+pub use crate::node::libraries::Library;
 use crate::report::{Finding, Status, words};
 
 #[derive(Clone, Debug, Default)]
 pub struct Run {
     pub status: Status,
-    /// Seconds since 1970.
+    /// The start of the run, in seconds since 1970.
     pub started_at: u64,
     pub seconds: f64,
     pub pairs: Pairs,
     pub with_bandwidth: bool,
-    /// Of disjoint pairs, without those that try a failed link again.
+    /// How many rounds of disjoint pairs were planned. Retests of failed links do not count.
     pub rounds: u32,
-    /// By rank.
     pub ranks: Vec<Rank>,
     /// The name of each set of ports that are meant to reach each other, such as `mlx5_3`.
     pub rails: Vec<String>,
-    pub ends: Vec<End>,
+    pub ends: Vec<Endpoint>,
     pub links: Vec<Link>,
-    /// The gravest first.
+    /// The findings, with the gravest first.
     pub findings: Vec<RunFinding>,
     /// The hosts without which the run would not have failed.
     pub bad_hosts: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+impl Run {
+    pub fn ends_of(&self, link: &Link) -> [&Endpoint; 2] {
+        [link.from, link.to].map(|index| &self.ends[index as usize])
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Pairs {
     /// Each port with its two neighbours
@@ -42,41 +49,46 @@ pub enum Pairs {
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Rank {
     pub rank: u32,
-    /// `None` for one that never came, unless its launcher said where it was to run.
+    /// `None` for a rank that never joined, unless the launcher said where it was to run.
     pub host: Option<String>,
     pub status: Status,
 }
 
-/// One port of one rank.
+/// One port of one rank, which can be an end of links.
 #[derive(Clone, Debug, Default)]
-pub struct End {
+pub struct Endpoint {
     pub rank: u32,
     /// An index into [`Run::rails`].
     pub rail: u32,
     pub port: JobPort,
-    /// It has no reliable connections, as on EFA, so no remote memory was tested.
+    /// The index of `port` in its rank's [`Examination::ports`].
+    pub port_index: u8,
+    /// The port has no reliable connections, as on EFA, so no remote memory was tested.
     pub sends_datagrams: bool,
-    /// In bytes, once the port has been opened.
+    /// The port's MTU in bytes, known once the port has been opened.
     pub mtu: Option<u16>,
 }
 
-/// A run can have millions, so its ends are indexes into [`Run::ends`]. They are the same for a
-/// port that had no partner.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+/// A tested pair of ports. A run can have millions, so `from` and `to` are indexes into
+/// [`Run::ends`]. A port that had no partner is linked to itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Link {
+    #[serde(skip)]
     pub from: u32,
+    #[serde(skip)]
     pub to: u32,
     pub result: LinkResult,
-    /// Where it failed.
+    /// The step at which the link failed.
     pub step: Option<Step>,
-    pub trouble: Option<Trouble>,
+    #[serde(rename = "trouble")]
+    pub error: Option<LinkError>,
     pub tries: u8,
     pub latency_seconds: Option<f32>,
-    /// From `from` to `to`.
+    /// The bandwidth in the direction from `from` to `to`.
     pub gbps: Option<f32>,
     pub gbps_back: Option<f32>,
-    /// Whether it was judged slow. Its `result` is still `ok`.
-    pub is_slow: bool,
+    /// Whether the link was judged slow. Its `result` is still `ok`.
+    pub slow: bool,
 }
 
 words! {
@@ -84,59 +96,58 @@ words! {
 }
 
 words! {
-    #[derive(PartialOrd, Ord)]
-    Step {
-        Connect = "connect",
-        Small = "small",
-        FullMtu = "full_mtu",
-        Write = "write",
-        _ => Read = "read"
-    }
+    Step { Connect = "connect", Small = "small", FullMtu = "full_mtu", Write = "write", _ => Read = "read" }
 }
 
-words! {
-    /// Why a link is not `ok`.
-    Trouble {
-        /// Nothing came back.
-        NoAnswer = "no_answer",
-        /// The driver or the other end said no.
-        Refused = "refused",
-        WrongBytes = "wrong_bytes",
-        /// It seemed slow, while a host had no CPU to spare.
-        HostBusy = "host_busy",
-        _ =>
-        /// An end could not take part.
-        NotTested = "not_tested"
-    }
+/// Why a link's result is not `ok`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LinkError {
+    NoAnswer,
+    /// The driver or the other end returned an error.
+    Refused,
+    WrongBytes,
+    /// The link seemed slow, but one of its hosts had no CPU to spare.
+    HostBusy,
+    /// One of the link's ends could not take part.
+    NotTested,
 }
 
 /// A finding that one or more ranks share.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct RunFinding {
-    /// Its summary does not name `hosts`, and its fix is advice.
+    /// The finding's summary does not name `hosts`, and its fix has advice but no commands.
+    #[serde(flatten)]
     pub finding: Finding,
-    /// Empty where the hosts of missing ranks are not known.
+    /// The hosts of `ranks`, which may be unknown for ranks that never joined.
+    #[serde(serialize_with = "as_hostlist")]
     pub hosts: Vec<String>,
+    /// The ranks that have the finding, in ascending order.
     pub ranks: Vec<u32>,
-    /// `None` for what a rank found in itself.
+    /// `None` unless the finding is about traffic between ports.
     pub blame: Option<Blame>,
-    /// The other side of a partition.
+    /// The hosts on the other side of a partition.
+    #[serde(serialize_with = "as_hostlist")]
     pub peers: Vec<String>,
+}
+
+fn as_hostlist<S: Serializer>(hosts: &[String], serializer: S) -> Result<S::Ok, S::Error> {
+    Hosts(hosts.into()).serialize(serializer)
 }
 
 words! {
     /// Where a fault of the fabric lies.
     Blame {
         Port = "port",
-        /// With each of its rails.
+        /// Every port of one host has the fault.
         Node = "node",
-        /// Between two ports that each reach others.
+        /// Two ports that each reach other ports do not reach each other.
         Path = "path",
         Partition = "partition",
-        /// No two of its ports reach each other.
+        /// Most links of the rail have the fault.
         Rail = "rail",
         _ =>
-        /// Too few hosts took part to tell.
+        /// Too few hosts took part to locate the fault.
         Undecided = "undecided"
     }
 }

@@ -1,17 +1,17 @@
 //! Counts and medians of a run's links, and numbers as people read them.
 
-use crate::preflight::results::{End, Link, LinkResult, Run};
+use crate::preflight::results::{Endpoint, Link, LinkResult, Run};
 
-/// The links between two ports, and the ports that had only themselves to send to.
+/// Counts links by their result. A port that could only be linked to itself counts as `alone`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Tally {
     pub ok: usize,
     pub fail: usize,
     pub unknown: usize,
     pub slow: usize,
-    /// Those of `ok` that failed at first.
+    /// How many of the `ok` links failed at first.
     pub retried: usize,
-    /// Those of `ok` whose ends are on one host, so that they need no switch.
+    /// How many of the `ok` links have both ends on one host, and so may have crossed no switch.
     pub within_host: usize,
     pub alone: usize,
     pub alone_ok: usize,
@@ -30,9 +30,9 @@ impl Tally {
                 LinkResult::Fail => tally.fail += 1,
                 LinkResult::Unknown => tally.unknown += 1,
                 LinkResult::Ok => {
-                    let [from, to] = ends(run, link).map(|end| host(run, end));
+                    let [from, to] = run.ends_of(link).map(|end| host(run, end));
                     tally.ok += 1;
-                    tally.slow += usize::from(link.is_slow);
+                    tally.slow += usize::from(link.slow);
                     tally.retried += usize::from(link.tries > 1);
                     tally.within_host += usize::from(from == to);
                 }
@@ -48,7 +48,7 @@ impl Tally {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Spread {
-    /// Of two middle values the better, so that a port is not marked down for one bad partner.
+    /// Of two middle values this is the better, so that one bad partner does not mark a port down.
     pub median: f32,
     pub worst: f32,
 }
@@ -79,7 +79,7 @@ impl Spread {
     }
 }
 
-/// `None` for what no clock can have given.
+/// Drops a value that cannot be a real measurement: one that is negative or not finite.
 pub fn measured(value: Option<f32>) -> Option<f32> {
     value.filter(|value| value.is_finite() && *value >= 0.0)
 }
@@ -94,7 +94,7 @@ pub struct Rail<'a> {
 }
 
 impl Rail<'_> {
-    /// Median and least Gb/s, then median and greatest microseconds.
+    /// The median and least bandwidth in Gb/s, then the median and greatest latency in µs.
     pub fn speeds(&self) -> [String; 4] {
         let both = |spread: Option<Spread>, scale: f32| match spread {
             Some(Spread { median, worst }) => [median, worst].map(|it| rounded(it * scale)),
@@ -121,19 +121,15 @@ pub fn rails(run: &Run) -> Vec<Rail<'_>> {
     rails.collect()
 }
 
-pub fn ends<'a>(run: &'a Run, link: &Link) -> [&'a End; 2] {
-    [link.from, link.to].map(|index| &run.ends[index as usize])
-}
-
-pub fn host<'a>(run: &'a Run, end: &End) -> Option<&'a str> {
+pub fn host<'a>(run: &'a Run, end: &Endpoint) -> Option<&'a str> {
     run.ranks.get(end.rank as usize)?.host.as_deref()
 }
 
-pub fn host_or_rank(run: &Run, end: &End) -> String {
+pub fn host_or_rank(run: &Run, end: &Endpoint) -> String {
     host(run, end).map_or_else(|| format!("rank {}", end.rank), String::from)
 }
 
-/// `1,600`.
+/// Writes a number with thousands separators, as in `1,600`.
 pub fn grouped(number: usize) -> String {
     match number {
         ..1000 => number.to_string(),
@@ -141,12 +137,12 @@ pub fn grouped(number: usize) -> String {
     }
 }
 
-/// `1 link`, `1,600 links`.
+/// Writes a number and its noun, as in `1 link` or `1,600 links`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{} {noun}{}", grouped(number), if number == 1 { "" } else { "s" })
 }
 
-/// `392`, `39.2`, `3.92`.
+/// Rounds to three significant digits, as in `392`, `39.2` or `3.92`.
 pub fn rounded(value: f32) -> String {
     let decimals =
         [99.95, 9.995, 0.9995, 0.09995].into_iter().filter(|&bound| value < bound).count();

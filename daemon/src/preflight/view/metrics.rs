@@ -1,12 +1,12 @@
 //! A run as a file for node_exporter's textfile collector. No series stands for a pair of hosts.
 //!
-//! The collector refuses a sample with a timestamp, and a series that comes twice. So each family
-//! is gathered under its labels as they will be written.
+//! The collector refuses a sample with a timestamp, and a series that occurs twice. Escaping can
+//! make two names equal, so values are grouped by their labels after those have been escaped.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use super::figures::{self, Spread, Tally, ends, host};
+use super::figures::{self, Spread, Tally, host};
 use crate::preflight::results::{Link, Run};
 use crate::report::Status;
 use crate::report::view::series::Series;
@@ -85,7 +85,7 @@ fn counts(series: &mut Series, rail: &str, tally: Tally) {
 fn speeds(series: &mut Series, run: &Run, rail: &str, links: &[&Link]) {
     let mut hosts = BTreeMap::<Cow<str>, Vec<&Link>>::new();
     for link in links {
-        for host in ends(run, link).into_iter().filter_map(|end| host(run, end)) {
+        for host in run.ends_of(link).into_iter().filter_map(|end| host(run, end)) {
             hosts.entry(printable(host)).or_default().push(link);
         }
     }

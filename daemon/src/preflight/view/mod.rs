@@ -1,6 +1,6 @@
 //! A run of `preflight` as text, JSON, a page or metrics.
 //!
-//! Every name and sentence in a run came from another rank, so each view keeps it text.
+//! The names and sentences in a run come from other ranks, so every view must escape them.
 
 mod figures;
 mod html;

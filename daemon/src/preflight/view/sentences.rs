@@ -1,24 +1,24 @@
-//! What the text and the page both say of a run. Each view makes it printable.
+//! The sentences about a run that the text and the page share. Each view escapes them itself.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::figures::{Tally, count, ends, grouped, host_or_rank};
-use crate::preflight::results::{Link, LinkResult, Pairs, Run, RunFinding, Step, Trouble};
+use super::figures::{Tally, count, grouped, host_or_rank};
+use crate::preflight::results::{Link, LinkError, LinkResult, Pairs, Run, RunFinding, Step};
 use crate::report::Status;
 use crate::text::shell_word;
 use crate::units::hostlist::{self, Hostlist};
 
-/// Of a list too long to show, this many are named.
+/// How many items are named of a list that is too long to show.
 const NAMED: usize = 8;
 const LONGEST_LIST_BYTES: usize = 100;
 
-/// `200 ranks, 8 rails, 1,600 links in 2.1 s`.
+/// The run's size, as in `200 ranks, 8 rails, 1,600 links in 2.1 s`.
 pub fn size(run: &Run, tally: &Tally) -> String {
     let (ranks, rails) = (count(run.ranks.len(), "rank"), count(run.rails.len(), "rail"));
     format!("{ranks}, {rails}, {} in {:.1} s", count(tally.links(), "link"), run.seconds)
 }
 
-/// A warning outranks an unknown, and must not pass for the whole answer.
+/// The status `warn` outranks `unknown`, so the heading says if something is unknown as well.
 pub fn hidden_unknown(run: &Run) -> Option<&'static str> {
     let is_unknown = |found: &RunFinding| found.finding.status() == Status::Unknown;
     let has_unknown = run.findings.iter().any(is_unknown)
@@ -26,25 +26,27 @@ pub fn hidden_unknown(run: &Run) -> Option<&'static str> {
     (run.status == Status::Warn && has_unknown).then_some(" AND UNKNOWN")
 }
 
-/// `198 ok, 2 fail`, unless each rank's status is the run's.
+/// Counts the ranks by status, as in `198 ok, 2 fail`, unless all have the run's status.
 pub fn rank_statuses(run: &Run) -> Option<String> {
-    let with = |status| (run.ranks.iter().filter(|rank| rank.status == status).count(), status);
-    let counts = [Status::Ok, Status::Warn, Status::Fail, Status::Unknown].map(with);
-    let counts = counts.iter().filter(|(number, _)| *number > 0);
-    let counts: Vec<_> = counts.map(|(number, it)| format!("{} {it}", grouped(*number))).collect();
-    run.ranks.iter().any(|rank| rank.status != run.status).then(|| counts.join(", "))
+    let with = |status| run.ranks.iter().filter(|rank| rank.status == status).count();
+    let statuses = [Status::Ok, Status::Warn, Status::Fail, Status::Unknown];
+    let counts = statuses.map(|status| (with(status), status.as_str()));
+    run.ranks.iter().any(|rank| rank.status != run.status).then(|| list_counts(&counts))
 }
 
-/// What the links proved, and what they left open.
+fn list_counts(counts: &[(usize, &str)]) -> String {
+    let counts = counts.iter().filter(|(number, _)| *number > 0);
+    Vec::from_iter(counts.map(|(number, what)| format!("{} {what}", grouped(*number)))).join(", ")
+}
+
+/// Says what the tests of the links proved, and what they left open.
 pub fn coverage(run: &Run, tally: &Tally) -> Vec<String> {
     let mut sentences = Vec::new();
     if tally.ok > 0 && tally.ok == tally.links() {
         sentences.push(proved(run, tally));
     } else if tally.links() > 0 {
         let counts = [(tally.ok, "passed"), (tally.fail, "failed"), (tally.unknown, "unknown")];
-        let counts = counts.iter().filter(|(number, _)| *number > 0);
-        let counts: Vec<_> = counts.map(|(n, what)| format!("{} {what}", grouped(*n))).collect();
-        sentences.push(format!("Links: {}.", counts.join(", ")));
+        sentences.push(format!("Links: {}.", list_counts(&counts)));
     }
     if tally.ok == tally.within_host && tally.fail == 0 {
         sentences.push("The fabric was not tested: no traffic went between two hosts.".into());
@@ -62,11 +64,11 @@ pub fn coverage(run: &Run, tally: &Tally) -> Vec<String> {
     }
     let mut unknown = BTreeMap::new();
     for link in run.links.iter().filter(|it| it.result == LinkResult::Unknown && it.from != it.to) {
-        *unknown.entry(trouble(link.trouble)).or_insert(0) += 1;
+        *unknown.entry(link.error).or_insert(0) += 1;
     }
-    for (why, number) in unknown {
-        let which =
-            examples(run, |it| it.result == LinkResult::Unknown && trouble(it.trouble) == why);
+    for (error, number) in unknown {
+        let which = examples(run, |it| it.result == LinkResult::Unknown && it.error == error);
+        let why = link_error(error);
         sentences.push(format!("{} unknown ({why}): {which}.", count(number, "link")));
     }
     sentences
@@ -86,13 +88,13 @@ fn proved(run: &Run, tally: &Tally) -> String {
     };
     let libraries: BTreeSet<_> = run.ends.iter().map(|end| end.port.library.to_string()).collect();
     format!(
-        "{who} passed small and full-MTU messages{memory}, with every byte intact. Ports and GIDs were chosen as by {}.",
+        "{who} passed small and full-MTU messages{memory}, with every byte intact. Ports and GIDs were chosen as {} would choose them.",
         Vec::from_iter(libraries).join(" or ")
     )
 }
 
 fn alone(run: &Run, tally: &Tally) -> String {
-    let ports = run.links.iter().filter(|link| link.from == link.to).map(|it| ends(run, it)[0]);
+    let ports = run.links.iter().filter(|link| link.from == link.to).map(|it| run.ends_of(it)[0]);
     let hosts = short_list(ports.clone().map(|end| host_or_rank(run, end)));
     let devices = short_list(ports.map(|end| end.port.device.clone()));
     let outcome = match tally.alone_ok {
@@ -104,11 +106,11 @@ fn alone(run: &Run, tally: &Tally) -> String {
     format!("{} had no partner ({devices} on {hosts}), and {outcome}.", count(tally.alone, "port"))
 }
 
-/// The first links between two ports that are `wanted`.
+/// Names the first two links that are `wanted`, leaving out links from a port to itself.
 fn examples(run: &Run, wanted: impl Fn(&Link) -> bool) -> String {
     let mut links = run.links.iter().filter(|link| link.from != link.to && wanted(link));
     let name = |link| {
-        let [from, to] = ends(run, link);
+        let [from, to] = run.ends_of(link);
         let rail = &run.rails[from.rail as usize];
         format!("{} to {} on {rail}", host_or_rank(run, from), host_or_rank(run, to))
     };
@@ -116,13 +118,13 @@ fn examples(run: &Run, wanted: impl Fn(&Link) -> bool) -> String {
     named.join(", ") + if links.next().is_some() { " and more" } else { "" }
 }
 
-pub const fn trouble(trouble: Option<Trouble>) -> &'static str {
-    match trouble {
-        Some(Trouble::NoAnswer) => "no answer",
-        Some(Trouble::Refused) => "refused",
-        Some(Trouble::WrongBytes) => "wrong bytes",
-        Some(Trouble::HostBusy) => "a host was too busy to judge its speed",
-        Some(Trouble::NotTested) => "an end could not take part",
+pub const fn link_error(error: Option<LinkError>) -> &'static str {
+    match error {
+        Some(LinkError::NoAnswer) => "no answer",
+        Some(LinkError::Refused) => "refused",
+        Some(LinkError::WrongBytes) => "wrong bytes",
+        Some(LinkError::HostBusy) => "a host was too busy to judge its speed",
+        Some(LinkError::NotTested) => "an end could not take part",
         None => "no reason given",
     }
 }
@@ -137,7 +139,7 @@ pub const fn step(step: Step) -> &'static str {
     }
 }
 
-/// A hostlist, or its start and a count where it would not fold to a line or so.
+/// Folds names into a hostlist. If that is longer than about a line, gives its start and a count.
 pub fn short_list(names: impl IntoIterator<Item = String>) -> String {
     let names: BTreeSet<String> = names.into_iter().collect();
     let whole = hostlist::fold(&names);
@@ -153,9 +155,7 @@ pub fn place(found: &RunFinding) -> Option<String> {
     if !found.hosts.is_empty() {
         return Some(short_list(found.hosts.iter().cloned()));
     }
-    let mut ranks = found.ranks.clone();
-    ranks.sort_unstable();
-    ranks.dedup();
+    let ranks = &found.ranks;
     let mut runs = ranks.chunk_by(|a, b| a + 1 == *b);
     let range = |run: &[u32]| match run {
         [first, .., last] => format!("{first}-{last}"),
@@ -180,8 +180,8 @@ pub fn exclude(run: &Run) -> Option<String> {
         .then(|| format!("--exclude={}", shell_word(&hostlist::fold(&bad))))
 }
 
-/// At most `most` findings, in their order, and a sentence on the rest. The codes take turns, so
-/// that a flood of one hides no other.
+/// At most `most` findings, in their order, and a sentence on the rest. The choice goes round
+/// the codes, so that many findings with one code do not hide a finding with another.
 pub fn choose<'a>(
     findings: &[&'a RunFinding],
     most: usize,

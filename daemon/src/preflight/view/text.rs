@@ -3,16 +3,16 @@
 use super::figures::{self, Rail, Spread, Tally, rounded};
 use super::sentences;
 use crate::preflight::results::{Run, RunFinding};
-use crate::report::{Evidence, Status};
+use crate::report::Status;
 use crate::text::table::{self, Cell};
 use crate::text::wrap::paragraph;
 
-const MOST_FINDINGS: usize = 8;
-/// Findings that leave the status ok.
-const MOST_NOTES: usize = 2;
-const MOST_EVIDENCE: usize = 2;
-/// Beyond this, one line stands for all rails.
-const MOST_RAIL_ROWS: usize = 16;
+const MAX_FINDINGS: usize = 8;
+/// How many of the findings that leave the status ok are shown.
+const MAX_NOTES: usize = 2;
+const MAX_EVIDENCE: usize = 2;
+/// With more rails than this, one line sums up the speeds of all rails.
+const MAX_RAIL_ROWS: usize = 16;
 
 pub fn text(run: &Run) -> String {
     let tally = Tally::of(run, &run.links);
@@ -25,7 +25,7 @@ pub fn text(run: &Run) -> String {
         sentences::coverage(run, &tally).iter().map(|it| paragraph("", "  ", it)).collect(),
     ];
     parts.extend(run.with_bandwidth.then(|| speeds(run)));
-    // Never wrapped, so that it can be pasted.
+    // This line is never wrapped, so that the option can be pasted.
     parts.extend(sentences::exclude(run).map(|it| format!("To run without them: {it}\n")));
     parts.retain(|part| !part.is_empty());
     parts.join("\n")
@@ -35,7 +35,7 @@ fn findings(run: &Run) -> String {
     let (notes, faults): (Vec<_>, Vec<_>) =
         run.findings.iter().partition(|found| found.finding.status() == Status::Ok);
     let mut out = String::new();
-    for (findings, most) in [(faults, MOST_FINDINGS), (notes, MOST_NOTES)] {
+    for (findings, most) in [(faults, MAX_FINDINGS), (notes, MAX_NOTES)] {
         let (shown, rest) = sentences::choose(&findings, most);
         let mut last_fix = "";
         for found in shown {
@@ -60,12 +60,9 @@ fn describe(found: &RunFinding, last_fix: &str) -> String {
         let peers = sentences::short_list(found.peers.iter().cloned());
         out += &paragraph("  ", "    ", &format!("The other side: {peers}"));
     }
-    let adds_something = |it: &&Evidence| {
-        (it.expected.is_some() || fix.is_empty())
-            && !finding.summary.contains(&it.seen)
-            && !fix.contains(&it.seen)
-    };
-    for it in finding.evidence.iter().filter(adds_something).take(MOST_EVIDENCE) {
+    // Beside advice, only evidence that contradicts an expectation is worth its lines.
+    let evidence = finding.evidence.iter().filter(|it| it.expected.is_some() || fix.is_empty());
+    for it in evidence.take(MAX_EVIDENCE) {
         let expected = it.expected.as_ref().map(|it| format!(" (expected: {it})"));
         let line = format!("{}: {}{}", it.source, it.seen, expected.unwrap_or_default());
         out += &paragraph("  ", "    ", &line);
@@ -83,7 +80,7 @@ fn speeds(run: &Run) -> String {
     if rails.is_empty() {
         return "No link's speed was measured.\n".into();
     }
-    if rails.len() > MOST_RAIL_ROWS {
+    if rails.len() > MAX_RAIL_ROWS {
         let links: Vec<_> = run.links.iter().collect();
         let gbps = Spread::of_gbps(&links)
             .map(|it| format!("median {} Gb/s, least {}", rounded(it.median), rounded(it.worst)));

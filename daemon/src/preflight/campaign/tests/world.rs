@@ -5,15 +5,15 @@ use std::net::Ipv4Addr;
 
 use rdma_health_probes::verbs::traffic::{Address, MAX_LINKS, Stage, TransferError};
 
-use crate::preflight::campaign::{Absence, Attempt, Campaign};
+use crate::preflight::campaign::{Attempt, Campaign, RankMissing};
 use crate::preflight::results::{Blame, Examination, JobPort, Pairs, Route, Run};
 use crate::report::rail::{Gid, Transport};
 use crate::report::{Severity, Status};
 
 /// A rank, and the number of its device.
 pub type Port = (u32, u32);
-/// A code, a rank, and where the blame lies on which device.
-pub type Charge = (String, u32, Option<Blame>, Option<String>);
+/// The code of a finding, one of its ranks, its blame and its device.
+pub type Blamed = (String, u32, Option<Blame>, Option<String>);
 
 #[derive(Default)]
 pub struct World {
@@ -22,14 +22,15 @@ pub struct World {
     pub with_bandwidth: bool,
     /// Where each broken port's traffic stops.
     pub broken: HashMap<Port, Stage>,
-    /// These reach only each other.
+    /// Ports that reach only each other.
     pub cut_off: HashSet<Port>,
     pub dead_paths: HashSet<[Port; 2]>,
     /// The share of its rate that a slow port carries.
     pub slow: HashMap<Port, f32>,
+    /// Ranks whose ports have a smaller MTU.
     pub small_mtu: Vec<u32>,
     pub busy: HashSet<u32>,
-    /// They die after the first wave.
+    /// Ranks that die after the first wave.
     pub dying: Vec<u32>,
     /// The share of first tries that fail for no reason.
     pub flakiness: f32,
@@ -57,25 +58,25 @@ pub fn port(rank: u32, number: u32) -> JobPort {
     }
 }
 
-pub fn charge(code: &str, (rank, number): Port, blame: Blame) -> Charge {
+pub fn blamed(code: &str, (rank, number): Port, blame: Blame) -> Blamed {
     (code.into(), rank, Some(blame), (blame != Blame::Node).then(|| format!("mlx5_{number}")))
 }
 
-pub fn charges(run: &Run) -> BTreeSet<String> {
+pub fn all_blamed(run: &Run) -> BTreeSet<String> {
     let alarms = run.findings.iter().filter(|it| it.finding.severity != Severity::Info);
     shown(alarms.flat_map(|it| {
-        let charge =
+        let blamed =
             |&rank| (it.finding.code.to_string(), rank, it.blame, it.finding.device.clone());
-        it.ranks.iter().map(charge)
+        it.ranks.iter().map(blamed)
     }))
 }
 
-pub fn shown(charges: impl IntoIterator<Item = Charge>) -> BTreeSet<String> {
-    charges.into_iter().map(|charge| format!("{charge:?}")).collect()
+pub fn shown(all_blamed: impl IntoIterator<Item = Blamed>) -> BTreeSet<String> {
+    all_blamed.into_iter().map(|blamed| format!("{blamed:?}")).collect()
 }
 
 impl World {
-    /// One rank a host. Each rail is a subnet that reaches no other.
+    /// Each host has one rank. Each rail is a subnet that reaches no other.
     pub fn new(hosts: u32, rails: u32) -> Self {
         let examination = |rank| Examination {
             host: format!("n{rank:05}"),
@@ -98,13 +99,13 @@ impl World {
         broken.chain(is_apart.then_some(Stage::Small)).min()
     }
 
-    /// Also gives the number of waves.
+    /// Returns the run and the number of its waves.
     pub fn run(&self) -> (Run, usize) {
         let mut campaign = Campaign::new(self.ranks.clone(), self.pairs, self.with_bandwidth);
         for end in 0..campaign.run().ends.len() as u32 {
             let mtu = if self.small_mtu.contains(&campaign.end(end).rank) { 1024 } else { 4096 };
             let gid = Ipv4Addr::LOCALHOST.to_ipv6_mapped();
-            campaign.describe(end, &Address { gid, lid: 0, mtu, is_reliable: true });
+            campaign.record_address(end, &Address { gid, lid: 0, mtu, is_reliable: true });
         }
         let (mut random, mut waves) = (fastrand::Rng::with_seed(7), 0);
         while let Some(wave) = campaign.next_wave() {
@@ -116,25 +117,23 @@ impl World {
                     load[end as usize] += 1;
                     assert!(load[end as usize] <= MAX_LINKS && campaign.is_live(end));
                 }
-                // The wire knows a port by its address, whatever its host calls it.
+                // The fabric knows a port by its address, whatever its host calls it.
                 let ports = ends.map(|end| {
                     let end = campaign.end(end);
-                    (end.rank, end.port.route.as_ref().unwrap().address().octets()[13].into())
+                    (end.rank, end.port.route.as_ref().unwrap().gid.address.octets()[13].into())
                 });
                 let is_flake = link.tries == 0 && random.f32() < self.flakiness;
                 let stop = self.stop(ports).or(is_flake.then_some(Stage::Small));
-                let own = [(); 2].map(|()| stop.map(|stage| (stage, TransferError::Silence)));
-                let attempt = Attempt { received: own.clone(), own, mtu: 4096 };
-                if campaign.record(number, attempt) && self.with_bandwidth {
+                let errors = [(); 2].map(|()| stop.map(|stage| (stage, TransferError::Silence)));
+                let attempt = Attempt { receiving: errors.clone(), sending: errors, mtu: 4096 };
+                if campaign.record_attempt(number, attempt) && self.with_bandwidth {
                     let share = ports
                         .iter()
                         .filter_map(|port| self.slow.get(port))
                         .fold(1.0, |a, b| b.min(a));
                     let gbps = [(); 2].map(|()| share * (330.0 + 60.0 * random.f32()));
                     campaign.record_speed(number, Some(2e-6), gbps);
-                    for (end, (rank, _)) in
-                        ends.into_iter().zip(ports).filter(|_| wave.is_second_look)
-                    {
+                    for (end, (rank, _)) in ends.into_iter().zip(ports).filter(|_| wave.is_retest) {
                         campaign.record_cpu_share(
                             end,
                             if self.busy.contains(&rank) { 0.3 } else { 1.0 },
@@ -142,9 +141,11 @@ impl World {
                     }
                 }
             }
-            self.dying.iter().for_each(|&rank| campaign.lose_rank(rank, Absence::Ended));
+            self.dying
+                .iter()
+                .for_each(|&rank| campaign.record_missing_rank(rank, RankMissing::Ended));
             waves += 1;
         }
-        (campaign.conclude(&[], None), waves)
+        (campaign.conclude(&[], None, None), waves)
     }
 }

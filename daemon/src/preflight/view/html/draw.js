@@ -6,9 +6,9 @@ const ZOOMED_PORTS = 40;
 const SHADES = 16;
 
 /** @typedef {{top: number, left: number, count: number}} Zoom */
-/** @typedef {{align?: CanvasTextAlign, isBold?: boolean, colour?: number[], isUpright?: boolean}} Style */
+/** @typedef {{align?: CanvasTextAlign, isBold?: boolean, colour?: number[], isVertical?: boolean}} Style */
 /**
- * What to say of a point of the map, and what a click there shows.
+ * A drawn map: `describe` gives the tooltip for a point, and `zoomAt` the zoom for a click there.
  * @typedef {{hint: string, describe(x: number, y: number): string, zoomAt(x: number, y: number): Zoom}} View
  */
 
@@ -16,13 +16,13 @@ class Pen {
   /** @param {HTMLCanvasElement} canvas */
   constructor(canvas) {
     this.canvas = canvas;
-    this.ink = canvas.getContext("2d");
+    this.context = canvas.getContext("2d");
     const style = getComputedStyle(canvas);
     /** @param {string} name */
     const rgb = (name) => {
-      // The canvas spells any colour as #rrggbb.
-      this.ink.fillStyle = style.getPropertyValue("--" + name);
-      return [1, 3, 5].map((at) => parseInt(String(this.ink.fillStyle).slice(at, at + 2), 16));
+      // Reading `fillStyle` back turns any CSS colour into the form #rrggbb.
+      this.context.fillStyle = style.getPropertyValue("--" + name);
+      return [1, 3, 5].map((at) => parseInt(String(this.context.fillStyle).slice(at, at + 2), 16));
     };
     const names = [...Object.keys(MARKS), "dim", "untried", "text", "quiet", "page"];
     this.colours = Object.fromEntries(names.map((name) => [name, rgb(name)]));
@@ -37,10 +37,10 @@ class Pen {
     const [canvas, scale] = [this.canvas, devicePixelRatio];
     [canvas.width, canvas.height] = [width * scale, height * scale];
     [canvas.style.width, canvas.style.height] = [width + "px", height + "px"];
-    this.ink.scale(scale, scale);
+    this.context.scale(scale, scale);
   }
 
-  // A link that passed is shaded from half the rail's median up to that median.
+  // A link that passed is shaded by its bandwidth, from half the rail's median to the median.
   /** @param {Rail} rail @param {number} link @param {number} gbps */
   colour(rail, link, gbps) {
     const kind = rail.outcome(link).kind;
@@ -50,33 +50,34 @@ class Pen {
 
   /** @param {number[]} colour @param {number} x @param {number} y @param {number} width @param {number} height */
   box(colour, x, y, width, height) {
-    this.ink.fillStyle = `rgb(${colour})`;
-    this.ink.fillRect(x, y, width, height);
+    this.context.fillStyle = `rgb(${colour})`;
+    this.context.fillRect(x, y, width, height);
   }
 
   /** @param {boolean} isBold */
   font(isBold) {
-    this.ink.font = `${isBold ? "bold " : ""}12px system-ui, sans-serif`;
+    this.context.font = `${isBold ? "bold " : ""}12px system-ui, sans-serif`;
   }
 
   /** @param {string} text */
   width(text) {
     this.font(true);
-    return Math.ceil(this.ink.measureText(text).width);
+    return Math.ceil(this.context.measureText(text).width);
   }
 
   /** @param {string} text @param {number} x @param {number} y @param {Style} style */
-  write(text, x, y, { align = "left", isBold = false, colour, isUpright = false } = {}) {
-    this.ink.save();
+  write(text, x, y, { align = "left", isBold = false, colour, isVertical = false } = {}) {
+    this.context.save();
     this.font(isBold);
-    this.ink.fillStyle = `rgb(${colour ?? this.colours[isBold ? "text" : "quiet"]})`;
-    Object.assign(this.ink, { textAlign: align, textBaseline: "middle" });
-    this.ink.translate(x, y);
-    if (isUpright) this.ink.rotate(-Math.PI / 2);
-    this.ink.fillText(text, 0, 0);
-    this.ink.restore();
+    this.context.fillStyle = `rgb(${colour ?? this.colours[isBold ? "text" : "quiet"]})`;
+    Object.assign(this.context, { textAlign: align, textBaseline: "middle" });
+    this.context.translate(x, y);
+    if (isVertical) this.context.rotate(-Math.PI / 2);
+    this.context.fillText(text, 0, 0);
+    this.context.restore();
   }
 
+  // Writes in black or white, whichever contrasts with the background colour.
   /** @param {number[]} colour @param {string} text @param {number} x @param {number} y */
   writeOn([red, green, blue], text, x, y) {
     const isLight = 0.3 * red + 0.59 * green + 0.11 * blue > 135;
@@ -84,14 +85,14 @@ class Pen {
   }
 }
 
-// As many of the ports from `first` as can be labelled at this pitch. Named ones come first,
-// and of a block of them its edges.
+// Chooses which of the `count` ports from `first` get a label, so that no labels overlap. Ports are
+// `pitch` pixels apart and a label needs `room`. The edges of each block of flagged ports go first.
 /** @type {(rail: Rail, first: number, count: number, pitch: number, room: number) => number[]} */
 function labelled(rail, first, count, pitch, room) {
   /** @param {number} at */
-  const isNamed = (at) => rail.ports[first + at]?.is_named;
+  const isFlagged = (at) => rail.ports[first + at]?.is_flagged;
   const all = Array.from({ length: count }, (_, at) => at);
-  const edges = all.filter((at) => isNamed(at) && !(isNamed(at - 1) && isNamed(at + 1)));
+  const edges = all.filter((at) => isFlagged(at) && !(isFlagged(at - 1) && isFlagged(at + 1)));
   const every = pitch >= room ? 1 : [2, 5, 10, 20, 50, 100, 200, 500].find((n) => n * pitch >= 2 * room);
   /** @type {number[]} */
   const chosen = [];
@@ -107,8 +108,8 @@ function drawMatrix(pen, rail, width, zoom) {
   const margin = rail.ports.reduce((most, port) => Math.max(most, pen.width(port.label)), 0) + 12;
   const exact = Math.min(56, (Math.min(width, 900) - margin - 4) / count);
   const pitch = exact >= 3 ? Math.floor(exact) : exact;
-  const [side, isUpright] = [pitch * count, margin - 6 > pitch];
-  const head = isUpright ? margin : LINE + 10;
+  const [side, isVertical] = [pitch * count, margin - 6 > pitch];
+  const head = isVertical ? margin : LINE + 10;
   pen.resize(margin + side + 4, head + side + LINE / 2);
 
   /** @type {{row: number, column: number, kind: Kind}[]} */
@@ -129,20 +130,20 @@ function drawMatrix(pen, rail, width, zoom) {
   const image = Object.assign(document.createElement("canvas"), { width: count, height: count });
   image.getContext("2d").putImageData(pixels, 0, 0);
   pen.box(pen.colours.untried, margin, head, side, side);
-  pen.ink.imageSmoothingEnabled = pitch < 1;
-  pen.ink.drawImage(image, margin, head, side, side);
+  pen.context.imageSmoothingEnabled = pitch < 1;
+  pen.context.drawImage(image, margin, head, side, side);
   /** @param {number} at */
   const centre = (at) => (at + 0.5) * pitch;
   if (pitch < 6) {
-    // One bad path among a million cells must still be seen, so a fault on its own is drawn larger.
+    // One bad path among a million cells must still be visible, so an isolated fault is enlarged.
     const [inRow, inColumn] = [new Uint32Array(count), new Uint32Array(count)];
     for (const { row, column } of faults) inRow[row]++, inColumn[column]++;
     for (const wanted of MILDEST_FIRST) {
-      pen.ink.fillStyle = `rgb(${pen.colours[wanted]})`;
+      pen.context.fillStyle = `rgb(${pen.colours[wanted]})`;
       for (const { row, column, kind } of faults) {
         if (kind !== wanted) continue;
         const size = Math.max(inRow[row], inColumn[column]) < count / 8 ? 7 : Math.max(2, pitch);
-        pen.ink.fillRect(Math.round(margin + centre(column) - size / 2), Math.round(head + centre(row) - size / 2), size, size);
+        pen.context.fillRect(Math.round(margin + centre(column) - size / 2), Math.round(head + centre(row) - size / 2), size, size);
       }
     }
   }
@@ -160,18 +161,18 @@ function drawMatrix(pen, rail, width, zoom) {
     pen.writeOn(pen.colour(rail, link, gbps), text, margin + centre(column), head + centre(row) + 1);
   }
   for (const at of labelled(rail, top, count, pitch, LINE)) {
-    const { label, is_named: isBold } = rail.ports[top + at];
+    const { label, is_flagged: isBold } = rail.ports[top + at];
     pen.write(label, margin - 8, head + centre(at), { align: "right", isBold });
   }
   for (const at of labelled(rail, left, count, pitch, LINE)) {
-    const { label, is_named: isBold } = rail.ports[left + at];
-    const align = isUpright ? "left" : "center";
-    pen.write(label, margin + centre(at), head - (isUpright ? 8 : 12), { align, isBold, isUpright });
+    const { label, is_flagged: isBold } = rail.ports[left + at];
+    const align = isVertical ? "left" : "center";
+    pen.write(label, margin + centre(at), head - (isVertical ? 8 : 12), { align, isBold, isVertical });
   }
   for (let at = 0; at < count; at++) {
     const [start, length] = [centre(at) - Math.max(2, pitch) / 2, Math.max(2, pitch)];
-    if (rail.ports[top + at].is_named) pen.box(pen.colours.text, margin - 5, head + start, 3, length);
-    if (rail.ports[left + at].is_named) pen.box(pen.colours.text, margin + start, head - 5, length, 3);
+    if (rail.ports[top + at].is_flagged) pen.box(pen.colours.text, margin - 5, head + start, 3, length);
+    if (rail.ports[left + at].is_flagged) pen.box(pen.colours.text, margin + start, head - 5, length, 3);
   }
 
   /** @param {number} x @param {number} y */
@@ -220,15 +221,15 @@ function drawTiles(pen, rail, width) {
   const across = labelsAll ? fitting : [100, 50, 40, 20, 10, 1].find((count) => count <= fitting);
   const pitch = Math.floor((width - margin - 2) / across);
   const height = labelsAll ? 24 : Math.min(pitch, 18) - 2;
-  // A row with labels has room for them above it.
+  // Lays out the rows of tiles. A row that has labels gets extra space above it.
   /** @type {{first: number, count: number, labels: number[], y: number}[]} */
   const rows = [];
   let bottom = 2;
   for (let first = 0; first < ports.length; first += across) {
     const count = Math.min(across, ports.length - first);
     /** @param {number} at */
-    const isWanted = (at) => labelsAll || (ports[first + at].is_named &&
-      !(ports[first + at - 1]?.is_named && ports[first + at + 1]?.is_named));
+    const isWanted = (at) => labelsAll || (ports[first + at].is_flagged &&
+      !(ports[first + at - 1]?.is_flagged && ports[first + at + 1]?.is_flagged));
     const labels = labelled(rail, first, count, pitch, label).filter(isWanted);
     const y = bottom + (labels.length ? LINE + 4 : 0);
     rows.push({ first, count, labels, y });
@@ -241,7 +242,7 @@ function drawTiles(pen, rail, width) {
     }
     for (let at = 0; at < count; at++) {
       const [x, links, inner] = [margin + at * pitch, partners[first + at], pitch - (labelsAll ? 6 : 2)];
-      if (ports[first + at].is_named) pen.box(pen.colours.text, x - 2, y - 2, inner + 4, height + 4);
+      if (ports[first + at].is_flagged) pen.box(pen.colours.text, x - 2, y - 2, inner + 4, height + 4);
       pen.box(pen.colours.untried, x, y, inner, height);
       links.forEach(({ link, port }, stripe) => {
         const [from, to] = [stripe, stripe + 1].map((edge) => Math.round((edge * inner) / links.length));
@@ -253,7 +254,7 @@ function drawTiles(pen, rail, width) {
     }
     for (const at of labels) {
       const x = Math.min(margin + at * pitch, width - label);
-      pen.write(ports[first + at].label, x, y - 9, { isBold: ports[first + at].is_named });
+      pen.write(ports[first + at].label, x, y - 9, { isBold: ports[first + at].is_flagged });
     }
   }
   return {
@@ -281,7 +282,7 @@ function showTip(text, { clientX, clientY }) {
   tip.style.left = Math.max(0, Math.min(clientX + 12, innerWidth - tip.offsetWidth - 24)) + "px";
 }
 
-// A rail is unpacked when it is first unfolded.
+// A rail's data is unpacked only when its map is first expanded.
 for (const map of /** @type {NodeListOf<HTMLDetailsElement>} */ (document.querySelectorAll(".map"))) {
   const [canvas, hint] = [map.querySelector("canvas"), map.querySelector(".zoom")];
   /** @type {Promise<Rail>} */ let unpacked;

@@ -1,4 +1,4 @@
-//! A rail's links, packed for `unpack.js`: half a million must make a small file.
+//! Packs a rail's links for `unpack.js`, so that half a million links still make a small page.
 //!
 //! The format is base64 of zlib of a line of JSON and then five columns of LEB128 numbers. A link's
 //! cell is `low * ports + high`, and the links are in the order of their cells. The columns are the
@@ -13,21 +13,21 @@ use flate2::Compression;
 use flate2::write::ZlibEncoder;
 use serde::Serialize;
 
-use crate::preflight::results::{Blame, End, Link, LinkResult, Pairs, Run};
+use crate::preflight::results::{Blame, Endpoint, Link, LinkResult, Pairs, Run};
 use crate::preflight::view::figures::{Rail, Spread, host_or_rank, measured};
 use crate::preflight::view::sentences;
 use crate::report::Status;
 use crate::text::printable;
 
 /// A larger ring would leave a matrix nearly empty, so it gets a tile for each port.
-const MOST_RING_PORTS_IN_MATRIX: usize = 12;
-/// Beyond this, speeds are kept roughly: their noise does not compress.
-const MOST_EXACT_LINKS: usize = 20_000;
+const MAX_RING_PORTS_IN_MATRIX: usize = 12;
+/// With more links than this, speeds are stored coarsely, since their noise does not compress.
+const MAX_EXACT_LINKS: usize = 20_000;
 
 pub struct Map {
     pub ports: usize,
     pub is_matrix: bool,
-    pub named_hosts: BTreeSet<String>,
+    pub flagged_hosts: BTreeSet<String>,
     pub packed: String,
 }
 
@@ -47,7 +47,7 @@ struct Port {
     host: String,
     rank: u32,
     device: String,
-    is_named: bool,
+    is_flagged: bool,
 }
 
 #[derive(Serialize)]
@@ -56,12 +56,13 @@ struct Outcome {
     text: String,
 }
 
-/// The gravest first.
+/// How a link is drawn, ordered with the gravest kind first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Kind {
     Failed,
     Slow,
+    /// The link's result is unknown.
     Open,
     Retried,
     Passed,
@@ -72,7 +73,7 @@ impl Kind {
         match link.result {
             LinkResult::Fail => Self::Failed,
             LinkResult::Unknown => Self::Open,
-            LinkResult::Ok if link.is_slow => Self::Slow,
+            LinkResult::Ok if link.slow => Self::Slow,
             LinkResult::Ok if link.tries > 1 => Self::Retried,
             LinkResult::Ok => Self::Passed,
         }
@@ -83,7 +84,7 @@ impl Outcome {
     fn of(link: &Link) -> Self {
         let kind = Kind::of(link);
         let at = link.step.map(|step| format!(" at {}", sentences::step(step))).unwrap_or_default();
-        let why = sentences::trouble(link.trouble);
+        let why = sentences::link_error(link.error);
         let text = match kind {
             Kind::Failed => format!("Failed{at}: {why}"),
             Kind::Open => format!("Unknown: {why}"),
@@ -95,7 +96,7 @@ impl Outcome {
     }
 }
 
-/// Code 0 is no value, and any other is `median * 2^((code - median_code) / steps)`.
+/// Code 0 stands for no value, and others for `median * 2^((code - median_code) / steps)`.
 #[derive(Clone, Copy, Serialize)]
 struct Scale {
     median: f32,
@@ -118,8 +119,8 @@ impl Scale {
     }
 }
 
-/// For each end, whether a failure or a warning names it. One about a whole rail singles none out.
-pub fn named_ends(run: &Run) -> Vec<bool> {
+/// Flags each endpoint that a failure or a warning names, unless that is about its whole rail.
+pub fn flagged_ends(run: &Run) -> Vec<bool> {
     let mut named = BTreeSet::new();
     for found in run.findings.iter().filter(|found| found.blame != Some(Blame::Rail)) {
         let finding = &found.finding;
@@ -128,30 +129,28 @@ pub fn named_ends(run: &Run) -> Vec<bool> {
             named.extend(found.ranks.iter().map(|&rank| (rank, device, device.and(port))));
         }
     }
-    let is_named = |End { rank, port, .. }: &End| {
+    let is_flagged = |Endpoint { rank, port, .. }: &Endpoint| {
         let (device, number) = (Some(port.device.as_str()), Some(u32::from(port.port)));
         let keys = [(*rank, None, None), (*rank, device, None), (*rank, device, number)];
         keys.iter().any(|key| named.contains(key))
     };
-    run.ends.iter().map(is_named).collect()
+    run.ends.iter().map(is_flagged).collect()
 }
 
 impl Map {
-    pub fn of(run: &Run, rail: &Rail, named: &[bool]) -> Self {
+    pub fn of(run: &Run, rail: &Rail, flagged: &[bool]) -> Self {
         let mut ends: Vec<_> =
             (0..run.ends.len()).filter(|&at| run.ends[at].rail == rail.index).collect();
         ends.sort_by_key(|&at| run.ends[at].rank);
         let port = |&at: &usize| {
             let end = &run.ends[at];
-            let [host, device] =
-                [&host_or_rank(run, end), &end.port.device].map(|it| printable(it).into_owned());
-            let device =
-                if end.port.port > 1 { format!("{device}:{}", end.port.port) } else { device };
-            Port { host, rank: end.rank, device, is_named: named[at] }
+            let names = [host_or_rank(run, end), end.port.name()];
+            let [host, device] = names.map(|it| printable(&it).into_owned());
+            Port { host, rank: end.rank, device, is_flagged: flagged[at] }
         };
-        let is_exact = rail.links.len() <= MOST_EXACT_LINKS;
+        let is_exact = rail.links.len() <= MAX_EXACT_LINKS;
         let mut head = Head {
-            is_matrix: run.pairs == Pairs::All || ends.len() <= MOST_RING_PORTS_IN_MATRIX,
+            is_matrix: run.pairs == Pairs::All || ends.len() <= MAX_RING_PORTS_IN_MATRIX,
             is_exact,
             ports: ends.iter().map(port).collect(),
             links: 0,
@@ -160,11 +159,11 @@ impl Map {
             latency: Scale::new(rail.latency, if is_exact { 4096.0 } else { 2.0 }),
         };
         let columns = columns(&mut head, &cells(run, rail, &ends));
-        let named_ports = head.ports.iter().filter(|port| port.is_named);
+        let flagged_ports = head.ports.iter().filter(|port| port.is_flagged);
         Self {
             ports: ends.len(),
             is_matrix: head.is_matrix,
-            named_hosts: named_ports.map(|port| port.host.clone()).collect(),
+            flagged_hosts: flagged_ports.map(|port| port.host.clone()).collect(),
             packed: pack(&head, &columns).expect("a Vec takes every write"),
         }
     }
@@ -173,11 +172,11 @@ impl Map {
 struct Cell<'a> {
     number: u64,
     link: &'a Link,
-    /// Whether the link is from the higher of its ports.
+    /// Whether the link starts at the port with the higher index.
     is_reversed: bool,
 }
 
-/// In order. Of several links between two ports, the gravest has the cell.
+/// Returns the cells in order. Of several links between two ports, the gravest gets the cell.
 fn cells<'a>(run: &Run, rail: &Rail<'a>, ends: &[usize]) -> Vec<Cell<'a>> {
     let mut places = vec![None; run.ends.len()];
     for (&end, place) in ends.iter().zip(0u64..) {
@@ -199,7 +198,7 @@ fn columns(head: &mut Head, cells: &[Cell]) -> [Vec<u8>; 5] {
     let mut outcomes = HashMap::new();
     let mut last = 0;
     for &Cell { number, link, is_reversed } in cells {
-        let key = (Kind::of(link), link.step, link.trouble, link.tries);
+        let key = (Kind::of(link), link.step, link.error, link.tries);
         let outcome = *outcomes.entry(key).or_insert_with(|| {
             head.outcomes.push(Outcome::of(link));
             head.outcomes.len() as u64 - 1

@@ -1,5 +1,5 @@
 //! A run as one page that needs no network. `maud` escapes every value, and the script that draws
-//! the maps puts names on a canvas or in `textContent` alone.
+//! the maps puts names only on a canvas or in `textContent`, so no name can inject markup.
 
 mod map;
 
@@ -19,13 +19,13 @@ use crate::text::printable;
 use crate::units::hostlist;
 
 const SCRIPT: &str = concat!(include_str!("unpack.js"), include_str!("draw.js"));
-const MOST_FINDINGS: usize = 200;
-/// The findings after these are folded away, so that the maps stay in reach.
+const MAX_FINDINGS: usize = 200;
+/// Further findings are collapsed, so that the maps stay near the top of the page.
 const FIRST_FINDINGS: usize = 6;
-/// The map of a larger rail fills a screen, so it starts folded unless it has something to show.
-const MOST_PORTS_UNFOLDED: usize = 32;
-/// Two maps of this size fit side by side.
-const MOST_PORTS_NARROW: usize = 8;
+/// The map of a larger rail fills a screen, so it starts collapsed unless it shows a fault.
+const MAX_PORTS_UNFOLDED: usize = 32;
+/// Two maps with at most this many ports fit side by side.
+const MAX_PORTS_NARROW: usize = 8;
 
 pub fn html(run: &Run) -> String {
     let (tally, rails) = (Tally::of(run, &run.links), figures::rails(run));
@@ -77,7 +77,7 @@ pub fn html(run: &Run) -> String {
 
 fn findings(run: &Run) -> Markup {
     let all: Vec<_> = run.findings.iter().collect();
-    let (shown, rest) = sentences::choose(&all, MOST_FINDINGS);
+    let (shown, rest) = sentences::choose(&all, MAX_FINDINGS);
     let (first, _) = sentences::choose(&shown, FIRST_FINDINGS);
     let is_first = |found: &RunFinding| first.iter().any(|it| std::ptr::eq(*it, found));
     html! {
@@ -171,8 +171,8 @@ fn rail_table(run: &Run, rails: &[Rail]) -> Markup {
 }
 
 fn maps(run: &Run, rails: &[Rail]) -> Markup {
-    let named = map::named_ends(run);
-    let maps: Vec<_> = rails.iter().map(|rail| Map::of(run, rail, &named)).collect();
+    let flagged = map::flagged_ends(run);
+    let maps: Vec<_> = rails.iter().map(|rail| Map::of(run, rail, &flagged)).collect();
     html! {
         h2 { "Links" }
         p.quiet {
@@ -194,18 +194,18 @@ fn maps(run: &Run, rails: &[Rail]) -> Markup {
 
 fn rail_map(rail: &Rail, map: &Map) -> Markup {
     let Tally { fail, unknown, slow, retried, .. } = rail.tally;
-    let has_news = fail + unknown + slow + retried > 0 || !map.named_hosts.is_empty();
-    let is_open = has_news || rail.index == 0 || map.ports <= MOST_PORTS_UNFOLDED;
+    let is_notable = fail + unknown + slow + retried > 0 || !map.flagged_hosts.is_empty();
+    let is_open = is_notable || rail.index == 0 || map.ports <= MAX_PORTS_UNFOLDED;
     let key = |kind: &str, meaning: &str| html! { span { i class=(kind) {} (meaning) } };
     html! {
-        details.map.narrow[map.ports <= MOST_PORTS_NARROW] id={ "rail-" (rail.index) } open[is_open] data-map=(map.packed) {
+        details.map.narrow[map.ports <= MAX_PORTS_NARROW] id={ "rail-" (rail.index) } open[is_open] data-map=(map.packed) {
             summary {
                 strong { (printable(rail.name)) }
                 span.quiet {
                     " · " (count(map.ports, "port"))
-                    @if !has_news && rail.tally.ok > 0 { " · every link passed" }
-                    @if !map.named_hosts.is_empty() {
-                        " · findings name " (printable(&sentences::short_list(map.named_hosts.iter().cloned())))
+                    @if !is_notable && rail.tally.ok > 0 { " · every link passed" }
+                    @if !map.flagged_hosts.is_empty() {
+                        " · findings name " (printable(&sentences::short_list(map.flagged_hosts.iter().cloned())))
                     }
                 }
             }

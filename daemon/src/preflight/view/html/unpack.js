@@ -1,7 +1,7 @@
 "use strict";
 /** @typedef {"failed" | "slow" | "open" | "retried" | "passed"} Kind */
 /** @typedef {{median: number, steps: number, median_code: number}} Scale */
-/** @typedef {{host: string, rank: number, device: string, is_named: boolean, label: string}} Port */
+/** @typedef {{host: string, rank: number, device: string, is_flagged: boolean, label: string}} Port */
 
 // One rail's links, as map.rs packs them. A link is an index into the columns.
 class Rail {
@@ -24,6 +24,7 @@ class Rail {
   constructor(bytes) {
     let at = bytes.indexOf(10) + 1;
     Object.assign(this, JSON.parse(new TextDecoder().decode(bytes.subarray(0, at))));
+    // Reads the next LEB128 number.
     const number = () => {
       for (let value = 0, weight = 1; ; weight *= 128) {
         value += (bytes[at] & 127) * weight;
@@ -41,7 +42,7 @@ class Rail {
     this.upward = new Float32Array(this.links).map(speed(this.gbps));
     this.downward = new Float32Array(this.links).map(speed(this.gbps));
     this.seconds = new Float32Array(this.links).map(speed(this.latency));
-    // A host that has several ports on the rail is told apart by rank.
+    // If any host has several ports on the rail, every label also shows the rank.
     const hosts = new Set(this.ports.map((port) => port.host));
     for (const port of this.ports) {
       const host = port.host.length > 24 ? port.host.slice(0, 23) + "…" : port.host;
@@ -54,7 +55,7 @@ class Rail {
     return [Math.floor(this.cells[link] / this.ports.length), this.cells[link] % this.ports.length];
   }
 
-  // The link between two ports, or -1.
+  // Returns the link between two ports, or -1 if there is none.
   /** @param {number} a @param {number} b */
   find(a, b) {
     const cell = Math.min(a, b) * this.ports.length + Math.max(a, b);

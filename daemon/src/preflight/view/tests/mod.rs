@@ -1,4 +1,4 @@
-//! Whole outputs are kept in `golden/`. `UPDATE_GOLDEN=1 cargo test` rewrites those.
+//! Whole outputs are kept in `golden/`. `UPDATE_GOLDEN=1 cargo test` rewrites them.
 
 mod runs;
 

@@ -1,7 +1,7 @@
-//! Made-up runs, with faults planted by hand.
+//! Made-up runs, with planted faults.
 
 use crate::preflight::results::{
-    Blame, End, JobPort, Link, LinkResult, Pairs, Rank, Run, RunFinding, Step, Trouble,
+    Blame, Endpoint, JobPort, Link, LinkError, LinkResult, Pairs, Rank, Run, RunFinding, Step,
 };
 use crate::report::{Evidence, Finding, Fix, Severity, Status};
 
@@ -9,7 +9,7 @@ pub fn name(rank: u32) -> String {
     format!("n{:03}", rank + 1)
 }
 
-/// One rank a host. Each link passes.
+/// A run with one rank on each host, in which every link passes.
 pub fn healthy(hosts: u32, rails: u32, pairs: Pairs, with_bandwidth: bool) -> Run {
     let rank = |rank| Rank { rank, host: Some(name(rank)), status: Status::Ok };
     let mut run = Run {
@@ -29,11 +29,11 @@ pub fn healthy(hosts: u32, rails: u32, pairs: Pairs, with_bandwidth: bool) -> Ru
     };
     for rail in 0..rails {
         let port = JobPort { device: format!("mlx5_{rail}"), port: 1, ..JobPort::default() };
-        run.ends.extend((0..hosts).map(|rank| End {
+        run.ends.extend((0..hosts).map(|rank| Endpoint {
             rank,
             rail,
             port: port.clone(),
-            ..End::default()
+            ..Endpoint::default()
         }));
         for from in 0..hosts {
             let next = (from + 1) % hosts;
@@ -69,10 +69,10 @@ pub fn change(
     }
 }
 
-pub fn stop(result: LinkResult, step: Option<Step>, trouble: Trouble) -> impl Fn(&mut Link) {
+pub fn stop(result: LinkResult, step: Option<Step>, error: LinkError) -> impl Fn(&mut Link) {
     move |link| {
-        let (from, to, trouble) = (link.from, link.to, Some(trouble));
-        *link = Link { from, to, result, step, trouble, tries: 2, ..Link::default() };
+        let (from, to, error) = (link.from, link.to, Some(error));
+        *link = Link { from, to, result, step, error, tries: 2, ..Link::default() };
     }
 }
 
@@ -95,11 +95,11 @@ pub fn find(run: &mut Run, finding: Finding, ranks: &[u32], blame: Option<Blame>
 }
 
 /// A port that drops full frames, a dead path, a low limit, a slow port and a link that needed a
-/// second try. It takes four hosts and two rails, or more.
+/// second try. The run needs at least four hosts and two rails.
 pub fn faulty(hosts: u32, rails: u32, pairs: Pairs, with_bandwidth: bool) -> Run {
     let mut run = healthy(hosts, rails, pairs, with_bandwidth);
     let (small_mtu, slow, low_limit, path) = (hosts / 4, hosts * 3 / 4, hosts / 2, hosts / 8);
-    let dropped = stop(LinkResult::Fail, Some(Step::FullMtu), Trouble::NoAnswer);
+    let dropped = stop(LinkResult::Fail, Some(Step::FullMtu), LinkError::NoAnswer);
     change(&mut run, 0, |rank, _| rank == small_mtu, dropped);
     let summary = "mlx5_0 passes 64 bytes but not 4096, to each of 3 peers that reach each other.";
     let fix = "eth0 has MTU 9000, as its peers do, so the switch port is the suspect.";
@@ -107,7 +107,7 @@ pub fn faulty(hosts: u32, rails: u32, pairs: Pairs, with_bandwidth: bool) -> Run
     find(&mut run, found, &[small_mtu], Some(Blame::Port));
 
     let far = if pairs == Pairs::All { hosts - 1 } else { path + 1 };
-    let dead = stop(LinkResult::Fail, Some(Step::Small), Trouble::NoAnswer);
+    let dead = stop(LinkResult::Fail, Some(Step::Small), LinkError::NoAnswer);
     change(&mut run, 1, |a, b| (a, b) == (path, far), dead);
     let summary = "nothing passes between them on mlx5_1, though each reaches others.";
     let found = finding("path_dead", Severity::Fail, summary, "Check the switches between them.");
@@ -122,18 +122,18 @@ pub fn faulty(hosts: u32, rails: u32, pairs: Pairs, with_bandwidth: bool) -> Run
     let found = finding("memlock_low", Severity::Fail, summary, fix).with_evidence(evidence);
     find(&mut run, found, &[low_limit], None);
     for rail in 0..rails {
-        let untested = stop(LinkResult::Unknown, None, Trouble::NotTested);
+        let untested = stop(LinkResult::Unknown, None, LinkError::NotTested);
         change(&mut run, rail, |rank, _| rank == low_limit, untested);
     }
 
     if with_bandwidth {
         let throttle = |link: &mut Link| {
             if link.result == LinkResult::Ok {
-                (link.gbps, link.is_slow) = (Some(98.5), true);
+                (link.gbps, link.slow) = (Some(98.5), true);
             }
         };
         change(&mut run, 1, |rank, _| rank == slow, throttle);
-        let summary = "mlx5_1 carries 98.5 Gb/s, where its like carry 385.";
+        let summary = "mlx5_1 carries 98.5 Gb/s, where similar links carry 385.";
         let found = finding("link_slow", Severity::Warn, summary, "Check its cable and PCIe link.");
         find(&mut run, found.for_device("mlx5_1"), &[slow], Some(Blame::Port));
     }
@@ -141,10 +141,10 @@ pub fn faulty(hosts: u32, rails: u32, pairs: Pairs, with_bandwidth: bool) -> Run
     run
 }
 
-/// The first rail in two halves.
+/// A run whose first rail is partitioned into two halves.
 pub fn split(hosts: u32, pairs: Pairs) -> Run {
     let mut run = healthy(hosts, 2, pairs, false);
-    let dead = stop(LinkResult::Fail, Some(Step::Small), Trouble::NoAnswer);
+    let dead = stop(LinkResult::Fail, Some(Step::Small), LinkError::NoAnswer);
     change(&mut run, 0, |a, b| a < hosts / 2 && b >= hosts / 2, dead);
     let summary = "on mlx5_0 these reach each other, but not the other hosts.";
     let found = finding("path_dead", Severity::Fail, summary, "Check the links between switches.");

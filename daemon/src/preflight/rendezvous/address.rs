@@ -1,50 +1,30 @@
-//! The flags that stand in for a launcher.
+//! Parses host names and addresses, as `--rendezvous` and the launchers give them.
 
 use std::net::{IpAddr, Ipv6Addr};
 
-use clap::value_parser;
-
-use super::MAX_RANKS;
-
-#[derive(Clone, Debug, Default, clap::Args)]
-#[group(id = "meeting")]
-pub struct Args {
-    /// This process's rank, from 0 [default: from the launcher]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..i64::from(MAX_RANKS)))]
-    pub(super) rank: Option<u32>,
-    /// How many ranks there are [default: from the launcher, or 1]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_RANKS)))]
-    pub(super) ranks: Option<u32>,
-    /// Where rank 0 listens; without a port, 10792 if it is free [default: from the launcher]
-    #[arg(long, value_name = "HOST[:PORT]", value_parser = Rendezvous::parse)]
-    pub(super) rendezvous: Option<Rendezvous>,
-    /// Tells this run from others that meet at the same place; the same in every rank
-    #[arg(long, value_name = "TEXT")]
-    pub(super) run_id: Option<String>,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Rendezvous {
+pub struct HostPort {
     /// A name, or an address without brackets.
     pub host: String,
     pub port: Option<u16>,
 }
 
-impl Rendezvous {
-    fn parse(text: &str) -> Result<Self, String> {
+impl std::str::FromStr for HostPort {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
         if let Some(host) = host(text) {
             return Ok(Self { host, port: None });
         }
-        let malformed = || "expected HOST, HOST:PORT or [IPV6]:PORT".to_owned();
-        let (name, port) = text.rsplit_once(':').ok_or_else(malformed)?;
-        let host =
-            host(name).filter(|_| name.parse::<Ipv6Addr>().is_err()).ok_or_else(malformed)?;
+        const MALFORMED: &str = "expected HOST, HOST:PORT or [IPV6]:PORT";
+        let (name, port) = text.rsplit_once(':').ok_or(MALFORMED)?;
+        let host = host(name).filter(|_| name.parse::<Ipv6Addr>().is_err()).ok_or(MALFORMED)?;
         let port = port.parse().ok().filter(|&port| port != 0);
         Ok(Self { host, port: Some(port.ok_or("the port is not a number from 1 to 65535")?) })
     }
 }
 
-/// A host's name or address, as a resolver takes it.
+/// Checks a host's name or address, and returns it in the form that a resolver takes.
 pub fn host(text: &str) -> Option<String> {
     if let Some(inside) = text.strip_prefix('[').and_then(|it| it.strip_suffix(']')) {
         return inside.parse::<Ipv6Addr>().is_ok().then(|| inside.into());
@@ -69,7 +49,7 @@ mod tests {
             ("[2001:db8::1]", "2001:db8::1", None),
             ("[::1]:65535", "::1", Some(65535)),
         ] {
-            assert_eq!(Rendezvous::parse(text), Ok(Rendezvous { host: host.into(), port }));
+            assert_eq!(text.parse::<HostPort>(), Ok(HostPort { host: host.into(), port }));
         }
         for text in [
             "",
@@ -83,7 +63,7 @@ mod tests {
             "a b",
             "tcp://n1:1",
         ] {
-            assert!(Rendezvous::parse(text).is_err(), "{text}");
+            assert!(text.parse::<HostPort>().is_err(), "{text}");
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The key that signs a run's messages.
 //!
-//! Whatever srun tells its tasks, another user can read or guess. So rank 0 then adds a random
-//! secret, and greets each rank with it in a MUNGE credential that only the job's user can decode.
+//! Another user can read or guess everything that srun tells its tasks. So rank 0 adds a random
+//! secret to the key, and sends it in a MUNGE credential that only the job's user can decode.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -10,58 +10,56 @@ use parking_lot::Mutex;
 use rdma_health_probes::child::Runner;
 use rdma_health_probes::munge;
 
-use super::wire;
-
-/// More than the ports at which a rank looks, each of which may be another run's.
-const REMEMBERED: usize = 64;
+/// A rank may meet another run's rank 0 on each port that it tries, which are fewer than this.
+const MAX_CACHED_CREDENTIALS: usize = 64;
 
 pub struct RunKey {
-    /// What follows from the launcher's variables.
+    /// The part of the key that is derived from the launcher's variables.
     base: Vec<u8>,
-    sealed: Option<Sealed>,
+    munge: Option<Munge>,
 }
 
-struct Sealed {
+struct Munge {
     secret: String,
     credential: String,
     timeout: Duration,
-    /// By credential, since a rank may connect many times.
+    /// What `unmunge` made of each credential, since a rank may connect many times.
     decoded: Mutex<HashMap<String, Result<String, String>>>,
 }
 
 impl RunKey {
     pub fn plain(base: &[u8]) -> Self {
-        Self { base: base.into(), sealed: None }
+        Self { base: base.into(), munge: None }
     }
 
-    /// Plain where MUNGE does not work for this process, as in most containers.
+    /// Falls back to a plain key where MUNGE does not work for this process, as in most containers.
     pub fn with_munge(base: &[u8], timeout: Duration) -> Self {
         let seal = || {
-            let (runner, secret) = (Runner::new(timeout), wire::random_text().ok()?);
+            let secret = format!("{:032x}", u128::from_ne_bytes(super::channel::random().ok()?));
+            let runner = Runner::new(timeout);
             let credential = munge::seal(&runner, &secret).ok()?;
             let works = munge::unseal(&runner, &credential).is_ok_and(|it| it == secret);
-            works.then(|| Sealed { secret, credential, timeout, decoded: Mutex::default() })
+            works.then(|| Munge { secret, credential, timeout, decoded: Mutex::default() })
         };
-        Self { base: base.into(), sealed: seal() }
+        Self { base: base.into(), munge: seal() }
     }
 
-    /// Rank 0's credential, which is empty without MUNGE, and its key.
-    pub fn as_rank_0(&self) -> (&str, Vec<u8>) {
-        let (credential, secret) =
-            self.sealed.as_ref().map_or(("", ""), |it| (&it.credential, &it.secret));
-        (credential, [&self.base, secret.as_bytes()].concat())
+    /// Returns rank 0's credential, which is empty without MUNGE, and its key.
+    pub fn for_server(&self) -> (&str, Vec<u8>) {
+        let Some(munge) = &self.munge else { return ("", self.base.clone()) };
+        (&munge.credential, [&self.base, munge.secret.as_bytes()].concat())
     }
 
-    /// Signs nothing but a rank's notice that it lacks the secret. Any user may be able to make that.
+    /// The key for a rank's notice that it lacks the secret. Any user may be able to derive it.
     pub fn without_secret(&self) -> Vec<u8> {
         [&self.base, &b" without the secret"[..]].concat()
     }
 
-    /// The key of the rank 0 that greeted with `credential`.
-    pub async fn as_another(&self, credential: String) -> Result<Vec<u8>, String> {
-        let secret = match (&self.sealed, credential.is_empty()) {
+    /// Returns the key of the rank 0 that greeted with `credential`.
+    pub async fn for_client(&self, credential: String) -> Result<Vec<u8>, String> {
+        let secret = match (&self.munge, credential.is_empty()) {
             (None, true) => String::new(),
-            (Some(sealed), false) => sealed.decode(credential).await?,
+            (Some(munge), false) => munge.decode(credential).await?,
             (None, false) => return Err("it uses MUNGE, which does not work here".into()),
             (Some(_), true) => return Err("it has no MUNGE credential".into()),
         };
@@ -69,7 +67,7 @@ impl RunKey {
     }
 }
 
-impl Sealed {
+impl Munge {
     async fn decode(&self, credential: String) -> Result<String, String> {
         if let Some(known) = self.decoded.lock().get(&credential) {
             return known.clone();
@@ -79,7 +77,7 @@ impl Sealed {
         let secret = secret.map_err(|error| error.to_string())?;
         let secret = secret.map_err(|fault| format!("its MUNGE credential is refused: {fault}"));
         let mut decoded = self.decoded.lock();
-        if decoded.len() < REMEMBERED {
+        if decoded.len() < MAX_CACHED_CREDENTIALS {
             decoded.insert(credential, secret.clone());
         }
         secret

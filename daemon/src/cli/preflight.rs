@@ -1,0 +1,96 @@
+//! `rdma-health preflight`: tests the job's ranks, and then becomes the job's command.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+use std::time::Duration;
+
+use clap::value_parser;
+use rdma_health_probes::signals;
+
+use crate::config::Config;
+use crate::error::Failure;
+use crate::node::cycle::PathArgs;
+use crate::preflight::rendezvous::{HostPort, MAX_RANKS, Overrides};
+use crate::preflight::results::{Library, Pairs};
+use crate::preflight::{self, Options, output};
+use crate::report::Status;
+
+#[derive(Debug, clap::Args)]
+#[group(id = "preflight")]
+pub struct Args {
+    /// Which ports of each rail pass traffic
+    #[arg(long, value_enum, default_value_t)]
+    pairs: Pairs,
+    /// Also measure latency and bandwidth, and name what is slow
+    #[arg(long)]
+    bandwidth: bool,
+    /// Choose devices, GID and P_Key as this library does [default: the library that has settings]
+    #[arg(long, value_enum)]
+    library: Option<Library>,
+    /// How long a rank may be late or silent, such as 90s [default: 60s, or 5m between pods]
+    #[arg(long, value_name = "TIME", value_parser = crate::units::duration::second_to_day)]
+    timeout: Option<Duration>,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    /// Also write a page with a heat map of each rail
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Also write the hosts that failed as a hostlist, for --exclude
+    #[arg(long, value_name = "FILE")]
+    bad_hosts: Option<PathBuf>,
+    /// Also write metrics, for node_exporter's textfile collector
+    #[arg(long, value_name = "FILE")]
+    metrics: Option<PathBuf>,
+    /// This process's rank, from 0 [default: from the launcher]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..i64::from(MAX_RANKS)))]
+    rank: Option<u32>,
+    /// How many ranks there are [default: from the launcher, or 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_RANKS)))]
+    ranks: Option<u32>,
+    /// Where rank 0 listens; without a port, 10792 if it is free [default: from the launcher]
+    #[arg(long, value_name = "HOST[:PORT]")]
+    rendezvous: Option<HostPort>,
+    /// Tells this run from others that meet at the same place; give every rank the same text
+    #[arg(long, value_name = "TEXT")]
+    run_id: Option<String>,
+    #[command(flatten)]
+    paths: PathArgs,
+    /// Become this command, unless the run fails. The result then goes to standard error
+    #[arg(last = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+/// Empties the `--bad-hosts` file of a command line that clap refused, if one can be made out.
+pub fn clear_bad_hosts(words: &[OsString]) {
+    let own = words.iter().take_while(|word| *word != "--");
+    let own: Vec<_> = own.skip_while(|it| *it != "preflight").map(|it| it.as_bytes()).collect();
+    let joined = own.iter().find_map(|word| word.strip_prefix(b"--bad-hosts="));
+    let apart = own.windows(2).find(|it| it[0] == b"--bad-hosts" && !it[1].starts_with(b"-"));
+    let file = joined.or(apart.map(|it| it[1])).map(|it| OsStr::from_bytes(it).into());
+    output::Outputs { bad_hosts: file, ..Default::default() }.clear_bad_hosts(None);
+}
+
+pub fn run(args: Args, config: impl Fn() -> Result<Config, Failure>) -> Result<ExitCode, Failure> {
+    let Args { pairs, bandwidth, library, json, html, bad_hosts, metrics, .. } = args;
+    let Args { rank, ranks, rendezvous, run_id, timeout, .. } = args;
+    let outputs = output::Outputs { json, html, bad_hosts, metrics };
+    let overrides = Overrides { rank, ranks, leader: rendezvous, run_id, timeout };
+    let has_command = !args.command.is_empty();
+    let options = Options { pairs, bandwidth, library, outputs, overrides, has_command };
+    let decision = preflight::run(&options, || Ok((config()?, args.paths.roots()?)))?;
+    let Some((program, arguments)) = args.command.split_first() else {
+        return Ok(decision.status.exit_code().into());
+    };
+    if !decision.may_start {
+        // The exit status of ok or warn would be mistaken for the command's own.
+        let status = if decision.status == Status::Fail { Status::Fail } else { Status::Unknown };
+        return Ok(status.exit_code().into());
+    }
+    let error = signals::exec(Command::new(program).args(arguments));
+    output::print_error(&format!("cannot start {}: {error}", program.display()));
+    // A shell exits with 127 for a command that is not found, and 126 for one that cannot run.
+    Ok(ExitCode::from(if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 }))
+}

@@ -1,0 +1,186 @@
+//! Chooses which links of a rail to test next, so that the fault behind its bad links is located.
+
+use std::collections::{HashMap, HashSet};
+
+use rdma_health_probes::verbs::traffic::MAX_LINKS;
+
+use super::graph::{EdgeState, Graph};
+
+/// With how many partners a component must fail before it counts as cut off.
+const PARTNERS_TO_CONFIRM: usize = 3;
+/// How many partners each end of a bad path is tried with.
+const PARTNERS_PER_SUSPECT: usize = 4;
+/// How many pairs are considered in the search for a pair that has not been tried.
+const MAX_PAIRS_SEARCHED: usize = 64;
+
+/// The links to repeat and the pairs of endpoints to add, by the run's numbers for them.
+#[derive(Debug, Default)]
+pub struct Retest {
+    pub again: Vec<u32>,
+    pub new: Vec<(u32, u32)>,
+}
+
+impl Retest {
+    pub const fn is_empty(&self) -> bool {
+        self.again.is_empty() && self.new.is_empty()
+    }
+}
+
+struct Planner<'a> {
+    graph: &'a Graph,
+    retest: Retest,
+    /// How many links each port has in this retest.
+    load: Vec<usize>,
+    paired: HashSet<[usize; 2]>,
+    random: fastrand::Rng,
+}
+
+/// `earlier` counts the retests that the rail has had. The same input always gives the same plan.
+pub fn plan(graph: &Graph, earlier: u8) -> Retest {
+    let has_good_link = graph.edges.iter().any(|edge| edge.state == EdgeState::Good);
+    let is_sound = graph.components.len() <= 1 && graph.bad_edges().next().is_none();
+    if is_sound || (earlier > 0 && !has_good_link) {
+        return Retest::default();
+    }
+    let mut planner = Planner {
+        graph,
+        retest: Retest::default(),
+        load: vec![0; graph.ports.len()],
+        paired: graph.edges.iter().map(|edge| sorted(edge.ends)).collect(),
+        random: fastrand::Rng::with_seed(earlier.into()),
+    };
+    planner.repeat_failures();
+    if graph.is_small() && graph.is_fragmented() {
+        planner.pair_all_components();
+    } else if graph.big_components().is_empty() {
+        planner.pair_at_random();
+    } else {
+        planner.pair_with_big_components();
+    }
+    if earlier < 2 {
+        planner.vary_partners();
+    }
+    if !planner.retest.is_empty() {
+        planner.pair_lone_ports();
+    }
+    planner.retest
+}
+
+fn sorted([a, b]: [usize; 2]) -> [usize; 2] {
+    [a.min(b), a.max(b)]
+}
+
+impl Planner<'_> {
+    fn reserve(&mut self, ends: [usize; 2]) -> bool {
+        let has_room = ends.iter().all(|&end| self.load[end] < MAX_LINKS);
+        ends.iter().for_each(|&end| self.load[end] += usize::from(has_room));
+        has_room
+    }
+
+    fn add(&mut self, a: usize, b: usize) -> bool {
+        let is_added = a != b && !self.paired.contains(&sorted([a, b])) && self.reserve([a, b]);
+        if is_added {
+            self.paired.insert(sorted([a, b]));
+            self.retest.new.push((self.graph.ports[a], self.graph.ports[b]));
+        }
+        is_added
+    }
+
+    /// Adds up to `wanted` pairs across two sets, with as many different ports as it can.
+    fn add_across(&mut self, these: &[usize], those: &[usize], mut wanted: usize) {
+        let start = self.random.usize(..those.len());
+        for step in 0..(these.len() * those.len()).min(MAX_PAIRS_SEARCHED) {
+            let (lap, at) = (step / those.len(), step % those.len());
+            let (a, b) = (these[(lap + at) % these.len()], those[(start + at) % those.len()]);
+            wanted -= usize::from(wanted > 0 && self.add(a, b));
+        }
+    }
+
+    /// Repeats each bad link within a component, and two bad links out of each component.
+    fn repeat_failures(&mut self) {
+        let graph = self.graph;
+        let mut repeated = vec![0; graph.components.len()];
+        for state in [EdgeState::BadTwice, EdgeState::BadOnce] {
+            for edge in graph.edges.iter().filter(|edge| edge.state == state) {
+                let (larger, smaller) = graph.sides(edge);
+                let is_wanted = larger == smaller
+                    || repeated[smaller] < 2
+                    || (larger > 0 && repeated[larger] < 2);
+                let is_repeated =
+                    state == EdgeState::BadOnce && is_wanted && self.reserve(edge.ends);
+                if is_repeated {
+                    self.retest.again.push(edge.link);
+                }
+                if larger != smaller && (is_repeated || state == EdgeState::BadTwice) {
+                    repeated[larger] += 1;
+                    repeated[smaller] += 1;
+                }
+            }
+        }
+    }
+
+    fn pair_all_components(&mut self) {
+        let component_of = &self.graph.component_of;
+        for a in 0..component_of.len() {
+            for b in (a + 1..component_of.len()).filter(|&b| component_of[a] != component_of[b]) {
+                self.add(a, b);
+            }
+        }
+    }
+
+    /// Many faults cut a ring into many small components. A few random links join those up again.
+    fn pair_at_random(&mut self) {
+        let components = &self.graph.components;
+        let with_good_link = components.iter().take_while(|component| component.len() > 1);
+        let mut partners: Vec<usize> = with_good_link.flatten().copied().collect();
+        if partners.len() * 4 < self.load.len() {
+            partners = (0..self.load.len()).collect();
+        }
+        self.random.shuffle(&mut partners);
+        for component in components {
+            self.add_across(component, &partners, PARTNERS_TO_CONFIRM);
+        }
+    }
+
+    fn pair_with_big_components(&mut self) {
+        let graph = self.graph;
+        let mut failed = HashMap::<_, usize>::new();
+        graph.bad_edges().for_each(|edge| *failed.entry(graph.sides(edge)).or_default() += 1);
+        for (smaller, component) in graph.components.iter().enumerate() {
+            for (larger, big) in graph.big_components().iter().enumerate().take(smaller) {
+                let needed = match (larger, component.len() * big.len()) {
+                    (0, all @ ..=4) => all,
+                    (0, _) => PARTNERS_TO_CONFIRM,
+                    _ => 1,
+                };
+                let have = failed.get(&(larger, smaller)).copied().unwrap_or(0);
+                self.add_across(component, big, needed.saturating_sub(have));
+            }
+        }
+    }
+
+    /// Pairs ports that reach no neighbour with each other, as they may share a cut-off switch.
+    fn pair_lone_ports(&mut self) {
+        let is_alone = |component: &&Vec<usize>| component.len() == 1;
+        let mut lone: Vec<usize> =
+            self.graph.components.iter().filter(is_alone).flatten().copied().collect();
+        self.random.shuffle(&mut lone);
+        for pair in lone.windows(2) {
+            self.add(pair[0], pair[1]);
+        }
+    }
+
+    /// Tries both ends of a bad link with more partners, to tell a bad port from a bad path.
+    fn vary_partners(&mut self) {
+        let graph = self.graph;
+        let mut tried = graph.tried();
+        for edge in graph.bad_edges() {
+            let (component, other) = graph.sides(edge);
+            for end in edge.ends.into_iter().filter(|_| component == other) {
+                let wanted = PARTNERS_PER_SUSPECT.saturating_sub(tried[end]);
+                self.add_across(&[end], &graph.components[component], wanted);
+                tried[end] += wanted;
+            }
+        }
+    }
+}

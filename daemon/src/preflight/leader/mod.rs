@@ -1,0 +1,237 @@
+//! Rank 0's part: it gathers the ranks, has them pass traffic, writes the result, and decides for
+//! all ranks whether the job's command starts.
+
+mod progress;
+mod traffic;
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::campaign::{Campaign, Interruption, RankMissing, RendezvousError};
+use super::protocol::{
+    Arrival, Command, CommandResult, Coordinator, Decision, Hello, Listener, Response, RunKey,
+    listen,
+};
+use super::rank::{Interruptions, LINGER, RankWork, run_commands};
+use super::rendezvous::Rendezvous;
+use super::results::Run;
+use super::{Options, output};
+use crate::error::Failure;
+use crate::report::Status;
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
+/// mpirun stops every rank once one has died. After the signal, rank 0 waits this long for the dead
+/// rank's connection to close, so that it can name that rank.
+const DEAD_RANK_WAIT: Duration = Duration::from_millis(150);
+/// How long rank 0 goes on writing its result after SIGTERM.
+const WRITE_GRACE: Duration = Duration::from_secs(3);
+
+struct Leader<'a> {
+    options: &'a Options,
+    rendezvous: &'a Rendezvous,
+    coordinator: &'a Coordinator,
+    listener: &'a Listener,
+    interruptions: Interruptions,
+    /// The port on which rank 0 listens, or why the other ranks cannot join.
+    port: Result<u16, String>,
+}
+
+/// Leads the run, and meanwhile runs rank 0's own commands like any other rank.
+pub async fn run(
+    options: &Options,
+    rendezvous: &Rendezvous,
+    key: RunKey,
+    work: &mut RankWork,
+) -> Result<Decision, Failure> {
+    let coordinator = &Arc::new(Coordinator::new(rendezvous.ranks, rendezvous.timeout));
+    coordinator.admit(Hello::new(0)?, Arrival::FromThisHost);
+    let nofile = getrlimit(Resource::Nofile);
+    let listener = &Listener::new(coordinator.clone(), key, nofile.current.unwrap_or(u64::MAX));
+    let (port, interruptions) = (open_port(listener, rendezvous)?, work.interruptions.clone());
+    let leader = Leader { options, rendezvous, coordinator, listener, interruptions, port };
+    let send = async |request| {
+        Ok(Response { message: coordinator.respond(0, request, true).await, poll_again_ms: None })
+    };
+    let run_command = async |command| {
+        let result = work.run(command).await;
+        // The descriptor limit is raised only after the examination, which must see the job's own.
+        if matches!(result, CommandResult::Examined(_))
+            && setrlimit(Resource::Nofile, Rlimit { current: nofile.maximum, ..nofile }).is_ok()
+        {
+            listener.raise_limit(nofile.maximum.unwrap_or(u64::MAX));
+        }
+        result
+    };
+    let own_work = async {
+        let _ = run_commands(coordinator.heartbeat(), send, run_command).await;
+        std::future::pending().await
+    };
+    let decision =
+        tokio::select! { decision = leader.lead() => decision, never = own_work => never };
+    // The job's command must inherit the limit that this process was given.
+    setrlimit(Resource::Nofile, nofile).map_err(std::io::Error::from)?;
+    Ok(decision)
+}
+
+/// Starts to listen. Returns the port, or why the other ranks cannot join. A port that another
+/// program holds is fatal instead, since the other ranks find that program there and start nothing.
+fn open_port(
+    listener: &Arc<Listener>,
+    rendezvous: &Rendezvous,
+) -> Result<Result<u16, String>, Failure> {
+    if rendezvous.error.is_some() || rendezvous.ranks == 1 {
+        return Ok(rendezvous.error.clone().map_or(Ok(0), Err));
+    }
+    let socket = match listen(rendezvous.listen_on, &rendezvous.ports, false) {
+        Ok(socket) => socket,
+        Err(error) => {
+            let ports: Vec<_> = rendezvous.ports.iter().map(u16::to_string).collect();
+            let why = format!("rank 0 cannot listen on port {}: {error}", ports.join(", "));
+            let is_taken = error.kind() == std::io::ErrorKind::AddrInUse;
+            return if is_taken { Err(Failure::Other(why)) } else { Ok(Err(why)) };
+        }
+    };
+    let port = socket.local_addr()?.port();
+    tokio::spawn(listener.clone().serve(socket));
+    if let Some(port) = rendezvous.callback_port {
+        tokio::spawn(listener.clone().call_back(rendezvous.expected_hosts.clone(), port));
+    }
+    Ok(Ok(port))
+}
+
+impl Leader<'_> {
+    async fn lead(&self) -> Decision {
+        let Self { options, coordinator, interruptions, .. } = self;
+        let (run, mut may_start) = self.test().await;
+        let mut status = run.status;
+        // The result is written before the other ranks hear the decision, because a launcher may
+        // kill all ranks as soon as one has exited.
+        let writing = options.outputs.write(run, !options.has_command, coordinator.timeout);
+        let is_written = interruptions.until_terminated(WRITE_GRACE, writing).await == Some(true);
+        if !is_written && !options.has_command {
+            status = status.worst(Status::Unknown);
+        }
+        // The ranks are asked last, since one may have been stopped while the result was written.
+        if may_start && options.has_command {
+            let unready = interruptions.unless_terminated(self.unready_rank()).await;
+            if let Some((rank, why)) = unready.unwrap_or(Some((0, "was told to stop"))) {
+                output::print_error(&format!(
+                    "no rank starts the command, since rank {rank} {why}"
+                ));
+                may_start = false;
+            }
+        }
+        let decision = Decision { status, may_start };
+        let announcing = interruptions.until_terminated(LINGER, coordinator.announce(decision));
+        let _ = timeout(coordinator.timeout, announcing).await;
+        decision
+    }
+
+    /// Returns the run's result, and whether that result lets the job's command start.
+    async fn test(&self) -> (Run, bool) {
+        let Self { coordinator, interruptions, .. } = self;
+        let started_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let (start, ranks) = (Instant::now(), 0..coordinator.ranks());
+        let is_gathered = interruptions.unless_terminated(self.gather()).await.is_some();
+        let examination = |rank| match coordinator.take_result(rank)? {
+            CommandResult::Examined(examination) => Some(examination),
+            _ => None,
+        };
+        let examinations = ranks.clone().map(examination).collect();
+        let mut campaign = Campaign::new(examinations, self.options.pairs, self.options.bandwidth);
+        if interruptions.was_suspended(coordinator.timeout) {
+            // Connections from ranks that gave up meanwhile are still queued. Each takes the
+            // runtime several turns to accept, so one long sleep would not do.
+            for _ in 0..20 {
+                sleep(Duration::from_millis(10)).await;
+            }
+        }
+        // This is judged before the traffic, because ranks that have not joined give up about now.
+        let error = self.rendezvous_error();
+        let mut interruption = None;
+        if !is_gathered
+            || interruptions
+                .unless_terminated(traffic::run(coordinator, &mut campaign))
+                .await
+                .is_none()
+        {
+            interruption = Some(Interruption::Terminated);
+            sleep(DEAD_RANK_WAIT).await;
+        }
+        progress::show("");
+        let is_cut_off = error.as_ref().is_some_and(RendezvousError::leaves_ranks_out);
+        let missing = ranks.filter(|&rank| !(is_cut_off && self.never_joined(rank)));
+        let missing = missing.filter_map(|rank| Some((rank, coordinator.presence(rank).missing?)));
+        let missing: Vec<_> = missing.collect();
+        if !missing.is_empty() && interruptions.was_suspended(coordinator.timeout) {
+            interruption = Some(Interruption::Suspended);
+        } else {
+            missing.into_iter().for_each(|(rank, how)| campaign.record_missing_rank(rank, how));
+        }
+        let run = campaign.conclude(&self.rendezvous.expected_hosts, interruption, error);
+        // Ranks that cannot reach rank 0 start the command, so all others must start it too.
+        let may_start = interruption.is_none() && (is_cut_off || run.status != Status::Fail);
+        (Run { started_at, seconds: start.elapsed().as_secs_f64(), ..run }, may_start)
+    }
+
+    /// Waits until each rank has sent its examination, or has been marked as missing.
+    async fn gather(&self) {
+        let (coordinator, ranks) = (self.coordinator, self.coordinator.ranks());
+        (0..ranks).for_each(|rank| coordinator.send(rank, Command::Examine));
+        if self.port.is_err() {
+            coordinator.mark_silent_ranks(Duration::ZERO);
+        }
+        while timeout(PROGRESS_INTERVAL, coordinator.wait_for_results()).await.is_err() {
+            progress::show(&format!("Waiting for {} of {ranks} ranks", coordinator.awaited()));
+        }
+    }
+
+    fn never_joined(&self, rank: u32) -> bool {
+        matches!(self.coordinator.presence(rank).missing, Some(RankMissing::NeverJoined(_)))
+    }
+
+    /// A rank that never joined is to blame only if a connection from another host has shown that
+    /// rank 0's port is open.
+    fn rendezvous_error(&self) -> Option<RendezvousError> {
+        let port = match &self.port {
+            Ok(port) => *port,
+            Err(why) => return Some(RendezvousError::NoPort(why.clone())),
+        };
+        let (hosts, others) = (&self.rendezvous.expected_hosts, 1..self.coordinator.ranks());
+        let presence = |rank| self.coordinator.presence(rank);
+        if let Some(rank) =
+            others.clone().find(|&it| self.never_joined(it) && presence(it).lacks_secret)
+        {
+            return Some(RendezvousError::Munge { rank, host: hosts.get(rank as usize).cloned() });
+        }
+        let remote = others.filter(|&it| hosts.get(it as usize).is_none_or(|it| *it != hosts[0]));
+        let came = |how| remote.clone().filter(move |&rank| presence(rank).arrival == Some(how));
+        let is_open =
+            self.listener.has_foreign_visitor() || came(Arrival::FromAnotherHost).count() > 0;
+        if !is_open && remote.clone().any(|rank| self.never_joined(rank)) {
+            return Some(RendezvousError::NobodyJoined { port, wait: self.coordinator.timeout });
+        }
+        let ranks: Vec<_> = came(Arrival::CalledBack).collect();
+        let only = is_open.then(|| ranks.clone());
+        (!ranks.is_empty()).then_some(RendezvousError::CalledBack { port, only })
+    }
+
+    /// Asks each rank whether it can start the command. Returns the first that cannot, and why.
+    async fn unready_rank(&self) -> Option<(u32, &'static str)> {
+        let coordinator = self.coordinator;
+        let joined: Vec<_> =
+            (0..coordinator.ranks()).filter(|&it| !self.never_joined(it)).collect();
+        joined.iter().for_each(|&rank| coordinator.send(rank, Command::Prepare));
+        coordinator.wait_for_results().await;
+        joined.into_iter().find_map(|rank| match coordinator.take_result(rank) {
+            _ if coordinator.presence(rank).missing.is_some() => {
+                Some((rank, "has ended or fallen silent"))
+            }
+            Some(CommandResult::Prepared(true)) => None,
+            _ => Some((rank, "was told to stop")),
+        })
+    }
+}

@@ -1,0 +1,194 @@
+//! Turns each of the campaign's waves into tasks for the ranks' ports, and records their outcomes.
+
+use std::collections::{BTreeMap, HashMap};
+
+use rdma_health_probes::verbs::traffic::{Address, Outcome, Queue, StageError, Task};
+
+use super::progress;
+use crate::preflight::campaign::{Attempt, Campaign, PortError, Wave, into_rounds};
+use crate::preflight::protocol::{Command, CommandResult, Coordinator};
+
+/// How long each step of a link's test may take. A dead path costs a run each of these waits once.
+const STEP_TIMEOUT_MS: u16 = 1200;
+const RETEST_STEP_TIMEOUT_MS: u16 = 2000;
+
+struct Traffic<'a> {
+    coordinator: &'a Coordinator,
+    campaign: &'a mut Campaign,
+}
+
+/// One end of a link: its endpoint, and the link's index among those that the endpoint has open.
+#[derive(Clone, Copy, PartialEq)]
+struct LinkEnd {
+    end: u32,
+    index: usize,
+}
+
+/// A link's number in the run, and its two ends.
+type OpenLink = (u32, [LinkEnd; 2]);
+
+impl LinkEnd {
+    /// Picks this link's answer out of the endpoints' answers, if its endpoint gave one.
+    fn answer<T: Clone>(self, answers: &HashMap<u32, Vec<T>>) -> Option<T> {
+        answers.get(&self.end)?.get(self.index).cloned()
+    }
+}
+
+fn stage_errors(outcome: Outcome) -> Option<Vec<Option<StageError>>> {
+    if let Outcome::Setbacks(errors) = outcome { Some(errors) } else { None }
+}
+
+/// Tests every wave of the campaign.
+pub async fn run(coordinator: &Coordinator, campaign: &mut Campaign) {
+    let all = (0..campaign.run().ends.len() as u32).map(|end| (end, Task::Describe));
+    let mut traffic = Traffic { coordinator, campaign };
+    let address = |outcome| if let Outcome::Described(it) = outcome { Some(it) } else { None };
+    // Each port states its address only once, so a rank cannot redirect traffic later in the run.
+    let addresses: HashMap<u32, Address> = traffic.ask(all.collect(), address).await;
+    addresses.iter().for_each(|(&end, address)| traffic.campaign.record_address(end, address));
+    while let Some(wave) = traffic.campaign.next_wave() {
+        let (begun, rounds) = (traffic.campaign.rounds_begun(), traffic.campaign.run().rounds);
+        progress::show(&match wave.is_retest {
+            true => format!("Testing {} links to locate a fault", wave.links.len()),
+            false => format!("Round {begun} of {rounds}"),
+        });
+        let measurable = traffic.test_wave(&wave, &addresses).await;
+        traffic.measure_wave(measurable, wave.is_retest).await;
+    }
+    // Every rank is pinged, because a rank that had no traffic task may have died unnoticed.
+    (0..coordinator.ranks()).for_each(|rank| coordinator.send(rank, Command::Work(Vec::new())));
+    coordinator.wait_for_results().await;
+}
+
+impl Traffic<'_> {
+    /// Runs each endpoint's task, and returns what `read` makes of the outcomes. An endpoint that
+    /// has dropped out is skipped, and an endpoint whose outcome `read` rejects drops out.
+    async fn ask<T>(
+        &mut self,
+        tasks: Vec<(u32, Task)>,
+        read: impl Fn(Outcome) -> Option<T>,
+    ) -> HashMap<u32, T> {
+        let mut by_rank = BTreeMap::<u32, (Vec<u32>, Vec<(u8, Task)>)>::new();
+        for (end, task) in tasks.into_iter().filter(|(end, _)| self.campaign.is_live(*end)) {
+            let (ends, tasks) = by_rank.entry(self.campaign.end(end).rank).or_default();
+            ends.push(end);
+            tasks.push((self.campaign.end(end).port_index, task));
+        }
+        for (&rank, (_, tasks)) in &mut by_rank {
+            self.coordinator.send(rank, Command::Work(std::mem::take(tasks)));
+        }
+        self.coordinator.wait_for_results().await;
+        let mut answers = HashMap::new();
+        for (rank, (ends, _)) in by_rank {
+            if let Some(missing) = self.coordinator.presence(rank).missing {
+                self.campaign.record_missing_rank(rank, missing);
+                continue;
+            }
+            let mut outcomes = match self.coordinator.take_result(rank) {
+                Some(CommandResult::Done(outcomes)) => outcomes.into_iter(),
+                _ => Vec::new().into_iter(),
+            };
+            let unfit = || PortError::NoWorker("its rank's answer did not fit the request".into());
+            for end in ends {
+                let outcome = outcomes.next().transpose();
+                match outcome.and_then(|outcome| outcome.and_then(&read).ok_or_else(unfit)) {
+                    Ok(answer) => drop(answers.insert(end, answer)),
+                    Err(error) => self.campaign.record_port_error(end, error),
+                }
+            }
+        }
+        answers
+    }
+
+    /// Opens, connects and tests the wave's links. Returns those whose speed is to be measured.
+    async fn test_wave(&mut self, wave: &Wave, addresses: &HashMap<u32, Address>) -> Vec<OpenLink> {
+        // For each endpoint, the far end of each of its links.
+        let mut partners = BTreeMap::<u32, Vec<LinkEnd>>::new();
+        let mut links = Vec::new();
+        for &number in &wave.links {
+            let link = self.campaign.link(number);
+            let next_free = |end| LinkEnd { end, index: partners.get(&end).map_or(0, Vec::len) };
+            let [from, to] = [link.from, link.to].map(next_free);
+            partners.entry(from.end).or_default().push(to);
+            partners.entry(to.end).or_default().extend((from != to).then_some(from));
+            links.push((number, [from, to]));
+        }
+        let for_each_end = |task: &dyn Fn(u32, &[LinkEnd]) -> Task| {
+            partners.iter().map(|(&end, partners)| (end, task(end, partners))).collect()
+        };
+        let opened = |outcome| if let Outcome::Opened(it) = outcome { Some(it) } else { None };
+        let tasks = for_each_end(&|_, partners| Task::Open { links: partners.len() });
+        let queues: HashMap<u32, Vec<Queue>> = self.ask(tasks, opened).await;
+
+        let peer = |end: u32, partner: LinkEnd| {
+            let (own, theirs) = (addresses.get(&end)?, *addresses.get(&partner.end)?);
+            (own.is_reliable == theirs.is_reliable).then_some((theirs, partner.answer(&queues)?))
+        };
+        let tasks = for_each_end(&|end, partners| Task::Connect {
+            peers: partners.iter().map(|&partner| peer(end, partner)).collect(),
+        });
+        let connected = self.ask(tasks, stage_errors).await;
+
+        let tasks = for_each_end(&|_, partners| Task::Exchange {
+            chosen: partners.iter().map(|it| it.answer(&connected) == Some(None)).collect(),
+            patience_ms: if wave.is_retest { RETEST_STEP_TIMEOUT_MS } else { STEP_TIMEOUT_MS },
+        });
+        let sent = self.ask(tasks, stage_errors).await;
+        let received = self.ask(for_each_end(&|_, _| Task::Inspect), stage_errors).await;
+
+        let attempt = |[from, to]: [LinkEnd; 2]| {
+            let sending = |end: LinkEnd| Some(end.answer(&connected)?.or(end.answer(&sent)?));
+            let mtu = peer(from.end, to)?.0.mtu.min(peer(to.end, from)?.0.mtu);
+            let receiving = [from.answer(&received)?, to.answer(&received)?];
+            Some(Attempt { sending: [sending(from)?, sending(to)?], receiving, mtu })
+        };
+        links.retain(|&(link, ends)| {
+            let has_passed = attempt(ends).is_some_and(|it| self.campaign.record_attempt(link, it));
+            has_passed && self.campaign.run().with_bandwidth && addresses[&ends[0].end].is_reliable
+        });
+        links
+    }
+
+    /// Measures one rail at a time, since a host's rails may share a PCIe switch or a core.
+    async fn measure_wave(&mut self, links: Vec<OpenLink>, with_cpu_share: bool) {
+        let mut by_rail = BTreeMap::<u32, Vec<OpenLink>>::new();
+        for link @ (_, [from, _]) in links {
+            by_rail.entry(self.campaign.end(from.end).rail).or_default().push(link);
+        }
+        for (rail, links) in by_rail {
+            let rounds = into_rounds(links, |(_, ends)| ends.map(|it| it.end));
+            for (number, round) in (1..).zip(&rounds) {
+                let rail = &self.campaign.run().rails[rail as usize];
+                progress::show(&format!("Measuring {rail}: {number} of {}", rounds.len()));
+                self.measure_round(round, with_cpu_share).await;
+            }
+        }
+    }
+
+    /// Measures links that have no endpoint in common, first one way and then the other.
+    async fn measure_round(&mut self, links: &[OpenLink], with_cpu_share: bool) {
+        let measured = |outcome| match outcome {
+            Outcome::Measured { latency_seconds, gbps } => Some((latency_seconds, gbps)),
+            _ => None,
+        };
+        let from_side = |side: usize| {
+            let task = |it: LinkEnd| (it.end, Task::Measure { link: it.index });
+            links.iter().map(|(_, ends)| task(ends[side])).collect()
+        };
+        let there = self.ask(from_side(0), measured).await;
+        let back = self.ask(from_side(1), measured).await;
+        for &(link, [from, to]) in links {
+            if let (Some(there), Some(back)) = (there.get(&from.end), back.get(&to.end)) {
+                self.campaign.record_speed(link, there.0, [there.1, back.1]);
+            }
+        }
+        if with_cpu_share {
+            let ends = links.iter().flat_map(|(_, ends)| ends);
+            let tasks: BTreeMap<_, _> = ends.map(|it| (it.end, Task::Gauge)).collect();
+            let share = |outcome| if let Outcome::CpuShare(it) = outcome { Some(it) } else { None };
+            for (end, share) in self.ask(tasks.into_iter().collect(), share).await {
+                self.campaign.record_cpu_share(end, share);
+            }
+        }
+    }
+}

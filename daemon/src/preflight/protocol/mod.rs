@@ -1,0 +1,142 @@
+//! The TCP protocol between rank 0 and the other ranks, and its messages.
+//!
+//! A rank's [`Client`] connects to rank 0's [`Listener`], and sends a [`Hello`] over a signed
+//! [`channel`]. From then on it polls: each [`Request`] gets one [`Response`], which may carry a
+//! [`Command`] from the [`Coordinator`]. The serialized names are part of the protocol's version.
+
+mod channel;
+mod client;
+mod coordinator;
+mod listener;
+mod run_key;
+
+use rdma_health_probes::verbs::traffic::{Outcome, Task};
+use serde::{Deserialize, Serialize};
+
+#[cfg(any(test, feature = "fuzzing"))]
+pub use self::channel::receive_every_way;
+pub use self::client::{Client, Disconnect};
+pub use self::coordinator::{Arrival, Coordinator};
+pub use self::listener::{Listener, listen};
+pub use self::run_key::RunKey;
+use super::campaign::PortError;
+use super::results::Examination;
+use crate::report::Status;
+
+/// Must change whenever a message changes. All ranks of a run need the same version.
+const VERSION: u16 = 2;
+
+/// The first frame of each connection.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hello {
+    pub rank: u32,
+    /// A random id, which tells a rank that reconnects from a second process that claims its rank.
+    pub process: u64,
+}
+
+impl Hello {
+    pub fn new(rank: u32) -> std::io::Result<Self> {
+        Ok(Self { rank, process: u64::from_ne_bytes(channel::random()?) })
+    }
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum HelloReply {
+    Admitted {
+        /// How often the rank must poll while it works.
+        #[serde(rename = "pulse_ms")]
+        heartbeat_ms: u32,
+    },
+    Refused(String),
+    /// A rank other than 0 was reached, and gives rank 0's address.
+    Elsewhere(std::net::SocketAddr),
+}
+
+/// A rank's poll. It is idempotent, so the rank can send it again after it reconnects.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    /// The number of the last command that the rank has received.
+    #[serde(rename = "order")]
+    pub last_command: u32,
+    /// The result of that command, once it has finished.
+    #[serde(rename = "answer")]
+    pub result: Option<CommandResult>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Response {
+    #[serde(rename = "news")]
+    pub message: ServerMessage,
+    /// Set when rank 0 has no descriptor to spare. It then closes the connection, and an idle rank
+    /// polls again after this long.
+    #[serde(rename = "call_again_ms")]
+    pub poll_again_ms: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ServerMessage {
+    Nothing,
+    #[serde(rename = "Order")]
+    Command(u32, Command),
+    End(Decision),
+}
+
+/// How the run ended, and whether the ranks start the job's command.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Decision {
+    pub status: Status,
+    pub may_start: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Command {
+    Examine,
+    /// At most one task for each port, by the port's index in the rank's examination.
+    Work(Vec<(u8, Task)>),
+    /// Asks the rank to stop its port workers, and to say whether it can start the job's command.
+    Prepare,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum CommandResult {
+    Examined(Examination),
+    /// The outcome of each task, in the order of the tasks.
+    Done(Vec<Result<Outcome, PortError>>),
+    /// Whether the rank will start the job's command if it is told to.
+    Prepared(bool),
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn assert_kept<T: Serialize + serde::de::DeserializeOwned>(json: &str) {
+        assert_eq!(serde_json::to_string(&serde_json::from_str::<T>(json).unwrap()).unwrap(), json);
+    }
+
+    #[test]
+    fn messages_keep_the_names_of_version_2() {
+        assert_eq!(VERSION, 2);
+        assert_kept::<Hello>(r#"{"rank":1,"process":7}"#);
+        assert_kept::<Vec<HelloReply>>(
+            r#"[{"Admitted":{"pulse_ms":5}},{"Refused":""},{"Elsewhere":"127.0.0.1:1"}]"#,
+        );
+        for answer in [
+            r#"{"Prepared":true}"#,
+            r#"{"Done":[{"Err":{"NotDriven":""}},{"Err":{"Refused":""}},{"Err":{"Crashed":""}}]}"#,
+            r#"{"Done":[{"Err":{"Stuck":{"secs":1,"nanos":0}}}]}"#,
+            r#"{"Done":[{"Ok":{"Setbacks":[null,["Small","Silence"],["Read","WrongBytes"]]}}]}"#,
+        ] {
+            assert_kept::<Request>(&format!(r#"{{"order":3,"answer":{answer}}}"#));
+        }
+        for news in [
+            r#""Nothing""#,
+            r#"{"Order":[1,"Examine"]}"#,
+            r#"{"Order":[2,{"Work":[[0,{"Exchange":{"chosen":[],"patience_ms":9}}],[1,"Gauge"]]}]}"#,
+            r#"{"Order":[3,"Prepare"]}"#,
+            r#"{"End":{"status":"ok","may_start":true}}"#,
+        ] {
+            assert_kept::<Response>(&format!(r#"{{"news":{news},"call_again_ms":20}}"#));
+        }
+    }
+}

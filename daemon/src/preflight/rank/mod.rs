@@ -1,0 +1,153 @@
+//! What every rank does, rank 0 included: it runs commands until it is told the run's decision.
+
+mod interruption;
+mod port_workers;
+
+use std::pin::pin;
+use std::time::Duration;
+
+use rdma_health_probes::signals;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep, timeout};
+
+pub use self::interruption::Interruptions;
+pub use self::port_workers::PortWorkers;
+use super::protocol::{
+    Client, Command, CommandResult, Decision, Disconnect, Hello, Request, Response, RunKey,
+    ServerMessage,
+};
+use super::rendezvous::Rendezvous;
+use super::results::Examination;
+use super::{Options, output};
+use crate::error::Failure;
+use crate::report::{Code, Status};
+
+/// After SIGTERM a rank stays connected for this long, so that rank 0 does not mistake it for the
+/// rank whose death made the launcher stop the job. Open MPI sends SIGKILL after a second.
+pub const LINGER: Duration = Duration::from_millis(700);
+
+/// The state with which a rank runs rank 0's commands.
+pub struct RankWork {
+    examining: Option<JoinHandle<Examination>>,
+    examination: Examination,
+    workers: PortWorkers,
+    pub interruptions: Interruptions,
+}
+
+impl RankWork {
+    pub fn new(examining: JoinHandle<Examination>, workers: PortWorkers) -> std::io::Result<Self> {
+        let (examination, interruptions) = (Examination::default(), Interruptions::watch()?);
+        Ok(Self { examining: Some(examining), examination, workers, interruptions })
+    }
+
+    async fn examination(&mut self) -> &Examination {
+        if let Some(examining) = &mut self.examining {
+            // A panic in the examination has been logged. The default's status is unknown.
+            self.examination = examining.await.unwrap_or_default();
+            self.examining = None;
+        }
+        &self.examination
+    }
+
+    pub async fn run(&mut self, command: Command) -> CommandResult {
+        match command {
+            Command::Examine => CommandResult::Examined(self.examination().await.clone()),
+            Command::Work(tasks) => {
+                CommandResult::Done(self.workers.run(&self.examination.ports, &tasks).await)
+            }
+            Command::Prepare => {
+                self.workers.stop().await;
+                CommandResult::Prepared(!self.interruptions.is_terminated().await)
+            }
+        }
+    }
+
+    /// Stops the workers and restores SIGTERM's default action. Returns whether that signal has
+    /// come, since the job's command must not start after a signal that was meant to end it.
+    pub async fn finish(mut self) -> bool {
+        self.workers.stop().await;
+        signals::restore_sigterm();
+        self.interruptions.is_terminated().await
+    }
+}
+
+/// Polls rank 0 through `send`. While a command runs, a request goes out every `heartbeat`.
+pub async fn run_commands(
+    heartbeat: Duration,
+    mut send: impl AsyncFnMut(Request) -> Result<Response, Disconnect>,
+    mut run: impl AsyncFnMut(Command) -> CommandResult,
+) -> Result<Decision, Disconnect> {
+    let (mut last_command, mut result, mut idle_since) = (0, None, Instant::now());
+    loop {
+        let response = send(Request { last_command, result: result.take() }).await?;
+        match (response.message, response.poll_again_ms) {
+            (ServerMessage::End(decision), _) => return Ok(decision),
+            (ServerMessage::Nothing, None) => {}
+            (ServerMessage::Nothing, Some(least_ms)) => {
+                // The pauses grow, so that a long wait costs rank 0 few requests.
+                let pause = (idle_since.elapsed() / 2).min(heartbeat);
+                sleep(pause.max(Duration::from_millis(least_ms.into()))).await;
+            }
+            (ServerMessage::Command(number, command), _) => {
+                let mut running = pin!(run(command));
+                result = loop {
+                    if let Ok(result) = timeout(heartbeat, &mut running).await {
+                        break Some(result);
+                    }
+                    let response = send(Request { last_command: number, result: None }).await?;
+                    if let ServerMessage::End(decision) = response.message {
+                        return Ok(decision);
+                    }
+                };
+                (last_command, idle_since) = (number, Instant::now());
+            }
+        }
+    }
+}
+
+/// Takes part as a rank other than 0. A rank that has no connection to rank 0 decides for itself.
+pub async fn follow(
+    options: &Options,
+    rendezvous: &Rendezvous,
+    key: RunKey,
+    work: &mut RankWork,
+) -> Result<Decision, Failure> {
+    let (hello, interruptions) = (Hello::new(rendezvous.rank)?, work.interruptions.clone());
+    let following = async {
+        let mut client = Client::join(rendezvous, key, hello).await?;
+        let (heartbeat, send) = (client.heartbeat, async |request| client.send(request).await);
+        run_commands(heartbeat, send, async |command| work.run(command).await).await
+    };
+    let disconnect = match interruptions.until_terminated(LINGER, following).await {
+        Some(Ok(decision)) => return Ok(decision),
+        Some(Err(disconnect)) if !interruptions.is_terminated().await => disconnect,
+        _ => return Ok(Decision { status: Status::Unknown, may_start: false }),
+    };
+    // A rank that was suspended while it waited cannot assume that no other rank connected.
+    let may_start = matches!(disconnect, Disconnect::Unreachable(_) | Disconnect::NoRendezvous(_))
+        && !interruptions.was_suspended(rendezvous.timeout);
+    let Examination { host, findings, .. } = work.examination().await;
+    if matches!(disconnect, Disconnect::Unreachable(_) | Disconnect::NotFound(_)) {
+        options.outputs.clear_bad_hosts(Some(host));
+    }
+    let time = humantime::format_duration(rendezvous.timeout);
+    let at = rendezvous.hosts.first().map_or(String::new(), |host| format!(" on {host}"));
+    let why = match disconnect {
+        Disconnect::NoRendezvous(why) => why,
+        Disconnect::Unreachable(why) => format!("rank 0{at} was not reached within {time}: {why}"),
+        Disconnect::NotFound(why) => format!("rank 0{at} was not found within {time}: {why}"),
+        Disconnect::Ended => format!("rank 0{at} ended before the run did"),
+        Disconnect::Silent => format!("rank 0{at} did not respond for {time}"),
+        Disconnect::Refused(why) => format!("rank 0{at} refused this rank: {why}"),
+    };
+    let say = |line| output::print_error(&format!("rank {} on {host}: {line}", rendezvous.rank));
+    say(match may_start {
+        true => format!("UNKNOWN {}: {why}", Code::RendezvousUnreachable),
+        false => format!("FAIL {}: {why}", Code::RankMissing),
+    });
+    // Rank 0 cannot report this rank's own failure, so the rank prints it itself.
+    let failure = findings.iter().find(|finding| finding.status() == Status::Fail);
+    failure.inspect(|it| say(format!("FAIL {}: {}", it.code, it.summary)));
+    let status = if may_start && failure.is_none() { Status::Unknown } else { Status::Fail };
+    Ok(Decision { status, may_start })
+}
