@@ -13,7 +13,7 @@ mod retest;
 mod schedule;
 mod speed;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod wording;
 
 use std::collections::{BTreeMap, HashMap, HashSet};

@@ -1,5 +1,5 @@
 mod wording;
-mod world;
+pub mod world;
 
 use std::collections::BTreeSet;
 
