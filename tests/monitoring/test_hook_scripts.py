@@ -20,8 +20,8 @@ ENFORCE = "ENFORCE_CODES=all"
 
 def had(ports):
     """The sentence of a drain's reason, with the opening that the daemon's source has."""
-    source = (HOOKS.parents[1] / "daemon/src/node/rules/resume.rs").read_text()
-    opening = re.search(r'const OPENING: &str = "(.*)";', source)[1]
+    source = (HOOKS.parents[1] / "daemon/src/report/drain_reason.rs").read_text()
+    opening = re.search(r'const PORT_COUNT: &str = "(.*)";', source)[1]
     return f"{opening}{ports} active InfiniBand ports."
 
 

@@ -71,7 +71,7 @@ pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
     let Judgement { mut report, .. } = rules::evaluate(&observation, &config, &question);
     if question.launcher.is_none() && question.job() == Job::default() {
         report.findings.extend(of_caller(&observation, &config, &roots));
-        report.findings.sort_by_key(|it| (it.severity, !it.leaves_unknown, it.scope));
+        report.findings.sort_by_key(Finding::sort_key);
     }
     if args.json {
         if is_live && let Some(events) = Journal::of_service(config.source_timeout) {
@@ -96,10 +96,5 @@ fn of_caller(observation: &Observation, config: &Config, roots: &Roots) -> Vec<F
         true => process_env::closed_devices(&facts.hardware),
         false => Vec::new(),
     };
-    crate::preflight::examine::rules::of_caller(
-        observation,
-        config,
-        &process_env::read(config, roots),
-        &closed,
-    )
+    rules::of_caller(observation, config, &process_env::read(config, roots), &closed)
 }

@@ -6,7 +6,7 @@
 use super::cap::Cap;
 use super::daemon::DaemonVerdict;
 use super::node::{Condition, Mark, Node, State};
-use crate::node::rules::resume;
+use crate::report::drain_reason::DrainReason;
 
 pub const ALL_CODES: &str = "all";
 
@@ -75,7 +75,10 @@ pub fn review(access: &mut impl NodeAccess, policy: &mut Policy) -> Result<Strin
             } else {
                 "stays as it is, as".into()
             };
-            Err(format!("the node {fate} {} is not proved mended: {verdict}", codes(reason)))
+            Err(format!(
+                "the node {fate} {} is not proved mended: {verdict}",
+                codes(reason).join(",")
+            ))
         }
         (DaemonVerdict::Unknown(verdict), None) => {
             update_condition(access, &node, State::Unknown, &verdict)?;
@@ -92,9 +95,8 @@ fn reason(node: &Node) -> Option<String> {
     condition.map(|condition| condition.message.clone()).or_else(from_taint)
 }
 
-/// Of a verdict that has none, this is its summary.
-fn codes(verdict: &str) -> &str {
-    verdict.split(':').next().unwrap_or_default()
+fn codes(verdict: &str) -> Vec<String> {
+    DrainReason::parse(verdict).codes.into_iter().map(String::from).collect()
 }
 
 /// Sets the condition, unless only the figures in the summary differ. Those change in every cycle,
@@ -106,7 +108,9 @@ fn update_condition(
     verdict: &str,
 ) -> Result<(), String> {
     let before = node.condition();
-    if before.is_some_and(|it| it.status == status && resume::asks_the_same(&it.message, verdict)) {
+    let is_current =
+        |stored| DrainReason::parse(stored).is_equivalent(&DrainReason::parse(verdict));
+    if before.is_some_and(|it| it.status == status && is_current(&it.message)) {
         return Ok(());
     }
     access.set_condition(Condition::new(status, verdict, before))
@@ -122,8 +126,8 @@ fn enforce(
 ) -> Result<String, String> {
     let enforced = |verdict: &str| {
         let is_enforced =
-            |code: &&str| policy.enforced.iter().any(|it| it == ALL_CODES || it == code);
-        codes(verdict).split(',').find(is_enforced).map(str::to_owned)
+            |code: &String| policy.enforced.iter().any(|it| it == ALL_CODES || it == code);
+        codes(verdict).into_iter().find(is_enforced)
     };
     let name = &node.metadata.name;
     let capped = capped(&policy.cap);

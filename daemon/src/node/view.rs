@@ -16,7 +16,7 @@ const MOST_DEVICE_ROWS: usize = 16;
 
 pub fn text(report: &Report, named: Option<&str>) -> String {
     let mut out = heading(report, named);
-    let caller = measured::caller().0.name;
+    let caller = measured::caller().name;
     let dooms =
         |it: &Finding| it.status() == Status::Fail && it.launcher.as_deref() == Some(caller);
     if named.is_none() && report.findings.iter().any(dooms) {

@@ -54,18 +54,43 @@ pub enum Proof {
     Class,
 }
 
+/// What a job's owner, who is not root, is told about a finding of `preflight` on their own host.
+/// `node/rules/advice.rs` puts it into words.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Advice {
+    /// Run on other nodes, and tell an admin.
+    AskAdmin,
+    Raise(Resource),
+    /// Give the container the device nodes.
+    MountDev,
+    /// Get permission to open the devices.
+    GetAccess,
+    /// Provide libibverbs and its providers.
+    AddVerbs,
+    /// Get a device into the job, or select a port that is there.
+    FindPorts,
+    /// Select exactly the ports that are meant.
+    NameRails,
+    SetGid,
+    /// Make the [`super::SettingEdit`] of the finding's fix. Without one, ask an admin.
+    EditSetting,
+    FewerRanks,
+    Retry,
+}
+
 /// One row of the table.
 pub struct Entry {
     pub subject: Subject,
     pub gravest: Grade,
     pub widest: Scope,
     pub mended_by: Proof,
+    pub advice: Advice,
     /// The errors in a job's log that such a finding can account for.
     pub explains: Option<Cause>,
 }
 
 macro_rules! codes {
-    ($($code:ident: $subject:expr, $gravest:expr, $widest:expr, $mended_by:expr, $explains:expr;)+) => {
+    ($($code:ident: $subject:expr, $gravest:expr, $widest:expr, $proof:expr, $advice:expr, $cause:expr;)+) => {
         /// Users see each as its name in snake case, such as `memlock_low`.
         #[derive(
             Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash,
@@ -80,14 +105,15 @@ macro_rules! codes {
             pub const ALL: &[Self] = &[$(Self::$code,)+];
 
             pub const fn entry(self) -> Entry {
-                use {Grade::*, Proof::*, Scope::*, Subject::*};
+                use {Advice::*, Grade::*, Proof::*, Resource::*, Scope::*, Subject::*};
                 match self {
                     $(Self::$code => Entry {
                         subject: $subject,
                         gravest: $gravest,
                         widest: $widest,
-                        mended_by: $mended_by,
-                        explains: $explains,
+                        mended_by: $proof,
+                        advice: $advice,
+                        explains: $cause,
                     },)+
                 }
             }
@@ -96,88 +122,88 @@ macro_rules! codes {
 }
 
 codes! {
-    //                             subject    gravest  widest  mended by                 explains
+    //                             subject    gravest  widest  mended by       advice          explains
     // Limits
-    MemlockLow:                    Host,      Fail,    Node,   Limit(Resource::Memlock), Some(Cause::Memlock);
-    MemlockLimited:                Host,      Warn,    Node,   NotNeeded,                Some(Cause::Memlock);
-    MemlockLowForSomeUsers:        OtherJobs, Warn,    Job,    NotNeeded,                Some(Cause::Memlock);
-    NofileLow:                     Host,      Fail,    Node,   Limit(Resource::Nofile),  Some(Cause::Nofile);
-    AddressSpaceLow:               Host,      Fail,    Node,   Limit(Resource::As),      Some(Cause::AddressSpace);
-    SessionDenied:                 Host,      Fail,    Node,   Limit(Resource::Memlock), None;
-    SettingHasNoEffect:            Host,      Warn,    Node,   NotNeeded,                None;
-    SettingMisread:                Host,      Warn,    Node,   NotNeeded,                None;
-    RestartLowersLimit:            Host,      Warn,    Node,   NotNeeded,                None;
-    RestartPending:                Host,      Info,    Node,   NotNeeded,                None;
+    MemlockLow:                    Host,      Fail,    Node,   Limit(Memlock), Raise(Memlock), Some(Cause::Memlock);
+    MemlockLimited:                Host,      Warn,    Node,   NotNeeded,      Raise(Memlock), Some(Cause::Memlock);
+    MemlockLowForSomeUsers:        OtherJobs, Warn,    Job,    NotNeeded,      AskAdmin,       Some(Cause::Memlock);
+    NofileLow:                     Host,      Fail,    Node,   Limit(Nofile),  Raise(Nofile),  Some(Cause::Nofile);
+    AddressSpaceLow:               Host,      Fail,    Node,   Limit(As),      Raise(As),      Some(Cause::AddressSpace);
+    SessionDenied:                 Host,      Fail,    Node,   Limit(Memlock), AskAdmin,       None;
+    SettingHasNoEffect:            Host,      Warn,    Node,   NotNeeded,      EditSetting,    None;
+    SettingMisread:                Host,      Warn,    Node,   NotNeeded,      EditSetting,    None;
+    RestartLowersLimit:            Host,      Warn,    Node,   NotNeeded,      AskAdmin,       None;
+    RestartPending:                Host,      Info,    Node,   NotNeeded,      AskAdmin,       None;
     // Submit hosts
-    SlurmPropagatesLowMemlock:     Host,      Fail,    Submit, NotNeeded,                Some(Cause::Memlock);
-    SlurmPropagatesLimitedMemlock: Host,      Warn,    Submit, NotNeeded,                Some(Cause::Memlock);
-    SlurmPropagatesLowNofile:      Host,      Warn,    Submit, NotNeeded,                Some(Cause::Nofile);
-    SubmitShellMemlockLow:         OtherJobs, Warn,    Submit, NotNeeded,                Some(Cause::Memlock);
+    SlurmPropagatesLowMemlock:     Host,      Fail,    Submit, NotNeeded,      AskAdmin,       Some(Cause::Memlock);
+    SlurmPropagatesLimitedMemlock: Host,      Warn,    Submit, NotNeeded,      AskAdmin,       Some(Cause::Memlock);
+    SlurmPropagatesLowNofile:      Host,      Warn,    Submit, NotNeeded,      AskAdmin,       Some(Cause::Nofile);
+    SubmitShellMemlockLow:         OtherJobs, Warn,    Submit, NotNeeded,      AskAdmin,       Some(Cause::Memlock);
     // Capacity
-    DeviceExhausted:               Host,      Fail,    Node,   Capacity,                 Some(Cause::DeviceCapacity);
-    DeviceNearlyFull:              Host,      Warn,    Node,   NotNeeded,                Some(Cause::DeviceCapacity);
-    FirmwareRefused:               OtherJobs, Warn,    Job,    NotNeeded,                Some(Cause::DeviceCapacity);
-    TranslationTableSmall:         Host,      Fail,    Node,   Ports,                    Some(Cause::DeviceCapacity);
-    NoUserContexts:                Host,      Fail,    Node,   Ports,                    Some(Cause::DeviceCapacity);
+    DeviceExhausted:               Host,      Fail,    Node,   Capacity,       FewerRanks,     Some(Cause::DeviceCapacity);
+    DeviceNearlyFull:              Host,      Warn,    Node,   NotNeeded,      FewerRanks,     Some(Cause::DeviceCapacity);
+    FirmwareRefused:               OtherJobs, Warn,    Job,    NotNeeded,      AskAdmin,       Some(Cause::DeviceCapacity);
+    TranslationTableSmall:         Host,      Fail,    Node,   Ports,          AskAdmin,       Some(Cause::DeviceCapacity);
+    NoUserContexts:                Host,      Fail,    Node,   Ports,          AskAdmin,       Some(Cause::DeviceCapacity);
     // Running jobs
-    JobNearLimit:                  OtherJobs, Warn,    Job,    NotNeeded,                None;
-    JobHoldsManyObjects:           OtherJobs, Warn,    Job,    NotNeeded,                Some(Cause::DeviceCapacity);
-    PredictionContradicted:        OtherJobs, Warn,    Job,    NotNeeded,                None;
-    ContainerMemlockLow:           OtherJobs, Warn,    Job,    NotNeeded,                None;
+    JobNearLimit:                  OtherJobs, Warn,    Job,    NotNeeded,      AskAdmin,       None;
+    JobHoldsManyObjects:           OtherJobs, Warn,    Job,    NotNeeded,      AskAdmin,       Some(Cause::DeviceCapacity);
+    PredictionContradicted:        OtherJobs, Warn,    Job,    NotNeeded,      AskAdmin,       None;
+    ContainerMemlockLow:           OtherJobs, Warn,    Job,    NotNeeded,      AskAdmin,       None;
     // Access to devices
-    UverbsMissing:                 Host,      Fail,    Node,   Access,                   Some(Cause::Access);
-    DeviceNodeMissing:             Host,      Fail,    Node,   Access,                   Some(Cause::Access);
-    DeviceNodeClosed:              Host,      Fail,    Node,   Access,                   Some(Cause::Access);
-    DeviceNodeRestricted:          Host,      Unknown, Node,   NotNeeded,                Some(Cause::Access);
-    ProviderMissing:               Host,      Fail,    Node,   Trial,                    Some(Cause::Provider);
-    LibibverbsMissing:             Host,      Fail,    Node,   Trial,                    Some(Cause::Provider);
-    NetnsExclusive:                Host,      Warn,    Node,   NotNeeded,                Some(Cause::Access);
+    UverbsMissing:                 Host,      Fail,    Node,   Access,         AskAdmin,       Some(Cause::Access);
+    DeviceNodeMissing:             Host,      Fail,    Node,   Access,         MountDev,       Some(Cause::Access);
+    DeviceNodeClosed:              Host,      Fail,    Node,   Access,         GetAccess,      Some(Cause::Access);
+    DeviceNodeRestricted:          Host,      Unknown, Node,   NotNeeded,      AskAdmin,       Some(Cause::Access);
+    ProviderMissing:               Host,      Fail,    Node,   Trial,          AddVerbs,       Some(Cause::Provider);
+    LibibverbsMissing:             Host,      Fail,    Node,   Trial,          AddVerbs,       Some(Cause::Provider);
+    NetnsExclusive:                Host,      Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Access);
     // Ports and links
-    NoDevices:                     Host,      Warn,    Node,   NotNeeded,                Some(Cause::NoDevice);
-    NoActivePort:                  Host,      Fail,    Node,   Ports,                    Some(Cause::Link);
-    NoSubnetManager:               Host,      Fail,    Node,   Ports,                    Some(Cause::Link);
-    PortLost:                      Host,      Fail,    Node,   Ports,                    Some(Cause::Link);
-    DeviceInContainer:             Host,      Info,    Node,   NotNeeded,                None;
-    DeviceGone:                    Host,      Fail,    Node,   Ports,                    Some(Cause::NoDevice);
-    RailDown:                      Host,      Fail,    Node,   Ports,                    Some(Cause::Link);
-    RailSlow:                      Host,      Warn,    Node,   NotNeeded,                None;
-    LinkFlapping:                  Host,      Fail,    Node,   Steady,                   Some(Cause::Link);
-    LinkErrors:                    Host,      Warn,    Node,   NotNeeded,                Some(Cause::Link);
+    NoDevices:                     Host,      Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::NoDevice);
+    NoActivePort:                  Host,      Fail,    Node,   Ports,          FindPorts,      Some(Cause::Link);
+    NoSubnetManager:               Host,      Fail,    Node,   Ports,          AskAdmin,       Some(Cause::Link);
+    PortLost:                      Host,      Fail,    Node,   Ports,          AskAdmin,       Some(Cause::Link);
+    DeviceInContainer:             Host,      Info,    Node,   NotNeeded,      AskAdmin,       None;
+    DeviceGone:                    Host,      Fail,    Node,   Ports,          AskAdmin,       Some(Cause::NoDevice);
+    RailDown:                      Host,      Fail,    Node,   Ports,          AskAdmin,       Some(Cause::Link);
+    RailSlow:                      Host,      Warn,    Node,   NotNeeded,      AskAdmin,       None;
+    LinkFlapping:                  Host,      Fail,    Node,   Steady,         AskAdmin,       Some(Cause::Link);
+    LinkErrors:                    Host,      Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Link);
     // Addresses and library settings
-    RoceGidMissing:                Host,      Fail,    Node,   Addresses,                Some(Cause::Gid);
-    MtuDiffers:                    Host,      Warn,    Node,   NotNeeded,                Some(Cause::Mtu);
-    GidIndexWrong:                 Host,      Fail,    Node,   Addresses,                Some(Cause::Gid);
-    GidIndexMoved:                 Host,      Warn,    Node,   NotNeeded,                Some(Cause::Gid);
-    PkeyUnusable:                  Host,      Fail,    Node,   Addresses,                Some(Cause::Pkey);
-    SelectedDeviceMissing:         Host,      Warn,    Node,   NotNeeded,                Some(Cause::DeviceSelection);
-    LinkLayersMixed:               Host,      Warn,    Node,   NotNeeded,                Some(Cause::DeviceSelection);
-    NonRailSelected:               Host,      Info,    Node,   NotNeeded,                Some(Cause::DeviceSelection);
+    RoceGidMissing:                Host,      Fail,    Node,   Addresses,      AskAdmin,       Some(Cause::Gid);
+    MtuDiffers:                    Host,      Warn,    Node,   NotNeeded,      EditSetting,    Some(Cause::Mtu);
+    GidIndexWrong:                 Host,      Fail,    Node,   Addresses,      SetGid,         Some(Cause::Gid);
+    GidIndexMoved:                 Host,      Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Gid);
+    PkeyUnusable:                  Host,      Fail,    Node,   Addresses,      EditSetting,    Some(Cause::Pkey);
+    SelectedDeviceMissing:         Host,      Warn,    Node,   NotNeeded,      FindPorts,      Some(Cause::DeviceSelection);
+    LinkLayersMixed:               Host,      Warn,    Node,   NotNeeded,      NameRails,      Some(Cause::DeviceSelection);
+    NonRailSelected:               Host,      Info,    Node,   NotNeeded,      NameRails,      Some(Cause::DeviceSelection);
     // Hardware, and what the host's class requires
-    PcieLinkDegraded:              Host,      Warn,    Node,   NotNeeded,                None;
-    AcsRedirect:                   Host,      Warn,    Node,   NotNeeded,                Some(Cause::Pcie);
-    GpuPeerMemoryMissing:          Host,      Fail,    Node,   Class,                    Some(Cause::GpuMemory);
-    TooFewActivePorts:             Host,      Fail,    Node,   Class,                    Some(Cause::Link);
-    PortRateLow:                   Host,      Fail,    Node,   Class,                    None;
-    ClassMismatch:                 Host,      Fail,    Node,   Class,                    None;
+    PcieLinkDegraded:              Host,      Warn,    Node,   NotNeeded,      AskAdmin,       None;
+    AcsRedirect:                   Host,      Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Pcie);
+    GpuPeerMemoryMissing:          Host,      Fail,    Node,   Class,          AskAdmin,       Some(Cause::GpuMemory);
+    TooFewActivePorts:             Host,      Fail,    Node,   Class,          AskAdmin,       Some(Cause::Link);
+    PortRateLow:                   Host,      Fail,    Node,   Class,          AskAdmin,       None;
+    ClassMismatch:                 Host,      Fail,    Node,   Class,          AskAdmin,       None;
     // Trials and reads
-    TrialFailed:                   Host,      Fail,    Node,   Trial,                    None;
-    TrialStuck:                    Host,      Unknown, Node,   NotNeeded,                None;
-    TrialCrashed:                  Host,      Unknown, Node,   NotNeeded,                None;
-    SourceUnreadable:              Host,      Unknown, Node,   NotNeeded,                None;
+    TrialFailed:                   Host,      Fail,    Node,   Trial,          AskAdmin,       None;
+    TrialStuck:                    Host,      Unknown, Node,   NotNeeded,      Retry,          None;
+    TrialCrashed:                  Host,      Unknown, Node,   NotNeeded,      Retry,          None;
+    SourceUnreadable:              Host,      Unknown, Node,   NotNeeded,      Retry,          None;
     // Differences between hosts
-    RailsUnreachable:              Peers,     Warn,    Node,   NotNeeded,                Some(Cause::Path);
-    MtuUnlikePeers:                Peers,     Warn,    Node,   NotNeeded,                Some(Cause::Mtu);
-    GidIndexUnlikePeers:           Peers,     Warn,    Node,   NotNeeded,                Some(Cause::Gid);
-    PkeyUnlikePeers:               Peers,     Warn,    Node,   NotNeeded,                Some(Cause::Pkey);
+    RailsUnreachable:              Peers,     Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Path);
+    MtuUnlikePeers:                Peers,     Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Mtu);
+    GidIndexUnlikePeers:           Peers,     Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Gid);
+    PkeyUnlikePeers:               Peers,     Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Pkey);
     // Traffic between the ranks of a job
-    PathDead:                      Traffic,   Fail,    Job,    NotNeeded,                Some(Cause::Path);
-    PathMtu:                       Traffic,   Fail,    Job,    NotNeeded,                Some(Cause::Mtu);
-    TransferFailed:                Traffic,   Fail,    Job,    NotNeeded,                None;
-    LinkSlow:                      Traffic,   Fail,    Job,    NotNeeded,                None;
-    RankMissing:                   Traffic,   Fail,    Job,    NotNeeded,                None;
-    RendezvousUnreachable:         Traffic,   Unknown, Job,    NotNeeded,                None;
-    RailMissing:                   Traffic,   Warn,    Job,    NotNeeded,                None;
-    TrafficUntested:               Traffic,   Unknown, Job,    NotNeeded,                None;
+    PathDead:                      Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       Some(Cause::Path);
+    PathMtu:                       Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       Some(Cause::Mtu);
+    TransferFailed:                Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       None;
+    LinkSlow:                      Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       None;
+    RankMissing:                   Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       None;
+    RendezvousUnreachable:         Traffic,   Unknown, Job,    NotNeeded,      AskAdmin,       None;
+    RailMissing:                   Traffic,   Warn,    Job,    NotNeeded,      AskAdmin,       None;
+    TrafficUntested:               Traffic,   Unknown, Job,    NotNeeded,      AskAdmin,       None;
 }
 
 impl Code {

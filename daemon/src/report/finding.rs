@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::code::{Entry, Grade, Subject};
-use super::{Code, FindingCode, Resource, Status, words};
+use super::{Code, FindingCode, Fix, Resource, Status, words};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -25,6 +25,15 @@ pub struct Finding {
     pub summary: String,
     pub evidence: Vec<Evidence>,
     pub fix: Fix,
+    #[serde(skip)]
+    pub detail: Option<Detail>,
+}
+
+/// A fact about a finding that code in the same process acts on, and that no other field states.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Detail {
+    /// A cgroup's files, and no trial, show that a job has no room on the device.
+    CgroupLimit,
 }
 
 impl Finding {
@@ -57,9 +66,14 @@ impl Finding {
     /// A failure that rests on something unknown is unknown too. `why` is a sentence.
     pub fn unless_in_doubt(self, why: Option<String>) -> Self {
         match why.filter(|_| self.severity == Severity::Fail) {
-            Some(why) => Self { summary: format!("{} {why}", self.summary), ..self }.undecided(),
+            Some(why) => self.adding(why).undecided(),
             None => self,
         }
+    }
+
+    /// Appends a sentence to the summary.
+    pub fn adding(self, sentence: impl std::fmt::Display) -> Self {
+        Self { summary: format!("{} {sentence}", self.summary), ..self }
     }
 
     pub fn for_launcher(self, name: &str) -> Self {
@@ -92,7 +106,17 @@ impl Finding {
     }
 
     pub fn with_fix(self, fix: Fix) -> Self {
-        Self { fix, ..self }
+        Self { fix: fix.explain_restart(), ..self }
+    }
+
+    /// Sets a fix that has no commands.
+    pub fn with_advice(self, advice: impl Into<String>) -> Self {
+        self.with_fix(Fix::advice(advice))
+    }
+
+    /// Sorts the gravest findings first, and among equals those of the widest scope.
+    pub const fn sort_key(&self) -> (Severity, bool, Scope) {
+        (self.severity, !self.leaves_unknown, self.scope)
     }
 
     /// The only kind of finding that may drain a node.
@@ -126,6 +150,16 @@ words! {
 }
 
 impl Severity {
+    /// `Fail` if the condition holds, and `Warn` otherwise.
+    pub const fn fail_if(condition: bool) -> Self {
+        if condition { Self::Fail } else { Self::Warn }
+    }
+
+    /// `Warn` if the condition holds, and `Info` otherwise.
+    pub const fn warn_if(condition: bool) -> Self {
+        if condition { Self::Warn } else { Self::Info }
+    }
+
     pub const fn status(self) -> Status {
         match self {
             Self::Fail => Status::Fail,
@@ -165,37 +199,4 @@ impl Evidence {
     pub fn expecting(self, expected: impl ToString) -> Self {
         Self { expected: Some(expected.to_string()), ..self }
     }
-}
-
-/// `commands` and then `restart`, run by root on the host that `where` names, cure the finding.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct Fix {
-    pub summary: String,
-    #[serde(rename = "where")]
-    pub host: FixHost,
-    /// These disturb no running job.
-    pub commands: Vec<String>,
-    pub restart: Vec<String>,
-}
-
-impl Fix {
-    /// A fix that takes a person's judgement, and so has no commands.
-    pub fn advice(summary: impl Into<String>) -> Self {
-        Self { summary: summary.into(), ..Self::default() }
-    }
-
-    pub fn run(mut self, command: impl Into<String>) -> Self {
-        self.commands.push(command.into());
-        self
-    }
-
-    pub fn then_restart(mut self, command: impl Into<String>) -> Self {
-        self.restart.push(command.into());
-        self
-    }
-}
-
-words! {
-    FixHost { Controller = "controller", _ => Here = "here" }
 }

@@ -77,6 +77,9 @@ impl Prediction {
 pub struct ChainStep {
     /// The process, unit property or setting, in words.
     pub source: String,
+    /// The running process that `source` describes. Left out for a setting.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pid: Option<u32>,
     pub file: Option<String>,
     pub line: Option<u32>,
     pub soft: Option<Limit>,
@@ -88,12 +91,13 @@ impl ChainStep {
         Bounds { soft: self.soft, hard: self.hard }
     }
 
-    /// The source, followed by its file and line where it has them.
+    /// The source, followed by its pid, file and line where it has them.
     pub fn describe(&self) -> String {
+        let pid = self.pid.map_or(String::new(), |pid| format!(" (pid {pid})"));
         match (&self.file, self.line) {
-            (Some(file), Some(line)) => format!("{} ({file}:{line})", self.source),
-            (Some(file), None) => format!("{} ({file})", self.source),
-            (None, _) => self.source.clone(),
+            (Some(file), Some(line)) => format!("{}{pid} ({file}:{line})", self.source),
+            (Some(file), None) => format!("{}{pid} ({file})", self.source),
+            (None, _) => format!("{}{pid}", self.source),
         }
     }
 }

@@ -155,7 +155,7 @@ async fn status_page(State(app): Shared, Evaluation { view, age, .. }: Evaluatio
 struct CheckJson<'a> {
     status: Status,
     has_unknown: bool,
-    codes: &'a [String],
+    codes: &'a [crate::report::FindingCode],
     summary: &'a str,
     age_seconds: Option<u64>,
     launcher: Option<&'a Launcher>,

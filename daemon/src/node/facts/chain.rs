@@ -143,10 +143,8 @@ impl Chain {
 
     pub fn prediction(&self) -> Prediction {
         let step = |step: &Step| ChainStep {
-            source: match step.pid {
-                Some(pid) => format!("{} (pid {pid})", step.source),
-                None => step.source.clone(),
-            },
+            source: step.source.clone(),
+            pid: step.pid,
             file: step.at.as_ref().map(|at| at.file.clone()),
             line: step.at.as_ref().map(|at| at.line),
             soft: step.bounds.soft,

@@ -6,7 +6,7 @@ use rdma_health_probes::processes::Process;
 
 use super::chain::{Chain, Chains, Remedy};
 use super::reading::Reading;
-use crate::report::Fix;
+use crate::report::{Fix, Limits};
 
 #[derive(Clone, Debug)]
 pub struct Environment {
@@ -39,9 +39,16 @@ pub struct Refusal {
 
 impl Environment {
     pub fn with(limits: Chains) -> Self {
-        let cgroup_limits = Reading::Absent("no control group is known".into());
         let barriers = Reading::Absent("no unit is known".into());
-        Self { limits, ipc_lock: false, cgroup_limits, barriers, refusal: None }
+        Self { limits, ipc_lock: false, cgroup_limits: Self::no_cgroup(), barriers, refusal: None }
+    }
+
+    pub fn no_cgroup() -> Reading<Vec<RdmaLimit>> {
+        Reading::Absent("no control group is known".into())
+    }
+
+    pub fn bounds(&self) -> Limits {
+        Limits::from_fn(|resource| self.limits[resource].bounds())
     }
 
     /// What a running process really has. `source` is the only step of each chain.

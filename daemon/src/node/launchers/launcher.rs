@@ -278,7 +278,7 @@ impl<'a> Profile<'a> {
     }
 
     pub fn then_restart(&self, mut fix: Fix, unit: &str) -> Fix {
-        fix.summary += &format!(" {}", self.restart_disturbs);
+        fix.restart_effect = Some(self.restart_disturbs.into());
         fix.then_restart(format!("systemctl restart {}", shell_word(unit)))
     }
 

@@ -3,12 +3,11 @@
 use rdma_health_probes::Location;
 
 use super::current::Current;
-use super::{Found, Kind, Launcher, Presence, Profile, built_in};
+use super::{Kind, Launcher, Profile, built_in};
 use crate::node::facts::chain::{Chain, Chains, Remedy};
 use crate::node::facts::environment::Environment;
 use crate::node::facts::process_env::ProcessEnv;
-use crate::node::facts::reading::Reading;
-use crate::report::{Bounds, ChainStep, PerResource, Prediction, Resource};
+use crate::report::{Bounds, PerResource, Prediction, Resource};
 use crate::units;
 
 /// The launcher that started this process. A scheduler's job inherits the variables of the login
@@ -26,12 +25,8 @@ pub fn host_name(own: &ProcessEnv) -> Option<&str> {
 }
 
 /// The launcher that stands for this process in a report.
-pub fn caller() -> (Profile<'static>, Found) {
-    let profile = Current::profile();
-    let name = profile.name.into();
-    let presence = Presence { name, daemons: Vec::new(), unit: None, enabled: false, doubt: None };
-    let cgroup_limits = Reading::Absent("they are a part of its environment".into());
-    (profile, Found { presence, launcher: Box::new(Current), cgroup_limits })
+pub fn caller() -> Profile<'static> {
+    Current::profile()
 }
 
 /// `predicted` is what the node's daemon says that a job of [`launcher`] gets.
@@ -40,8 +35,10 @@ pub fn environment(own: &ProcessEnv, predicted: Option<&PerResource<Prediction>>
     let limits = Chains::from_fn(|resource| {
         let predicted = predicted.map(|all| &all[resource]).filter(|it| it.soft.is_some());
         match launcher.as_ref().zip(predicted) {
-            Some((launcher, predicted)) => beside(own, resource, launcher, predicted),
-            None => alone(own, resource, launcher.as_ref()),
+            Some((launcher, predicted)) => {
+                chain_from_prediction(own, resource, launcher, predicted)
+            }
+            None => chain_from_measurement(own, resource, launcher.as_ref()),
         }
     });
     let cgroup_limits = own.cgroup_limits.clone();
@@ -49,7 +46,11 @@ pub fn environment(own: &ProcessEnv, predicted: Option<&PerResource<Prediction>>
 }
 
 /// A plain `ulimit` sets both limits, and a scheduler sends the soft one alone.
-fn alone(own: &ProcessEnv, resource: Resource, launcher: Option<&Profile>) -> Chain {
+fn chain_from_measurement(
+    own: &ProcessEnv,
+    resource: Resource,
+    launcher: Option<&Profile>,
+) -> Chain {
     let bounds = own.limits[resource];
     let (source, remedy) = match launcher.and_then(|it| it.propagating) {
         Some(terms) if bounds.soft < bounds.hard => (
@@ -74,7 +75,7 @@ fn alone(own: &ProcessEnv, resource: Resource, launcher: Option<&Profile>) -> Ch
     chain
 }
 
-fn beside(
+fn chain_from_prediction(
     own: &ProcessEnv,
     resource: Resource,
     launcher: &Profile,
@@ -83,15 +84,15 @@ fn beside(
     let (bounds, mut chain) = (own.limits[resource], Chain::default());
     let is_as_predicted = bounds.soft == predicted.soft;
     if bounds.soft > predicted.soft || predicted.chain.is_empty() {
-        return alone(own, resource, Some(launcher));
+        return chain_from_measurement(own, resource, Some(launcher));
     }
     let mut before = Bounds::UNKNOWN;
     for step in &predicted.chain {
         let at = step.file.clone().zip(step.line).map(|(file, line)| Location { file, line });
         if step.soft == before.soft {
-            chain.adjust(without_pid(step), at.as_ref(), step.bounds());
+            chain.adjust(&step.source, at.as_ref(), step.bounds());
         } else {
-            chain.set(without_pid(step), at.as_ref(), step.bounds(), Remedy::Launcher);
+            chain.set(&step.source, at.as_ref(), step.bounds(), Remedy::Launcher);
         }
         before = step.bounds();
     }
@@ -114,9 +115,4 @@ fn beside(
     };
     chain.set(format!("{} get {given} here, so {how}", launcher.jobs()), None, bounds, remedy);
     chain
-}
-
-/// So that equal nodes have equal findings.
-fn without_pid(step: &ChainStep) -> &str {
-    step.source.rsplit_once(" (pid ").map_or(&step.source, |(source, _)| source)
 }

@@ -36,10 +36,6 @@ pub fn devices(case: &Case) -> Vec<Finding> {
     findings
 }
 
-pub fn gravest_for(case: &Case, device: &Device) -> Severity {
-    if case.is_needed(device) { Severity::Fail } else { Severity::Warn }
-}
-
 pub fn obstacle(case: &Case, device: &Device) -> Option<Finding> {
     let name = device.name();
     let trial = case.node.facts.proof.of_device(name);
@@ -69,15 +65,15 @@ pub fn obstacle(case: &Case, device: &Device) -> Option<Finding> {
                     .with_fix(Fix::advice("Run `rdma-health check` outside the container."))
             }
             Err(fault) if fault.is_absent() => missing_node(name, uverbs),
-            _ if case.is_measured => own_attempt(device, uverbs, trial?)?,
+            _ if case.trials_ran_as_job() => own_attempt(device, uverbs, trial?)?,
             Ok(node) if node.mode & 0o6 != 0o6 && !trial.is_some_and(Trial::passed) => {
                 guarded_node(name, uverbs, node, trial)?
             }
             _ => unopened(device, uverbs, trial?)?,
         },
     };
-    let finding = finding.for_device(name).at_most(gravest_for(case, device));
-    Some(case.unless_booting(case.where_jobs_run(finding)))
+    let finding = finding.for_device(name).at_most(case.severity_on(device));
+    Some(case.hardware_fault(finding))
 }
 
 fn missing_node(name: &str, uverbs: &Uverbs) -> Finding {

@@ -3,10 +3,10 @@
 use rdma_health_probes::library_conf::Line;
 
 use super::Case;
-use super::library_settings::{Library, in_file, rewrite, setting};
+use super::library_settings::{Library, rewrite, setting};
 use crate::node::libraries::{Libraries, Nccl, Ucx};
 use crate::report::rail::{Choice, Gid, PKey, Rail, Transport};
-use crate::report::{Code, Evidence, Finding, Fix, Severity};
+use crate::report::{Code, Evidence, Finding, Fix, SettingEdit, Severity};
 use crate::text::shell_word;
 
 pub fn of_rails(case: &Case) -> Vec<Finding> {
@@ -15,14 +15,21 @@ pub fn of_rails(case: &Case) -> Vec<Finding> {
     let of_rail = |rail: &Rail| {
         let mut findings = Vec::new();
         match rail.transport {
-            Transport::Roce => findings.extend(missing(case, rail).or_else(|| moved(case, rail))),
+            Transport::Roce => findings.extend(missing(case, rail)),
             _ => findings.extend(partition(case, rail, &libraries)),
         }
         findings.extend(Library::ALL.iter().filter_map(|&it| index(case, rail, it, &libraries)));
-        let graded = |it: Finding| case.unless_booting(case.where_jobs_run(it.for_rail(rail)));
+        let graded = |it: Finding| case.hardware_fault(it.for_rail(rail));
         findings.into_iter().map(graded).collect::<Vec<_>>()
     };
     hardware.active_rails().flat_map(of_rail).collect()
+}
+
+/// `preflight` skips this rule, because a job that sets the old index gets `gid_index_wrong`.
+pub fn moved_gids(case: &Case) -> Vec<Finding> {
+    let addressed = (case.hardware.active_rails())
+        .filter(|rail| rail.transport == Transport::Roce && missing(case, rail).is_none());
+    addressed.filter_map(|rail| Some(moved(case, rail)?.for_rail(rail))).collect()
 }
 
 fn addresses(rail: &Rail) -> impl Iterator<Item = &Gid> {
@@ -78,27 +85,19 @@ fn missing(case: &Case, rail: &Rail) -> Option<Finding> {
             ),
         ),
         None if gids.is_empty() => (
-            if case.is_measured || others.is_empty() || addressed != 1 {
-                Severity::Fail
-            } else {
-                Severity::Warn
-            },
+            case.fail_if_used(addressed != 1),
             format!("{subject} has no GID, so no peer can address it."),
         ),
         None if addressed > 0 => (
-            if case.is_measured || addressed * 2 > others.len() + 1 {
-                Severity::Fail
-            } else {
-                Severity::Warn
-            },
+            case.fail_if_used(addressed * 2 > others.len() + 1),
             format!(
                 "{subject} has no GID with an {} address, as {addressed} of the host's rails have.",
                 if runs_on_ipv4 { "IPv4" } else { "IP" }
             ),
         ),
-        None if case.is_measured && like_has_address(case, rail) => (
-            Severity::Fail,
-            format!("{subject} has no GID with an IP address, as its like on this host has."),
+        None if similar_port_has_address(case, rail) => (
+            case.fail_if_used(false),
+            format!("{subject} has no GID with an IP address, as a similar port of this host has."),
         ),
         None => (
             Severity::Warn,
@@ -120,7 +119,7 @@ fn missing(case: &Case, rail: &Rail) -> Option<Finding> {
 }
 
 /// Among all the host's ports, of which a job may have selected this one alone.
-fn like_has_address(case: &Case, rail: &Rail) -> bool {
+fn similar_port_has_address(case: &Case, rail: &Rail) -> bool {
     let hardware = &case.node.facts.hardware;
     let Some(own) = hardware.device(&rail.device).map(|it| &it.sysfs) else { return false };
     let alike = (hardware.devices.iter())
@@ -238,7 +237,7 @@ fn better_pin(case: &Case, library: Library, pin: &Line, libraries: &Libraries) 
     match common {
         // NCCL's own rule finds no IPv6 address unless it is told to.
         Some(gid) if !gid.is_ipv4() => {
-            let fix = Fix::advice(format!("Set {}={} {}.", pin.name, gid.index, in_file(pin)));
+            let fix = Fix::advice(format!("Set {}={} in {}.", pin.name, gid.index, pin.at.file));
             rewrite(fix, conf, &pin.name, Some(&gid.index.to_string()))
         }
         _ => {
@@ -303,8 +302,8 @@ fn partition(case: &Case, rail: &Rail, libraries: &Libraries) -> Vec<Finding> {
             .get(name)
             .map_or("by default".into(), |line| format!("because of {}", setting(line)));
         let summary = format!("{library} takes {asked} of {} {cause}, and {problem}.", rail.device);
-        let advice = format!("Set {name}={better}, if that is the jobs' partition.");
-        let fix = rewrite(Fix::advice(advice), conf, name, Some(&better));
+        let fix = SettingEdit::SetPartition { name, value: better.clone() }.for_admin();
+        let fix = rewrite(fix, conf, name, Some(&better));
         Some(library.weigh(case, finding(summary, severity, fix)))
     };
     Library::ALL.iter().filter_map(of_library).collect()

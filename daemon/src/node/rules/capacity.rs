@@ -4,18 +4,15 @@ use rdma_health_probes::cgroup::RdmaLimit;
 use rdma_health_probes::kernel_log::{Refusal, WINDOW_SECONDS};
 use rdma_health_probes::verbs::Step;
 
-use super::{Case, unknown};
+use super::{Case, JudgedJob, unknown};
 use crate::node::facts::trial::Trial;
 use crate::node::facts::{Device, Holding};
-use crate::node::launchers::predict::Forecast;
-use crate::report::{Code, Evidence, Finding, Fix, Scope, Severity};
+use crate::report::{Code, Detail, Evidence, Finding, Fix, Scope, Severity};
 use crate::text::shell_word;
 
 const OBJECTS: [&str; 4] = ["pd", "cq", "qp", "mr"];
 /// A rank makes a few dozen objects as it starts.
 const FEW_OBJECTS: u64 = 64;
-/// How the summary begins where a control group, and no trial, shows that there is no room.
-pub const CGROUP_REFUSES: &str = "Jobs get EAGAIN";
 const NOT_MEMLOCK: &str = "Memlock is not the cause.";
 
 fn refusals<'a>(case: &'a Case, device: &'a Device) -> impl Iterator<Item = &'a Refusal> {
@@ -114,14 +111,14 @@ pub fn stops_at(limit: &RdmaLimit) -> Option<Step> {
     }
 }
 
-pub fn cgroup(case: &Case, forecast: &Forecast) -> Vec<Finding> {
+pub fn cgroup(case: &Case, job: &JudgedJob) -> Vec<Finding> {
     let finding = |limit: &RdmaLimit| {
         let RdmaLimit { file, device, key, max, current } = limit;
         let held = case.node.facts.hardware.usable().find(|usable| usable.name() == device)?;
         let few_left = key == "hca_object" && max.saturating_sub(*current) < FEW_OBJECTS;
         let allows = format!(
             "the rdma cgroup of {} allows {key}={max} on {device}, and {current} are in use",
-            forecast.profile.name
+            job.name
         );
         // Without a known holder, it is a job that has started since they were listed.
         let scope_of_use = if held.holders.is_empty() { Scope::Job } else { scope(held) };
@@ -130,10 +127,9 @@ pub fn cgroup(case: &Case, forecast: &Forecast) -> Vec<Finding> {
             Some(step) => {
                 let scope =
                     if stops_at(&when_empty).is_some() { Scope::Node } else { scope_of_use };
-                let summary = format!("{CGROUP_REFUSES}: {allows}. {NOT_MEMLOCK}");
-                Finding::new(Code::DeviceExhausted, summary)
-                    .no_wider_than(scope)
-                    .at_step(step.name())
+                let summary = format!("Jobs get EAGAIN: {allows}. {NOT_MEMLOCK}");
+                let finding = Finding::new(Code::DeviceExhausted, summary).at_step(step.name());
+                Finding { detail: Some(Detail::CgroupLimit), ..finding }.no_wider_than(scope)
             }
             None if few_left => {
                 let scope = if *max < FEW_OBJECTS { Scope::Node } else { scope_of_use };
@@ -154,10 +150,10 @@ pub fn cgroup(case: &Case, forecast: &Forecast) -> Vec<Finding> {
                 .with_fix(fix),
         )
     };
-    match forecast.job.cgroup_limits.optional() {
+    match job.environment.cgroup_limits.optional() {
         Ok(limits) => limits.into_iter().flatten().filter_map(finding).collect(),
         Err(fault) => {
-            let what = format!("What the rdma cgroup of {} allows", forecast.profile.name);
+            let what = format!("What the rdma cgroup of {} allows", job.name);
             vec![unknown::unreadable(&what, fault)]
         }
     }

@@ -2,7 +2,7 @@
 
 use rdma_health_probes::verbs::Step;
 
-use super::{Case, access};
+use super::Case;
 use crate::node::facts::Device;
 use crate::node::facts::trial::{Attempt, Chooser, Errno};
 use crate::report::{Code, Evidence, Finding, Fix, Scope, Severity};
@@ -33,7 +33,7 @@ fn refusal(
     };
     let (severity, meaning, advice) = if is_dead {
         (
-            if attempt.confirmed { access::gravest_for(case, device) } else { Severity::Warn },
+            if attempt.confirmed { case.severity_on(device) } else { Severity::Warn },
             "No job can connect through this port.",
             "Look in the kernel log for the driver, and compare the versions of rdma-core, the \
              driver and the firmware with a node that works.",

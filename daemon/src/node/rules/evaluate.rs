@@ -2,12 +2,11 @@
 
 use rdma_health_probes::users::User;
 
-use super::verdict::Verdict;
-use super::{describe, resume};
+use super::diagnosis::Diagnosis;
+use super::{Case, Verdict, describe, resume};
 use crate::config::Config;
 use crate::node::launchers::Observation;
 use crate::node::launchers::predict::{self, Job, Node};
-use crate::node::rules::Case;
 use crate::report::{Limit, Report, Source, SourceState, Status};
 
 /// The job that is asked about, and what the asker may see.
@@ -36,12 +35,10 @@ pub struct Judgement {
 
 pub fn evaluate(observation: &Observation, config: &Config, question: &Question) -> Judgement {
     let node = Node::new(observation, config);
-    let (named, job) = (question.launcher.as_deref(), question.job());
-    let forecasts = predict::forecasts(&node, &job, named);
-    let hide_names = question.hide_names;
-    let case =
-        Case { node: &node, forecasts: &forecasts, named, job, hide_names, is_measured: false };
-    let diagnosis = super::diagnose(&case);
+    let named = question.launcher.as_deref();
+    let forecasts = predict::forecasts(&node, &question.job(), named);
+    let case = Case::of_host(&node, &forecasts, question);
+    let diagnosis = Diagnosis::of(&case);
     let asked = named.and_then(|name| case.forecast(name));
     let bearing = diagnosis.bearing_on(asked);
     let verdict = resume::verdict(&case, asked, &bearing, question.drained_for.as_deref());

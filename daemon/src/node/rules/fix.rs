@@ -40,13 +40,7 @@ impl Raise<'_> {
             Remedy::Process => self.process(),
             Remedy::Pam(pam) => self.pam(pam),
             Remedy::Launcher => self.launcher(),
-            Remedy::LauncherAnd(other) => {
-                let (mut fix, other) = (self.launcher(), self.at(other));
-                fix.summary += &format!(" {}", other.summary);
-                fix.commands.extend(other.commands);
-                fix.restart.extend(other.restart);
-                fix
-            }
+            Remedy::LauncherAnd(other) => self.launcher().and(self.at(other)),
             Remedy::Ready(fix) => Fix::clone(fix),
             Remedy::Submitter => self.submitter(),
             Remedy::None => {
@@ -114,7 +108,7 @@ impl Raise<'_> {
         let (pid, resource) = (daemon.process.pid, self.resource.name());
         let in_place = format!("prlimit --pid {pid} --{resource}={}", self.value("unlimited"));
         if launcher.kind == Kind::Private {
-            let owner = self.case.owner(daemon.process.uid);
+            let owner = self.case.user_name(daemon.process.uid);
             let summary = format!(
                 "Have {owner} restart {} (pid {pid}) from a shell that has no such limit, or raise its limit in place.",
                 launcher.name
@@ -139,18 +133,18 @@ impl Raise<'_> {
         let next = self.forecast.next_start().map(|next| &next[self.resource]);
         let target = self.target.map_or(Limit::Unlimited, Limit::Finite);
         let too_low = next.filter(|next| next.bounds().soft.is_some_and(|soft| soft < target));
-        let mut fix = match (too_low, &daemon.unit) {
+        let fix = match (too_low, &daemon.unit) {
             (Some(next), Some(_)) => return self.at(&next.remedy),
             (None, Some(unit)) if next.is_some_and(|next| next.bounds().soft.is_some()) => {
                 let fix = Fix::advice(format!("Restart {unit}, whose settings are right."));
                 return launcher.then_restart(fix.run("systemctl daemon-reload"), unit);
             }
-            (Some(next), None) => without_restart(self.forecast, self.at(&next.remedy), ""),
+            (Some(next), None) => self.at(&next.remedy).without_restart(),
             (None, _) => Fix::default(),
         };
-        fix.summary += "Raise the running daemon's limit in place, and from now on start it as a \
-                        service that sets the limit.";
-        fix.run(in_place)
+        let advice = "Raise the running daemon's limit in place, and from now on start it as a \
+                      service that sets the limit.";
+        fix.and(Fix::advice(advice).run(in_place))
     }
 
     fn pam(&self, pam: &PamRemedy) -> Fix {
@@ -201,18 +195,15 @@ pub fn in_unit(
     let file = drop_in(&directory, after);
     let summary =
         format!("Set {} in {file}, which belongs in the node image.", lines.join(" and "));
-    let mut fix = Fix::advice(summary)
+    let fix = Fix::advice(summary)
         .run(format!("mkdir -p {}", shell_word(&directory)))
-        .run(append(&file, &[&["[Service]"], lines].concat()));
-    if let Some(also) = also {
-        fix.summary += &format!(" {}", also.summary);
-        fix.commands.extend(also.commands);
-    }
-    fix = fix.run("systemctl daemon-reload");
+        .run(append(&file, &[&["[Service]"], lines].concat()))
+        .and(also.unwrap_or_default())
+        .run("systemctl daemon-reload");
     if forecast.daemon().is_none() { fix } else { forecast.profile.then_restart(fix, unit) }
 }
 
-const fn ulimit_letter(resource: Resource) -> char {
+pub const fn ulimit_letter(resource: Resource) -> char {
     match resource {
         Resource::Memlock => 'l',
         Resource::Nofile => 'n',
@@ -228,12 +219,6 @@ pub fn rewrite_ulimit(resource: Resource, value: &str, at: &Location) -> String 
     let option = format!(r"ulimit[^;&|#]*\s-[SH]*{letter}[SH]*(\s+-[SH])?\s+");
     let edit = format!(r#"{}s/({option}["']?)[^[:space:];&|"']+/\1{value}/g"#, at.line);
     format!("sed -i --follow-symlinks -E {} {}", shell_word(&edit), shell_word(&at.file))
-}
-
-/// The fix for the next start alone. `instead` replaces what it said of the restart.
-pub fn without_restart(forecast: &Forecast, fix: Fix, instead: &str) -> Fix {
-    let summary = fix.summary.replace(forecast.profile.restart_disturbs, instead);
-    Fix { summary, restart: Vec::new(), ..fix }
 }
 
 /// Drop-ins are read in the order of their names, and the last one wins.

@@ -19,7 +19,7 @@ pub fn running(case: &Case) -> Vec<Finding> {
 
 pub fn describe(case: &Case, job: &Job) -> String {
     let process = &job.process;
-    let mut text = format!("pid {} of {}", process.pid, case.owner(process.uid));
+    let mut text = format!("pid {} of {}", process.pid, case.user_name(process.uid));
     if let Some(Scheduled { launcher, id: Some(id) }) = &job.scheduled {
         text += &format!(" in {launcher} job {id}");
     }

@@ -6,7 +6,7 @@ use super::{Case, fix};
 pub use crate::node::libraries::Library;
 use crate::node::libraries::{self, Conf, Entry, Libraries, Nccl, Selection, Slip, Ucx};
 use crate::report::rail::{Choice, Rail, Transport};
-use crate::report::{Code, Evidence, Finding, Fix, Severity};
+use crate::report::{Code, Evidence, Finding, Fix, SettingEdit, Severity};
 use crate::text::shell_word;
 
 /// A file that is all wrong must not bury the report.
@@ -15,17 +15,9 @@ const MAX_FINDINGS: usize = 16;
 impl Library {
     pub const ALL: [Self; 2] = [Self::Nccl, Self::Ucx];
 
-    /// One image often serves nodes with and without GPUs, and on the latter no job runs NCCL.
-    fn runs_here<'a>(self, case: &'a Case) -> Result<bool, &'a str> {
-        match self {
-            Self::Nccl if !case.is_measured => case.node.facts.host.gpu().required().copied(),
-            _ => Ok(true),
-        }
-    }
-
     /// A finding about this library counts only where a job can run it.
     pub fn weigh(self, case: &Case, finding: Finding) -> Finding {
-        match self.runs_here(case) {
+        match case.runs(self) {
             Ok(false) => finding.at_most(Severity::Info),
             Err(why) if finding.severity != Severity::Info => {
                 let summary =
@@ -56,13 +48,9 @@ impl Library {
             Self::Nccl => (Nccl::HCA, format!("={list}")),
             Self::Ucx => (Ucx::DEVICES, list),
         };
-        let fix = Fix::advice(format!("Select this host's rails: {name}={value}."));
+        let fix = SettingEdit::SelectRails { name, value: value.clone() }.for_admin();
         rewrite(fix, self.conf(libraries), name, Some(&value))
     }
-}
-
-pub fn in_file(line: &Line) -> String {
-    format!("in {}", line.at.file)
 }
 
 pub fn setting(line: &Line) -> String {
@@ -117,12 +105,14 @@ pub fn of_files(case: &Case) -> Vec<Finding> {
 fn slip(Slip { line, oddity, cure }: Slip) -> Finding {
     let does = if oddity.code == Code::SettingMisread { "is misread" } else { "has no effect" };
     let fix = match cure {
-        _ if line.quirk == Some(Quirk::OldMacLineEnd) => {
-            Fix::advice("Save the file with Unix line ends.")
-                .run(format!(r"sed -i --follow-symlinks 's/\r/\n/g' {}", shell_word(&line.at.file)))
+        _ if line.quirk == Some(Quirk::OldMacLineEnd) => SettingEdit::UseUnixLineEnds
+            .for_admin()
+            .run(format!(r"sed -i --follow-symlinks 's/\r/\n/g' {}", shell_word(&line.at.file))),
+        Some(cure) => {
+            SettingEdit::Replace { line: cure.clone() }.for_admin().run(edit(line, Some(&cure)))
         }
-        Some(cure) => Fix::advice(format!("Write `{cure}`.")).run(edit(line, Some(&cure))),
-        None => Fix::advice(format!("Correct or remove the line {}.", in_file(line))),
+        None => SettingEdit::Correct { file: (!line.is_exported()).then(|| line.at.file.clone()) }
+            .for_admin(),
     };
     Finding::new(
         oddity.code,
@@ -181,8 +171,8 @@ fn of_nccl(case: &Case, libraries: &Libraries, is_sound: bool) -> Vec<Finding> {
             "{} ends with a carriage return, which older versions of NCCL take for a part of the value.",
             setting(line)
         );
-        let fix = Fix::advice("Save the file with Unix line ends.")
-            .run(edit(line, Some(&libraries::text(line))));
+        let fix =
+            SettingEdit::UseUnixLineEnds.for_admin().run(edit(line, Some(&libraries::text(line))));
         Finding::new(Code::SettingMisread, summary).at_most(Severity::Info).with_fix(fix)
     };
     let mut findings: Vec<Finding> = nccl.with_carriage_return().map(older).collect();
@@ -195,7 +185,7 @@ fn of_nccl(case: &Case, libraries: &Libraries, is_sound: bool) -> Vec<Finding> {
         let fix = rewrite(fix, nccl.conf, &line.name, None);
         findings.push(Finding::new(Code::SelectedDeviceMissing, summary).with_fix(fix));
     }
-    if !is_sound || Library::Nccl.runs_here(case) == Ok(false) {
+    if !is_sound || case.runs(Library::Nccl) == Ok(false) {
         return findings;
     }
     let is_fit = |name: &str, number| {
@@ -268,7 +258,7 @@ fn of_ucx(case: &Case, libraries: &Libraries) -> Vec<Finding> {
     {
         let summary =
             format!("{} is above the MTU of {}, which is {mtu}.", setting(line), rail.device);
-        let fix = Fix::advice("Take the setting out, or raise the port's MTU.");
+        let fix = SettingEdit::UnsetPathMtu { name: Ucx::PATH_MTU }.for_admin();
         let fix = rewrite(fix, ucx.conf, Ucx::PATH_MTU, None);
         findings.push(Finding::new(Code::MtuDiffers, summary).for_rail(rail).with_fix(fix));
     }

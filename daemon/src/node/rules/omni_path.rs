@@ -7,8 +7,7 @@ use crate::text::shell_word;
 
 pub fn devices(case: &Case) -> Vec<Finding> {
     let each = |device: &Device| {
-        let graded =
-            |it: Finding| case.unless_booting(case.where_jobs_run(it.for_device(device.name())));
+        let graded = |it: Finding| case.hardware_fault(it.for_device(device.name()));
         [contexts(device), node(device)].map(|finding| finding.map(graded))
     };
     case.node.facts.hardware.usable().flat_map(each).flatten().collect()

@@ -7,17 +7,12 @@ use crate::node::facts::Device;
 use crate::report::{Code, Evidence, Finding, Fix};
 use crate::text::shell_word;
 
-pub fn devices(case: &Case) -> Vec<Finding> {
-    let each = |device: &Device| {
-        [own_link(device).or_else(|| upper_link(device)), acs(device)]
-            .map(|it| it.map(|it| it.for_device(device.name())))
-    };
-    case.node.facts.hardware.usable().flat_map(each).flatten().collect()
+pub fn links(case: &Case) -> Vec<Finding> {
+    case.each_device(|device| own_link(device).or_else(|| upper_link(device)))
 }
 
 pub fn redirects(case: &Case) -> Vec<Finding> {
-    let each = |device: &Device| Some(acs(device)?.for_device(device.name()));
-    case.node.facts.hardware.usable().filter_map(each).collect()
+    case.each_device(acs)
 }
 
 /// Each pair is what the link has now, and its best.

@@ -45,14 +45,14 @@ fn was_for_jobs(seen: &SeenDevice, number: u32) -> bool {
 
 /// Grades the loss of a port. Beside others, one that is not surely for jobs may be for storage or management.
 pub fn as_loss(case: &Case, finding: Finding, is_for_jobs: bool) -> Finding {
-    let finding = match is_for_jobs || case.is_measured {
+    let finding = match case.fail_if_used(is_for_jobs) == Severity::Fail {
         true => finding,
         false if case.node.facts.hardware.active_ports().next().is_some() => {
             finding.at_most(Severity::Warn)
         }
         false => unless_others_may_serve(case, finding),
     };
-    case.unless_booting(case.where_jobs_run(finding))
+    case.hardware_fault(finding)
 }
 
 fn no_manager(device: &Device, port: &Port) -> Finding {
@@ -67,10 +67,17 @@ fn no_manager(device: &Device, port: &Port) -> Finding {
         .with_fix(Fix::advice(advice))
 }
 
-pub fn lost(case: &Case) -> Vec<Finding> {
+/// The host's inactive ports. If no rail has a link, [`none_active`] speaks for all rails at once.
+pub fn down_on_host(case: &Case) -> Vec<Finding> {
+    let mut findings = if has_no_link(case.hardware) { Vec::new() } else { down(case) };
+    findings.extend(case.hardware.other_ports.iter().filter_map(|it| inactive_non_rail(case, it)));
+    findings
+}
+
+/// One finding for each rail that is not active.
+pub fn down(case: &Case) -> Vec<Finding> {
     let hardware = &case.node.facts.hardware;
     let none_active = hardware.active_ports().next().is_none();
-    let is_cut_off = has_no_link(hardware) && !case.is_measured;
     let mut findings = Vec::new();
     for rail in hardware.rails.iter().filter(|rail| !rail.active) {
         let Some((device, port)) = hardware
@@ -85,7 +92,6 @@ pub fn lost(case: &Case) -> Vec<Finding> {
             (true, Some(_)) => as_loss(case, no_manager(device, port), true),
             (true, None) if none_active => as_loss(case, no_manager(device, port), false),
             (true, None) => never_up(case, rail, no_manager(device, port)),
-            (false, _) if is_cut_off => continue,
             (false, Some(seen)) => {
                 let finding = Finding::new(
                     Code::PortLost,
@@ -116,25 +122,24 @@ pub fn lost(case: &Case) -> Vec<Finding> {
         };
         findings.push(finding.for_rail(rail));
     }
-    findings.extend(hardware.other_ports.iter().filter_map(|other| beside_the_rails(case, other)));
-    let missing = hardware
-        .seen
-        .iter()
-        .filter(|(key, _)| hardware.device(key).is_none() && !hardware.is_lent(key));
-    findings.extend(
-        missing.filter(|_| hardware.devices.gap.is_none()).map(|(key, seen)| gone(case, key, seen)),
-    );
     findings
+}
+
+pub fn gone(case: &Case) -> Vec<Finding> {
+    let hardware = case.hardware;
+    let is_gone = |key: &str| {
+        hardware.devices.gap.is_none() && hardware.device(key).is_none() && !hardware.is_lent(key)
+    };
+    let gone = hardware.seen.iter().filter(|(key, _)| is_gone(key));
+    gone.map(|(key, seen)| gone_device(case, key, seen)).collect()
 }
 
 /// Only the admin's word makes it sure that a port is meant to be up.
 fn never_up(case: &Case, rail: &Rail, finding: Finding) -> Finding {
-    let is_sure = rail.basis == Basis::Configured || case.is_measured;
-    let gravest = if is_sure { Severity::Fail } else { Severity::Warn };
-    as_loss(case, finding.at_most(gravest), true)
+    as_loss(case, finding.at_most(case.fail_if_used(rail.basis == Basis::Configured)), true)
 }
 
-fn beside_the_rails(case: &Case, other: &OtherPort) -> Option<Finding> {
+fn inactive_non_rail(case: &Case, other: &OtherPort) -> Option<Finding> {
     let (device, port) =
         case.node.facts.hardware.port(&other.device, other.port).filter(|_| other.is_fit)?;
     let finding = match (awaits_manager(port), other.may_be_fabric) {
@@ -156,7 +161,7 @@ fn beside_the_rails(case: &Case, other: &OtherPort) -> Option<Finding> {
     Some(finding.for_device(&other.device).for_port(other.port))
 }
 
-fn gone(case: &Case, key: &str, seen: &SeenDevice) -> Finding {
+fn gone_device(case: &Case, key: &str, seen: &SeenDevice) -> Finding {
     let hardware = &case.node.facts.hardware;
     let mut summary = format!("{key} had an active port earlier, and is gone.");
     if key != last_name(key) {
@@ -188,7 +193,7 @@ pub fn required(case: &Case) -> Vec<Finding> {
     if hardware.devices.gap.is_some() {
         return Vec::new();
     }
-    no_active_port(case).into_iter().chain(of_class(case)).chain(unmatched(case)).collect()
+    of_class(case).into_iter().chain(unmatched(case)).collect()
 }
 
 /// The same list may serve hosts with fewer cards, so this only warns. A class's `active_ports` fails.
@@ -236,8 +241,11 @@ fn inactive(hardware: &Hardware) -> impl Iterator<Item = Evidence> {
     ports.map(|(device, port)| state(device, port))
 }
 
-fn no_active_port(case: &Case) -> Option<Finding> {
-    let hardware = &case.node.facts.hardware;
+pub fn none_active(case: &Case) -> Vec<Finding> {
+    let hardware = case.hardware;
+    if !has_no_link(hardware) {
+        return Vec::new();
+    }
     let advice = format!(
         "{CHECK_LINK} If these are not the ports that jobs use, list the rails in the configuration."
     );
@@ -255,8 +263,7 @@ fn no_active_port(case: &Case) -> Option<Finding> {
     let gravest =
         if hardware.rails.iter().all(is_unasked) { Severity::Warn } else { Severity::Fail };
     let finding = Finding::new(Code::NoActivePort, summary).at_most(gravest).with_evidence(down);
-    (has_no_link(hardware) && !case.is_measured)
-        .then(|| as_loss(case, finding.with_fix(Fix::advice(advice)), true))
+    vec![as_loss(case, finding.with_advice(advice), true)]
 }
 
 fn of_class(case: &Case) -> Option<Finding> {

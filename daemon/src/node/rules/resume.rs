@@ -1,93 +1,18 @@
-//! Whether a drained node may come back: only when the check that took it out has run again and passed.
-//!
-//! A diskless node remembers nothing across a reboot. So the verdict that drains a node says how
-//! many ports it had, the hook keeps that line as the drain's reason, and it hands it back here.
+//! Whether a drained node may come back. It may only when the check that took it out has run again
+//! and passed. The verdict that drains a node is stored as the drain's reason, and handed back here.
 
-use super::verdict::Verdict;
-use super::{CGROUP_REFUSES, Case};
+use super::{Case, Verdict};
 use crate::node::facts::trial::Trial;
 use crate::node::facts::{Access, Device, Hardware};
 use crate::node::launchers::predict::{Forecast, Weight};
 use crate::report::code::Proof;
+use crate::report::drain_reason::{DrainReason, FaultyPort, PortCount};
 use crate::report::rail::Rail;
-use crate::report::{Code, Finding, Severity, Status};
+use crate::report::{Code, Detail, Finding, FindingCode, Severity, Status};
 
-/// The hooks keep 300 characters of a verdict.
-const MAX_LINE: usize = 280;
-
-/// How many active ports a node has had. Beside InfiniBand, Ethernet ports do not count.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-struct Ports {
-    infiniband: bool,
-    count: usize,
-}
-
-impl Ports {
-    /// Schedulers store this sentence, and `gist` in deploy/hooks looks for it.
-    const OPENING: &str = "The node had ";
-
-    fn of(kinds: impl Iterator<Item = bool> + Clone) -> Option<Self> {
-        let infiniband = kinds.clone().any(|infiniband| infiniband);
-        let count = kinds.filter(|&kind| kind == infiniband).count();
-        (count > 0).then_some(Self { infiniband, count })
-    }
-
-    fn seen(hardware: &Hardware) -> Option<Self> {
-        Self::of(hardware.seen.values().flat_map(|device| device.ports.values().copied()))
-    }
-
-    fn noun(self) -> &'static str {
-        if self.infiniband { "active InfiniBand port" } else { "active port" }
-    }
-
-    fn sentence(self) -> String {
-        format!("{}{}.", Self::OPENING, crate::text::count(self.count, self.noun()))
-    }
-
-    fn parse(summary: &str) -> Option<Self> {
-        let (count, rest) = summary.split_once(Self::OPENING)?.1.split_once(' ')?;
-        Some(Self { infiniband: rest.starts_with("active InfiniBand"), count: count.parse().ok()? })
-    }
-
-    fn are_active(self, hardware: &Hardware) -> bool {
-        let counts = |(device, port): &(&Device, &rdma_health_probes::devices::Port)| {
-            device.doubt.is_none() && (port.is_infiniband() || !self.infiniband)
-        };
-        hardware.active_ports().filter(counts).count() >= self.count
-    }
-}
-
-/// A drain's reason: `CODE,CODE: summary`.
-struct Reason<'a> {
-    codes: Vec<&'a str>,
-    summary: &'a str,
-}
-
-impl<'a> Reason<'a> {
-    fn parse(text: &'a str) -> Self {
-        let (codes, summary) = text.split_once(':').unwrap_or((text, ""));
-        Self { codes: codes.split(',').map(str::trim).collect(), summary: summary.trim() }
-    }
-
-    /// The port that the summary is about, for a reason that does not say how many there were.
-    fn names_an_active_port(&self, hardware: &Hardware) -> bool {
-        let words: Vec<&str> = self.summary.split(' ').collect();
-        let number = words
-            .windows(2)
-            .find(|pair| pair[0] == "port")
-            .and_then(|it| it[1].parse::<u32>().ok());
-        hardware.active_ports().any(|(device, port)| {
-            words.contains(&device.name()) && number.is_none_or(|number| number == port.number)
-        })
-    }
-}
-
-/// Whether two reasons have the same codes and count the same ports, so that one can stand for the
-/// other. `gist` in deploy/hooks makes the same comparison.
-pub fn asks_the_same(one: &str, other: &str) -> bool {
-    let [one, other] = [one, other].map(Reason::parse);
-    one.codes == other.codes && Ports::parse(one.summary) == Ports::parse(other.summary)
-}
+/// The codes that are about one port or device, which must then be active again.
+const OF_ONE_PORT: [Code; 4] =
+    [Code::PortLost, Code::DeviceGone, Code::NoSubnetManager, Code::RoceGidMissing];
 
 /// The verdict on the findings that bear on a question, for a node that may have been drained.
 pub fn verdict(
@@ -97,60 +22,88 @@ pub fn verdict(
     drained_for: Option<&str>,
 ) -> Verdict {
     let mut verdict = Verdict::of(findings);
-    let hardware = &case.node.facts.hardware;
-    let reason = drained_for.map(Reason::parse);
-    let doubts = reason.iter().flat_map(|reason| {
-        reason
-            .codes
-            .iter()
-            .filter_map(|&code| Some((code, doubt(case, asked, findings, reason, code)?)))
-    });
-    let doubts: Vec<(&str, String)> = doubts.collect();
-    let known_codes =
-        doubts.iter().filter_map(|(code, _)| Code::of_hosts_named(code)).map(Code::as_str);
+    let earlier = drained_for.map(DrainReason::parse).unwrap_or_default();
+    let doubt = |code| Some((code, why_unproved(case, asked, findings, &earlier, code)?));
+    let doubts: Vec<(&FindingCode, String)> = earlier.codes.iter().filter_map(doubt).collect();
+    let unproved = doubts.iter().map(|it| it.0).filter(|code| of_hosts(code).is_some());
     if verdict.drains {
-        known_codes.for_each(|code| verdict.add_code(code));
-        let had =
-            reason.as_ref().filter(|_| !doubts.is_empty()).and_then(|it| Ports::parse(it.summary));
-        // A limit suffices for fewer devices, so that count matters too. Of one port, it says nothing.
-        let is_about_a_limit = |code: &String| {
-            Code::of_hosts_named(code)
-                .is_some_and(|it| matches!(it.entry().mended_by, Proof::Limit(_)))
-        };
-        let says_something = hardware.seen.len() > 1 || !verdict.codes.iter().all(is_about_a_limit);
-        let seen = Ports::seen(hardware).filter(|_| says_something);
-        if let Some(ports) = if had > seen { had } else { seen } {
-            let (summary, sentence) = (&verdict.summary, ports.sentence());
-            verdict.summary = match verdict.line().len() + sentence.len() {
-                ..MAX_LINE => format!("{summary} {sentence}"),
-                _ => format!("{sentence} {summary}"),
-            };
-        }
+        unproved.for_each(|code| verdict.add_code(code));
+        let carried = if doubts.is_empty() { DrainReason::default() } else { earlier };
+        let reason = new_reason(case.hardware, &verdict.codes, findings, carried);
+        verdict.summary = reason.text(&verdict.summary);
     } else if let Some((_, why)) = doubts.first() {
         verdict = Verdict::unknown(format!("Nothing proves that the node is mended: {why}"));
-        known_codes.for_each(|code| verdict.add_code(code));
-    } else if let Some(reason) = reason.filter(|_| verdict.status == Status::Warn) {
-        // To a hook, a warning under a code of the reason means that the fault is still there.
-        verdict.codes.retain(|code| !reason.codes.contains(&code.as_str()));
+        unproved.for_each(|code| verdict.add_code(code));
+    } else if verdict.status == Status::Warn {
+        // A hook takes a warning under one of the reason's codes to mean that the fault remains.
+        verdict.codes.retain(|code| !earlier.codes.contains(code));
     }
     verdict
 }
 
-/// Why one code of the reason is not known to be mended, as a sentence.
-fn doubt(
+fn of_hosts(code: &FindingCode) -> Option<Code> {
+    Code::of_hosts_named(code.as_str())
+}
+
+/// `carried` is the earlier reason, if any of its faults is not yet proved mended.
+fn new_reason(
+    hardware: &Hardware,
+    codes: &[FindingCode],
+    findings: &[&Finding],
+    carried: DrainReason,
+) -> DrainReason {
+    let known = || codes.iter().filter_map(FindingCode::known);
+    let failures = || findings.iter().filter(|finding| finding.fails_node());
+    // A limit failure records the port count too, since losing one of several cards lowers the
+    // memlock that jobs need and would look like a repair.
+    let only_limits = known().all(|code| matches!(code.entry().mended_by, Proof::Limit(_)));
+    let seen = ports_seen(hardware).filter(|_| hardware.seen.len() > 1 || !only_limits);
+    let port_count = if carried.port_count > seen { carried.port_count } else { seen };
+
+    let needs_port = port_count.is_none() && known().any(|code| OF_ONE_PORT.contains(&code));
+    let faulty_port = failures()
+        .filter(|finding| OF_ONE_PORT.iter().any(|&code| finding.code == code))
+        .find_map(|it| Some(FaultyPort::Named { device: it.device.clone()?, port: it.port }))
+        .or(carried.faulty_port);
+
+    let mut exhausted = failures().filter(|it| it.code == Code::DeviceExhausted).peekable();
+    let is_cgroup_limit = match exhausted.peek() {
+        Some(_) => Some(exhausted.any(|finding| finding.detail == Some(Detail::CgroupLimit))),
+        None => carried.is_cgroup_limit.filter(|_| known().any(|it| it == Code::DeviceExhausted)),
+    };
+    let faulty_port = faulty_port.filter(|_| needs_port);
+    DrainReason { codes: codes.into(), port_count, faulty_port, is_cgroup_limit }
+}
+
+/// The ports that have been active at some time.
+fn ports_seen(hardware: &Hardware) -> Option<PortCount> {
+    let are_infiniband = hardware.seen.values().flat_map(|device| device.ports.values());
+    let infiniband = are_infiniband.clone().any(|&is_infiniband| is_infiniband);
+    let count = are_infiniband.filter(|&&it| it == infiniband).count();
+    (count > 0).then_some(PortCount { infiniband, count })
+}
+
+fn has_as_many_active(hardware: &Hardware, had: PortCount) -> bool {
+    let active = (hardware.active_ports()).filter(|(device, port)| {
+        device.doubt.is_none() && (port.is_infiniband() || !had.infiniband)
+    });
+    active.count() >= had.count
+}
+
+/// A sentence on why one code of the reason is not proved mended, or `None` if it is.
+fn why_unproved(
     case: &Case,
     asked: Option<&Forecast>,
     findings: &[&Finding],
-    reason: &Reason,
-    word: &str,
+    reason: &DrainReason,
+    code: &FindingCode,
 ) -> Option<String> {
-    let (node, hardware) = (case.node, &case.node.facts.hardware);
-    let Some(code) = Code::of_hosts_named(word) else {
+    let (node, hardware, trials) = (case.node, case.hardware, &case.facts.proof);
+    let Some(code) = of_hosts(code) else {
         return Some("its reason has a code that this version does not know.".into());
     };
-    let sample =
-        Finding { launcher: asked.map(|it| it.profile.name.into()), ..Finding::new(code, "") };
-    if node.config.silences.iter().any(|silence| silence.covers(&sample)) {
+    let launcher = asked.map(|it| it.profile.name.into());
+    if case.is_silenced(&Finding { launcher, ..Finding::new(code, "") }) {
         return None;
     }
     if let Some(unknown) = findings.iter().find(|finding| finding.leaves_unknown) {
@@ -159,40 +112,17 @@ fn doubt(
     if hardware.usable().next().is_none() {
         return Some("it has no device that jobs can use.".into());
     }
-    let proof = code.entry().mended_by;
-    let had = Ports::parse(reason.summary);
-    if let Some(had) = had.filter(|had| !had.are_active(hardware)) {
-        return Some(format!(
-            "it had {}, and has fewer.",
-            crate::text::count(had.count, had.noun())
-        ));
+    if let Some(had) = reason.port_count.filter(|&had| !has_as_many_active(hardware, had)) {
+        return Some(format!("it had {had}, and has fewer."));
     }
+    // A device whose faults only warn cannot have drained the node, so it need not prove anything.
     let on_each_device = |holds: &dyn Fn(&Device) -> bool, otherwise: &str| {
-        hardware
-            .usable()
-            .find(|device| !holds(device))
-            .map(|it| format!("{otherwise} {}.", it.name()))
+        let mut needed = hardware.usable().filter(|it| case.severity_on(it) == Severity::Fail);
+        needed.find(|device| !holds(device)).map(|it| format!("{otherwise} {}.", it.name()))
     };
-    let trials = || {
-        let passed = |device: &Device| {
-            let own = asked.and_then(|it| node.facts.proof.under(&it.load(node)?, device.name()));
-            node.facts.proof.of_device(device.name()).is_some_and(Trial::passed)
-                && own.is_none_or(Trial::passed)
-                && (code != Code::TrialFailed || node.facts.proof.connects(device.name()))
-        };
-        // A NIC of another make that jobs do not use never drained the node.
-        on_each_device(
-            &|device| passed(device) || !case.is_needed(device),
-            "no trial has passed on",
-        )
-    };
-    let still = |code: Code| {
-        findings
-            .iter()
-            .find(|it| it.code == code && it.severity != Severity::Info)
-            .map(|it| it.summary.clone())
-    };
-    match proof {
+    let remaining = findings.iter().find(|it| it.code == code && it.severity != Severity::Info);
+    let remaining = remaining.map(|finding| finding.summary.clone());
+    match code.entry().mended_by {
         Proof::NotNeeded => None,
         Proof::Limit(resource) => {
             let mut judged = case.forecasts.iter().filter(|it| it.weight == Weight::Full);
@@ -201,42 +131,39 @@ fn doubt(
                 .then(|| format!("the {} limit of its jobs is not known.", resource.name()))
         }
         Proof::Access => on_each_device(
-            &|device| {
-                matches!(&device.access, Access::Through(it) if it.node.is_ok())
-                    || !case.is_needed(device)
-            },
+            &|device| matches!(&device.access, Access::Through(it) if it.node.is_ok()),
             "programs are not known to reach",
         ),
-        Proof::Capacity
-            if node.facts.proof.off.is_some() && reason.summary.contains(CGROUP_REFUSES) =>
-        {
-            None
-        }
-        Proof::Capacity | Proof::Trial => trials(),
-        Proof::Class => node.class.is_none().then(|| "the host has no class now.".into()),
-        Proof::Steady => {
-            let window = node.config.links.window.as_secs();
-            let is_watched = |rail: &Rail| {
-                hardware
-                    .record(rail)
-                    .is_some_and(|it| it.since.saturating_add(window) <= hardware.time)
+        Proof::Capacity if trials.off.is_some() && reason.is_cgroup_limit == Some(true) => None,
+        Proof::Capacity | Proof::Trial => {
+            let passed = |device: &Device| {
+                let under_limits =
+                    asked.and_then(|it| trials.under(&it.load(node)?, device.name()));
+                case.trial_passed(device)
+                    && under_limits.is_none_or(Trial::passed)
+                    && (code != Code::TrialFailed || trials.connects(device.name()))
             };
-            still(code).or_else(|| {
-                let rail = hardware.active_rails().find(|rail| !is_watched(rail))?;
-                Some(format!(
-                    "{} has not yet been watched for {}.",
-                    rail.device,
-                    humantime::format_duration(node.config.links.window)
-                ))
-            })
+            on_each_device(&passed, "no trial has passed on")
         }
-        Proof::Addresses if still(code).is_some() => still(code),
+        Proof::Class => node.class.is_none().then(|| "the host has no class now.".into()),
+        Proof::Steady => remaining.or_else(|| {
+            let window = case.config.links.window;
+            let is_watched = |rail: &Rail| {
+                let record = hardware.record(rail);
+                record.is_some_and(|it| it.since.saturating_add(window.as_secs()) <= hardware.time)
+            };
+            let rail = hardware.active_rails().find(|rail| !is_watched(rail))?;
+            let window = humantime::format_duration(window);
+            Some(format!("{} has not yet been watched for {window}.", rail.device))
+        }),
+        Proof::Addresses if remaining.is_some() => remaining,
         Proof::Ports | Proof::Addresses => {
-            let is_of_one_port =
-                [Code::PortLost, Code::DeviceGone, Code::NoSubnetManager, Code::RoceGidMissing];
-            let is_back = had.is_some()
-                || !is_of_one_port.contains(&code)
-                || reason.names_an_active_port(hardware);
+            let is_active = |faulty: &FaultyPort| {
+                hardware.active_ports().any(|(it, port)| faulty.matches(it.name(), port.number))
+            };
+            let is_back = reason.port_count.is_some()
+                || !OF_ONE_PORT.contains(&code)
+                || reason.faulty_port.as_ref().is_some_and(is_active);
             (!is_back).then(|| "the port that it was drained for is not active.".into())
         }
     }

@@ -32,8 +32,8 @@ fn finding(case: &Case, device: &Device, rail: &Rail) -> Finding {
     let finding = match rail.basis {
         Basis::Configured => finding,
         _ if hardware.record(rail).is_some_and(|it| !it.guessed) => finding,
-        Basis::Named if case.is_measured => finding,
         Basis::Named if stops_nccl => Library::Nccl.weigh(case, finding),
+        Basis::Named => finding.at_most(case.fail_if_used(false)),
         _ => finding.at_most(Severity::Warn),
     };
     as_loss(case, finding, true)

@@ -1,6 +1,6 @@
 //! Settings that do not do what was meant, and limits that a restart would change.
 
-use super::{Case, chain_evidence, fix};
+use super::{Case, fix, limits};
 use crate::node::facts::chain::Oddity;
 use crate::node::launchers::predict::{Forecast, Job};
 use crate::report::{Code, Evidence, Finding, Fix, Limit, Resource, Scope, Severity};
@@ -31,7 +31,7 @@ pub fn oddities(case: &Case, forecast: &Forecast) -> Vec<Finding> {
             .at_most(severity)
             .no_wider_than(scope)
             .for_resource(MEMLOCK)
-            .with_evidence(chain_evidence(MEMLOCK, chain))
+            .with_evidence(limits::steps(MEMLOCK, chain))
             .with_fix(fix)
     };
     chain.oddities.iter().map(finding).collect()
@@ -66,11 +66,12 @@ pub fn restart(case: &Case, forecast: &Forecast) -> Vec<Finding> {
     } else {
         let breaks = then.is_below(required) && !now.is_below(required);
         let severity = if breaks { Severity::Warn } else { Severity::Info };
-        let fix = fix::raise(case, forecast, MEMLOCK, &later);
-        Finding::new(Code::RestartLowersLimit, summary)
-            .at_most(severity)
-            .with_fix(fix::without_restart(forecast, fix, "No restart is needed."))
+        let mut fix = fix::raise(case, forecast, MEMLOCK, &later);
+        if !fix.restart.is_empty() {
+            fix = fix.without_restart().and(Fix::advice("No restart is needed."));
+        }
+        Finding::new(Code::RestartLowersLimit, summary).at_most(severity).with_fix(fix)
     };
-    let finding = finding.for_resource(MEMLOCK).with_evidence(chain_evidence(MEMLOCK, &later));
+    let finding = finding.for_resource(MEMLOCK).with_evidence(limits::steps(MEMLOCK, &later));
     vec![finding.with_evidence([Evidence::new("a job started now", now_text)])]
 }

@@ -2,8 +2,8 @@
 
 use rdma_health_probes::start_script::Ulimit;
 
-use super::limits::need;
-use super::{Case, chain_evidence, everyone, fix, profiles, unknown};
+use super::limits::{need, steps};
+use super::{Case, everyone, fix, profiles, unknown};
 use crate::node::facts::reading::Reading;
 use crate::node::launchers::Propagating;
 use crate::node::launchers::predict::Forecast;
@@ -107,7 +107,7 @@ impl Sender<'_> {
         everyone::judge(self.case, login, resource, Scope::Submit, |job| {
             let chain = &job.limits[resource];
             let effect = rule(chain.bounds().soft?.finite()?)?;
-            let mut fix = fix::raise(self.case, login, resource, chain);
+            let mut fix = fix::raise(self.case, login, resource, chain).explain_restart();
             fix.summary +=
                 &format!(" Or set {except_key}={} in every copy of {file}.", resource.constant());
             let summary = format!(
@@ -118,7 +118,7 @@ impl Sender<'_> {
             Some(
                 Finding { summary, ..effect }
                     .for_resource(resource)
-                    .with_evidence(chain_evidence(resource, chain))
+                    .with_evidence(steps(resource, chain))
                     .with_fix(fix),
             )
         })
@@ -164,7 +164,8 @@ impl Sender<'_> {
             .filter(|shell| shell.limits.memlock.is_below(required))
             .collect();
         let evidence = low.iter().take(SHELLS_LISTED).map(|shell| {
-            let source = format!("{} (pid {}) of {}", shell.name, shell.pid, case.owner(shell.uid));
+            let source =
+                format!("{} (pid {}) of {}", shell.name, shell.pid, case.user_name(shell.uid));
             Evidence::new(source, units::bounds(Resource::Memlock, shell.limits.memlock))
                 .expecting(units::bytes(required))
         });

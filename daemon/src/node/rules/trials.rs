@@ -5,8 +5,9 @@ use rdma_health_probes::verbs::Step;
 
 use super::{Case, access, capacity, connecting};
 use crate::node::facts::Device;
+use crate::node::facts::environment::Environment;
 use crate::node::facts::trial::{Errno, Failure, Outcome, Trial};
-use crate::node::launchers::predict::Forecast;
+use crate::node::launchers::predict::{self, Forecast};
 use crate::report::{Code, Evidence, Finding, Fix, Resource, Scope, Severity};
 use crate::units;
 
@@ -28,20 +29,16 @@ pub fn step_words(step: Step) -> &'static str {
 }
 
 /// The trials that failed under the launcher's limits, on a device that does not fail so without them.
-fn failed_trials<'a>(
+pub fn failed_under<'a>(
     case: &'a Case,
-    forecast: &Forecast,
-) -> impl Iterator<Item = (&'a Trial, &'a Failure)> {
-    let (facts, load) = (case.node.facts, forecast.load(case.node));
+    environment: &Environment,
+) -> impl Iterator<Item = (&'a Trial, &'a Failure)> + use<'a> {
+    let (facts, load) = (case.facts, predict::load(case.node, &environment.bounds()));
     facts.hardware.usable().filter_map(move |device| {
         let trial = facts.proof.under(&load?, device.name())?;
         let fails_anyway = facts.proof.of_device(device.name()).and_then(Trial::failure);
         Some((trial, trial.failure().filter(|&failure| fails_anyway != Some(failure))?))
     })
-}
-
-pub fn first_failure<'a>(case: &'a Case, forecast: &Forecast) -> Option<(&'a str, &'a Failure)> {
-    failed_trials(case, forecast).next().map(|(trial, failure)| (trial.device.as_str(), failure))
 }
 
 pub fn severity(trial: &Trial) -> Severity {
@@ -75,7 +72,7 @@ pub fn of_launcher(case: &Case, forecast: &Forecast) -> Vec<Finding> {
             .with_evidence(limits)
             .with_fix(Fix::advice("Raise whichever of these limits is finite."))
     };
-    failed_trials(case, forecast).filter(unexplained).map(finding).collect()
+    failed_under(case, &forecast.job).filter(unexplained).map(finding).collect()
 }
 
 pub fn of_devices(case: &Case) -> Vec<Finding> {
@@ -116,7 +113,7 @@ fn refused(case: &Case, device: &Device) -> Option<Finding> {
     let trial = facts.proof.of_device(device.name())?;
     let failure = trial.failure().filter(|_| access::obstacle(case, device).is_none())?;
     let (name, what) = (device.name(), describe(failure));
-    let severity = severity(trial).max(access::gravest_for(case, device));
+    let severity = severity(trial).max(case.severity_on(device));
     let own_limits = facts.proof.own_cgroup_limits.iter();
     let own_limit =
         own_limits.filter(|it| it.device == name).find(|it| capacity::stops_at(it).is_some());

@@ -1,8 +1,7 @@
 //! The one place where findings become a status. `check`, the routes, the metrics and, through
 //! `/v1/check`, every hook take theirs from here.
 
-use crate::report::{Finding, Status};
-use crate::text::printable;
+use crate::report::{Finding, FindingCode, Status, drain_reason};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Verdict {
@@ -12,7 +11,7 @@ pub struct Verdict {
     /// Whether the node is broken for everyone, so that it may be drained.
     pub drains: bool,
     /// Of the findings behind the status; where the node may be drained, of those alone that say so.
-    pub codes: Vec<String>,
+    pub codes: Vec<FindingCode>,
     pub summary: String,
 }
 
@@ -29,10 +28,7 @@ impl Verdict {
         let mut verdict =
             Self { status, has_unknown, drains, codes: Vec::new(), summary: String::new() };
         verdict.summary.extend(findings.iter().find(is_behind).map(|it| it.summary.as_str()));
-        findings
-            .iter()
-            .filter(is_behind)
-            .for_each(|finding| verdict.add_code(finding.code.as_str()));
+        findings.iter().filter(is_behind).for_each(|finding| verdict.add_code(&finding.code));
         // The line of a node that drains becomes the drain's reason, and names that fault alone.
         if let Some(unknown) = unknown.filter(|_| status != Status::Unknown && !drains) {
             verdict.summary += &format!(" Also unknown: {}", unknown.summary);
@@ -50,9 +46,9 @@ impl Verdict {
         }
     }
 
-    pub(super) fn add_code(&mut self, code: &str) {
-        if self.codes.iter().all(|known| known != code) {
-            self.codes.push(code.into());
+    pub(super) fn add_code(&mut self, code: &FindingCode) {
+        if !self.codes.contains(code) {
+            self.codes.push(code.clone());
         }
     }
 
@@ -62,7 +58,6 @@ impl Verdict {
 
     /// `STATUS[ CODE,CODE]: summary`.
     pub fn line(&self) -> String {
-        let gap = if self.codes.is_empty() { "" } else { " " };
-        format!("{}{gap}{}: {}", self.status, self.codes.join(","), printable(&self.summary))
+        drain_reason::verdict_line(self.status, &self.codes, &self.summary)
     }
 }

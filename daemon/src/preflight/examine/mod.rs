@@ -26,7 +26,7 @@ pub fn examine(config: &Arc<Config>, roots: Roots, library: Option<Library>) -> 
     let tested = prove_and_judge(view, own, config, &roots);
     let Some(other) = other else { return tested };
     let view = observe::observe(config, roots, own, Some(other));
-    judge::beside(tested, other, judge::examine(&view, config, own, None))
+    judge::with_other_library(tested, other, judge::examine(&view, config, own, None))
 }
 
 fn prove_and_judge(

@@ -115,12 +115,6 @@ impl<'a> Forecast<'a> {
         forecast
     }
 
-    /// No forecast, but what a process has, in the form that the rules take.
-    pub fn measured(profile: Profile<'a>, found: &'a Found, job: Environment) -> Self {
-        let origins = vec![Origin::known(job.limits.clone())];
-        Self { profile, found, weight: Weight::Private, origins, job }
-    }
-
     pub const fn presence(&self) -> &'a Presence {
         &self.found.presence
     }
@@ -170,7 +164,7 @@ impl<'a> Forecast<'a> {
     /// The limits under which its trial runs. Those that cannot bind are left out, so that more
     /// launchers share one.
     pub fn load(&self, node: &Node) -> Option<Load> {
-        load(node, &Limits::from_fn(|resource| self.job.limits[resource].bounds()))
+        load(node, &self.job.bounds())
     }
 }
 

@@ -94,12 +94,7 @@ fn a_wrapper_is_blamed_for_missing_devices_only_if_it_made_its_own_dev() {
             wrapper: Some(Wrapper { is_enroot, has_own_dev }),
         };
         let closed = ["mlx5_0", "mlx5_1"].map(|it| (it.into(), FaultKind::Absent.because("")));
-        let findings = crate::preflight::examine::rules::of_caller(
-            &rig.observation,
-            &rig.config,
-            &own,
-            &closed,
-        );
+        let findings = crate::node::rules::of_caller(&rig.observation, &rig.config, &own, &closed);
         findings[0].fix.summary.clone()
     };
     let (apptainer, enroot) = (advice(false, true), advice(true, true));

@@ -4,7 +4,7 @@
 mod containers;
 mod every_code;
 mod faults;
-mod mended;
+mod resume;
 mod trials;
 
 use std::time::Duration;

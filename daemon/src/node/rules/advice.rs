@@ -1,13 +1,13 @@
 //! What the job's owner can do about a finding without root, in the place where the job runs.
 
+use super::{MeasuredJob, fix, job_ports};
 use crate::node::facts::chain::Remedy;
-use crate::node::facts::environment::Environment;
-use crate::node::facts::process_env::{Container, ProcessEnv};
-use crate::node::launchers::predict::Node;
+use crate::node::facts::process_env::Container;
 use crate::node::launchers::{Kind, measured};
 use crate::node::libraries::{Libraries, Nccl, Ucx};
+use crate::report::code::Advice;
 use crate::report::rail::{Gid, Rail, Transport};
-use crate::report::{Code, Finding, Fix, Limit, Resource};
+use crate::report::{Finding, Limit, Resource, Scope};
 use crate::text::shell_word;
 
 const ADMIN: &str = "Only an admin can mend this: `rdma-health check` on the node says how.";
@@ -15,71 +15,67 @@ const ADMIN: &str = "Only an admin can mend this: `rdma-health check` on the nod
 /// enroot's conf/hooks/99-mellanox.sh mounts these, and hides the others in sysfs too.
 const ENROOT_DEVICES: &str = "MELLANOX_VISIBLE_DEVICES";
 
-pub struct Adviser<'a> {
-    pub own: &'a ProcessEnv,
-    pub node: &'a Node<'a>,
-    pub job: &'a Environment,
-}
-
-impl Adviser<'_> {
-    pub fn advise(&self, finding: &Finding) -> Fix {
-        use Code::*;
-        let Some(code) = finding.code.known() else { return Fix::advice(ADMIN) };
-        let hardware = &self.node.facts.hardware;
-        let has_image = self.own.container.is_some() || self.own.wrapper.is_some();
-        Fix::advice(match code {
-            MemlockLow | MemlockLimited => self.limit(Resource::Memlock),
-            NofileLow => self.limit(Resource::Nofile),
-            AddressSpaceLow => self.limit(Resource::As),
-            DeviceNodeMissing if self.own.has_own_dev() => self.pass_devices(),
-            DeviceNodeClosed if self.own.container.is_some() => self.pass_devices(),
-            DeviceNodeClosed => format!(
-                "If the site hands out RDMA devices, by a group or through the scheduler, ask for them. Otherwise: {ADMIN}"
+impl MeasuredJob<'_> {
+    /// Replaces the admin's fix with advice for the job's owner, and gives the finding the scope `job`.
+    pub fn advise(&self, finding: Finding) -> Finding {
+        let process = self.process;
+        let (in_container, has_devices) =
+            (process.container.is_some(), !self.node.facts.hardware.devices.is_empty());
+        let elsewhere = || format!("Run on other nodes. {ADMIN}");
+        let advice = match finding.code.known().map_or(Advice::AskAdmin, |it| it.entry().advice) {
+            Advice::Raise(resource) => self.limit(resource),
+            Advice::MountDev if process.has_own_dev() => self.pass_devices(),
+            Advice::AskAdmin | Advice::MountDev => elsewhere(),
+            Advice::GetAccess if in_container => self.pass_devices(),
+            Advice::GetAccess => format!(
+                "If the site hands out RDMA devices, by a group or through the scheduler, ask for \
+                 them. Otherwise: {ADMIN}"
             ),
-            NoActivePort if hardware.devices.is_empty() && self.own.container.is_some() => self.pass_devices(),
-            NoActivePort if hardware.devices.is_empty() => {
-                "Run on nodes that have an RDMA device. If this one should, tell an admin: `rdma-health check` on the node shows what it has.".into()
+            Advice::AddVerbs if in_container || process.wrapper.is_some() => {
+                "Add libibverbs1 and ibverbs-providers (Debian) or libibverbs (RHEL) to the image."
+                    .into()
             }
-            LibibverbsMissing | ProviderMissing if has_image => {
-                "Add libibverbs1 and ibverbs-providers (Debian) or libibverbs (RHEL) to the image.".into()
-            }
-            LibibverbsMissing | ProviderMissing => format!(
-                "See that no module or LD_LIBRARY_PATH puts another libibverbs before the system's. Otherwise: {ADMIN}"
+            Advice::AddVerbs => format!(
+                "See that no module or LD_LIBRARY_PATH puts another libibverbs before the \
+                 system's. Otherwise: {ADMIN}"
             ),
-            GidIndexWrong => self.gid_index(),
-            NoActivePort | SelectedDeviceMissing if self.enroot_shows_some() => format!(
-                "enroot shows this container only the devices in {ENROOT_DEVICES}. Set that to `all` before it starts. Or: {}",
+            Advice::FindPorts if !has_devices && in_container => self.pass_devices(),
+            Advice::FindPorts if !has_devices => {
+                "Run on nodes that have an RDMA device. If this one should, tell an admin: \
+                 `rdma-health check` on the node shows what it has."
+                    .into()
+            }
+            Advice::FindPorts if self.enroot_hides_devices() => format!(
+                "enroot shows this container only the devices in {ENROOT_DEVICES}. Set that to \
+                 `all` before it starts. Or: {}",
                 self.selection()
             ),
-            NoActivePort | SelectedDeviceMissing | NonRailSelected | LinkLayersMixed => self.selection(),
-            SettingMisread | SettingHasNoEffect => format!(
-                "{} If that is the site's file, export the right value, which overrides it.",
-                finding.fix.summary.replace("the line in the environment", "the variable")
+            Advice::FindPorts | Advice::NameRails => self.selection(),
+            Advice::SetGid => self.gid_index(),
+            Advice::EditSetting => {
+                finding.fix.edit.as_ref().map_or_else(elsewhere, |it| it.for_user())
+            }
+            Advice::FewerRanks => format!(
+                "Run fewer ranks on each node, or ask for nodes of your own. Otherwise: {ADMIN}"
             ),
-            PkeyUnusable if finding.fix.summary.starts_with("Set ") => {
-                finding.fix.summary.replacen("Set", "Export", 1)
+            Advice::Retry => {
+                "Try again. If it stays so, tell an admin: `rdma-health check` on the \
+                              node shows more."
+                    .into()
             }
-            MtuDiffers if finding.summary.contains(Ucx::PATH_MTU) => {
-                format!("Export {}=default.", Ucx::PATH_MTU)
-            }
-            DeviceExhausted | DeviceNearlyFull => {
-                format!("Run fewer ranks on each node, or ask for nodes of your own. Otherwise: {ADMIN}")
-            }
-            SourceUnreadable | TrialStuck | TrialCrashed => {
-                "Try again. If it stays so, tell an admin: `rdma-health check` on the node shows more.".into()
-            }
-            _ => format!("Run on other nodes. {ADMIN}"),
-        })
+        };
+        finding.with_advice(advice).no_wider_than(Scope::Job)
     }
 
     fn limit(&self, resource: Resource) -> String {
-        let chain = &self.job.limits[resource];
-        let (option, needed) = match resource {
-            Resource::Nofile => ('n', self.node.config.required_nofile),
-            Resource::As => ('v', self.node.required_per_device().saturating_add(1)),
-            _ => ('l', self.node.required_memlock),
+        let chain = &self.environment.limits[resource];
+        let option = fix::ulimit_letter(resource);
+        let needed = match resource {
+            Resource::Nofile => self.node.config.required_nofile,
+            Resource::As => self.node.required_per_device().saturating_add(1),
+            _ => self.node.required_memlock,
         };
-        let launcher = measured::launcher(self.own);
+        let launcher = measured::launcher(self.process);
         let is_job = launcher.as_ref().is_some_and(|it| it.kind == Kind::Scheduler);
         let bounds = chain.bounds();
         let has_room = bounds.soft < bounds.hard && bounds.hard >= Some(Limit::Finite(needed));
@@ -105,7 +101,7 @@ impl Adviser<'_> {
                 format!("Run {raise} in the script or the shell, before the program starts.")
             }
             (Remedy::Launcher, _) => format!("The job did not lower it. {ADMIN}"),
-            _ if self.own.container.is_some() && !is_job => self.container_limit(resource),
+            _ if self.process.container.is_some() && !is_job => self.container_limit(resource),
             (Remedy::Process, _) if bounds.soft == bounds.hard => look,
             _ => format!(
                 "{look} If there is none, only an admin can mend this: `rdma-health check` on the node says how."
@@ -115,7 +111,7 @@ impl Adviser<'_> {
 
     fn container_limit(&self, resource: Resource) -> String {
         let nofile = self.node.config.required_nofile.max(65536);
-        match (self.own.container, resource) {
+        match (self.process.container, resource) {
             (Some(Container::Pod), Resource::Memlock) => {
                 "A pod's spec has no ulimits. Add IPC_LOCK to its securityContext.capabilities, which helps a container that runs as root, or ask an admin to raise the container runtime's limit: `rdma-health check` on the node says how.".into()
             }
@@ -126,16 +122,16 @@ impl Adviser<'_> {
         }
     }
 
-    fn enroot_shows_some(&self) -> bool {
+    fn enroot_hides_devices(&self) -> bool {
         let is_list = |value: &str| !["all", "none", "void"].contains(&value);
-        self.own.wrapper.is_some_and(|it| it.is_enroot)
-            && self.own.variable(ENROOT_DEVICES).is_some_and(is_list)
+        self.process.wrapper.is_some_and(|it| it.is_enroot)
+            && self.process.variable(ENROOT_DEVICES).is_some_and(is_list)
     }
 
     /// enroot's conf/hooks/10-devices.sh, and addDevMount in Apptainer's container_linux.go.
     fn pass_devices(&self) -> String {
-        match self.own.container {
-            None if self.own.wrapper.is_some_and(|it| it.is_enroot) => return format!(
+        match self.process.container {
+            None if self.process.wrapper.is_some_and(|it| it.is_enroot) => return format!(
                 "enroot gave this container a minimal /dev, as it does under ENROOT_RESTRICT_DEV or `--ipc`. Export {ENROOT_DEVICES}=all before it starts, which brings back mlx4 and mlx5 devices, or mount /dev/infiniband: `--container-mounts=/dev/infiniband:/dev/infiniband` under pyxis."
             ),
             None => "Apptainer gave this container a minimal /dev, as it does under `--contain`, `--containall` or `mount dev = minimal` in apptainer.conf. Add `--bind /dev/infiniband`.",
@@ -178,7 +174,7 @@ impl Adviser<'_> {
                 line.name
             );
         }
-        if let Some(line) = super::library::ucx_obstacle(hardware, &libraries.ucx) {
+        if let Some(line) = job_ports::ucx_obstacle(hardware, &libraries.ucx) {
             return format!(
                 "Correct or unset {}, unless the job is meant to run without RDMA.",
                 line.name
