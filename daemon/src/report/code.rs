@@ -12,7 +12,7 @@ use super::{Cause, Resource, Scope};
 pub enum Subject {
     /// One host, as any new job would find it.
     Host,
-    /// Other users or running jobs on one host. It says nothing of a job that is yet to start.
+    /// Other users or running jobs on one host. Such a finding does not affect a new job.
     OtherJobs,
     /// A difference between hosts, which only `cluster` sees.
     Peers,
@@ -35,22 +35,23 @@ pub enum Grade {
 pub enum Proof {
     /// The code drains no node.
     NotNeeded,
-    /// This limit of a job is known.
+    /// The given limit of a job is known.
     Limit(Resource),
-    /// The way from a program to each device has been checked.
+    /// Each device's node in /dev has been checked.
     Access,
     /// A trial has passed on each device.
     Trial,
-    /// The same, unless it was a control group's limit and trials are off.
+    /// A trial has passed on each device. If trials are off and the fault was a cgroup's limit,
+    /// none is needed.
     Capacity,
     /// As many ports are active as before.
     Ports,
-    /// The same, and its code does not even warn. After a reboot, a
+    /// As many ports are active as before, and the code does not even warn. After a reboot, a
     /// diskless node only warns of an address that it has lost.
     Addresses,
-    /// The same, and each rail has been watched for a whole window, and does not flap.
+    /// As many ports are active as before, and no rail has flapped in a whole window of watching.
     Steady,
-    /// The same, and the host still has a class to be held to.
+    /// As many ports are active as before, and the host still belongs to a class.
     Class,
 }
 
@@ -91,7 +92,7 @@ pub struct Entry {
 
 macro_rules! codes {
     ($($code:ident: $subject:expr, $gravest:expr, $widest:expr, $proof:expr, $advice:expr, $cause:expr;)+) => {
-        /// Users see each as its name in snake case, such as `memlock_low`.
+        /// Users see each code as its name in snake case, such as `memlock_low`.
         #[derive(
             Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash,
             strum::Display, strum::EnumString, strum::IntoStaticStr,
@@ -282,7 +283,7 @@ impl PartialEq<Code> for FindingCode {
     }
 }
 
-/// Alphabetical, so that all releases sort alike.
+/// Codes sort alphabetically, so that all releases put them in the same order.
 impl Ord for FindingCode {
     fn cmp(&self, other: &Self) -> std::cmp::Ordering {
         self.as_str().cmp(other.as_str())

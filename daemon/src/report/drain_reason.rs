@@ -2,7 +2,8 @@
 //!
 //! This is the only text of our own that is ever parsed. Its form is `CODE,CODE: summary`, with a
 //! few fixed sentences beside the summary. They state what resuming the node depends on, because a
-//! diskless node remembers nothing across a reboot. `gist` in deploy/hooks reads the port count too.
+//! diskless node remembers nothing across a reboot. `reason_key` in deploy/hooks/slurm-health-check
+//! reads the port count too.
 
 use super::{FindingCode, Status};
 use crate::text::{count, printable};
@@ -14,7 +15,7 @@ const PORT_COUNT: &str = "The node had ";
 const FAULTY_PORT: &str = "The fault was on ";
 const EXHAUSTED: &str = "What ran out was ";
 const CGROUP_QUOTA: &str = "a cgroup quota";
-/// Reasons of release 0.1.0 have no [`EXHAUSTED`] sentence, and tell a cgroup's limit by this.
+/// Older releases wrote no [`EXHAUSTED`] sentence. Their summary of a cgroup's limit began so.
 const OLD_CGROUP_SUMMARY: &str = "Jobs get EAGAIN";
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -41,7 +42,7 @@ pub enum FaultyPort {
         device: String,
         port: Option<u32>,
     },
-    /// Release 0.1.0 named the device only somewhere among the words of its summary.
+    /// Older releases named the device only somewhere among the words of the summary.
     InOldSummary {
         words: Vec<String>,
         port: Option<u32>,
@@ -103,7 +104,7 @@ impl DrainReason {
     }
 
     /// Whether the codes and the port count are equal, so that a stored reason need not be
-    /// rewritten. `gist` in deploy/hooks makes the same comparison.
+    /// rewritten. `reason_key` in deploy/hooks makes the same comparison.
     pub fn is_equivalent(&self, other: &Self) -> bool {
         self.codes == other.codes && self.port_count == other.port_count
     }

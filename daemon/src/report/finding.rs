@@ -9,13 +9,13 @@ use super::{Code, FindingCode, Fix, Resource, Status, words};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Finding {
-    /// Stable; the manual lists them all.
+    /// A code keeps its meaning across releases. The manual lists them all.
     pub code: FindingCode,
     pub severity: Severity,
     pub scope: Scope,
     /// True for an `info` finding about something that the verdict needs and that is not known.
     pub leaves_unknown: bool,
-    /// `null` bears on every launcher.
+    /// The launcher whose jobs are affected. `null` means every launcher.
     pub launcher: Option<String>,
     pub resource: Option<String>,
     pub device: Option<String>,
@@ -58,12 +58,13 @@ impl Finding {
         Self { scope: self.scope.max(scope), ..self }
     }
 
-    /// Neither failed nor passed.
+    /// Makes the finding unknown, which is neither a failure nor a pass.
     pub fn undecided(self) -> Self {
         Self { severity: Severity::Info, leaves_unknown: true, ..self }
     }
 
-    /// A failure that rests on something unknown is unknown too. `why` is a sentence.
+    /// Makes a failure unknown if there is a doubt about it. `why` is a sentence that states the
+    /// doubt.
     pub fn unless_in_doubt(self, why: Option<String>) -> Self {
         match why.filter(|_| self.severity == Severity::Fail) {
             Some(why) => self.adding(why).undecided(),
@@ -119,7 +120,7 @@ impl Finding {
         (self.severity, !self.leaves_unknown, self.scope)
     }
 
-    /// The only kind of finding that may drain a node.
+    /// Whether the finding breaks the node for everyone. No other finding may drain a node.
     pub fn fails_node(&self) -> bool {
         self.severity == Severity::Fail && self.scope == Scope::Node
     }
@@ -128,12 +129,13 @@ impl Finding {
         if self.leaves_unknown { Status::Unknown } else { self.severity.status() }
     }
 
-    /// The word that people see: its severity, or `unknown`.
+    /// The word that people see: the severity, or `unknown`.
     pub const fn grade(&self) -> &'static str {
         if self.leaves_unknown { Status::Unknown.as_str() } else { self.severity.as_str() }
     }
 
-    /// Whether it says nothing of the fate of a job that is yet to start.
+    /// Whether the finding is only about other users or running jobs, and so does not affect a new
+    /// job.
     pub fn is_about_other_jobs(&self) -> bool {
         self.code.known().is_some_and(|code| code.entry().subject == Subject::OtherJobs)
     }
@@ -182,7 +184,7 @@ words! {
     }
 }
 
-/// Something that was seen, beside what was expected.
+/// A value that was seen, where it was seen, and what was expected instead.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Evidence {

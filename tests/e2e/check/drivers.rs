@@ -192,7 +192,7 @@ fn a_bond_warns_when_it_carries_less_than_it_should() {
         (LACP, 800_000, WHOLE, "ok", ""),
         (LACP, 400_000, &[("up", 1), ("down", 1)], SLOW, "1 of the 2 members of eth1"),
         (LACP, 400_000, &[("up", 1), ("up", 2)], SLOW, "another LACP aggregator"),
-        (LACP, 400_000, &[("up", 1)], SLOW, "runs at 400 Gb/s, and its like at 800"),
+        (LACP, 400_000, &[("up", 1)], SLOW, "runs at 400 Gb/s, and similar rails at 800"),
         ("balance-xor 2", 800_000, &[("up", 1), ("up", 2)], "ok", ""),
         ("active-backup 1", 400_000, &[("up", 1), ("down", 1)], "ok", "costs it a spare"),
     ] {

@@ -11,23 +11,23 @@ use crate::report::{Fix, Limits};
 #[derive(Clone, Debug)]
 pub struct Environment {
     pub limits: Chains,
-    /// Whether CAP_IPC_LOCK exempts it from its memlock limit.
+    /// Whether CAP_IPC_LOCK exempts the job from its memlock limit.
     pub ipc_lock: bool,
-    /// The rdma limits of its control group and of those above.
+    /// The rdma limits of the job's control group and of that group's ancestors.
     pub cgroup_limits: Reading<Vec<RdmaLimit>>,
     pub barriers: Reading<Vec<Barrier>>,
-    /// Why it would not be started at all.
+    /// Why the job would not be started at all.
     pub refusal: Option<Refusal>,
 }
 
-/// A setting of a unit that keeps what it starts from the devices.
+/// A setting of a systemd unit that keeps the unit's processes from opening the devices.
 #[derive(Clone, Debug)]
 pub struct Barrier {
     pub unit: String,
     pub at: Location,
-    /// Completes a sentence that begins with the unit.
+    /// What the setting does, as the rest of a sentence that begins with the unit's name.
     pub effect: &'static str,
-    /// The lines of a drop-in that lift it.
+    /// The lines of a drop-in that would remove the barrier.
     pub cure: &'static [&'static str],
 }
 

@@ -1,4 +1,4 @@
-//! The environment of this very process, and where its limits left those that were predicted.
+//! The measured environment of this very process, with the likely cause of each of its limits.
 
 use rdma_health_probes::Location;
 
@@ -19,12 +19,12 @@ pub fn launcher(own: &ProcessEnv) -> Option<Profile<'static>> {
     built_in().filter(has_marked).filter(is_nearest).min_by_key(|it| it.kind != Kind::Scheduler)
 }
 
-/// The host's name, where a scheduler tells its own.
+/// The scheduler's own name for this host, if it exports one to its jobs.
 pub fn host_name(own: &ProcessEnv) -> Option<&str> {
     built_in().find_map(|profile| own.variable(profile.host_variable?))
 }
 
-/// The launcher that stands for this process in a report.
+/// The launcher under which a report lists findings about the caller of `check`.
 pub fn caller() -> Profile<'static> {
     Current::profile()
 }
@@ -45,7 +45,8 @@ pub fn environment(own: &ProcessEnv, predicted: Option<&PerResource<Prediction>>
     Environment { ipc_lock: own.ipc_lock, cgroup_limits, ..Environment::with(limits) }
 }
 
-/// A plain `ulimit` sets both limits, and a scheduler sends the soft one alone.
+/// Guesses the cause of a limit from its two values. A plain `ulimit` sets both the soft and the
+/// hard limit, whereas a scheduler passes on only the submitter's soft limit.
 fn chain_from_measurement(
     own: &ProcessEnv,
     resource: Resource,
@@ -75,6 +76,7 @@ fn chain_from_measurement(
     chain
 }
 
+/// The predicted chain, with one more step if this process has a lower limit than predicted.
 fn chain_from_prediction(
     own: &ProcessEnv,
     resource: Resource,

@@ -12,96 +12,83 @@ use crate::report::{Code, Evidence, Finding, Fix, Role, Severity};
 use crate::text::shell_word;
 
 pub fn devices(case: &Case) -> Vec<Finding> {
-    let facts = case.node.facts;
-    let mut findings: Vec<Finding> =
-        facts.hardware.usable().filter_map(|device| obstacle(case, device)).collect();
-    findings.extend(facts.proof.trials.iter().find_map(|trial| library(case, trial)));
-    if facts.hardware.namespaces_exclusive {
-        let summary = "Each RDMA device is visible in one network namespace only, so a job in a \
-                       container sees none unless one is moved there.";
-        // drivers/infiniband/core/device.c, rdma_compatdev_set.
-        let advice = "If that is not meant, share them, now and at boot. Linux refuses the change while \
-                      any other network namespace exists (`lsns -t net`, `ip netns`); then reboot, after \
-                      rebuilding the initramfs if it has ib_core.";
-        let fix = Fix::advice(advice)
-            .run(fix::append(
-                "/etc/modprobe.d/zz-rdma-health.conf",
-                &["options ib_core netns_mode=1"],
-            ))
-            .run("rdma system set netns shared");
-        findings.push(
-            Finding::new(Code::NetnsExclusive, summary).at_most(Severity::Info).with_fix(fix),
-        );
-    }
+    let mut findings = case.each_device(|device| obstacle(case, device));
+    findings.extend(case.facts.proof.trials.iter().find_map(|trial| no_library(case, trial)));
+    findings.extend(case.hardware.namespaces_exclusive.then(exclusive_namespaces));
     findings
+}
+
+fn exclusive_namespaces() -> Finding {
+    let summary = "Each RDMA device is visible in one network namespace only, so a job in a \
+                   container sees none unless one is moved there.";
+    // The refusal comes from rdma_compatdev_set in Linux's drivers/infiniband/core/device.c.
+    let advice = "If that is not meant, share them, now and at boot. Linux refuses the change \
+                  while any other network namespace exists (`lsns -t net`, `ip netns`); then \
+                  reboot, after rebuilding the initramfs if it has ib_core.";
+    let fix = Fix::advice(advice)
+        .run(fix::append(fix::MODULE_OPTIONS, &["options ib_core netns_mode=1"]))
+        .run("rdma system set netns shared");
+    Finding::new(Code::NetnsExclusive, summary).at_most(Severity::Info).with_fix(fix)
 }
 
 pub fn obstacle(case: &Case, device: &Device) -> Option<Finding> {
     let name = device.name();
-    let trial = case.node.facts.proof.of_device(name);
+    let trial = case.facts.proof.of_device(name);
     let finding = match &device.access {
         Access::NotChecked | Access::Unread(_) => return None,
         Access::NoUverbs => {
             let summary = format!(
                 "{name} has no entry in /sys/class/infiniband_verbs, so no program can use it."
             );
-            let fix = Fix::advice("Load ib_uverbs, now and at boot.")
-                .run("modprobe ib_uverbs")
-                .run(fix::append("/etc/modules-load.d/rdma-health.conf", &["ib_uverbs"]));
+            let fix = fix::load_module("ib_uverbs");
             Finding::new(Code::UverbsMissing, summary).at_step("list").with_fix(fix)
         }
         Access::OtherNamespace => {
             let summary = format!(
                 "{name} belongs to another network namespace, and jobs on the host cannot use it."
             );
-            Finding::new(Code::NetnsExclusive, summary).with_fix(Fix::advice(
+            Finding::new(Code::NetnsExclusive, summary).with_advice(
                 "Move it back with `rdma dev set`, or exclude it in the configuration.",
-            ))
+            )
         }
         Access::Through(uverbs) => match &uverbs.node {
-            Err(fault) if fault.is_absent() && case.node.facts.hardware.is_containers_view => {
+            Err(fault) if fault.is_absent() && case.hardware.is_containers_view => {
                 let why = format!("this container's own /dev has no {}", uverbs.path);
                 unknown::unreadable(&format!("Whether the host's jobs can open {name}"), why)
-                    .with_fix(Fix::advice("Run `rdma-health check` outside the container."))
+                    .with_advice("Run `rdma-health check` outside the container.")
             }
             Err(fault) if fault.is_absent() => missing_node(name, uverbs),
-            _ if case.trials_ran_as_job() => own_attempt(device, uverbs, trial?)?,
+            _ if case.trials_ran_as_job() => refused_to_job(device, uverbs, trial?)?,
             Ok(node) if node.mode & 0o6 != 0o6 && !trial.is_some_and(Trial::passed) => {
-                guarded_node(name, uverbs, node, trial)?
+                restricted_node(name, &uverbs.path, node, trial)?
             }
             _ => unopened(device, uverbs, trial?)?,
         },
     };
-    let finding = finding.for_device(name).at_most(case.severity_on(device));
-    Some(case.hardware_fault(finding))
+    Some(case.hardware_fault(finding.at_most(case.severity_on(device))))
 }
 
 fn missing_node(name: &str, uverbs: &Uverbs) -> Finding {
     let path = &uverbs.path;
-    let summary = format!("{path} is missing, so libibverbs leaves {name} out in silence.");
+    let summary = format!("{path} is missing, so libibverbs silently leaves {name} out.");
     let mut fix = Fix::advice("Make the device node, and find out why udev did not.");
-    if let Some((major, minor)) =
-        uverbs.numbers.as_ref().and_then(|numbers| numbers.split_once(':'))
-    {
+    if let Some((major, minor)) = uverbs.numbers.as_ref().and_then(|it| it.split_once(':')) {
         let [path, major, minor] = [path, major, minor].map(shell_word);
-        fix = fix
-            .run("mkdir -p /dev/infiniband")
-            .run(format!("mknod -m 666 {path} c {major} {minor}"));
+        let mknod = format!("mknod -m 666 {path} c {major} {minor}");
+        fix = fix.run("mkdir -p /dev/infiniband").run(mknod);
     }
     Finding::new(Code::DeviceNodeMissing, summary).at_step("list").with_fix(fix)
 }
 
-fn guarded_node(
-    name: &str,
-    uverbs: &Uverbs,
-    node: &Node,
-    trial: Option<&Trial>,
-) -> Option<Finding> {
-    let path = &uverbs.path;
+fn permissions(path: &str, node: &Node) -> Evidence {
+    Evidence::new(path, format!("mode {:04o}, owner {}, group {}", node.mode, node.uid, node.gid))
+}
+
+/// The device node is not open to all users.
+fn restricted_node(name: &str, path: &str, node: &Node, trial: Option<&Trial>) -> Option<Finding> {
     if trial.and_then(Trial::failure).is_some_and(|failure| failure.step > Step::Open) {
         return None;
     }
-    let seen = format!("mode {:04o}, owner {}, group {}", node.mode, node.uid, node.gid);
     let for_some = node.has_acl || node.uid != 0 || (node.gid != 0 && node.mode & 0o60 == 0o60);
     let finding = if for_some {
         let summary =
@@ -110,7 +97,7 @@ fn guarded_node(
             "Add the user rdma-health to the group {}, or run `rdma-health check --user NAME`.",
             node.gid
         );
-        Finding::new(Code::DeviceNodeRestricted, summary).with_fix(Fix::advice(advice))
+        Finding::new(Code::DeviceNodeRestricted, summary).with_advice(advice)
     } else {
         let rule = r#"SUBSYSTEM=="infiniband_verbs", MODE="0666""#;
         let fix = Fix::advice(
@@ -121,11 +108,12 @@ fn guarded_node(
         let summary = format!("Only root can open {path}, so users' jobs cannot use {name}.");
         Finding::new(Code::DeviceNodeClosed, summary).with_fix(fix)
     };
-    Some(finding.at_step("open").with_evidence([Evidence::new(path, seen).expecting("mode 0666")]))
+    Some(finding.at_step("open").with_evidence([permissions(path, node).expecting("mode 0666")]))
 }
 
-/// The job has tried for itself, so neither the node's mode nor its group leaves a doubt.
-fn own_attempt(device: &Device, uverbs: &Uverbs, trial: &Trial) -> Option<Finding> {
+/// The job itself ran the trial, so a refusal to open the device is certain, whatever the node's
+/// mode and group are.
+fn refused_to_job(device: &Device, uverbs: &Uverbs, trial: &Trial) -> Option<Finding> {
     let failure = trial.failure()?;
     let why = match (failure.step, &failure.errno) {
         (Step::Open, Errno::AccessDenied) => "its mode or a security module forbids it",
@@ -133,10 +121,7 @@ fn own_attempt(device: &Device, uverbs: &Uverbs, trial: &Trial) -> Option<Findin
         _ => return unopened(device, uverbs, trial),
     };
     let summary = format!("This job cannot open {} ({}): {why}.", device.name(), uverbs.path);
-    let mode = uverbs.node.iter().map(|node| {
-        let seen = format!("mode {:04o}, owner {}, group {}", node.mode, node.uid, node.gid);
-        Evidence::new(&uverbs.path, seen)
-    });
+    let mode = uverbs.node.iter().map(|node| permissions(&uverbs.path, node));
     Some(Finding::new(Code::DeviceNodeClosed, summary).at_step("open").with_evidence(mode))
 }
 
@@ -152,8 +137,8 @@ fn unopened(device: &Device, uverbs: &Uverbs, trial: &Trial) -> Option<Finding> 
             let advice = "Install ibverbs-providers (Debian) or libibverbs (RHEL) from the same \
                           source as the library. `IBV_SHOW_WARNINGS=1 ibv_devices` says more.";
             Finding::new(Code::ProviderMissing, summary)
-                .at_most(trials::severity(trial))
-                .with_fix(Fix::advice(advice))
+                .at_most(Severity::fail_if(trial.confirmed))
+                .with_advice(advice)
         }
         (Step::Open, Errno::AccessDenied | Errno::NotPermitted) => {
             let summary = format!(
@@ -162,21 +147,17 @@ fn unopened(device: &Device, uverbs: &Uverbs, trial: &Trial) -> Option<Finding> 
             );
             let advice = "A device cgroup or a security module is in the way. If ib_uverbs was \
                           loaded after this service started, restart the service.";
-            Finding::new(Code::DeviceNodeRestricted, summary).with_fix(Fix::advice(advice))
+            Finding::new(Code::DeviceNodeRestricted, summary).with_advice(advice)
         }
         _ => return None,
     };
-    Some(
-        finding
-            .at_step(failure.step.name())
-            .with_evidence([Evidence::new("trial", trials::describe(failure))]),
-    )
+    let evidence = Evidence::new("trial", trials::describe(failure));
+    Some(finding.at_step(failure.step.name()).with_evidence([evidence]))
 }
 
-fn library(case: &Case, trial: &Trial) -> Option<Finding> {
+fn no_library(case: &Case, trial: &Trial) -> Option<Finding> {
     let Outcome::NoLibrary(why) = &trial.outcome else { return None };
-    let severity =
-        if case.node.is(Role::Compute) { trials::severity(trial) } else { Severity::Warn };
+    let severity = Severity::fail_if(case.node.is(Role::Compute) && trial.confirmed);
     let summary = "There are RDMA devices, but libibverbs cannot be loaded.";
     let advice = "Install libibverbs1 and ibverbs-providers (Debian) or libibverbs (RHEL). If jobs \
                   bring their own in containers, silence this finding.";
@@ -184,28 +165,24 @@ fn library(case: &Case, trial: &Trial) -> Option<Finding> {
         .at_most(severity)
         .at_step("list")
         .with_evidence([Evidence::new("loading libibverbs.so.1", why)])
-        .with_fix(Fix::advice(advice));
+        .with_advice(advice);
     Some(finding)
 }
 
-/// The trial runs outside the launcher's unit, and the unit's files may be newer than its daemon.
-/// So a barrier there is neither proved nor ruled out.
+/// Settings of the launcher's systemd unit that hide the devices. They are neither proved nor ruled
+/// out, because the trial runs outside that unit, and the unit's files may be newer than its
+/// daemon.
 pub fn of_unit(_: &Case, forecast: &Forecast) -> Vec<Finding> {
     let name = forecast.profile.name;
     let finding = |Barrier { unit, at, effect, cure }: &Barrier| {
         let summary =
             format!("Jobs under {name} most likely cannot open a device: {unit} {effect} ({at}).");
-        Finding::new(Code::DeviceNodeRestricted, summary).with_fix(fix::in_unit(
-            forecast,
-            unit,
-            Some(&at.file),
-            cure,
-            None,
-        ))
+        let fix = fix::in_unit(forecast, unit, Some(&at.file), cure, Fix::default());
+        Finding::new(Code::DeviceNodeRestricted, summary).with_fix(fix)
     };
     match forecast.job.barriers.optional() {
         Ok(barriers) => barriers.into_iter().flatten().map(finding).collect(),
-        // The unit of a stopped daemon is also what its limits are unknown for.
+        // For a stopped daemon, the unreadable unit is already reported as its unknown limit.
         Err(_) if forecast.daemon().is_none() => Vec::new(),
         Err(fault) => {
             vec![unknown::unreadable(&format!("Whether jobs under {name} see the devices"), fault)]

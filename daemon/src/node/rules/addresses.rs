@@ -1,26 +1,24 @@
-//! The addresses and partitions of the rails, and the entries of their tables that the libraries take.
+//! The rails' addresses and partitions, and the GID and P_Key entries that the libraries choose.
 
 use rdma_health_probes::library_conf::Line;
 
-use super::Case;
 use super::library_settings::{Library, rewrite, setting};
+use super::{Case, ports};
 use crate::node::libraries::{Libraries, Nccl, Ucx};
 use crate::report::rail::{Choice, Gid, PKey, Rail, Transport};
 use crate::report::{Code, Evidence, Finding, Fix, SettingEdit, Severity};
 use crate::text::shell_word;
 
 pub fn of_rails(case: &Case) -> Vec<Finding> {
-    let hardware = &case.node.facts.hardware;
+    let hardware = case.hardware;
     let libraries = Libraries::new(&hardware.library_files);
     let of_rail = |rail: &Rail| {
-        let mut findings = Vec::new();
-        match rail.transport {
-            Transport::Roce => findings.extend(missing(case, rail)),
-            _ => findings.extend(partition(case, rail, &libraries)),
-        }
+        let mut findings = match rail.transport {
+            Transport::Roce => Vec::from_iter(missing(case, rail)),
+            _ => partition(case, rail, &libraries),
+        };
         findings.extend(Library::ALL.iter().filter_map(|&it| index(case, rail, it, &libraries)));
-        let graded = |it: Finding| case.hardware_fault(it.for_rail(rail));
-        findings.into_iter().map(graded).collect::<Vec<_>>()
+        Vec::from_iter(findings.into_iter().map(|it| case.hardware_fault(it.for_rail(rail))))
     };
     hardware.active_rails().flat_map(of_rail).collect()
 }
@@ -36,7 +34,8 @@ fn addresses(rail: &Rail) -> impl Iterator<Item = &Gid> {
     rail.gids.iter().flatten().filter(|gid| !gid.is_link_local())
 }
 
-/// Without addresses, so that `cluster` can tell the same fault on many hosts.
+/// The kinds of entry in the rail's GID table. The addresses are left out, so that hosts with the
+/// same fault have the same evidence.
 fn table(rail: &Rail) -> Option<Evidence> {
     const SHOWN: usize = 8;
     let entries =
@@ -54,13 +53,13 @@ fn kind(gid: &Gid) -> String {
     gid.roce_version.map_or(family.into(), |version| format!("{family} v{version}"))
 }
 
-/// `192.0.2.1/24 dev eth1`, for `ip address`.
+/// The arguments for `ip address`, such as `192.0.2.1/24 dev eth1`.
 fn on_its_interface(gid: &Gid) -> Option<String> {
     Some(format!("{}/{} dev {}", gid.ip(), gid.prefix_length?, shell_word(gid.netdev.as_ref()?)))
 }
 
 fn missing(case: &Case, rail: &Rail) -> Option<Finding> {
-    let hardware = &case.node.facts.hardware;
+    let hardware = case.hardware;
     let gids = rail.gids.as_ref()?;
     let had = hardware.record(rail).and_then(|record| record.gid.as_ref());
     let had = had.filter(|had| addresses(rail).all(|gid| had.is_ipv4() && !gid.is_ipv4()));
@@ -68,46 +67,41 @@ fn missing(case: &Case, rail: &Rail) -> Option<Finding> {
         .filter(|it| it.transport == Transport::Roce && it.name() != rail.name())
         .collect();
     let has = |rail: &Rail, ipv4: bool| addresses(rail).any(|gid| gid.is_ipv4() || !ipv4);
-    // A router's announcement gives an interface an IPv6 address that no job uses.
+    // If other rails have IPv4 addresses, an IPv6 address does not count: a router advertisement
+    // may have assigned it, and no job uses it.
     let runs_on_ipv4 = others.iter().any(|it| has(it, true));
     if had.is_none() && has(rail, runs_on_ipv4) {
         return None;
     }
     let addressed = others.iter().filter(|it| has(it, runs_on_ipv4)).count();
     let interface = rail.netdev.as_deref().unwrap_or("its interface");
-    let subject = format!("The RoCE port {} of {}", rail.port, rail.device);
-    let (severity, summary) = match had {
+    let family = if runs_on_ipv4 { "IPv4" } else { "IP" };
+    let (severity, fault) = match had {
         Some(had) => (
             Severity::Fail,
-            format!(
-                "{subject} has lost its address {}, and with it the GID that jobs used.",
-                had.ip()
-            ),
+            format!("has lost its address {}, and with it the GID that jobs used", had.ip()),
         ),
-        None if gids.is_empty() => (
-            case.fail_if_used(addressed != 1),
-            format!("{subject} has no GID, so no peer can address it."),
-        ),
+        None if gids.is_empty() => {
+            (case.fail_if_used(addressed != 1), "has no GID, so no peer can address it".into())
+        }
         None if addressed > 0 => (
             case.fail_if_used(addressed * 2 > others.len() + 1),
-            format!(
-                "{subject} has no GID with an {} address, as {addressed} of the host's rails have.",
-                if runs_on_ipv4 { "IPv4" } else { "IP" }
-            ),
+            format!("has no GID with an {family} address, as {addressed} of the host's rails have"),
         ),
         None if similar_port_has_address(case, rail) => (
             case.fail_if_used(false),
-            format!("{subject} has no GID with an IP address, as a similar port of this host has."),
+            "has no GID with an IP address, although a similar port of this host has one".into(),
         ),
         None => (
             Severity::Warn,
-            format!("{subject} has link-local GIDs alone, which reach no peer behind a router."),
+            "has link-local GIDs alone, which reach no peer behind a router".into(),
         ),
     };
+    let summary = format!("The RoCE port {} of {} {fault}.", rail.port, rail.device);
     let fix = match had.and_then(on_its_interface) {
         Some(address) => Fix::advice(format!(
             "Give the address back, with its routes, and find out what took it. {}",
-            super::ports::accept(&rail.device)
+            ports::forget_hint(&rail.device)
         ))
         .run(format!("ip address add {address}")),
         None => Fix::advice(format!(
@@ -118,9 +112,10 @@ fn missing(case: &Case, rail: &Rail) -> Option<Finding> {
     Some(finding.with_evidence(table(rail)).with_fix(fix))
 }
 
-/// Among all the host's ports, of which a job may have selected this one alone.
+/// Whether any port with the same chip and MTU has an address. Ports that are not rails count too,
+/// because a job may have selected only the rail in question.
 fn similar_port_has_address(case: &Case, rail: &Rail) -> bool {
-    let hardware = &case.node.facts.hardware;
+    let hardware = case.hardware;
     let Some(own) = hardware.device(&rail.device).map(|it| &it.sysfs) else { return false };
     let alike = (hardware.devices.iter())
         .filter(|it| (&it.sysfs.driver, it.sysfs.chip()) == (&own.driver, own.chip()));
@@ -131,25 +126,22 @@ fn similar_port_has_address(case: &Case, rail: &Rail) -> bool {
         .any(|gid| !gid.address.is_unicast_link_local())
 }
 
-/// Libraries that choose by themselves follow the address. Job scripts that name an index do not.
+/// A GID that has moved to a higher index. Libraries that choose the index themselves follow it,
+/// but job scripts that set an index do not.
 fn moved(case: &Case, rail: &Rail) -> Option<Finding> {
-    let earlier = case.node.facts.hardware.record(rail)?.gid.as_ref()?;
+    let earlier = case.hardware.record(rail)?.gid.as_ref()?;
     let now = rail.routable_gid().filter(|now| now.index > earlier.index)?;
     let there = rail.gid(earlier.index).map_or("is empty".into(), |gid| format!("is {gid}"));
+    let (ip, device, from, to) = (now.ip(), &rail.device, earlier.index, now.index);
     let summary = format!(
-        "The GID of {} on {} has moved from index {} to {}. Index {2} {there} now, so a job that \
-         sets it fails.",
-        now.ip(),
-        rail.device,
-        earlier.index,
-        now.index
+        "The GID of {ip} on {device} has moved from index {from} to {to}. Index {from} {there} now, \
+         so a job that sets it fails."
     );
     let mut fix = Fix::advice(format!(
         "With no job on the port, add its addresses again, this one first, and then their routes. {}",
-        super::ports::accept(&rail.device)
+        ports::forget_hint(&rail.device)
     ));
-    let in_the_way =
-        |gid: &&Gid| gid.is_routable() && (earlier.index..now.index).contains(&gid.index);
+    let in_the_way = |gid: &&Gid| gid.is_routable() && (from..to).contains(&gid.index);
     let in_order = [now].into_iter().chain(rail.gids.iter().flatten().filter(in_the_way));
     let in_order: Vec<String> =
         in_order.map(on_its_interface).collect::<Option<_>>().unwrap_or_default();
@@ -162,7 +154,7 @@ fn choice(rail: &Rail, library: Library) -> Option<&Choice> {
     library.choice(rail).filter(|choice| choice.used && rail.gids.is_some())
 }
 
-/// The GID that one library would take, if it is not the one that works.
+/// A finding if the library would take a GID that does not work on this rail.
 fn index(case: &Case, rail: &Rail, library: Library, libraries: &Libraries) -> Option<Finding> {
     let (choice, Libraries { nccl, ucx }) = (choice(rail, library)?, libraries);
     let (conf, name, is_pinned) = match library {
@@ -172,20 +164,14 @@ fn index(case: &Case, rail: &Rail, library: Library, libraries: &Libraries) -> O
     };
     let pin = conf.get(name).filter(|_| is_pinned);
     let (Some(index), good) = (choice.gid_index, rail.routable_gid()) else {
-        let filter = ucx
-            .subnets()
-            .filter(|_| library == Library::Ucx && addresses(rail).next().is_some())?;
-        let summary = format!(
-            "{} leaves UCX no GID on {}, so it cannot open it.",
-            setting(filter),
-            rail.device
-        );
-        let fix = Fix::advice(format!(
-            "Add the rail's subnet, or leave the rail out in {}.",
-            Ucx::DEVICES
-        ));
-        let finding =
-            Finding::new(Code::GidIndexWrong, summary).with_evidence(table(rail)).with_fix(fix);
+        let has_address = addresses(rail).next().is_some();
+        let filter = setting(ucx.subnets().filter(|_| library == Library::Ucx && has_address)?);
+        let summary =
+            format!("{filter} leaves UCX no GID on {}, so it cannot open it.", rail.device);
+        let advice = format!("Add the rail's subnet, or leave the rail out in {}.", Ucx::DEVICES);
+        let finding = Finding::new(Code::GidIndexWrong, summary)
+            .with_evidence(table(rail))
+            .with_advice(advice);
         return conf.named(name).next().is_none().then_some(finding);
     };
     let wants_v1 = library == Library::Nccl && nccl.wants_version() == 1;
@@ -209,7 +195,7 @@ fn index(case: &Case, rail: &Rail, library: Library, libraries: &Libraries) -> O
     summary
         .extend(good.map(|good| format!(" The {} entry is at index {}.", kind(good), good.index)));
     let fix = match (pin, good) {
-        (Some(pin), _) => better_pin(case, library, pin, libraries),
+        (Some(pin), _) => fix_for_set_index(case, library, pin, libraries),
         (None, Some(good)) if library == Library::Nccl && !good.is_ipv4() && !nccl.wants_ipv6() => {
             let fix = Fix::advice("Tell NCCL that the fabric runs on IPv6.");
             rewrite(fix, conf, Nccl::FAMILY, Some("AF_INET6"))
@@ -228,9 +214,9 @@ fn index(case: &Case, rail: &Rail, library: Library, libraries: &Libraries) -> O
     Some(finding.at_step("rtr").with_evidence(table(rail)).with_fix(fix))
 }
 
-fn better_pin(case: &Case, library: Library, pin: &Line, libraries: &Libraries) -> Fix {
+fn fix_for_set_index(case: &Case, library: Library, pin: &Line, libraries: &Libraries) -> Fix {
     let conf = library.conf(libraries);
-    let used = case.node.facts.hardware.rails.iter().filter(|rail| choice(rail, library).is_some());
+    let used = case.hardware.rails.iter().filter(|rail| choice(rail, library).is_some());
     let good: Option<Vec<&Gid>> = used.map(Rail::routable_gid).collect();
     let good = good.unwrap_or_default();
     let common = good.first().filter(|first| good.iter().all(|it| it.index == first.index));
@@ -252,7 +238,7 @@ fn better_pin(case: &Case, library: Library, pin: &Line, libraries: &Libraries) 
     }
 }
 
-/// Two limited members of a partition cannot talk to each other.
+/// P_Keys that a library cannot use. Two limited members of a partition cannot talk to each other.
 fn partition(case: &Case, rail: &Rail, libraries: &Libraries) -> Vec<Finding> {
     let Some(keys) = rail.pkeys.as_ref().filter(|keys| !keys.is_empty()) else { return Vec::new() };
     let finding = |summary: String, severity, fix| {
@@ -273,16 +259,12 @@ fn partition(case: &Case, rail: &Rail, libraries: &Libraries) -> Vec<Finding> {
         let chosen = library.choice(rail).filter(|it| it.used)?.pkey;
         let (name, asked, better) = match library {
             Library::Nccl => {
-                // It is often given the key itself.
+                // People often set the key itself where NCCL expects its index.
                 let index = libraries.nccl.pkey_index();
-                let meant = keys
-                    .iter()
-                    .find(|it| it.is_full_member() && u32::from(it.partition()) == index & 0x7fff);
-                (
-                    Nccl::PKEY,
-                    format!("the P_Key at index {index}"),
-                    meant.unwrap_or(full).index.to_string(),
-                )
+                let is_meant = |it: &&PKey| u32::from(it.partition()) == index & 0x7fff;
+                let meant = keys.iter().filter(is_meant).find(|it| it.is_full_member());
+                let asked = format!("the P_Key at index {index}");
+                (Nccl::PKEY, asked, meant.unwrap_or(full).index.to_string())
             }
             Library::Ucx => {
                 let asked = format!("the P_Key {:#06x}", libraries.ucx.partition()?);
@@ -294,7 +276,10 @@ fn partition(case: &Case, rail: &Rail, libraries: &Libraries) -> Vec<Finding> {
             Some(key) if key.is_full_member() => return None,
             Some(key) => (
                 Severity::Warn,
-                format!("{:#06x} is a limited member's, which reaches no other such", key.key),
+                format!(
+                    "{:#06x} is a limited member's key, which reaches no other limited member",
+                    key.key
+                ),
             ),
         };
         let conf = library.conf(libraries);

@@ -11,12 +11,14 @@ use crate::report::{Finding, Limit, Resource, Scope};
 use crate::text::shell_word;
 
 const ADMIN: &str = "Only an admin can mend this: `rdma-health check` on the node says how.";
+const TELL_ADMIN: &str = "tell an admin: `rdma-health check` on the node";
 
-/// enroot's conf/hooks/99-mellanox.sh mounts these, and hides the others in sysfs too.
+/// enroot mounts only the devices that this variable lists, and hides the others in sysfs too:
+/// conf/hooks/99-mellanox.sh.
 const ENROOT_DEVICES: &str = "MELLANOX_VISIBLE_DEVICES";
 
 impl MeasuredJob<'_> {
-    /// Replaces the admin's fix with advice for the job's owner, and gives the finding the scope `job`.
+    /// Replaces the admin's fix with advice for the job's owner, and sets the scope to `job`.
     pub fn advise(&self, finding: Finding) -> Finding {
         let process = self.process;
         let (in_container, has_devices) =
@@ -40,11 +42,9 @@ impl MeasuredJob<'_> {
                  system's. Otherwise: {ADMIN}"
             ),
             Advice::FindPorts if !has_devices && in_container => self.pass_devices(),
-            Advice::FindPorts if !has_devices => {
-                "Run on nodes that have an RDMA device. If this one should, tell an admin: \
-                 `rdma-health check` on the node shows what it has."
-                    .into()
-            }
+            Advice::FindPorts if !has_devices => format!(
+                "Run on nodes that have an RDMA device. If this one should, {TELL_ADMIN} shows what it has."
+            ),
             Advice::FindPorts if self.enroot_hides_devices() => format!(
                 "enroot shows this container only the devices in {ENROOT_DEVICES}. Set that to \
                  `all` before it starts. Or: {}",
@@ -58,11 +58,7 @@ impl MeasuredJob<'_> {
             Advice::FewerRanks => format!(
                 "Run fewer ranks on each node, or ask for nodes of your own. Otherwise: {ADMIN}"
             ),
-            Advice::Retry => {
-                "Try again. If it stays so, tell an admin: `rdma-health check` on the \
-                              node shows more."
-                    .into()
-            }
+            Advice::Retry => format!("Try again. If it stays so, {TELL_ADMIN} shows more."),
         };
         finding.with_advice(advice).no_wider_than(Scope::Job)
     }
@@ -79,7 +75,7 @@ impl MeasuredJob<'_> {
         let is_job = launcher.as_ref().is_some_and(|it| it.kind == Kind::Scheduler);
         let bounds = chain.bounds();
         let has_room = bounds.soft < bounds.hard && bounds.hard >= Some(Limit::Finite(needed));
-        // bash, dash, zsh and ksh do not all know the word `hard`.
+        // The hard limit is given as a number, because not every shell knows the word `hard`.
         let value = match bounds.hard {
             Some(Limit::Finite(count)) if !resource.counts_bytes() => count.to_string(),
             Some(Limit::Finite(bytes)) => (bytes / 1024).to_string(),
@@ -128,7 +124,8 @@ impl MeasuredJob<'_> {
             && self.process.variable(ENROOT_DEVICES).is_some_and(is_list)
     }
 
-    /// enroot's conf/hooks/10-devices.sh, and addDevMount in Apptainer's container_linux.go.
+    /// How to give a container the device nodes. The minimal /dev is made by enroot's
+    /// conf/hooks/10-devices.sh, and by addDevMount in Apptainer's container_linux.go.
     fn pass_devices(&self) -> String {
         match self.process.container {
             None if self.process.wrapper.is_some_and(|it| it.is_enroot) => return format!(
@@ -141,7 +138,8 @@ impl MeasuredJob<'_> {
         .into()
     }
 
-    /// The environment overrides every file, so an export cures it wherever the setting is.
+    /// The environment overrides every file, so exporting the variable works wherever the wrong
+    /// index is set.
     fn gid_index(&self) -> String {
         let hardware = &self.node.facts.hardware;
         let rails: Vec<&Rail> = hardware.active_rails().collect();
@@ -167,18 +165,13 @@ impl MeasuredJob<'_> {
     fn selection(&self) -> String {
         let hardware = &self.node.facts.hardware;
         let libraries = Libraries::new(&hardware.library_files);
+        let unless = "unless the job is meant to run without RDMA";
         if let Some(line) = libraries.nccl.disabled_by() {
             let value = if line.name == Nccl::NET { "IB" } else { "0" };
-            return format!(
-                "Export {}={value}, unless the job is meant to run without RDMA.",
-                line.name
-            );
+            return format!("Export {}={value}, {unless}.", line.name);
         }
         if let Some(line) = job_ports::ucx_obstacle(hardware, &libraries.ucx) {
-            return format!(
-                "Correct or unset {}, unless the job is meant to run without RDMA.",
-                line.name
-            );
+            return format!("Correct or unset {}, {unless}.", line.name);
         }
         let is_nccl =
             libraries.nccl.selection.is_some() || hardware.rails.iter().any(|it| it.nccl.is_some());
@@ -188,22 +181,15 @@ impl MeasuredJob<'_> {
             return format!("List the ports of one link layer in {name}.");
         }
         if !rails.is_empty() {
-            return format!(
-                "Export {name}={}, or name the ports that are meant.",
-                shell_word(&format!("{exact}{rails}"))
-            );
+            let value = shell_word(&format!("{exact}{rails}"));
+            return format!("Export {name}={value}, or name the ports that are meant.");
         }
-        let active =
-            hardware.all_ports().filter(|(device, port)| port.is_active() && !device.management);
-        let active = Vec::from_iter(
-            active.map(|(device, port)| format!("{}:{}", device.name(), port.number)),
-        );
-        match active.is_empty() {
-            true => format!("Run on other nodes. {ADMIN}"),
-            false => format!(
-                "Export {name} with the ports that are meant. These are active: {}.",
-                active.join(", ")
-            ),
+        let active = hardware.all_ports().filter(|(it, port)| port.is_active() && !it.management);
+        let active = active.map(|(device, port)| format!("{}:{}", device.name(), port.number));
+        let active = Vec::from_iter(active).join(", ");
+        if active.is_empty() {
+            return format!("Run on other nodes. {ADMIN}");
         }
+        format!("Export {name} with the ports that are meant. These are active: {active}.")
     }
 }

@@ -1,4 +1,5 @@
-//! Devices that have run out of something, or nearly, whatever a process's limits.
+//! Devices that have run out of verbs objects or contexts, or nearly have. No process limit bears
+//! on this.
 
 use rdma_health_probes::cgroup::RdmaLimit;
 use rdma_health_probes::kernel_log::{Refusal, WINDOW_SECONDS};
@@ -18,10 +19,10 @@ const NOT_MEMLOCK: &str = "Memlock is not the cause.";
 fn refusals<'a>(case: &'a Case, device: &'a Device) -> impl Iterator<Item = &'a Refusal> {
     let address = device.sysfs.pci.as_ref().map(|pci| &pci.address);
     let is_its = move |it: &&Refusal| it.device == device.name() || Some(&it.device) == address;
-    case.node.facts.hardware.refusals.iter().filter(is_its)
+    case.hardware.refusals.iter().filter(is_its)
 }
 
-/// What is in use, who holds it, and what the firmware has said.
+/// Evidence of which objects are in use, who holds them, and what the firmware has refused.
 fn usage(case: &Case, device: &Device) -> Vec<Evidence> {
     let at_least = if device.counts_are_lower_bounds() { "at least " } else { "" };
     let counts = OBJECTS.into_iter().chain(["ctx"]).filter_map(|kind| {
@@ -41,18 +42,13 @@ fn usage(case: &Case, device: &Device) -> Vec<Evidence> {
     counts.chain(holders).chain(refused).collect()
 }
 
-/// A device that jobs hold, or may hold, will be free again when they end.
+/// A full device fails the node only if it is idle. If jobs hold it, or may, it will be free again
+/// when they end.
 fn scope(device: &Device) -> Scope {
     if device.holding == Holding::Idle { Scope::Node } else { Scope::Job }
 }
 
-pub fn exhausted(
-    case: &Case,
-    device: &Device,
-    how: &str,
-    severity: Severity,
-    was_idle: bool,
-) -> Finding {
+pub fn exhausted(case: &Case, device: &Device, how: &str, was_idle: bool) -> Finding {
     let scope = if was_idle { scope(device) } else { Scope::Job };
     let advice = match scope {
         Scope::Node => {
@@ -63,40 +59,37 @@ pub fn exhausted(
     };
     let summary = format!("{} has run out of resources: {how}. {NOT_MEMLOCK}", device.name());
     Finding::new(Code::DeviceExhausted, summary)
-        .at_most(severity)
         .no_wider_than(scope)
-        .for_device(device.name())
         .with_evidence(usage(case, device))
-        .with_fix(Fix::advice(advice))
+        .with_advice(advice)
 }
 
+/// A device whose trial failed is left to [`super::trials`].
 pub fn devices(case: &Case) -> Vec<Finding> {
-    let facts = case.node.facts;
-    // A failed trial has a finding of its own.
-    let unrefused =
-        |it: &&Device| facts.proof.of_device(it.name()).and_then(Trial::failure).is_none();
-    facts.hardware.usable().filter(unrefused).filter_map(|device| fullness(case, device)).collect()
+    case.each_device(|device| {
+        let failure = case.facts.proof.of_device(device.name()).and_then(Trial::failure);
+        fullness(case, device).filter(|_| failure.is_none())
+    })
 }
 
 fn fullness(case: &Case, device: &Device) -> Option<Finding> {
     if device.sysfs.free_contexts == Some(0) && device.wiring.user_contexts != Some(0) {
         // PSM takes contexts without going through verbs, so a busy device can look idle.
-        let finding = exhausted(case, device, "no user context is free", Severity::Fail, false);
-        return Some(finding.at_step("open"));
+        return Some(exhausted(case, device, "no user context is free", false).at_step("open"));
     }
     let (kind, used, cap) = (OBJECTS.into_iter())
         .filter_map(|kind| Some((kind, *device.in_use.get(kind)?, device.cap(kind)?)))
         .filter(|&(_, used, cap)| cap > 0 && used >= cap - cap / 10)
         .min_by_key(|&(_, used, cap)| cap.saturating_sub(used))?;
     let how = format!("{used} of {cap} {}s are in use", kind.to_uppercase());
+    let finding = exhausted(case, device, &how, true);
     if used >= cap {
-        return Some(exhausted(case, device, &how, Severity::Fail, true).at_step(kind));
+        return Some(finding.at_step(kind));
     }
-    Some(Finding {
-        code: Code::DeviceNearlyFull.into(),
-        summary: format!("{} is nearly full: {how}.", device.name()),
-        ..exhausted(case, device, &how, Severity::Warn, true)
-    })
+    let summary = format!("{} is nearly full: {how}.", device.name());
+    Some(
+        Finding { code: Code::DeviceNearlyFull.into(), summary, ..finding }.at_most(Severity::Warn),
+    )
 }
 
 /// The step that fails under this limit, for a rank that needs one context and one of each object.
@@ -114,13 +107,14 @@ pub fn stops_at(limit: &RdmaLimit) -> Option<Step> {
 pub fn cgroup(case: &Case, job: &JudgedJob) -> Vec<Finding> {
     let finding = |limit: &RdmaLimit| {
         let RdmaLimit { file, device, key, max, current } = limit;
-        let held = case.node.facts.hardware.usable().find(|usable| usable.name() == device)?;
+        let held = case.hardware.usable().find(|usable| usable.name() == device)?;
         let few_left = key == "hca_object" && max.saturating_sub(*current) < FEW_OBJECTS;
         let allows = format!(
             "the rdma cgroup of {} allows {key}={max} on {device}, and {current} are in use",
             job.name
         );
-        // Without a known holder, it is a job that has started since they were listed.
+        // If no holder is known, the objects belong to a job that started after the holders were
+        // listed.
         let scope_of_use = if held.holders.is_empty() { Scope::Job } else { scope(held) };
         let when_empty = RdmaLimit { current: 0, ..limit.clone() };
         let finding = match stops_at(limit) {
@@ -138,17 +132,14 @@ pub fn cgroup(case: &Case, job: &JudgedJob) -> Vec<Finding> {
             }
             None => return None,
         };
+        let no_limit = format!("{device} {key}=max");
         let fix = Fix::advice("Lift the limit, and find what sets it at boot.").run(format!(
             "echo {} >{}",
-            shell_word(&format!("{device} {key}=max")),
+            shell_word(&no_limit),
             shell_word(file)
         ));
-        Some(
-            finding
-                .for_device(device)
-                .with_evidence([Evidence::new(file, format!("{key}={max}"))])
-                .with_fix(fix),
-        )
+        let evidence = Evidence::new(file, format!("{key}={max}"));
+        Some(finding.for_device(device).with_evidence([evidence]).with_fix(fix))
     };
     match job.environment.cgroup_limits.optional() {
         Ok(limits) => limits.into_iter().flatten().filter_map(finding).collect(),
@@ -171,13 +162,9 @@ pub fn firmware(case: &Case) -> Vec<Finding> {
         );
         let advice = "Run fewer ranks, queues or registrations on each node, or ask the vendor \
                       which firmware setting raises that table.";
-        let finding = Finding::new(Code::FirmwareRefused, summary);
-        (!commands.is_empty()).then(|| {
-            finding
-                .for_device(device.name())
-                .with_evidence(usage(case, device))
-                .with_fix(Fix::advice(advice))
-        })
+        let finding = Finding::new(Code::FirmwareRefused, summary).for_device(device.name());
+        (!commands.is_empty())
+            .then(|| finding.with_evidence(usage(case, device)).with_advice(advice))
     };
-    case.node.facts.hardware.devices.iter().filter_map(finding).collect()
+    case.hardware.devices.iter().filter_map(finding).collect()
 }

@@ -1,15 +1,16 @@
-//! QPs that a device would not take to RTR. No limit of a job bears on that step.
+//! Queue pairs that a device refused to move to the state RTR (ready to receive). No limit of a job
+//! bears on that step.
 
 use rdma_health_probes::verbs::Step;
 
-use super::Case;
+use super::{Case, trials};
 use crate::node::facts::Device;
 use crate::node::facts::trial::{Attempt, Chooser, Errno};
-use crate::report::{Code, Evidence, Finding, Fix, Scope, Severity};
+use crate::report::{Code, Evidence, Finding, Scope, Severity};
 
 /// One finding for each port, about its gravest refusal.
 pub fn refusals(case: &Case, device: &Device) -> Vec<Finding> {
-    let attempts = case.node.facts.proof.attempts_on(device.name());
+    let attempts = case.facts.proof.attempts_on(device.name());
     let of_port = |attempts: &[Attempt]| {
         let refused = attempts.iter().filter_map(|it| Some((it, it.refusal()?)));
         let (attempt, errno) = refused.min_by_key(|(_, errno)| !errno.is_from_the_driver())?;
@@ -18,6 +19,7 @@ pub fn refusals(case: &Case, device: &Device) -> Vec<Finding> {
     attempts.chunk_by(Attempt::shares_port).filter_map(of_port).collect()
 }
 
+/// `is_dead` says that the port refused every path that was tried.
 fn refusal(
     case: &Case,
     device: &Device,
@@ -32,12 +34,8 @@ fn refusal(
         Chooser::Ucx => ", as UCX would choose",
     };
     let (severity, meaning, advice) = if is_dead {
-        (
-            if attempt.confirmed { case.severity_on(device) } else { Severity::Warn },
-            "No job can connect through this port.",
-            "Look in the kernel log for the driver, and compare the versions of rdma-core, the \
-             driver and the firmware with a node that works.",
-        )
+        let severity = Severity::fail_if(attempt.confirmed).max(case.severity_on(device));
+        (severity, "No job can connect through this port.", trials::COMPARE_VERSIONS)
     } else if errno.is_from_the_driver() {
         (
             Severity::Warn,
@@ -63,8 +61,8 @@ fn refusal(
         Evidence::new("P_Key index", path.pkey_index.to_string()),
     ];
     let mtu = path.mtu.map(|mtu| Evidence::new("MTU", mtu.to_string()));
-    // Beside a job, what has run out may be that job's doing.
-    let is_idle = case.node.facts.proof.of_device(name).is_some_and(|trial| trial.idle);
+    // If a job is running, that job may have used up what ran out.
+    let is_idle = case.facts.proof.of_device(name).is_some_and(|trial| trial.idle);
     let scope = if errno.means_exhaustion() && !is_idle { Scope::Job } else { Scope::Node };
     Finding::new(Code::TrialFailed, summary)
         .at_most(severity)
@@ -73,5 +71,5 @@ fn refusal(
         .for_port(path.port.into())
         .at_step(Step::Rtr.name())
         .with_evidence(evidence.into_iter().chain(mtu))
-        .with_fix(Fix::advice(advice))
+        .with_advice(advice)
 }

@@ -1,11 +1,11 @@
-//! Facts and predictions in the report's terms.
+//! Converts facts and predictions into the types of the report.
 
 use std::time::UNIX_EPOCH;
 
 use rdma_health_probes::FaultKind;
+use rdma_health_probes::verbs::Step;
 
-use super::Case;
-use super::Verdict;
+use super::{Case, Verdict};
 use crate::node::facts::chain::EachChain;
 use crate::node::facts::trial::{self, Outcome};
 use crate::node::facts::{self, Facts, Holding};
@@ -18,12 +18,12 @@ use crate::report::{
 use crate::text::count;
 
 const MAX_LISTED: usize = 32;
-/// No host can have this name.
+/// Stands in for a host name that cannot be read. No real host can have this name.
 pub const NAMELESS: &str = "(unnamed)";
 
 /// A report without its status, launchers and findings.
 pub fn host(observation: &Observation, case: &Case) -> Report {
-    let (node, facts) = (case.node, case.node.facts);
+    let (node, facts) = (case.node, case.facts);
     let schedulers_name = observation.launchers.iter().find_map(|it| it.launcher.cluster_name());
     let jobs_are_known = facts.processes.unread.is_none()
         && facts.hardware.usable().all(|device| device.holding != Holding::Unknown);
@@ -61,7 +61,7 @@ pub fn host(observation: &Observation, case: &Case) -> Report {
     }
 }
 
-/// The summary of an `ok`, which claims no more proof than there is.
+/// The summary of an `ok` verdict. It mentions a trial only if one has passed.
 pub fn all_is_well(report: &Report, launcher: Option<&str>) -> String {
     if let Some(finding) = report.findings.iter().find(|it| it.code == Code::NoDevices) {
         return finding.summary.clone();
@@ -93,11 +93,8 @@ pub fn launcher(case: &Case, forecast: &Forecast, verdict: &Verdict) -> Launcher
         limits: daemon.process.limits,
     };
     let load = forecast.load(node);
-    let tried = node
-        .facts
-        .hardware
-        .usable()
-        .filter(|_| in_verdict && forecast.weight != Weight::Submitting);
+    let has_trials = in_verdict && forecast.weight != Weight::Submitting;
+    let tried = case.hardware.usable().filter(|_| has_trials);
     let trial_on = |device: &facts::Device| match load {
         Some(load) => trial(node.facts, device, node.facts.proof.under(&load, device.name())),
         None => skipped(device, "the job's limit is unknown"),
@@ -126,47 +123,31 @@ fn skipped(device: &facts::Device, reason: &str) -> Trial {
 
 fn trial(facts: &Facts, device: &facts::Device, run: Option<&trial::Trial>) -> Trial {
     let Some(run) = run else {
-        let reason = match device.holding {
-            Holding::Job | Holding::Unscheduled
-                if facts.proof.of_device(device.name()).is_none() =>
-            {
-                "jobs hold the device"
-            }
-            _ => "none has run under this limit",
-        };
+        let is_held = matches!(device.holding, Holding::Job | Holding::Unscheduled)
+            && facts.proof.of_device(device.name()).is_none();
+        let reason = if is_held { "jobs hold the device" } else { "none has run under this limit" };
         return skipped(device, facts.proof.off.unwrap_or(reason));
     };
-    let refusal = facts.proof.dead_port(device.name());
-    let aged = Trial {
-        device: device.name().into(),
-        age_seconds: Some(run.age.as_secs()),
-        ..Trial::default()
-    };
+    let age_seconds = Some(run.age.as_secs());
+    let aged = Trial { device: device.name().into(), age_seconds, ..Trial::default() };
     match &run.outcome {
-        Outcome::Finished { failure: None, pinned_bytes } if refusal.is_some() => Trial {
-            result: TrialResult::Fail,
-            step: Some(rdma_health_probes::verbs::Step::Rtr.name().into()),
-            errno: refusal.map(ToString::to_string),
-            pinned_bytes: Some(*pinned_bytes),
-            ..aged
-        },
-        Outcome::Finished { failure, pinned_bytes } => Trial {
-            result: if failure.is_some() { TrialResult::Fail } else { TrialResult::Ok },
-            step: failure.as_ref().map(|failure| failure.step.name().into()),
-            errno: failure.as_ref().map(|failure| failure.errno.to_string()),
-            pinned_bytes: Some(*pinned_bytes),
-            ..aged
-        },
-        Outcome::Interrupted { step, fault } => Trial {
-            result: if fault.kind == FaultKind::Timeout {
-                TrialResult::Timeout
-            } else {
-                TrialResult::Crashed
-            },
-            step: Some(step.name().into()),
-            reason: Some(fault.detail.clone()),
-            ..aged
-        },
+        Outcome::Finished { failure, pinned_bytes } => {
+            let at_rtr = facts.proof.dead_port(device.name()).map(|errno| (Step::Rtr, errno));
+            let failure = failure.as_ref().map(|it| (it.step, &it.errno)).or(at_rtr);
+            Trial {
+                result: if failure.is_some() { TrialResult::Fail } else { TrialResult::Ok },
+                step: failure.map(|(step, _)| step.name().into()),
+                errno: failure.map(|(_, errno)| errno.to_string()),
+                pinned_bytes: Some(*pinned_bytes),
+                ..aged
+            }
+        }
+        Outcome::Interrupted { step, fault } => {
+            let timed_out = fault.kind == FaultKind::Timeout;
+            let result = if timed_out { TrialResult::Timeout } else { TrialResult::Crashed };
+            let (step, reason) = (Some(step.name().into()), Some(fault.detail.clone()));
+            Trial { result, step, reason, ..aged }
+        }
         Outcome::NoLibrary(why) | Outcome::Skipped(why) => skipped(device, why),
         Outcome::NotRun(fault) => skipped(device, &fault.detail),
     }
@@ -209,7 +190,7 @@ fn device(facts: &Facts, device: &facts::Device) -> Device {
     }
 }
 
-/// Those nearest to a limit first.
+/// The jobs that the report lists, starting with the one nearest to a limit.
 fn listed(facts: &Facts) -> impl Iterator<Item = &facts::Job> {
     let nearness =
         |job: &facts::Job| job.uses(&facts.host).map(|it| it.share()).fold(0.0, f64::max);

@@ -1,4 +1,4 @@
-//! From an observation and a question to findings and the verdict. Nothing here reads the host.
+//! Turns an observation and a question into a report and a verdict. Nothing here reads the host.
 
 use rdma_health_probes::users::User;
 
@@ -26,7 +26,7 @@ impl Question {
     }
 }
 
-/// The report's status is always that of the verdict.
+/// A report and its verdict. Both always have the same status.
 #[derive(Clone, Debug)]
 pub struct Judgement {
     pub report: Report,
@@ -59,8 +59,8 @@ pub fn evaluate(observation: &Observation, config: &Config, question: &Question)
 }
 
 impl Judgement {
-    /// For when `source` keeps a question from being answered. What was `last` seen stays in the
-    /// report, and what was concluded from it goes.
+    /// The answer when a hung `source` keeps a question from being answered. The facts of the
+    /// `last` report are kept, but its findings are dropped and its status becomes unknown.
     pub fn withheld(last: Option<Report>, host: String, source: &str, reason: String) -> Self {
         let mut report = last.unwrap_or_else(|| Report::of_this_build(host));
         (report.status, report.has_unknown) = (Status::Unknown, true);

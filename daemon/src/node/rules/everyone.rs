@@ -1,5 +1,5 @@
-//! A node is broken for everyone only if it is for every ordinary user, under every daemon through
-//! which a login can come, and for pods that follow their vendor's recipe.
+//! Decides whether a limit breaks the node for everyone. It does only if it fails every ordinary
+//! user, every daemon through which a login can come, and pods that follow their vendor's recipe.
 
 use rdma_health_probes::limits_conf::{Action, Domain, Entry};
 use rdma_health_probes::users::{Group, User};
@@ -14,8 +14,8 @@ use crate::report::{Finding, Limit, Resource, Scope, Severity};
 /// The most lines of limits.conf whose users are tried.
 const MAX_LINES_TRIED: usize = 16;
 
-/// Applies a rule to the job that was asked about. Its finding has `shared_scope` only if an
-/// ordinary job has the same trouble, and is that job's own otherwise.
+/// Applies a rule to the job that was asked about. The finding gets `shared_scope` only if an
+/// ordinary user's job has the same fault. Otherwise its scope is `job`.
 pub fn judge(
     case: &Case,
     forecast: &Forecast,
@@ -36,8 +36,7 @@ pub fn judge(
     let shared = match spared {
         None if is_same => return vec![own.no_wider_than(shared_scope)],
         None => shared,
-        Some(who) => Finding { summary: format!("{} {who}", shared.summary), ..shared }
-            .at_most(Severity::Warn),
+        Some(who) => shared.adding(who).at_most(Severity::Warn),
     };
     let own = (case.job != Job::default()).then(|| own.no_wider_than(Scope::Job));
     [shared.no_wider_than(shared_scope)].into_iter().chain(own).collect()
@@ -67,7 +66,8 @@ fn who_is_spared(
     has_other_way_in.then_some("Logins through another listener are spared.")
 }
 
-/// Made-up people whom the lines that set such a limit, or that turn pam_limits off, apply to.
+/// One imaginary user for each line of limits.conf that sets a limit which `is_wanted` accepts, or
+/// that turns pam_limits off.
 pub fn users_with_lines(
     forecast: &Forecast,
     resource: Resource,
@@ -91,7 +91,7 @@ pub fn users_with_lines(
     users
 }
 
-/// A made-up person whom this domain, and as little else as can be, matches.
+/// An imaginary user who matches this limits.conf domain, and as few other domains as possible.
 fn member_of(domain: &str) -> Option<User> {
     /// Directory services give ids of this size, above any range that is meant for local accounts.
     const HIGH_ID: u32 = 2_000_000_000;

@@ -10,12 +10,13 @@ use crate::report::{Fix, FixHost, Limit, Resource};
 use crate::text::shell_word;
 
 const DROP_IN: &str = "zz-rdma-health.conf";
+pub const MODULE_OPTIONS: &str = "/etc/modprobe.d/zz-rdma-health.conf";
 
 struct Raise<'a> {
     case: &'a Case<'a>,
     forecast: &'a Forecast<'a>,
     resource: Resource,
-    /// `None` is no limit.
+    /// The value to raise the limit to. `None` stands for unlimited.
     target: Option<u64>,
 }
 
@@ -57,14 +58,12 @@ impl Raise<'_> {
     }
 
     fn submitter(&self) -> Fix {
-        let mut summary = "Raise `ulimit -l` in the shell that submits the job".to_owned();
-        summary.extend(self.forecast.profile.propagating.map(|terms| {
-            let Propagating { opt_out, except_key, file, .. } = terms;
-            format!(
-                ", or submit with {opt_out}. {except_key}=MEMLOCK in {file} ends this for everyone"
-            )
-        }));
-        Fix { host: FixHost::Controller, ..Fix::advice(summary + ".") }
+        let or = self.forecast.profile.propagating.map_or(String::new(), |terms| {
+            let Propagating { opt_out, except_key: key, file, .. } = terms;
+            format!(", or submit with {opt_out}. {key}=MEMLOCK in {file} ends this for everyone")
+        });
+        let summary = format!("Raise `ulimit -l` in the shell that submits the job{or}.");
+        Fix { host: FixHost::Controller, ..Fix::advice(summary) }
     }
 
     fn manager(&self, after: Option<&str>) -> Fix {
@@ -83,16 +82,15 @@ impl Raise<'_> {
 
     fn unit(&self, unit: &str, after: Option<&str>, ulimit: Option<&Location>) -> Fix {
         let line = format!("Limit{}={}", self.resource.constant(), self.value("infinity"));
-        let also = ulimit.map(|at| match at.file.contains("/lib/systemd/") {
-            true => {
-                Fix::advice(format!("Override ExecStart there too, without the ulimit of {at}."))
-            }
-            false => Fix::advice(format!("Raise the ulimit at {at} too.")).run(rewrite_ulimit(
-                self.resource,
-                &self.value("unlimited"),
-                at,
-            )),
-        });
+        let also =
+            match ulimit {
+                None => Fix::default(),
+                Some(at) if at.file.contains("/lib/systemd/") => Fix::advice(format!(
+                    "Override ExecStart there too, without the ulimit of {at}."
+                )),
+                Some(at) => Fix::advice(format!("Raise the ulimit at {at} too."))
+                    .run(rewrite_ulimit(self.resource, &self.value("unlimited"), at)),
+            };
         in_unit(self.forecast, unit, after, &[&line], also)
     }
 
@@ -115,7 +113,7 @@ impl Raise<'_> {
             );
             return Fix::advice(summary).run(in_place);
         }
-        if let Some(contained) = self.case.node.facts.processes.containers.get(&pid) {
+        if let Some(contained) = self.case.facts.processes.containers.get(&pid) {
             let from_now_on = match contained.is_pod() {
                 true => format!(
                     "Its pod's spec has no ulimits, so for the next pod put `ulimit -{} {}` first in \
@@ -148,10 +146,8 @@ impl Raise<'_> {
     }
 
     fn pam(&self, pam: &PamRemedy) -> Fix {
-        let file = pam
-            .conf
-            .clone()
-            .unwrap_or_else(|| drop_in(limits_conf::DIRECTORY, pam.after.as_deref()));
+        let drop_in = || drop_in(limits_conf::DIRECTORY, pam.after.as_deref());
+        let file = pam.conf.clone().unwrap_or_else(drop_in);
         let (resource, value) = (self.resource.name(), self.value("unlimited"));
         let mut fix = Fix::advice(format!(
             "Set {resource} to {value} for {} in {file}, which belongs in the node image. Sessions that \
@@ -159,17 +155,15 @@ impl Raise<'_> {
             if pam.soft_domain == "*" { "all" } else { &pam.soft_domain }
         ));
         if let Some(at) = &pam.exemption {
-            fix.summary += &format!(" Comment out {at}, which turns pam_limits off.");
-            fix = fix.run(format!(
-                "sed -i --follow-symlinks '{}s/^/#/' {}",
-                at.line,
-                shell_word(&at.file)
-            ));
+            let advice = format!("Comment out {at}, which turns pam_limits off.");
+            let sed =
+                format!("sed -i --follow-symlinks '{}s/^/#/' {}", at.line, shell_word(&at.file));
+            fix = fix.and(Fix::advice(advice).run(sed));
         }
         let soft = format!("{} soft {resource} {value}", pam.soft_domain);
         let hard = format!("{} hard {resource} {value}", pam.hard_domain);
         match pam.conf {
-            // The file's last line may lack its end.
+            // The empty line is needed in case the file does not end with a newline.
             Some(_) => fix.run(append(&file, &["", &soft, &hard])),
             None => fix
                 .run(format!("mkdir -p {}", limits_conf::DIRECTORY))
@@ -178,13 +172,14 @@ impl Raise<'_> {
     }
 }
 
-/// Adds lines to a unit through a drop-in, does what `also` does, and puts both into effect.
+/// A fix that adds `lines` to a unit through a drop-in, carries out the fix `also`, and reloads
+/// systemd. If the daemon runs, it is restarted.
 pub fn in_unit(
     forecast: &Forecast,
     unit: &str,
     after: Option<&str>,
     lines: &[&str],
-    also: Option<Fix>,
+    also: Fix,
 ) -> Fix {
     // Each connection of a socket gets a new instance, which reads its template's drop-ins.
     let owner = match unit.split_once('@') {
@@ -198,7 +193,7 @@ pub fn in_unit(
     let fix = Fix::advice(summary)
         .run(format!("mkdir -p {}", shell_word(&directory)))
         .run(append(&file, &[&["[Service]"], lines].concat()))
-        .and(also.unwrap_or_default())
+        .and(also)
         .run("systemctl daemon-reload");
     if forecast.daemon().is_none() { fix } else { forecast.profile.then_restart(fix, unit) }
 }
@@ -213,7 +208,8 @@ pub const fn ulimit_letter(resource: Resource) -> char {
     }
 }
 
-/// Changes the value within the `ulimit` command alone: another on the line can have the same option.
+/// A command that changes the value in a `ulimit` call only. Another command on the same line may
+/// have the same option.
 pub fn rewrite_ulimit(resource: Resource, value: &str, at: &Location) -> String {
     let letter = ulimit_letter(resource);
     let option = format!(r"ulimit[^;&|#]*\s-[SH]*{letter}[SH]*(\s+-[SH])?\s+");
@@ -221,13 +217,20 @@ pub fn rewrite_ulimit(resource: Resource, value: &str, at: &Location) -> String 
     format!("sed -i --follow-symlinks -E {} {}", shell_word(&edit), shell_word(&at.file))
 }
 
-/// Drop-ins are read in the order of their names, and the last one wins.
+/// A file name in `directory` that sorts after the file `after`. Drop-ins are read in the order of
+/// their names, and the last one wins.
 fn drop_in(directory: &str, after: Option<&str>) -> String {
     let rival = after.filter(|file| file.contains(".d/")).and_then(|file| file.rsplit('/').next());
     match rival {
         Some(rival) if rival > DROP_IN => format!("{directory}/{rival}-rdma-health.conf"),
         _ => format!("{directory}/{DROP_IN}"),
     }
+}
+
+pub fn load_module(name: &str) -> Fix {
+    Fix::advice(format!("Load {name}, now and at boot."))
+        .run(format!("modprobe {name}"))
+        .run(append("/etc/modules-load.d/rdma-health.conf", &[name]))
 }
 
 pub fn append(file: &str, lines: &[&str]) -> String {

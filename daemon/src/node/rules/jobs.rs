@@ -1,9 +1,8 @@
-//! Running processes that hold RDMA resources. Nothing here fails a node.
+//! Running processes that hold RDMA resources. No rule here fails a node.
 
 use super::Case;
-use crate::node::facts::environment::Environment;
 use crate::node::facts::{Job, Scheduled, Use};
-use crate::report::{Code, Evidence, Finding, Fix, Resource, Severity};
+use crate::report::{Code, Evidence, Finding, Resource, Severity};
 use crate::units;
 
 const LISTED: usize = 5;
@@ -30,7 +29,7 @@ pub fn describe(case: &Case, job: &Job) -> String {
 }
 
 fn near_limit(case: &Case, resource: &'static str) -> Option<Finding> {
-    let facts = case.node.facts;
+    let facts = case.facts;
     let mut near: Vec<(&Job, Use)> = (facts.jobs.iter())
         .flat_map(|job| job.uses(&facts.host).map(move |used| (job, used)))
         .filter(|(_, used)| used.resource == resource && used.share() >= NEAR)
@@ -54,19 +53,14 @@ fn near_limit(case: &Case, resource: &'static str) -> Option<Finding> {
             "`prlimit --pid PID --{resource}=LIMIT` raises it in a running process. For later jobs, raise the launcher's."
         ),
     };
-    let evidence = near
-        .iter()
-        .take(LISTED)
-        .map(|(job, used)| Evidence::new(describe(case, job), amount(used)));
-    let finding = Finding::new(Code::JobNearLimit, summary);
-    Some(Finding {
-        resource: Some(resource.into()),
-        ..finding.with_evidence(evidence).with_fix(Fix::advice(advice))
-    })
+    let listed = near.iter().take(LISTED);
+    let evidence = listed.map(|(job, used)| Evidence::new(describe(case, job), amount(used)));
+    let finding = Finding::new(Code::JobNearLimit, summary).with_evidence(evidence);
+    Some(Finding { resource: Some(resource.into()), ..finding.with_advice(advice) })
 }
 
 fn many_objects(case: &Case) -> Option<Finding> {
-    let facts = case.node.facts;
+    let facts = case.facts;
     let most = |job: &'_ Job| job.objects.iter().map(|(kind, &count)| (count, kind.clone())).max();
     let mut many: Vec<_> = (facts.jobs.iter())
         .filter_map(|job| Some((most(job).filter(|(count, _)| *count >= MANY_OBJECTS)?, job)))
@@ -84,13 +78,13 @@ fn many_objects(case: &Case) -> Option<Finding> {
     };
     let grave = many.iter().find(|entry| is_grave(entry));
     let named = grave.or(many.first())?;
-    let severity = if grave.is_some() { Severity::Warn } else { Severity::Info };
+    let severity = Severity::warn_if(grave.is_some());
     let summary = format!("The process with {} holds {}.", describe(case, named.1), amount(named));
     let evidence =
         many.iter().take(LISTED).map(|entry| Evidence::new(describe(case, entry.1), amount(entry)));
     let advice = "If it leaks them, end it before the device runs out for every job.";
     let finding = Finding::new(Code::JobHoldsManyObjects, summary).at_most(severity);
-    Some(finding.with_evidence(evidence).with_fix(Fix::advice(advice)))
+    Some(finding.with_evidence(evidence).with_advice(advice))
 }
 
 fn contradicted(case: &Case) -> Option<Finding> {
@@ -98,19 +92,18 @@ fn contradicted(case: &Case) -> Option<Finding> {
     let contradiction = |job: &Job| {
         let launcher = &job.scheduled.as_ref()?.launcher;
         let chain = &case.ordinary(case.forecast(launcher)?).limits.memlock;
-        let measured = Environment::measured(&job.process, "the job");
-        let (predicted, real) = (chain.bounds(), measured.limits.memlock.bounds());
+        let (predicted, real) = (chain.bounds(), job.process.limits.memlock);
         predicted.hard.and(predicted.soft).and(real.soft)?;
-        let starved = real.is_below(required) && !measured.ipc_lock;
-        // A submitter may send any soft limit; it is worth a word only if it starves the job.
-        let soft_differs = real.soft != predicted.soft && (starved || !chain.from_submitter);
+        let is_too_low = real.is_below(required) && !job.process.ipc_lock;
+        // A submitter may send any soft limit, so a different one is reported only if it is too
+        // low.
+        let soft_differs = real.soft != predicted.soft && (is_too_low || !chain.from_submitter);
         if real.hard == predicted.hard && !soft_differs {
             return None;
         }
         let [real_text, predicted_text] =
             [real, predicted].map(|it| units::bounds(Resource::Memlock, it));
-        let severity =
-            if starved && !predicted.is_below(required) { Severity::Warn } else { Severity::Info };
+        let severity = Severity::warn_if(is_too_low && !predicted.is_below(required));
         let summary = format!(
             "The process with {} has a memlock limit of {real_text}, where {predicted_text} is predicted.",
             describe(case, job)
@@ -118,15 +111,10 @@ fn contradicted(case: &Case) -> Option<Finding> {
         let advice = "The job may have started before a change, set its own limit, got its \
                       submitter's or its user's, or have one that grows with its slots.";
         let finding = Finding::new(Code::PredictionContradicted, summary).at_most(severity);
-        Some(
-            finding
-                .for_launcher(launcher)
-                .for_resource(Resource::Memlock)
-                .with_fix(Fix::advice(advice)),
-        )
+        Some(finding.for_launcher(launcher).for_resource(Resource::Memlock).with_advice(advice))
     };
-    // The ranks of a job are alike, so one stands for all.
-    let mut ranks: Vec<&Job> = case.node.facts.jobs.iter().collect();
+    // The ranks of one job have the same limit, so one of them is enough.
+    let mut ranks: Vec<&Job> = case.facts.jobs.iter().collect();
     ranks.dedup_by_key(|job| (&job.scheduled, job.process.limits.memlock));
     ranks.into_iter().filter_map(contradiction).min_by_key(|finding| finding.severity)
 }

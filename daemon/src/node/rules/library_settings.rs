@@ -9,20 +9,19 @@ use crate::report::rail::{Choice, Rail, Transport};
 use crate::report::{Code, Evidence, Finding, Fix, SettingEdit, Severity};
 use crate::text::shell_word;
 
-/// A file that is all wrong must not bury the report.
+/// Caps the findings per library, so that a file full of errors does not swamp the report.
 const MAX_FINDINGS: usize = 16;
 
 impl Library {
     pub const ALL: [Self; 2] = [Self::Nccl, Self::Ucx];
 
-    /// A finding about this library counts only where a job can run it.
+    /// Makes a finding about this library mere information on a host where no job runs the library,
+    /// and unknown where that cannot be told.
     pub fn weigh(self, case: &Case, finding: Finding) -> Finding {
         match case.runs(self) {
             Ok(false) => finding.at_most(Severity::Info),
             Err(why) if finding.severity != Severity::Info => {
-                let summary =
-                    format!("{} Whether the host has a GPU is unknown: {why}.", finding.summary);
-                Finding { summary, ..finding }.undecided()
+                finding.adding(format!("Whether the host has a GPU is unknown: {why}.")).undecided()
             }
             _ => finding,
         }
@@ -32,16 +31,17 @@ impl Library {
         if self == Self::Nccl { libraries.nccl.conf } else { libraries.ucx.conf }
     }
 
-    /// `None` on a rail that it cannot use.
+    /// What the library would choose on this rail, or `None` if it cannot use the rail.
     pub fn choice(self, rail: &Rail) -> Option<&Choice> {
         if self == Self::Nccl { &rail.nccl } else { &rail.ucx }.as_ref()
     }
 
     fn rails<'a>(self, case: &'a Case) -> impl Iterator<Item = &'a Rail> {
-        case.node.facts.hardware.rails.iter().filter(move |rail| self.choice(rail).is_some())
+        case.hardware.rails.iter().filter(move |rail| self.choice(rail).is_some())
     }
 
-    /// The setting that selects the rails and nothing else, in a form that every version takes.
+    /// A fix that selects the rails and nothing else, in a form that every version of the library
+    /// accepts.
     fn select_rails(self, case: &Case, libraries: &Libraries) -> Fix {
         let list = Vec::from_iter(self.rails(case).map(Rail::name)).join(",");
         let (name, value) = match self {
@@ -57,43 +57,44 @@ pub fn setting(line: &Line) -> String {
     format!("`{}` ({})", libraries::text(line), libraries::place(line))
 }
 
-/// The command that puts `text` in the place of a line, or makes a comment of it.
+/// A command that replaces the line with `text`, or without `text` comments it out.
 fn edit(line: &Line, text: Option<&str>) -> String {
     let change = text.map_or("s/^/#/".into(), |text| format!("c\\{}", text.replace('\\', "\\\\")));
     let script = format!("{}{change}", line.at.line).replace('\'', r"'\''");
     format!("sed -i --follow-symlinks '{script}' {}", shell_word(&line.at.file))
 }
 
-/// Adds the commands after which `name` has this value, or is unset.
+/// Adds to `fix` the commands that set `name` to `value` in the library's files, or that unset it.
 pub fn rewrite(mut fix: Fix, conf: Conf, name: &str, value: Option<&str>) -> Fix {
     let (text, winner) = (value.map(|value| format!("{name}={value}")), conf.get(name));
     let losers = conf.named(name).filter(|line| Some(*line) != winner && !line.is_conditional);
     fix.commands.extend(losers.take(MAX_FINDINGS).map(|line| edit(line, None)));
     fix.commands.extend(match winner {
         Some(line) => Some(edit(line, text.as_deref())),
-        // The file may not end with a line end.
+        // The empty line is needed in case the file does not end with a newline.
         None => text.map(|text| fix::append(conf.site_file, &["", &text])),
     });
     fix
 }
 
 pub fn of_files(case: &Case) -> Vec<Finding> {
-    let libraries = Libraries::new(&case.node.facts.hardware.library_files);
+    let libraries = Libraries::new(&case.hardware.library_files);
     let of_library = |library: Library| {
         let (slips, selection) = match library {
             Library::Nccl => (libraries.nccl.slips(), &libraries.nccl.selection),
             Library::Ucx => (libraries.ucx.slips(), &libraries.ucx.selection),
         };
-        // A list that is misread selects the wrong devices too, which need not be said again.
-        let is_sound =
+        // A misread device list also selects the wrong devices, which is not reported a second
+        // time.
+        let list_is_valid =
             selection.as_ref().is_none_or(|it| slips.iter().all(|slip| slip.line != it.line));
         let mut findings: Vec<Finding> = slips.into_iter().take(MAX_FINDINGS).map(slip).collect();
-        if is_sound {
+        if list_is_valid {
             findings
                 .extend(selection.iter().flat_map(|it| selected(case, library, it, &libraries)));
         }
         findings.extend(match library {
-            Library::Nccl => of_nccl(case, &libraries, is_sound),
+            Library::Nccl => of_nccl(case, &libraries, list_is_valid),
             Library::Ucx => of_ucx(case, &libraries),
         });
         findings.into_iter().map(move |finding| library.weigh(case, finding))
@@ -114,11 +115,8 @@ fn slip(Slip { line, oddity, cure }: Slip) -> Finding {
         None => SettingEdit::Correct { file: (!line.is_exported()).then(|| line.at.file.clone()) }
             .for_admin(),
     };
-    Finding::new(
-        oddity.code,
-        format!("`{}` ({}) {does}: {}.", oddity.text, libraries::place(line), oddity.why),
-    )
-    .with_fix(fix)
+    let (text, place, why) = (oddity.text, libraries::place(line), oddity.why);
+    Finding::new(oddity.code, format!("`{text}` ({place}) {does}: {why}.")).with_fix(fix)
 }
 
 fn selected(
@@ -127,7 +125,7 @@ fn selected(
     selection: &Selection,
     libraries: &Libraries,
 ) -> Option<Finding> {
-    let hardware = &case.node.facts.hardware;
+    let hardware = case.hardware;
     let is_there = |entry: &&Entry| {
         hardware
             .all_ports()
@@ -142,30 +140,25 @@ fn selected(
     let asked = selection.entries.iter().filter(is_device).filter(|_| !selection.excludes);
     let absent: Vec<String> = asked.filter(|it| !is_there(it)).map(Entry::to_string).collect();
     let takes_a_rail = library.rails(case).any(|rail| selection.takes(&rail.device, rail.port));
-    let outcome =
-        if takes_a_rail { "passes over that in silence" } else { "is left without a rail" };
+    let outcome = if takes_a_rail { "silently ignores that" } else { "is left without a rail" };
     let line = setting(selection.line);
-    let finding = match absent.is_empty() {
-        _ if hardware.devices.gap.is_some() => return None,
-        false => Finding::new(
-            Code::SelectedDeviceMissing,
-            format!(
-                "{line} names {}, which this host lacks. {library} {outcome}.",
-                absent.join(", ")
-            ),
-        ),
-        true if takes_a_rail => return None,
-        // Beside NCCL, UCX is often kept to TCP on purpose.
-        true => {
-            Finding::new(Code::SelectedDeviceMissing, format!("With {line}, {library} {outcome}."))
-                .at_most(if library == Library::Ucx { Severity::Info } else { Severity::Warn })
+    let (summary, is_harmful) = match absent.join(", ") {
+        _ if hardware.devices.gap.is_some() || (absent.is_empty() && takes_a_rail) => return None,
+        // Sites that run NCCL often restrict UCX to TCP on purpose.
+        _ if absent.is_empty() => {
+            (format!("With {line}, {library} {outcome}."), library != Library::Ucx)
+        }
+        absent => {
+            (format!("{line} names {absent}, which this host lacks. {library} {outcome}."), true)
         }
     };
+    let finding =
+        Finding::new(Code::SelectedDeviceMissing, summary).at_most(Severity::warn_if(is_harmful));
     Some(finding.with_fix(library.select_rails(case, libraries)))
 }
 
-fn of_nccl(case: &Case, libraries: &Libraries, is_sound: bool) -> Vec<Finding> {
-    let (nccl, hardware) = (&libraries.nccl, &case.node.facts.hardware);
+fn of_nccl(case: &Case, libraries: &Libraries, list_is_valid: bool) -> Vec<Finding> {
+    let (nccl, hardware) = (&libraries.nccl, &case.hardware);
     let older = |line: &Line| {
         let summary = format!(
             "{} ends with a carriage return, which older versions of NCCL take for a part of the value.",
@@ -185,40 +178,32 @@ fn of_nccl(case: &Case, libraries: &Libraries, is_sound: bool) -> Vec<Finding> {
         let fix = rewrite(fix, nccl.conf, &line.name, None);
         findings.push(Finding::new(Code::SelectedDeviceMissing, summary).with_fix(fix));
     }
-    if !is_sound || case.runs(Library::Nccl) == Ok(false) {
+    if !list_is_valid || case.runs(Library::Nccl) == Ok(false) {
         return findings;
     }
-    let is_fit = |name: &str, number| {
-        hardware.other_ports.iter().all(|it| it.is_fit || it.device != name || it.port != number)
-    };
-    let taken = hardware.all_ports().filter(|(device, port)| {
-        port.is_active()
-            && nccl.takes(device.name(), port.number)
-            && is_fit(device.name(), port.number)
-    });
     let Some(main) = Library::Nccl.rails(case).next() else { return findings };
-    let is_rail =
-        |name: &str, number| hardware.rails.iter().any(|it| it.device == name && it.port == number);
     let (mut mixed, mut extra) = (Vec::new(), Vec::new());
-    for (device, port) in taken
-        .filter(|(_, port)| port.is_infiniband() || port.link_layer.as_deref() == Some("ethernet"))
-    {
+    for (device, port) in hardware.all_ports() {
+        let (name, number) = (device.name(), port.number);
+        let mut others = hardware.other_ports.iter();
+        let is_unfit = others.any(|it| !it.is_fit && it.device == name && it.port == number);
+        let is_supported = port.is_infiniband() || port.link_layer.as_deref() == Some("ethernet");
+        if !port.is_active() || !nccl.takes(name, number) || is_unfit || !is_supported {
+            continue;
+        }
         if port.is_infiniband() == (main.transport == Transport::Roce) {
-            mixed.push((device.name(), port));
-        } else if !is_rail(device.name(), port.number) {
-            extra.push((device.name(), port));
+            mixed.push((name, port));
+        } else if !hardware.rails.iter().any(|it| it.device == name && it.port == number) {
+            extra.push((name, port));
         }
     }
     let cause = nccl
         .selection
         .as_ref()
         .map_or(format!("Without {}", Nccl::HCA), |it| format!("With {}", setting(it.line)));
+    let of_mixed = "beside rails of another link layer, and cannot connect the two";
     for (code, ports, outcome) in [
-        (
-            Code::LinkLayersMixed,
-            mixed,
-            "beside rails of another link layer, and cannot connect the two",
-        ),
+        (Code::LinkLayersMixed, mixed, of_mixed),
         (Code::NonRailSelected, extra, "too, which is no rail"),
     ] {
         let Some((first, _)) = ports.first() else { continue };
@@ -227,10 +212,8 @@ fn of_nccl(case: &Case, libraries: &Libraries, is_sound: bool) -> Vec<Finding> {
         let finding = Finding::new(code, format!("{cause}, NCCL takes {first}{more} {outcome}."))
             .for_device(first);
         let layers = ports.iter().take(MAX_FINDINGS).map(|(name, port)| {
-            Evidence::new(
-                format!("{name} port {}", port.number),
-                port.link_layer.as_deref().unwrap_or_default(),
-            )
+            let layer = port.link_layer.as_deref().unwrap_or_default();
+            Evidence::new(format!("{name} port {}", port.number), layer)
         });
         let mut fix = Library::Nccl.select_rails(case, libraries);
         if Library::Nccl.rails(case).any(|rail| rail.transport != main.transport) {
@@ -242,14 +225,14 @@ fn of_nccl(case: &Case, libraries: &Libraries, is_sound: bool) -> Vec<Finding> {
 }
 
 fn of_ucx(case: &Case, libraries: &Libraries) -> Vec<Finding> {
-    let (ucx, hardware) = (&libraries.ucx, &case.node.facts.hardware);
+    let (ucx, hardware) = (&libraries.ucx, &case.hardware);
     let mut findings = Vec::new();
     let too_new = ucx.too_new(|name| hardware.device(name).is_some());
     if let Some((selection, (why, is_sure))) = ucx.selection.as_ref().zip(too_new) {
         let summary = format!("{} may be misread: {why}.", setting(selection.line));
         let finding = Finding::new(Code::SettingMisread, summary)
             .with_fix(Library::Ucx.select_rails(case, libraries));
-        findings.push(if is_sure { finding } else { finding.at_most(Severity::Info) });
+        findings.push(finding.at_most(Severity::warn_if(is_sure)));
     }
     let used = Library::Ucx.rails(case).filter(|rail| rail.ucx.as_ref().is_some_and(|it| it.used));
     let smallest = used.filter_map(|rail| Some((rail.mtu?, rail))).min_by_key(|(mtu, _)| *mtu);

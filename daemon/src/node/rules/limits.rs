@@ -125,7 +125,7 @@ fn through_profiles(case: &Case, login: &Environment, mut findings: Vec<Finding>
     findings
 }
 
-/// A low limit is only unknown if it suffices once the devices that jobs may not use are left out.
+/// A low limit is unknown, not a failure, if it suffices without the devices that may be unused.
 fn need_in_doubt(case: &Case, limit: u64) -> Option<String> {
     let doubts: Vec<_> = case.hardware.usable().filter_map(|it| it.doubt.as_ref()).collect();
     let least = case.node.required_for(case.node.usable_devices - doubts.len());

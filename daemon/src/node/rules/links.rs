@@ -1,4 +1,5 @@
-//! Rails that are up, and are worse than their like or than they should be.
+//! Rails that flap or have errors, or whose rate or MTU differs from that of the host's other
+//! rails.
 
 use rdma_health_probes::netdev::{Bond, Member, MemberState};
 
@@ -15,15 +16,15 @@ pub fn of_rails(case: &Case) -> Vec<Finding> {
         let all = [flaps(case, rail), errors(case, rail), narrow, mtu(case, rail)];
         all.map(|finding| finding.map(|it| case.where_jobs_run(it.for_rail(rail))))
     };
-    case.node.facts.hardware.rails.iter().flat_map(of_rail).flatten().collect()
+    case.hardware.rails.iter().flat_map(of_rail).flatten().collect()
 }
 
 fn window(case: &Case) -> String {
-    humantime::format_duration(case.node.config.links.window).to_string()
+    humantime::format_duration(case.config.links.window).to_string()
 }
 
 fn flaps(case: &Case, rail: &Rail) -> Option<Finding> {
-    let (links, record) = (&case.node.config.links, case.node.facts.hardware.record(rail)?);
+    let (links, record) = (&case.config.links, case.hardware.record(rail)?);
     let reached = |threshold: u64| (1..=record.flaps.len() as u64).contains(&threshold);
     let severity = match reached(links.fail_flaps) {
         true if !record.guessed => Severity::Fail,
@@ -31,45 +32,34 @@ fn flaps(case: &Case, rail: &Rail) -> Option<Finding> {
         _ => return None,
     };
     let times = text::count(record.flaps.len(), "time");
-    let summary = format!(
-        "{} port {} flaps: its link went down {times} within {}.",
-        rail.device,
-        rail.port,
-        window(case)
-    );
+    let (Rail { device, port, .. }, window) = (rail, window(case));
+    let summary =
+        format!("{device} port {port} flaps: its link went down {times} within {window}.");
     let advice = format!(
         "{RESEAT} `rdma-health history` says when. Once it is mended, `rdma-health forget {}` starts the count anew.",
-        shell_word(&rail.device)
+        shell_word(device)
     );
-    Some(Finding::new(Code::LinkFlapping, summary).at_most(severity).with_fix(Fix::advice(advice)))
+    Some(Finding::new(Code::LinkFlapping, summary).at_most(severity).with_advice(advice))
 }
 
 fn errors(case: &Case, rail: &Rail) -> Option<Finding> {
-    let too_many = |(name, &rise): (&String, &u64)| {
-        let threshold = case.node.config.links.warn_errors(name).filter(|&it| rise >= it)?;
-        Some(
-            Evidence::new(name, format!("{rise} more"))
-                .expecting(format!("fewer than {threshold}")),
-        )
+    let is_too_many = |(name, &rise): (&String, &u64)| {
+        let threshold = case.config.links.warn_errors(name).filter(|&it| rise >= it)?;
+        let evidence = Evidence::new(name, format!("{rise} more"));
+        Some((name.clone(), evidence.expecting(format!("fewer than {threshold}"))))
     };
-    let evidence: Vec<Evidence> = rail.recent.iter().filter_map(too_many).collect();
-    let names = Vec::from_iter(evidence.iter().map(|it| it.source.as_str())).join(", ");
-    let summary = format!(
-        "The link of {} port {} has had errors within {}: {names}.",
-        rail.device,
-        rail.port,
-        window(case)
-    );
-    (!evidence.is_empty()).then(|| {
-        Finding::new(Code::LinkErrors, summary)
-            .with_evidence(evidence)
-            .with_fix(Fix::advice(RESEAT))
-    })
+    let (names, evidence): (Vec<_>, Vec<_>) = rail.recent.iter().filter_map(is_too_many).unzip();
+    let (Rail { device, port, .. }, window, list) = (rail, window(case), names.join(", "));
+    let summary =
+        format!("The link of {device} port {port} has had errors within {window}: {list}.");
+    let finding = Finding::new(Code::LinkErrors, summary).with_evidence(evidence);
+    (!names.is_empty()).then(|| finding.with_advice(RESEAT))
 }
 
-/// The commonest value among the active rails of the same kind of card; of two that are as common, the higher.
+/// The most common value among the active rails with the same kind of card. A tie goes to the
+/// higher value.
 fn usual(case: &Case, rail: &Rail, value: impl Fn(&Rail) -> Option<u32>) -> Option<u32> {
-    let hardware = &case.node.facts.hardware;
+    let hardware = case.hardware;
     let kind = |rail: &Rail| {
         let sysfs = &hardware.device(&rail.device)?.sysfs;
         Some((rail.transport, sysfs.chip(), &sysfs.board_id))
@@ -82,12 +72,13 @@ fn usual(case: &Case, rail: &Rail, value: impl Fn(&Rail) -> Option<u32>) -> Opti
 }
 
 fn bond<'a>(case: &'a Case, rail: &Rail) -> Option<&'a Bond> {
-    let device = case.node.facts.hardware.device(&rail.device)?;
+    let device = case.hardware.device(&rail.device)?;
     device.port_wiring(rail.port)?.netdev.as_ref()?.bond.as_ref()
 }
 
-/// The port follows its bond's carrier and shows one member's rate, so only the interfaces tell:
-/// mlx5_query_port_roce in Linux's drivers/infiniband/hw/mlx5/main.c.
+/// A bond with idle members. The RDMA port follows its bond's carrier and shows the rate of one
+/// member, so only the network interfaces reveal this: mlx5_query_port_roce in Linux's
+/// drivers/infiniband/hw/mlx5/main.c.
 fn narrow_bond(case: &Case, rail: &Rail) -> Option<Finding> {
     let (bond, name) = (bond(case, rail).filter(|_| rail.active)?, rail.netdev.as_ref()?);
     let idle = |member: &Member| {
@@ -103,13 +94,10 @@ fn narrow_bond(case: &Case, rail: &Rail) -> Option<Finding> {
         true => (Severity::Warn, "so it carries less"),
         false => (Severity::Info, "which costs it a spare and no bandwidth"),
     };
-    let summary = format!(
-        "{} port {} runs on {} of the {} members of {name}, {harm}.",
-        rail.device,
-        rail.port,
-        bond.members.len() - idle.len(),
-        bond.members.len()
-    );
+    let (Rail { device, port, .. }, all) = (rail, bond.members.len());
+    let up = all - idle.len();
+    let summary =
+        format!("{device} port {port} runs on {up} of the {all} members of {name}, {harm}.");
     let names = Vec::from_iter(idle.iter().map(|it| it.source.as_str())).join(", ");
     let fix = Fix::advice(format!(
         "Check the cable and the switch port of {names}; /proc/net/bonding/{name} shows each member."
@@ -120,8 +108,9 @@ fn narrow_bond(case: &Case, rail: &Rail) -> Option<Finding> {
 }
 
 fn slow(case: &Case, rail: &Rail) -> Option<Finding> {
-    let hardware = &case.node.facts.hardware;
-    // Bonds that spread their traffic are compared with each other, by what all members carry.
+    let hardware = case.hardware;
+    // Bonds that spread traffic over their members are compared only with each other, by their
+    // total rate.
     let spreading = |rail: &Rail| bond(case, rail).filter(|bond| bond.aggregates());
     let is_bond = spreading(rail).is_some();
     let mbps = |rail: &Rail| {
@@ -135,29 +124,29 @@ fn slow(case: &Case, rail: &Rail) -> Option<Finding> {
     let own = mbps(rail).filter(|_| rail.active)?;
     let usual = usual(case, rail, mbps).filter(|&usual| own < usual)?;
     let [own, usual] = [own, usual].map(|mbps| f64::from(mbps) / 1e3);
-    // A class states the rate of a port, which is that of one member.
+    // A class states the rate of one port, which cannot be compared with a bond's total.
     let stated = case.node.class.and_then(|class| class.rate_gbps).filter(|_| !is_bond);
     if stated.is_some_and(|stated| own >= stated) {
         return None;
     }
     let summary = format!(
-        "{} port {} runs at {own} Gb/s, and its like at {usual} Gb/s.",
+        "{} port {} runs at {own} Gb/s, and similar rails at {usual} Gb/s.",
         rail.device, rail.port
     );
-    Some(Finding::new(Code::RailSlow, summary).with_fix(Fix::advice(RESEAT)))
+    Some(Finding::new(Code::RailSlow, summary).with_advice(RESEAT))
 }
 
 fn mtu(case: &Case, rail: &Rail) -> Option<Finding> {
-    // A class that states one is the judge of it.
+    // If the class states an MTU, `class::hardware` checks it instead.
     let own =
         rail.mtu.filter(|_| rail.active && case.node.class.is_none_or(|it| it.mtu.is_none()))?;
     let usual = usual(case, rail, |it| it.mtu).filter(|&usual| usual != own)?;
-    let like = case.node.facts.hardware.active_rails().find(|it| it.mtu == Some(usual))?;
+    let similar = case.hardware.active_rails().find(|it| it.mtu == Some(usual))?;
     let summary = format!(
-        "{} port {} has an MTU of {own}, and its like have {usual}.",
+        "{} port {} has an MTU of {own}, and similar rails have {usual}.",
         rail.device, rail.port
     );
-    Some(Finding::new(Code::MtuDiffers, summary).with_fix(set_mtu(rail, like.netdev_mtu)))
+    Some(Finding::new(Code::MtuDiffers, summary).with_fix(set_mtu(rail, similar.netdev_mtu)))
 }
 
 /// `frame` is the MTU that the rail's interface should have.

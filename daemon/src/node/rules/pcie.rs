@@ -1,4 +1,4 @@
-//! The way from a card to the processor, and to its GPU.
+//! The PCIe paths from a card to the processor and to its GPU.
 
 use rdma_health_probes::pcie::{ACS_REDIRECT, Link};
 
@@ -15,7 +15,7 @@ pub fn redirects(case: &Case) -> Vec<Finding> {
     case.each_device(acs)
 }
 
-/// Each pair is what the link has now, and its best.
+/// Evidence for a width or speed below the maximum. Each pair is the current value and the maximum.
 fn shortfalls(width: Option<(u32, u32)>, speed: Option<(f64, f64)>) -> Vec<Evidence> {
     let width = width.filter(|(now, most)| now < most);
     let width = width
@@ -30,14 +30,12 @@ fn shortfalls(width: Option<(u32, u32)>, speed: Option<(f64, f64)>) -> Vec<Evide
 fn own_link(device: &Device) -> Option<Finding> {
     let pci = device.sysfs.pci.as_ref().filter(|_| !device.sysfs.virtual_function)?;
     let evidence = shortfalls(pci.width.zip(pci.max_width), pci.speed.zip(pci.max_speed));
-    let summary = format!(
-        "The PCIe link of {} is narrower or slower than card and slot allow.",
-        device.name()
-    );
-    let fix = Fix::advice("Reseat the card, and check the slot's settings in the BIOS.");
-    (!evidence.is_empty()).then(|| {
-        Finding::new(Code::PcieLinkDegraded, summary).with_evidence(evidence).with_fix(fix)
-    })
+    let name = device.name();
+    let summary =
+        format!("The PCIe link of {name} is narrower or slower than card and slot allow.");
+    let finding = Finding::new(Code::PcieLinkDegraded, summary)
+        .with_advice("Reseat the card, and check the slot's settings in the BIOS.");
+    (!evidence.is_empty()).then(|| finding.with_evidence(evidence))
 }
 
 /// The narrowest link on the way is what counts, as in pcie_bandwidth_available of Linux's pci.c.
@@ -45,17 +43,10 @@ fn upper_link(device: &Device) -> Option<Finding> {
     let pci = device.sysfs.pci.as_ref()?;
     let now = |link: &Link| f64::from(link.width) * link.speed;
     let own = pci.max_width.zip(pci.max_speed).map(|(width, speed)| f64::from(width) * speed);
-    let best = device
-        .upper_links
-        .iter()
-        .map(|it| f64::from(it.max_width) * it.max_speed)
-        .chain(own)
-        .reduce(f64::min)?;
-    let link = device
-        .upper_links
-        .iter()
-        .min_by(|a, b| now(a).total_cmp(&now(b)))
-        .filter(|it| now(it) < best)?;
+    let links = &device.upper_links;
+    let best = links.iter().map(|it| f64::from(it.max_width) * it.max_speed).chain(own);
+    let best = best.reduce(f64::min)?;
+    let link = links.iter().min_by(|a, b| now(a).total_cmp(&now(b))).filter(|it| now(it) < best)?;
     let summary = format!(
         "The PCIe link from {} to {}, between {} and the processor, is narrower or slower than its ends allow.",
         link.below,
@@ -73,7 +64,7 @@ fn upper_link(device: &Device) -> Option<Finding> {
 fn acs(device: &Device) -> Option<Finding> {
     let redirect = device.redirect.as_ref()?;
     let summary = format!(
-        "ACS redirect sends traffic between {} and the GPU at {} round by the processor, so GPUDirect is slow or hangs.",
+        "ACS redirect sends traffic between {} and the GPU at {} through the processor, so GPUDirect is slow or hangs.",
         device.name(),
         redirect.gpu
     );

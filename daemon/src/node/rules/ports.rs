@@ -1,4 +1,5 @@
-//! Rails that are down or gone. A port that was never active, and that nothing asks for, is no fault.
+//! Rails that are down or gone. A port that was never active, and that no setting asks for, is not
+//! a fault.
 
 use rdma_health_probes::devices::Port;
 
@@ -11,9 +12,7 @@ use crate::text::{self, shell_word};
 
 const CHECK_LINK: &str = "Check the cable, the switch port and the network interface.";
 
-const LIST_RAILS: &str = "If jobs do not use it, list the rails in the configuration.";
-
-pub fn accept(key: &str) -> String {
+pub fn forget_hint(key: &str) -> String {
     format!("If it is meant, run `rdma-health forget {}`.", shell_word(key))
 }
 
@@ -23,48 +22,51 @@ fn state(device: &Device, port: &Port) -> Evidence {
     Evidence::new(source, words.collect::<Vec<_>>().join(", ")).expecting("active")
 }
 
-/// There are rails, and none is active or waits for a subnet manager. One finding says that of all.
+/// Whether there are rails, and none of them is active or waits for a subnet manager.
 fn has_no_link(hardware: &Hardware) -> bool {
     hardware.devices.gap.is_none()
         && hardware.ports().next().is_some()
         && !hardware.ports().any(|(_, port)| port.is_active() || awaits_manager(port))
 }
 
-/// For a failure that holds only if no other port serves, when some could not be read.
-fn unless_others_may_serve(case: &Case, finding: Finding) -> Finding {
-    let unread = case.node.facts.hardware.devices.gap.as_ref();
-    finding.unless_in_doubt(
-        unread.map(|why| format!("Whether another port serves is unknown: {why}.")),
-    )
-}
-
-/// Whether a lost port was surely for jobs. A record from before there were rails knows that of InfiniBand alone.
+/// Whether a lost port is known to have been for jobs. An old record has no rails, and then only
+/// InfiniBand ports count.
 fn was_for_jobs(seen: &SeenDevice, number: u32) -> bool {
     seen.rails.get(&number).map_or(seen.ports.get(&number) == Some(&true), |rail| !rail.guessed)
 }
 
-/// Grades the loss of a port. Beside others, one that is not surely for jobs may be for storage or management.
-pub fn as_loss(case: &Case, finding: Finding, is_for_jobs: bool) -> Finding {
-    let finding = match case.fail_if_used(is_for_jobs) == Severity::Fail {
-        true => finding,
-        false if case.node.facts.hardware.active_ports().next().is_some() => {
-            finding.at_most(Severity::Warn)
-        }
-        false => unless_others_may_serve(case, finding),
+/// Grades the loss of a port. A port that is only guessed to be for jobs may serve storage or
+/// management, so its loss only warns while another rail is active.
+fn as_loss(case: &Case, finding: Finding, is_for_jobs: bool) -> Finding {
+    let finding = match case.fail_if_used(is_for_jobs) {
+        Severity::Fail => finding,
+        _ if case.hardware.active_ports().next().is_some() => finding.at_most(Severity::Warn),
+        _ => finding.unless_in_doubt(
+            (case.hardware.devices.gap.as_ref())
+                .map(|why| format!("Whether another port serves is unknown: {why}.")),
+        ),
     };
     case.hardware_fault(finding)
 }
 
+/// A finding about one inactive port. `fault` continues a sentence that begins with the port.
+fn of_port(code: Code, device: &Device, port: &Port, fault: &str, advice: &str) -> Finding {
+    let finding = Finding::new(code, format!("{} port {} {fault}.", device.name(), port.number));
+    let finding = finding.for_device(device.name()).for_port(port.number);
+    finding.with_evidence([state(device, port)]).with_advice(advice)
+}
+
 fn no_manager(device: &Device, port: &Port) -> Finding {
-    let summary = format!(
-        "{} port {} has a link, but no subnet manager has activated it.",
-        device.name(),
-        port.number
-    );
-    let advice = "Start a subnet manager on that fabric (opensm, or the switch's own); `sminfo` shows whether one answers.";
-    Finding::new(Code::NoSubnetManager, summary)
-        .with_evidence([state(device, port)])
-        .with_fix(Fix::advice(advice))
+    let fault = "has a link, but no subnet manager has activated it";
+    let advice = "Start a subnet manager on that fabric (opensm, or the switch's own); `sminfo` \
+                  shows whether one answers.";
+    of_port(Code::NoSubnetManager, device, port, fault, advice)
+}
+
+fn rail_down(device: &Device, port: &Port, why_it_matters: &str) -> Finding {
+    let advice =
+        format!("{CHECK_LINK} If jobs do not use it, list the rails in the configuration.");
+    of_port(Code::RailDown, device, port, &format!("is not active. {why_it_matters}"), &advice)
 }
 
 /// The host's inactive ports. If no rail has a link, [`none_active`] speaks for all rails at once.
@@ -76,53 +78,32 @@ pub fn down_on_host(case: &Case) -> Vec<Finding> {
 
 /// One finding for each rail that is not active.
 pub fn down(case: &Case) -> Vec<Finding> {
-    let hardware = &case.node.facts.hardware;
+    let hardware = case.hardware;
     let none_active = hardware.active_ports().next().is_none();
-    let mut findings = Vec::new();
-    for rail in hardware.rails.iter().filter(|rail| !rail.active) {
-        let Some((device, port)) = hardware
-            .port(&rail.device, rail.port)
-            .filter(|(_, port)| port.state.is_some() && !port.is_active())
-        else {
-            continue;
-        };
-        let (name, number) = (device.name(), port.number);
-        let seen = hardware.seen.get(name).filter(|seen| seen.ports.contains_key(&number));
-        let finding = match (awaits_manager(port), seen) {
-            (true, Some(_)) => as_loss(case, no_manager(device, port), true),
-            (true, None) if none_active => as_loss(case, no_manager(device, port), false),
-            (true, None) => never_up(case, rail, no_manager(device, port)),
+    let of_rail = |rail: &Rail| {
+        let (device, port) = (hardware.port(&rail.device, rail.port))
+            .filter(|(_, port)| port.state.is_some() && !port.is_active())?;
+        let seen = hardware.seen.get(&rail.device).filter(|it| it.ports.contains_key(&rail.port));
+        let is_configured = rail.basis == Basis::Configured;
+        // A port that was never active fails the node only if the configuration lists it.
+        let never_up =
+            |it: Finding| case.hardware_fault(it.at_most(case.fail_if_used(is_configured)));
+        Some(match (awaits_manager(port), seen) {
+            (true, None) if !none_active => never_up(no_manager(device, port)),
+            (true, _) => as_loss(case, no_manager(device, port), seen.is_some()),
             (false, Some(seen)) => {
-                let finding = Finding::new(
-                    Code::PortLost,
-                    format!("{name} port {number} was active earlier, and is not now."),
-                )
-                .with_evidence([state(device, port)])
-                .with_fix(Fix::advice(format!("{CHECK_LINK} {}", accept(name))));
-                as_loss(
-                    case,
-                    finding,
-                    was_for_jobs(seen, number) || rail.basis == Basis::Configured,
-                )
+                let fault = "was active earlier, and is not now";
+                let advice = format!("{CHECK_LINK} {}", forget_hint(&rail.device));
+                let finding = of_port(Code::PortLost, device, port, fault, &advice);
+                as_loss(case, finding, was_for_jobs(seen, rail.port) || is_configured)
             }
             (false, None) => {
-                let summary = format!(
-                    "{name} port {number} is not active. It is taken for a rail, since {}.",
-                    rail.why
-                );
-                let fix = Fix::advice(format!("{CHECK_LINK} {LIST_RAILS}"));
-                never_up(
-                    case,
-                    rail,
-                    Finding::new(Code::RailDown, summary)
-                        .with_evidence([state(device, port)])
-                        .with_fix(fix),
-                )
+                let why = format!("It is taken for a rail, since {}", rail.why);
+                never_up(rail_down(device, port, &why))
             }
-        };
-        findings.push(finding.for_rail(rail));
-    }
-    findings
+        })
+    };
+    hardware.rails.iter().filter(|rail| !rail.active).filter_map(of_rail).collect()
 }
 
 pub fn gone(case: &Case) -> Vec<Finding> {
@@ -134,54 +115,31 @@ pub fn gone(case: &Case) -> Vec<Finding> {
     gone.map(|(key, seen)| gone_device(case, key, seen)).collect()
 }
 
-/// Only the admin's word makes it sure that a port is meant to be up.
-fn never_up(case: &Case, rail: &Rail, finding: Finding) -> Finding {
-    as_loss(case, finding.at_most(case.fail_if_used(rail.basis == Basis::Configured)), true)
-}
-
 fn inactive_non_rail(case: &Case, other: &OtherPort) -> Option<Finding> {
-    let (device, port) =
-        case.node.facts.hardware.port(&other.device, other.port).filter(|_| other.is_fit)?;
-    let finding = match (awaits_manager(port), other.may_be_fabric) {
-        (true, false) => no_manager(device, port).at_most(Severity::Info),
-        (true, true) => no_manager(device, port).at_most(Severity::Warn),
-        (false, true) => {
-            let summary = format!(
-                "{} port {} is not active. It may be a spare, or the fabric that jobs should use instead of Ethernet.",
-                other.device, other.port
-            );
-            let fix = Fix::advice(format!("{CHECK_LINK} {LIST_RAILS}"));
-            Finding::new(Code::RailDown, summary)
-                .at_most(Severity::Warn)
-                .with_evidence([state(device, port)])
-                .with_fix(fix)
-        }
-        (false, false) => return None,
-    };
-    Some(finding.for_device(&other.device).for_port(other.port))
+    let (device, port) = case.hardware.port(&other.device, other.port).filter(|_| other.is_fit)?;
+    if awaits_manager(port) {
+        return Some(no_manager(device, port).at_most(Severity::warn_if(other.may_be_fabric)));
+    }
+    let why = "It may be a spare, or the fabric that jobs should use instead of Ethernet";
+    other.may_be_fabric.then(|| rail_down(device, port, why).at_most(Severity::Warn))
 }
 
 fn gone_device(case: &Case, key: &str, seen: &SeenDevice) -> Finding {
-    let hardware = &case.node.facts.hardware;
+    let hardware = case.hardware;
     let mut summary = format!("{key} had an active port earlier, and is gone.");
     if key != last_name(key) {
         summary += " Another device has its name now.";
     }
-    let advice = format!(
-        "Look for it in `lspci` and in the kernel log; it may need a reboot. {}",
-        accept(key)
-    );
+    let hint = forget_hint(key);
+    let advice =
+        format!("Look for it in `lspci` and in the kernel log; it may need a reboot. {hint}");
+    let address = seen.pci_address.iter().map(|address| Evidence::new("its PCI address", address));
     let finding = Finding::new(Code::DeviceGone, summary)
         .for_device(key)
-        .with_evidence(
-            seen.pci_address.iter().map(|address| Evidence::new("its PCI address", address)),
-        )
-        .with_fix(Fix::advice(advice));
-    let moved = hardware
-        .lent
-        .gap
-        .as_ref()
-        .map(|why| format!("Whether a container has it is unknown: {why}."));
+        .with_evidence(address)
+        .with_advice(advice);
+    let moved = hardware.lent.gap.as_ref();
+    let moved = moved.map(|why| format!("Whether a container has it is unknown: {why}."));
     let unseen = (hardware.is_containers_view && hardware.namespaces_exclusive)
         .then(|| "This container sees only the devices of its own network namespace.".into());
     as_loss(case, finding, seen.ports.keys().any(|&number| was_for_jobs(seen, number)))
@@ -189,17 +147,17 @@ fn gone_device(case: &Case, key: &str, seen: &SeenDevice) -> Finding {
 }
 
 pub fn required(case: &Case) -> Vec<Finding> {
-    let hardware = &case.node.facts.hardware;
+    let hardware = case.hardware;
     if hardware.devices.gap.is_some() {
         return Vec::new();
     }
     of_class(case).into_iter().chain(unmatched(case)).collect()
 }
 
-/// The same list may serve hosts with fewer cards, so this only warns. A class's `active_ports` fails.
+/// Entries of the configured `rails` that match no port. This only warns, because one list may
+/// serve hosts with fewer cards. A class's `active_ports` makes it a failure.
 fn unmatched(case: &Case) -> Option<Finding> {
-    let (hardware, listed) =
-        (&case.node.facts.hardware, case.node.config.listed_rails(case.node.class)?);
+    let (hardware, listed) = (case.hardware, case.config.listed_rails(case.node.class)?);
     let absent = listed
         .iter()
         .filter(|it| !hardware.rails.iter().any(|rail| it.matches(&rail.device, rail.port)))
@@ -220,7 +178,8 @@ fn lent_rails(hardware: &Hardware) -> impl Iterator<Item = (&str, u32)> {
     lent.flat_map(|(key, seen)| seen.ports.keys().map(|&number| (last_name(key), number)))
 }
 
-/// Why the host may have this many more rails than it is known to.
+/// A sentence on why containers may hold the `lacking` rails, so that the host may not really lack
+/// them.
 fn may_have_lent(hardware: &Hardware, lacking: usize) -> Option<String> {
     let has_physical = hardware.usable().any(|device| !device.sysfs.virtual_function);
     let unseen = hardware.lent.iter().filter(|it| !hardware.seen.contains_key(&it.device));
@@ -251,23 +210,22 @@ pub fn none_active(case: &Case) -> Vec<Finding> {
     );
     let down = hardware.ports().map(|(device, port)| state(device, port));
     let summary = if hardware.all_ports().any(|(_, port)| port.is_active()) {
-        "No rail is active. The ports that are, are not for jobs."
+        "No rail is active. The active ports are not for jobs."
     } else {
         "No RDMA port is active."
     };
-    // The driver of Intel's server NICs offers RDMA unasked.
+    // The drivers of Intel's server NICs offer RDMA by default, also where nobody uses it.
     let is_unasked = |rail: &Rail| {
         let driver = hardware.device(&rail.device).and_then(|it| it.sysfs.driver.as_deref());
         rail.basis == Basis::Guessed && matches!(driver, Some("i40e" | "ice"))
     };
-    let gravest =
-        if hardware.rails.iter().all(is_unasked) { Severity::Warn } else { Severity::Fail };
+    let gravest = Severity::fail_if(!hardware.rails.iter().all(is_unasked));
     let finding = Finding::new(Code::NoActivePort, summary).at_most(gravest).with_evidence(down);
-    vec![as_loss(case, finding.with_advice(advice), true)]
+    vec![case.hardware_fault(finding.with_advice(advice))]
 }
 
 fn of_class(case: &Case) -> Option<Finding> {
-    let (class, hardware) = (case.node.class?, &case.node.facts.hardware);
+    let (class, hardware) = (case.node.class?, &case.hardware);
     let active = hardware.active_ports().count() + lent_rails(hardware).count();
     let needed = class.required_ports();
     let wanted = class.rate_gbps.unwrap_or(0.0);
@@ -301,5 +259,5 @@ fn of_class(case: &Case) -> Option<Finding> {
         return Some(unknown::unreadable("Whether the node has the ports of its class", why));
     };
     let advice = format!("{CHECK_LINK} See that `lspci` lists every HCA.");
-    Some(case.unless_booting(finding.with_fix(Fix::advice(advice))))
+    Some(case.unless_booting(finding.with_advice(advice)))
 }

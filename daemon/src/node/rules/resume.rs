@@ -1,5 +1,5 @@
-//! Whether a drained node may come back. It may only when the check that took it out has run again
-//! and passed. The verdict that drains a node is stored as the drain's reason, and handed back here.
+//! Whether a drained node may come back, which requires that the failed check has run again and
+//! passed. A hook stores the draining verdict as the drain's reason, and hands it back here.
 
 use super::{Case, Verdict};
 use crate::node::facts::trial::Trial;

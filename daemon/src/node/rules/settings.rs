@@ -62,10 +62,10 @@ pub fn restart(case: &Case, forecast: &Forecast) -> Vec<Finding> {
     let required = case.node.required_memlock;
     let finding = if then > now {
         Finding::new(Code::RestartPending, summary)
-            .with_fix(Fix::advice("Restart the daemon, and its jobs get the higher limit."))
+            .with_advice("Restart the daemon, and its jobs get the higher limit.")
     } else {
         let breaks = then.is_below(required) && !now.is_below(required);
-        let severity = if breaks { Severity::Warn } else { Severity::Info };
+        let severity = Severity::warn_if(breaks);
         let mut fix = fix::raise(case, forecast, MEMLOCK, &later);
         if !fix.restart.is_empty() {
             fix = fix.without_restart().and(Fix::advice("No restart is needed."));

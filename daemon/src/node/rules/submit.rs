@@ -12,7 +12,7 @@ use crate::text;
 use crate::units;
 
 const SHELLS_LISTED: usize = 5;
-/// The usual soft limit, which has run out in jobs of a few nodes.
+/// The usual soft limit on open files. Jobs of only a few nodes have been seen to exceed it.
 const USUAL_NOFILE: u64 = 1024;
 
 /// One scheduler, as seen from a submit host.
@@ -22,20 +22,15 @@ struct Sender<'a> {
 }
 
 pub fn propagation(case: &Case) -> Vec<Finding> {
-    let role_doubt = case
-        .node
-        .role_doubt
-        .as_ref()
-        .map(|why| format!("Whether jobs are submitted here is unknown: {why}."));
+    let doubt = case.node.role_doubt.as_ref();
+    let doubt = doubt.map(|why| format!("Whether jobs are submitted here is unknown: {why}."));
     let mut findings = Vec::new();
     for forecast in case.forecasts.iter().filter(|_| case.node.is(Role::Submit)) {
         let Some(terms) = forecast.profile.propagating else { continue };
-        let own = Sender { case, terms }.findings(forecast).into_iter();
-        findings.extend(
-            own.map(|it| {
-                it.for_launcher(forecast.profile.name).unless_in_doubt(role_doubt.clone())
-            }),
-        );
+        for finding in (Sender { case, terms }).findings(forecast) {
+            findings
+                .push(finding.for_launcher(forecast.profile.name).unless_in_doubt(doubt.clone()));
+        }
     }
     findings
 }
@@ -58,7 +53,7 @@ impl Sender<'_> {
             }
         };
         if let Some(login) = self.case.login().filter(|_| sends(Resource::Nofile)) {
-            findings.extend(self.sent(login, Resource::Nofile, |limit| self.nofile(limit)));
+            findings.extend(self.sent(login, Resource::Nofile, Self::finite_nofile));
         }
         findings
     }
@@ -79,9 +74,7 @@ impl Sender<'_> {
         let bounds = chain.bounds();
         let mut findings = match bounds.soft {
             None => vec![self.unknown(&chain.blame())],
-            Some(_) => {
-                self.sent(login, Resource::Memlock, |limit| Some(self.too_little_or_limited(limit)))
-            }
+            Some(_) => self.sent(login, Resource::Memlock, Self::finite_memlock),
         };
         if bounds.is_below(required) {
             return profiles::unless_raised(self.case, bounds, findings);
@@ -96,52 +89,43 @@ impl Sender<'_> {
         findings
     }
 
-    /// `rule` gives a finding whose summary is the effect of sending that limit.
+    /// Judges one limit that a login would send with its jobs. `rule` gets the limit, and the
+    /// opening of the summary, which it completes with the effect on jobs.
     fn sent(
         &self,
         login: &Forecast,
         resource: Resource,
-        rule: impl Fn(u64) -> Option<Finding>,
+        rule: fn(&Self, u64, &str) -> Option<Finding>,
     ) -> Vec<Finding> {
         let Propagating { title, except_key, file, .. } = self.terms;
         everyone::judge(self.case, login, resource, Scope::Submit, |job| {
             let chain = &job.limits[resource];
-            let effect = rule(chain.bounds().soft?.finite()?)?;
-            let mut fix = fix::raise(self.case, login, resource, chain).explain_restart();
-            fix.summary +=
-                &format!(" Or set {except_key}={} in every copy of {file}.", resource.constant());
-            let summary = format!(
-                "{title} sends a login's limit with each job, {}. Cause: {}.",
-                effect.summary,
-                chain.blame()
-            );
-            Some(
-                Finding { summary, ..effect }
-                    .for_resource(resource)
-                    .with_evidence(steps(resource, chain))
-                    .with_fix(fix),
-            )
+            let opening =
+                format!("{title} sends a login's limit with each job, so jobs submitted here");
+            let finding = rule(self, chain.bounds().soft?.finite()?, &opening)?;
+            let or =
+                format!("Or set {except_key}={} in every copy of {file}.", resource.constant());
+            let fix = fix::raise(self.case, login, resource, chain).explain_restart();
+            let finding =
+                finding.adding(format!("Cause: {}.", chain.blame())).for_resource(resource);
+            Some(finding.with_evidence(steps(resource, chain)).with_fix(fix.and(Fix::advice(or))))
         })
     }
 
-    fn too_little_or_limited(&self, limit: u64) -> Finding {
-        let effect = format!("so jobs submitted here can pin {} on any node", units::bytes(limit));
-        if limit < self.case.node.required_memlock {
-            Finding::new(self.terms.low_memlock, format!("{effect}; {}", need(self.case)))
-        } else {
-            Finding::new(self.terms.limited_memlock, effect)
-        }
+    fn finite_memlock(&self, limit: u64, opening: &str) -> Option<Finding> {
+        let effect = format!("{opening} can pin {} on any node", units::bytes(limit));
+        Some(match limit < self.case.node.required_memlock {
+            true => Finding::new(self.terms.low_memlock, format!("{effect}; {}.", need(self.case))),
+            false => Finding::new(self.terms.limited_memlock, effect + "."),
+        })
     }
 
-    fn nofile(&self, limit: u64) -> Option<Finding> {
-        let severity = match limit {
-            _ if limit < self.case.node.config.required_nofile => Severity::Warn,
-            ..=USUAL_NOFILE => Severity::Info,
-            _ => return None,
-        };
-        let effect =
-            format!("so jobs submitted here can open {limit} files, which large ones outgrow");
-        Some(Finding::new(self.terms.low_nofile, effect).at_most(severity))
+    fn finite_nofile(&self, limit: u64, opening: &str) -> Option<Finding> {
+        let is_too_low = limit < self.case.config.required_nofile;
+        let summary = format!("{opening} can open {limit} files, which large ones outgrow.");
+        let finding = Finding::new(self.terms.low_nofile, summary);
+        (is_too_low || limit <= USUAL_NOFILE)
+            .then(|| finding.at_most(Severity::warn_if(is_too_low)))
     }
 
     fn lowered(&self, ulimit: &Ulimit) -> Finding {
@@ -159,7 +143,7 @@ impl Sender<'_> {
     fn shells(&self) -> Option<Finding> {
         let case = self.case;
         let required = case.node.required_memlock;
-        let low: Vec<_> = (case.node.facts.processes.shells())
+        let low: Vec<_> = (case.facts.processes.shells())
             .filter(|shell| case.job.user.is_none_or(|user| user.uid == shell.uid))
             .filter(|shell| shell.limits.memlock.is_below(required))
             .collect();
@@ -176,14 +160,14 @@ impl Sender<'_> {
             text::count(low.len(), "live shell"),
             need(case)
         );
-        let advice = "Have the owners take any `ulimit -l` out of ~/.bashrc, ~/.profile and their like, \
+        let advice = "Have the owners take any `ulimit -l` out of ~/.bashrc, ~/.profile and similar files, \
                       or each new login will be as low. Then have them log in anew, and end old tmux \
                       or screen servers.";
         let finding = Finding::new(Code::SubmitShellMemlockLow, summary)
             .no_wider_than(Scope::Job)
             .for_resource(Resource::Memlock)
             .with_evidence(evidence)
-            .with_fix(Fix::advice(advice));
+            .with_advice(advice);
         (!low.is_empty()).then_some(finding)
     }
 }

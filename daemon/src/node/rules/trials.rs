@@ -8,14 +8,17 @@ use crate::node::facts::Device;
 use crate::node::facts::environment::Environment;
 use crate::node::facts::trial::{Errno, Failure, Outcome, Trial};
 use crate::node::launchers::predict::{self, Forecast};
-use crate::report::{Code, Evidence, Finding, Fix, Resource, Scope, Severity};
+use crate::report::{Code, Evidence, Finding, Resource, Scope, Severity};
 use crate::units;
+
+pub const COMPARE_VERSIONS: &str = "Look in the kernel log for the driver, and compare the \
+    versions of rdma-core, the driver and the firmware with a node that works.";
 
 pub fn describe(failure: &Failure) -> String {
     format!("{} failed with {}", step_words(failure.step), failure.errno)
 }
 
-pub fn step_words(step: Step) -> &'static str {
+fn step_words(step: Step) -> &'static str {
     match step {
         Step::List => "listing the devices",
         Step::Open => "opening the device",
@@ -28,7 +31,8 @@ pub fn step_words(step: Step) -> &'static str {
     }
 }
 
-/// The trials that failed under the launcher's limits, on a device that does not fail so without them.
+/// The trials that failed under a job's limits, except where the device fails in the same way
+/// without those limits.
 pub fn failed_under<'a>(
     case: &'a Case,
     environment: &Environment,
@@ -41,23 +45,17 @@ pub fn failed_under<'a>(
     })
 }
 
-pub fn severity(trial: &Trial) -> Severity {
-    if trial.confirmed { Severity::Fail } else { Severity::Warn }
-}
-
 pub fn of_launcher(case: &Case, forecast: &Forecast) -> Vec<Finding> {
     let unexplained = |(trial, failure): &(&Trial, &Failure)| {
         !trial.load.memlock.is_below(case.node.required_memlock)
             && failure.errno != Errno::TooManyFiles
             && failure.step != Step::Map
-            && case.node.facts.proof.of_device(&trial.device).is_some_and(Trial::passed)
+            && case.facts.proof.of_device(&trial.device).is_some_and(Trial::passed)
     };
     let finding = |(trial, failure): (&Trial, &Failure)| {
+        let (name, what, device) = (forecast.profile.name, describe(failure), &trial.device);
         let summary = format!(
-            "Under the limits of {}, {} on {}; without them the trial passes.",
-            forecast.profile.name,
-            describe(failure),
-            trial.device
+            "Under the limits of {name}, {what} on {device}; without them the trial passes."
         );
         let limits = [Resource::Memlock, Resource::Nofile, Resource::As].map(|it| {
             Evidence::new(it.name(), units::bounds(it, forecast.job.limits[it].bounds()))
@@ -65,27 +63,22 @@ pub fn of_launcher(case: &Case, forecast: &Forecast) -> Vec<Finding> {
         let scope =
             if case.job == Default::default() && trial.idle { Scope::Node } else { Scope::Job };
         Finding::new(Code::TrialFailed, summary)
-            .at_most(severity(trial))
+            .at_most(Severity::fail_if(trial.confirmed))
             .no_wider_than(scope)
             .for_device(&trial.device)
             .at_step(failure.step.name())
             .with_evidence(limits)
-            .with_fix(Fix::advice("Raise whichever of these limits is finite."))
+            .with_advice("Raise whichever of these limits is finite.")
     };
     failed_under(case, &forecast.job).filter(unexplained).map(finding).collect()
 }
 
 pub fn of_devices(case: &Case) -> Vec<Finding> {
-    let facts = case.node.facts;
-    let mut findings: Vec<Finding> =
-        facts.hardware.usable().filter_map(|it| refused(case, it)).collect();
-    findings.extend(facts.hardware.usable().flat_map(|it| connecting::refusals(case, it)));
-    let interrupted =
-        facts.proof.trials.iter().find(|it| matches!(it.outcome, Outcome::Interrupted { .. }));
-    let without_answer = |trial: &&Trial| matches!(trial.outcome, Outcome::NotRun(_));
-    findings.extend(
-        interrupted.or_else(|| facts.proof.trials.iter().find(without_answer)).and_then(unanswered),
-    );
+    let mut findings = case.each_device(|device| refused(case, device));
+    findings.extend(case.hardware.usable().flat_map(|it| connecting::refusals(case, it)));
+    // One trial without an answer is reported, preferably one that names its device and step.
+    let unanswered = case.facts.proof.trials.iter().filter_map(unanswered);
+    findings.extend(unanswered.min_by_key(|finding| finding.step.is_none()));
     findings
 }
 
@@ -101,7 +94,7 @@ fn unanswered(trial: &Trial) -> Option<Finding> {
     let summary = format!("Whether the devices work is unknown: {fault}{place}.");
     let advice = "Look in the kernel log for the driver, and see whether `ibv_devinfo` answers. A \
                   device whose firmware hangs needs a reset or a reboot.";
-    let finding = Finding::new(code, summary).with_fix(Fix::advice(advice));
+    let finding = Finding::new(code, summary).with_advice(advice);
     Some(match step {
         Some(step) => finding.for_device(&trial.device).at_step(step.name()),
         None => finding,
@@ -109,11 +102,11 @@ fn unanswered(trial: &Trial) -> Option<Finding> {
 }
 
 fn refused(case: &Case, device: &Device) -> Option<Finding> {
-    let facts = case.node.facts;
+    let facts = case.facts;
     let trial = facts.proof.of_device(device.name())?;
     let failure = trial.failure().filter(|_| access::obstacle(case, device).is_none())?;
     let (name, what) = (device.name(), describe(failure));
-    let severity = severity(trial).max(case.severity_on(device));
+    let severity = Severity::fail_if(trial.confirmed).max(case.severity_on(device));
     let own_limits = facts.proof.own_cgroup_limits.iter();
     let own_limit =
         own_limits.filter(|it| it.device == name).find(|it| capacity::stops_at(it).is_some());
@@ -126,26 +119,21 @@ fn refused(case: &Case, device: &Device) -> Option<Finding> {
     let finding = match own_limit.filter(|_| failure.errno == Errno::TryAgain) {
         Some(limit) => {
             let summary = format!("The trial cannot prove {name}: its own control group {limit}.");
-            Finding::new(Code::TrialFailed, summary).undecided().with_fix(Fix::advice(
+            Finding::new(Code::TrialFailed, summary).undecided().with_advice(
                 "Leave the service room for one context and 64 objects on each device.",
-            ))
+            )
         }
-        None if ran_out => capacity::exhausted(case, device, &what, severity, trial.idle),
+        None if ran_out => capacity::exhausted(case, device, &what, trial.idle),
         None => {
             let summary = format!(
                 "On {name}, {what}. The cause is undetermined; limits and access are ruled out."
             );
-            let advice = "Look in the kernel log for the driver, and compare the versions of \
-                          rdma-core, the driver and the firmware with a node that works.";
-            // A trial that cannot map its own buffer says nothing of the device.
-            let finding = match failure.step {
-                Step::Map => Finding::new(Code::TrialFailed, summary).undecided(),
-                _ => Finding::new(Code::TrialFailed, summary).at_most(severity),
-            };
-            finding.with_fix(Fix::advice(advice))
+            let finding = Finding::new(Code::TrialFailed, summary).with_advice(COMPARE_VERSIONS);
+            // A trial that cannot map its own buffer says nothing about the device.
+            if failure.step == Step::Map { finding.undecided() } else { finding }
         }
     };
     let limit = units::limit(Resource::Memlock, Some(trial.load.memlock));
     let evidence = Evidence::new(format!("trial under a memlock limit of {limit}"), what);
-    Some(finding.for_device(name).at_step(failure.step.name()).with_evidence([evidence]))
+    Some(finding.at_most(severity).at_step(failure.step.name()).with_evidence([evidence]))
 }

@@ -1,8 +1,7 @@
-//! What could not be read or found, where the verdict hangs on it.
+//! Things that the verdict depends on, and that could not be read or found.
 
 use super::Case;
 use crate::node::facts::chain::Remedy;
-use crate::node::facts::trial::Trial;
 use crate::node::facts::{Access, Device};
 use crate::node::launchers::Kind;
 use crate::node::launchers::predict::{Forecast, Weight};
@@ -10,14 +9,14 @@ use crate::report::{Code, Finding, Fix, Role, Scope};
 
 pub fn unreadable(what: &str, reason: impl std::fmt::Display) -> Finding {
     Finding::new(Code::SourceUnreadable, format!("{what} is unknown: {reason}."))
-        .with_fix(Fix::advice("Make that readable, or see `sources` in the report for more."))
+        .with_advice("Make that readable, or see `sources` in the report for more.")
 }
 
 pub fn prediction(case: &Case, forecast: &Forecast) -> Vec<Finding> {
     let (name, chain) = (forecast.profile.name, &forecast.job.limits.memlock);
-    let said_elsewhere = chain.bounds().is_below(case.node.required_memlock)
+    let is_reported = chain.bounds().is_below(case.node.required_memlock)
         || chain.oddities.iter().any(|oddity| oddity.code == Code::SettingMisread);
-    if chain.bounds().soft.is_some() || said_elsewhere {
+    if chain.bounds().soft.is_some() || is_reported {
         return Vec::new();
     }
     let finding = unreadable(&format!("The limit of jobs under {name}"), chain.blame());
@@ -25,19 +24,18 @@ pub fn prediction(case: &Case, forecast: &Forecast) -> Vec<Finding> {
         return vec![finding.with_fix(Fix::clone(fix))];
     }
     let is_absent = !forecast.found.is_there() && forecast.presence().doubt.is_none();
-    let advice = match case.node.config.job_launchers.iter().any(|required| required == name) {
+    let advice = match case.config.job_launchers.iter().any(|required| required == name) {
         true => "Start it, or take it out of job_launchers for this host.",
         false => "Ask on a node where it runs.",
     };
-    vec![if is_absent { finding.with_fix(Fix::advice(advice)) } else { finding }]
+    vec![if is_absent { finding.with_advice(advice) } else { finding }]
 }
 
 pub fn sources(case: &Case) -> Vec<Finding> {
-    let facts = case.node.facts;
+    let facts = case.facts;
     let hardware = &facts.hardware;
-    // A trial that has passed shows more than access and counts could.
-    let is_unproved =
-        |device: &&Device| !facts.proof.of_device(device.name()).is_some_and(Trial::passed);
+    // Once a trial has passed on a device, its permissions and object counts need not be known.
+    let is_unproved = |device: &&Device| !case.trial_passed(device);
     let access = hardware.usable().filter(is_unproved).find_map(|device| match &device.access {
         Access::Unread(fault) => Some(fault),
         Access::Through(uverbs) => uverbs.node.as_ref().err().filter(|fault| !fault.is_absent()),
@@ -62,25 +60,28 @@ pub fn sources(case: &Case) -> Vec<Finding> {
     findings
 }
 
-/// What the host is for: its class and its roles, and whether a declared role has a scheduler.
+/// Reports a class or role that is unknown, and a configured role for which no scheduler was found.
 pub fn purpose(case: &Case) -> Vec<Finding> {
     let node = case.node;
     let mut findings =
         Vec::from_iter(node.class_doubt.map(|why| unreadable("The host's class", why)));
-    let is_said = node.runs_rdma() && node.facts.processes.unread.is_some();
+    let is_reported = node.runs_rdma() && node.facts.processes.unread.is_some();
     findings.extend(
-        node.role_doubt.iter().filter(|_| !is_said).map(|why| unreadable("The host's role", why)),
+        node.role_doubt
+            .iter()
+            .filter(|_| !is_reported)
+            .map(|why| unreadable("The host's role", why)),
     );
 
     let not_found = |what: &str, role: Role| {
         let why = format!(
             "the configuration gives this host the role {role}, and no scheduler was found"
         );
-        unreadable(what, why).with_fix(Fix::advice(
+        unreadable(what, why).with_advice(
             "Say in the configuration where the scheduler is, add it as a [[launcher]], or correct `roles`.",
-        ))
+        )
     };
-    // What an added scheduler's client looks like is not known.
+    // A scheduler that the configuration adds has no known client to look for.
     let has_added = node.config.launchers.iter().any(|added| !added.any_user);
     if node.is(Role::Submit) && !has_added && !node.duties().any(|it| it.submits.is_true()) {
         let finding = match node.duties().find_map(|it| it.submits.fault().cloned()) {

@@ -1,16 +1,17 @@
 //! The one place where findings become a status. `check`, the routes, the metrics and, through
-//! `/v1/check`, every hook take theirs from here.
+//! `/v1/check`, every hook take their status from here.
 
 use crate::report::{Finding, FindingCode, Status, drain_reason};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Verdict {
     pub status: Status,
-    /// Whether something that the verdict needs is unknown, also where a graver status stands for it.
+    /// Whether something that the verdict needs is unknown, even if the status is `warn` or `fail`.
     pub has_unknown: bool,
     /// Whether the node is broken for everyone, so that it may be drained.
     pub drains: bool,
-    /// Of the findings behind the status; where the node may be drained, of those alone that say so.
+    /// The codes of the findings that cause the status. If the node may be drained, only the codes
+    /// that fail the node.
     pub codes: Vec<FindingCode>,
     pub summary: String,
 }
@@ -29,7 +30,8 @@ impl Verdict {
             Self { status, has_unknown, drains, codes: Vec::new(), summary: String::new() };
         verdict.summary.extend(findings.iter().find(is_behind).map(|it| it.summary.as_str()));
         findings.iter().filter(is_behind).for_each(|finding| verdict.add_code(&finding.code));
-        // The line of a node that drains becomes the drain's reason, and names that fault alone.
+        // An unknown is not mentioned if the node drains, because that line becomes the drain's
+        // reason and should name only the fault.
         if let Some(unknown) = unknown.filter(|_| status != Status::Unknown && !drains) {
             verdict.summary += &format!(" Also unknown: {}", unknown.summary);
         }
@@ -56,7 +58,7 @@ impl Verdict {
         if self.summary.is_empty() { Self { summary: summary(), ..self } } else { self }
     }
 
-    /// `STATUS[ CODE,CODE]: summary`.
+    /// The verdict as `/v1/check` gives it: `STATUS[ CODE,CODE]: summary`.
     pub fn line(&self) -> String {
         drain_reason::verdict_line(self.status, &self.codes, &self.summary)
     }

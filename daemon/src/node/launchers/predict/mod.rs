@@ -1,4 +1,4 @@
-//! What a job gets from each launcher. Pure: an observation in, environments out.
+//! Predicts the environment that a job gets from each launcher. Nothing here reads the host.
 
 mod node;
 mod origin;
@@ -23,17 +23,17 @@ pub struct Job<'a> {
     pub submitter_memlock: Option<Limit>,
 }
 
-/// How far a launcher's troubles are the node's.
+/// How much a launcher's findings count for the node's status.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Weight {
     Full,
-    /// It warns at most.
+    /// The launcher's findings are at most warnings.
     Advisory,
-    /// Its findings have the scope `job`.
+    /// The launcher's findings have the scope `job`.
     Private,
-    /// It yields no finding.
+    /// The launcher's limits are shown, but its findings are not.
     Shown,
-    /// A scheduler that only takes jobs in here, and runs them elsewhere.
+    /// A scheduler to which jobs are only submitted here. They run elsewhere.
     Submitting,
 }
 
@@ -41,13 +41,15 @@ pub struct Forecast<'a> {
     pub profile: Profile<'a>,
     pub found: &'a Found,
     pub weight: Weight,
-    /// One for each daemon, or one for the next start. The one whose job fares worst is first.
+    /// One origin for each running daemon, or else one for the next start. The origin whose jobs
+    /// fare worst comes first.
     origins: Vec<Origin<'a>>,
-    /// Of the job that was asked about.
+    /// The environment of the job that was asked about.
     pub job: Environment,
 }
 
-/// Of every launcher that is running, installed, required by the configuration, or `named`.
+/// A forecast for every launcher that is running, installed, required by the configuration, or
+/// `named`.
 pub fn forecasts<'a>(node: &Node<'a>, job: &Job, named: Option<&str>) -> Vec<Forecast<'a>> {
     let forecast = |(profile, found): &(Profile<'a>, &'a Found)| {
         let is_asked = named == Some(profile.name);
@@ -71,7 +73,8 @@ fn weight(node: &Node, profile: &Profile, found: &Found, asked: bool, required: 
     let place = |daemon: &Daemon| node.facts.processes.containers.get(&daemon.process.pid);
     let in_containers = presence.daemons.iter().filter_map(place).any(|it| !it.serves_node());
     match profile.kind {
-        // It seems to run for the configuration alone, but scontrol can give it jobs at any time.
+        // The daemon seems to run only to fetch the configuration, but an admin can give it jobs at
+        // any time.
         Kind::Scheduler if only_submits && !presence.daemons.is_empty() => Weight::Advisory,
         Kind::Scheduler if only_submits && profile.propagating.is_some() => Weight::Submitting,
         Kind::Private => Weight::Private,
@@ -80,7 +83,7 @@ fn weight(node: &Node, profile: &Profile, found: &Found, asked: bool, required: 
         Kind::Other | Kind::Runtime | Kind::Caller => Weight::Shown,
         Kind::Scheduler if found.is_known_by_name_alone(node.config) => Weight::Advisory,
         _ if is_idle(&executes) && !has_job => Weight::Shown,
-        // It may be the node's scheduler or one user's.
+        // A scheduler in a container may serve the node, or only one user.
         Kind::Scheduler if in_containers => Weight::Advisory,
         Kind::Scheduler => Weight::Full,
         Kind::Login if node.roles.is_empty() && node.role_doubt.is_none() => Weight::Full,
@@ -102,7 +105,7 @@ impl<'a> Forecast<'a> {
                 let Environment { limits, refusal, .. } =
                     origin.environment(node, found, job, origin.limits.as_ref());
                 let memlock = limits.memlock.bounds();
-                // What is known to fail comes before what is unknown, and that before the rest.
+                // Known failures sort first, then unknown limits, then the rest.
                 let works = refusal.is_none() && !memlock.is_below(node.required_memlock);
                 (works, memlock.soft, memlock.hard, limits.nofile.bounds().soft)
             });
@@ -124,24 +127,24 @@ impl<'a> Forecast<'a> {
         [self.found].into_iter().chain(self.origins[0].through).map(|found| &*found.launcher)
     }
 
-    /// Whether it is a scheduler that places no job here, even if its daemon runs.
+    /// Whether the launcher is a scheduler that places no job here, even if its daemon runs.
     pub fn places_no_jobs(&self) -> bool {
         let executes = self.found.launcher.duties(self.presence()).executes;
         self.profile.kind == Kind::Scheduler && executes == Reading::Value(false)
     }
 
-    /// Of several, the one whose jobs fare worst.
+    /// The launcher's daemon. If it has several, this is the one whose jobs fare worst.
     pub fn daemon(&self) -> Option<&'a Daemon> {
         self.origins[0].daemon
     }
 
-    /// That daemon's limits after a restart.
+    /// The limits that [`Self::daemon`] would have after a restart.
     pub fn next_start(&self) -> Option<&Chains> {
         self.origins[0].next_start.as_ref()
     }
 
-    /// Whether its status counts, so that its limits get a trial. A user's own launcher must not be
-    /// able to start trials.
+    /// Whether the launcher's status counts, so that its limits get a trial. A launcher that a user
+    /// runs does not count, or users could start trials at will.
     pub fn is_in_verdict(&self, named: Option<&str>) -> bool {
         matches!(self.weight, Weight::Full | Weight::Advisory) || named == Some(self.profile.name)
     }
@@ -161,8 +164,8 @@ impl<'a> Forecast<'a> {
         Some(self.origins[0].environment(node, self.found, job, Ok(self.next_start()?)))
     }
 
-    /// The limits under which its trial runs. Those that cannot bind are left out, so that more
-    /// launchers share one.
+    /// The limits under which the launcher's trial runs. Limits too high to affect a trial are left
+    /// out, so that more launchers can share one trial.
     pub fn load(&self, node: &Node) -> Option<Load> {
         load(node, &self.job.bounds())
     }
@@ -177,7 +180,7 @@ pub fn load(node: &Node, limits: &Limits) -> Option<Load> {
     })
 }
 
-/// Just enough memlock for a job, and no other limit.
+/// A trial load with just enough memlock for a job, and no other limit.
 fn bare_load(node: &Node) -> Load {
     Load {
         memlock: Limit::Finite(node.required_memlock),
@@ -187,7 +190,8 @@ fn bare_load(node: &Node) -> Load {
     }
 }
 
-/// The trials to run. The first is held back by no limit, and so stands for the devices themselves.
+/// The loads to run trials with. No limit holds the first one back, so it shows what the devices
+/// themselves can do.
 pub fn loads(node: &Node, job: &Job, named: Option<&str>) -> Vec<Load> {
     let forecasts = forecasts(node, job, named);
     let tried = forecasts.iter().filter(|forecast| forecast.is_in_verdict(named));

@@ -3,6 +3,7 @@
 use rdma_health_probes::FaultKind;
 use rdma_health_probes::containers::{Container, Privileges, Runtime};
 
+use super::measured_job::unlimited_process;
 use super::*;
 use crate::node::facts::container::Contained;
 use crate::node::facts::process_env::{ProcessEnv, Wrapper};
@@ -33,12 +34,13 @@ fn a_starved_container_is_warned_of_unless_ipc_lock_really_frees_it() {
         rig
     };
     assert_eq!(with(false, true).verdict(), "ok");
-    for (user_namespace, why) in [(false, "only for root"), (true, "in a user namespace")] {
+    let summaries = [false, true].map(|user_namespace| {
         let rig = with(user_namespace, false);
         assert_eq!(rig.verdict(), "ok, container_memlock_low job");
-        let summary = &rig.ask(None, None).report.findings[0].summary;
-        assert!(summary.contains("(podman abababababab)") && summary.contains(why), "{summary}");
-    }
+        rig.ask(None, None).report.findings[0].summary.clone()
+    });
+    assert!(summaries.iter().all(|it| it.contains("podman abababababab")), "{summaries:?}");
+    assert_ne!(summaries[0], summaries[1], "each says why IPC_LOCK does not help");
 }
 
 #[test]
@@ -85,14 +87,8 @@ fn a_device_is_gone_unless_something_shows_it_elsewhere() {
 fn a_wrapper_is_blamed_for_missing_devices_only_if_it_made_its_own_dev() {
     let advice = |is_enroot, has_own_dev| {
         let rig = Rig::healthy();
-        let own = ProcessEnv {
-            limits: Limits::from_fn(|_| Bounds::both(Limit::Unlimited)),
-            ipc_lock: false,
-            cgroup_limits: Reading::Value(Vec::new()),
-            variables: Default::default(),
-            container: None,
-            wrapper: Some(Wrapper { is_enroot, has_own_dev }),
-        };
+        let own =
+            ProcessEnv { wrapper: Some(Wrapper { is_enroot, has_own_dev }), ..unlimited_process() };
         let closed = ["mlx5_0", "mlx5_1"].map(|it| (it.into(), FaultKind::Absent.because("")));
         let findings = crate::node::rules::of_caller(&rig.observation, &rig.config, &own, &closed);
         findings[0].fix.summary.clone()
@@ -100,7 +96,7 @@ fn a_wrapper_is_blamed_for_missing_devices_only_if_it_made_its_own_dev() {
     let (apptainer, enroot) = (advice(false, true), advice(true, true));
     assert!(apptainer.contains("`--contain`") && apptainer.contains("--bind /dev/infiniband"));
     assert!(enroot.contains("ENROOT_RESTRICT_DEV") && enroot.contains("VISIBLE_DEVICES=all"));
-    assert!(
-        advice(false, false).contains("Only an admin") && advice(true, false).contains("admin")
-    );
+    for advice in [advice(false, false), advice(true, false)] {
+        assert!(advice.contains("`rdma-health check`") && !advice.contains("/dev"), "{advice}");
+    }
 }

@@ -54,7 +54,8 @@ fn having_had(name: &str, files: Files) -> Rig {
     })
 }
 
-/// The second device is the only one that is active, and has these addresses after its link-local one.
+/// A node whose only rail is the second device. That is on Ethernet, and has these addresses after
+/// its link-local one.
 fn roce(addresses: &[&str], files: Files) -> Rig {
     let port = |file: &str| format!("/sys/class/infiniband/mlx5_1/ports/1/{file}");
     let mut own = vec![(port("link_layer"), "Ethernet\n".to_owned())];
@@ -75,7 +76,8 @@ fn interrupted(kind: FaultKind) -> Rig {
     Rig::healthy().with(|rig| rig.trial().outcome = outcome)
 }
 
-/// The match has no wildcard, so that a new code cannot be added without its case.
+/// A node that raises the code, and the expected grade and scope. A new code fails the tests until
+/// it has a case here.
 fn case(code: Code) -> (Rig, &'static str) {
     let healthy = Rig::healthy;
     match code {
@@ -257,7 +259,7 @@ fn a_node_is_resumed_from_each_drain_once_it_is_healthy_and_not_before() {
             continue;
         };
         assert!(broken.ask(Some("slurm"), Some(&reason)).verdict.drains, "{reason}");
-        // In that one case, the healthy node lacks the third device too.
+        // The device that is gone is a third one, which the healthy node lacks too.
         let expected = if code == Code::DeviceGone { "unknown" } else { "ok" };
         let an_hour_on = |rig: &mut Rig| rig.observation.facts.hardware.time += 3600;
         assert_eq!(

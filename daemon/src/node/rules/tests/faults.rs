@@ -17,14 +17,15 @@ use crate::node::rules::{Judgement, Question, evaluate};
 use crate::report::{SourceState, Status};
 
 const SEED: u64 = 10791;
-/// A read that is merely slow then counts as hung too, which the properties must also survive.
-const PATIENCE_WITH_A_HANG: Duration = Duration::from_millis(50);
+/// With so short a timeout a slow read may count as hung too, which must not cause a wrong answer
+/// either.
+const TIMEOUT_WITH_A_HANG: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug)]
 enum Spoil {
-    /// Opening it fails, as does looking for it.
+    /// Opening the path fails, and so does testing whether it exists.
     Unopenable,
-    /// Reading it fails.
+    /// Reading the file fails.
     Unreadable,
     Hangs,
     CutTo(usize),
@@ -35,7 +36,7 @@ enum Spoil {
 struct Host {
     files: BTreeMap<String, String>,
     config: &'static str,
-    /// The launcher that its hook would ask about.
+    /// The launcher that the host's hook would ask about.
     launcher: &'static str,
 }
 
@@ -98,7 +99,8 @@ impl Host {
             .file("/etc/docker/daemon.json", &ulimits)
     }
 
-    /// Beside Docker's containerd, whose limit is the opposite of that of the kubelet's.
+    /// A Kubernetes node that also runs Docker's containerd, whose limit is low exactly if that of
+    /// the kubelet's containerd is not.
     fn kubernetes(is_low: bool) -> Self {
         let [own, dockers] = if is_low { ["65536", "unlimited"] } else { ["unlimited", "65536"] };
         Self { launcher: "kubernetes", config: "kubernetes.non_root_pods = true", ..Self::new() }
@@ -231,7 +233,8 @@ fn while_spoilt<T>(path: &Path, spoil: Spoil, test: impl FnOnce() -> T) -> T {
     }
     let result = test();
     if matches!(spoil, Spoil::Hangs) {
-        // A writer that comes and goes lets the stuck threads end. It fails if there are none.
+        // Opening and closing the FIFO lets the stuck readers end. The open fails if there are
+        // none.
         let _ =
             fs::File::options().write(true).custom_flags(OFlags::NONBLOCK.bits() as i32).open(path);
     }
@@ -258,7 +261,8 @@ impl Daemon {
         }
     }
 
-    /// What the host says of itself, to its hook, and to a hook that has drained it.
+    /// Three judgements: without a launcher, for the hook, and for a hook that has drained the
+    /// host.
     fn cycle(&mut self, drained_for: &str) -> [Judgement; 3] {
         let mut observation = self.observer.observe(CycleOptions {
             config: &self.config,
@@ -293,20 +297,21 @@ fn wrong_answers(name: &str, host: &Host, is_broken: bool) -> Vec<String> {
     for (path, spoil) in host.spoils(&mut fastrand::Rng::with_seed(SEED)) {
         let mut daemon = Daemon::start(host, root.path());
         if matches!(spoil, Spoil::Hangs) {
-            daemon.config.source_timeout = PATIENCE_WITH_A_HANG;
+            daemon.config.source_timeout = TIMEOUT_WITH_A_HANG;
         }
         let mut answers =
             Vec::from(while_spoilt(&root.path().join(&path), spoil, || daemon.cycle(reason)));
         let sources = &answers[0].report.sources;
         noticed += usize::from(sources.iter().any(|source| source.state.is_fault()));
         let has_crashed = sources.iter().any(|source| source.state == SourceState::Crashed);
-        // The kernel's files have a form. An admin's file that is shorter says something else, and
-        // its program reads that too.
+        // A kernel file that is cut short is malformed. A shortened configuration file is merely
+        // another configuration, so any verdict may be right for it.
         if matches!(spoil, Spoil::CutTo(_)) && !path.starts_with("proc") && !path.starts_with("sys")
         {
             answers.clear();
         } else if !is_broken && path.starts_with("sys") && !matches!(spoil, Spoil::Hangs) {
-            // What the daemon remembers of the devices must do no harm in the next.
+            // What the daemon remembers from the spoilt cycle must not fail the node in the next
+            // cycle.
             answers.extend(daemon.cycle(reason));
         }
         let is_wrong = |(index, answer): &(usize, &Judgement)| match (is_broken, index) {

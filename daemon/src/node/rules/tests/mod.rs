@@ -1,9 +1,11 @@
-//! Rules on a made-up node. Its files are read as a real host's are. Trials, objects and running
-//! jobs, which no tree of files can stand in for, are then put into the observation.
+//! Tests the rules on a made-up node, whose files are read like those of a real host. Trials, verbs
+//! objects and running jobs cannot be faked by files, so they are put into the observation
+//! afterwards.
 
 mod containers;
 mod every_code;
 mod faults;
+mod measured_job;
 mod resume;
 mod trials;
 
@@ -34,7 +36,7 @@ const NO_LIMIT: &str = "Max locked memory unlimited unlimited bytes\nMax open fi
 const SLURMD_LIMITS: &str = "/proc/812/limits";
 const SLURMD_UNIT: &str = "/lib/systemd/system/slurmd.service";
 const LIMITS_CONF: &str = "/etc/security/limits.conf";
-/// As a file's text, it leaves the file out.
+/// Giving this as a file's text removes the file.
 const NO_FILE: &str = "\0";
 
 /// A Slurm node with no limit and two HCAs.
@@ -123,7 +125,7 @@ impl Rig {
         self
     }
 
-    /// Changes are made to the second device.
+    /// The second device, which is the one that tests break.
     fn device(&mut self) -> &mut Device {
         &mut self.observation.facts.hardware.devices[1]
     }
@@ -136,7 +138,7 @@ impl Rig {
         self.observation.facts.hardware.seen.get_mut("mlx5_1").unwrap().rails.get_mut(&1).unwrap()
     }
 
-    /// The last trial on that device.
+    /// The last trial on the second device.
     fn trial(&mut self) -> &mut Trial {
         self.observation.facts.proof.trials.last_mut().unwrap()
     }
@@ -178,7 +180,8 @@ impl Rig {
         )
     }
 
-    /// The prolog's answer, and each finding that is more than information.
+    /// The status that Slurm's prolog would get, followed by the code and scope of each finding
+    /// that is more than information.
     fn verdict(&self) -> String {
         let Judgement { report, verdict, .. } = self.ask(Some("slurm"), None);
         let grave =

@@ -35,7 +35,7 @@ fn the_step_and_errno_tell_the_cause() {
     }
 }
 
-/// A healthy node whose second device gave these answers at RTR. An empty name stands for success.
+/// A healthy node whose second device gave these errnos at RTR. An empty errno stands for success.
 fn connecting(answers: &[(Chooser, &str)], confirmed: bool) -> Rig {
     let attempt = |&(chooser, errno): &(Chooser, &str)| Attempt {
         chooser,

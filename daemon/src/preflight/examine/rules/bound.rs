@@ -1,4 +1,5 @@
-//! Keeps what a rank tells of itself small, whatever its environment and its files hold.
+//! Limits the size of the examination that a rank sends, whatever its environment and files
+//! contain.
 
 use crate::preflight::results::Examination;
 
@@ -8,14 +9,15 @@ const MAX_EVIDENCE: usize = 8;
 const MAX_SENTENCE_BYTES: usize = 600;
 const MAX_NAME_BYTES: usize = 255;
 
-/// The status stays that of all findings. Evidence goes first, and then the mildest findings.
+/// Shortens an examination without changing its status. Evidence is dropped first, and then the
+/// mildest findings.
 pub fn fit(mut examination: Examination) -> Examination {
     cut(&mut examination.host, MAX_NAME_BYTES);
     examination.findings.truncate(MAX_FINDINGS);
     for finding in &mut examination.findings {
         cut(&mut finding.summary, MAX_SENTENCE_BYTES);
         cut(&mut finding.fix.summary, MAX_SENTENCE_BYTES);
-        // A chain ends with the step that matters.
+        // The last evidence is kept, because the last step of a chain decides the limit.
         finding.evidence.drain(..finding.evidence.len().saturating_sub(MAX_EVIDENCE));
         for evidence in &mut finding.evidence {
             cut(&mut evidence.source, MAX_NAME_BYTES);
@@ -32,7 +34,8 @@ pub fn fit(mut examination: Examination) -> Examination {
     examination
 }
 
-/// Takes out the middle, where a setting's value stands between its name and what comes of it.
+/// Cuts out the middle of a long text. That is where a setting's value stands, between its name and
+/// its effect.
 fn cut(text: &mut String, most: usize) {
     if text.len() > most {
         let before = (0..=most / 2).rfind(|&at| text.is_char_boundary(at)).unwrap_or(0);

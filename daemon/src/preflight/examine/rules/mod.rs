@@ -42,7 +42,8 @@ pub fn examine(
     })
 }
 
-/// Only root can read a bridge's ACS settings, so the daemon's word is taken for the job's devices.
+/// Only root can read a bridge's ACS settings, so the daemon's findings about the job's devices are
+/// copied.
 fn unseen_redirects(view: &JobView) -> impl Iterator<Item = Finding> {
     let unread = view.observation.facts.hardware.usable();
     let unread = unread.filter(|device| device.has_unread_bridge && device.redirect.is_none());

@@ -4,10 +4,11 @@ use crate::node::rules::Verdict;
 use crate::preflight::results::{Examination, Library};
 use crate::report::{Code, Finding, Severity};
 
-/// What a setting of the library that was not tested can be blamed for.
+/// The faults that the settings of the untested library can cause.
 const OF_SETTINGS: [Code; 3] = [Code::GidIndexWrong, Code::PkeyUnusable, Code::LinkLayersMixed];
 
-/// Adds what would stop the job if it used `other` too, which it has settings for.
+/// Adds to `tested` a warning for each failure that the job would meet if it used the library
+/// `other`. `found` is the examination for that library.
 pub fn with_other_library(
     mut tested: Examination,
     other: Library,

@@ -8,12 +8,12 @@ use crate::preflight::results::{JobPort, Library, Route};
 use crate::report::rail::{Choice, Rail, Transport};
 use crate::report::{Code, Finding, Severity, Status};
 
-/// Twice as many as NCCL opens.
+/// Twice as many ports as NCCL opens at most.
 const MAX_PORTS: usize = 64;
-/// A failure of one of these leaves a port that is up nothing to connect with.
+/// A failure with one of these codes leaves an active port without an address to connect with.
 const NO_ADDRESS: [Code; 3] = [Code::RoceGidMissing, Code::GidIndexWrong, Code::PkeyUnusable];
 
-/// Adds a finding for what is left untested, where none says why.
+/// The job's ports. If a port cannot be tested and no finding says why, one is added to `findings`.
 pub fn ports(facts: &Facts, library: Library, findings: &mut Vec<Finding>) -> Vec<JobPort> {
     let hardware = &facts.hardware;
     let mut ports = Vec::new();
@@ -49,7 +49,8 @@ pub fn ports(facts: &Facts, library: Library, findings: &mut Vec<Finding>) -> Ve
             }
         }));
     }
-    // One whose name has passed to another device would be taken for that.
+    // Devices that are gone are listed too, unless another device now has the name and would be
+    // mistaken for them.
     let gone = hardware.seen.iter().filter(|(key, _)| hardware.device(last_name(key)).is_none());
     for (key, seen) in gone.filter(|_| hardware.devices.gap.is_none()) {
         ports.extend(seen.ports.iter().filter_map(|(&port, &is_infiniband)| {
@@ -99,7 +100,8 @@ fn route(facts: &Facts, library: Library, rail: &Rail) -> Option<Route> {
         gid,
         pkey: choice.pkey,
         mtu: choice.mtu,
-        // Both libraries put these into a byte, and the wire has four bits for the level.
+        // Both libraries store these values in a byte, and a packet has four bits for the service
+        // level.
         traffic_class: choice.traffic_class.unwrap_or(0) as u8,
         service_level: service_level as u8 & 0xf,
     })
