@@ -35,7 +35,9 @@ pub use units::hostlist;
 /// The entry points of the targets in fuzz/.
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing {
-    pub use crate::explain::{conclude, connection_times, scan};
+    pub use jiff::tz::TimeZone;
+
+    pub use crate::explain::{conclude, scan};
     pub use crate::preflight::fuzzing::receive;
     pub use crate::units::time::{local_time, parse_since};
 }

@@ -4,13 +4,13 @@
 
 use std::io::BufReader;
 
-use rdma_health::fuzzing::{conclude, connection_times, scan};
+use rdma_health::fuzzing::{TimeZone, conclude, scan};
 use rdma_health::hostlist::Hostlist;
 
 libfuzzer_sys::fuzz_target!(|log: &[u8]| {
-    let whole = scan(log).unwrap();
+    let whole = scan(log, true).unwrap();
     assert_eq!(whole.lines, log.split_inclusive(|&byte| byte == b'\n').count() as u64);
-    assert_eq!(whole.matches, scan(BufReader::with_capacity(7, log)).unwrap().matches);
+    assert_eq!(whole, scan(BufReader::with_capacity(7, log), true).unwrap());
     for entry in &whole.matches {
         assert!((1..=whole.lines).contains(&entry.line));
         if !entry.hosts.is_empty() {
@@ -18,9 +18,10 @@ libfuzzer_sys::fuzz_target!(|log: &[u8]| {
             assert_eq!(entry.hosts, hosts.iter().collect());
         }
     }
-    let connections = connection_times(log).unwrap();
-    assert!(connections.iter().all(|(line, _)| (1..=whole.lines).contains(line)));
-    assert_eq!(connections, connection_times(BufReader::with_capacity(7, log)).unwrap());
+    for connection in &whole.connections {
+        assert!((1..=whole.lines).contains(&connection.line));
+        connection.time.map(|time| time.seconds(&TimeZone::UTC, 0));
+    }
     let found = !whole.matches.is_empty();
     let explanation = conclude(whole, None);
     assert_eq!(explanation.conclusion.is_some(), found);

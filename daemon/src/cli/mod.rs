@@ -4,6 +4,8 @@ mod bundle;
 mod check;
 pub mod check_config;
 pub mod class;
+mod cluster;
+mod explain;
 mod forget;
 mod history;
 mod logging;
@@ -45,11 +47,11 @@ enum Command {
     /// Keep looking, and answer over HTTP
     Serve(serve::Args),
     /// Compare hosts: drift between peers, and what submit hosts send to compute nodes
-    Cluster(crate::cluster::Args),
+    Cluster(cluster::Args),
     /// Run as the job: prove its limits on each node, and pass traffic between its nodes
     Preflight(preflight::Args),
     /// Name the cause of a failed job from its log
-    Explain(crate::explain::Args),
+    Explain(explain::Args),
     /// Ask the local daemon what has changed, and when
     History(history::Args),
     /// Print the [[class]] that describes a known good node, for config.toml
@@ -86,12 +88,8 @@ fn run(cli: Cli) -> Result<ExitCode, Failure> {
     match cli.command {
         Command::Check(args) => return check::run(args, config()?),
         Command::Serve(args) => return serve::run(args, Arc::new(load)),
-        Command::Cluster(args) => {
-            return config().and_then(|_| crate::cluster::run(&args));
-        }
-        Command::Explain(args) => {
-            return config().and_then(|_| crate::explain::run(&args));
-        }
+        Command::Cluster(args) => return config().and_then(|_| cluster::run(args)),
+        Command::Explain(args) => return config().and_then(|_| explain::run(args)),
         Command::Preflight(args) => return preflight::run(args, config),
         Command::History(args) => return history::run(&args),
         Command::Class(args) => return crate::cli::class::run(args, config()?),

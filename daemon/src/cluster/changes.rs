@@ -1,44 +1,44 @@
-//! The hosts' events since some time, with one change on many hosts as one.
+//! Lists the hosts' events since some time. A change that many hosts noticed is listed once.
 
 use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
-use super::summary::Names;
-use crate::cluster::view::{Change, History};
+use super::builder::HostNames;
+use super::view::{Change, ChangeLog};
 use crate::report::Report;
 use crate::report::event::{Event, EventKind};
 
-/// Hosts notice one change up to a cycle apart, and their clocks differ a little.
-const AT_ONCE: Duration = Duration::from_secs(60);
-/// The earliest are kept, so that a later `--since` shows the rest.
+/// Hosts notice the same change up to a cycle apart, and their clocks differ a little.
+const SAME_TIME: Duration = Duration::from_secs(60);
+/// The earliest events are kept, so that a later `--since` shows the rest.
 const EVENTS_KEPT: usize = 100_000;
 const CHANGES_LISTED: usize = 1000;
 
 pub struct Changes {
     since: SystemTime,
-    seen: Vec<Seen>,
-    /// How many events there are since then, kept or not.
+    seen: Vec<HostEvent>,
+    /// How many events there are after `since`, including those that were dropped.
     total: usize,
     without_events: Vec<usize>,
     events_begin_later: Vec<usize>,
 }
 
-struct Seen {
-    /// The time, the index of the target, and the event's place in its report.
+struct HostEvent {
+    /// The sort key: the time, the index of the target, and the event's position in its report.
     order: (SystemTime, usize, usize),
     cluster: Option<Box<str>>,
     event: Event,
 }
 
-/// The folds of one kind of change.
+/// The output lines of the events that have the same [`change_key`].
 #[derive(Default)]
-struct Run {
-    /// Places in the list of all folds, the earliest first.
-    folds: Vec<usize>,
-    /// How many of them are too old to be joined.
+struct Lines {
+    /// Their positions in the list of all lines, the earliest first.
+    lines: Vec<usize>,
+    /// How many of these lines are too old to take another event.
     closed: usize,
-    /// For each target, how many of them it can no longer join: a second flap is a second line.
-    passed: HashMap<usize, usize>,
+    /// For each target, the first line that it can still join. A host's second flap is a new line.
+    next_line: HashMap<usize, usize>,
 }
 
 impl Changes {
@@ -61,7 +61,11 @@ impl Changes {
         for (place, event) in report.events.iter().enumerate() {
             if let Some(time) = event.noticed().filter(|&time| time >= self.since) {
                 let cluster = report.cluster.as_deref().map(Box::from);
-                self.seen.push(Seen { order: (time, index, place), cluster, event: event.clone() });
+                self.seen.push(HostEvent {
+                    order: (time, index, place),
+                    cluster,
+                    event: event.clone(),
+                });
                 self.total += 1;
             }
         }
@@ -75,52 +79,55 @@ impl Changes {
         self.seen.truncate(EVENTS_KEPT);
     }
 
-    pub fn finish(mut self, names: &Names) -> History {
+    pub fn finish(mut self, names: &HostNames) -> ChangeLog {
         self.keep_earliest();
-        let mut folds = Vec::<Vec<&Seen>>::new();
-        let mut runs = HashMap::<_, Run>::new();
+        let mut lines = Vec::<Vec<&HostEvent>>::new();
+        let mut by_key = HashMap::<_, Lines>::new();
         for seen in &self.seen {
             let (time, index, _) = seen.order;
-            let run = runs.entry((&seen.cluster, likeness(&seen.event))).or_default();
-            let is_old = |&fold: &usize| folds[fold][0].order.0 + AT_ONCE < time;
-            run.closed += run.folds[run.closed..].iter().take_while(|it| is_old(it)).count();
-            let passed = run.passed.entry(index).or_default();
-            let at = run.closed.max(*passed);
-            if at == run.folds.len() {
-                run.folds.push(folds.len());
-                folds.push(Vec::new());
+            let same_key = by_key.entry((&seen.cluster, change_key(&seen.event))).or_default();
+            let is_old = |&line: &usize| lines[line][0].order.0 + SAME_TIME < time;
+            same_key.closed +=
+                same_key.lines[same_key.closed..].iter().take_while(|it| is_old(it)).count();
+            let next_line = same_key.next_line.entry(index).or_default();
+            let at = same_key.closed.max(*next_line);
+            if at == same_key.lines.len() {
+                same_key.lines.push(lines.len());
+                lines.push(Vec::new());
             }
-            folds[run.folds[at]].push(seen);
-            *passed = at + 1;
+            lines[same_key.lines[at]].push(seen);
+            *next_line = at + 1;
         }
-        folds.truncate(CHANGES_LISTED);
-        let change = |fold: &Vec<&Seen>| {
-            let (first, description) = (fold[0], fold[0].event.describe());
-            let is_alike = fold.iter().all(|seen| seen.event.describe() == description);
+        lines.truncate(CHANGES_LISTED);
+        let change = |line: &Vec<&HostEvent>| {
+            let (first, description) = (line[0], line[0].event.describe());
+            let is_alike = line.iter().all(|seen| seen.event.describe() == description);
             Change {
                 event: first.event.clone(),
-                last_time: fold[fold.len() - 1].event.time.clone(),
+                last_time: line[line.len() - 1].event.time.clone(),
                 cluster: first.cluster.as_deref().map(String::from),
-                hosts: names.of(fold.iter().map(|seen| seen.order.1).collect()),
+                hosts: names.of(line.iter().map(|seen| seen.order.1).collect()),
                 figures_of: (!is_alike).then(|| names.one(first.order.1).into()),
                 description,
             }
         };
-        History {
+        ChangeLog {
             since: self.since,
-            events: folds.iter().map(change).collect(),
-            events_left_out: self.total - folds.iter().map(Vec::len).sum::<usize>(),
+            events: lines.iter().map(change).collect(),
+            events_left_out: self.total - lines.iter().map(Vec::len).sum::<usize>(),
             without_events: names.of(self.without_events),
             events_begin_later: names.of(self.events_begin_later),
         }
     }
 }
 
-/// What two events must share to be one change. Totals, addresses and LIDs are each host's own.
-fn likeness(event: &Event) -> impl Eq + std::hash::Hash {
+/// What two events must share to be the same change. Counter totals, addresses and LIDs are left
+/// out, because they differ between hosts anyway.
+fn change_key(event: &Event) -> impl Eq + std::hash::Hash {
     let Event { kind, device, port, what, before, after, .. } = event;
-    let is_own = matches!(kind, EventKind::Counter | EventKind::Address) || what == "lid";
-    let values = [before, after].map(|it| it.as_deref().map(|it| if is_own { "" } else { it }));
+    let is_per_host = matches!(kind, EventKind::Counter | EventKind::Address) || what == "lid";
+    let values =
+        [before, after].map(|it| it.as_deref().map(|it| if is_per_host { "" } else { it }));
     (kind, device, port, what, values)
 }
 
@@ -128,8 +135,8 @@ fn likeness(event: &Event) -> impl Eq + std::hash::Hash {
 mod tests {
     use super::*;
     use crate::cluster::tests::{node, tally};
-    use crate::cluster::text;
     use crate::cluster::view::Survey;
+    use crate::cluster::view::text::text;
 
     const SINCE: u64 = 1_900_000_000;
 
@@ -163,7 +170,7 @@ mod tests {
     }
 
     fn lines(survey: &Survey) -> Vec<String> {
-        let changes = &survey.history.as_ref().unwrap().events;
+        let changes = &survey.changes.as_ref().unwrap().events;
         changes.iter().map(|it| format!("{} {}", it.hosts.folded(), it.description)).collect()
     }
 
@@ -219,7 +226,7 @@ mod tests {
         let flood = |hosts| survey(vec![(0..1300).map(|n| down(n * 100)).collect(); hosts]);
         for hosts in [1, 100] {
             let survey = flood(hosts);
-            let history = survey.history.as_ref().unwrap();
+            let history = survey.changes.as_ref().unwrap();
             assert_eq!((history.events.len(), history.events_left_out), (1000, 300 * hosts));
             assert!(history.events.iter().all(|change| change.hosts.0.len() == hosts));
             let text = text(&survey);

@@ -1,127 +1,161 @@
-//! The hosts' findings: each fault once, with each of its fixes once.
+//! Merges the hosts' findings, so that a fault which many hosts share is listed once.
+//!
+//! Only a finding's fields decide what it is merged with. Its sentences name hosts, pids and
+//! counts, and differ between releases, so they are just carried along as an example.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 
-use super::rails::Remark;
-use super::summary::Names;
-use crate::cluster::view::{ClusterFinding, Hosts};
-use crate::report::FindingCode;
-use crate::report::{Finding, Fix, Limit, Report, Resource, Scope, Severity};
+use super::builder::HostNames;
+use super::rails::Mismatch;
+use super::view::{ClusterFinding, Fault, Hosts};
+use crate::report::{Finding, FindingCode, FixHost, Limit, Report, Resource, Scope, Severity};
 use crate::units;
 
-/// What makes findings one fault. Summaries are compared without their numbers, or process ids
-/// and counts would make each host's fault its own; a limit that fails is compared apart.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+/// The fields in which findings must agree to be the same fault.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct Identity {
     cluster: Option<String>,
     code: FindingCode,
-    grade: (Severity, Scope),
-    subject: [Option<String>; 3],
+    grade: (Severity, bool, Scope),
+    /// The launcher, the resource, the device and the step.
+    subject: [Option<String>; 4],
     port: Option<u32>,
-    rails: Vec<String>,
+    /// For a finding that `cluster` raises itself: the name of each rail, and how it differs.
+    rails: Vec<(String, Mismatch)>,
+    /// The limit at fault, rounded as it is printed.
     limit: Option<String>,
-    words: String,
+    /// How many earlier findings of the same report have these fields and the same commands.
+    /// This keeps apart, for example, two sources that one host could not read.
+    repeat: usize,
 }
 
 impl Identity {
-    fn of(finding: &Finding, host: &str, cluster: Option<String>) -> Self {
+    fn of(finding: &Finding, cluster: &Option<String>) -> Self {
+        let Finding { launcher, resource, device, step, .. } = finding;
         Self {
-            cluster,
+            cluster: cluster.clone(),
             code: finding.code.clone(),
-            grade: (finding.severity, finding.scope),
-            subject: [&finding.launcher, &finding.resource, &finding.device].map(Clone::clone),
+            grade: (finding.severity, finding.leaves_unknown, finding.scope),
+            subject: [launcher, resource, device, step].map(Clone::clone),
             port: finding.port,
             rails: Vec::new(),
             limit: None,
-            words: without_numbers(&finding.summary.replace(host, "")),
+            repeat: 0,
         }
     }
 }
 
-struct Shared {
-    /// That of the first target among the members, whichever answered first.
-    example: (usize, Finding, Option<Limit>),
-    members: Vec<usize>,
+/// Where a fix is run, its commands and its restart commands. No host may be offered the commands
+/// of another, where a pid, a line number or a device name means something else.
+type Commands = (FixHost, Vec<String>, Vec<String>);
+
+fn commands(Finding { fix, .. }: &Finding) -> Commands {
+    (fix.host, fix.commands.clone(), fix.restart.clone())
 }
 
-/// Only hosts whose fixes are the same to the letter share one: a pid, a line number or a device's
-/// name means something else on another host.
+/// Hosts that have the same fault, commands and advice.
+struct Merged {
+    /// The finding of the lowest target index, so that the order of the answers does not matter.
+    example: (usize, Finding, Option<Limit>),
+    /// Whether some host's summary or evidence differs from the example's.
+    details_differ: bool,
+    indices: Vec<usize>,
+}
+
+/// The hosts by fault, then by commands, and then, only for printing, by the text of the advice.
 #[derive(Default)]
-pub struct Findings(BTreeMap<Identity, HashMap<Fix, Shared>>);
+pub struct Findings(BTreeMap<Identity, HashMap<Commands, HashMap<String, Merged>>>);
 
 impl Findings {
-    pub fn add(&mut self, index: usize, report: &Report) {
+    pub fn add_report(&mut self, index: usize, report: &Report) {
+        let mut earlier = BTreeMap::<Identity, Vec<Commands>>::new();
         for finding in &report.findings {
             let limit = limit_at_fault(finding, report);
-            let identity = Identity {
-                // A warning about RAM/8 is one warning, whatever the RAM.
-                limit: limit
-                    .filter(|_| finding.severity == Severity::Fail)
-                    .map(|(resource, limit)| units::limit(resource, Some(limit))),
-                ..Identity::of(finding, &report.host, report.cluster.clone())
-            };
-            let memlock = limit.filter(|(resource, _)| *resource == Resource::Memlock);
-            self.join(identity, index, finding, memlock.map(|(_, limit)| limit));
-        }
-    }
-
-    pub fn add_remark(&mut self, host: &str, Remark { index, cluster, rails, finding }: Remark) {
-        let identity = Identity { rails, ..Identity::of(&finding, host, cluster) };
-        self.join(identity, index, &finding, None);
-    }
-
-    fn join(
-        &mut self,
-        identity: Identity,
-        index: usize,
-        finding: &Finding,
-        memlock: Option<Limit>,
-    ) {
-        let example = || (index, finding.clone(), memlock);
-        let shared = self.0.entry(identity).or_default().entry(finding.fix.clone());
-        let shared = shared.or_insert_with(|| Shared { example: example(), members: vec![] });
-        if index < shared.example.0 {
-            shared.example = example();
-        }
-        shared.members.push(index);
-    }
-
-    /// Drops a finding where every host that has it is among `members`.
-    pub fn remove(&mut self, code: &FindingCode, launcher: &str, members: &BTreeSet<usize>) {
-        for (identity, by_fix) in &mut self.0 {
-            if identity.code == *code && identity.subject[0].as_deref() == Some(launcher) {
-                by_fix.retain(|_, shared| !shared.members.iter().all(|it| members.contains(it)));
+            // A node's warning about an eighth of its RAM is the same whatever the RAM. But what a
+            // submit host sends is later compared with what the nodes need.
+            let value_matters =
+                finding.severity == Severity::Fail || finding.scope == Scope::Submit;
+            let shown = limit.filter(|_| value_matters).map(|it| units::limit(it.0, Some(it.1)));
+            let mut identity = Identity { limit: shown, ..Identity::of(finding, &report.cluster) };
+            // A host may have dozens of findings about running jobs, which are better merged.
+            if !finding.is_about_other_jobs() {
+                let (earlier, own) =
+                    (earlier.entry(identity.clone()).or_default(), commands(finding));
+                identity.repeat = earlier.iter().filter(|it| **it == own).count();
+                earlier.push(own);
             }
+            let memlock = limit.filter(|it| it.0 == Resource::Memlock).map(|it| it.1);
+            self.add(identity, index, finding, memlock);
         }
-        self.0.retain(|_, by_fix| !by_fix.is_empty());
     }
 
-    /// For each fault, one finding for each fix, the commonest first.
-    pub fn finish(self, names: &Names) -> impl Iterator<Item = Vec<ClusterFinding>> {
-        self.0.into_iter().map(|(identity, by_fix)| {
-            let mut all: Vec<Shared> = by_fix.into_values().collect();
-            all.sort_by_cached_key(|Shared { example: (first, finding, _), members }| {
-                (
-                    Reverse(members.len()),
-                    *first,
-                    finding.fix.summary.clone(),
-                    finding.fix.commands.clone(),
-                )
-            });
-            let named = |Shared { example: (_, finding, memlock), members }| ClusterFinding {
-                finding,
-                cluster: identity.cluster.clone(),
-                hosts: names.of(members),
-                affected: Hosts::default(),
-                memlock,
-            };
-            all.into_iter().map(named).collect()
-        })
+    pub fn add_for_rails(
+        &mut self,
+        index: usize,
+        cluster: &Option<String>,
+        rails: Vec<(String, Mismatch)>,
+        finding: &Finding,
+    ) {
+        self.add(Identity { rails, ..Identity::of(finding, cluster) }, index, finding, None);
+    }
+
+    fn add(&mut self, identity: Identity, index: usize, finding: &Finding, memlock: Option<Limit>) {
+        let example = || (index, finding.clone(), memlock);
+        let new = || Merged { example: example(), details_differ: false, indices: Vec::new() };
+        let by_advice = self.0.entry(identity).or_default().entry(commands(finding)).or_default();
+        let merged = by_advice.entry(finding.fix.summary.clone()).or_insert_with(new);
+        merged.details_differ |= merged.example.1 != *finding;
+        if index < merged.example.0 {
+            merged.example = example();
+        }
+        merged.indices.push(index);
+    }
+
+    pub fn finish(self, names: &HostNames) -> Vec<Fault> {
+        let fault = |(identity, by_commands): (Identity, HashMap<_, _>)| {
+            let merge = |by_advice| merge_advice(by_advice, &identity.cluster, names);
+            let mut fault: Vec<_> = by_commands.into_values().map(merge).collect();
+            fault.sort_by_cached_key(commonest_first);
+            fault
+        };
+        self.0.into_iter().map(fault).collect()
     }
 }
 
-/// The soft limit that a finding of the host's settings is about.
+/// Makes one finding of all the hosts that have the same fault and commands.
+fn merge_advice(
+    by_advice: HashMap<String, Merged>,
+    cluster: &Option<String>,
+    names: &HostNames,
+) -> ClusterFinding {
+    let hosts = names.of(by_advice.values().flat_map(|it| &it.indices).copied().collect());
+    let named =
+        |Merged { example: (first, finding, memlock), details_differ, indices }| ClusterFinding {
+            finding,
+            cluster: cluster.clone(),
+            hosts: names.of(indices),
+            affected: Hosts::default(),
+            memlock,
+            example_host: details_differ.then(|| names.one(first).into()),
+            by_advice: Vec::new(),
+        };
+    let mut by_advice: Vec<_> = by_advice.into_values().map(named).collect();
+    if by_advice.len() == 1 {
+        return by_advice.remove(0);
+    }
+    by_advice.sort_by_cached_key(commonest_first);
+    let example = by_advice[0].clone();
+    ClusterFinding { hosts, example_host: example.hosts.0.first().cloned(), by_advice, ..example }
+}
+
+/// The fix only breaks ties between findings of one host, so that each run prints the same.
+fn commonest_first(ClusterFinding { hosts, finding, .. }: &ClusterFinding) -> impl Ord + use<> {
+    let fix = finding.fix.clone();
+    (Reverse(hosts.0.len()), hosts.0.first().cloned(), fix.commands, fix.restart, fix.summary)
+}
+
+/// The soft limit that a finding is about, if it names a launcher and a resource.
 fn limit_at_fault(finding: &Finding, report: &Report) -> Option<(Resource, Limit)> {
     let resource = finding.resource.as_deref()?;
     let resource = Resource::ALL.into_iter().find(|known| known.name() == resource)?;
@@ -129,8 +163,4 @@ fn limit_at_fault(finding: &Finding, report: &Report) -> Option<(Resource, Limit
     let limits = launcher.submit.as_ref().filter(|_| finding.scope == Scope::Submit);
     let prediction = &limits.unwrap_or(&launcher.job)[resource];
     Some((resource, prediction.soft.or(prediction.hard)?))
-}
-
-fn without_numbers(text: &str) -> String {
-    text.chars().filter(|&c| !c.is_ascii_digit() && c != '.').collect()
 }

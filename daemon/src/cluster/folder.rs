@@ -11,18 +11,18 @@ use walkdir::{DirEntry, WalkDir};
 use crate::text::file_signature;
 use crate::units::hostlist::MAX_HOSTS;
 
-/// These hold earlier states of the same files.
+/// Version control and snapshots keep old copies of the reports in these folders.
 const HISTORY_FOLDERS: [&str; 6] = [".git", ".hg", ".svn", ".snapshot", ".snapshots", ".zfs"];
 const SAMPLE_BYTES: u64 = 64 << 10;
-/// One of them is near the start of a report: as JSON in any order of keys, as YAML, or as text.
+/// A report has one of these near its start, whether it is JSON in any key order, YAML or text.
 const REPORT_MARKS: [&str; 5] =
     ["\"schema\"", "collected_at", "submitter_memlock", "JOB MEMLOCK", "DEVICE  MODEL"];
 
 #[derive(Debug, Default)]
 pub struct Contents {
-    /// All that may hold a report, so that what cannot be read is told with the reason.
+    /// Every file that may hold a report. Any that cannot be read is later listed with the reason.
     pub reports: Vec<PathBuf>,
-    /// Notes, logs and whatever else is known to hold none.
+    /// Notes, logs and other files that surely hold no report.
     pub passed_over: Vec<PathBuf>,
 }
 
@@ -40,27 +40,29 @@ pub fn contents(folder: &Path) -> Result<Contents, String> {
                     found.passed_over.push(entry.into_path());
                 }
             }
-            Ok(entry) if is_known_to_hold_none(&entry) => found.passed_over.push(entry.into_path()),
+            Ok(entry) if is_surely_no_report(&entry) => found.passed_over.push(entry.into_path()),
             Ok(entry) => found.reports.push(entry.into_path()),
         }
         if (found.reports.len() + found.passed_over.len()) as u64 > MAX_HOSTS {
             return Err(format!("{} holds more than {MAX_HOSTS} files", folder.display()));
         }
     }
-    // A failed `ssh n005 ... >n005` leaves an empty file, or an error, that is named like the others.
-    let shape = |file: &PathBuf| file.to_string_lossy().replace(|c: char| c.is_ascii_digit(), "");
-    let usual: HashSet<String> = found.reports.iter().map(shape).collect();
-    let is_a_hosts = |file: &mut PathBuf| {
+    // A failed `ssh n005 ... >n005` leaves a file that is named like the reports, and is empty or
+    // holds an error. That host must be listed as not read.
+    let without_digits =
+        |file: &PathBuf| file.to_string_lossy().replace(|c: char| c.is_ascii_digit(), "");
+    let usual: HashSet<String> = found.reports.iter().map(without_digits).collect();
+    let may_be_failed_report = |file: &mut PathBuf| {
         let is_hidden =
             file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
         let is_empty = || !is_hidden && file.metadata().is_ok_and(|it| it.len() == 0);
-        file.is_file() && (usual.contains(&shape(file)) || is_empty())
+        file.is_file() && (usual.contains(&without_digits(file)) || is_empty())
     };
-    found.reports.extend(found.passed_over.extract_if(.., is_a_hosts));
+    found.reports.extend(found.passed_over.extract_if(.., may_be_failed_report));
     Ok(found)
 }
 
-fn is_known_to_hold_none(entry: &DirEntry) -> bool {
+fn is_surely_no_report(entry: &DirEntry) -> bool {
     let name = entry.file_name().to_string_lossy().to_lowercase();
     if name.contains(".json") {
         return false;

@@ -1,177 +1,148 @@
-//! Joins submit hosts with compute nodes: what a job sent from here gets there.
+//! Compares the memlock limit that submit hosts send with what jobs need on the compute nodes.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::BTreeMap;
 
-use super::findings::Findings;
-use super::summary::Names;
-use crate::cluster::view::{ClusterFinding, Hosts};
+use super::builder::HostNames;
+use super::view::{ClusterFinding, Fault};
 use crate::node::launchers::{self, Propagating};
-use crate::report::FindingCode;
-use crate::report::{
-    Evidence, Finding, Fix, FixHost, Launcher, Limit, Report, Resource, Scope, Severity,
-};
+use crate::report::{Evidence, Finding, Fix, FixHost, Limit, Report, Resource, Scope, Status};
 use crate::units;
 
-/// For a submit host that offers no fix of its own.
-fn stop_propagation(terms: &Propagating) -> Fix {
-    let advice = format!("Set {}=MEMLOCK in every copy of {}.", terms.except_key, terms.file);
-    Fix { host: FixHost::Controller, ..Fix::advice(advice).then_restart(terms.reconfigure) }
-}
-
-fn terms_of(launcher: &str) -> Option<&'static Propagating> {
-    launchers::propagating().find(|(name, _)| *name == launcher).map(|(_, terms)| terms)
-}
-
-/// By the names of the cluster and of the launcher.
+/// The hosts of each scheduler, by the names of the cluster and of the launcher.
 #[derive(Default)]
-pub struct Propagation(BTreeMap<(Option<String>, String), Cluster>);
+pub struct Propagation(BTreeMap<(Option<String>, String), Scheduler>);
 
-#[derive(Default)]
-struct Cluster {
-    /// By the limit as it is shown, and by the hosts' own finding.
-    senders: HashMap<(String, Option<CodeSeverityAndFix>), Senders>,
-    /// Compute nodes that take the submitter's limit: by the bytes that their jobs need,
-    /// and then by their hard limit.
+struct Scheduler {
+    terms: &'static Propagating,
+    /// The submit hosts that have no finding about the limit that they send, by that limit as it
+    /// is printed. Each entry also has the lowest of their exact limits.
+    silent_senders: BTreeMap<String, (u64, Vec<usize>)>,
+    /// The compute nodes that take the submitter's limit, by the bytes that their jobs need and
+    /// then by their hard limit.
     receivers: BTreeMap<u64, BTreeMap<Limit, Vec<usize>>>,
-}
-
-type CodeSeverityAndFix = (FindingCode, Severity, Fix);
-
-struct Senders {
-    /// The first target among the members: its limit, and what it says of that itself.
-    example: (usize, u64, Option<Finding>),
-    members: Vec<usize>,
 }
 
 impl Propagation {
     pub fn add(&mut self, index: usize, report: &Report) {
-        let is_stale = super::is_stale(report);
-        for launcher in report.launchers.iter().filter(|it| it.propagation.is_some() && !is_stale) {
-            let cluster =
-                self.0.entry((report.cluster.clone(), launcher.name.clone())).or_default();
-            cluster.add_sender(index, report, launcher);
-            cluster.add_receiver(index, report, launcher);
+        for (name, terms) in launchers::propagating().filter(|_| !super::is_stale(report)) {
+            let launcher = report.launcher(name).filter(|it| it.propagation.is_some());
+            let Some(launcher) = launcher else { continue };
+            let (silent_senders, receivers) = Default::default();
+            let scheduler = self.0.entry((report.cluster.clone(), name.into()));
+            let scheduler = scheduler.or_insert(Scheduler { terms, silent_senders, receivers });
+
+            if let Some(required) = report.required_memlock
+                && launcher.in_verdict
+                && launcher.job.memlock.from_submitter
+                && report.devices.iter().any(|device| device.usable)
+            {
+                // Even if the hard limit is unknown, a job gets no more than what was sent.
+                let hard = launcher.job.memlock.hard.unwrap_or(Limit::Unlimited);
+                let by_hard = scheduler.receivers.entry(required).or_default();
+                by_hard.entry(hard).or_default().push(index);
+            }
+            // A host that sends less than its own requirement would say so, unless the site has
+            // turned the finding off. That choice is respected.
+            if let Some(sent) = launcher.sent_memlock().and_then(Limit::finite)
+                && report.required_memlock.is_none_or(|required| sent >= required)
+                && !report.findings.iter().any(|it| scheduler.is_about_sent_memlock(it))
+            {
+                let entry = scheduler.silent_senders.entry(units::bytes(sent));
+                let (lowest, senders) = entry.or_insert((sent, Vec::new()));
+                *lowest = sent.min(*lowest);
+                senders.push(index);
+            }
         }
     }
 
-    /// The joined findings. Each takes the place, in `own`, of what its submit hosts said alone.
-    pub fn join(self, names: &Names, own: &mut Findings) -> Vec<ClusterFinding> {
-        let mut joined = Vec::new();
-        let mut replaced = BTreeMap::<String, BTreeSet<usize>>::new();
-        for ((name, launcher), mut cluster) in self.0 {
-            let mut all: Vec<_> = std::mem::take(&mut cluster.senders).into_values().collect();
-            all.sort_by_key(|senders| senders.example.0);
-            for senders in all {
-                if let Some(finding) = cluster.join(&senders, &launcher, names) {
-                    joined.push(ClusterFinding { cluster: name.clone(), ..finding });
-                    replaced.entry(launcher.clone()).or_default().extend(senders.members);
-                }
+    /// Rewrites the submit hosts' findings to name the nodes that they affect, and adds findings
+    /// for limits that only the nodes show to be too low. Returns the gravest status of these.
+    pub fn join(self, names: &HostNames, faults: &mut Vec<Fault>) -> Status {
+        for ((cluster, launcher), scheduler) in self.0 {
+            let is_senders = |it: &&mut ClusterFinding| {
+                it.cluster == cluster && scheduler.is_about_sent_memlock(&it.finding)
+            };
+            for own in faults.iter_mut().flatten().filter(is_senders) {
+                scheduler.join(own, names);
+            }
+            for (sent, senders) in scheduler.silent_senders.values() {
+                let Propagating { except_key, file, reconfigure, .. } = scheduler.terms;
+                let advice =
+                    Fix::advice(format!("Set {except_key}=MEMLOCK in every copy of {file}."));
+                let finding = Finding::new(scheduler.terms.limited_memlock, "")
+                    .for_launcher(&launcher)
+                    .with_fix(Fix {
+                        host: FixHost::Controller,
+                        ..advice.then_restart(*reconfigure)
+                    });
+                let mut added = ClusterFinding {
+                    finding,
+                    cluster: cluster.clone(),
+                    hosts: names.of(senders.clone()),
+                    memlock: Some(Limit::Finite(*sent)),
+                    ..ClusterFinding::default()
+                };
+                scheduler.join(&mut added, names);
+                faults.extend(
+                    (added.finding.code == scheduler.terms.low_memlock).then(|| vec![added]),
+                );
             }
         }
-        for (launcher, members) in &replaced {
-            for code in terms_of(launcher).into_iter().flat_map(Propagating::memlock_codes) {
-                own.remove(&code.into(), launcher, members);
-            }
-        }
-        joined
+        let joined = faults.iter().flatten().filter(|it| !it.affected.0.is_empty());
+        joined.map(|it| it.finding.status()).fold(Status::Ok, Status::worst)
     }
 }
 
-impl Cluster {
-    fn add_receiver(&mut self, index: usize, report: &Report, launcher: &Launcher) {
-        let job = &launcher.job.memlock;
-        if let Some(required) = report.required_memlock
-            && launcher.in_verdict
-            && job.from_submitter
-            && report.devices.iter().any(|device| device.usable)
-        {
-            // Whatever an unknown hard limit is, a job gets no more than what was sent.
-            let hard = job.hard.unwrap_or(Limit::Unlimited);
-            self.receivers.entry(required).or_default().entry(hard).or_default().push(index);
-        }
+impl Scheduler {
+    fn is_about_sent_memlock(&self, finding: &Finding) -> bool {
+        self.terms.memlock_codes().iter().any(|code| finding.code == *code)
     }
 
-    fn add_sender(&mut self, index: usize, report: &Report, launcher: &Launcher) {
-        let Some(sent) = launcher.sent_memlock().and_then(Limit::finite) else { return };
-        let Some(terms) = terms_of(&launcher.name) else { return };
-        let own = report.findings.iter().find(|finding| {
-            finding.bears_on(&launcher.name)
-                && terms.memlock_codes().iter().any(|it| finding.code == *it)
-        });
-        let is_settled = match own {
-            // One user's limit is no fault of the host's, and what the host cannot decide stays open.
-            Some(own) => own.scope != Scope::Submit || own.leaves_unknown,
-            // The host could see the fault alone, so its silence is the site's choice.
-            None => report.required_memlock.is_some_and(|required| sent < required),
-        };
-        if is_settled {
-            return;
-        }
-        let verdict = own.map(|own| (own.code.clone(), own.severity, own.fix.clone()));
-        let example = || (index, sent, own.cloned());
-        let senders = self.senders.entry((units::bytes(sent), verdict));
-        let senders = senders.or_insert_with(|| Senders { example: example(), members: vec![] });
-        if index < senders.example.0 {
-            senders.example = example();
-        }
-        senders.members.push(index);
-    }
-
-    /// The nodes on which `sent` is what limits a job, by need. Where the hard limit is no higher,
-    /// the fault is the node's own.
-    fn lowered_by(&self, sent: u64) -> impl Iterator<Item = (u64, Vec<usize>)> {
-        let lowered = self.receivers.iter().map(move |(&required, by_hard)| {
+    /// Groups by their need the nodes on which `sent` is what limits a job. A node whose hard
+    /// limit is no higher than `sent` is left out, because the fault is then its own.
+    fn nodes_limited_by(&self, sent: u64) -> impl Iterator<Item = (u64, Vec<usize>)> {
+        let limited = self.receivers.iter().map(move |(&required, by_hard)| {
             let higher = by_hard.range(Limit::Finite(sent + 1)..);
             (required, higher.flat_map(|(_, nodes)| nodes).copied().collect::<Vec<_>>())
         });
-        lowered.filter(|(_, nodes)| !nodes.is_empty())
+        limited.filter(|(_, nodes)| !nodes.is_empty())
     }
 
-    fn join(&self, senders: &Senders, launcher: &str, names: &Names) -> Option<ClusterFinding> {
-        let (terms, (_, sent, own)) = (terms_of(launcher)?, &senders.example);
+    /// Rewrites one finding of submit hosts, if the nodes' reports add something to it.
+    fn join(&self, senders: &mut ClusterFinding, names: &HostNames) {
+        senders.by_advice.iter_mut().for_each(|some| self.join(some, names));
+        let own = &senders.finding;
+        // One user's limit is not the host's fault, and what the host left unknown stays unknown.
+        let is_hosts_fault = own.scope == Scope::Submit && !own.leaves_unknown;
+        let Some(Limit::Finite(sent)) = senders.memlock.filter(|_| is_hosts_fault) else { return };
         let (starved, served): (Vec<_>, Vec<_>) =
-            self.lowered_by(*sent).partition(|(required, _)| sent < required);
-        let said_too_little = own.as_ref().filter(|own| own.code == terms.low_memlock);
-        let (code, severity, nodes) = match own {
-            // A host that saw the fault itself has weighed it, and may know who is spared.
-            _ if !starved.is_empty() => (
-                terms.low_memlock,
-                said_too_little.map_or(Severity::Fail, |own| own.severity),
-                starved,
-            ),
-            Some(own) if said_too_little.is_none() => (terms.limited_memlock, own.severity, served),
-            // A submit host that sends too little by its own measure may know of other nodes.
-            _ => return None,
-        };
-        let (least, most) = (nodes.first()?.0, nodes.last()?.0);
-        let needed = if least == most {
-            units::bytes(most)
+            self.nodes_limited_by(sent).partition(|&(required, _)| sent < required);
+        let (is_low, says_low) = (!starved.is_empty(), own.code == self.terms.low_memlock);
+        // A submit host that calls its limit too low may know of nodes that were not asked.
+        let nodes = if is_low || says_low { starved } else { served };
+        let (Some((least, _)), Some((most, _))) = (nodes.first(), nodes.last()) else { return };
+        let mut needed = units::bytes(*least);
+        needed.extend((least != most).then(|| format!(" to {}", units::bytes(*most))));
+        senders.affected = names.of(nodes.into_iter().flat_map(|(_, nodes)| nodes).collect());
+
+        let (from, on) = (senders.hosts.folded(), senders.affected.folded());
+        let jobs_get = format!("jobs submitted from {from} get {} on {on}", units::bytes(sent));
+        let joined = if !is_low {
+            let summary =
+                format!("{jobs_get}, where they need at least {needed} and may want more.");
+            Finding::new(self.terms.limited_memlock, summary).at_most(own.severity)
+        } else if says_low && own.status() != Status::Fail {
+            // The submit host saw the fault and only warned, because it knows who is spared.
+            let summary = format!("some {jobs_get}, where they need {needed}. {}", own.summary);
+            Finding::new(self.terms.low_memlock, summary).at_most(own.severity)
         } else {
-            format!("{} to {}", units::bytes(least), units::bytes(most))
+            Finding::new(self.terms.low_memlock, format!("{jobs_get}, where they need {needed}."))
         };
-        let hosts = names.of(senders.members.clone());
-        let affected: Hosts = names.of(nodes.into_iter().flat_map(|(_, nodes)| nodes).collect());
-        let get = format!(
-            "jobs submitted from {} get {} on {}",
-            hosts.folded(),
-            units::bytes(*sent),
-            affected.folded()
-        );
-        let summary = match said_too_little {
-            Some(own) if severity != Severity::Fail => {
-                format!("some {get}, where they need {needed}. {}", own.summary)
-            }
-            _ if code == terms.low_memlock => format!("{get}, where they need {needed}."),
-            _ => format!("{get}, where they need at least {needed} and may want more."),
-        };
-        let taken =
-            Evidence::new(format!("{} on the compute nodes", terms.file), "MEMLOCK is propagated");
-        let finding = Finding { severity, scope: Scope::Submit, ..Finding::new(code, summary) }
-            .for_launcher(launcher)
+        let source = format!("{} on the compute nodes", self.terms.file);
+        senders.finding = Finding { launcher: own.launcher.clone(), ..joined }
             .for_resource(Resource::Memlock)
-            .with_evidence(own.iter().flat_map(|own| own.evidence.clone()).chain([taken]))
-            .with_fix(own.as_ref().map_or_else(|| stop_propagation(terms), |own| own.fix.clone()));
-        let memlock = Some(Limit::Finite(*sent));
-        Some(ClusterFinding { finding, cluster: None, hosts, affected, memlock })
+            .with_evidence(own.evidence.clone())
+            .with_evidence([Evidence::new(source, "MEMLOCK is propagated")])
+            .with_fix(own.fix.clone());
     }
 }

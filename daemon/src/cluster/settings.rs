@@ -1,6 +1,6 @@
-//! What is compared between peers: a report's settings, by name and in words.
+//! Extracts from a report the settings that are compared between peers, as names and values.
 //!
-//! What is unknown or does not apply is left out, and so is never a difference.
+//! A setting that is unknown or does not apply is left out, so it never counts as a difference.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
@@ -16,7 +16,7 @@ pub type Settings = BTreeMap<String, String>;
 /// The settings that count devices and ports.
 pub const INVENTORY: [&str; 2] = ["devices", "active ports"];
 
-/// The reports may be of any site, so only built-in launchers are known.
+/// Knows only the built-in launchers, because a report may come from a host configured otherwise.
 fn kind(launcher: &Launcher) -> Option<Kind> {
     static KINDS: LazyLock<Vec<(&str, Kind)>> =
         LazyLock::new(|| launchers::built_in().map(|it| (it.name, it.kind)).collect());
@@ -43,7 +43,7 @@ pub fn of(report: &Report) -> Settings {
     settings
 }
 
-/// Leaves out those that are somebody's own processes, and so say nothing about the host.
+/// The launchers that are compared. A user's own processes say nothing about the host.
 fn launchers(report: &Report) -> impl Iterator<Item = &Launcher> {
     report.launchers.iter().filter(|launcher| {
         (launcher.in_verdict || launcher.submit.is_some())
@@ -55,8 +55,8 @@ pub fn devices_known(report: &Report) -> bool {
     !report.sources.iter().any(|source| source.name == "sysfs" && source.state.is_fault())
 }
 
-/// The memlock that matters most on this host: what it sends, or what its jobs get.
-pub fn headline(report: &Report) -> Vec<String> {
+/// The lines of the table's MEMLOCK column: the limit that the host sends, or that its jobs get.
+pub fn memlock_column(report: &Report) -> Vec<String> {
     let shown = |limit| limit_text(Resource::Memlock, limit, report.memory_bytes);
     let job = |launcher: &Launcher| match &launcher.job.memlock {
         job if !job.from_submitter => format!("{}: {}", launcher.name, shown(job.soft)),
@@ -106,7 +106,7 @@ fn bounds_text(resource: Resource, bounds: Bounds, memory: Option<u64>) -> Optio
     Some(if soft == hard { soft } else { format!("{soft}/{hard}") })
 }
 
-/// A limit that follows the host's RAM is named by its rule, which peers do share.
+/// A limit that is derived from the RAM is shown as its rule, so peers with other RAM still agree.
 fn limit_text(resource: Resource, limit: Option<Limit>, memory: Option<u64>) -> String {
     let limit = limit.map(|it| it.finite().map_or(it, |raw| Limit::from_raw(as_double(raw))));
     match (resource, limit.and_then(Limit::finite).zip(memory)) {
@@ -116,7 +116,7 @@ fn limit_text(resource: Resource, limit: Option<Limit>, memory: Option<u64>) -> 
     }
 }
 
-/// Digits past a double's precision are lost in jq, and are no difference between hosts.
+/// Rounds as jq does, so that a report which has passed through jq does not differ from its peers.
 fn as_double(number: u64) -> u64 {
     number as f64 as u64
 }
@@ -126,8 +126,8 @@ fn is_eighth(bytes: u64, ram: u64) -> bool {
     bytes.abs_diff(ram / 8) <= (64 << 10) + ram / 8 / 500
 }
 
-/// The kernel's default is the RAM that it counted early in boot, over 16 kernel stacks,
-/// which are of 16, 32 or 64 KiB. A round number was set by somebody.
+/// The kernel's default nproc is the RAM that it counted early in boot, divided by the size of 16
+/// kernel stacks of 16, 32 or 64 KiB. A power of two, or one less, was probably set by an admin.
 fn is_kernel_nproc(count: u64, ram: u64) -> bool {
     let round = count.is_power_of_two() || count.saturating_add(1).is_power_of_two();
     let near = |stack: u64| count.abs_diff(ram / (16 * stack)) <= ram / (16 * stack) / 8;
@@ -138,7 +138,7 @@ fn model(device: &Device) -> &str {
     device.model.as_deref().or(device.driver.as_deref()).unwrap_or("unknown model")
 }
 
-/// Idle virtual functions come and go with containers.
+/// Idle virtual functions are not counted, because they come and go with containers.
 fn is_hardware(device: &Device) -> bool {
     !device.management && (device.usable || !device.virtual_function)
 }
@@ -160,14 +160,15 @@ fn add_inventory(
     settings.extend(rates.map(|rates| (active_ports, counted(rates))));
 }
 
-/// No job names an EFA device, and its name follows the slot that the cloud gave it.
+/// EFA devices are left out: no job names them, and their names follow the slot of the instance.
 fn rail_names(rails: &[Rail]) -> Option<String> {
     let named = rails.iter().filter(|rail| rail.transport != Transport::Efa);
     let names: BTreeSet<_> = named.map(|rail| short_name(&rail.device, rail.port)).collect();
     (!names.is_empty()).then(|| listed(names))
 }
 
-/// Where a class states its least firmware, each host judges its own.
+/// Adds each model's caps and firmware. If the class sets a minimum firmware, the hosts check
+/// that themselves, and `with_firmware` is false.
 fn add_models(settings: &mut Settings, devices: &[&Device], with_firmware: bool) {
     let mut firmware = BTreeMap::<_, BTreeSet<_>>::new();
     let mut caps = BTreeMap::<_, BTreeSet<_>>::new();
@@ -188,7 +189,7 @@ fn listed(items: impl IntoIterator<Item = impl ToString>) -> String {
     if items.is_empty() { "none".into() } else { items.join(", ") }
 }
 
-/// `2 x MT4123, 8 x MT4129`.
+/// Counts equal items, as in `2 x MT4123, 8 x MT4129`.
 fn counted<T: Ord + std::fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
     let mut counts = BTreeMap::<T, usize>::new();
     for item in items {

@@ -1,4 +1,4 @@
-//! The command line's targets, as places to read a report from.
+//! Turns the command line's targets into the daemons and files from which reports are read.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -23,9 +23,9 @@ pub struct Address {
     pub host: Box<str>,
     pub port: u16,
     pub tls: bool,
-    /// `None` is the usual one.
+    /// `None` stands for `/v1/report`.
     path: Option<Arc<str>>,
-    /// Of a host that is reached by its address.
+    /// The name of a Kubernetes node, for which `host` is an IP address.
     pub name: Option<Box<str>>,
 }
 
@@ -36,7 +36,7 @@ impl Address {
 }
 
 impl Target {
-    /// What stands for a host that gave no name of its own.
+    /// The name to print for a host that gave no report.
     pub fn label(&self) -> String {
         match self {
             Self::File(path) => path.display().to_string(),
@@ -55,14 +55,14 @@ impl Target {
 
 #[derive(Debug, Default)]
 pub struct Targets {
-    /// Each once, sorted.
+    /// Sorted, and without duplicates.
     pub list: Vec<Target>,
-    /// The files in folders that hold no report.
+    /// The files in the given folders that hold no report.
     pub passed_over: Vec<PathBuf>,
 }
 
 impl Targets {
-    /// Adds hosts by their name and their address.
+    /// Adds hosts, each given as its name and its IP address.
     pub fn add_named(&mut self, hosts: Vec<(String, String)>, port: u16, tls: bool) {
         self.list.extend(hosts.into_iter().map(|(name, address)| {
             let host = if address.contains(':') { format!("[{address}]") } else { address };
@@ -73,7 +73,7 @@ impl Targets {
     }
 }
 
-/// `tls` is for hostlists; a URL says so itself.
+/// `tls` applies only to hostlists, because a URL has its own scheme.
 pub fn parse(words: &[String], tls: bool) -> Result<Targets, String> {
     let Targets { mut list, mut passed_over } = Targets::default();
     for word in words {
@@ -112,7 +112,7 @@ fn is_spelled_as_path(path: &Path) -> bool {
     word.contains('/') || word.ends_with(".json") || word.starts_with('.')
 }
 
-/// Ends the message about a file or folder whose name could have meant a host.
+/// A hint to append to an error about a file or folder whose name could have meant a host.
 pub fn host_hint(path: &Path) -> &'static str {
     if is_spelled_as_path(path) { "" } else { "; for the host of that name, write NAME:10791" }
 }
@@ -122,30 +122,25 @@ fn port(text: &str) -> Result<u16, String> {
     port.ok_or_else(|| format!("{text:?} is not a port (an IPv6 address goes in a URL)"))
 }
 
-/// A port at the very end is for all the names that have none.
+/// Expands a hostlist. A port at its very end applies to all the names that have none.
 fn hosts(word: &str, tls: bool) -> Result<Vec<Address>, String> {
     let names: Vec<String> = Hostlist::parse(word).map_err(|e| e.to_string())?.iter().collect();
     let last_port = names.last().and_then(|name| name.split_once(':'));
     let common_port = last_port.map_or(Ok(DEFAULT_PORT), |(_, text)| port(text))?;
-    let address = |name: &String| match name.split_once(':') {
-        Some(("", _)) => Err("a port needs a host before it".to_owned()),
-        Some((host, text)) => {
-            Ok(Address { host: host.into(), port: port(text)?, tls, path: None, name: None })
-        }
-        None => Ok(Address {
-            host: name.as_str().into(),
-            port: common_port,
-            tls,
-            path: None,
-            name: None,
-        }),
+    let address = |name: &String| {
+        let (host, port) = match name.split_once(':') {
+            Some(("", _)) => return Err("a port needs a host before it".to_owned()),
+            Some((host, text)) => (host, port(text)?),
+            None => (name.as_str(), common_port),
+        };
+        Ok(Address { host: host.into(), port, tls, path: None, name: None })
     };
     names.iter().map(address).collect()
 }
 
 fn url(word: &str) -> Result<Address, String> {
     if word.contains('@') {
-        // The URL is not repeated, for it may hold a password.
+        // The error does not quote the URL, because it may hold a password.
         return Err("a URL takes no credentials: use --auth.user and --auth.password-file".into());
     }
     let uri: Uri = word.parse().map_err(|error| format!("{word:.60}: not a URL: {error}"))?;

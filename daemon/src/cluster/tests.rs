@@ -1,11 +1,10 @@
-//! From reports to the summary, with no network.
+//! Tests that turn reports into a survey, without a network.
 
 use std::time::{Duration, SystemTime};
 
-use super::Summary;
-use super::summary::Tally;
-use crate::cluster::view::Survey;
-use crate::report::Report;
+use super::builder::SurveyBuilder;
+use super::view::text;
+use super::view::{ClusterFinding, Survey};
 use crate::report::*;
 
 const NOW: &str = "2030-06-01T12:00:00Z";
@@ -86,8 +85,8 @@ pub fn starved(name: &str, limit: Limit, pid: u32) -> Report {
     Report { status: Status::Fail, ..report }
 }
 
-pub fn summarize(reports: impl IntoIterator<Item = Report>) -> Summary {
-    survey(reports, None).summary
+pub fn summarize(reports: impl IntoIterator<Item = Report>) -> Survey {
+    survey(reports, None)
 }
 
 fn survey(reports: impl IntoIterator<Item = Report>, max_age: Option<Duration>) -> Survey {
@@ -95,8 +94,8 @@ fn survey(reports: impl IntoIterator<Item = Report>, max_age: Option<Duration>) 
 }
 
 pub fn tally(reports: Vec<Report>, max_age: Option<Duration>, since: Option<SystemTime>) -> Survey {
-    let mut tally = Tally::new(reports.len(), since);
-    // Backwards, for hosts answer in any order.
+    let mut tally = SurveyBuilder::new(reports.len(), since);
+    // The reports are added backwards, because hosts may answer in any order.
     for (index, report) in reports.into_iter().enumerate().rev() {
         tally.add(index, report);
     }
@@ -108,15 +107,23 @@ fn changed(mut report: Report, change: impl FnOnce(&mut Report)) -> Report {
     report
 }
 
-fn findings(summary: &Summary) -> Vec<String> {
-    let line = |shared: &super::ClusterFinding| {
+pub fn all_findings(survey: &Survey) -> Vec<&ClusterFinding> {
+    survey.faults.iter().flatten().collect()
+}
+
+fn findings(summary: &Survey) -> Vec<String> {
+    let line = |shared: &ClusterFinding| {
         let (hosts, affected) = (shared.hosts.folded(), shared.affected.folded());
         format!("{} {} {hosts} {affected}", shared.finding.severity, shared.finding.code)
     };
-    summary.findings.iter().map(|shared| line(shared).trim().to_owned()).collect()
+    all_findings(summary).into_iter().map(|shared| line(shared).trim().to_owned()).collect()
 }
 
-fn differences(summary: &Summary) -> Vec<String> {
+fn by_fix(survey: &Survey) -> Vec<&ClusterFinding> {
+    all_findings(survey).into_iter().flat_map(ClusterFinding::by_fix).collect()
+}
+
+fn differences(summary: &Survey) -> Vec<String> {
     let all = summary.groups.iter().flat_map(|g| g.differences.iter().map(move |d| (g, d)));
     all.map(|(g, d)| format!("{} {}: {} / {}", g.hosts.folded(), d.setting, d.value, d.usual))
         .collect()
@@ -138,7 +145,7 @@ fn a_low_submit_host_is_joined_with_the_nodes_that_it_starves_and_no_others() {
         findings(&summary),
         ["fail memlock_low own", "fail slurm_propagates_low_memlock head n[004-005]"]
     );
-    let joined = &summary.findings[1].finding;
+    let joined = &all_findings(&summary)[1].finding;
     assert!(joined.summary.starts_with("jobs submitted from head get 64 KiB on n[004-005]"));
     assert_eq!((joined.scope, &joined.fix.commands[..]), (Scope::Submit, &["raise-it".into()][..]));
 }
@@ -180,8 +187,8 @@ fn a_stale_report_is_unknown_says_why_and_fails_nothing() {
         r.sources.push(Source { name: "cycle".into(), state, ..Source::default() });
     });
     let survey = survey([stale, node("n1")], None);
-    assert_eq!((survey.summary.status, findings(&survey.summary)), (Status::Unknown, vec![]));
-    assert!(super::text(&survey).contains("? not known: cycle (timeout)"));
+    assert_eq!((survey.status, findings(&survey)), (Status::Unknown, vec![]));
+    assert!(text::text(&survey).contains("? not known: cycle (timeout)"));
 }
 
 #[test]
@@ -192,7 +199,7 @@ fn equal_findings_are_one_whatever_the_pid_but_another_limit_is_another() {
         starved("n3", Limit::Finite(32 << 10), 811),
     ]);
     assert_eq!(findings(&summary), ["fail memlock_low n[1-2]", "fail memlock_low n3"]);
-    assert!(summary.findings[0].finding.summary.contains("pid 811"));
+    assert!(all_findings(&summary)[0].finding.summary.contains("pid 811"));
 }
 
 #[test]
@@ -295,7 +302,7 @@ fn text_fits_80_columns_and_a_peers_words_stay_text() {
     });
     let scattered = (0..300).map(|number| node(&format!("n{:04}", number * 3)));
     let drifted = changed(node("n9"), |r| r.devices[0].firmware = Some(hostile.into()));
-    let text = super::text(&survey(scattered.chain([head("head", KIB_64), odd, drifted]), None));
+    let text = text::text(&survey(scattered.chain([head("head", KIB_64), odd, drifted]), None));
     for line in text.lines() {
         assert!(line.len() <= 80 && line.bytes().all(|b| (b' '..=b'~').contains(&b)), "{line:?}");
     }
@@ -308,7 +315,7 @@ fn a_submit_hosts_own_word_on_a_fault_that_it_can_see_stands() {
         |change: fn(&mut Report)| summarize([changed(head("head", KIB_64), change), node("n1")]);
     let warns = low(|r| (r.status, r.findings[0].severity) = (Status::Warn, Severity::Warn));
     assert_eq!(findings(&warns), ["warn slurm_propagates_low_memlock head n1"]);
-    assert!(warns.findings[0].finding.summary.ends_with("It sends little."));
+    assert!(all_findings(&warns)[0].finding.summary.ends_with("It sends little."));
     assert_eq!(warns.status, Status::Warn);
 
     let silent = low(|r| (r.status, r.findings) = (Status::Ok, vec![]));
@@ -348,11 +355,11 @@ fn each_host_is_offered_its_own_fix_and_a_thousand_fixes_are_one_paragraph() {
         let own =
             |at| changed(starved(&format!("n{at}"), KIB_64, at), |r| r.findings[0].fix = fix(at));
         let survey = survey((1000..2000).map(own), None);
-        assert_eq!(survey.summary.findings.len(), 1000);
-        for (at, shared) in (1000..).zip(&survey.summary.findings) {
+        assert_eq!((survey.faults.len(), by_fix(&survey).len()), (1, 1000));
+        for (at, shared) in (1000..).zip(by_fix(&survey)) {
             assert_eq!((shared.hosts.folded(), &shared.finding.fix), (format!("n{at}"), &fix(at)));
         }
-        let text = super::text(&survey);
+        let text = text::text(&survey);
         assert!(
             text.contains("memlock_low on n[1000-1999]") && text.lines().count() < 30,
             "{text}"
@@ -360,9 +367,9 @@ fn each_host_is_offered_its_own_fix_and_a_thousand_fixes_are_one_paragraph() {
         assert!(text.contains("For n1001 only") && text.contains("For n[1003-1999] the"), "{text}");
 
         let own = |at| changed(head(&format!("h{at}"), KIB_64), |r| r.findings[0].fix = fix(at));
-        let joined = summarize([own(1), own(2), node("n1")]).findings;
+        let joined = summarize([own(1), own(2), node("n1")]);
         assert_eq!(
-            joined.into_iter().map(|it| it.finding.fix).collect::<Vec<_>>(),
+            by_fix(&joined).iter().map(|it| it.finding.fix.clone()).collect::<Vec<_>>(),
             [fix(1), fix(2)]
         );
     }
@@ -387,7 +394,7 @@ fn old_reports_are_named_and_count_only_against_a_limit_that_was_given() {
         ]
     };
     let noted = survey(reports(), None);
-    let text = super::text(&noted).replace("\n  ", " ");
+    let text = text::text(&noted).replace("\n  ", " ");
     assert!(text.starts_with("3 hosts: OK (3 ok, 2 from old reports)"), "{text}");
     let note = "OLD n[2-3]: the report is 3 years old (2027-01-01T00:00:00Z), 3 years older than";
     assert!(text.contains(note), "{text}");
@@ -395,11 +402,11 @@ fn old_reports_are_named_and_count_only_against_a_limit_that_was_given() {
         [("10y", Status::Ok, 0), ("1h", Status::Unknown, 1), ("1m", Status::Unknown, 2)]
     {
         let survey = survey(reports(), humantime::parse_duration(limit).ok());
-        assert_eq!((survey.summary.status, survey.caveats.old.len()), (status, old), "{limit}");
+        assert_eq!((survey.status, survey.old.len()), (status, old), "{limit}");
     }
 
     let odd = survey([node("n1"), dated("n2", "2099-01-01T00:00:00Z"), dated("n3", "")], None);
-    let text = super::text(&odd);
+    let text = text::text(&odd);
     assert!(text.contains("n2: dated 2099-01-01T00:00:00Z, 68 years ahead"), "{text}");
     assert!(text.contains("n3: the report has no date in UTC") && !text.contains("OLD"), "{text}");
 }
@@ -408,5 +415,100 @@ fn old_reports_are_named_and_count_only_against_a_limit_that_was_given() {
 fn a_huge_value_does_not_flood_the_text() {
     let huge = changed(node("n3"), |r| r.devices[0].firmware = Some("2 ".repeat(35_000)));
     let odd = changed(node("n4"), |r| r.class = Some("c".repeat(70_000)));
-    assert!(super::text(&survey([node("n1"), node("n2"), huge, odd], None)).len() < 3000);
+    assert!(text::text(&survey([node("n1"), node("n2"), huge, odd], None)).len() < 3000);
+}
+
+fn short_of_ports(name: &str, summary: &str, advice: &str) -> Report {
+    let finding = Finding::new(Code::TooFewActivePorts, summary).with_fix(Fix::advice(advice));
+    Report { status: Status::Fail, findings: vec![finding], ..node(name) }
+}
+
+#[test]
+fn hosts_whose_names_are_letters_of_the_summary_share_one_finding() {
+    let survey = summarize(["a", "b", "c"].map(|name| short_of_ports(name, "a bad cable", "")));
+    assert_eq!(findings(&survey), ["fail too_few_active_ports a,b,c"]);
+    assert_eq!(survey.faults[0][0].example_host, None);
+}
+
+#[test]
+fn neither_a_figure_nor_a_rewording_changes_the_hosts_of_a_finding() {
+    let survey = summarize([
+        short_of_ports("n1", "1 port is down.", "Check the cable."),
+        short_of_ports("n2", "2 ports are down.", "Check the cable."),
+        short_of_ports("n3", "The class needs more ports.", "Look at the switch."),
+    ]);
+    assert_eq!(findings(&survey), ["fail too_few_active_ports n[1-3]"]);
+    assert_eq!(survey.faults[0][0].example_host.as_deref(), Some("n1"));
+    let advised =
+        by_fix(&survey).into_iter().map(|it| (it.hosts.folded(), &*it.finding.fix.summary));
+    let expected = [("n[1-2]".into(), "Check the cable."), ("n3".into(), "Look at the switch.")];
+    assert_eq!(Vec::from_iter(advised), expected);
+    let text = text::text(&survey);
+    assert!(text.contains("example is from n1") && text.contains("On n3: The class"), "{text}");
+}
+
+#[test]
+fn each_field_of_a_finding_tells_faults_apart() {
+    let changes: [fn(&mut Finding); 9] = [
+        |it| it.code = Code::RailDown.into(),
+        |it| it.severity = Severity::Warn,
+        |it| it.leaves_unknown = true,
+        |it| it.scope = Scope::Job,
+        |it| it.launcher = Some("slurm".into()),
+        |it| it.resource = Some("nofile".into()),
+        |it| it.device = Some("mlx5_1".into()),
+        |it| it.port = Some(2),
+        |it| it.step = Some("cq".into()),
+    ];
+    for change in changes {
+        let odd = changed(short_of_ports("n2", "", ""), |r| change(&mut r.findings[0]));
+        assert_eq!(summarize([short_of_ports("n1", "", ""), odd]).faults.len(), 2);
+    }
+}
+
+#[test]
+fn two_findings_of_one_host_stay_two_even_if_only_their_words_differ() {
+    let findings = ["pam", "sysfs"].map(|source| Finding::new(Code::SourceUnreadable, source));
+    let host = |name| Report { findings: findings.to_vec(), ..node(name) };
+    let survey = summarize([host("n1"), host("n2")]);
+    let listed = all_findings(&survey).into_iter().map(|it| (&it.finding, it.hosts.0.len()));
+    assert_eq!(Vec::from_iter(listed), [(&findings[0], 2), (&findings[1], 2)]);
+}
+
+#[test]
+fn a_submit_host_is_listed_once_when_only_it_starves_a_node() {
+    let gpu = changed(node("gpu1"), |r| {
+        r.required_memlock = Some(384 << 20);
+        r.launchers[0].job.memlock = prediction(Limit::Finite(512 << 20), true);
+    });
+    let [h1, h2] =
+        [("h1", 256), ("h2", 900)].map(|(name, mib)| head(name, Limit::Finite(mib << 20)));
+    let expected =
+        ["fail slurm_propagates_low_memlock h1 gpu1", "warn slurm_propagates_limited_memlock h2"];
+    assert_eq!(findings(&summarize([h1, h2, gpu])), expected);
+}
+
+#[test]
+fn the_status_is_the_gravest_of_the_hosts_own_and_of_what_the_comparison_adds() {
+    use Status::*;
+    for (own, has_drift, has_unread, expected) in [
+        (&[Ok, Ok][..], false, false, Ok),
+        (&[], false, false, Unknown),
+        (&[Ok, Warn], false, false, Warn),
+        (&[Ok, Ok], true, false, Warn),
+        (&[Ok], false, true, Unknown),
+        (&[Fail, Ok], true, true, Fail),
+    ] {
+        let mut builder = SurveyBuilder::new(own.len() + 1, None);
+        for (index, &status) in own.iter().enumerate() {
+            let mut report = Report { status, ..node(&format!("n{index}")) };
+            report.devices[0].firmware = has_drift.then(|| index.to_string());
+            builder.add(index, report);
+        }
+        if has_unread {
+            builder.add_unread(own.len(), "no answer".into());
+        }
+        let survey = builder.finish(|index| index.to_string(), SystemTime::now(), None);
+        assert_eq!(survey.status, expected, "{own:?} {has_drift} {has_unread}");
+    }
 }

@@ -1,12 +1,12 @@
-//! What to do next.
+//! What the user should do next, for each suspected cause.
 //!
-//! `rdma-health check` sees one host, as it is now, under the site's settings. It passes over a
-//! broken path, a peer's fault, a job's own environment and a flap that is past. So it is named
-//! only for limits, and never without what shows the fault if it finds none.
+//! `rdma-health check` sees one host, as it is now, under the site's settings. It cannot see a
+//! broken path, a peer's fault, a job's own environment or a past flap. So it is recommended only
+//! for limits, and always together with another way to find the fault.
 
 use super::messages::Cause;
 
-/// For a message with these suspects. `was_checked` if its hosts' reports show no such fault.
+/// `was_checked` says that the hosts' reports have been read, so `check` would add nothing.
 pub const fn next_step(suspects: &[Cause], was_checked: bool) -> &'static str {
     macro_rules! unless_checked {
         ($check:literal, $always:literal) => {

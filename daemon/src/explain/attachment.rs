@@ -6,7 +6,7 @@ use base64::engine::general_purpose::{GeneralPurpose, NO_PAD};
 
 use crate::text::file_signature;
 
-/// A shorter line is a word, unless it ends a run.
+/// A shorter line is probably an ordinary word, and so cannot start a run of base64.
 const SHORTEST_FIRST_LINE: usize = 16;
 const DECODER: GeneralPurpose =
     GeneralPurpose::new(&STANDARD, NO_PAD.with_decode_allow_trailing_bits(true));
@@ -22,7 +22,7 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    /// Whether the line is base64. A line that is not ends the run.
+    /// Decodes the line if it is base64, and returns whether it was. Any other line ends the run.
     pub fn take(&mut self, line: &[u8]) -> bool {
         let line = line.trim_ascii();
         let digits = line.strip_suffix(b"==").or(line.strip_suffix(b"=")).unwrap_or(line);
@@ -52,7 +52,7 @@ impl Attachment {
     }
 
     fn decode(&mut self, length: usize) {
-        // Only a single character that is left over fails, and it makes no byte.
+        // Decoding fails only on a single leftover character, which does not make a byte anyway.
         self.decoded.extend(DECODER.decode(&self.undecoded[..length]).into_iter().flatten());
         self.undecoded.drain(..length);
     }

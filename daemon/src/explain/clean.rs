@@ -3,8 +3,9 @@
 const ESCAPE: u8 = 0x1b;
 const BELL: u8 = 0x07;
 
-const SPELLINGS: [(&str, &str); 27] = [
-    // Strings of JSON, Python and logfmt. `\u001b` and `\x1b` are read apart.
+/// Each escape sequence, and the character that it stands for.
+const ESCAPES: [(&str, &str); 27] = [
+    // These are from strings of JSON, Python and logfmt. `unescape` reads `\u001b` and `\x1b`.
     ("\\n", "\n"),
     ("\\r", "\r"),
     ("\\t", "\t"),
@@ -13,18 +14,18 @@ const SPELLINGS: [(&str, &str); 27] = [
     ("\\/", "/"),
     ("\\\\", ""),
     ("\\033", "\x1b"),
-    // rsyslog, and `cat -v`.
+    // These are from rsyslog and `cat -v`.
     ("#033", "\x1b"),
     ("#012", "\n"),
     ("#011", "\t"),
     ("^[", "\x1b"),
-    // Quoted-printable. Codes of two digits are left, for `length=2097152` is far commoner.
+    // These are quoted-printable. Codes like `=20` are kept, as `length=2097152` is far commoner.
     ("=3D", "="),
     ("=1B", "\x1b"),
     ("=0A", "\n"),
     ("=0D", "\r"),
     ("=EF=BB=BF", ""),
-    // Web pages and word processors.
+    // These are from web pages and word processors.
     ("&#39;", "'"),
     ("&#x27;", "'"),
     ("&apos;", "'"),
@@ -38,28 +39,29 @@ const SPELLINGS: [(&str, &str); 27] = [
 ];
 
 pub fn clean(line: &mut Vec<u8>) {
-    // Dropping NUL makes ASCII of UTF-16 that has no byte-order mark.
+    // Dropping the NUL bytes turns UTF-16 without a byte-order mark into ASCII.
     if memchr::memchr(0, line).is_some() {
         line.retain(|&byte| byte != 0);
     }
-    rewrite(line, next_spelling, spelled);
+    rewrite(line, next_escape, unescape);
     rewrite(line, |rest| memchr::memchr(ESCAPE, rest), |rest| Some((terminal_code(rest)?, None)));
 }
 
-/// Where one of the spellings may begin, by its first two bytes. Every byte of a log passes here.
-fn next_spelling(text: &[u8]) -> Option<usize> {
-    /// For each first byte, a bit for the low six bits of each second one.
-    static SECONDS: [u64; 256] = {
+/// Finds where one of [`ESCAPES`] may begin, judging by its first two bytes. This looks at every
+/// byte of a log, so it skips eight bytes at a time.
+fn next_escape(text: &[u8]) -> Option<usize> {
+    /// For each first byte, the set of possible second bytes, as bit number `byte % 64`.
+    static SECOND_BYTES: [u64; 256] = {
         let (mut seconds, mut index) = ([0; 256], 0);
-        while index < SPELLINGS.len() {
-            let from = SPELLINGS[index].0.as_bytes();
+        while index < ESCAPES.len() {
+            let from = ESCAPES[index].0.as_bytes();
             seconds[from[0] as usize] |= 1 << (from[1] % 64);
             index += 1;
         }
         seconds[b'\\' as usize] = u64::MAX;
         seconds
     };
-    let seconds = |byte: u8| SECONDS[usize::from(byte)];
+    let seconds = |byte: u8| SECOND_BYTES[usize::from(byte)];
     let mut start = 0;
     loop {
         while let Some(&[a, b, c, d, e, f, g, h]) = text[start..].first_chunk()
@@ -76,7 +78,8 @@ fn next_spelling(text: &[u8]) -> Option<usize> {
     }
 }
 
-/// At each place that `find` gives, `read` may name a length, and a byte to take its place.
+/// Rewrites `line` in place. At each position that `find` gives, `read` may return the number of
+/// bytes to remove, and a byte to put there instead.
 fn rewrite(
     line: &mut Vec<u8>,
     find: impl Fn(&[u8]) -> Option<usize>,
@@ -96,7 +99,7 @@ fn rewrite(
     line.drain(kept..at);
 }
 
-fn spelled(rest: &[u8]) -> Option<(usize, Option<u8>)> {
+fn unescape(rest: &[u8]) -> Option<(usize, Option<u8>)> {
     let hex = |length: usize| {
         let code = u16::from_str_radix(str::from_utf8(rest.get(2..length)?).ok()?, 16).ok()?;
         if code == 0xfeff {
@@ -111,8 +114,8 @@ fn spelled(rest: &[u8]) -> Option<(usize, Option<u8>)> {
         [first, second, ..] => {
             let fits =
                 |from: &[u8]| from[1] == second && from[0] == first && rest.starts_with(from);
-            let (from, to) = SPELLINGS.iter().find(|(from, _)| fits(from.as_bytes()))?;
-            // A string within a string doubles each backslash. The last begins the escape.
+            let (from, to) = ESCAPES.iter().find(|(from, _)| fits(from.as_bytes()))?;
+            // A string within a string doubles each backslash. Only the last one starts the escape.
             Some((if *from == "\\\\" { 1 } else { from.len() }, to.bytes().next()))
         }
         _ => None,

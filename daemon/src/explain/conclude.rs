@@ -1,4 +1,4 @@
-//! The one cause that a log comes to, alone or beside the cluster's reports.
+//! Picks the one cause of a failure, from the log alone or together with the hosts' reports.
 
 use std::collections::HashSet;
 
@@ -6,34 +6,36 @@ use jiff::tz::TimeZone;
 use serde::Serialize;
 
 use super::join::Connection;
-use super::messages::{Cause, Level, Step};
+use super::messages::{Cause, Level, Role, Step};
 use super::origin::short_name;
 use super::runtimes::LowRuntimes;
 use super::scan::{Match, Scan};
-use super::timeline::sentence;
-use super::verdicts::{BACKEND_FAILED, FOLLOWS, PORT_DOWN};
+use super::timeline::describe_event;
 use super::{advice, blame};
-use crate::cluster::{ClusterFinding, Summary, Unread};
+use crate::cluster::Survey;
+use crate::cluster::view::{ClusterFinding, OldReports, Unread};
 use crate::report::event::EventKind;
 use crate::report::{SCHEMA_VERSION, Status};
 
-/// What `--json` prints.
+/// What `--json` prints. The last four fields are empty without `--cluster`.
 #[derive(Debug, Serialize)]
 pub struct Explanation {
     pub schema: u32,
     pub status: Status,
     pub lines: u64,
     pub matches: Vec<Match>,
-    /// `null` where nothing matched.
+    /// `null` if nothing matched.
     pub conclusion: Option<Conclusion>,
-    /// The targets of `--cluster` that gave no report.
     pub unread: Vec<Unread>,
+    pub old: Vec<OldReports>,
+    pub passed_over: Vec<String>,
+    pub connections: Vec<Connection>,
 }
 
 #[derive(Debug, Serialize)]
 pub struct Conclusion {
     pub cause: Cause,
-    /// False where the cause fits the log, but the log does not prove it.
+    /// False if the cause fits the log, but the log does not prove it.
     pub certain: bool,
     pub summary: String,
     /// The finding in the cluster's reports that accounts for the log.
@@ -41,24 +43,17 @@ pub struct Conclusion {
 }
 
 /// What the cluster's reports add to a log.
-pub struct Reports<'a> {
-    pub summary: Summary,
-    pub connections: &'a [Connection],
+pub struct Reports {
+    pub survey: Survey,
+    pub connections: Vec<Connection>,
     pub runtimes: LowRuntimes,
-    /// In which times are told.
-    pub zone: &'a TimeZone,
+    /// The time zone in which the times of events are printed.
+    pub zone: TimeZone,
 }
 
-pub fn conclude(scan: Scan, cluster: Option<Summary>) -> Explanation {
-    let zone = &TimeZone::UTC;
-    let reports =
-        |summary| Reports { summary, connections: &[], runtimes: Default::default(), zone };
-    conclude_with(scan, cluster.map(reports))
-}
-
-pub fn conclude_with(scan: Scan, reports: Option<Reports>) -> Explanation {
-    let Scan { lines, mut matches } = scan;
-    let gravest = matches.iter().map(|entry| entry.level).min();
+pub fn conclude(Scan { lines, mut matches, .. }: Scan, reports: Option<Reports>) -> Explanation {
+    let hosts = reports.iter().flat_map(|it| &it.survey.groups).flat_map(|it| &it.hosts.0);
+    let read: HashSet<_> = hosts.map(|host| short_name(host)).collect();
     let leading = leading(&matches);
     let conclusion = leading.first().map(|first| {
         let proof = proof(&leading, &matches);
@@ -68,37 +63,45 @@ pub fn conclude_with(scan: Scan, reports: Option<Reports>) -> Explanation {
         };
         let by_log = from_log(proof, first);
         match &reports {
-            Some(reports) => with_reports(by_log, &subjects, reports),
+            Some(reports) => with_reports(by_log, &subjects, reports, &read),
             None => by_log,
         }
     });
-    if let Some(reports) = &reports {
-        let read = hosts_read(&reports.summary);
-        for entry in &mut matches {
-            let was_checked = entry.hosts.iter().all(|host| read.contains(&short_name(host)));
-            let settled = conclusion.as_ref().map(|it| [it.cause]);
-            let settled =
-                settled.filter(|[it]| *it != Cause::Undetermined && entry.suspects.contains(it));
-            let suspects = settled.as_ref().map_or(entry.suspects, |only| only);
-            entry.next = advice::next_step(suspects, was_checked && !read.is_empty());
-        }
+    let settled = conclusion.as_ref().map(|it| it.cause).filter(|it| *it != Cause::Undetermined);
+    for entry in matches.iter_mut().filter(|_| reports.is_some()) {
+        let was_checked = entry.hosts.iter().all(|host| read.contains(&short_name(host)));
+        let settled = settled.filter(|cause| entry.suspects.contains(cause));
+        let suspects = if settled.is_some() { settled.as_slice() } else { entry.suspects };
+        entry.next = advice::next_step(suspects, was_checked && !read.is_empty());
     }
-    let status = match gravest {
+    let status = match matches.iter().map(|entry| entry.level).min() {
         Some(Level::Error) => Status::Fail,
         Some(_) => Status::Warn,
         None => Status::Ok,
     };
-    let unread = reports.map(|reports| reports.summary.unread).unwrap_or_default();
-    Explanation { schema: SCHEMA_VERSION, status, lines, matches, conclusion, unread }
+    let (Survey { unread, old, passed_over, .. }, connections) =
+        reports.map(|it| (it.survey, it.connections)).unwrap_or_default();
+    let schema = SCHEMA_VERSION;
+    Explanation {
+        schema,
+        status,
+        lines,
+        matches,
+        conclusion,
+        unread,
+        old,
+        passed_over,
+        connections,
+    }
 }
 
-/// How far a message may be from the root of a failure, wherever in the log it stands.
+/// How far a message may be from the root cause. Its position in the log does not matter.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Distance {
-    /// The process says what failed in it.
+    /// The process reports a failure of its own.
     Root,
-    /// A rank that dies leaves its peers without an answer, whatever it died of. And a library
-    /// says that it did not start after the one below it has said why.
+    /// The message may be a consequence. The peers of a rank that died of anything see a timeout,
+    /// and a library says only that it did not start after a lower library has said why.
     MayFollow,
     Follows,
 }
@@ -106,29 +109,28 @@ pub enum Distance {
 pub fn distance(entry: &Match) -> Distance {
     let is_vague = entry.step == Step::Init && entry.errno.is_none() && entry.suspects.len() > 1;
     match entry.suspects {
-        suspects if suspects == FOLLOWS.0 || suspects == BACKEND_FAILED.0 => Distance::Follows,
+        _ if entry.role == Role::Consequence => Distance::Follows,
         [Cause::Network, ..] => Distance::MayFollow,
         _ if is_vague => Distance::MayFollow,
         _ => Distance::Root,
     }
 }
 
-/// The gravest entries that are nearest the root. The earliest comes first.
+/// Of the gravest entries, returns those that are nearest to the root cause, in log order.
 fn leading(matches: &[Match]) -> Vec<&Match> {
     let rank = |entry: &Match| (entry.level, distance(entry));
     let best = matches.iter().map(rank).min();
     matches.iter().filter(|entry| Some(rank(entry)) == best).collect()
 }
 
-/// The entry that names a cause, and whether it is the failure itself rather than a warning that
-/// would account for the failure.
+/// Finds the entry that names a cause. The flag is true if that entry is the failure itself, and
+/// false if it is a warning that would account for the failure.
 fn proof<'a>(leading: &[&'a Match], all: &'a [Match]) -> Option<(&'a Match, bool)> {
     let is_specific =
         |entry: &&Match| ![Cause::Undetermined, Cause::Network].contains(&entry.cause);
     let direct = leading.iter().copied().find(is_specific);
     let accounts = |entry: &&Match| {
-        // A port that was down from the start was never used, and so left no peer waiting.
-        let was_unused = entry.proves == PORT_DOWN.1;
+        let was_unused = entry.role == Role::UnusedPort;
         let fits = |m: &&Match| {
             m.suspects.contains(&entry.cause) && !(was_unused && m.suspects[0] == Cause::Network)
         };
@@ -152,11 +154,15 @@ fn from_log(proof: Option<(&Match, bool)>, first: &Match) -> Conclusion {
     Conclusion { cause: *cause, certain, summary, finding: None }
 }
 
-fn with_reports(mut by_log: Conclusion, subjects: &[&Match], reports: &Reports) -> Conclusion {
-    let read = hosts_read(&reports.summary);
+fn with_reports(
+    mut by_log: Conclusion,
+    subjects: &[&Match],
+    reports: &Reports,
+    read: &HashSet<String>,
+) -> Conclusion {
     let by_event = from_events(subjects, reports);
     let only = by_event.as_ref().map(|by_event| by_event.cause);
-    let by_finding = subjects.iter().find_map(|entry| blame::finding(entry, only, reports, &read));
+    let by_finding = subjects.iter().find_map(|entry| blame::finding(entry, only, reports, read));
     match (by_event, by_finding) {
         (Some(by_event), by_finding) => {
             return Conclusion { finding: by_finding.and_then(|it| it.finding), ..by_event };
@@ -164,7 +170,7 @@ fn with_reports(mut by_log: Conclusion, subjects: &[&Match], reports: &Reports) 
         (None, Some(fit)) => return Conclusion { certain: fit.certain && by_log.certain, ..fit },
         (None, None) => {}
     }
-    if let Some(remark) = subjects.iter().find_map(|entry| reports.runtimes.remark(entry)) {
+    if let Some(remark) = subjects.iter().find_map(|entry| reports.runtimes.describe_for(entry)) {
         return Conclusion { summary: format!("{} {remark}", by_log.summary), ..by_log };
     }
     let missing = subjects[0].hosts.iter().filter(|host| !read.contains(&short_name(host)));
@@ -179,31 +185,28 @@ fn with_reports(mut by_log: Conclusion, subjects: &[&Match], reports: &Reports) 
     by_log
 }
 
-fn hosts_read(summary: &Summary) -> HashSet<String> {
-    summary.groups.iter().flat_map(|group| &group.hosts.0).map(|host| short_name(host)).collect()
-}
-
-/// What happened to an end at the time. It is certain only for a link that is known to have been
-/// in use, and a time that needs no guess.
+/// Blames an event on an endpoint of a failed connection. That is certain only if a link or device
+/// was lost that the job surely used, and the times of the line and of the event are both known.
 fn from_events(subjects: &[&Match], reports: &Reports) -> Option<Conclusion> {
     let faults = subjects.iter().flat_map(|entry| {
         let fits = |cause| {
             entry.suspects.contains(&cause)
                 || (cause == Cause::NoDevice && entry.suspects.contains(&Cause::Link))
         };
-        let connections = reports.connections.iter().filter(|it| it.entry == entry.line);
+        let connections = reports.connections.iter().filter(|it| it.entry_line == entry.line);
         let faults = connections.flat_map(|it| it.faults().map(move |fault| (it, fault)));
         faults.filter(move |(_, (cause, ..))| fits(*cause))
     });
-    let weighed = faults.map(|(connection, (cause, place, event))| {
+    let weighed = faults.map(|(connection, (cause, endpoint, event))| {
         let is_loss = matches!(cause, Cause::Link | Cause::NoDevice);
         let is_timed = !connection.time_is_assumed && event.earliest.is_none();
-        let certain = is_loss && place.device_is_certain && is_timed;
-        // A change of state has its own time, and a counter only that of the next cycle.
+        let certain = is_loss && endpoint.device_is_certain && is_timed;
+        // A state change is preferred, as a counter's event has only the time of the next cycle.
         let rank = (!certain, !is_loss, event.kind == EventKind::Counter);
-        (rank, connection.line, cause, place, event)
+        (rank, connection.line, cause, endpoint, event)
     });
-    let ((is_guess, ..), line, cause, place, event) = weighed.min_by_key(|(rank, ..)| *rank)?;
-    let summary = format!("{cause} (line {line}). {}.", sentence(place, event, reports.zone));
+    let ((is_guess, ..), line, cause, endpoint, event) = weighed.min_by_key(|(rank, ..)| *rank)?;
+    let summary =
+        format!("{cause} (line {line}). {}.", describe_event(endpoint, event, &reports.zone));
     Some(Conclusion { cause, certain: !is_guess, summary, finding: None })
 }

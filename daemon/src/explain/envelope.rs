@@ -6,26 +6,26 @@ use serde::Deserialize;
 use super::recognise::has_needle;
 use super::stamp::{self, Stamp};
 
-/// Docker's json-file driver parts a line at this length (`defaultBufSize` in its copier.go).
+/// Docker's json-file driver splits a line at this length (`defaultBufSize` in its copier.go).
 const DOCKER_PART_BYTES: usize = 16 << 10;
 /// Quoted-printable breaks a line at 76 columns or a little before (RFC 2045, 6.7).
 const SOFT_BREAK_COLUMNS: std::ops::RangeInclusive<usize> = 60..=77;
 
 #[derive(Default)]
 pub struct Envelope {
-    /// Where the logger says that the line was written.
+    /// The host on which the line was written, according to the logger.
     pub host: Option<String>,
     pub time: Option<Stamp>,
     /// Whether the next record holds more of the same line.
     pub is_partial: bool,
 }
 
-/// Leaves only the message in `record`.
+/// Reduces `record` to the program's own text, and returns what the logger had added.
 pub fn open(record: &mut Vec<u8>) -> Envelope {
     json(record).or_else(|| cri(record)).or_else(|| quoted_printable(record)).unwrap_or_default()
 }
 
-/// Docker's, and those of `journalctl -o json`. Other JSON is read as text, with its escapes undone.
+/// Reads the records of Docker and of `journalctl -o json`. Other JSON is searched as plain text.
 fn json(record: &mut Vec<u8>) -> Option<Envelope> {
     #[derive(Deserialize)]
     #[serde(untagged)]
@@ -45,7 +45,7 @@ fn json(record: &mut Vec<u8>) -> Option<Envelope> {
     }
     let object = &record[memchr::memchr(b'{', record)?..];
     memmem::find(object, b"\"log\"").or_else(|| memmem::find(object, b"\"MESSAGE\""))?;
-    // What stands before the object may be grep's label, but no message of its own.
+    // grep's `FILE:` may precede the object. If words do, the line is a message and not a record.
     if record[..record.len() - object.len()].contains(&b' ') {
         return None;
     }
@@ -63,7 +63,7 @@ fn json(record: &mut Vec<u8>) -> Option<Envelope> {
     Some(Envelope { host, time: time.as_str().and_then(stamp::of_record), is_partial })
 }
 
-/// `TIME stderr F message`, with `P` for a part of a line (`parseCRILog` in Kubernetes).
+/// Reads `TIME stderr F message`, or `P` for a partial line: see `parseCRILog` in Kubernetes.
 fn cri(record: &mut Vec<u8>) -> Option<Envelope> {
     record.first().filter(|byte| byte.is_ascii_digit())?;
     let mut fields = record.splitn(4, |&byte| byte == b' ');

@@ -1,6 +1,6 @@
-//! Finds the ends of a log's failed connections in the reports, and what happened to them.
+//! Finds the endpoints of a log's failed connections in the reports, and what happened to them.
 //!
-//! A report is dropped once it has been seen. Of an end, only its place and a few events are kept.
+//! Each report is seen only once. Of an endpoint, just its host, device and a few events are kept.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -9,52 +9,53 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::Serialize;
 
-use super::clues::Clue;
-use super::ends::End;
+use super::connections::LoggedConnection;
+use super::endpoint::LoggedEndpoint;
 use super::messages::Cause;
 use super::origin::short_name;
 use crate::report::Report;
 use crate::report::event::{Event, EventKind};
 use crate::report::rail::Rail;
 
-/// A message comes when the retries have run out, which takes NCCL half a minute and more.
+/// An event may precede its message by this much, because a library retries before it gives up.
 const SECONDS_BEFORE: i64 = 300;
-/// An event bears the time of the cycle that noticed it.
+/// An event may follow its message by this much, because it has the time of the next cycle.
 const SECONDS_AFTER: i64 = 60;
 const MAX_EVENTS: usize = 4;
 
-/// Two ends between which something failed.
+/// A failed connection, with what the reports say about its endpoints.
 #[derive(Debug, Serialize)]
 pub struct Connection {
+    /// The first line of the entry into which the message was folded.
     #[serde(skip)]
-    pub entry: u64,
+    pub entry_line: u64,
     pub line: u64,
-    /// In seconds since 1970.
+    /// The time of the line, in seconds since 1970.
     #[serde(serialize_with = "as_rfc_3339")]
     pub time: Option<i64>,
-    /// Whether the log gives no zone for it.
+    /// Whether the log gives no time zone, so that this machine's was assumed.
     pub time_is_assumed: bool,
-    /// `null` where no report, or more than one, has it.
-    pub local: Option<Place>,
-    pub peer: Option<Place>,
+    /// An endpoint is `null` if it is in no report, or in more than one.
+    pub local: Option<Endpoint>,
+    pub peer: Option<Endpoint>,
     /// How the log names the peer.
     pub peer_address: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Place {
+pub struct Endpoint {
     pub host: String,
     pub device: Option<String>,
-    /// False where any of the host's rails may have been in use. The events are then those of all.
+    /// False if any of the host's rails may have been in use. `events` then covers them all.
     pub device_is_certain: bool,
-    pub history: History,
-    /// The oldest first.
+    pub history: EventCoverage,
+    /// The oldest comes first.
     pub events: Vec<Event>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum History {
+pub enum EventCoverage {
     /// The events are those around the line's time.
     AtTheTime,
     /// The events are merely the last ones: the line has no time, or none is near it.
@@ -71,15 +72,19 @@ fn as_rfc_3339<S: serde::Serializer>(seconds: &Option<i64>, to: S) -> Result<S::
 }
 
 impl Connection {
-    pub fn places(&self) -> impl Iterator<Item = &Place> {
+    pub fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
         self.peer.iter().chain(&self.local)
     }
 
-    /// The events at the time that can fail a job, with the cause that each stands for.
-    pub fn faults(&self) -> impl Iterator<Item = (Cause, &Place, &Event)> {
-        let timely = self.places().filter(|place| place.history == History::AtTheTime);
-        timely.flat_map(|place| {
-            place.events.iter().filter_map(move |event| Some((cause_of(event)?, place, event)))
+    /// The events near the line's time that can fail a job, each with the cause that it suggests.
+    pub fn faults(&self) -> impl Iterator<Item = (Cause, &Endpoint, &Event)> {
+        let timely =
+            self.endpoints().filter(|endpoint| endpoint.history == EventCoverage::AtTheTime);
+        timely.flat_map(|endpoint| {
+            endpoint
+                .events
+                .iter()
+                .filter_map(move |event| Some((cause_of(event)?, endpoint, event)))
         })
     }
 }
@@ -103,7 +108,7 @@ pub fn seconds(time: &str) -> Option<i64> {
     time.parse::<Timestamp>().ok().map(Timestamp::as_second)
 }
 
-/// The ways to find an end, the surest first.
+/// The ways to find an endpoint in the reports, the most reliable first.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Key {
     Gid(IpAddr),
@@ -112,7 +117,7 @@ enum Key {
     Lid(u32),
 }
 
-fn keys(end: &End) -> impl Iterator<Item = Key> {
+fn keys(end: &LoggedEndpoint) -> impl Iterator<Item = Key> {
     let host = end.host.as_deref().map(short_name).map(Key::Host);
     [end.gid.map(Key::Gid), end.socket.map(Key::Socket), host, end.lid.map(Key::Lid)]
         .into_iter()
@@ -120,64 +125,64 @@ fn keys(end: &End) -> impl Iterator<Item = Key> {
 }
 
 #[derive(Default)]
-struct Sought {
-    /// The clues that have the key, and whether it is their peer's.
+struct Lookup {
+    /// The index of each connection that has the key, and whether the key is its peer's.
     ends: Vec<(usize, bool)>,
-    /// Where the first report with the key puts each of those ends.
-    places: Vec<Place>,
+    /// One endpoint for each of `ends`, from the first report that has the key.
+    endpoints: Vec<Endpoint>,
     is_ambiguous: bool,
 }
 
-pub struct Join {
-    clues: Vec<Clue>,
-    /// That of the log's times which name none.
-    zone: TimeZone,
-    sought: HashMap<Key, Sought>,
-    /// For each clue, by the year of the first report that bears on it.
+pub struct Join<'a> {
+    connections: &'a [LoggedConnection],
+    /// The time zone that is assumed if the log gives none.
+    zone: &'a TimeZone,
+    lookups: HashMap<Key, Lookup>,
+    /// The time of each connection. A missing year is taken from the first report that matches.
     times: Vec<Option<i64>>,
 }
 
-impl Join {
-    pub fn new(clues: Vec<Clue>, zone: TimeZone) -> Self {
-        let mut sought: HashMap<Key, Sought> = HashMap::new();
-        for (index, clue) in clues.iter().enumerate() {
-            for (end, is_peer) in [(&clue.local, false), (&clue.peer, true)] {
+impl<'a> Join<'a> {
+    pub fn new(connections: &'a [LoggedConnection], zone: &'a TimeZone) -> Self {
+        let mut lookups: HashMap<Key, Lookup> = HashMap::new();
+        for (index, logged) in connections.iter().enumerate() {
+            for (end, is_peer) in [(&logged.local, false), (&logged.peer, true)] {
                 keys(end)
-                    .for_each(|key| sought.entry(key).or_default().ends.push((index, is_peer)));
+                    .for_each(|key| lookups.entry(key).or_default().ends.push((index, is_peer)));
             }
         }
-        Self { times: vec![None; clues.len()], clues, zone, sought }
+        Self { times: vec![None; connections.len()], connections, zone, lookups }
     }
 
     pub fn visit(&mut self, report: &Report) {
-        self.offer(&Key::Host(short_name(&report.host)), None, report);
+        self.resolve(&Key::Host(short_name(&report.host)), None, report);
         for rail in report.rails() {
             let addresses = rail.gids.iter().flatten().map(|gid| gid.ip());
             let keys = addresses.flat_map(|address| [Key::Gid(address), Key::Socket(address)]);
             for key in keys.chain(rail.lid.map(Key::Lid)) {
-                self.offer(&key, Some(rail), report);
+                self.resolve(&key, Some(rail), report);
             }
         }
     }
 
-    fn offer(&mut self, key: &Key, rail: Option<&Rail>, report: &Report) {
-        let Some(sought) = self.sought.get_mut(key) else { return };
-        if let Some(first) = sought.places.first() {
-            // RoCE lists an address once for each version.
-            sought.is_ambiguous |= first.host != report.host;
+    fn resolve(&mut self, key: &Key, rail: Option<&Rail>, report: &Report) {
+        let Some(lookups) = self.lookups.get_mut(key) else { return };
+        if let Some(first) = lookups.endpoints.first() {
+            // The same host may match again, because RoCE lists an address once for each version.
+            lookups.is_ambiguous |= first.host != report.host;
             return;
         }
         let collected = seconds(&report.collected_at);
         let now = collected.unwrap_or_else(|| Timestamp::now().as_second());
-        for &(index, is_peer) in &sought.ends {
-            let clue = &self.clues[index];
+        for &(index, is_peer) in &lookups.ends {
+            let logged = &self.connections[index];
             let time = &mut self.times[index];
-            *time = time.or_else(|| clue.time?.seconds(&self.zone, now));
-            let named = if is_peer { &clue.peer.device } else { &clue.local.device };
+            *time = time.or_else(|| logged.time?.seconds(self.zone, now));
+            let named = if is_peer { &logged.peer.device } else { &logged.local.device };
             let found = rail.map(|rail| &rail.device);
             let certain = named.as_ref().or(found.filter(|_| !matches!(key, Key::Socket(_))));
             let (history, events) = history(report, certain, *time, now);
-            sought.places.push(Place {
+            lookups.endpoints.push(Endpoint {
                 host: report.host.clone(),
                 device: certain.or(found).cloned(),
                 device_is_certain: certain.is_some(),
@@ -187,37 +192,42 @@ impl Join {
         }
     }
 
-    /// In the log's order. A clue that names nothing that a report has, and no peer, is left out.
+    /// Keeps the log's order. A connection is left out if it is in no report and names no peer.
     pub fn finish(self) -> Vec<Connection> {
-        let place = |end: &End, id: (usize, bool)| {
-            let sure = keys(end).map(|key| &self.sought[&key]).filter(|it| !it.is_ambiguous);
-            let mut places = sure.filter_map(|it| it.places.get(it.ends.binary_search(&id).ok()?));
-            places.next().cloned()
+        let endpoint = |end: &LoggedEndpoint, id: (usize, bool)| {
+            let sure = keys(end).map(|key| &self.lookups[&key]).filter(|it| !it.is_ambiguous);
+            let mut endpoints =
+                sure.filter_map(|it| it.endpoints.get(it.ends.binary_search(&id).ok()?));
+            endpoints.next().cloned()
         };
-        let connections = self.clues.iter().enumerate().map(|(index, clue)| {
-            let End { host, gid, lid, socket, .. } = &clue.peer;
+        let connections = self.connections.iter().enumerate().map(|(index, logged)| {
+            let LoggedEndpoint { host, gid, lid, socket, .. } = &logged.peer;
             let address = gid.or(*socket).map(|address| address.to_string());
             Connection {
-                entry: clue.entry,
-                line: clue.line,
+                entry_line: logged.entry_line,
+                line: logged.line,
                 time: self.times[index],
-                time_is_assumed: self.times[index].and(clue.time).is_some_and(|it| !it.is_exact()),
-                local: place(&clue.local, (index, false)),
-                peer: place(&clue.peer, (index, true)),
+                time_is_assumed: self.times[index]
+                    .and(logged.time)
+                    .is_some_and(|it| !it.is_exact()),
+                local: endpoint(&logged.local, (index, false)),
+                peer: endpoint(&logged.peer, (index, true)),
                 peer_address: address.or(host.clone()).or(lid.map(|lid| format!("LID {lid}"))),
             }
         });
-        connections.filter(|it| it.places().next().is_some() || it.peer_address.is_some()).collect()
+        connections
+            .filter(|it| it.endpoints().next().is_some() || it.peer_address.is_some())
+            .collect()
     }
 }
 
-/// Of one device, or else of all but the ports that are no rails.
+/// Picks the events of `device` or, if that is unknown, of all but the ports that are no rails.
 fn history(
     report: &Report,
     device: Option<&String>,
     time: Option<i64>,
     collected: i64,
-) -> (History, Vec<Event>) {
+) -> (EventCoverage, Vec<Event>) {
     use EventKind::*;
     let is_no_rail = |event: &Event| {
         let mut others = report.other_ports.iter();
@@ -234,18 +244,19 @@ fn history(
         near.sort_by_key(|event| cause_of(event).map(|cause| cause != Cause::Link).ok_or(()));
         near.truncate(MAX_EVENTS);
         near.sort_by_key(|event| seconds(&event.time));
-        return (History::AtTheTime, near.into_iter().cloned().collect());
+        return (EventCoverage::AtTheTime, near.into_iter().cloned().collect());
     }
     let history = match time {
-        _ if report.rails.is_none() && events.is_empty() => History::Unknown,
-        Some(time) if collected < time => History::TooOld,
-        _ => History::Recent,
+        _ if report.rails.is_none() && events.is_empty() => EventCoverage::Unknown,
+        Some(time) if collected < time => EventCoverage::TooOld,
+        _ => EventCoverage::Recent,
     };
     let last = &events[events.len().saturating_sub(MAX_EVENTS)..];
     (history, last.iter().copied().cloned().collect())
 }
 
-/// A port that went down earlier and stayed down counts too, if it is known to have been in use.
+/// Picks the events near `time`. If the port is known to have been in use, the event with which it
+/// went down earlier and stayed down is picked too.
 fn around<'a>(events: &[&'a Event], time: i64, was_in_use: bool) -> Vec<&'a Event> {
     let (start, end) = (time - SECONDS_BEFORE, time + SECONDS_AFTER);
     let noticed = |event: &Event| seconds(&event.time).unwrap_or(i64::MAX);

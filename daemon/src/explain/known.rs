@@ -1,12 +1,12 @@
-//! The messages that are known. To add one, add a line here and a sample to the tests.
+//! The catalogue of known messages. To add one, add a line here and to tests/samples.txt.
 
-use super::messages::{Aside, Message, Stack, Step, aside, call, completion, event, help, phrase};
-use super::verdicts::*;
+use super::meanings::*;
+use super::messages::{Fact, Message, Stack, Step, call, completion, event, fact, help, phrase};
 
-/// Of those that fit a line, the one that starts first wins, and then the longest.
+/// If several messages fit a line, the one that starts first wins, and then the longest.
 #[rustfmt::skip]
 pub const ALL: &[Message] = {
-    use {Aside::*, Stack::*, Step::*};
+    use {Fact::*, Stack::*, Step::*};
     &[
         // UCX, NCCL, libfabric and plain programs name the call. A name also stands for its
         // variants, such as ibv_reg_mr_iova2 and ibv_create_cq_ex.
@@ -41,7 +41,7 @@ pub const ALL: &[Message] = {
         call(Port, "ibv_query_gid").says(GID_UNREADABLE),
         call(Port, "ibv_query_pkey").says(PKEY_UNREADABLE),
 
-        // The names and words of libibverbs, where no other text has them.
+        // libibverbs' own names and descriptions of statuses and events, which any program may print.
         completion(Application, "local length error"),
         completion(Application, "local QP operation error"),
         completion(Application, "local protection error"),
@@ -154,10 +154,10 @@ pub const ALL: &[Message] = {
         completion(Ucx, "(synd 0x"),
         completion(Ucx, "send completion with error:"),
         event(Ucx, "IB Async event on"),
-        aside(Peer, "[rqpn 0x"),
+        fact(Peer, "[rqpn 0x"),
 
-        // RCCL, and the IB plug-in of HPC-X, print the same. NCCL falls back to TCP with no more
-        // than an INFO line.
+        // RCCL and the IB plug-in of HPC-X print NCCL's messages too. When NCCL falls back to TCP,
+        // it says so only at the level INFO.
         phrase(Nccl, List, "NET/IB : No device found").warning().at_any_log_level(),
         phrase(Nccl, List, "Failed to open libibverbs.so").with("NCCL").says(NO_PROVIDER).warning().at_any_log_level(),
         phrase(Nccl, List, "network IB not found"),
@@ -182,14 +182,14 @@ pub const ALL: &[Message] = {
         event(Nccl, "Got async e"),
         event(Nccl, "Got non-fatal async event"),
         event(Nccl, "async fatal event"),
-        aside(HasDevice, "NET/IB : Using ["),
-        aside(HasDevice, "NCCL INFO Using network IB"),
-        aside(HasDevice, "Selected Provider is efa"),
-        aside(HasDevice, "Selected provider is efa"),
-        aside(OwnAddress, "Bootstrap : Using "),
-        aside(OwnAddress, "Bootstrap: Using "),
+        fact(HasDevice, "NET/IB : Using ["),
+        fact(HasDevice, "NCCL INFO Using network IB"),
+        fact(HasDevice, "Selected Provider is efa"),
+        fact(HasDevice, "Selected provider is efa"),
+        fact(OwnAddress, "Bootstrap : Using "),
+        fact(OwnAddress, "Bootstrap: Using "),
 
-        // aws-ofi-nccl. Type 2 is NCCL_PTR_CUDA, and 4 a Neuron device's memory.
+        // These are from aws-ofi-nccl. Memory type 2 is NCCL_PTR_CUDA, and 4 is a Neuron device's.
         phrase(Nccl, Mr, "Unable to register memory (type = 2)").says(GPU_BUFFER),
         phrase(Nccl, Mr, "Unable to register memory (type"),
         phrase(Nccl, Mr, "Couldn't register memory region with regattr"),
@@ -302,7 +302,7 @@ pub const ALL: &[Message] = {
         completion(Libfabric, "failed RDMA Write '"),
         event(Libfabric, " Async Event on "),
 
-        // PSM2. PSM3 has kept several of these.
+        // These are PSM2's messages. PSM3 prints several of them too.
         phrase(Psm, Init, "can't open hfi unit"),
         phrase(Psm, Open, "assign_context command failed").with("busy").says(NO_CONTEXT),
         phrase(Psm, Open, "assign_context command failed"),
@@ -325,7 +325,7 @@ pub const ALL: &[Message] = {
         phrase(Psm, Connect, "Detected connection timeout").says(NO_ANSWER),
         phrase(Psm, Connect, "Endpoint could not be reached").says(FOLLOWS),
 
-        // perftest, and the pingpongs of libibverbs.
+        // These are printed by perftest, and by the pingpong examples of libibverbs.
         phrase(Perftest, List, "Did not detect devices"),
         phrase(Perftest, List, "Failed to get IB devices list"),
         phrase(Perftest, List, "No IB devices found"),
@@ -363,8 +363,8 @@ pub const ALL: &[Message] = {
         completion(Perftest, "Failed status").with("wr_id"),
         completion(Perftest, "Poll send CQ error status"),
         completion(Perftest, "Bad wc status"),
-        aside(HasDevice, "local address: LID"),
-        aside(HasDevice, " iters in ").with("usec/iter"),
+        fact(HasDevice, "local address: LID"),
+        fact(HasDevice, " iters in ").with("usec/iter"),
 
         phrase(Rping, Mr, "_buf reg_mr failed"),
         phrase(Rping, List, "rdma_create_event_channel: No such").warning(),
@@ -376,7 +376,7 @@ pub const ALL: &[Message] = {
         phrase(Dapl, Qp, "DAPL ERR create_qp"),
         phrase(Dapl, Mr, "DAPL ERR reg_mr"),
         phrase(Dapl, Init, "DAPL ERR "),
-        // DAPL tries every line of dat.conf in turn.
+        // DAPL tries every line of dat.conf in turn, so healthy jobs print these too.
         phrase(Dapl, List, "open_hca: device ").with("not found").context(),
         phrase(Dapl, List, "open_hca: ibv_get_device_list() failed"),
         phrase(Dapl, Connect, "open_hca: rdma_bind ERR").context(),

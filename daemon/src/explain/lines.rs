@@ -1,6 +1,8 @@
-//! A log as plain lines, in constant memory.
+//! Reads a log as plain lines, in constant memory.
 
-use std::io::{self, BufRead, Read};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Cursor, IsTerminal, Read};
+use std::path::Path;
 
 use super::attachment::Attachment;
 use super::clean::clean;
@@ -8,15 +10,15 @@ use super::envelope::{self, Envelope};
 use super::stamp::Stamp;
 use crate::text::file_signature;
 
-/// A longer line is given in pieces.
+/// A line that is longer than this is visited in pieces.
 const PIECE_BYTES: usize = 64 << 10;
-/// More than any message is long, so that each lies whole in one piece.
+/// Pieces overlap by more than the length of any message, so each message is whole in one piece.
 const OVERLAP_BYTES: usize = 1 << 10;
 
 pub struct Line<'a> {
     pub number: u64,
     pub bytes: &'a [u8],
-    /// What starts from here on is given again in the next piece.
+    /// A message that starts at or after this offset is ignored, as the next piece repeats it.
     pub own_length: usize,
     /// The host that the logger's record names.
     pub host: Option<&'a str>,
@@ -24,16 +26,33 @@ pub struct Line<'a> {
     pub time: Option<Stamp>,
 }
 
-#[derive(Default)]
-pub struct Coverage {
-    pub lines: u64,
-    /// The first line that could not be searched, and why.
-    pub gap: Option<(u64, &'static str)>,
+/// Opens a file or standard input, and refuses it if it is certainly not text. If it only seems to
+/// be something else, the suspected format is returned too.
+pub fn open(path: Option<&Path>) -> io::Result<(impl BufRead + use<>, Option<&'static str>)> {
+    const SAMPLE_BYTES: u64 = 4096;
+    let mut source: Box<dyn Read> = match path {
+        Some(path) => Box::new(File::open(path)?),
+        None if io::stdin().is_terminal() => {
+            return Err(io::Error::other("it is a terminal: name a log, before --cluster"));
+        }
+        None => Box::new(io::stdin()),
+    };
+    let mut start = Vec::new();
+    source.by_ref().take(SAMPLE_BYTES).read_to_end(&mut start)?;
+    if let Some(format) = file_signature::of(&start) {
+        return Err(io::Error::other(format!("it is {format}")));
+    }
+    let suspected = file_signature::suspected(&start);
+    Ok((BufReader::with_capacity(64 << 10, Cursor::new(start).chain(source)), suspected))
 }
 
-/// Visits each line as its program wrote it. Lines keep the number that `grep -n` gives.
-pub fn for_each(mut log: impl BufRead, mut visit: impl FnMut(Line)) -> io::Result<Coverage> {
-    let mut coverage = Coverage::default();
+/// Visits each line as its program wrote it, with the number that `grep -n` gives it. Returns the
+/// number of lines, and a note on the first line that could not be searched.
+pub fn for_each(
+    mut log: impl BufRead,
+    mut visit: impl FnMut(Line),
+) -> io::Result<(u64, Option<String>)> {
+    let (mut lines, mut unsearched) = (0, None);
     let mut attachment = Attachment::default();
     let bare = &Envelope::default();
     let (mut piece, mut text) = (Vec::new(), Vec::new());
@@ -44,26 +63,28 @@ pub fn for_each(mut log: impl BufRead, mut visit: impl FnMut(Line)) -> io::Resul
         let read = log.by_ref().take(PIECE_BYTES as u64).read_until(b'\n', &mut piece)?;
         if read == 0 {
             attachment.close();
-            give(&mut attachment.decoded, false, coverage.lines, bare, &mut visit);
-            give(&mut text, false, number, bare, &mut visit);
-            return Ok(coverage);
+            emit(&mut attachment.decoded, false, lines, bare, &mut visit);
+            emit(&mut text, false, number, bare, &mut visit);
+            return Ok((lines, unsearched));
         }
         let is_cut = read == PIECE_BYTES && !piece.ends_with(b"\n");
         let starts_line = !std::mem::replace(&mut was_cut, is_cut);
-        coverage.lines += u64::from(starts_line);
+        lines += u64::from(starts_line);
 
         let is_base64 = text.is_empty() && attachment.take(&piece);
-        let gap =
-            unsearchable(&piece).filter(|_| starts_line).or(attachment.was_compressed.then_some(
-                "it is compressed data in base64: decode it with base64 -d, and unpack that",
-            ));
-        coverage.gap = coverage.gap.or(gap.map(|gap| (coverage.lines, gap)));
+        if unsearched.is_none() {
+            let why = unsearchable(&piece).filter(|_| starts_line);
+            let in_base64 =
+                "it is compressed data in base64: decode it with base64 -d, and unpack that";
+            let why = why.or(attachment.was_compressed.then_some(in_base64));
+            unsearched = why.map(|why| format!("from line {lines} {why}"));
+        }
         let decoded = &mut attachment.decoded;
         if let Some(end) = memchr::memrchr(b'\n', decoded) {
-            give(&mut decoded.drain(..=end).collect(), false, coverage.lines, bare, &mut visit);
+            emit(&mut decoded.drain(..=end).collect(), false, lines, bare, &mut visit);
         }
         if decoded.len() > PIECE_BYTES {
-            give(decoded, true, coverage.lines, bare, &mut visit);
+            emit(decoded, true, lines, bare, &mut visit);
         }
         if is_base64 {
             continue;
@@ -72,38 +93,28 @@ pub fn for_each(mut log: impl BufRead, mut visit: impl FnMut(Line)) -> io::Resul
         let is_whole = starts_line && !is_cut;
         let envelope = if is_whole { envelope::open(&mut piece) } else { Envelope::default() };
         if text.is_empty() {
-            number = coverage.lines;
+            number = lines;
         }
         text.append(&mut piece);
         let goes_on = is_cut || envelope.is_partial;
         if !goes_on || text.len() >= PIECE_BYTES {
-            give(&mut text, goes_on, number, &envelope, &mut visit);
+            emit(&mut text, goes_on, number, &envelope, &mut visit);
         }
     }
 }
 
 fn unsearchable(line: &[u8]) -> Option<&'static str> {
-    match line {
-        [
-            b'b',
-            b'e',
-            b'g',
-            b'i',
-            b'n',
-            b' ',
-            b'0'..=b'7',
-            b'0'..=b'7',
-            b'0'..=b'7',
-            b' ',
-            name @ ..,
-        ] if !name.contains(&b' ') => Some("it is uuencoded: decode it with uudecode"),
+    match line.strip_prefix(b"begin ") {
+        Some([b'0'..=b'7', b'0'..=b'7', b'0'..=b'7', b' ', name @ ..]) if !name.contains(&b' ') => {
+            Some("it is uuencoded: decode it with uudecode")
+        }
         _ => file_signature::is_compressed(line).then_some("it is compressed: unpack that part"),
     }
 }
 
-/// Empties `text`, but for the overlap where the line goes on. A carriage return parts a line, as
-/// it does on a terminal.
-fn give(
+/// Visits `text` and empties it, except for the overlap if the line goes on. A carriage return
+/// starts a new line, as it does on a terminal.
+fn emit(
     text: &mut Vec<u8>,
     goes_on: bool,
     number: u64,

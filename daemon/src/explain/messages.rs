@@ -1,60 +1,61 @@
-//! The terms in which a message is described.
+//! The types with which `known` describes a library's error message.
+
+use serde::Serialize;
 
 pub use crate::report::Cause;
-use crate::report::words;
 
-words! {
-    #[derive(PartialOrd, Ord)]
-    Stack {
-        Mvapich = "mvapich",
-        Mpich = "mpich",
-        OpenMpi = "openmpi",
-        IntelMpi = "intelmpi",
-        Ucx = "ucx",
-        Libfabric = "libfabric",
-        Psm = "psm",
-        Nccl = "nccl",
-        Perftest = "perftest",
-        Dapl = "dapl",
-        Librdmacm = "librdmacm",
-        Libibverbs = "libibverbs",
-        Nvshmem = "nvshmem",
-        Mooncake = "mooncake",
-        Nixl = "nixl",
-        Rping = "rping",
-        _ =>
-        /// A program that calls verbs itself.
-        Application = "application"
-    }
+/// The library or program that printed a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Stack {
+    Mvapich,
+    Mpich,
+    OpenMpi,
+    IntelMpi,
+    Ucx,
+    Libfabric,
+    Psm,
+    Nccl,
+    Perftest,
+    Dapl,
+    Librdmacm,
+    Libibverbs,
+    Nvshmem,
+    Mooncake,
+    Nixl,
+    Rping,
+    /// A program that calls verbs itself.
+    Application,
 }
 
-words! {
-    #[derive(PartialOrd, Ord)]
-    Step {
-        List = "list",
-        Open = "open",
-        Pd = "pd",
-        Cq = "cq",
-        Qp = "qp",
-        Mr = "mr",
-        Port = "port",
-        Connect = "connect",
-        /// The queues were connected, and in use.
-        Transfer = "transfer",
-        _ =>
-        /// Start-up, where the message does not say which call failed.
-        Init = "init"
-    }
+/// The step of setting up or using RDMA at which a job failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Step {
+    List,
+    Open,
+    Pd,
+    Cq,
+    Qp,
+    Mr,
+    Port,
+    Connect,
+    /// The queues were connected, and in use.
+    Transfer,
+    /// Start-up failed, and the message does not say in which call.
+    Init,
 }
 
-/// How much a message means by itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+/// How grave a message is by itself. The gravest level sorts first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Level {
     Error,
     /// The job may have run, but not as it should.
     Warning,
-    /// Healthy jobs print it too, so it is shown only beside something graver.
+    /// Healthy jobs print the message too, so it is shown only if the log has something graver.
     Context,
 }
 
@@ -62,61 +63,88 @@ pub enum Level {
 pub enum Form {
     /// A fixed phrase.
     Phrase,
-    /// A function's name, which counts where the line says that it failed.
+    /// A function's name. It matches only if the line says that the call failed.
     Call,
     /// The first line of one of Open MPI's help texts, whose details follow on later lines.
     Help,
-    /// Counts where the line gives the status of a work request that failed.
+    /// A phrase that matches only if the line gives the status of a work request that failed.
     Completion,
-    /// Counts where the line names an asynchronous event that does harm.
+    /// A phrase that matches only if the line names a harmful asynchronous event.
     Event,
-    /// No fault, but a fact that bears on other lines.
-    Aside(Aside),
+    /// A line that reports no fault, but helps to interpret other lines.
+    Fact(Fact),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Aside {
+pub enum Fact {
     /// The job has found an RDMA device that it can use.
     HasDevice,
-    /// The address by which other processes will name this host.
+    /// The line gives the address by which other processes will name this host.
     OwnAddress,
-    /// The peer of the message on the line before.
+    /// The line names the peer of the message on the line before.
     Peer,
 }
 
-/// The causes that remain, the likeliest first, and why. [`proved`] says which of them is claimed.
-pub type Verdict = (&'static [Cause], &'static str);
+/// What a message proves.
+#[derive(Clone, Copy, Debug)]
+pub struct Meaning {
+    /// The causes that the message leaves open, the likeliest first.
+    pub suspects: &'static [Cause],
+    pub text: &'static str,
+    pub role: Role,
+}
 
-/// A suspect is proved if it is the only one. `network` covers the causes that are listed after
-/// it, and `undetermined` in a list stands for a cause that has no name.
-pub const fn proved(suspects: &[Cause]) -> Cause {
-    match suspects {
-        [only] => *only,
-        [.., Cause::Undetermined] => Cause::Undetermined,
-        [Cause::Network, ..] => Cause::Network,
-        _ => Cause::Undetermined,
+/// How a message relates to the other messages of the same log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Ordinary,
+    /// The message only follows from another failure.
+    Consequence,
+    /// A port was down from the start. The job never used it, so it left no peer without an answer.
+    UnusedPort,
+}
+
+pub const fn means(suspects: &'static [Cause], text: &'static str) -> Meaning {
+    Meaning { suspects, text, role: Role::Ordinary }
+}
+
+impl Meaning {
+    pub const fn with_role(self, role: Role) -> Self {
+        Self { role, ..self }
+    }
+
+    /// A suspect is proved if it is the only one. `Network` is also proved if it comes first, as
+    /// it covers the suspects after it. A last suspect `Undetermined` stands for unnamed causes.
+    pub const fn cause(&self) -> Cause {
+        match self.suspects {
+            [only] => *only,
+            [.., Cause::Undetermined] => Cause::Undetermined,
+            [Cause::Network, ..] => Cause::Network,
+            _ => Cause::Undetermined,
+        }
     }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Message {
+    /// The text that is searched for.
     pub needle: &'static str,
-    /// The line must hold this too, where the needle alone is too common. A line end stands for
-    /// the end of the line.
+    /// More text that the line must contain, if the needle alone is too common. If it ends in a
+    /// newline, it must be at the end of the line.
     pub with: &'static str,
     pub form: Form,
     pub stack: Stack,
     pub step: Step,
-    /// What the words themselves prove. Without it, the step and the error number decide.
-    pub verdict: Option<Verdict>,
+    /// What the words themselves prove. If it is `None`, the step and the error number decide.
+    pub meaning: Option<Meaning>,
     pub level: Level,
-    /// Whether it counts at a log level that is otherwise ignored.
+    /// Whether the message also matches at log levels such as INFO, which are otherwise ignored.
     pub at_any_log_level: bool,
 }
 
 pub const fn phrase(stack: Stack, step: Step, needle: &'static str) -> Message {
     let (form, level) = (Form::Phrase, Level::Error);
-    Message { needle, with: "", form, stack, step, verdict: None, level, at_any_log_level: false }
+    Message { needle, with: "", form, stack, step, meaning: None, level, at_any_log_level: false }
 }
 
 pub const fn call(step: Step, name: &'static str) -> Message {
@@ -135,9 +163,9 @@ pub const fn event(stack: Stack, needle: &'static str) -> Message {
     Message { form: Form::Event, ..phrase(stack, Step::Transfer, needle) }
 }
 
-pub const fn aside(what: Aside, needle: &'static str) -> Message {
+pub const fn fact(what: Fact, needle: &'static str) -> Message {
     let message = phrase(Stack::Application, Step::Init, needle).at_any_log_level();
-    Message { form: Form::Aside(what), ..message }
+    Message { form: Form::Fact(what), ..message }
 }
 
 impl Message {
@@ -145,8 +173,8 @@ impl Message {
         Self { with, ..self }
     }
 
-    pub const fn says(self, verdict: Verdict) -> Self {
-        Self { verdict: Some(verdict), ..self }
+    pub const fn says(self, meaning: Meaning) -> Self {
+        Self { meaning: Some(meaning), ..self }
     }
 
     pub const fn warning(self) -> Self {

@@ -1,12 +1,12 @@
-//! The host and the device that a line names.
+//! Finds the host and the device that a line names.
 
 use super::search::{after, after_any, around_last};
 
 const SOURCE_SUFFIXES: [&str; 15] =
     ["c", "cc", "cpp", "cxx", "cu", "cuh", "h", "hpp", "inl", "py", "rs", "go", "sh", "f90", "F90"];
-/// IB_DEVICE_NAME_MAX, less the NUL.
+/// The kernel's IB_DEVICE_NAME_MAX, without the terminating NUL.
 const LONGEST_DEVICE: usize = 63;
-/// Words that stand where a host might, alone or with a number: `rank3: `, `[cuda:0]`, `eth0:`.
+/// Words that look like a host name, alone or with a number: `rank3: `, `[cuda:0]`, `eth0:`.
 const OTHER_LABELS: [&str; 25] = [
     "libfabric",
     "pid",
@@ -49,7 +49,7 @@ pub fn is_host_name(name: &str) -> bool {
         && !is_other_label(name)
 }
 
-/// `0.260s`, `1h02m`, `20260131T100000Z`, and addresses such as `0x7f00`.
+/// Matches `0.260s`, `1h02m`, `20260131T100000Z`, and addresses such as `0x7f00`.
 fn is_time(name: &str) -> bool {
     name.starts_with("0x")
         || (name.starts_with(|c: char| c.is_ascii_digit())
@@ -63,7 +63,7 @@ fn is_other_label(name: &str) -> bool {
     OTHER_LABELS.iter().any(|label| word.eq_ignore_ascii_case(label))
 }
 
-/// Logs and reports do not agree on whether a name has its domain.
+/// Drops the domain and lowers the case, because logs and reports may spell a host differently.
 pub fn short_name(host: &str) -> String {
     host.split('.').next().unwrap_or(host).to_ascii_lowercase()
 }
@@ -72,7 +72,7 @@ fn is_number(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// `job.out`, `job.log.1`, or the `job.o4711` of Grid Engine and PBS.
+/// Matches `job.out`, `job.log.1`, or the `job.o4711` of Grid Engine and PBS.
 fn is_log_name(name: &str) -> bool {
     let suffix = name.split('.').skip(1).filter(|part| !is_number(part)).last();
     suffix.is_some_and(|it| {
@@ -81,23 +81,23 @@ fn is_log_name(name: &str) -> bool {
     })
 }
 
-/// `before` is the line up to the message. What the program says of its host counts first, then
-/// pdsh's `n004: `, then the name that syslog or the journal gives.
+/// Finds the host in `before`, which is the line up to the message. The name that the program
+/// prints is preferred, then pdsh's `n004: `, and then the name from syslog or the journal.
 pub fn host(before: &str) -> Option<&str> {
     let before = without_greps_label(before.trim_start_matches(['>', ' ']));
     let before = before.strip_prefix("MESSAGE=").unwrap_or(before);
     let (logged_by, message) = syslog(before).unzip();
-    // What follows the log level is the message's own, and may name a peer or a device.
+    // Only the text before the log level is searched, as the rest may name a peer or a device.
     let prefix =
         ["NCCL WARN", "NCCL INFO", " UCX "].iter().find_map(|mark| around_last(before, mark));
     let prefix = prefix.map_or(before, |(prefix, _)| prefix);
     let mut words = prefix.rsplit([' ', '\t', ']', '>', '"', '\'']);
     let in_word = |word| {
         let (outside, inside) = str::rsplit_once(word, '[').unzip();
-        let bracketed = inside.and_then(|inside| beside_process(inside, true));
-        bracketed.or_else(|| beside_process(outside.unwrap_or(word), false))
+        let bracketed = inside.and_then(|inside| host_before_process(inside, true));
+        bracketed.or_else(|| host_before_process(outside.unwrap_or(word), false))
     };
-    words.find_map(in_word).or_else(|| labelled(message.unwrap_or(before))).or(logged_by)
+    words.find_map(in_word).or_else(|| host_label(message.unwrap_or(before))).or(logged_by)
 }
 
 /// Drops `FILE:`, `FILE:12:` or `12:`, and the `FILE-12-` of a line of context.
@@ -114,7 +114,7 @@ fn without_greps_label(line: &str) -> &str {
         if is_log_name(label) || is_number(label) {
             return numbered.filter(|_| !is_number(label)).unwrap_or(rest);
         }
-        // A process id has a thread's after it, or a space.
+        // In `HOST:PID:`, a thread id or a space comes next. Otherwise this is grep's `FILE:LINE:`.
         if let Some(rest) =
             numbered.filter(|it| !it.starts_with(|c: char| c.is_ascii_digit() || c == ' '))
             && label != "libfabric"
@@ -125,9 +125,9 @@ fn without_greps_label(line: &str) -> &str {
     line
 }
 
-/// From `n004:3916:0`, `n004:mpi_rank_0`, `n004:rank3` or `n004:UCM:`, also after one label.
-/// `n004:3916` counts only in brackets, for it may as well be a port, or a line of a file.
-fn beside_process(word: &str, is_bracketed: bool) -> Option<&str> {
+/// Takes the host from `n004:3916:0`, `n004:mpi_rank_0`, `n004:rank3` or `n004:UCM:`, even after
+/// another `label:`. `n004:3916` counts only in brackets, as it could be a port or a line number.
+fn host_before_process(word: &str, is_bracketed: bool) -> Option<&str> {
     const PROCESS_MARKS: [&str; 6] = ["mpi_rank", "rank", "pid", "UCM:", "SCM:", "CMA:"];
     let word = word.trim_start_matches(':');
     let after_label = word.split_once(':').map(|(_, rest)| rest);
@@ -141,7 +141,7 @@ fn beside_process(word: &str, is_bracketed: bool) -> Option<&str> {
     })
 }
 
-fn labelled(line: &str) -> Option<&str> {
+fn host_label(line: &str) -> Option<&str> {
     let (name, _) = line.split_once(": ")?;
     (is_host_name(name) && name.contains(char::is_numeric)).then_some(name)
 }
@@ -152,7 +152,7 @@ fn syslog(line: &str) -> Option<(&str, &str)> {
     let (header, pid) = header.rsplit_once('[')?;
     let mut words = header.rsplit(' ').skip(1);
     let (name, time) = (words.next()?, words.next()?);
-    // `short-full` ends its time with the zone.
+    // `journalctl -o short-full` puts the time zone after the time.
     let is_zone = time.bytes().all(|byte| byte.is_ascii_uppercase());
     let time = if is_zone { words.next()? } else { time };
     let has_time = time.contains([':', '.']) && time.contains(|c: char| c.is_ascii_digit());
@@ -162,9 +162,9 @@ fn syslog(line: &str) -> Option<(&str, &str)> {
     (is_number(pid) && has_time && is_host_name(name) && !is_level).then_some((name, message))
 }
 
-/// PSM starts a line with `HOST.PID`, and runs on with no space: `n004.3916hfi_userinit: `.
+/// PSM starts a line with `HOST.PID` and no space after it: `n004.3916hfi_userinit: `.
 pub fn psm_host(text: &str) -> Option<&str> {
-    // With a program called a.out, that looks like grep's label.
+    // The whole line is tried too, because `n004.3916a.out:` looks like grep's `FILE:`.
     before_pid(without_greps_label(text)).or_else(|| before_pid(text))
 }
 
@@ -181,9 +181,9 @@ fn before_pid(text: &str) -> Option<&str> {
         })
 }
 
-/// The local one, where a message names the peer's too.
+/// Finds the device in a message. If the peer's is named too, the local device is returned.
 pub fn device(text: &str) -> Option<&str> {
-    // Sites rename devices at will, so where a message has a place for one, any name is taken.
+    // Sites rename devices, so after one of these labels any name with a digit is accepted.
     const LABELS: [&str; 6] =
         [" hca ", " on dev ", "local_nic: ", "Async event on ", " for context ", "NET/IB : "];
     let is_in_name = |c: char| c.is_ascii_alphanumeric() || c == '_';
@@ -194,7 +194,7 @@ pub fn device(text: &str) -> Option<&str> {
     labelled.or_else(|| text.split(|c| !is_in_name(c)).find(|word| is_device_name(word)))
 }
 
-/// As the drivers name them, or udev does by their place on the bus.
+/// Matches the names that drivers give, and those that udev derives from the PCI address.
 fn is_device_name(word: &str) -> bool {
     const DRIVERS: [&str; 15] = [
         "mlx5_", "mlx4_", "mthca", "hfi1_", "qib", "rxe", "siw", "efa_", "irdma", "bnxt_re",

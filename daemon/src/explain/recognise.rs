@@ -5,20 +5,20 @@ use std::sync::LazyLock;
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
 
 use super::lines::Line;
-use super::messages::{Form, Level, Message, Stack, Step, Verdict};
+use super::meanings::{EMPTY_GID, GIDS_OF_TWO_KINDS, GPU_BUFFER};
+use super::messages::{Form, Level, Meaning, Message, Stack, Step};
 use super::origin::{device, host, is_host_name, psm_host};
 use super::search::{self, around_last};
 use super::stamp::Stamp;
-use super::verdicts::{EMPTY_GID, GIDS_OF_TWO_KINDS, GPU_BUFFER};
-use super::{ends, known, statuses};
+use super::{endpoint, known, statuses};
 use crate::report::Limit;
 
 /// How far a message's prefix and its details can be from its needle.
 const REACH_BYTES: usize = 400;
-/// A line that names more than this is a listing, and no message.
+/// Only this many needles are tried on a line. A line with more is a listing, and no message.
 const NEEDLES_PER_LINE: usize = 8;
 
-/// Name, number on Linux, and glibc's words.
+/// Each error's name, its number on Linux, and glibc's description.
 const ERRNOS: [(&str, u64, &str); 19] = [
     ("EPERM", 1, "Operation not permitted"),
     ("ENOENT", 2, "No such file or directory"),
@@ -46,7 +46,7 @@ const ERRNOS: [(&str, u64, &str); 19] = [
 pub struct Sighting {
     pub line: u64,
     pub text: String,
-    /// With the stack, step and level that this line gives it.
+    /// The known message, with the stack, step and level adjusted to this line.
     pub message: Message,
     pub errno: Option<&'static str>,
     pub memlock: Option<Limit>,
@@ -72,7 +72,8 @@ pub fn recognise(line: &Line) -> Option<Sighting> {
     find(line, 0, false)
 }
 
-/// For lines that were joined on a guess. The needle must begin at `start` or later.
+/// Like [`recognise`], for lines that were joined on a guess. The needle must begin at `start` or
+/// later.
 pub fn recognise_rejoined(line: &Line, start: usize) -> Option<Sighting> {
     find(line, start, true)
 }
@@ -106,32 +107,32 @@ fn read(
         return None;
     }
     let mut errno = errno(after);
-    let (signed_by, level) = signature(before);
+    let (library, level) = library_and_level(before);
     match message.form {
         Form::Call if !call_failed(before, after, errno.is_some() && !is_rejoined) => return None,
-        // libfabric's own words, which programs pass on without its prefix.
-        Form::Call if signed_by.is_none() && after.starts_with(": ") && after.ends_with(')') => {
+        // libfabric writes `CALL: ERROR (NUMBER)`, and programs pass that on without its prefix.
+        Form::Call if library.is_none() && after.starts_with(": ") && after.ends_with(')') => {
             message.stack = Stack::Libfabric;
         }
         Form::Completion | Form::Event if is_source_code(&text) => return None,
         Form::Completion => message = statuses::completion(message, &text, before.len())?,
         Form::Event => message = statuses::event(message, &text[before.len()..])?,
-        Form::Call | Form::Phrase | Form::Help | Form::Aside(_) => {}
+        Form::Call | Form::Phrase | Form::Help | Form::Fact(_) => {}
     }
     if message.stack == Stack::Application {
-        message.stack = signed_by.unwrap_or(message.stack);
+        message.stack = library.unwrap_or(message.stack);
     }
     if !message.at_any_log_level {
         message.level = message.level.max(level?);
     }
     match message.step {
-        Step::Mr if message.verdict.is_none() && is_gpu(after) => {
+        Step::Mr if message.meaning.is_none() && is_gpu(after) => {
             message = message.says(GPU_BUFFER)
         }
-        Step::Connect if message.form == Form::Call || message.verdict.is_none() => {
-            // NVSHMEM gives what the call returned ahead of its name.
+        Step::Connect if message.form == Form::Call || message.meaning.is_none() => {
+            // NVSHMEM prints the return value before the name of the call.
             errno = errno.or_else(|| errno_named(number_after(before, "non-zero status: ")?));
-            message.verdict = from_gids(after).or(message.verdict);
+            message.meaning = from_gids(after).or(message.meaning);
         }
         _ => {}
     }
@@ -150,18 +151,18 @@ fn read(
     })
 }
 
-/// What the two GIDs prove, where a message gives them.
-fn from_gids(text: &str) -> Option<Verdict> {
-    match (ends::local_gid(text), ends::peer_gid(text)) {
+/// What the local and the peer's GID prove, if the message gives them.
+fn from_gids(text: &str) -> Option<Meaning> {
+    match (endpoint::local_gid(text), endpoint::peer_gid(text)) {
         (Some(gid), _) | (_, Some(gid)) if gid.is_unspecified() => Some(EMPTY_GID),
         (Some(own), Some(peer)) if own.is_ipv4() != peer.is_ipv4() => Some(GIDS_OF_TWO_KINDS),
         _ => None,
     }
 }
 
-/// Who wrote the line, and how much its log level says. Libraries probe for features and log the
-/// refusals when asked to be verbose: such a line has no level.
-fn signature(before: &str) -> (Option<Stack>, Option<Level>) {
+/// Reads the library and the log level from a line's prefix. Verbose levels give `None`, because
+/// libraries probe for features and log the harmless refusals at those levels.
+fn library_and_level(before: &str) -> (Option<Stack>, Option<Level>) {
     const MARKS: [(&str, Stack); 3] =
         [("UCX ", Stack::Ucx), ("NCCL ", Stack::Nccl), ("NVSHMEM ", Stack::Nvshmem)];
     const FILES: [(&str, Stack); 6] = [
@@ -190,7 +191,7 @@ fn signature(before: &str) -> (Option<Stack>, Option<Level>) {
     (file.map(|(_, stack)| *stack), (!is_glog_info(before)).then_some(Level::Error))
 }
 
-/// `I0902 10:00:01.104586 111 file.cpp:271]`, as Mooncake and NIXL write it.
+/// Matches `I0902 10:00:01.104586 111 file.cpp:271]`, as Mooncake and NIXL write it.
 fn is_glog_info(before: &str) -> bool {
     let is_date = |date: &str| matches!(date.len(), 4 | 8) && date.parse::<u32>().is_ok();
     before.contains(".cpp:")
@@ -212,7 +213,7 @@ fn call_failed(before: &str, after: &str, has_errno: bool) -> bool {
     let rest = arguments_end.map_or(rest, |(_, rest)| rest).trim_start_matches([' ', ':']);
     has_errno
         || rest.starts_with("failed")
-        // UCX's `ibv_create_ah(...) for UD connect on mlx5_0 failed: `.
+        // UCX writes `ibv_create_ah(...) for UD connect on mlx5_0 failed: `.
         || (arguments_end.is_some() && rest.contains(" on ") && rest.contains(" failed: "))
         || ERRNOS.iter().any(|(.., words)| rest.starts_with(words))
 }
@@ -246,7 +247,7 @@ fn stated_memlock(message: &Message, after: &str) -> Option<u64> {
     if message.needle.ends_with("RLIMIT_MEMLOCK is ") {
         return leading_number(after);
     }
-    // A line that was cut short may have lost digits too.
+    // The unit must follow the number, because a line that was cut short may have lost digits.
     let advice = search::after(after, "(ulimit -l)")?.split_once(" kbytes")?.0;
     Some(number_after(advice, "(current: ")?.saturating_mul(1024))
 }
@@ -269,7 +270,7 @@ impl Sighting {
         } else if let Some(limit) = field("Memlock limit:") {
             let unlimited = (limit == "unlimited").then_some(Limit::Unlimited);
             self.memlock = unlimited.or(leading_number(limit).map(Limit::from_raw));
-            // Only the text about memory has this field, and it is printed for ENOMEM.
+            // Only the help text that Open MPI prints for ENOMEM has this field.
             self.errno = Some("ENOMEM");
             if self.message.step == Step::Init {
                 self.message.step = Step::Mr;

@@ -1,7 +1,7 @@
 //! Recognises messages that a mail program or a terminal has wrapped over several lines.
 //!
-//! Each line is read alone first. Its neighbours are joined to it only where they look like the
-//! rest of it, and the result counts only where it says more.
+//! Each line is read alone first. Its neighbours are joined to it only if they look like its
+//! continuation, and the joined text is used only if it gives more details.
 
 use std::collections::VecDeque;
 
@@ -10,23 +10,23 @@ use super::messages::Stack;
 use super::recognise::{Sighting, has_needle, recognise, recognise_rejoined};
 use super::stamp::Stamp;
 
-/// The widths at which text is taken to be wrapped.
+/// Text is assumed to be wrapped at a width between these two.
 const NARROWEST: usize = 40;
 const WIDEST: usize = 300;
-/// The lines that the longest message takes before its needle and after it.
+/// How many lines the longest wrapped message can have before its needle, and after it.
 const LINES_BEHIND: usize = 3;
 const LINES_AHEAD: usize = 6;
 const LONGEST_NEEDLE: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Break {
-    /// As in a mail.
+    /// A mail program breaks a line at a space.
     BetweenWords,
-    /// As on a terminal.
+    /// A terminal breaks a line at its last column, even within a word.
     AtColumn,
 }
 
-struct Held {
+struct BufferedLine {
     number: u64,
     bytes: Vec<u8>,
     host: Option<String>,
@@ -34,19 +34,19 @@ struct Held {
     has_needle: bool,
 }
 
-impl Held {
+impl BufferedLine {
     fn line(&self) -> Line<'_> {
         let (number, host) = (self.number, self.host.as_deref());
         Line { number, bytes: &self.bytes, own_length: self.bytes.len(), host, time: self.time }
     }
 }
 
-/// Holds a few lines back, each of which may run on into the next.
+/// Buffers a few lines, as long as each may be continued by the next.
 #[derive(Default)]
 pub struct Rejoiner {
-    /// Lines that were passed on, in which no message began.
-    behind: Vec<Held>,
-    waiting: VecDeque<Held>,
+    /// The last visited lines in which no message began. They may hold the next message's prefix.
+    behind: Vec<BufferedLine>,
+    waiting: VecDeque<BufferedLine>,
     widest_seen: usize,
 }
 
@@ -56,7 +56,7 @@ impl Rejoiner {
         let Line { number, bytes, own_length, host, time } = line;
         self.widest_seen = self.widest_seen.max(bytes.len());
         let is_short = bytes.len() <= WIDEST.min(own_length);
-        let runs_on = |last: &Held| {
+        let runs_on = |last: &BufferedLine| {
             number <= last.number + 1 && is_full(&last.bytes, bytes, NARROWEST.max(bytes.len()))
         };
         if !is_short || !self.waiting.back().is_some_and(runs_on) {
@@ -66,7 +66,13 @@ impl Rejoiner {
             return visit(&line, recognise(&line));
         }
         let (has_needle, host) = (has_needle(bytes), host.map(String::from));
-        self.waiting.push_back(Held { number, bytes: bytes.into(), host, time, has_needle });
+        self.waiting.push_back(BufferedLine {
+            number,
+            bytes: bytes.into(),
+            host,
+            time,
+            has_needle,
+        });
         if self.waiting.len() > LINES_AHEAD {
             self.pass_on(visit);
         }
@@ -95,12 +101,12 @@ impl Rejoiner {
         }
     }
 
-    fn sighting(&self, held: &Held) -> Option<Sighting> {
+    fn sighting(&self, held: &BufferedLine) -> Option<Sighting> {
         if !held.has_needle && !self.starts_a_needle(held) {
             return None;
         }
         let mut best = held.has_needle.then(|| recognise(&held.line())).flatten();
-        // A message that stands alone takes in more only where no line so far has been wider.
+        // A line that is a message by itself counts as wrapped only if no line has been wider.
         let width = if best.is_some() { self.widest_seen } else { 0 };
         let lacks_host = best.as_ref().is_none_or(|alone| alone.host.is_none());
         let details = |it: &Sighting| {
@@ -112,7 +118,7 @@ impl Rejoiner {
         for how in [Break::BetweenWords, Break::AtColumn] {
             for behind in [&[][..], &self.behind].into_iter().take(1 + usize::from(lacks_host)) {
                 let Some((text, start)) = self.joined(behind, held, how, width) else { continue };
-                // With the space after it, at which a needle may begin.
+                // The `+ 1` covers the space after `held`, because a needle may begin with a space.
                 let line =
                     Line { bytes: &text, own_length: start + held.bytes.len() + 1, ..held.line() };
                 let joined = recognise_rejoined(&line, start)
@@ -126,7 +132,7 @@ impl Rejoiner {
     }
 
     /// Whether a needle may begin in `held` and end in a later line.
-    fn starts_a_needle(&self, held: &Held) -> bool {
+    fn starts_a_needle(&self, held: &BufferedLine) -> bool {
         let Some(next) = self.waiting.front().filter(|next| !matches!(next.bytes[0], b'[' | b'#'))
         else {
             return false;
@@ -145,11 +151,12 @@ impl Rejoiner {
         spans(b" ", unquoted) || (held.bytes.len() >= next.bytes.len() && spans(b"", |line| line))
     }
 
-    /// The text, and where `held` starts in it. `None` where no line could be joined to it.
+    /// Joins `held` with its neighbours. Returns the text and the offset of `held` in it, or `None`
+    /// if no line could be joined.
     fn joined(
         &self,
-        behind: &[Held],
-        held: &Held,
+        behind: &[BufferedLine],
+        held: &BufferedLine,
         how: Break,
         width: usize,
     ) -> Option<(Vec<u8>, usize)> {
@@ -201,7 +208,7 @@ fn first_word(line: &[u8]) -> &[u8] {
     unquoted(line).split(|&byte| byte == b' ').next().unwrap_or_default()
 }
 
-/// Whether a word is such as messages start with: `[rank3]`, `#4`, `malloc:`, `n1:77:78`.
+/// Whether a word looks like the start of a new message: `[rank3]`, `#4`, `malloc:`, `n1:77:78`.
 fn opens_message(word: &[u8]) -> bool {
     const WITHIN_MESSAGES: [&[u8]; 11] = [
         b"failed:",
@@ -225,8 +232,8 @@ fn opens_message(word: &[u8]) -> bool {
     }
 }
 
-/// UCX and NCCL start each line with its host, and some messages need words before their needle.
-/// Any other message could only take what is another's from the lines before it.
+/// Whether earlier lines may be joined to this message. UCX and NCCL print the host before it, and
+/// some messages need words before their needle. Others would only pick up unrelated text.
 fn needs_its_prefix(sighting: &Sighting) -> bool {
     let signatures = ["UCX ", "NCCL "].map(|mark| sighting.text.matches(mark).count());
     match sighting.message.stack {

@@ -1,14 +1,16 @@
-//! The explanation as text for 80 columns. The cause comes last, where a terminal leaves it in view.
+//! The explanation as text for 80 columns. The cause comes last, so that it stays on the screen.
+
+use jiff::tz::TimeZone;
 
 use super::conclude::{Distance, Explanation, distance};
 use super::messages::{Cause, Level};
 use super::scan::Match;
-use crate::cluster::view::Caveats;
-use crate::cluster::view::text::{describe_caveats, describe_finding, describe_unread};
+use super::timeline;
+use crate::cluster::view::text::{describe_fault, describe_gaps};
 use crate::text::count;
 use crate::text::wrap::paragraph;
 
-pub fn text(explanation: &Explanation, timeline: Option<String>, caveats: &Caveats) -> String {
+pub fn text(explanation: &Explanation, zone: &TimeZone) -> String {
     let conclusion = explanation.conclusion.as_ref();
     let finding = conclusion.and_then(|conclusion| conclusion.finding.as_ref());
     let mut parts = Vec::new();
@@ -17,19 +19,18 @@ pub fn text(explanation: &Explanation, timeline: Option<String>, caveats: &Cavea
         explanation.matches.iter().filter(|it| it.level == Level::Error).map(distance).min();
     for entry in &explanation.matches {
         let mut part = describe(entry);
-        // A finding brings its own fix, and no advice is given twice.
-        let is_aside = entry.level == Level::Context
+        // Advice is left out if a finding brings its own fix, or if it has been printed above.
+        let is_secondary = entry.level == Level::Context
             || (distance(entry) == Distance::Follows && nearest < Some(Distance::Follows));
-        if finding.is_none() && !is_aside && !advised.contains(&entry.next) {
+        if finding.is_none() && !is_secondary && !advised.contains(&entry.next) {
             part += &paragraph("  Next: ", "  ", entry.next);
             advised.push(entry.next);
         }
         parts.push(part);
     }
-    parts.extend(timeline);
-    parts.extend(explanation.unread.iter().map(describe_unread));
-    parts.extend(describe_caveats(caveats));
-    parts.extend(finding.map(describe_finding));
+    parts.extend(timeline::text(&explanation.connections, zone));
+    parts.extend(describe_gaps(&explanation.unread, &explanation.old, &explanation.passed_over));
+    parts.extend(finding.map(std::slice::from_ref).map(describe_fault));
     parts.push(match conclusion {
         Some(conclusion) if conclusion.certain || conclusion.cause == Cause::Undetermined => {
             paragraph("Cause: ", "  ", &conclusion.summary)

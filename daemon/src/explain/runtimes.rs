@@ -1,5 +1,5 @@
-//! Container runtimes that would starve a job. They raise no finding while they are only shown, and
-//! a log does not say whether its job ran in a container.
+//! Container runtimes whose memlock limit is too low. They are only mentioned as a possible cause:
+//! a host raises no finding for them by default, and a log does not say if it is from a container.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -25,8 +25,8 @@ impl LowRuntimes {
         }
     }
 
-    /// A sentence on those that fit the message's hosts, and the limit if it states one.
-    pub fn remark(&self, entry: &Match) -> Option<String> {
+    /// Describes the runtimes that match the message's hosts, and its limit if it states one.
+    pub fn describe_for(&self, entry: &Match) -> Option<String> {
         let shown = |limit| units::limit(Resource::Memlock, limit);
         let named: BTreeSet<_> = entry.hosts.iter().map(|host| short_name(host)).collect();
         let fits = self.0.iter().filter_map(|(&(runtime, limit), hosts)| {

@@ -5,32 +5,41 @@ use std::io::{self, BufRead};
 
 use serde::Serialize;
 
-use super::clues::Clues;
-use super::lines::{self, Coverage, Line};
-use super::messages::{Aside, Cause, Form, Level, Stack, Step, proved};
+use super::connections::{ConnectionCollector, LoggedConnection};
+use super::lines::{self, Line};
+use super::meanings::UNUSED_DEVICE;
+use super::messages::{Cause, Fact, Form, Level, Role, Stack, Step};
 use super::recognise::Sighting;
 use super::rejoin::Rejoiner;
-use super::verdicts::UNUSED_DEVICE;
 use super::{advice, reason};
 use crate::report::Limit;
 use crate::units::hostlist;
 
 /// Past this many entries, messages that differ only in their limit share one.
 const MAX_DISTINCT_LIMITS: usize = 100;
-/// Over all entries.
+/// At most this many host names are kept, over all entries together.
 const MAX_HOSTS: usize = 100_000;
 const MAX_DEVICES: usize = 32;
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub struct Scan {
     pub lines: u64,
-    /// In the order in which they first appear.
+    /// Sorted by where they first appear.
     pub matches: Vec<Match>,
+    /// From which line on a part of the log could not be searched, and why.
+    pub unsearched: Option<String>,
+    pub connections: Vec<LoggedConnection>,
+}
+
+impl Scan {
+    pub fn has_error(&self) -> bool {
+        self.matches.iter().any(|entry| entry.level == Level::Error)
+    }
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize)]
 pub struct Match {
-    /// Where it first appears, and in which words.
+    /// The line on which the message first appears. `text` is from that line.
     pub line: u64,
     pub text: String,
     pub count: u64,
@@ -50,10 +59,12 @@ pub struct Match {
     pub devices: BTreeSet<String>,
     pub proves: String,
     pub next: &'static str,
+    #[serde(skip)]
+    pub role: Role,
 }
 
 fn as_hosts<S: serde::Serializer>(hosts: &BTreeSet<String>, to: S) -> Result<S::Ok, S::Error> {
-    crate::cluster::Hosts(hosts.iter().cloned().collect()).serialize(to)
+    crate::cluster::view::Hosts(hosts.iter().cloned().collect()).serialize(to)
 }
 
 impl Match {
@@ -62,31 +73,24 @@ impl Match {
     }
 }
 
-pub fn scan(log: impl BufRead) -> io::Result<Scan> {
-    scan_with_gap(log, None).map(|(scan, _)| scan)
-}
-
-/// Also says where a part of the log could not be searched, and why.
-pub fn scan_with_gap(
-    log: impl BufRead,
-    clues: Option<&mut Clues>,
-) -> io::Result<(Scan, Option<String>)> {
-    let mut folded = Folded { clues, ..Folded::default() };
+/// `keep_connections` also collects the failed connections, which only `--cluster` needs.
+pub fn scan(log: impl BufRead, keep_connections: bool) -> io::Result<Scan> {
+    let connections = keep_connections.then(ConnectionCollector::default);
+    let mut folded = Folded { connections, ..Folded::default() };
     let mut help: Option<Sighting> = None;
     let mut visit = |line: &Line, sighting: Option<Sighting>| {
-        match sighting {
-            Some(sighting) if matches!(sighting.message.form, Form::Help) => {
-                folded.extend(help.replace(sighting));
-            }
-            Some(sighting) => folded.extend([sighting]),
-            None => folded.extend(help.take_if(|help| !help.read_help_line(line))),
-        };
+        folded.add(match sighting {
+            Some(sighting) if sighting.message.form == Form::Help => help.replace(sighting),
+            Some(sighting) => Some(sighting),
+            None => help.take_if(|help| !help.read_help_line(line)),
+        });
     };
     let mut rejoiner = Rejoiner::default();
-    let Coverage { lines, gap } = lines::for_each(log, |line| rejoiner.push(line, &mut visit))?;
+    let (lines, unsearched) = lines::for_each(log, |line| rejoiner.push(line, &mut visit))?;
     rejoiner.finish(&mut visit);
-    folded.extend(help);
-    let mut matches: Vec<Match> = folded.entries.into_values().collect();
+    folded.add(help);
+    let mut matches = folded.entries;
+    // A help text is added only at its end, which may be after later messages.
     matches.sort_by_key(|entry| entry.line);
     if folded.has_device {
         excuse_unused_devices(&mut matches);
@@ -94,7 +98,8 @@ pub fn scan_with_gap(
     if matches.iter().all(|entry| entry.level == Level::Context) {
         matches.clear();
     }
-    Ok((Scan { lines, matches }, gap.map(|(line, why)| format!("from line {line} {why}"))))
+    let connections = folded.connections.map(ConnectionCollector::finish).unwrap_or_default();
+    Ok(Scan { lines, matches, unsearched, connections })
 }
 
 /// libibverbs warns of each device that it cannot drive, whether the job wants that one or not.
@@ -110,50 +115,52 @@ fn excuse_unused_devices(matches: &mut [Match]) {
     if matches.iter().any(found_none) {
         return;
     }
-    let (suspects, proves) = UNUSED_DEVICE;
+    let suspects = UNUSED_DEVICE.suspects;
     for entry in matches.iter_mut().filter(|entry| is_of_one_device(entry)) {
-        (entry.level, entry.cause, entry.suspects) = (Level::Context, proved(suspects), suspects);
-        (entry.proves, entry.next) = (proves.into(), advice::next_step(suspects, false));
+        (entry.level, entry.cause, entry.suspects) =
+            (Level::Context, UNUSED_DEVICE.cause(), suspects);
+        (entry.proves, entry.next) =
+            (UNUSED_DEVICE.text.into(), advice::next_step(suspects, false));
     }
 }
 
-/// All but the limit come from short lists, so that no log can make the entries many.
+/// What messages must share to be one entry, besides their limit. Each part has few possible
+/// values, so no log can create many entries.
 type Kind = (&'static str, Stack, Step, Level, Option<&'static str>, &'static [Cause]);
 
 #[derive(Default)]
-struct Folded<'a> {
-    entries: BTreeMap<(Kind, Option<Limit>), Match>,
+struct Folded {
+    entries: Vec<Match>,
+    positions: BTreeMap<(Kind, Option<Limit>), usize>,
     hosts: usize,
     /// Whether some process of the job found a device to use.
     has_device: bool,
-    clues: Option<&'a mut Clues>,
+    connections: Option<ConnectionCollector>,
 }
 
-impl Folded<'_> {
-    fn extend(&mut self, sightings: impl IntoIterator<Item = Sighting>) {
-        sightings.into_iter().for_each(|sighting| self.add(sighting));
-    }
-
-    fn add(&mut self, sighting: Sighting) {
-        match (sighting.message.form, &mut self.clues) {
-            (Form::Aside(Aside::HasDevice), _) => self.has_device = true,
-            (Form::Aside(Aside::OwnAddress), Some(clues)) => clues.add_own_address(&sighting),
-            (Form::Aside(Aside::Peer), Some(clues)) => clues.add_peer(&sighting),
-            (Form::Aside(_), None) => {}
+impl Folded {
+    fn add(&mut self, sighting: Option<Sighting>) {
+        let Some(sighting) = sighting else { return };
+        match (sighting.message.form, &mut self.connections) {
+            (Form::Fact(Fact::HasDevice), _) => self.has_device = true,
+            (Form::Fact(Fact::OwnAddress), Some(all)) => all.add_own_address(&sighting),
+            (Form::Fact(Fact::Peer), Some(all)) => all.add_peer(&sighting),
+            (Form::Fact(_), None) => {}
             _ => self.fold(sighting),
         }
     }
 
     fn fold(&mut self, sighting: Sighting) {
-        let reasoning = reason::about(&sighting);
+        let meaning = reason::about(&sighting);
         let Sighting { line, message, errno, memlock, .. } = sighting;
         let (stack, step, level) = (message.stack, message.step, message.level);
-        let kind = (message.needle, stack, step, level, errno, reasoning.suspects);
+        let kind = (message.needle, stack, step, level, errno, meaning.suspects);
         let mut key = (kind, memlock);
-        if self.entries.len() >= MAX_DISTINCT_LIMITS && !self.entries.contains_key(&key) {
+        if self.entries.len() >= MAX_DISTINCT_LIMITS && !self.positions.contains_key(&key) {
             key.1 = None;
         }
-        let entry = self.entries.entry(key).or_insert_with(|| Match {
+        let position = *self.positions.entry(key).or_insert(self.entries.len());
+        self.entries.extend((position == self.entries.len()).then(|| Match {
             line,
             text: sighting.text.clone(),
             count: 0,
@@ -162,22 +169,24 @@ impl Folded<'_> {
             step,
             errno,
             memlock,
-            cause: proved(reasoning.suspects),
-            suspects: reasoning.suspects,
+            cause: meaning.cause(),
+            suspects: meaning.suspects,
             hosts: BTreeSet::new(),
             more_hosts: false,
             devices: BTreeSet::new(),
-            next: advice::next_step(reasoning.suspects, false),
-            proves: reasoning.proves.into(),
-        });
+            next: advice::next_step(meaning.suspects, false),
+            proves: reason::describe(&sighting, meaning),
+            role: meaning.role,
+        }));
+        let entry = &mut self.entries[position];
         entry.count += 1;
         let events_may_tell = |cause: &Cause| {
             matches!(cause, Cause::Link | Cause::Gid | Cause::Mtu | Cause::Pkey | Cause::NoDevice)
         };
-        if let Some(clues) = &mut self.clues
+        if let Some(connections) = &mut self.connections
             && (step == Step::Transfer || entry.suspects.iter().any(events_may_tell))
         {
-            clues.add(entry.line, &sighting);
+            connections.add(entry.line, &sighting);
         }
         let Sighting { host, device, .. } = sighting;
         if let Some(host) = host.filter(|host| !entry.hosts.contains(host)) {

@@ -1,5 +1,5 @@
-//! Searches for words that most lines lack. The release is built for size, and `split_once` and
-//! `strip_prefix` then spend most of `explain`'s time on finding nothing.
+//! Searches for words that most lines lack. Each makes a cheap test first, because `split_once` and
+//! `strip_prefix` alone would spend most of `explain`'s time on finding nothing.
 
 /// What follows the first `label`.
 pub fn after<'a>(text: &'a str, label: &str) -> Option<&'a str> {

@@ -1,4 +1,4 @@
-//! The time at which a line was written.
+//! Reads the time at which a line was written.
 
 use jiff::Timestamp;
 use jiff::civil::{Date, Time};
@@ -10,9 +10,9 @@ const DAY_SECONDS: i64 = 86_400;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stamp {
-    /// In seconds since 1970.
+    /// Seconds since 1970.
     Exact(i64),
-    /// By a clock whose zone is not given.
+    /// A date and time without a time zone.
     Local { year: Option<i16>, month: i8, day: i8, time: Time },
 }
 
@@ -21,7 +21,8 @@ impl Stamp {
         matches!(self, Self::Exact(_))
     }
 
-    /// In seconds since 1970. A date without a year is the last such, up to a day after `now`.
+    /// Converts to seconds since 1970. If the year is missing, the latest year is taken that puts
+    /// the date no more than a day after `now`.
     pub fn seconds(self, zone: &TimeZone, now: i64) -> Option<i64> {
         let (year, month, day, time) = match self {
             Self::Exact(seconds) => return Some(seconds),
@@ -40,19 +41,19 @@ impl Stamp {
     }
 }
 
-/// The best time that a line gives: one that needs no zone, or else the first.
+/// Finds a time in a line. A time that is exact is preferred, and otherwise the first is taken.
 pub fn of_line(text: &str) -> Option<Stamp> {
     let by_clock = text.match_indices(':').filter_map(|(at, _)| around(text, at.checked_sub(2)?));
     since_1970(text).or_else(|| by_clock.min_by_key(|stamp| !stamp.is_exact()))
 }
 
-/// RFC 3339, as container runtimes write it, or the journal's microseconds.
+/// Reads a logger's time field: RFC 3339 from container runtimes, or the journal's microseconds.
 pub fn of_record(field: &str) -> Option<Stamp> {
     let in_microseconds = || Some(Stamp::Exact(digits::<i64>(field, 16..=16)? / 1_000_000));
     around(field, "2026-01-31T".len()).or_else(in_microseconds)
 }
 
-/// UCX's `[1759800000.000001]`, and libfabric's `libfabric:PID:1759800000:`.
+/// Reads UCX's `[1759800000.000001]` and libfabric's `libfabric:PID:1759800000:`.
 fn since_1970(text: &str) -> Option<Stamp> {
     let of_ucx = text.split('[').skip(1).filter_map(|rest| Some(rest.split_once('.')?.0));
     let of_libfabric = text.split_once("libfabric:").and_then(|(_, rest)| rest.split(':').nth(1));
@@ -64,7 +65,7 @@ fn digits<T: std::str::FromStr>(word: &str, count: std::ops::RangeInclusive<usiz
     word.parse().ok().filter(|_| fits)
 }
 
-/// The stamp whose `HH:MM:SS` begins at `start`.
+/// Reads the date and time whose `HH:MM:SS` begins at `start`.
 fn around(text: &str, start: usize) -> Option<Stamp> {
     let (before, rest) = text.split_at_checked(start)?;
     let (clock, after) = rest.split_at_checked("HH:MM:SS".len())?;
@@ -75,7 +76,7 @@ fn around(text: &str, start: usize) -> Option<Stamp> {
         None => after,
     };
     let (year, month, day) = date(before.strip_suffix([' ', 'T', '_'])?, after)?;
-    // A leap year has every date.
+    // 2000 was a leap year, so 29 February is accepted if the year is missing.
     let date = Date::new(year.unwrap_or(2000), month, day).ok()?;
     match offset(after).filter(|_| year.is_some()) {
         Some(offset) => {
@@ -85,7 +86,7 @@ fn around(text: &str, start: usize) -> Option<Stamp> {
     }
 }
 
-/// The date that ends `before`. `01/02/2026` is none, for it could be either of two.
+/// Reads the date at the end of `before`. `01/02/2026` is refused, because it is ambiguous.
 fn date(before: &str, after: &str) -> Option<(Option<i16>, i8, i8)> {
     let is_in_date = |c: char| c.is_ascii_digit() || c == '-' || c == '/';
     let (head, word) = before.split_at(before.trim_end_matches(is_in_date).len());
@@ -93,16 +94,16 @@ fn date(before: &str, after: &str) -> Option<(Option<i16>, i8, i8)> {
     let fields: Vec<&str> = word.split(['-', '/']).collect();
     match fields[..] {
         [.., year, month, day] => Some((Some(digits(year, 4..=4)?), two(month)?, two(day)?)),
-        // vLLM's `ERROR 09-02`.
+        // vLLM writes `ERROR 09-02`.
         [month, day] if word.contains('-') => Some((None, two(month)?, two(day)?)),
-        // glog's `E0902` and `E20260902`, and PyTorch's `E902`.
+        // glog writes `E0902` or `E20260902`, and PyTorch writes `E902`.
         [_] if head.ends_with(['I', 'W', 'E', 'F']) => {
             let (rest, day) = word.split_at_checked(word.len().checked_sub(2)?)?;
             let (year, month) = rest.split_at(rest.len().saturating_sub(2));
             let year = if year.is_empty() { None } else { Some(digits(year, 4..=4)?) };
             Some((year, two(month)?, two(day)?))
         }
-        // syslog's `Jan  2`. ctime and `date` give the year after the time.
+        // syslog writes `Jan  2`. ctime and `date` give the year after the time.
         [day] => {
             let month = MONTHS.iter().position(|month| head.trim_end().ends_with(month))?;
             let words = after.split([' ', ']']).filter(|word| !word.is_empty());
@@ -114,7 +115,7 @@ fn date(before: &str, after: &str) -> Option<(Option<i16>, i8, i8)> {
     }
 }
 
-/// `Z`, `UTC`, `+01:00` or `+0100`. Other names of zones mean several offsets each.
+/// Reads `Z`, `UTC`, `+01:00` or `+0100`. Abbreviations such as `CST` are ambiguous, and ignored.
 fn offset(after: &str) -> Option<Offset> {
     let spaced = after.strip_prefix(' ').unwrap_or(after);
     if after.starts_with('Z') || ["UTC", "GMT"].iter().any(|zone| spaced.starts_with(zone)) {

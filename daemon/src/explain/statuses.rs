@@ -1,45 +1,51 @@
 //! What the status of a failed work request means, and what an asynchronous event does.
 //!
-//! Programs give either as a number, by its name in verbs.h, or in the words of libibverbs'
-//! enum_strs.c. UCX and the EFA provider have words of their own.
+//! Programs print a status or an event as a number, by its name in verbs.h, or in the words of
+//! libibverbs' enum_strs.c. UCX and the EFA provider have words of their own.
 
+use super::meanings::{ADDRESS_CHANGED, FOLLOWS, NO_ANSWER, PORT_WENT_DOWN};
 use super::messages::Cause::*;
-use super::messages::{Level, Message, Step, Verdict};
+use super::messages::{Level, Meaning, Message, Step, means};
 use super::recognise::number_after;
-use super::verdicts::{ADDRESS_CHANGED, FOLLOWS, NO_ANSWER, PORT_WENT_DOWN};
 
-const WRONG_LENGTH: Verdict = (
+const WRONG_LENGTH: Meaning = means(
     &[Mtu, Undetermined],
     "A packet or message was not what the receiver expected. Ends that disagree on the MTU give \
      this, and so does a fault in the program.",
 );
-const LOCAL_MEMORY: Verdict = (
+const LOCAL_MEMORY: Meaning = means(
     &[Pcie, GpuMemory, Undetermined],
     "The device could not reach a local buffer. With GPU memory, ACS or the IOMMU may be in the \
      way; or the program gave a wrong key or address.",
 );
-const REMOTE_MEMORY: Verdict = (
+const REMOTE_MEMORY: Meaning = means(
     &[Pcie, GpuMemory, Mtu, Undetermined],
     "A request arrived, and the receiver could not carry it out: its buffer was out of reach or \
      had been released, or the ends disagree on the MTU.",
 );
-const NOT_READY: Verdict = (
+const NOT_READY: Meaning = means(
     &[Undetermined],
     "The peer answered, but had no buffer ready: its program is stuck or slow. The path works.",
 );
-const BAD_REQUEST: Verdict =
-    (&[Provider, Pcie, Undetermined], "The device refused the work request or its queue.");
-const DEVICE_FAILED: Verdict =
-    (&[Pcie, NoDevice, Undetermined], "The device failed or was reset. The kernel's log says why.");
-const OVERRUN: Verdict = (&[Undetermined], "A completion queue overran, or could not be written.");
-const KEYS_CHANGED: Verdict =
-    (&[Pkey, Undetermined], "The subnet manager changed the port's partitions.");
-const LID_CHANGED: Verdict =
-    (&[Path, Link, Undetermined], "The subnet manager gave the port another LID.");
+const BAD_REQUEST: Meaning =
+    means(&[Provider, Pcie, Undetermined], "The device refused the work request or its queue.");
+const DEVICE_FAILED: Meaning = means(
+    &[Pcie, NoDevice, Undetermined],
+    "The device failed or was reset. The kernel's log says why.",
+);
+const OVERRUN: Meaning =
+    means(&[Undetermined], "A completion queue overran, or could not be written.");
+const KEYS_CHANGED: Meaning =
+    means(&[Pkey, Undetermined], "The subnet manager changed the port's partitions.");
+const LID_CHANGED: Meaning =
+    means(&[Path, Link, Undetermined], "The subnet manager gave the port another LID.");
 
-/// `enum ibv_wc_status`: the number, and the ways to say it, in lower case. Success is left out.
+const RETRY_EXCEEDED: u64 = 12;
+const RESPONSE_TIMEOUT: u64 = 20;
+
+/// The failures in `enum ibv_wc_status`: the number, its spellings in lower case, and its meaning.
 #[rustfmt::skip]
-const STATUSES: [(u64, &[&str], Verdict); 23] = [
+const STATUSES: [(u64, &[&str], Meaning); 23] = [
     (1, &["wc_loc_len_err", "local length error", "message too long"], WRONG_LENGTH),
     (2, &["wc_loc_qp_op_err", "local qp operation"], BAD_REQUEST),
     (3, &["wc_loc_eec_op_err", "local ee context operation"], BAD_REQUEST),
@@ -51,7 +57,7 @@ const STATUSES: [(u64, &[&str], Verdict); 23] = [
     (9, &["wc_rem_inv_req_err", "invalid request"], WRONG_LENGTH),
     (10, &["wc_rem_access_err", "remote access", "remote memory registration is"], REMOTE_MEMORY),
     (11, &["wc_rem_op_err", "remote op"], REMOTE_MEMORY),
-    (12, &["wc_retry_exc_err", "transport retry count", "unresponsive re", "unreachable remote"], NO_ANSWER),
+    (RETRY_EXCEEDED, &["wc_retry_exc_err", "transport retry count", "unresponsive re", "unreachable remote"], NO_ANSWER),
     (13, &["wc_rnr_retry_exc_err", "rnr retry count", "receive-no-ready", "resource not ready"], NOT_READY),
     (14, &["wc_loc_rdd_viol_err", "local rdd violation"], BAD_REQUEST),
     (15, &["wc_rem_inv_rd_req_err", "remote invalid rd request"], BAD_REQUEST),
@@ -59,22 +65,22 @@ const STATUSES: [(u64, &[&str], Verdict); 23] = [
     (17, &["wc_inv_eecn_err", "invalid ee context number"], BAD_REQUEST),
     (18, &["wc_inv_eec_state_err", "invalid ee context state"], BAD_REQUEST),
     (19, &["wc_fatal_err", "fatal error"], DEVICE_FAILED),
-    (20, &["wc_resp_timeout_err", "response timeout error"], NO_ANSWER),
+    (RESPONSE_TIMEOUT, &["wc_resp_timeout_err", "response timeout error"], NO_ANSWER),
     (21, &["wc_general_err", "general error"], BAD_REQUEST),
     (22, &["wc_tm_err", "tm error"], BAD_REQUEST),
     (23, &["wc_tm_rndv_incomplete", "tm software rendezvous"], BAD_REQUEST),
 ];
 
-/// `enum ibv_event_type`, likewise. Those that do no harm are left out.
+/// The harmful events in `enum ibv_event_type`: the number, its spellings, its level and meaning.
 #[rustfmt::skip]
-const EVENTS: [(u64, &[&str], Level, Verdict); 12] = [
+const EVENTS: [(u64, &[&str], Level, Meaning); 12] = [
     (0, &["event_cq_err", "cq error"], Level::Error, OVERRUN),
     (1, &["event_qp_fatal", "local work queue catastrophic"], Level::Error, BAD_REQUEST),
     (2, &["event_qp_req_err", "invalid request local work"], Level::Error, WRONG_LENGTH),
     (3, &["event_qp_access_err", "local access violation"], Level::Error, REMOTE_MEMORY),
     (7, &["event_path_mig_err", "path migration request error"], Level::Warning, FOLLOWS),
     (8, &["event_device_fatal", "local catastrophic error"], Level::Error, DEVICE_FAILED),
-    // A job outlives a short flap, and one of a port that it has opened but does not use.
+    // A job survives a short flap, and any flap of a port that it has opened but does not use.
     (10, &["event_port_err", "port error"], Level::Warning, PORT_WENT_DOWN),
     (11, &["event_lid_change", "lid change"], Level::Warning, LID_CHANGED),
     (12, &["event_pkey_change", "p_key change"], Level::Warning, KEYS_CHANGED),
@@ -83,33 +89,35 @@ const EVENTS: [(u64, &[&str], Level, Verdict); 12] = [
     (19, &["event_wq_fatal", "wq fatal"], Level::Error, BAD_REQUEST),
 ];
 
-/// The message, with what its status means. Its needle begins at `start`.
+/// Gives `message` the meaning of the status in `text`, in which its needle begins at `start`.
 pub fn completion(message: Message, text: &str, start: usize) -> Option<Message> {
     const KEYS: [&str; 6] =
         ["with error ", "status=", "status number ", "status: ", "status ", "status -- "];
-    // UCX alone says it ahead of the needle.
+    // Only UCX prints the status before the needle.
     let said = if message.needle.starts_with("(synd") { text } else { &text[start..] };
     let said = said.to_ascii_lowercase();
     let named = STATUSES.iter().find(|(_, words, _)| words.iter().any(|it| said.contains(it)));
     let status = named.or_else(|| {
-        // Where a message stands without a status, its numbers are libfabric's.
-        let keys = if message.verdict.is_some() { &[][..] } else { &KEYS };
+        // The messages that have a meaning of their own print libfabric's codes, not those of verbs.
+        let keys = if message.meaning.is_some() { &[][..] } else { &KEYS };
         let stated = keys.iter().find_map(|key| number_after(&said, key))?;
         STATUSES.iter().find(|(number, ..)| *number == stated)
     });
-    let verdict = status.map(|(.., verdict)| *verdict).or(message.verdict)?;
-    let step = if verdict == NO_ANSWER { Step::Connect } else { message.step };
-    Some(Message { step, ..message.says(verdict) })
+    let meaning = status.map(|(.., meaning)| *meaning).or(message.meaning)?;
+    // A peer that never answered points to the connection, and not to the transfer.
+    let is_unanswered = matches!(status, Some((RETRY_EXCEEDED | RESPONSE_TIMEOUT, ..)));
+    let step = if is_unanswered { Step::Connect } else { message.step };
+    Some(Message { step, ..message.says(meaning) })
 }
 
-/// The message, with what its event means. `text` begins with the needle.
+/// Gives `message` the meaning of the event in `text`, which begins with its needle.
 pub fn event(message: Message, text: &str) -> Option<Message> {
     let said = text.to_ascii_lowercase();
     let named = EVENTS.iter().find(|(_, words, ..)| words.iter().any(|it| said.contains(it)));
-    let &(.., level, verdict) = named.or_else(|| {
+    let &(.., level, meaning) = named.or_else(|| {
         let stated = number_after(&said, "fatal event ")?;
         EVENTS.iter().find(|(number, ..)| *number == stated)
     })?;
     let step = if level == Level::Warning { Step::Port } else { message.step };
-    Some(Message { step, level, ..message.says(verdict) })
+    Some(Message { step, level, ..message.says(meaning) })
 }

@@ -1,55 +1,42 @@
-//! Compares each rail among peers.
+//! Compares each rail of a host with the same rail on its peers.
 //!
-//! `end` is what is kept of one host's rail. `reach` applies UCX's rule to the ends of a rail,
-//! `drift` finds the values that differ, and `variables` says what a job can be told.
+//! `host_rail` is what is kept of one rail of one host. `compare` and `routes` find the rails that
+//! differ, `mismatch` makes findings of them, and `variables` says what a job can tell NCCL and UCX.
 
-mod drift;
-mod end;
-mod reach;
+mod compare;
+mod host_rail;
+mod mismatch;
 mod readdress;
+mod routes;
 mod variables;
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
-pub use self::end::short_name;
-use self::end::{End, Pool};
-use super::summary::Names;
-use crate::cluster::view::{Libraries, Peers};
-use crate::report::Code;
-use crate::report::FindingCode;
-use crate::report::{Evidence, Finding, Fix, Report, Role, Scope, Severity};
+pub use self::host_rail::short_name;
+use self::host_rail::{HostRail, Interner};
+pub use self::mismatch::Mismatch;
+use super::builder::HostNames;
+use super::findings::Findings;
+use super::view::{Libraries, Peers};
+use super::vote;
+use crate::report::{Report, Role};
 
 #[derive(Default)]
 pub struct Rails {
     by_peers: BTreeMap<Peers, Class>,
-    pool: Pool,
+    interner: Interner,
 }
 
 #[derive(Default)]
 struct Class {
-    hosts: Vec<Host>,
-    /// The targets whose rails are not known.
+    /// The rails of each target, in the order of their PCI addresses, in which NCCL numbers them.
+    hosts: BTreeMap<usize, Box<[HostRail]>>,
+    /// The targets whose rails are unknown.
     unknown: Vec<usize>,
 }
 
-struct Host {
-    index: usize,
-    /// In the order of their PCI addresses, in which NCCL numbers them.
-    ends: Box<[End]>,
-}
-
-/// The active ends of one rail, each with the index of its target.
-type Column<'a> = Vec<(usize, &'a End)>;
-
-/// A finding for the target of that index.
-pub struct Remark {
-    pub index: usize,
-    pub cluster: Option<String>,
-    /// The names of all the rails that it is about.
-    pub rails: Vec<String>,
-    pub finding: Finding,
-}
+/// One rail, on all the peers on which it is active.
+type PeerRails<'a> = Vec<&'a HostRail>;
 
 impl Rails {
     pub fn add(&mut self, index: usize, report: &Report) {
@@ -64,159 +51,58 @@ impl Rails {
             report.devices.iter().map(|it| (&it.name, &it.pci_address)).collect();
         let mut rails: Vec<_> = rails.iter().collect();
         rails.sort_by_key(|rail| (slots.get(&rail.device), &rail.device, rail.port));
-        let ends = rails
-            .into_iter()
-            .map(|rail| End::new(rail, &report.findings, &mut self.pool))
-            .collect();
-        class.hosts.push(Host { index, ends });
+        let reduce = |rail| HostRail::new(index, rail, &report.findings, &mut self.interner);
+        class.hosts.insert(index, rails.into_iter().map(reduce).collect());
     }
 
-    pub fn finish(self, names: &Names) -> (Vec<Remark>, Vec<Libraries>) {
-        let (mut remarks, mut libraries) = (Vec::new(), Vec::new());
-        for (peers, mut class) in self.by_peers {
-            class.hosts.sort_unstable_by_key(|host| host.index);
-            let mut faults = Faults::default();
-            for column in columns(&class.hosts) {
-                let alike = reach::judge(column, names, &mut faults);
-                drift::judge(&alike, &mut faults);
+    /// Adds one finding for each host and code. Returns the cluster and target index of each such
+    /// finding, and the library settings for each class.
+    pub fn finish(
+        self,
+        names: &HostNames,
+        findings: &mut Findings,
+    ) -> (Vec<(Option<String>, usize)>, Vec<Libraries>) {
+        let (mut unlike_peers, mut libraries) = (Vec::new(), Vec::new());
+        for (peers, class) in self.by_peers {
+            let mut faults: Vec<_> =
+                class.match_rails().flat_map(|rails| compare::faults(rails, names)).collect();
+            let key = |it: &mismatch::RailFault| (it.rail.host, it.mismatch.code());
+            faults.sort_by_key(key);
+            for faults in faults.chunk_by(|a, b| key(a) == key(b)) {
+                let (index, finding) = (faults[0].rail.host, mismatch::finding(faults));
+                let rails = faults.iter().map(mismatch::RailFault::identity).collect();
+                findings.add_for_rails(index, &peers.cluster, rails, &finding);
+                unlike_peers.push((peers.cluster.clone(), index));
             }
-            remarks.extend(faults.into_remarks(&peers.cluster));
-            libraries.extend(variables::of(peers, class, names));
+            libraries.extend(variables::of(peers, &class, names));
         }
-        (remarks, libraries)
+        (unlike_peers, libraries)
     }
 }
 
-impl Host {
-    fn rail_names(&self) -> Vec<(&str, u32)> {
-        let mut names: Vec<_> = self.ends.iter().map(|end| end.shape.name()).collect();
-        names.sort_unstable();
-        names
-    }
-}
-
-/// Ends of one name are one rail. A host that has the usual number of rails under other names is
-/// matched by their order.
-fn columns(hosts: &[Host]) -> impl Iterator<Item = Column<'_>> {
-    let usual = Vote::among(hosts.iter().map(Host::rail_names), |_| ());
-    let model = usual.as_ref().and_then(|it| hosts.iter().find(|h| h.rail_names() == it.winner));
-    let mut columns = BTreeMap::<_, Column>::new();
-    for host in hosts {
-        let is_renamed = |model: &&Host| {
-            model.ends.len() == host.ends.len() && model.rail_names() != host.rail_names()
-        };
-        let named = model.filter(is_renamed).unwrap_or(host);
-        for (end, named) in host.ends.iter().zip(&named.ends).filter(|it| it.0.shape.active) {
-            columns.entry(named.shape.name()).or_default().push((host.index, end));
-        }
-    }
-    columns.into_values()
-}
-
-/// The commonest of some values.
-struct Vote<T> {
-    winner: T,
-    count: usize,
-    /// Whether another value is as common.
-    is_tied: bool,
-}
-
-impl<T: Ord> Vote<T> {
-    /// Of values that are equally common, the one of the highest `rank` wins, or else the first.
-    fn among<R: Ord>(values: impl IntoIterator<Item = T>, rank: impl Fn(&T) -> R) -> Option<Self> {
-        let mut counts = BTreeMap::new();
-        for (position, value) in values.into_iter().enumerate() {
-            counts.entry(value).or_insert((0, Reverse(position))).0 += 1;
-        }
-        let count = counts.values().map(|it| it.0).max()?;
-        counts.retain(|_, it| it.0 == count);
-        let is_tied = counts.len() > 1;
-        let (winner, _) = counts.into_iter().max_by_key(|(value, it)| (rank(value), it.1))?;
-        Some(Self { winner, count, is_tied })
-    }
-
-    /// `3 peers have`, or words that admit a tie.
-    fn peers_have(&self) -> String {
-        let peers = if self.count == 1 {
-            "1 peer has".into()
-        } else {
-            format!("{} peers have", self.count)
-        };
-        if self.is_tied { format!("there is no majority, and {peers}") } else { peers }
-    }
-}
-
-/// What is wrong with one end.
-struct Fault {
-    code: Code,
-    /// Goes on from the rail's name and a colon.
-    what: String,
-    /// For what is one host's own, such as its address.
-    evidence: Option<Evidence>,
-    fix: Fix,
-}
-
-impl Fault {
-    fn new(code: Code, what: String, fix: Fix) -> Self {
-        Self { code, what, evidence: None, fix }
-    }
-}
-
-/// With its rail's device and port.
-type PlacedFault = (String, u32, Fault);
-
-/// By target and code.
-#[derive(Default)]
-struct Faults(BTreeMap<(usize, FindingCode), Vec<PlacedFault>>);
-
-impl Faults {
-    /// The text names so many of one host's differing faults of one code.
-    const SHOWN: usize = 2;
-
-    fn add(&mut self, index: usize, end: &End, fault: Fault) {
-        let (device, port) = end.shape.name();
-        self.0.entry((index, fault.code.into())).or_default().push((device.into(), port, fault));
-    }
-
-    /// One finding for all the rails of a host that have a fault of one code.
-    fn into_remarks(self, cluster: &Option<String>) -> impl Iterator<Item = Remark> {
-        self.0.into_iter().map(|((index, code), all)| {
-            let mut fix = Fix::default();
-            let mut alike = Vec::<(&str, Vec<String>)>::new();
-            let mut others = Vec::new();
-            for (device, port, fault) in &all {
-                let name = short_name(device, *port);
-                match alike.iter().position(|(what, _)| *what == fault.what) {
-                    Some(at) => alike[at].1.push(name),
-                    None if alike.len() < Self::SHOWN => alike.push((&fault.what, vec![name])),
-                    None => others.push(name),
-                }
-                if !fix.summary.contains(&fault.fix.summary) {
-                    fix.summary = format!("{} {}", fix.summary, fault.fix.summary).trim().into();
-                }
-                fix.commands.extend_from_slice(&fault.fix.commands);
-                fix.restart.extend_from_slice(&fault.fix.restart);
+impl Class {
+    /// Matches the hosts' rails by name. If a host has the usual number of rails under other
+    /// names, its rails are matched by their order.
+    fn match_rails(&self) -> impl Iterator<Item = PeerRails<'_>> {
+        let usual = vote::commonest(self.hosts.values().map(|it| (rail_names(it), 1)), |_| ());
+        let usual = usual.map(|it| it.0).unwrap_or_default();
+        let model = self.hosts.values().find(|rails| rail_names(rails) == usual);
+        let mut by_name = BTreeMap::<_, PeerRails>::new();
+        for rails in self.hosts.values() {
+            let is_renamed = rails.len() == usual.len() && rail_names(rails) != usual;
+            let named = model.filter(|_| is_renamed).unwrap_or(rails);
+            for (rail, named) in rails.iter().zip(named).filter(|it| it.0.config.active) {
+                by_name.entry(named.name()).or_default().push(rail);
             }
-            let sentences = alike.iter().map(|(what, on)| format!("{}: {what}", on.join(", ")));
-            let more = (!others.is_empty()).then(|| format!("Also {}.", others.join(", ")));
-            let mut rails: Vec<_> = all.iter().map(|it| short_name(&it.0, it.1)).collect();
-            rails.dedup();
-            let only = all.first().filter(|_| rails.len() == 1);
-            let evidence = all.iter().filter_map(|(.., fault)| fault.evidence.clone());
-            let finding = Finding {
-                code,
-                severity: Severity::Warn,
-                scope: Scope::Node,
-                device: only.map(|(device, ..)| device.clone()),
-                port: only.map(|&(_, port, _)| port),
-                summary: sentences.chain(more).collect::<Vec<_>>().join(" "),
-                evidence: evidence.take(Self::SHOWN).collect(),
-                fix,
-                ..Finding::default()
-            };
-            Remark { index, cluster: cluster.clone(), rails, finding }
-        })
+        }
+        by_name.into_values()
     }
+}
+
+fn rail_names(rails: &[HostRail]) -> Vec<(&str, u32)> {
+    let mut names: Vec<_> = rails.iter().map(HostRail::name).collect();
+    names.sort_unstable();
+    names
 }
 
 #[cfg(test)]

@@ -1,27 +1,28 @@
 //! The commands that move an address to a lower GID index.
 //!
-//! The kernel gives a new address the first free entries, one for each RoCE version: Linux's
-//! drivers/infiniband/core/cache.c, find_gid.
+//! The kernel gives a new address the first free entries, one for each RoCE version: see find_gid
+//! in Linux's drivers/infiniband/core/cache.c.
 
 use std::net::IpAddr;
 
-use super::end::{network, span};
+use ipnet::IpNet;
+
 use crate::report::rail::{Gid, Rail};
 use crate::text::shell_word;
 
-/// The GID table up to the entry that jobs should use, which is the last.
-pub struct Table(Box<[Entry]>);
+/// A rail's GID table, cut off after the entry that jobs should use.
+pub struct GidTable(Box<[Entry]>);
 
 struct Entry {
     index: u32,
     address: IpAddr,
-    /// `None` for an address that cannot be put back as it was.
+    /// `None` if the address is on another interface or its length is unknown. It cannot be moved.
     prefix_length: Option<u8>,
 }
 
-impl Table {
-    /// `None` where the address is as low as it can be, or where removing it would take away more
-    /// than the commands put back: routes through a gateway, or secondary addresses.
+impl GidTable {
+    /// Returns `None` if the address already has the lowest possible index, or if removing it would
+    /// also remove what the commands do not restore: gateway routes or secondary addresses.
     pub fn of(rail: &Rail, wanted: &Gid) -> Option<Self> {
         let all = rail.gids.as_ref()?;
         let before = || all.iter().filter(|gid| gid.index <= wanted.index);
@@ -29,17 +30,16 @@ impl Table {
         if fixed.count() > wanted.index as usize {
             return None;
         }
-        let beside = all.iter().filter(|gid| gid.netdev == wanted.netdev);
-        if beside.clone().any(|gid| gid.is_ipv4() && gid.address != wanted.address) {
+        let on_netdev = all.iter().filter(|gid| gid.netdev == wanted.netdev);
+        if on_netdev.clone().any(|gid| gid.is_ipv4() && gid.address != wanted.address) {
             return None;
         }
-        let subnets: Vec<_> = beside.filter_map(|gid| span(gid.ip(), gid.prefix_length?)).collect();
+        let subnet = |gid: &Gid| Some(IpNet::new(gid.ip(), gid.prefix_length?).ok()?.trunc());
+        let subnets: Vec<_> = on_netdev.filter_map(subnet).collect();
         let comes_back = |route: &String| {
-            network(route).is_some_and(|(address, length)| {
-                let is_on_link = matches!(address, IpAddr::V6(it) if it.is_unicast_link_local());
-                is_on_link
-                    || address.is_multicast()
-                    || span(address, length).is_some_and(|it| subnets.contains(&it))
+            route.parse::<IpNet>().is_ok_and(|net| {
+                let is_on_link = matches!(net.addr(), IpAddr::V6(it) if it.is_unicast_link_local());
+                is_on_link || net.addr().is_multicast() || subnets.contains(&net.trunc())
             })
         };
         if !rail.routes.as_ref()?.iter().all(comes_back) {
@@ -55,7 +55,7 @@ impl Table {
         Some(Self(entries))
     }
 
-    /// `None` unless they would put the address at `target`.
+    /// Returns the commands that put the address at the index `target`, if any can.
     pub fn commands(&self, netdev: &str, target: u32) -> Option<Vec<String>> {
         let own = self.0.last().filter(|own| own.index > target)?;
         let versions = self.0.iter().filter(|it| it.address == own.address).count() as u32;

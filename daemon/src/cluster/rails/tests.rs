@@ -1,17 +1,17 @@
-//! From rails to what `cluster` says of them.
+//! Tests of what `cluster` says about the rails of peers.
 
 use std::collections::BTreeSet;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::cluster::tests::{node, tally};
-use crate::cluster::text;
+use crate::cluster::tests::{all_findings, node, tally};
 use crate::cluster::view::Survey;
+use crate::cluster::view::text::text;
 use crate::report::rail::*;
 use crate::report::{Code, Device, Finding, Fix, Report, Scope, Severity, Status};
 
-/// An address with its prefix length takes two entries, and `""` leaves two empty.
+/// Each address fills two entries of the GID table, one per RoCE version. `""` leaves two empty.
 fn roce(unit: u32, addresses: &[&str], routes: &[&str]) -> Rail {
     let netdev = Some(format!("eth{unit}"));
     let mut gids = Vec::new();
@@ -43,7 +43,7 @@ fn roce(unit: u32, addresses: &[&str], routes: &[&str]) -> Rail {
     Rail { nccl: choice.clone(), ucx: choice, ..rail }
 }
 
-/// Two rails, each an isolated subnet.
+/// Gives a host two rails, each in its own isolated subnet.
 fn flat(host: usize) -> Vec<Rail> {
     let rail = |n| roce(n, &[&format!("10.{n}.0.{host}/16")], &[&format!("10.{n}.0.0/16")]);
     vec![rail(0), rail(1)]
@@ -82,7 +82,7 @@ fn compare(hosts: impl IntoIterator<Item = Vec<Rail>>) -> Survey {
     tally((1..).zip(hosts).map(|(number, rails)| host(number, rails)).collect(), None, None)
 }
 
-/// n3 has this for its second rail.
+/// Compares three hosts, of which n3 has `rail` as its second rail.
 fn with_odd(rail: Rail) -> Survey {
     compare([flat(1), flat(2), vec![flat(3).remove(0), rail]])
 }
@@ -94,18 +94,18 @@ fn odd(change: impl FnOnce(&mut Rail)) -> Survey {
 }
 
 fn said(survey: &Survey) -> Vec<String> {
-    let findings = survey.summary.findings.iter();
+    let findings = survey.faults.iter().flatten();
     let findings = findings.map(|it| format!("{} {}", it.finding.code, it.hosts.folded()));
-    let differences = survey.summary.groups.iter().flat_map(|group| {
+    let differences = survey.groups.iter().flat_map(|group| {
         group.differences.iter().map(|it| format!("{} {}", it.setting, group.hosts.folded()))
     });
     let said: Vec<_> = findings.chain(differences).collect();
-    assert_eq!(survey.summary.status, if said.is_empty() { Status::Ok } else { Status::Warn });
+    assert_eq!(survey.status, if said.is_empty() { Status::Ok } else { Status::Warn });
     said
 }
 
 fn fix(survey: &Survey) -> &Fix {
-    &survey.summary.findings[0].finding.fix
+    &all_findings(survey)[0].finding.fix
 }
 
 fn words(survey: &Survey) -> String {
@@ -121,7 +121,7 @@ fn a_healthy_class_is_a_few_lines_with_its_variables() {
     let end = "For jobs on n[1-200]:\n  NCCL_IB_GID_INDEX=3\n  NCCL_IB_HCA==mlx5_0:1,mlx5_1:1\n  \
                UCX_NET_DEVICES=mlx5_0:1,mlx5_1:1\n";
     assert!(text.ends_with(end) && text.lines().count() <= 10, "{text}");
-    assert_eq!((said(&survey).len(), survey.summary.groups.len()), (0, 1));
+    assert_eq!((said(&survey).len(), survey.groups.len()), (0, 1));
 }
 
 #[test]
@@ -195,10 +195,19 @@ fn the_one_end_that_ucx_would_not_connect_is_named() {
     ];
     for (survey, expected) in cases {
         assert_eq!(said(&survey), ["rails_unreachable n3"]);
-        assert_eq!(survey.summary.findings[0].finding.device.as_deref(), Some("mlx5_1"));
+        assert_eq!(survey.faults[0][0].finding.device.as_deref(), Some("mlx5_1"));
         assert!(words(&survey).contains(expected), "{}", text(&survey));
         assert!(text(&survey).starts_with("3 hosts: WARN (3 ok, 1 unlike peers)"));
     }
+}
+
+#[test]
+fn hosts_that_are_unreachable_for_different_reasons_each_have_their_finding() {
+    let with = |number, rail| vec![flat(number).remove(0), rail];
+    let (link_local, ipv6) = (|| roce(1, &[], &[]), roce(1, &["fd00::3/64"], &["::/0"]));
+    let odd = [with(4, link_local()), with(5, link_local()), with(6, ipv6)];
+    let survey = compare((1..=3).map(flat).chain(odd));
+    assert_eq!(said(&survey), ["rails_unreachable n[4-5]", "rails_unreachable n6"]);
 }
 
 #[test]
@@ -368,7 +377,7 @@ fn classes_are_compared_apart_and_a_name_never_becomes_a_command() {
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..ProptestConfig::with_cases(200) })]
 
-    /// Against the rule applied to every pair.
+    /// Checks the result against UCX's rule, applied to every pair of hosts.
     #[test]
     fn each_broken_pair_has_a_named_host_and_no_other_host_is_named(
         hosts in prop::collection::vec(
@@ -385,7 +394,7 @@ proptest! {
             let routes = routes.as_ref().map(|routes| routes.iter().map(route).collect());
             vec![Rail { routes, ..roce(0, &[&format!("10.0.0.{address}/32")], &[]) }]
         }));
-        let named = survey.summary.findings.iter().flat_map(|it| &it.hosts.0);
+        let named = survey.faults.iter().flatten().flat_map(|it| &it.hosts.0);
         let named: BTreeSet<usize> = named.map(|it| it[1..].parse::<usize>().unwrap() - 1).collect();
         for one in 0..hosts.len() {
             let mut broken = (0..hosts.len()).filter(|&it| !reaches(one, it) || !reaches(it, one));

@@ -1,30 +1,31 @@
-//! The libraries' variables that hold on every host of a class.
+//! Finds the values of NCCL's and UCX's variables that are right on every host of a class.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::end::{JobGid, short_name};
-use super::{Class, Host, Vote};
-use crate::cluster::summary::Names;
+use super::host_rail::{JobGid, short_name};
+use super::{Class, rail_names};
+use crate::cluster::builder::HostNames;
 use crate::cluster::view::{Libraries, Peers, Variable};
+use crate::cluster::vote;
 use crate::report::rail::Transport;
 
-/// `None` where no host has a rail that NCCL and UCX drive through verbs.
-pub fn of(peers: Peers, Class { hosts, unknown }: Class, names: &Names) -> Option<Libraries> {
-    let ends = hosts.iter().flat_map(|host| &host.ends);
-    let transports: BTreeSet<_> = ends.map(|end| end.shape.transport).collect();
+/// Returns `None` if no host has an InfiniBand or RoCE rail, since only these need the variables.
+pub fn of(peers: Peers, class: &Class, names: &HostNames) -> Option<Libraries> {
+    let transports: BTreeSet<_> =
+        class.hosts.values().flatten().map(|it| it.config.transport).collect();
     if !transports.contains(&Transport::Infiniband) && !transports.contains(&Transport::Roce) {
         return None;
     }
-    let devices = devices(&hosts, names);
+    let devices = devices(class, names);
     let for_nccl = match &transports.iter().collect::<Vec<_>>()[..] {
         [one, other, ..] => {
             Err(format!("the rails mix {one} and {other}, and NCCL takes one kind"))
         }
-        // Without `=`, mlx5_1 would stand for mlx5_10 too.
+        // Without the `=`, NCCL matches prefixes, and mlx5_1 would select mlx5_10 too.
         _ => devices.clone().map(|list| format!("={list}")),
     };
     let gid_index = if transports.contains(&Transport::Roce) {
-        gid_index(&hosts, names)
+        gid_index(class, names)
     } else {
         Err("InfiniBand needs none".into())
     };
@@ -35,35 +36,35 @@ pub fn of(peers: Peers, Class { hosts, unknown }: Class, names: &Names) -> Optio
         [("NCCL_IB_HCA", for_nccl), ("NCCL_IB_GID_INDEX", gid_index), ("UCX_NET_DEVICES", devices)];
     Some(Libraries {
         peers,
-        hosts: names.of(hosts.iter().map(|host| host.index).collect()),
-        unknown: names.of(unknown),
+        hosts: names.of(class.hosts.keys().copied().collect()),
+        unknown: names.of(class.unknown.clone()),
         variables: variables.map(variable).into(),
     })
 }
 
-fn devices(hosts: &[Host], names: &Names) -> Result<String, String> {
-    let usual = Vote::among(hosts.iter().map(Host::rail_names), Vec::len);
-    let usual = usual.map(|vote| vote.winner).unwrap_or_default();
-    let odd = hosts.iter().filter(|host| host.rail_names() != usual).map(|host| host.index);
+fn devices(class: &Class, names: &HostNames) -> Result<String, String> {
+    let usual = vote::commonest(class.hosts.values().map(|it| (rail_names(it), 1)), Vec::len);
+    let usual = usual.map(|it| it.0).unwrap_or_default();
+    let odd = class.hosts.iter().filter(|it| rail_names(it.1) != usual).map(|it| *it.0);
     let odd = names.of(odd.collect());
     if !odd.0.is_empty() {
         return Err(format!("the rails have other names on {}", odd.folded()));
     }
-    // The value is for pasting, into a shell or into a file that knows no quotes.
+    // The value must be safe to paste into a shell, and into nccl.conf, which has no quoting.
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
     if let Some((device, _)) = usual.iter().find(|(device, _)| !device.chars().all(is_plain)) {
-        return Err(format!("the name {device:?} cannot stand in a list"));
+        return Err(format!("the name {device:?} has characters that the list cannot hold"));
     }
     Ok(usual.iter().map(|(device, port)| format!("{device}:{port}")).collect::<Vec<_>>().join(","))
 }
 
-fn gid_index(hosts: &[Host], names: &Names) -> Result<String, String> {
-    let ends = hosts.iter().flat_map(|host| host.ends.iter().map(|end| (host.index, &end.shape)));
+fn gid_index(class: &Class, names: &HostNames) -> Result<String, String> {
+    let active = class.hosts.values().flatten().filter(|rail| rail.config.active);
     let mut found = BTreeMap::<JobGid, (Vec<usize>, BTreeSet<_>)>::new();
-    for (index, shape) in ends.filter(|it| it.1.active && it.1.transport == Transport::Roce) {
-        let (members, rails) = found.entry(shape.job_gid).or_default();
-        members.push(index);
-        rails.insert(shape.name());
+    for rail in active.filter(|rail| rail.config.transport == Transport::Roce) {
+        let (members, rails) = found.entry(rail.config.job_gid).or_default();
+        members.push(rail.host);
+        rails.insert(rail.name());
     }
     let mut found: Vec<_> = found.into_iter().collect();
     found.sort_by_key(|(_, (members, _))| std::cmp::Reverse(members.len()));

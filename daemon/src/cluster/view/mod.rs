@@ -1,35 +1,47 @@
-//! Many hosts side by side: what `cluster --json` prints, and the same as `text`.
+//! The result of comparing hosts. `cluster --json` prints these types, and `text` words them.
 
-mod history;
+mod changes;
 pub mod text;
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
 use serde::ser::SerializeStruct;
+use serde::{Serialize, Serializer};
 
-pub use self::history::{Change, History};
+pub use self::changes::{Change, ChangeLog};
 use crate::report::{Finding, Limit, Report, Role, Status};
 use crate::units::hostlist;
 
 /// All that `cluster` prints.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Survey {
-    #[serde(flatten)]
-    pub summary: Summary,
-    #[serde(flatten)]
-    pub caveats: Caveats,
-    /// The commonest first.
+    pub schema: u32,
+    pub status: Status,
+    /// Sorted by cluster. Submit hosts come first, and among peers the largest group comes first.
+    pub groups: Vec<Group>,
+    /// The gravest comes first. The JSON has their findings in one flat list.
+    #[serde(rename = "findings", serialize_with = "flattened")]
+    pub faults: Vec<Fault>,
+    pub unread: Vec<Unread>,
+    /// The oldest comes first.
+    pub old: Vec<OldReports>,
+    /// The files in the given folders that hold no report.
+    pub passed_over: Vec<String>,
+    /// The commonest comes first.
     pub versions: Vec<Version>,
     pub libraries: Vec<Libraries>,
     #[serde(flatten)]
-    pub history: Option<History>,
+    pub changes: Option<ChangeLog>,
     /// How many hosts differ from their peers, in a setting or on a rail.
     #[serde(skip)]
     pub unlike_peers: usize,
-    /// The lengths of the runs of `summary.findings` that are one fault with several fixes.
-    #[serde(skip)]
-    pub fault_sizes: Vec<usize>,
+}
+
+/// One fault, as a finding for each set of commands that its hosts need. It is never empty.
+pub type Fault = Vec<ClusterFinding>;
+
+fn flattened<S: Serializer>(faults: &[Fault], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(faults.iter().flatten())
 }
 
 /// The hosts that run one version of rdma-health.
@@ -46,62 +58,53 @@ pub struct Libraries {
     #[serde(flatten)]
     pub peers: Peers,
     pub hosts: Hosts,
-    /// The peers whose rails are not known, of which this says nothing.
+    /// The peers whose rails are unknown. The variables may be wrong for them.
     pub unknown: Hosts,
     pub variables: BTreeMap<&'static str, Variable>,
 }
 
-/// One of the two is set.
+/// Has either the value that is right on all hosts, or the reason why there is none.
 #[derive(Debug, Serialize)]
 pub struct Variable {
     pub value: Option<String>,
     pub why_none: Option<String>,
 }
 
-/// What a reader should know of the reports behind a summary.
-#[derive(Debug, Default, Serialize)]
-pub struct Caveats {
-    /// The oldest first.
-    pub old: Vec<OldReports>,
-    /// The files in folders that hold no report.
-    pub passed_over: Vec<String>,
-}
-
-/// Reports of about the same age. The figures are those of the oldest.
+/// Reports of about the same age. The date and the ages are those of the oldest report.
 #[derive(Debug, Serialize)]
 pub struct OldReports {
     pub hosts: Hosts,
-    /// `null` where the report has no readable date.
+    /// `null` if the report has no readable date.
     pub collected_at: Option<String>,
     /// Negative for a date in the future.
     pub age_seconds: Option<i64>,
-    /// `null` unless it is old beside the other reports too.
+    /// `null` unless the report is also too old compared with the newest one.
     pub behind_newest_seconds: Option<i64>,
 }
 
-#[derive(Debug, Serialize)]
-pub struct Summary {
-    pub schema: u32,
-    pub status: Status,
-    /// By cluster; submit hosts first, and among peers the largest group first.
-    pub groups: Vec<Group>,
-    /// The gravest first.
-    pub findings: Vec<ClusterFinding>,
-    pub unread: Vec<Unread>,
-}
-
-/// A finding that one or more hosts share.
-#[derive(Clone, Debug, Serialize)]
+/// A finding that one or more hosts share. The commands of its fix are right for each of them.
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct ClusterFinding {
     #[serde(flatten)]
     pub finding: Finding,
     pub cluster: Option<String>,
-    /// The hosts that have the fault. The fix is that of each; figures are those of the first.
     pub hosts: Hosts,
     /// The compute nodes on which a submit host's fault takes effect.
     pub affected: Hosts,
-    /// What a job can pin, for a finding about memlock.
+    /// What a job can pin, if the finding is about memlock.
     pub memlock: Option<Limit>,
+    /// The host whose summary, evidence and advice are given, if those of the others differ.
+    pub example_host: Option<String>,
+    /// If the hosts' fixes have different summaries: this finding, split by those.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub by_advice: Vec<ClusterFinding>,
+}
+
+impl ClusterFinding {
+    /// Splits the finding so that the whole fix of each part is right for each of its hosts.
+    pub fn by_fix(&self) -> &[Self] {
+        if self.by_advice.is_empty() { std::slice::from_ref(self) } else { &self.by_advice }
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -110,7 +113,7 @@ pub struct Unread {
     pub reason: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Hosts(pub Vec<String>);
 
 impl Hosts {
@@ -120,7 +123,7 @@ impl Hosts {
 }
 
 impl Serialize for Hosts {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut hosts = serializer.serialize_struct("Hosts", 2)?;
         hosts.serialize_field("list", &self.folded())?;
         hosts.serialize_field("count", &self.0.len())?;
@@ -128,8 +131,8 @@ impl Serialize for Hosts {
     }
 }
 
-/// Hosts that share these are peers.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+/// Hosts of the same cluster, roles and class are peers, and are compared with each other.
+#[derive(Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Peers {
     pub cluster: Option<String>,
     pub roles: Vec<Role>,
@@ -137,7 +140,7 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub(crate) fn of(report: &Report) -> Self {
+    pub fn of(report: &Report) -> Self {
         let mut roles = report.roles.clone();
         roles.sort_unstable();
         Self { cluster: report.cluster.clone(), roles, class: report.class.clone() }
@@ -145,28 +148,30 @@ impl Peers {
 }
 
 /// Peers that agree in their status and in every setting.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, PartialEq, Eq, Hash, Serialize)]
 pub struct Group {
     pub hosts: Hosts,
     #[serde(flatten)]
     pub peers: Peers,
     pub status: Status,
-    /// Whether something is unknown, also beside a warning or a failure.
+    /// Whether something is unknown. A status of `warn` or `fail` would hide that.
     pub has_unknown: bool,
-    /// Where something is unknown, the sources that could not be read.
+    /// The sources that could not be read. It is empty unless `has_unknown` is set.
     pub unreadable: Vec<String>,
     pub usable_devices: Option<usize>,
     #[serde(skip)]
-    pub headline: Vec<String>,
+    pub memlock_column: Vec<String>,
+    #[serde(skip)]
+    pub has_rails: bool,
     pub settings: BTreeMap<String, String>,
     pub differences: Vec<Difference>,
 }
 
-#[derive(Debug, PartialEq, Eq, Serialize)]
+#[derive(Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Difference {
     pub setting: String,
     pub value: String,
-    /// The commonest value among the peers, and how many have it.
+    /// The commonest value among the peers, and how many hosts have it.
     pub usual: String,
     pub usual_count: usize,
 }

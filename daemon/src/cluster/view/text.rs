@@ -1,8 +1,7 @@
-//! The summary as text for 80 columns.
+//! The survey as text for 80 columns.
 
 use super::{
-    Caveats, ClusterFinding, Difference, Group, Libraries, OldReports, Survey, Unread, Version,
-    history,
+    ClusterFinding, Difference, Group, Libraries, OldReports, Survey, Unread, Version, changes,
 };
 use crate::report::Status;
 use crate::report::view::fix::describe_fix;
@@ -17,43 +16,22 @@ const FILES_SHOWN: usize = 5;
 const VERSIONS_SHOWN: usize = 8;
 
 pub fn text(survey: &Survey) -> String {
-    let Survey { summary, caveats, fault_sizes, .. } = survey;
-    let mut out = verdict(survey);
-    for groups in summary.groups.chunk_by(|a, b| a.peers.cluster == b.peers.cluster) {
-        out += "\n";
-        if let Some(cluster) = &groups[0].peers.cluster {
-            out += &paragraph("", "  ", &format!("Cluster {cluster}"));
-        }
-        out += &table(groups);
-    }
-    let mut findings = &summary.findings[..];
-    for &size in fault_sizes {
-        if let Some([first, others @ ..]) = findings.split_off(..size) {
-            out += "\n";
-            out += &describe_fault(first, others);
-        }
-    }
-    for libraries in &survey.libraries {
-        out += "\n";
-        out += &describe_libraries(libraries);
-    }
-    if let Some(changes) = &survey.history {
-        out += "\n";
-        out += &history::text(changes);
-    }
-    if survey.versions.len() > 1 {
-        out += "\n";
-        out += &describe_versions(&survey.versions);
-    }
-    for unread in &summary.unread {
-        out += "\n";
-        out += &describe_unread(unread);
-    }
-    for note in describe_caveats(caveats) {
-        out += "\n";
-        out += &note;
-    }
-    out
+    let clusters = survey.groups.chunk_by(|a, b| a.peers.cluster == b.peers.cluster);
+    let mut sections = vec![heading(survey)];
+    sections.extend(clusters.map(table));
+    sections.extend(survey.faults.iter().map(|fault| describe_fault(fault)));
+    sections.extend(survey.libraries.iter().map(describe_libraries));
+    sections.extend(survey.changes.iter().map(changes::text));
+    sections.extend((survey.versions.len() > 1).then(|| describe_versions(&survey.versions)));
+    sections.extend(describe_gaps(&survey.unread, &survey.old, &survey.passed_over));
+    sections.join("\n")
+}
+
+/// Describes the first `most` items, and then counts the rest on a line that starts with `indent`.
+fn first_of<T>(items: &[T], most: usize, indent: &str, describe: impl Fn(&T) -> String) -> String {
+    let rest = items.len().saturating_sub(most);
+    let more = (rest > 0).then(|| format!("{indent}and {rest} more, in --json\n"));
+    items.iter().take(most).map(describe).chain(more).collect()
 }
 
 fn describe_versions(versions: &[Version]) -> String {
@@ -61,15 +39,11 @@ fn describe_versions(versions: &[Version]) -> String {
         let version = clipped(version.as_deref().unwrap_or("0.1.0"));
         paragraph("  ", "      ", &format!("{version}: {}", hosts.folded()))
     };
-    let mut out = format!("The hosts run {} versions of rdma-health:\n", versions.len());
-    out.extend(versions.iter().take(VERSIONS_SHOWN).map(describe));
-    if versions.len() > VERSIONS_SHOWN {
-        out += &format!("  and {} more, in --json\n", versions.len() - VERSIONS_SHOWN);
-    }
-    out
+    let title = format!("The hosts run {} versions of rdma-health:\n", versions.len());
+    title + &first_of(versions, VERSIONS_SHOWN, "  ", describe)
 }
 
-/// A value is never wrapped, so that it can be pasted.
+/// A variable's value is never wrapped, so that it can be pasted.
 fn describe_libraries(Libraries { peers, hosts, unknown, variables }: &Libraries) -> String {
     let class = peers.class.as_ref().map(|class| format!(" ({class})")).unwrap_or_default();
     let mut out = paragraph("", "    ", &format!("For jobs on {}{class}:", hosts.folded()));
@@ -89,9 +63,13 @@ fn describe_libraries(Libraries { peers, hosts, unknown, variables }: &Libraries
     out
 }
 
-/// One paragraph each.
-pub fn describe_caveats(Caveats { old, passed_over }: &Caveats) -> Vec<String> {
-    let mut notes: Vec<String> = old.iter().map(describe_old).collect();
+/// Returns one paragraph for each kind of target that gave no report, or an old one.
+pub fn describe_gaps(unread: &[Unread], old: &[OldReports], passed_over: &[String]) -> Vec<String> {
+    let not_read = |Unread { hosts, reason }: &Unread| {
+        paragraph("NOT READ ", "  ", &format!("{}: {reason}", hosts.folded()))
+    };
+    let mut notes: Vec<_> =
+        unread.iter().map(not_read).chain(old.iter().map(describe_old)).collect();
     if !passed_over.is_empty() {
         let (shown, others) = passed_over.split_at(passed_over.len().min(FILES_SHOWN));
         let more =
@@ -103,6 +81,10 @@ pub fn describe_caveats(Caveats { old, passed_over }: &Caveats) -> Vec<String> {
 }
 
 fn describe_old(old: &OldReports) -> String {
+    let rough_age = |seconds| {
+        let (number, unit) = in_largest_unit(seconds);
+        count(number as usize, unit)
+    };
     let (label, mut text) = match old.age_seconds.zip(old.collected_at.as_ref()) {
         None => ("AGE UNKNOWN ", "the report has no date in UTC".into()),
         Some((age @ ..0, at)) => {
@@ -115,8 +97,8 @@ fn describe_old(old: &OldReports) -> String {
     paragraph(label, "  ", &format!("{}: {text}", old.hosts.folded()))
 }
 
-/// In its largest unit, rounded down, and without its sign.
-pub fn rough_age(seconds: i64) -> String {
+/// Rounds a time down to whole years, months, days, hours or minutes, and drops its sign.
+pub fn in_largest_unit(seconds: i64) -> (u64, &'static str) {
     const UNITS: [(u64, &str); 5] = [
         (31_536_000, "year"),
         (2_592_000, "month"),
@@ -126,31 +108,27 @@ pub fn rough_age(seconds: i64) -> String {
     ];
     let seconds = seconds.unsigned_abs();
     let (size, unit) = UNITS.into_iter().find(|unit| seconds >= unit.0).unwrap_or((1, "second"));
-    count((seconds / size) as usize, unit)
+    (seconds / size, unit)
 }
 
-pub fn describe_unread(Unread { hosts, reason }: &Unread) -> String {
-    paragraph("NOT READ ", "  ", &format!("{}: {reason}", hosts.folded()))
-}
-
-fn verdict(Survey { summary, caveats, unlike_peers, .. }: &Survey) -> String {
+fn heading(survey: &Survey) -> String {
     let hosts = |wanted: &dyn Fn(&Group) -> bool| {
-        summary.groups.iter().filter(|g| wanted(g)).map(|g| g.hosts.0.len()).sum::<usize>()
+        survey.groups.iter().filter(|g| wanted(g)).map(|g| g.hosts.0.len()).sum::<usize>()
     };
-    let unread = summary.unread.iter().map(|unread| unread.hosts.0.len()).sum();
+    let unread = survey.unread.iter().map(|unread| unread.hosts.0.len()).sum();
     let statuses = [Status::Fail, Status::Warn, Status::Unknown, Status::Ok];
     let counts = statuses.map(|status| (hosts(&|g| g.status == status), status.as_str()));
-    let old = caveats.old.iter().filter(|old| old.age_seconds >= Some(0));
+    let old = survey.old.iter().filter(|old| old.age_seconds >= Some(0));
     let others = [
         (hosts(&|g| g.has_unknown && g.status != Status::Unknown), "also unknown"),
         (unread, "not read"),
-        (*unlike_peers, "unlike peers"),
+        (survey.unlike_peers, "unlike peers"),
         (old.map(|old| old.hosts.0.len()).sum(), "from old reports"),
     ];
     let counts = counts.into_iter().chain(others).filter(|&(number, _)| number > 0);
     let counts: Vec<_> = counts.map(|(number, what)| format!("{number} {what}")).collect();
     let total = count(hosts(&|_| true) + unread, "host");
-    let status = summary.status.as_str().to_uppercase();
+    let status = survey.status.as_str().to_uppercase();
     paragraph("", "  ", &format!("{total}: {status} ({})", counts.join(", ")))
 }
 
@@ -162,73 +140,67 @@ fn row(group: &Group) -> [Cell; 5] {
         Cell::lines(roles.chain(class)),
         Cell::text(group.status.in_words(group.has_unknown)),
         Cell::text(group.usable_devices.map_or_else(|| "?".into(), |number| number.to_string())),
-        Cell::lines(&group.headline),
+        Cell::lines(&group.memlock_column),
     ]
 }
 
 fn table(groups: &[Group]) -> String {
     let titles = ["HOSTS", "ROLE", "STATUS", "HCAS", "MEMLOCK"];
     let mut rows = table::draw(titles, groups.iter().map(row)).into_iter();
-    let mut out: String = rows.by_ref().take(1).collect();
+    let cluster = groups[0].peers.cluster.iter();
+    let title = cluster.map(|name| paragraph("", "  ", &format!("Cluster {name}")));
+    let mut out: String = title.chain(rows.next()).collect();
     for (row, group) in rows.zip(groups) {
         out += &row;
         if !group.unreadable.is_empty() {
             out += &paragraph("  ? not known: ", "      ", &group.unreadable.join(", "));
         }
-        out += &differences(&group.differences);
+        out += &first_of(&group.differences, DIFFERENCES_SHOWN, "  ! ", describe_difference);
     }
     out
 }
 
-fn differences(all: &[Difference]) -> String {
-    let describe = |Difference { setting, value, usual, usual_count }: &Difference| {
-        let [setting, value, usual] = [setting, value, usual].map(|text| clipped(text));
-        let text = format!("{setting}: {value} ({}: {usual})", count(*usual_count, "peer"));
-        paragraph("  ! ", "      ", &text)
-    };
-    let mut out: String = all.iter().take(DIFFERENCES_SHOWN).map(describe).collect();
-    if all.len() > DIFFERENCES_SHOWN {
-        out += &format!("  ! and {} more, in --json\n", all.len() - DIFFERENCES_SHOWN);
+fn describe_difference(Difference { setting, value, usual, usual_count }: &Difference) -> String {
+    let [setting, value, usual] = [setting, value, usual].map(|text| clipped(text));
+    let text = format!("{setting}: {value} ({}: {usual})", count(*usual_count, "peer"));
+    paragraph("  ! ", "      ", &text)
+}
+
+/// Describes a fault once, and then each fix with the hosts that it is for.
+pub fn describe_fault(fault: &[ClusterFinding]) -> String {
+    let by_fix: Vec<_> = fault.iter().flat_map(ClusterFinding::by_fix).collect();
+    let hosts_of = |all: &[&ClusterFinding]| hostlist::fold(all.iter().flat_map(|it| &it.hosts.0));
+    let ClusterFinding { finding, hosts, example_host, .. } = by_fix[0];
+    let (grade, list) = (finding.grade().to_uppercase(), hosts_of(&by_fix));
+    let line = |text: &str| paragraph("  ", "  ", text);
+    let mut out = paragraph("", "    ", &format!("{grade} {} on {list}", finding.code));
+    out += &line(&finding.summary);
+    if let Some(host) = example_host.as_ref().or(hosts.0.first().filter(|_| by_fix.len() > 1)) {
+        out +=
+            &line(&format!("This example is from {host}; details and causes may differ by host."));
     }
-    out
-}
-
-/// The finding with its hosts, its evidence and its fix. A command is never wrapped.
-pub fn describe_finding(shared: &ClusterFinding) -> String {
-    describe_fault(shared, &[])
-}
-
-/// `others` are the same fault on hosts that need another fix.
-fn describe_fault(first: &ClusterFinding, others: &[ClusterFinding]) -> String {
-    let finding = &first.finding;
-    let hosts: Vec<_> = [first].into_iter().chain(others).flat_map(|it| &it.hosts.0).collect();
-    let (severity, list) = (finding.grade().to_uppercase(), hostlist::fold(&hosts));
-    let mut out = paragraph("", "    ", &format!("{severity} {} on {list}", finding.code));
-    out += &paragraph("  ", "  ", &finding.summary);
     if finding.status() == Status::Ok {
         return out;
     }
-    if let [first, _, ..] = &hosts[..] {
-        out += &paragraph("  ", "  ", &format!("Figures and process ids are those of {first}."));
-    }
     for evidence in &finding.evidence {
-        let expected = evidence.expected.as_ref().map(|value| format!(" (expected: {value})"));
-        let text =
-            format!("{}: {}{}", evidence.source, evidence.seen, expected.unwrap_or_default());
+        let mut text = format!("{}: {}", evidence.source, evidence.seen);
+        text.extend(evidence.expected.iter().map(|value| format!(" (expected: {value})")));
         out += &paragraph("    ", "      ", &text);
     }
-    if others.is_empty() {
+    if by_fix.len() == 1 {
         return out + &describe_fix(&finding.fix, &list);
     }
-    let (shown, hidden) = others.split_at(others.len().min(FIXES_SHOWN - 1));
-    for ClusterFinding { finding, hosts, .. } in [first].into_iter().chain(shown) {
-        out += &paragraph("  ", "  ", &format!("For {} only:", hosts.folded()));
+    let (shown, hidden) = by_fix.split_at(by_fix.len().min(FIXES_SHOWN));
+    for (position, ClusterFinding { finding, hosts, .. }) in shown.iter().enumerate() {
+        out += &line(&format!("For {} only:", hosts.folded()));
+        if position > 0 {
+            out += &line(&format!("On {}: {}", hosts.0[0], finding.summary));
+        }
         out += &describe_fix(&finding.fix, &hosts.folded());
     }
     if !hidden.is_empty() {
-        let list = hostlist::fold(hidden.iter().flat_map(|it| &it.hosts.0));
         let advice = "see --json, or run `rdma-health check` there";
-        out += &paragraph("  ", "  ", &format!("For {list} the fix differs again: {advice}."));
+        out += &line(&format!("For {} the fix differs again: {advice}.", hosts_of(hidden)));
     }
     out
 }

@@ -3,20 +3,21 @@ mod reports;
 mod stamps;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use jiff::tz::TimeZone;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use serde_json::json;
 
 use super::conclude::Conclusion;
-use super::messages::{Cause, Level, Step};
+use super::messages::{Cause, Level, Stack, Step};
 use super::scan::Match;
-use super::{conclude, render, scan};
+use super::{Reports, conclude, render, scan};
 use crate::cluster::tests::{KIB_64, head, node, starved, summarize};
 use crate::report::{Code, Finding, Limit, Report, Scope, Severity, Status};
 use crate::units::hostlist::tests::seeded;
 
 fn matches(log: impl AsRef<[u8]>) -> Vec<Match> {
-    scan(log.as_ref()).unwrap().matches
+    scan(log.as_ref(), false).unwrap().matches
 }
 
 fn samples() -> Vec<(&'static str, &'static str)> {
@@ -49,8 +50,13 @@ fn open_mpi(host: &str, limit: &str) -> String {
 }
 
 fn conclusion(log: &str, reports: Vec<Report>) -> Conclusion {
-    let cluster = (!reports.is_empty()).then(|| summarize(reports));
-    conclude(scan(log.as_bytes()).unwrap(), cluster).conclusion.unwrap()
+    let cluster = (!reports.is_empty()).then(|| Reports {
+        survey: summarize(reports),
+        connections: Vec::new(),
+        runtimes: Default::default(),
+        zone: TimeZone::UTC,
+    });
+    conclude(scan(log.as_bytes(), false).unwrap(), cluster).conclusion.unwrap()
 }
 
 #[test]
@@ -83,6 +89,22 @@ fn the_noise_of_healthy_jobs_is_not_a_failure() {
 }
 
 #[test]
+fn messages_on_one_line_are_listed_in_their_order() {
+    let [nvshmem, plain] = ["NVSHMEM WARN ibv_reg_mr failed", "ibv_reg_mr failed"];
+    let stacks = |log: String| matches(log).iter().map(|it| it.stack).collect::<Vec<_>>();
+    assert_eq!(stacks(format!("{nvshmem}\r{plain}")), [Stack::Nvshmem, Stack::Application]);
+    assert_eq!(stacks(format!("{plain}\r{nvshmem}")), [Stack::Application, Stack::Nvshmem]);
+}
+
+#[test]
+fn a_finding_that_several_hosts_share_is_quoted_as_an_example() {
+    let found =
+        conclusion(&ucx("n2", 64), vec![starved("n1", KIB_64, 7), starved("n2", KIB_64, 8)]);
+    assert_eq!(found.finding.unwrap().example_host.as_deref(), Some("n1"));
+    assert!(found.summary.contains("For example, on n1"), "{}", found.summary);
+}
+
+#[test]
 fn a_thousand_ranks_fold_into_one_entry_for_each_limit() {
     let ranks = (0..1000).map(|rank| ucx(&format!("n{:03}", rank / 8), 64));
     let found = matches(ranks.chain([ucx("odd", 8192)]).collect::<String>());
@@ -112,7 +134,7 @@ fn a_message_is_found_once_wherever_a_huge_line_is_cut() {
     for padding in (63_900..66_000).step_by(53) {
         let log =
             format!("{} {} {}\nend\n", ".".repeat(padding), ucx("n1", 64).trim(), ".".repeat(2000));
-        let scan = scan(log.as_bytes()).unwrap();
+        let scan = scan(log.as_bytes(), false).unwrap();
         let seen: Vec<_> = scan.matches.iter().map(|m| (m.line, m.count, m.memlock)).collect();
         assert_eq!((scan.lines, seen), (2, vec![(1, 1, Some(KIB_64))]), "{padding}");
     }
@@ -125,7 +147,7 @@ fn a_warning_accounts_only_for_a_failure_that_it_could_cause() {
     assert_eq!((fits.cause, fits.certain), (Cause::Memlock, false));
     let unrelated = conclusion(&format!("{warning}No IB devices found"), vec![]);
     assert_eq!(unrelated.cause, Cause::Undetermined);
-    assert_eq!(conclude(scan(warning.as_bytes()).unwrap(), None).status, Status::Warn);
+    assert_eq!(conclude(scan(warning.as_bytes(), false).unwrap(), None).status, Status::Warn);
 }
 
 #[test]
@@ -314,7 +336,7 @@ proptest! {
             let [a, b] = ends.map(|end| end.index(line.len() + 1));
             log.extend([&line.as_bytes()[a.min(b) / 4..a.max(b)], &junk].concat());
         }
-        let text = render::text(&conclude(scan(&log[..]).unwrap(), None), None, &Default::default());
+        let text = render::text(&conclude(scan(&log[..], false).unwrap(), None), &TimeZone::UTC);
         prop_assert!(!text.contains(|c: char| c.is_control() && c != '\n'));
     }
 }

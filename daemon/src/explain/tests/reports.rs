@@ -4,18 +4,17 @@ use jiff::tz::TimeZone;
 
 use super::fabric::TIMEOUT;
 use crate::cluster::tests::{node, summarize};
-use crate::explain::clues::Clues;
-use crate::explain::conclude::{Reports, conclude_with};
-use crate::explain::join::{Connection, History, Join};
+use crate::explain::conclude::{Explanation, Reports, conclude};
+use crate::explain::join::{EventCoverage, Join};
 use crate::explain::messages::Cause;
-use crate::explain::{Explanation, render, scan, timeline};
+use crate::explain::{render, scan};
 use crate::report::event::{Event, EventKind};
 use crate::report::rail::{Gid, Rail};
 use crate::report::{Code, Finding, Report, Scope, Severity};
 
 /// The reports are of 12:00 on this day.
 const DAY: &str = "2030-06-01";
-/// From n1's mlx5_1 to n2's.
+/// A timeout between n1's mlx5_1 and n2's mlx5_1, which are named by their GIDs.
 const BY_GID: &str = "n1:7:9 [0] NCCL WARN NET/IB: Got completion from peer 10.9.9.2<4000> with \
     status=12 opcode=0 localGid ::ffff:10.0.1.1 remoteGids::ffff:10.0.1.2 hca mlx5_1";
 
@@ -37,7 +36,7 @@ fn host(number: u32) -> Host {
     Report { rails: Some(vec![rail(0), rail(1)]), ..node(&format!("n{number}")) }
 }
 
-/// Each is `TIME DEVICE WHAT BEFORE AFTER`.
+/// Each event is written as `TIME DEVICE WHAT BEFORE AFTER`.
 fn with_events(number: u32, events: &[&str]) -> Host {
     let mut report = host(number);
     for event in events {
@@ -65,8 +64,7 @@ fn flapped(device: &str) -> Host {
 
 struct Outcome {
     explanation: Explanation,
-    connections: Vec<Connection>,
-    /// On one line.
+    /// The printed text, joined into one line.
     text: String,
 }
 
@@ -76,29 +74,21 @@ impl Outcome {
     }
 
     fn peer(&self) -> Option<String> {
-        let peer = self.connections[0].peer.as_ref()?;
+        let peer = self.explanation.connections[0].peer.as_ref()?;
         let device = peer.device.as_deref().filter(|_| peer.device_is_certain);
         Some(format!("{} {}", peer.host, device.unwrap_or("any")))
     }
 }
 
 fn explain_in(zone: &TimeZone, log: &str, hosts: Vec<Host>) -> Outcome {
-    let mut clues = Clues::default();
-    let (scan, _) = scan::scan_with_gap(log.as_bytes(), Some(&mut clues)).unwrap();
-    let mut join = Join::new(clues.finish(), zone.clone());
+    let scan = scan(log.as_bytes(), true).unwrap();
+    let mut join = Join::new(&scan.connections, zone);
     hosts.iter().for_each(|report| join.visit(report));
-    let connections = join.finish();
-    let summary = summarize(hosts);
-    let explanation = conclude_with(
-        scan,
-        Some(Reports { summary, connections: &connections, runtimes: Default::default(), zone }),
-    );
-    let text = render::text(&explanation, timeline::text(&connections, zone), &Default::default());
-    Outcome {
-        explanation,
-        connections,
-        text: text.split_whitespace().collect::<Vec<_>>().join(" "),
-    }
+    let (connections, runtimes) = (join.finish(), Default::default());
+    let reports = Reports { survey: summarize(hosts), connections, runtimes, zone: zone.clone() };
+    let explanation = conclude(scan, Some(reports));
+    let text = render::text(&explanation, zone).split_whitespace().collect::<Vec<_>>().join(" ");
+    Outcome { explanation, text }
 }
 
 fn explain(log: &str, hosts: Vec<Host>) -> Outcome {
@@ -192,14 +182,14 @@ fn a_time_without_a_zone_is_this_machines_and_says_so() {
 
 #[test]
 fn what_a_report_cannot_tell_is_said() {
-    let history = |found: &Outcome| found.connections[0].peer.as_ref().unwrap().history;
+    let history = |found: &Outcome| found.explanation.connections[0].peer.as_ref().unwrap().history;
     let timeless = explain(BY_GID, vec![flapped("mlx5_1")]);
-    assert_eq!((timeless.cause().0, history(&timeless)), (Cause::Network, History::Recent));
+    assert_eq!((timeless.cause().0, history(&timeless)), (Cause::Network, EventCoverage::Recent));
     assert!(timeless.text.contains("maybe unrelated: n2's mlx5_1 went down"), "{}", timeless.text);
 
-    assert_eq!(history(&explain(&at("13:00:00", BY_GID), vec![host(2)])), History::TooOld);
+    assert_eq!(history(&explain(&at("13:00:00", BY_GID), vec![host(2)])), EventCoverage::TooOld);
     let by_name = at("03:00:00", &TIMEOUT.replace("10.0.0.2", "n2"));
-    assert_eq!(history(&explain(&by_name, vec![node("n2")])), History::Unknown);
+    assert_eq!(history(&explain(&by_name, vec![node("n2")])), EventCoverage::Unknown);
 }
 
 #[test]
@@ -263,6 +253,9 @@ fn hosts_that_were_found_ok_are_not_to_be_checked_again() {
 fn no_log_makes_the_connections_many() {
     let line = |n| TIMEOUT.replace("10.0.0.2", &format!("10.1.{}.{}", n / 200, n % 200)) + "\n";
     let found = explain(&(0..2000).map(line).collect::<String>(), vec![host(1)]);
-    assert_eq!((found.connections.len(), found.explanation.matches[0].count), (256, 2000));
+    assert_eq!(
+        (found.explanation.connections.len(), found.explanation.matches[0].count),
+        (256, 2000)
+    );
     assert!(found.text.contains("--json has 251 more connections."), "{}", found.text);
 }

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use proptest::prelude::*;
 
-use crate::explain::ends::End;
+use crate::explain::endpoint::LoggedEndpoint;
 use crate::explain::stamp;
 use crate::units::hostlist::tests::seeded;
 
@@ -67,7 +67,7 @@ proptest! {
         text in "((2026-|E|Jan |from peer |dgid=|\\[|é|[-+T .<@%:,]){0,2}([0-9]{1,4}|1[0-9]:00:00)){0,8}"
     ) {
         stamp::of_record(&text);
-        End::peer(&text);
+        LoggedEndpoint::peer(&text);
         let seconds = stamp::of_line(&text).and_then(|it| it.seconds(&TimeZone::UTC, 0));
         prop_assert!(seconds.is_none_or(|it| Timestamp::from_second(it).is_ok()));
     }
@@ -87,10 +87,10 @@ proptest! {
             format!("(dlid=49152 dgid={gid} sgid_index=3)"),
             format!("peer_gid={bytes}, peer_lid=0"),
         ] {
-            prop_assert_eq!(End::peer(&text), End { gid: Some(address), ..End::default() });
+            prop_assert_eq!(LoggedEndpoint::peer(&text), LoggedEndpoint { gid: Some(address), ..LoggedEndpoint::default() });
         }
         for text in [format!("from peer {address}<4000> with"), format!("peer_nic: {address}:1@a,")] {
-            let peer = End::peer(&text);
+            let peer = LoggedEndpoint::peer(&text);
             prop_assert_eq!((peer.socket, peer.host), (Some(address), None));
         }
     }

@@ -13,36 +13,36 @@ use crate::units::time::local_time;
 const CHANGES_SHOWN: usize = 100;
 
 #[derive(Debug, Serialize)]
-pub struct History {
+pub struct ChangeLog {
     #[serde(with = "humantime_serde")]
     pub since: SystemTime,
-    /// The earliest first.
+    /// The earliest comes first.
     pub events: Vec<Change>,
-    /// The hosts' later events that are not listed.
+    /// How many later events did not fit into `events`.
     pub events_left_out: usize,
-    /// The hosts whose reports are of an older version, or not from a daemon.
+    /// The hosts that record no events, because they run an old version or no daemon.
     pub without_events: Hosts,
     /// The hosts whose record does not go back to `since`.
     pub events_begin_later: Hosts,
 }
 
-/// One change, on the hosts that had it at about one time.
+/// A change that one or more hosts noticed at about the same time.
 #[derive(Debug, Serialize)]
 pub struct Change {
-    /// As the first host noticed it.
+    /// The event of the first host that noticed the change.
     #[serde(flatten)]
     pub event: Event,
-    /// When the last one did.
+    /// When the last host noticed the change.
     pub last_time: String,
     pub cluster: Option<String>,
     pub hosts: Hosts,
     pub description: String,
-    /// The first host, where the others' figures or addresses are not the same.
+    /// The host that `description` is about, if the other hosts' figures or addresses differ.
     pub figures_of: Option<String>,
 }
 
-pub fn text(history: &History) -> String {
-    let History { since, events, events_left_out, without_events, events_begin_later } = history;
+pub fn text(log: &ChangeLog) -> String {
+    let ChangeLog { since, events, events_left_out, without_events, events_begin_later } = log;
     let title = if events.is_empty() { "No change is recorded" } else { "Changes" };
     let mut out = format!("{title} since {}\n", local_time(*since));
     let (shown, hidden) = events.split_at(events.len().min(CHANGES_SHOWN));

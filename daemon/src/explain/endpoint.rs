@@ -1,4 +1,4 @@
-//! The two ends of the connection that a message is about, as far as it names them.
+//! Reads from a message what it says about the two endpoints of a connection.
 
 use std::net::{IpAddr, Ipv6Addr};
 
@@ -6,23 +6,23 @@ use super::origin::is_host_name;
 use super::recognise::number_after;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct End {
+pub struct LoggedEndpoint {
     pub host: Option<String>,
     pub device: Option<String>,
-    /// Its rail's, with an IPv4 one as such.
+    /// The GID of its rail. An IPv4-mapped GID is stored as the IPv4 address.
     pub gid: Option<IpAddr>,
     pub lid: Option<u32>,
     /// The address of its TCP socket, which need not be on the rail that failed, or on any.
     pub socket: Option<IpAddr>,
 }
 
-impl End {
+impl LoggedEndpoint {
     pub fn local(host: Option<String>, device: Option<String>, text: &str) -> Self {
         Self { host, device, gid: local_gid(text).filter(is_set), ..Self::default() }
     }
 
     pub fn peer(text: &str) -> Self {
-        // NCCL's `192.0.2.2<38560>`, and Mooncake's `192.0.2.2:15729@mlx5_3`.
+        // NCCL writes `192.0.2.2<38560>`, and Mooncake writes `192.0.2.2:15729@mlx5_3`.
         let labels = ["from peer ", "peer_nic: ", ", peer=", "for endpoint: "];
         let word = labels.iter().find_map(|label| word_after(text, label)).unwrap_or_default();
         let (place, device) = word.split_once('@').map_or((word, None), |(a, b)| (a, Some(b)));
@@ -42,7 +42,7 @@ impl End {
         }
     }
 
-    /// Whether there is anything by which to find its host.
+    /// Whether anything is known by which the host could be found.
     pub const fn is_named(&self) -> bool {
         self.host.is_some() || self.gid.is_some() || self.lid.is_some() || self.socket.is_some()
     }
@@ -53,7 +53,7 @@ fn is_set(gid: &IpAddr) -> bool {
 }
 
 pub fn local_gid(text: &str) -> Option<IpAddr> {
-    // NCCL's `local GID index 3` comes before its `local GID ::`.
+    // The last match is taken, because NCCL prints `local GID index 3` before `local GID ::`.
     let labels = [", local GID ", "localGid ", "local_gid="];
     labels.iter().find_map(|label| address(first_word(text.rsplit_once(label)?.1)))
 }
@@ -78,7 +78,7 @@ fn first_word(text: &str) -> &str {
     text.trim_start().split([' ', ',', ')']).next().unwrap_or_default()
 }
 
-/// As inet_ntop writes it, with any scope or brackets, or as 16 bytes with colons between them.
+/// Parses an address as inet_ntop writes it, with any scope or brackets, or as 16 bytes in hex.
 fn address(word: &str) -> Option<IpAddr> {
     let word = word.trim_matches(['[', ']']).split('%').next()?;
     let in_bytes = || {
