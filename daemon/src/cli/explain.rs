@@ -9,6 +9,7 @@ use super::cluster::FetchArgs;
 use crate::cluster::target;
 use crate::error::Failure;
 use crate::explain::{self, render};
+use crate::report::Status;
 use crate::text::stdout;
 
 #[derive(Debug, clap::Args)]
@@ -39,7 +40,9 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         Some(why) if scan.matches.is_empty() => {
             return Err(Failure::Usage(format!("{name}: {why}")));
         }
-        Some(why) if !scan.has_error() => eprintln!("rdma-health: not all was searched: {why}"),
+        Some(why) if scan.status() != Status::Fail => {
+            eprintln!("rdma-health: not all was searched: {why}")
+        }
         _ => {}
     }
     if scan.lines == 0 && args.file.is_none() && has_cluster {

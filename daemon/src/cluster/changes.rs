@@ -26,13 +26,13 @@ pub struct Changes {
 struct HostEvent {
     /// The sort key: the time, the index of the target, and the event's position in its report.
     order: (SystemTime, usize, usize),
-    cluster: Option<Box<str>>,
+    cluster: Option<String>,
     event: Event,
 }
 
 /// The output lines of the events that have the same [`change_key`].
 #[derive(Default)]
-struct Lines {
+struct LinesOfKey {
     /// Their positions in the list of all lines, the earliest first.
     lines: Vec<usize>,
     /// How many of these lines are too old to take another event.
@@ -43,13 +43,8 @@ struct Lines {
 
 impl Changes {
     pub fn new(since: SystemTime) -> Self {
-        Self {
-            since,
-            seen: Vec::new(),
-            total: 0,
-            without_events: Vec::new(),
-            events_begin_later: Vec::new(),
-        }
+        let (without_events, events_begin_later) = Default::default();
+        Self { since, seen: Vec::new(), total: 0, without_events, events_begin_later }
     }
 
     pub fn add(&mut self, index: usize, report: &Report) {
@@ -60,12 +55,8 @@ impl Changes {
         }
         for (place, event) in report.events.iter().enumerate() {
             if let Some(time) = event.noticed().filter(|&time| time >= self.since) {
-                let cluster = report.cluster.as_deref().map(Box::from);
-                self.seen.push(HostEvent {
-                    order: (time, index, place),
-                    cluster,
-                    event: event.clone(),
-                });
+                let (order, cluster) = ((time, index, place), report.cluster.clone());
+                self.seen.push(HostEvent { order, cluster, event: event.clone() });
                 self.total += 1;
             }
         }
@@ -82,7 +73,7 @@ impl Changes {
     pub fn finish(mut self, names: &HostNames) -> ChangeLog {
         self.keep_earliest();
         let mut lines = Vec::<Vec<&HostEvent>>::new();
-        let mut by_key = HashMap::<_, Lines>::new();
+        let mut by_key = HashMap::<_, LinesOfKey>::new();
         for seen in &self.seen {
             let (time, index, _) = seen.order;
             let same_key = by_key.entry((&seen.cluster, change_key(&seen.event))).or_default();
@@ -105,7 +96,7 @@ impl Changes {
             Change {
                 event: first.event.clone(),
                 last_time: line[line.len() - 1].event.time.clone(),
-                cluster: first.cluster.as_deref().map(String::from),
+                cluster: first.cluster.clone(),
                 hosts: names.of(line.iter().map(|seen| seen.order.1).collect()),
                 figures_of: (!is_alike).then(|| names.one(first.order.1).into()),
                 description,

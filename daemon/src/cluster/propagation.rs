@@ -66,26 +66,17 @@ impl Propagation {
                 scheduler.join(own, names);
             }
             for (sent, senders) in scheduler.silent_senders.values() {
-                let Propagating { except_key, file, reconfigure, .. } = scheduler.terms;
-                let advice =
-                    Fix::advice(format!("Set {except_key}=MEMLOCK in every copy of {file}."));
-                let finding = Finding::new(scheduler.terms.limited_memlock, "")
-                    .for_launcher(&launcher)
-                    .with_fix(Fix {
-                        host: FixHost::Controller,
-                        ..advice.then_restart(*reconfigure)
-                    });
                 let mut added = ClusterFinding {
-                    finding,
+                    finding: scheduler.finding_for_silent_senders().for_launcher(&launcher),
                     cluster: cluster.clone(),
                     hosts: names.of(senders.clone()),
                     memlock: Some(Limit::Finite(*sent)),
                     ..ClusterFinding::default()
                 };
                 scheduler.join(&mut added, names);
-                faults.extend(
-                    (added.finding.code == scheduler.terms.low_memlock).then(|| vec![added]),
-                );
+                if added.finding.code == scheduler.terms.low_memlock {
+                    faults.push(vec![added]);
+                }
             }
         }
         let joined = faults.iter().flatten().filter(|it| !it.affected.0.is_empty());
@@ -96,6 +87,14 @@ impl Propagation {
 impl Scheduler {
     fn is_about_sent_memlock(&self, finding: &Finding) -> bool {
         self.terms.memlock_codes().iter().any(|code| finding.code == *code)
+    }
+
+    /// Stands in for the finding that a submit host did not raise, until `join` rewrites it.
+    fn finding_for_silent_senders(&self) -> Finding {
+        let Propagating { except_key, file, reconfigure, limited_memlock, .. } = *self.terms;
+        let advice = Fix::advice(format!("Set {except_key}=MEMLOCK in every copy of {file}."));
+        let fix = Fix { host: FixHost::Controller, ..advice.then_restart(reconfigure) };
+        Finding::new(limited_memlock, "").with_fix(fix)
     }
 
     /// Groups by their need the nodes on which `sent` is what limits a job. A node whose hard

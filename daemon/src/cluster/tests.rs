@@ -27,6 +27,7 @@ fn host(name: &str, role: Role) -> Report {
         memory_bytes: Some(256 << 30),
         launchers: vec![Launcher {
             name: "slurm".into(),
+            status: Status::Ok,
             in_verdict: true,
             propagation: Some(propagation),
             ..Launcher::default()

@@ -51,7 +51,9 @@ pub struct Reports {
     pub zone: TimeZone,
 }
 
-pub fn conclude(Scan { lines, mut matches, .. }: Scan, reports: Option<Reports>) -> Explanation {
+pub fn conclude(scan: Scan, reports: Option<Reports>) -> Explanation {
+    let (schema, status, lines, mut matches) =
+        (SCHEMA_VERSION, scan.status(), scan.lines, scan.matches);
     let hosts = reports.iter().flat_map(|it| &it.survey.groups).flat_map(|it| &it.hosts.0);
     let read: HashSet<_> = hosts.map(|host| short_name(host)).collect();
     let leading = leading(&matches);
@@ -74,14 +76,8 @@ pub fn conclude(Scan { lines, mut matches, .. }: Scan, reports: Option<Reports>)
         let suspects = if settled.is_some() { settled.as_slice() } else { entry.suspects };
         entry.next = advice::next_step(suspects, was_checked && !read.is_empty());
     }
-    let status = match matches.iter().map(|entry| entry.level).min() {
-        Some(Level::Error) => Status::Fail,
-        Some(_) => Status::Warn,
-        None => Status::Ok,
-    };
     let (Survey { unread, old, passed_over, .. }, connections) =
         reports.map(|it| (it.survey, it.connections)).unwrap_or_default();
-    let schema = SCHEMA_VERSION;
     Explanation {
         schema,
         status,

@@ -78,27 +78,20 @@ impl Connection {
 
     /// The events near the line's time that can fail a job, each with the cause that it suggests.
     pub fn faults(&self) -> impl Iterator<Item = (Cause, &Endpoint, &Event)> {
-        let timely =
-            self.endpoints().filter(|endpoint| endpoint.history == EventCoverage::AtTheTime);
-        timely.flat_map(|endpoint| {
-            endpoint
-                .events
-                .iter()
-                .filter_map(move |event| Some((cause_of(event)?, endpoint, event)))
-        })
+        let timely = self.endpoints().filter(|it| it.history == EventCoverage::AtTheTime);
+        let events = timely.flat_map(|it| it.events.iter().map(move |event| (it, event)));
+        events.filter_map(|(endpoint, event)| Some((cause_of(event)?, endpoint, event)))
     }
 }
 
 fn cause_of(event: &Event) -> Option<Cause> {
-    let (had, after) = (event.before.is_some(), event.after.as_deref());
+    let (before, after) = (event.before.as_deref(), event.after.as_deref());
     match (event.kind, event.what.as_str()) {
-        (EventKind::Port, "state") if event.before.as_deref() == Some("active") => {
-            Some(Cause::Link)
-        }
+        (EventKind::Port, "state") if before == Some("active") => Some(Cause::Link),
         (EventKind::Counter, "link_downed") => Some(Cause::Link),
         (EventKind::Port, "mtu") => Some(Cause::Mtu),
         (EventKind::Port, "pkeys") => Some(Cause::Pkey),
-        (EventKind::Address, _) if had => Some(Cause::Gid),
+        (EventKind::Address, _) if before.is_some() => Some(Cause::Gid),
         (EventKind::Device, "device") if after.is_none() => Some(Cause::NoDevice),
         _ => None,
     }
@@ -119,9 +112,8 @@ enum Key {
 
 fn keys(end: &LoggedEndpoint) -> impl Iterator<Item = Key> {
     let host = end.host.as_deref().map(short_name).map(Key::Host);
-    [end.gid.map(Key::Gid), end.socket.map(Key::Socket), host, end.lid.map(Key::Lid)]
-        .into_iter()
-        .flatten()
+    let keys = [end.gid.map(Key::Gid), end.socket.map(Key::Socket), host, end.lid.map(Key::Lid)];
+    keys.into_iter().flatten()
 }
 
 #[derive(Default)]
@@ -166,23 +158,23 @@ impl<'a> Join<'a> {
     }
 
     fn resolve(&mut self, key: &Key, rail: Option<&Rail>, report: &Report) {
-        let Some(lookups) = self.lookups.get_mut(key) else { return };
-        if let Some(first) = lookups.endpoints.first() {
+        let Some(lookup) = self.lookups.get_mut(key) else { return };
+        if let Some(first) = lookup.endpoints.first() {
             // The same host may match again, because RoCE lists an address once for each version.
-            lookups.is_ambiguous |= first.host != report.host;
+            lookup.is_ambiguous |= first.host != report.host;
             return;
         }
         let collected = seconds(&report.collected_at);
         let now = collected.unwrap_or_else(|| Timestamp::now().as_second());
-        for &(index, is_peer) in &lookups.ends {
+        for &(index, is_peer) in &lookup.ends {
             let logged = &self.connections[index];
             let time = &mut self.times[index];
             *time = time.or_else(|| logged.time?.seconds(self.zone, now));
             let named = if is_peer { &logged.peer.device } else { &logged.local.device };
             let found = rail.map(|rail| &rail.device);
             let certain = named.as_ref().or(found.filter(|_| !matches!(key, Key::Socket(_))));
-            let (history, events) = history(report, certain, *time, now);
-            lookups.endpoints.push(Endpoint {
+            let (history, events) = pick_events(report, certain, *time, now);
+            lookup.endpoints.push(Endpoint {
                 host: report.host.clone(),
                 device: certain.or(found).cloned(),
                 device_is_certain: certain.is_some(),
@@ -194,35 +186,29 @@ impl<'a> Join<'a> {
 
     /// Keeps the log's order. A connection is left out if it is in no report and names no peer.
     pub fn finish(self) -> Vec<Connection> {
-        let endpoint = |end: &LoggedEndpoint, id: (usize, bool)| {
-            let sure = keys(end).map(|key| &self.lookups[&key]).filter(|it| !it.is_ambiguous);
-            let mut endpoints =
-                sure.filter_map(|it| it.endpoints.get(it.ends.binary_search(&id).ok()?));
-            endpoints.next().cloned()
+        let find = |end: &LoggedEndpoint, id: (usize, bool)| {
+            let mut sure = keys(end).map(|key| &self.lookups[&key]).filter(|it| !it.is_ambiguous);
+            sure.find_map(|it| it.endpoints.get(it.ends.binary_search(&id).ok()?)).cloned()
         };
         let connections = self.connections.iter().enumerate().map(|(index, logged)| {
             let LoggedEndpoint { host, gid, lid, socket, .. } = &logged.peer;
-            let address = gid.or(*socket).map(|address| address.to_string());
+            let (time, address) = (self.times[index], gid.or(*socket).map(|it| it.to_string()));
             Connection {
                 entry_line: logged.entry_line,
                 line: logged.line,
-                time: self.times[index],
-                time_is_assumed: self.times[index]
-                    .and(logged.time)
-                    .is_some_and(|it| !it.is_exact()),
-                local: endpoint(&logged.local, (index, false)),
-                peer: endpoint(&logged.peer, (index, true)),
+                time,
+                time_is_assumed: time.and(logged.time).is_some_and(|it| !it.is_exact()),
+                local: find(&logged.local, (index, false)),
+                peer: find(&logged.peer, (index, true)),
                 peer_address: address.or(host.clone()).or(lid.map(|lid| format!("LID {lid}"))),
             }
         });
-        connections
-            .filter(|it| it.endpoints().next().is_some() || it.peer_address.is_some())
-            .collect()
+        connections.filter(|it| it.endpoints().count() > 0 || it.peer_address.is_some()).collect()
     }
 }
 
 /// Picks the events of `device` or, if that is unknown, of all but the ports that are no rails.
-fn history(
+fn pick_events(
     report: &Report,
     device: Option<&String>,
     time: Option<i64>,
@@ -241,6 +227,7 @@ fn history(
         .collect();
     let mut near = time.map(|time| around(&events, time, device.is_some())).unwrap_or_default();
     if !near.is_empty() {
+        // If there are too many events, lost links are kept first, and then the other faults.
         near.sort_by_key(|event| cause_of(event).map(|cause| cause != Cause::Link).ok_or(()));
         near.truncate(MAX_EVENTS);
         near.sort_by_key(|event| seconds(&event.time));

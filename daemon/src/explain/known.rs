@@ -41,7 +41,7 @@ pub const ALL: &[Message] = {
         call(Port, "ibv_query_gid").says(GID_UNREADABLE),
         call(Port, "ibv_query_pkey").says(PKEY_UNREADABLE),
 
-        // libibverbs' own names and descriptions of statuses and events, which any program may print.
+        // These are libibverbs' own words for statuses and events, which any program may print.
         completion(Application, "local length error"),
         completion(Application, "local QP operation error"),
         completion(Application, "local protection error"),

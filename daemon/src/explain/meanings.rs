@@ -28,8 +28,8 @@ pub const DEVICE_REMOVED: Meaning =
     means(&[NoDevice], "The device was removed while it was in use.");
 pub const NO_DOORBELL: Meaning = means(
     &[Access, GpuMemory, DeviceCapacity],
-    "The device's doorbell page could not be allocated or mapped. That needs the right to use DEVX, \
-     and a GPU driver that may map it.",
+    "The device's doorbell page could not be allocated or mapped. That needs the right to use \
+     DEVX, and a GPU driver that may map it.",
 );
 pub const FORKED: Meaning = means(
     &[Undetermined],

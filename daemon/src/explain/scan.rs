@@ -12,7 +12,7 @@ use super::messages::{Cause, Fact, Form, Level, Role, Stack, Step};
 use super::recognise::Sighting;
 use super::rejoin::Rejoiner;
 use super::{advice, reason};
-use crate::report::Limit;
+use crate::report::{Limit, Status};
 use crate::units::hostlist;
 
 /// Past this many entries, messages that differ only in their limit share one.
@@ -32,8 +32,12 @@ pub struct Scan {
 }
 
 impl Scan {
-    pub fn has_error(&self) -> bool {
-        self.matches.iter().any(|entry| entry.level == Level::Error)
+    pub fn status(&self) -> Status {
+        match self.matches.iter().map(|entry| entry.level).min() {
+            Some(Level::Error) => Status::Fail,
+            Some(_) => Status::Warn,
+            None => Status::Ok,
+        }
     }
 }
 

@@ -98,7 +98,7 @@ pub fn completion(message: Message, text: &str, start: usize) -> Option<Message>
     let said = said.to_ascii_lowercase();
     let named = STATUSES.iter().find(|(_, words, _)| words.iter().any(|it| said.contains(it)));
     let status = named.or_else(|| {
-        // The messages that have a meaning of their own print libfabric's codes, not those of verbs.
+        // Messages that have a meaning of their own print libfabric's codes, not those of verbs.
         let keys = if message.meaning.is_some() { &[][..] } else { &KEYS };
         let stated = keys.iter().find_map(|key| number_after(&said, key))?;
         STATUSES.iter().find(|(number, ..)| *number == stated)

@@ -109,7 +109,7 @@ fn pkeys<'a>(rails: &PeerRails<'a>) -> Vec<RailFault<'a>> {
     let missing = |own: &[(u32, u16)], usual: &[(u32, u16)]| {
         let &(index, usual) = usual.iter().find(|it| own.binary_search(it).is_err())?;
         let own = own.iter().find(|it| it.0 == index).map(|it| it.1);
-        Some(Mismatch::PkeyEntry { index, own, usual })
+        Some(Mismatch::PkeyEntry(index, own, usual))
     };
     let mut faults = odd(rails, |it| it.partitions.as_deref(), |keys| keys.len(), missing);
     let chosen = |own, usual| Some(Mismatch::NcclPartition(own, usual));

@@ -1,7 +1,7 @@
 //! Compares each rail of a host with the same rail on its peers.
 //!
 //! `host_rail` is what is kept of one rail of one host. `compare` and `routes` find the rails that
-//! differ, `mismatch` makes findings of them, and `variables` says what a job can tell NCCL and UCX.
+//! differ, `mismatch` makes findings of them, and `variables` finds settings for NCCL and UCX.
 
 mod compare;
 mod host_rail;

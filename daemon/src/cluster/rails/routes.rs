@@ -29,7 +29,7 @@ pub fn faults<'a>(mut rails: PeerRails<'a>, names: &HostNames) -> Vec<RailFault<
         let is_blamed = |it| score(it) == worst || (round == ROUNDS && score(it).0 > 0);
         let peers = Majority { count: rails.len() - 1, is_tied: false };
         for (at, &(to, from)) in missing.iter().enumerate().filter(|it| is_blamed(it.1)) {
-            let fault = RailFault::new(rails[at], Mismatch::NoRoute { to, from }, peers);
+            let fault = RailFault::new(rails[at], Mismatch::NoRoute(to, from), peers);
             faults.push(RailFault { evidence: Some(evidence(&rails, at, names)), ..fault });
         }
         let mut missing = missing.iter();

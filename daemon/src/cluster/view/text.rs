@@ -177,7 +177,7 @@ pub fn describe_fault(fault: &[ClusterFinding]) -> String {
     out += &line(&finding.summary);
     if let Some(host) = example_host.as_ref().or(hosts.0.first().filter(|_| by_fix.len() > 1)) {
         out +=
-            &line(&format!("This example is from {host}; details and causes may differ by host."));
+            &line(&format!("This example is from {host}; the other cases may have other causes."));
     }
     if finding.status() == Status::Ok {
         return out;
