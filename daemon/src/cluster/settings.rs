@@ -121,7 +121,8 @@ fn as_double(number: u64) -> u64 {
     number as f64 as u64
 }
 
-/// systemd rounds to pages, of up to 64 KiB, and MemTotal moves a little after PID 1 has started.
+/// Whether a limit is about an eighth of the RAM. It is never exact: systemd rounds to pages of up
+/// to 64 KiB, and MemTotal changes a little after PID 1 has started.
 fn is_eighth(bytes: u64, ram: u64) -> bool {
     bytes.abs_diff(ram / 8) <= (64 << 10) + ram / 8 / 500
 }

@@ -58,7 +58,7 @@ impl Location<'_> {
         if is_of_submit_host && !(cause == Some(Memlock) && self.any_read) {
             return true;
         }
-        // One rail's fault says nothing of a message about another.
+        // A fault of one rail does not explain a message about another rail.
         let is_of_one_rail = matches!(cause, Some(Link | Gid | Mtu | Pkey | Pcie));
         let device = shared.finding.device.as_ref().filter(|_| is_of_one_rail);
         let devices = &self.entry.devices;

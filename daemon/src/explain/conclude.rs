@@ -6,7 +6,7 @@ use jiff::tz::TimeZone;
 use serde::Serialize;
 
 use super::join::Connection;
-use super::messages::{Cause, Level, Role, Step};
+use super::messages::{Cause, Role, Step};
 use super::origin::short_name;
 use super::runtimes::LowRuntimes;
 use super::scan::{Match, Scan};

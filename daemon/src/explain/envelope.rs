@@ -54,7 +54,7 @@ fn json(record: &mut Vec<u8>) -> Option<Envelope> {
         Message::Text(text) => text.into_bytes(),
         Message::Bytes(bytes) => bytes,
     };
-    // A program's own JSON may have the error in another field.
+    // If a known message is only in another field, this is a program's own JSON, and is kept whole.
     if !has_needle(&message) && has_needle(object) {
         return None;
     }

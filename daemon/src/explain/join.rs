@@ -58,11 +58,11 @@ pub struct Endpoint {
 pub enum EventCoverage {
     /// The events are those around the line's time.
     AtTheTime,
-    /// The events are merely the last ones: the line has no time, or none is near it.
+    /// The events are just the most recent: the line has no time, or no event is near that time.
     Recent,
     /// The report was made before the line was written.
     TooOld,
-    /// The report has no rails, and so no events.
+    /// The report lists no rails, as in older releases, so it has no events either.
     Unknown,
 }
 

@@ -97,7 +97,7 @@ pub const ALL: &[Message] = {
         phrase(Mvapich, List, "No IB device found"),
         phrase(Mvapich, Port, "No active HCAs found on the system").says(PORT_DOWN),
 
-        // Intel MPI 2019 and later, and MVAPICH 3, print these too.
+        // Intel MPI 2019 and later, and MVAPICH 3, print MPICH's messages too.
         phrase(Mpich, List, "OFI addrinfo() failed"),
         phrase(Mpich, List, "OFI fi_getinfo() failed"),
         phrase(Mpich, List, "No valid libfabric provider"),
@@ -273,12 +273,12 @@ pub const ALL: &[Message] = {
         phrase(Libfabric, Cq, "Unable to create verbs CQ"),
         phrase(Libfabric, Cq, "Unable to create extended CQ"),
         phrase(Libfabric, Mr, "Unable to register MR"),
-        // libfabric's efa provider.
+        // These are from libfabric's efa provider.
         phrase(Libfabric, Init, "EFA provider is operating in").says(FORKED),
         completion(Libfabric, "Unresponsive receiver"),
         completion(Libfabric, "Unresponsive remote"),
         completion(Libfabric, "Unreachable remote"),
-        // libfabric's psm3 provider.
+        // These are from libfabric's psm3 provider.
         phrase(Libfabric, Pd, "Unable to alloc PD on"),
         phrase(Libfabric, Cq, "Unable to create send CQ of size"),
         phrase(Libfabric, Cq, "Unable to create recv CQ of size"),

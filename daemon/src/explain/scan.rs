@@ -15,7 +15,7 @@ use super::{advice, reason};
 use crate::report::{Limit, Status};
 use crate::units::hostlist;
 
-/// Past this many entries, messages that differ only in their limit share one.
+/// Past this many entries, messages that differ only in their limit share an entry.
 const MAX_DISTINCT_LIMITS: usize = 100;
 /// At most this many host names are kept, over all entries together.
 const MAX_HOSTS: usize = 100_000;

@@ -47,12 +47,12 @@ fn flattened<S: Serializer>(faults: &[Fault], serializer: S) -> Result<S::Ok, S:
 /// The hosts that run one version of rdma-health.
 #[derive(Debug, Serialize)]
 pub struct Version {
-    /// `null` for reports that name none.
+    /// `null` for reports of 0.1.0, which have no version.
     pub version: Option<String>,
     pub hosts: Hosts,
 }
 
-/// What a job on one class of peers can tell NCCL and UCX.
+/// The variables of NCCL and UCX that a job can set on one class of peers.
 #[derive(Debug, Serialize)]
 pub struct Libraries {
     #[serde(flatten)]

@@ -1,4 +1,4 @@
-//! A log beside the rails, events and findings of its hosts.
+//! Tests that explain a log together with the rails, events and findings of its hosts.
 
 use jiff::tz::TimeZone;
 
