@@ -1,4 +1,4 @@
-//! One cycle: observe, then prove.
+//! One cycle: reads the host, and then runs the trials.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -46,17 +46,17 @@ impl PathArgs {
 pub struct Collector {
     config: Arc<Config>,
     observer: Observer,
-    prover: TrialRunner,
+    trials: TrialRunner,
 }
 
 impl Collector {
     /// Only the daemon has a `heartbeat`; `check` runs one cycle.
     pub fn new(config: Arc<Config>, roots: Roots, heartbeat: Option<Heartbeat>) -> Self {
-        let prover = TrialRunner::new(&config, roots.sysfs_is_live(), heartbeat.is_none());
-        Self { observer: Observer::new(&config, roots, heartbeat), prover, config }
+        let trials = TrialRunner::new(&config, roots.sysfs_is_live(), heartbeat.is_none());
+        Self { observer: Observer::new(&config, roots, heartbeat), trials, config }
     }
 
-    /// All that is remembered stays: the devices seen, stuck reads and the last trials.
+    /// Keeps what earlier cycles left: the devices seen, stuck reads and the last trials.
     pub fn reconfigure(&mut self, config: Arc<Config>) {
         self.config = config;
     }
@@ -70,7 +70,7 @@ impl Collector {
         self.cycle(fresh, false, question)
     }
 
-    /// A cycle between the regular ones, which repeats no trial.
+    /// An extra cycle for a change that the kernel has announced. It repeats no trial.
     pub fn collect_announced(&mut self) -> Observation {
         self.cycle(false, true, &Question::default())
     }
@@ -80,7 +80,7 @@ impl Collector {
         let options = CycleOptions { config: &self.config, fresh, announced, named };
         let mut observation = self.observer.observe(options);
         let log = self.observer.log();
-        self.prover.prove(&mut observation, options, &question.job(), log);
+        self.trials.prove(&mut observation, options, &question.job(), log);
         observation.sources = std::mem::take(&mut log.sources);
         observation
     }

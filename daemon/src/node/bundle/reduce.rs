@@ -1,7 +1,7 @@
-//! A report without what it took from /etc or knows of users.
+//! Strips a report of everything that came from /etc or describes users.
 //!
-//! Any sentence may quote a setting or name a user, so none is kept. A replay words them again.
-//! What stays is listed, so that a new field stays out until it is added here.
+//! Any sentence may quote a setting or name a user, so none is kept. A replay produces the
+//! sentences again. The fields to keep are listed, so that a new field is left out by default.
 
 use crate::report::event::EventKind;
 use crate::report::rail::{OtherPort, Rail};

@@ -1,39 +1,43 @@
-//! A read whose cost grows with the jobs. It runs beside the cycle, which takes its last answer.
+//! A read whose cost grows with the jobs. It runs on a thread of its own, and each cycle takes
+//! the last answer.
 
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use rdma_health_probes::{Fault, FaultKind, Roots};
 
-use super::timed_reader::TimedReader;
+use super::TimedReader;
 use crate::node::facts::reading::Reading;
 
-/// It ends with its answer, and how long that took.
+/// The thread returns the answer, and how long the read took.
 type Thread<T> = JoinHandle<(Result<T, Fault>, Duration)>;
 
 pub struct Background<T> {
-    source: &'static str,
     running: Option<(Thread<T>, Instant)>,
     began: Option<Instant>,
     took: Duration,
     answer: Reading<T>,
 }
 
-impl<T: Clone + Send + Sync + 'static> Background<T> {
-    pub fn new(source: &'static str) -> Self {
+impl<T> Default for Background<T> {
+    fn default() -> Self {
         let answer = Reading::Absent("its first read has not finished yet".into());
-        Self { source, running: None, began: None, took: Duration::ZERO, answer }
+        Self { running: None, began: None, took: Duration::ZERO, answer }
     }
+}
 
-    /// `is_due` gets the time since the last read began, and what that took. A fresh cycle waits.
+impl<T: Clone + Send + Sync + 'static> Background<T> {
+    /// Returns the last answer, and starts `read` again if it `is_due`, given the time since the
+    /// last read began and how long that took. A `fresh` cycle waits for a new answer.
     pub fn get(
         &mut self,
         reader: &mut TimedReader,
+        source: &'static str,
         fresh: bool,
         is_due: impl FnOnce(Duration, Duration) -> bool,
         read: impl FnOnce(&Roots) -> Result<T, Fault> + Send + 'static,
     ) -> &Reading<T> {
-        let (source, start) = (self.source, Instant::now());
+        let start = Instant::now();
         if let Some((thread, _)) = self.running.take_if(|(thread, _)| thread.is_finished()) {
             let panic = FaultKind::Crashed.because(format!("{source} panicked"));
             let (answer, took) = thread.join().unwrap_or((Err(panic), self.took));
@@ -58,36 +62,45 @@ impl<T: Clone + Send + Sync + 'static> Background<T> {
             }
             _ => {}
         }
-        reader.log.note(source, self.answer.as_ref().into_result().err().as_ref(), Duration::ZERO);
+        let fault = self.answer.as_ref().into_result().err();
+        reader.log.note(source, fault.as_ref(), Duration::ZERO);
         &self.answer
     }
 
     pub fn forget(&mut self) {
-        *self = Self { running: self.running.take(), ..Self::new(self.source) };
+        *self = Self { running: self.running.take(), ..Self::default() };
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::node::collect::SourceLog;
+    use crate::node::collect::Heartbeat;
     use crate::report::SourceState;
 
     #[test]
     fn a_read_that_hangs_replaces_the_last_answer_with_a_fault() {
         let mut reader =
-            TimedReader::new(Roots::live(), Duration::from_secs(60), SourceLog::default());
-        let mut background = Background::new("owners");
+            TimedReader::new(Roots::live(), Duration::from_secs(60), Heartbeat::default());
+        let mut background = Background::default();
         assert_eq!(
-            *background.get(&mut reader, true, |_, _| true, |_| Ok(true)),
+            *background.get(&mut reader, "owners", true, |_, _| true, |_| Ok(true)),
             Reading::Value(true)
         );
         let (_release, released) = std::sync::mpsc::channel::<()>();
         let hang = move |_: &Roots| Ok(released.recv().is_ok());
-        assert_eq!(*background.get(&mut reader, false, |_, _| true, hang), Reading::Value(true));
+        assert_eq!(
+            *background.get(&mut reader, "owners", false, |_, _| true, hang),
+            Reading::Value(true)
+        );
 
         reader.timeout = Duration::ZERO;
-        assert!(background.get(&mut reader, false, |_, _| true, |_| Ok(true)).fault().is_some());
+        assert!(
+            background
+                .get(&mut reader, "owners", false, |_, _| true, |_| Ok(true))
+                .fault()
+                .is_some()
+        );
         assert_eq!(reader.log.sources[0].state, SourceState::Timeout);
     }
 }

@@ -1,35 +1,31 @@
-//! The limits of the rdma controller over each launcher's jobs, and over our own trials.
+//! The limits of the rdma cgroup controller, over each launcher's jobs and over this process.
 
-use rdma_health_probes::{Fault, Roots, cgroup, processes};
+use rdma_health_probes::cgroup::{self, RdmaLimit};
 
-use super::timed_reader::TimedReader;
-use crate::node::facts::Proof;
+use super::{TimedReader, process_env};
+use crate::node::facts::reading::Reading;
 use crate::node::launchers::Found;
 
-pub fn read(reader: &mut TimedReader, launchers: &mut [Found], proof: &mut Proof) {
-    for found in launchers.iter_mut().filter(|found| found.is_there()) {
-        let moved = found.launcher.job_cgroup();
-        let own = match (found.presence.daemons.first(), &found.presence.unit) {
-            (Some(daemon), _) => daemon.process.cgroup.rdma.clone(),
-            (None, unit) => unit.as_ref().map(|unit| format!("/system.slice/{unit}")),
+pub fn of_launcher(reader: &mut TimedReader, found: &Found) -> Reading<Vec<RdmaLimit>> {
+    let of_jobs = found.launcher.job_cgroup();
+    let of_daemon = match (found.presence.daemons.first(), &found.presence.unit) {
+        (Some(daemon), _) => daemon.process.cgroup.rdma.clone(),
+        (None, unit) => unit.as_ref().map(|unit| format!("/system.slice/{unit}")),
+    };
+    let is_stopped = found.presence.daemons.is_empty();
+    reader.sources().read_part("cgroup", &found.presence.name, move |roots| {
+        // Under cgroup version 1, neither systemd nor a scheduler manages the rdma hierarchy.
+        let group = match cgroup::uses_version_2(&roots.sysfs)? {
+            true => of_jobs.map(Into::into).or(of_daemon),
+            false => of_daemon.filter(|_| !is_stopped),
         };
-        let is_stopped = found.presence.daemons.is_empty();
-        found.cgroup_limits =
-            reader.sources().read_part("cgroup", &found.presence.name, move |roots| {
-                // Under version 1, neither systemd nor a scheduler manages the rdma hierarchy.
-                let group = match cgroup::uses_version_2(&roots.sysfs)? {
-                    true => moved.map(Into::into).or(own),
-                    false => own.filter(|_| !is_stopped),
-                };
-                group.map_or(Ok(Vec::new()), |group| cgroup::rdma_limits(&roots.sysfs, &group))
-            });
-    }
-    if reader.roots.sysfs_is_live() {
-        proof.own_cgroup_limits = reader.sources().read("cgroup", own_limits).into();
-    }
+        group.map_or(Ok(Vec::new()), |group| cgroup::rdma_limits(&roots.sysfs, &group))
+    })
 }
 
-fn own_limits(roots: &Roots) -> Result<Vec<cgroup::RdmaLimit>, Fault> {
-    let own = processes::inspect("/proc".as_ref(), std::process::id())?;
-    own.cgroup.rdma.map_or(Ok(Vec::new()), |group| cgroup::rdma_limits(&roots.sysfs, &group))
+pub fn of_this_process(reader: &mut TimedReader) -> Reading<Vec<RdmaLimit>> {
+    reader.sources().read("cgroup", |roots| {
+        let group = process_env::this_process()?.cgroup.rdma;
+        group.map_or(Ok(Vec::new()), |group| cgroup::rdma_limits(&roots.sysfs, &group))
+    })
 }

@@ -10,8 +10,9 @@ use rdma_health_probes::processes::Process;
 use crate::node::facts::Job;
 use crate::node::facts::container::Contained;
 
-/// A container that shares the host's pids is known by its control group alone.
-pub fn place(
+/// The container that a process runs in, if any. A container that shares the host's pid namespace
+/// is recognised by its control group or by the process's ancestors.
+pub fn find(
     procfs: &Path,
     process: &Process,
     ancestors: &[Process],
@@ -20,7 +21,7 @@ pub fn place(
     let by_descent = Container::by_descent(ancestors);
     let container = match Container::by_cgroup(process, init) {
         Some(mut container) => {
-            // CRI-O has Podman's monitor, and both name themselves in their groups.
+            // CRI-O and Podman both run conmon, so the control group tells them apart better.
             container.runtime = container.runtime.or(by_descent.and_then(|it| it.runtime));
             container
         }

@@ -1,69 +1,67 @@
-//! The devices, and what stands between a job and them.
+//! The RDMA devices in sysfs: which there are, which are for jobs, and how programs reach them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rdma_health_probes::kernel_log::KernelLog;
+use rdma_health_probes::devices::{self, Port, card};
+use rdma_health_probes::kernel_log::{KernelLog, Refusal};
 use rdma_health_probes::reader::{Request, or_ask};
-use rdma_health_probes::{Fault, access, devices};
+use rdma_health_probes::{Fault, Roots, access};
 
-use super::timed_reader::TimedReader;
+use super::TimedReader;
 use crate::config::Config;
-use crate::node::facts::reading::Reading;
-use crate::node::facts::{Access, Device, Hardware};
+use crate::node::facts::reading::{Partial, Reading};
+use crate::node::facts::seen::Seen;
+use crate::node::facts::{Access, Device, Devices};
 
-#[derive(Default)]
-pub struct Devices {
-    /// By PCI address. Product data never change, and reading them is slow.
-    manages_switch: BTreeMap<String, bool>,
-    kernel_log: Arc<Mutex<KernelLog>>,
+/// The devices that the configuration admits, and the names of the others. A fault in reading a
+/// part of a device becomes that device's `doubt`.
+pub fn list(reader: &mut TimedReader, config: &Config) -> (Devices, Vec<String>) {
+    let names = Partial::from(reader.sources().read("sysfs", |it| devices::names(&it.sysfs)));
+    let mut all = Devices { known: Vec::new(), gap: names.gap };
+    let (admitted, left_out): (Vec<_>, _) =
+        names.known.into_iter().partition(|name| config.devices.admits(name));
+    for name in admitted {
+        let owned = name.clone();
+        let read = move |roots: &Roots| devices::read(&roots.sysfs, &owned);
+        match reader.sources().read_part("sysfs", &name, read) {
+            Reading::Value(sysfs) => {
+                all.push(Device { doubt: sysfs.unread.clone(), sysfs, ..Device::default() });
+            }
+            Reading::Absent(_) => {}
+            Reading::Fault(fault) => all.gap = Some(fault),
+        }
+    }
+    (all, left_out)
 }
 
-impl Devices {
-    pub fn read(&mut self, reader: &mut TimedReader, config: &Config) -> Hardware {
-        let mut hardware = list(reader, config);
-        let gaps: Vec<_> = hardware.devices.iter().map(|device| device.doubt.clone()).collect();
-        self.find_management(reader, &mut hardware.devices);
-        let for_jobs = hardware.devices.iter().zip(gaps).filter(|(device, _)| !device.management);
-        if let Some(gap) = for_jobs.into_iter().find_map(|(_, gap)| gap) {
-            reader.log.note_gap("sysfs", &gap);
-            hardware.devices.gap.get_or_insert(gap);
-        }
+/// By PCI address, whether a function's product data say that it manages an NVLink switch. The
+/// data never change, and reading them is slow.
+#[derive(Default)]
+pub struct SwitchManagers(BTreeMap<String, bool>);
 
-        let is_live = reader.roots.sysfs_is_live();
-        if is_live && !hardware.devices.is_empty() {
-            read_access(reader, &mut hardware.devices);
-        }
-        let is_mellanox =
-            |it: &Device| it.sysfs.driver.as_ref().is_some_and(|it| it.starts_with("mlx"));
-        // The live kernel's log says nothing of a copied tree.
-        if hardware.devices.iter().any(is_mellanox) && is_live == reader.roots.rootfs.is_running() {
-            let log = self.kernel_log.clone();
-            let refusals = reader.sources().read("kernel_log", move |roots| {
-                or_ask(log.lock().refusals(roots), roots, || Request::KernelLog)
-            });
-            hardware.refusals.extend(refusals.for_display().into_iter().flatten().cloned());
-        }
-        hardware
-    }
-
-    pub fn find_management(&mut self, reader: &mut TimedReader, all: &mut [Device]) {
+impl SwitchManagers {
+    /// Sets each device's `management`, reading the product data of those that are `is_asked`.
+    /// Only root can read them, so a job does without `doubts_unread`, and leaves a card that does
+    /// not answer to the choice of rails.
+    pub fn mark(
+        &mut self,
+        reader: &mut TimedReader,
+        mut all: Devices,
+        is_asked: impl Fn(&Device) -> bool,
+        doubts_unread: bool,
+    ) -> Devices {
         let address = |device: &Device| {
-            let pci = device
-                .sysfs
-                .pci
-                .as_ref()
-                .filter(|it| it.mellanox && !device.sysfs.virtual_function);
-            pci.map(|pci| pci.address.clone())
+            let pci = device.sysfs.pci.as_ref().filter(|pci| pci.mellanox)?;
+            (!device.sysfs.virtual_function).then(|| pci.address.clone())
         };
-        // By card, since only some functions of such a card carry the mark.
+        // Faults are kept by card, since only some functions of a managing card carry the mark.
         let mut unread = BTreeMap::<String, Fault>::new();
-        for device in all.iter() {
-            let Some(address) = address(device).filter(|it| !self.manages_switch.contains_key(it))
-            else {
-                let pci = device.sysfs.pci.as_ref().zip(device.doubt.clone());
-                unread.extend(pci.map(|(pci, gap)| (devices::card(&pci.address).into(), gap)));
+        for device in all.iter().filter(|device| is_asked(device)) {
+            let Some(address) = address(device).filter(|it| !self.0.contains_key(it)) else {
+                let gap = device.pci_address().zip(device.doubt.clone());
+                unread.extend(gap.map(|(address, gap)| (card(address).into(), gap)));
                 continue;
             };
             let name = device.name().to_owned();
@@ -72,66 +70,78 @@ impl Devices {
                 or_ask(devices::manages_switch(&roots.sysfs, &name), roots, request)
             });
             match answer.optional() {
-                Ok(marked) => drop(self.manages_switch.insert(address, marked == Some(&true))),
-                Err(fault) => drop(unread.insert(devices::card(&address).into(), fault.clone())),
+                Ok(marked) => drop(self.0.insert(address, marked == Some(&true))),
+                Err(fault) => drop(unread.insert(card(&address).into(), fault.clone())),
             }
         }
-        let marked: Vec<_> =
-            self.manages_switch.iter().filter(|it| *it.1).map(|it| devices::card(it.0)).collect();
-        for device in all {
-            let Some(address) = address(device) else { continue };
-            device.management = marked.contains(&devices::card(&address));
-            let unread =
-                unread.get(devices::card(&address)).filter(|_| could_manage_switch(device));
-            device.doubt = device.doubt.take().or(unread.cloned());
-        }
-    }
-}
-
-/// The devices as sysfs shows them. What is missing of one is its `doubt`.
-pub fn list(reader: &mut TimedReader, config: &Config) -> Hardware {
-    let mut hardware = Hardware::default();
-    let names = match reader.sources().read("sysfs", |roots| devices::names(&roots.sysfs)) {
-        Reading::Value(names) => names,
-        Reading::Absent(_) => return hardware,
-        Reading::Fault(fault) => {
-            hardware.devices.gap = Some(fault);
-            return hardware;
-        }
-    };
-    let admitted: Vec<String>;
-    (admitted, hardware.left_out) = names.into_iter().partition(|it| config.devices.admits(it));
-    for name in admitted {
-        let owned = name.clone();
-        let read = move |roots: &rdma_health_probes::Roots| devices::read(&roots.sysfs, &owned);
-        match reader.sources().read_part("sysfs", &name, read) {
-            Reading::Value(sysfs) => {
-                let doubt = sysfs.unread.clone();
-                hardware.devices.push(Device { sysfs, doubt, ..Device::default() });
+        let marked: Vec<_> = self.0.iter().filter(|it| *it.1).map(|it| card(it.0)).collect();
+        let mut gap = None;
+        for device in all.iter_mut() {
+            let address = address(device);
+            let card = address.as_deref().map(card);
+            device.management = card.is_some_and(|card| marked.contains(&card));
+            // What sysfs lacks of a device leaves a gap only if jobs might use that device.
+            gap = gap.or(device.doubt.clone().filter(|_| !device.management));
+            if doubts_unread && device.doubt.is_none() && could_manage_switch(device) {
+                device.doubt = card.and_then(|card| unread.get(card)).cloned();
             }
-            Reading::Absent(_) => {}
-            Reading::Fault(fault) => hardware.devices.gap = Some(fault),
         }
+        if let Some(gap) = gap {
+            reader.log.note_gap("sysfs", &gap);
+            all.gap.get_or_insert(gap);
+        }
+        all
     }
-    hardware
 }
 
 /// NVLink switches are managed over InfiniBand, by a ConnectX-7 (MT4129) or a later chip.
 pub fn could_manage_switch(device: &Device) -> bool {
     let chip =
         device.sysfs.model.as_ref().and_then(|it| it.strip_prefix("MT")?.parse::<u32>().ok());
-    let is_ethernet = |port: &devices::Port| port.link_layer.as_deref() == Some("ethernet");
-    chip.is_none_or(|chip| chip >= 4129) && !device.sysfs.ports.iter().any(is_ethernet)
+    chip.is_none_or(|chip| chip >= 4129) && !device.sysfs.ports.iter().any(Port::is_ethernet)
 }
 
-pub fn read_access(reader: &mut TimedReader, devices: &mut [Device]) {
+/// Lifts the doubt from the devices whose product data the daemon has read before, so that `check`
+/// needs no root for them.
+pub fn confirmed_by(seen: &Seen, mut all: Devices) -> Devices {
+    for device in all.known.iter_mut().filter(|_| all.gap.is_none()) {
+        if seen.get(device.name()).is_some_and(|record| !record.unconfirmed) {
+            device.doubt = None;
+        }
+    }
+    all
+}
+
+/// Sets each device's `access`, unless sysfs is a saved copy.
+pub fn with_access(reader: &mut TimedReader, mut all: Devices) -> Devices {
+    if all.is_empty() || !reader.roots.sysfs_is_live() {
+        return all;
+    }
     let uverbs = reader.sources().read("uverbs", access::read).into_result();
-    for device in devices {
-        device.access = match &uverbs {
-            Ok(uverbs) => {
-                uverbs.get(device.name()).cloned().map_or(Access::NoUverbs, Access::Through)
-            }
+    for device in all.iter_mut() {
+        device.access = match uverbs.as_ref().map(|uverbs| uverbs.get(device.name())) {
+            Ok(found) => found.cloned().map_or(Access::NoUverbs, Access::Through),
             Err(fault) => Access::Unread(fault.clone()),
         };
+    }
+    all
+}
+
+/// Follows the kernel log for commands that Mellanox firmware has refused.
+#[derive(Default)]
+pub struct Refusals(Arc<Mutex<KernelLog>>);
+
+impl Refusals {
+    pub fn read(&self, reader: &mut TimedReader, all: &Devices) -> Vec<Refusal> {
+        let mut drivers = all.iter().filter_map(|device| device.sysfs.driver.as_ref());
+        if !drivers.any(|driver| driver.starts_with("mlx")) || !reader.roots_agree() {
+            return Vec::new();
+        }
+        let log = self.0.clone();
+        let refusals = reader.sources().read("kernel_log", move |roots| {
+            or_ask(log.lock().refusals(roots), roots, || Request::KernelLog)
+        });
+        // The log is closed to most users. A trial shows the same exhaustion without it.
+        Partial::from(refusals).known
     }
 }

@@ -1,4 +1,4 @@
-//! Puts processes, and their schedulers' jobs, to the threads that own RDMA objects.
+//! Maps the threads that own RDMA objects to processes, and those to their schedulers' jobs.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -26,18 +26,18 @@ pub struct Holders {
     pub devices: BTreeMap<String, (Vec<Holder>, Holding)>,
 }
 
-/// How to tell one scheduler's jobs.
+/// How to recognise one scheduler's jobs.
 pub struct Scheduler {
     name: String,
     daemons: Vec<String>,
     job_id: fn(&Process, &[Process]) -> Option<String>,
 }
 
-/// Two can have a daemon of the same name, so those that stand `aside` come last.
-pub fn schedulers(config: &Config, aside: &[&str]) -> Vec<Scheduler> {
+/// Two schedulers can have a daemon of the same name, so the `superseded` ones come last.
+pub fn schedulers(config: &Config, superseded: &[&str]) -> Vec<Scheduler> {
     let listed = launchers::all(config).filter(|listed| listed.profile.kind == Kind::Scheduler);
     let mut listed = Vec::from_iter(listed);
-    listed.sort_by_key(|listed| aside.contains(&listed.profile.name));
+    listed.sort_by_key(|listed| superseded.contains(&listed.profile.name));
     let scheduler = |listed: launchers::Listed| Scheduler {
         name: listed.profile.name.into(),
         daemons: listed.profile.processes.iter().map(|&name| name.into()).collect(),
@@ -48,19 +48,20 @@ pub fn schedulers(config: &Config, aside: &[&str]) -> Vec<Scheduler> {
 
 pub fn identify(procfs: &Path, owners: Owners, schedulers: &[Scheduler]) -> Holders {
     let mut jobs = BTreeMap::<u32, Job>::new();
-    // By id. `None` for one that has exited or is hidden from us.
+    // A cache by thread or process id. `None` stands for a process that has exited or is hidden.
     let mut known = BTreeMap::<u32, Option<Process>>::new();
     let mut look_up =
         |id| known.entry(id).or_insert_with(|| processes::inspect(procfs, id).ok()).clone();
     let mut devices = BTreeMap::new();
     for (device, threads) in owners {
         let mut holders = BTreeMap::<u32, Counts>::new();
-        // It had a context a moment ago: that of a job which has just ended, or one that this
-        // kernel cannot list.
+        // A device without owners was busy a moment ago. Either its job has just ended, or this
+        // kernel cannot list contexts.
         let mut holding = if threads.is_empty() { Holding::Unscheduled } else { Holding::Idle };
         for (thread, counts) in threads {
             let Some(process) = look_up(thread) else {
-                // Whoever uses a device has a PD or a context. Other counts can be minutes old.
+                // Only a PD or a context shows that the thread still uses the device. The counts of
+                // other objects can be minutes old.
                 if netlink::CHEAP_KINDS.iter().any(|kind| counts.contains_key(kind.name)) {
                     holding = holding.max(Holding::Unscheduled);
                 }
@@ -70,8 +71,7 @@ pub fn identify(procfs: &Path, owners: Owners, schedulers: &[Scheduler]) -> Hold
                 let first = look_up(process.parent);
                 let ancestors = std::iter::successors(first, |child| look_up(child.parent));
                 let mut ancestors: Vec<_> = ancestors.take(MAX_ANCESTORS).collect();
-                let container =
-                    containers::place(procfs, &process, &ancestors, look_up(1).as_ref());
+                let container = containers::find(procfs, &process, &ancestors, look_up(1).as_ref());
                 ancestors.retain(|it| it.uid == 0);
                 Job {
                     scheduled: scheduled(&process, &ancestors, schedulers),
@@ -93,7 +93,7 @@ pub fn identify(procfs: &Path, owners: Owners, schedulers: &[Scheduler]) -> Hold
     Holders { jobs: jobs.into_values().collect(), devices }
 }
 
-/// By the id of its job, or else by the daemon from which it descends.
+/// Finds a process's scheduler by a job id, or else by the daemon from which it descends.
 fn scheduled(
     process: &Process,
     ancestors: &[Process],
@@ -111,14 +111,14 @@ fn scheduled(
 
 fn holding_of(job: &Job) -> Holding {
     let container = job.container.as_ref();
-    // systemd can give a service its own pids, so those alone make no container of it.
+    // systemd can give a service its own pid namespace, which does not make it a container.
     let is_service = job.process.uid < FIRST_USER_ID
         && job.process.cgroup.service().is_some()
         && container.is_none_or(|it| it.container == Default::default());
     match job.scheduled {
         Some(_) => Holding::Job,
         None if container.is_some_and(Contained::is_pod) => Holding::Job,
-        // A subnet manager or a file system holds its device for good.
+        // A subnet manager or a file system holds its device permanently, and is no job.
         None if is_service => Holding::Idle,
         None => Holding::Unscheduled,
     }
@@ -162,9 +162,10 @@ mod tests {
                 std::fs::write(directory.join(file), text).unwrap();
             }
         }
-        let held_beside = |aside: &[&str], pid| {
+        let held_beside = |superseded: &[&str], pid| {
             let owners = [("mlx5_0".into(), [(pid, [("pd".into(), 1)].into())].into())].into();
-            let found = identify(procfs.path(), owners, &schedulers(&Config::default(), aside));
+            let found =
+                identify(procfs.path(), owners, &schedulers(&Config::default(), superseded));
             let scheduled = found.jobs.first().and_then(|job| job.scheduled.clone());
             (found.devices["mlx5_0"].1, scheduled.map(|it| format!("{} {:?}", it.launcher, it.id)))
         };

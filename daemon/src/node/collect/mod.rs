@@ -1,22 +1,31 @@
-//! Reads the host: calls the probes with deadlines and caches, and remembers what it had.
+//! Reads a host, for the daemon, `check` and `preflight` alike.
+//!
+//! [`Observer::observe_as`] runs the stages in order, and `hardware.rs` those about RDMA devices.
+//! Each stage is a function of the results before it. It calls the probes through a
+//! [`TimedReader`], and returns a value, a `Reading`, or a `Partial` collection.
 
 mod background;
 mod cgroups;
 mod container_devices;
 mod containers;
-pub mod devices;
+mod devices;
+mod hardware;
 mod holders;
-pub mod network;
-mod own_container;
+mod job_settings;
+mod links;
+mod network;
+mod pcie;
 mod presence;
 pub mod process_env;
 mod processes;
-pub mod rails;
+mod rails;
 mod resource_usage;
 mod setuid;
+mod site_settings;
 mod source_status;
-pub mod timed_reader;
+mod timed_reader;
 mod user_cache;
+mod wiring;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
@@ -24,62 +33,71 @@ use std::time::SystemTime;
 use rdma_health_probes::{Roots, host, packages, users};
 
 use crate::config::Config;
+use crate::node::facts::process_env::ProcessEnv;
 use crate::node::facts::reading::Reading;
-use crate::node::facts::{Facts, Host, Proof};
+use crate::node::facts::{Facts, Host, Processes, Proof, Systemd};
 use crate::node::launchers::predict::Node;
 use crate::node::launchers::{self, Found, Observation, Sources, Survey};
+use crate::node::libraries::Library;
 use crate::node::state::seen::SeenStore;
 use crate::report::Role;
-#[cfg(test)]
-pub use rails::choose as choose_rails;
+use hardware::HardwareReader;
+pub use job_settings::other_library;
 pub use source_status::{Heartbeat, SourceLog};
-use timed_reader::TimedReader;
+pub use timed_reader::TimedReader;
 pub use user_cache::UserCache;
 
-/// The most user ids whose names are asked for.
+/// The most user ids whose names are looked up in one cycle.
 const MAX_NAMES: usize = 1024;
 
-/// What is particular to one cycle.
 #[derive(Clone, Copy)]
 pub struct CycleOptions<'a> {
     pub config: &'a Config,
-    /// Whether to forget what is kept from earlier cycles.
+    /// Whether to discard the answers cached in earlier cycles.
     pub fresh: bool,
-    /// Whether it falls between the regular cycles, because the kernel has announced a change.
+    /// Whether this is an extra cycle, run because the kernel has announced a change.
     pub announced: bool,
     /// The launcher that `check` was asked about.
     pub named: Option<&'a str>,
 }
 
+impl<'a> CycleOptions<'a> {
+    /// The options of a command that reads the host a single time.
+    pub const fn once(config: &'a Config) -> Self {
+        Self { config, fresh: true, announced: false, named: None }
+    }
+}
+
+/// For whom the host is read.
+#[derive(Clone, Copy)]
+pub enum Viewpoint<'a> {
+    /// For every job that may start here.
+    Host,
+    /// For this very process as a job, with the library that it was told to assume. Its own
+    /// settings choose the rails. Launchers and slow sources are skipped, because every rank of a
+    /// large job reads its host while the job waits.
+    Job { env: &'a ProcessEnv, library: Option<Library> },
+}
+
+/// The pipeline, and what its stages remember from one cycle to the next.
 pub struct Observer {
     reader: TimedReader,
-    /// Whether this is `check`, and not the daemon.
-    is_once: bool,
-    /// Shells matter on a submit host alone, which is known only after a cycle.
+    /// Whether the last cycle found, or could not rule out, that this is a submit host. Users'
+    /// shells are looked for only there.
     may_submit: bool,
     processes: processes::Finder,
-    devices: devices::Devices,
-    history: SeenStore,
-    loans: container_devices::Loans,
-    links: rails::Links,
-    census: resource_usage::ResourceUsage,
+    hardware: HardwareReader,
 }
 
 impl Observer {
     /// Only the daemon has a `heartbeat`.
     pub fn new(config: &Config, roots: Roots, heartbeat: Option<Heartbeat>) -> Self {
-        let is_once = heartbeat.is_none();
-        let log = SourceLog { heartbeat: heartbeat.unwrap_or_default(), sources: Vec::new() };
+        let is_daemon = heartbeat.is_some();
         Self {
-            history: SeenStore::new(is_once, roots.sysfs_is_live()),
-            reader: TimedReader::new(roots, config.source_timeout, log),
-            is_once,
             may_submit: true,
-            processes: processes::Finder::default(),
-            devices: devices::Devices::default(),
-            loans: container_devices::Loans::default(),
-            links: rails::Links::default(),
-            census: resource_usage::ResourceUsage::default(),
+            processes: processes::Finder::new(is_daemon),
+            hardware: HardwareReader::new(SeenStore::new(is_daemon, roots.sysfs_is_live())),
+            reader: TimedReader::new(roots, config.source_timeout, heartbeat.unwrap_or_default()),
         }
     }
 
@@ -87,88 +105,65 @@ impl Observer {
         &self.reader.roots
     }
 
-    /// Where the trials are noted too.
+    /// How each source has fared in this cycle. The trials add their own entries.
     pub const fn log(&mut self) -> &mut SourceLog {
         &mut self.reader.log
     }
 
-    /// The observation has no trials and no sources yet.
     pub fn observe(&mut self, options: CycleOptions) -> Observation {
+        self.observe_as(Viewpoint::Host, options)
+    }
+
+    /// The observation has no trials and no sources yet.
+    pub fn observe_as(&mut self, viewpoint: Viewpoint, options: CycleOptions) -> Observation {
         let (config, reader) = (options.config, &mut self.reader);
+        let is_host = matches!(viewpoint, Viewpoint::Host);
         reader.timeout = config.source_timeout;
         if options.fresh {
             reader.forget_answers();
         }
-        let host = read_host(reader.sources());
-        let processes = self.processes.find(reader, options, self.may_submit, self.is_once);
-        let (systemd, presences) = presence::read(reader, config, &processes);
-
-        let mut survey = Survey {
-            sources: reader.sources(),
-            config,
-            host: &host,
-            systemd: &systemd,
-            presences: &presences,
-            named: options.named,
-            profiles: None,
+        let host = read_host(reader.sources(), is_host);
+        let (processes, systemd, profiles, mut launchers) = if is_host {
+            let processes = self.processes.find(reader, options, self.may_submit);
+            let (systemd, presences) = presence::read(reader, config, &processes);
+            let mut survey = Survey {
+                sources: reader.sources(),
+                config,
+                host: &host,
+                systemd: &systemd,
+                presences: &presences,
+                named: options.named,
+                profiles: None,
+            };
+            let launchers = read_launchers(&mut survey);
+            let profiles = survey.profiles().clone();
+            (processes, systemd, profiles, launchers)
+        } else {
+            (Processes::skipped(), Systemd::skipped(), Reading::skipped(), Vec::new())
         };
-        let found = |(listed, presence): (launchers::Listed, &launchers::Presence)| Found {
-            launcher: (listed.read)(&mut survey, presence),
-            presence: presence.clone(),
-            cgroup_limits: Reading::Absent("there is no device to be limited".into()),
-        };
-        let mut launchers: Vec<Found> = launchers::all(config).zip(&presences).map(found).collect();
-        let profiles = survey.profiles().clone();
-
-        let mut hardware = self.devices.read(reader, config);
-        let class = host.name.for_display().and_then(|name| config.class_of(name));
-        rails::read(reader, config, class, &host, &mut hardware);
-        let is_ours = self.history.recall(reader, config, host.own_name(), &mut hardware);
-        hardware.is_containers_view = own_container::hides_the_host(&reader.roots.rootfs);
-        self.loans.read(reader, &mut hardware);
-        rails::choose(config, class, &mut hardware);
-        network::read(reader, &mut hardware);
-        let time = crate::node::state::seen::Time::now();
-        hardware.time = time.wall;
-        self.links.count(reader, config, time.since_boot, &mut hardware);
-        if is_ours {
-            self.history.note(
-                reader,
-                &crate::node::state::seen::CycleContext { config, host: &host, time },
-                &mut hardware,
-            );
-        }
-        rails::read_pcie(reader, &mut hardware);
-        let aside = launchers.iter().filter(|found| found.launcher.is_superseded());
-        let aside: Vec<&str> = aside.map(|found| found.presence.name.as_str()).collect();
-        let jobs = self.census.take(reader, options, &aside, &mut hardware);
+        let (hardware, jobs) = self.hardware.read(reader, viewpoint, options, &host, &launchers);
         let mut proof = Proof::default();
-        if hardware.usable().next().is_some() {
-            cgroups::read(reader, &mut launchers, &mut proof);
+        if is_host && hardware.usable().next().is_some() {
+            for found in launchers.iter_mut().filter(|found| found.is_there()) {
+                found.cgroup_limits = cgroups::of_launcher(reader, found);
+            }
+            if reader.roots.sysfs_is_live() {
+                proof.own_cgroup_limits = cgroups::of_this_process(reader).into();
+            }
         }
-        let facts = Facts {
-            host,
-            processes,
-            systemd,
-            profiles,
-            hardware,
-            jobs,
-            user_names: BTreeMap::new(),
-            proof,
-        };
+        let user_names = BTreeMap::new();
+        let facts = Facts { host, processes, systemd, profiles, hardware, jobs, user_names, proof };
         let collected_at = SystemTime::now();
         let mut observation = Observation { collected_at, facts, launchers, sources: Vec::new() };
 
         let node = Node::new(&observation, config);
-        let required_memlock = node.required_memlock;
         self.may_submit = node.is(Role::Submit) || node.role_doubt.is_some();
-        observation.facts.user_names =
-            name_owners(reader.sources(), &observation, required_memlock);
+        observation.facts.user_names = read_user_names(reader.sources(), &node);
         observation
     }
 }
 
-fn read_host(sources: &mut dyn Sources) -> Host {
+fn read_host(sources: &mut dyn Sources, is_host: bool) -> Host {
     Host {
         name: sources.read_part("host", "name", host::short_name),
         uptime_seconds: sources.read_part("host", "uptime", host::uptime_seconds),
@@ -180,33 +175,47 @@ fn read_host(sources: &mut dyn Sources) -> Host {
         amd_gpu: sources.read_part("host", "amd_gpu", host::has_amd_gpu),
         open_gpu_driver: sources.read_part("host", "gpu_driver", host::has_open_nvidia_driver),
         peer_memory: sources.read_part("host", "peer_memory", host::has_peer_memory),
-        pam: {
+        // This takes the package database, and only the launchers' predictions need it.
+        pam: if is_host {
             let changed =
                 sources.read_part("packages", "time", |it| packages::changed_at(&it.rootfs));
             sources.read_seldom("packages", "", changed, |it, _| packages::pam_build(&it.rootfs))
+        } else {
+            Reading::skipped()
         },
     }
 }
 
-/// The names of the users whose processes a report can mention. Without one it gives the id.
-fn name_owners(
-    sources: &mut dyn Sources,
-    observation: &Observation,
-    required_memlock: u64,
-) -> BTreeMap<u32, String> {
-    let facts = &observation.facts;
-    let daemons = observation.launchers.iter().flat_map(|found| &found.presence.daemons);
+fn read_launchers(survey: &mut Survey) -> Vec<Found> {
+    let all = launchers::all(survey.config).zip(survey.presences);
+    all.map(|(listed, presence)| Found {
+        launcher: (listed.read)(survey, presence),
+        presence: presence.clone(),
+        cgroup_limits: Reading::Absent("there is no device to be limited".into()),
+    })
+    .collect()
+}
+
+/// The names of the users whose processes a report can mention. Where a name cannot be looked up,
+/// the report gives the uid.
+fn read_user_names(sources: &mut dyn Sources, node: &Node) -> BTreeMap<u32, String> {
+    let daemons = node.launchers.iter().flat_map(|(_, found)| &found.presence.daemons);
     let private = daemons.map(|daemon| &daemon.process).filter(|process| process.uid != 0);
-    let low_shells =
-        facts.processes.shells().filter(|it| it.limits.memlock.is_below(required_memlock));
-    let processes = private.chain(facts.jobs.iter().map(|job| &job.process)).chain(low_shells);
+    let shells = node.facts.processes.shells();
+    let low_shells = shells.filter(|it| it.limits.memlock.is_below(node.required_memlock));
+    let processes = private.chain(node.facts.jobs.iter().map(|job| &job.process)).chain(low_shells);
     let uids: BTreeSet<u32> = processes.map(|process| process.uid).collect();
     let uids: Vec<u32> = uids.into_iter().take(MAX_NAMES).collect();
     if uids.is_empty() {
         return BTreeMap::new();
     }
-    let names = sources.read_seldom("users", "", uids.clone(), move |roots, runner| {
+    match sources.read_seldom("users", "", uids.clone(), move |roots, runner| {
         users::names(&roots.rootfs, runner, &uids)
-    });
-    names.for_display().cloned().unwrap_or_default()
+    }) {
+        Reading::Value(names) => names,
+        Reading::Absent(_) | Reading::Fault(_) => BTreeMap::new(),
+    }
 }
+
+#[cfg(test)]
+pub mod tests;

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use rdma_health_probes::network::{self, Interface, MAX_ROUTES};
 
-use super::timed_reader::TimedReader;
-use crate::node::facts::Hardware;
+use super::TimedReader;
+use crate::node::facts::Interfaces;
+use crate::node::facts::reading::Reading;
 use crate::report::rail::{Rail, Transport};
 
 const SOURCE: &str = "rtnetlink";
@@ -14,40 +15,43 @@ fn netdevs(rail: &Rail) -> impl Iterator<Item = &String> {
     rail.netdev.iter().chain(rail.gids.iter().flatten().filter_map(|gid| gid.netdev.as_ref()))
 }
 
-/// What cannot be read stays unknown, and shows in the report's `sources`.
-pub fn read(reader: &mut TimedReader, hardware: &mut Hardware) {
-    let names: Vec<String> = hardware.rails.iter().flat_map(netdevs).cloned().collect();
+/// Sets the `routes` of each RoCE rail, and the prefix length of its GIDs. After a fault these stay
+/// `None`, which means unknown.
+pub fn add(reader: &mut TimedReader, mut rails: Vec<Rail>) -> (Vec<Rail>, Interfaces) {
+    let mut found = Interfaces::default();
+    let names: Vec<String> = rails.iter().flat_map(netdevs).cloned().collect();
     if names.is_empty() || !reader.roots.sysfs_is_live() {
-        return;
+        return (rails, found);
     }
     let sources = reader.sources();
-    let indexes = sources
-        .read_part(SOURCE, "indexes", move |roots| network::with_uppers(&roots.sysfs, names));
-    let Ok(indexes) = indexes.into_result() else { return };
-    hardware.interfaces.indexes = indexes.values().copied().collect();
+    let indexes =
+        sources.read_part(SOURCE, "indexes", move |it| network::with_uppers(&it.sysfs, names));
+    let Reading::Value(indexes) = indexes else { return (rails, found) };
+    found.indexes = indexes.values().copied().collect();
 
     let is_roce = |rail: &Rail| rail.transport == Transport::Roce;
-    if !hardware.rails.iter().any(is_roce) {
-        return;
+    if !rails.iter().any(is_roce) {
+        return (rails, found);
     }
-    let asked = hardware.interfaces.indexes.clone();
-    let read = sources.read(SOURCE, move |_| network::interfaces(&asked));
-    let Ok(interfaces) = read.into_result() else { return };
+    let asked = found.indexes.clone();
+    let interfaces = sources.read(SOURCE, move |_| network::interfaces(&asked));
+    let Reading::Value(interfaces) = interfaces else { return (rails, found) };
     let named = |name: &String| interfaces.get(indexes.get(name)?);
-    for rail in hardware.rails.iter_mut().filter(|rail| is_roce(rail)) {
+    for rail in rails.iter_mut().filter(|rail| is_roce(rail)) {
         rail.routes = routes(netdevs(rail).map(named));
         for gid in rail.gids.iter_mut().flatten() {
             let (ip, Some(netdev)) = (gid.ip(), &gid.netdev) else { continue };
             let Some(interface) = named(netdev) else { continue };
             gid.prefix_length = interface.addresses.get(&ip).copied();
             if interface.local.contains(&ip) {
-                hardware.interfaces.local_addresses.insert((netdev.clone(), ip));
+                found.local_addresses.insert((netdev.clone(), ip));
             }
         }
     }
+    (rails, found)
 }
 
-/// Unknown unless there is an interface, and the routes of each are known.
+/// The routes of all these interfaces. `None` if there is no interface, or one's routes are unknown.
 fn routes<'a>(interfaces: impl Iterator<Item = Option<&'a Interface>>) -> Option<Vec<String>> {
     let mut all: Option<BTreeSet<_>> = None;
     for interface in interfaces {

@@ -5,19 +5,19 @@ use std::path::PathBuf;
 
 use rdma_health_probes::reader::{Request, or_ask};
 use rdma_health_probes::unit_files::{self, Service};
-use rdma_health_probes::{Fault, Roots, processes, systemctl};
+use rdma_health_probes::{Roots, processes, systemctl};
 
-use super::timed_reader::TimedReader;
+use super::TimedReader;
 use crate::config::Config;
 use crate::node::facts::reading::Reading;
 use crate::node::facts::{Processes, Systemd, Unit};
 use crate::node::launchers::{self, Daemon, Kind, Presence, Profile};
 
-/// A unit's files, and the id of its last start.
+/// A unit's files, and systemd's invocation id, which changes each time that the unit starts.
 type Files = (Reading<Service>, Option<PathBuf>);
 type OnDisk = BTreeMap<String, Files>;
 
-/// One presence for each of [`launchers::all`].
+/// Returns one presence for each of [`launchers::all`].
 pub fn read(
     reader: &mut TimedReader,
     config: &Config,
@@ -32,8 +32,8 @@ pub fn read(
         on_disk.extend(read_files(reader, &listed.profile, &daemons));
         found.push((listed.profile, daemons));
     }
-    let systemd = ask_manager(reader, on_disk);
-    // Where another init runs, the unit files that packages brought along start nothing.
+    let systemd = ask_systemd(reader, on_disk);
+    // Under an init other than systemd, installed unit files start nothing.
     let units_count = !systemd.defaults.is_absent() || !reader.roots.rootfs.is_running();
     let presence = |(profile, daemons): (Profile, Vec<Daemon>)| {
         let doubt = processes.unread.clone().filter(|_| !profile.processes.is_empty());
@@ -51,12 +51,13 @@ pub fn read(
     (systemd, presences)
 }
 
-/// The service of a socket that starts one for each connection.
+/// The name of an instance of the service that a socket unit starts for each connection.
 fn instance(socket: &str) -> Option<String> {
     Some(format!("{}@connection.service", socket.strip_suffix(".socket")?))
 }
 
-/// The service that a daemon sits in. A user's own daemon has none, even when cron started it.
+/// The service in whose control group a daemon runs. A user's private daemon has no service, even
+/// when cron started it.
 fn service<'a>(profile: &Profile, daemon: &'a Daemon) -> Option<&'a str> {
     let process = &daemon.process;
     let is_the_systems = profile.kind != Kind::Private || process.uid == 0;
@@ -66,7 +67,7 @@ fn service<'a>(profile: &Profile, daemon: &'a Daemon) -> Option<&'a str> {
         .filter(|_| is_the_systems && !profile.processes.is_empty() && !process.contained)
 }
 
-/// Leaves out the units that do not exist.
+/// The files of those of a launcher's units that exist.
 fn read_files(reader: &mut TimedReader, profile: &Profile, daemons: &[Daemon]) -> OnDisk {
     let usual =
         profile.units.iter().flat_map(|&unit| instance(unit).into_iter().chain([unit.into()]));
@@ -102,7 +103,7 @@ fn read_unit(roots: &Roots, name: String) -> Option<(String, Files)> {
 }
 
 /// systemd is asked again only when a file, a start or a reload could have changed its answer.
-fn ask_manager(reader: &mut TimedReader, on_disk: OnDisk) -> Systemd {
+fn ask_systemd(reader: &mut TimedReader, on_disk: OnDisk) -> Systemd {
     let sources = reader.sources();
     let settings = sources.read("unit_files", |roots| {
         Ok((unit_files::read_defaults(&roots.rootfs)?, systemctl::reload_stamp(&roots.rootfs)))
@@ -126,7 +127,7 @@ fn ask_manager(reader: &mut TimedReader, on_disk: OnDisk) -> Systemd {
     }
 }
 
-/// As far as is known.
+/// Whether the unit is known to start at boot or to run. The caller records a fault as a doubt.
 fn is_enabled(unit: &Unit) -> bool {
     let wanted = unit.files.is_known_to(|files| files.wanted);
     match &unit.loaded {
@@ -149,7 +150,7 @@ fn attach_units(profile: &Profile, presence: &mut Presence, systemd: &Systemd) {
 
     for daemon in &mut presence.daemons {
         let process = &daemon.process;
-        // One that was started from a root shell sits in that shell's service, which is not its own.
+        // A daemon started from a root shell runs in the shell's service, which is not its own.
         let owns = |name: &&str| {
             let is_main = |unit: &Unit| {
                 unit.loaded
@@ -163,12 +164,13 @@ fn attach_units(profile: &Profile, presence: &mut Presence, systemd: &Systemd) {
     presence.daemons.sort_by_key(|daemon| daemon.unit.is_none());
 }
 
-/// For a launcher that is known by its unit alone.
+/// Finds the daemon of a launcher that has a unit but no known process name.
 fn find_main_process(reader: &mut TimedReader, presence: &mut Presence, systemd: &Systemd) {
-    let loaded =
-        presence.unit.as_ref().and_then(|unit| systemd.units.get(unit)?.loaded.for_display());
-    let Some(pid) = loaded.map(|loaded| loaded.main_pid).filter(|&pid| pid != 0) else { return };
-    let read = move |roots: &Roots| -> Result<_, Fault> { processes::inspect(&roots.procfs, pid) };
+    let unit = presence.unit.as_ref().and_then(|unit| systemd.units.get(unit));
+    // A unit that could not be read has put the presence in doubt already.
+    let Some(Unit { loaded: Reading::Value(loaded), .. }) = unit else { return };
+    let pid @ 1.. = loaded.main_pid else { return };
+    let read = move |roots: &Roots| processes::inspect(&roots.procfs, pid);
     match reader.sources().read_part("procfs", &presence.name, read) {
         Reading::Value(process) => {
             presence.daemons.push(Daemon { process, unit: presence.unit.clone() })

@@ -8,42 +8,41 @@ use rdma_health_probes::netlink::{self, Kind, Netlink, Summary};
 use rdma_health_probes::reader::{self, Request, or_ask};
 use rdma_health_probes::{Fault, Optional};
 
-use super::CycleOptions;
 use super::background::Background;
-use super::holders::{self, Holders, Owners};
-use super::timed_reader::TimedReader;
+use super::holders::{self, Holders, Owners, Scheduler};
+use super::{CycleOptions, TimedReader, containers};
 use crate::node::facts::reading::{Partial, Reading};
-use crate::node::facts::{Access, Hardware, Holding, Job};
+use crate::node::facts::{Access, Devices, Holding, Job};
+use crate::node::launchers::Found;
 
 /// The kernel lists objects one by one, and asks the driver about each QP. So CQs, QPs and MRs are
-/// listed beside the cycle, and only this often unless their number doubles.
+/// listed in the background, and only this often unless their number doubles.
 const LISTING_INTERVAL: Duration = Duration::from_secs(5 * 60);
-/// As many as fit into one request to the reader.
+/// The most jobs whose files and mappings are counted: as many pids as fit into one request to the
+/// privileged reader.
 const MAX_MEASURED: usize = 400;
 
 type Summaries = BTreeMap<String, Summary>;
 
+#[derive(Default)]
 pub struct ResourceUsage {
     listing: Background<Owners>,
     /// The fewest objects that there have been since their number last doubled.
     listed_total: u64,
     usage: Background<BTreeMap<u32, Usage>>,
-    /// By pid: its objects at the last count, and how often they have risen.
+    /// By pid: the process's objects at the last count, and how often their number has risen.
     trends: BTreeMap<u32, (u64, u32)>,
 }
 
-impl Default for ResourceUsage {
-    fn default() -> Self {
-        Self {
-            listing: Background::new("object_owners"),
-            listed_total: 0,
-            usage: Background::new("job_usage"),
-            trends: BTreeMap::new(),
-        }
-    }
+/// What RDMA netlink tells of the host as a whole.
+#[derive(Default)]
+pub struct HostUsage {
+    pub jobs: Partial<Vec<Job>>,
+    pub namespaces_exclusive: bool,
 }
 
-/// Leaves out a kind that the kernel cannot list, as contexts before Linux 5.14.
+/// Lists who owns the objects of these kinds. A kind that the kernel cannot list is left out, as
+/// contexts are before Linux 5.14.
 fn list(devices: &Summaries, kinds: &[Kind]) -> Result<Owners, Fault> {
     let mut netlink = Netlink::open()?;
     let mut owners = Owners::new();
@@ -61,83 +60,78 @@ fn list(devices: &Summaries, kinds: &[Kind]) -> Result<Owners, Fault> {
 }
 
 impl ResourceUsage {
-    /// Fills in each device's counts and holders, and returns the processes. `aside` are the
-    /// launchers that stand aside for another.
-    pub fn take(
+    /// Sets each device's `in_use`, `holders` and `holding`. After a fault, `holding` stays unknown.
+    pub fn read(
         &mut self,
         reader: &mut TimedReader,
         options: CycleOptions,
-        aside: &[&str],
-        hardware: &mut Hardware,
-    ) -> Partial<Vec<Job>> {
+        launchers: &[Found],
+        mut devices: Devices,
+    ) -> (Devices, HostUsage) {
+        let (mut namespaces_exclusive, mut is_busy) = (false, false);
         if !reader.roots.sysfs_is_live() {
-            if !hardware.devices.is_empty() {
+            if !devices.is_empty() {
                 reader.log.skip("netlink", "sysfs is not the live one");
             }
-            return Partial::default();
+            return (devices, HostUsage::default());
         }
-        // With no device left, the namespaces' mode is still worth a word.
-        if hardware.devices.is_empty() && hardware.seen.is_empty() {
-            return Partial::default();
-        }
-        self.count(reader, options, aside, hardware).into()
-    }
-
-    fn count(
-        &mut self,
-        reader: &mut TimedReader,
-        options: CycleOptions,
-        aside: &[&str],
-        hardware: &mut Hardware,
-    ) -> Reading<Vec<Job>> {
         let counted = reader.sources().read("netlink", |_| {
             let mut netlink = Netlink::open()?;
             Ok((netlink.summaries()?, netlink.is_exclusive()?))
         });
-        counted.and_then(|(mut summaries, exclusive)| {
-            hardware.namespaces_exclusive = exclusive;
-            summaries.retain(|name, _| hardware.device(name).is_some());
-            for device in hardware.devices.iter_mut() {
-                match summaries.get(device.name()) {
+        let holders = counted.and_then(|(mut summaries, exclusive)| {
+            namespaces_exclusive = exclusive;
+            let mut busy = Summaries::new();
+            for device in devices.iter_mut() {
+                match summaries.remove(device.name()) {
                     Some(summary) if summary.in_use.get("ctx") == Some(&0) => {
-                        (device.in_use, device.holding) = (summary.in_use.clone(), Holding::Idle);
-                        summaries.remove(device.name());
+                        (device.in_use, device.holding) = (summary.in_use, Holding::Idle);
                     }
-                    Some(summary) => device.in_use = summary.in_use.clone(),
+                    Some(summary) => {
+                        device.in_use = summary.in_use.clone();
+                        busy.insert(device.name().into(), summary);
+                    }
                     None if exclusive => device.access = Access::OtherNamespace,
                     None => {}
                 }
             }
-            if summaries.is_empty() {
+            is_busy = !busy.is_empty();
+            if !is_busy {
                 self.listing.forget();
                 self.usage.forget();
-                self.trends.clear();
-                return Reading::Value(Vec::new());
+                return Reading::Value(Holders::default());
             }
-            self.holders(reader, options, aside, summaries).map(
-                |Holders { mut jobs, mut devices }| {
-                    for device in hardware.devices.iter_mut() {
-                        let Some((holders, holding)) = devices.remove(device.name()) else {
-                            continue;
-                        };
-                        // A kernel that counts no contexts has every device listed, idle ones too.
-                        let is_idle = holders.is_empty() && !device.in_use.contains_key("ctx");
-                        (device.holders, device.holding) =
-                            (holders, if is_idle { Holding::Idle } else { holding });
-                    }
-                    self.follow_trends(&mut jobs, options.announced);
-                    self.measure(reader, options.fresh, &mut jobs);
-                    jobs
-                },
+            let superseded = launchers.iter().filter(|found| found.launcher.is_superseded());
+            let superseded = Vec::from_iter(superseded.map(|found| found.presence.name.as_str()));
+            self.holders(
+                reader,
+                options.fresh,
+                holders::schedulers(options.config, &superseded),
+                busy,
             )
-        })
+        });
+        let jobs = holders.map(|Holders { mut jobs, devices: mut held }| {
+            for device in devices.iter_mut() {
+                let Some((holders, holding)) = held.remove(device.name()) else { continue };
+                // Where the kernel counts no contexts, idle devices are listed too.
+                let is_idle = holders.is_empty() && !device.in_use.contains_key("ctx");
+                device.holding = if is_idle { Holding::Idle } else { holding };
+                device.holders = holders;
+            }
+            self.follow_trends(&mut jobs, options.announced);
+            if is_busy {
+                self.measure(reader, options.fresh, &mut jobs);
+            }
+            jobs
+        });
+        (devices, HostUsage { jobs: jobs.into(), namespaces_exclusive })
     }
 
     fn holders(
         &mut self,
         reader: &mut TimedReader,
-        options: CycleOptions,
-        aside: &[&str],
+        fresh: bool,
+        schedulers: Vec<Scheduler>,
         busy: Summaries,
     ) -> Reading<Holders> {
         let counts =
@@ -147,42 +141,44 @@ impl ResourceUsage {
         self.listed_total = if has_doubled { total } else { self.listed_total.min(total) };
         let is_due = |since, _| has_doubled || since > LISTING_INTERVAL;
         let asked = busy.clone();
-        let few = reader
+        let cheap = reader
             .sources()
             .read_part("netlink", "owners", move |_| list(&asked, &netlink::CHEAP_KINDS));
-        few.and_then(|mut owners| {
-            let many = self
-                .listing
-                .get(reader, options.fresh, is_due, move |_| list(&busy, &netlink::COSTLY_KINDS));
-            for (device, threads) in &mut owners {
-                for (thread, counts) in
-                    many.for_display().and_then(|it| it.get(device)).into_iter().flatten()
-                {
-                    threads.entry(*thread).or_default().extend(counts.clone());
+        cheap.and_then(|mut owners| {
+            let read = move |_: &_| list(&busy, &netlink::COSTLY_KINDS);
+            // Without this listing the holders are still known, by their PDs and contexts.
+            if let Reading::Value(costly) =
+                self.listing.get(reader, "object_owners", fresh, is_due, read)
+            {
+                for (device, threads) in &mut owners {
+                    for (thread, counts) in costly.get(device).into_iter().flatten() {
+                        threads.entry(*thread).or_default().extend(counts.clone());
+                    }
                 }
             }
-            let schedulers = holders::schedulers(options.config, aside);
             reader.sources().read_part("netlink", "holders", move |roots| {
                 let mut holders = holders::identify(&roots.procfs, owners, &schedulers);
-                super::containers::name_pods(&roots.rootfs, &mut holders.jobs);
+                containers::name_pods(&roots.rootfs, &mut holders.jobs);
                 Ok(holders)
             })
         })
     }
 
+    /// Sets the `usage` of each job for which that is known.
     fn measure(&mut self, reader: &mut TimedReader, fresh: bool, jobs: &mut [Job]) {
         let pids: Vec<u32> = jobs.iter().take(MAX_MEASURED).map(|job| job.process.pid).collect();
-        // Counting a job's mappings holds up its own mmap calls, so it gets a thousandth of the time.
+        // Counting a job's mappings blocks its mmap calls, so that may take a thousandth of the time.
         let is_due = |since, took: Duration| since > (took * 1000).min(LISTING_INTERVAL);
-        let usage = self.usage.get(reader, fresh, is_due, move |roots| {
+        let usage = self.usage.get(reader, "job_usage", fresh, is_due, move |roots| {
             or_ask(reader::usage(roots, &pids), roots, || Request::Usage { pids: pids.clone() })
         });
-        for job in jobs {
-            job.usage = usage.for_display().and_then(|usage| usage.get(&job.process.pid)).copied();
+        if let Reading::Value(usage) = usage {
+            jobs.iter_mut().for_each(|job| job.usage = usage.get(&job.process.pid).copied());
         }
     }
 
-    /// Cycles in quick succession would make a leak of any job that is starting.
+    /// Sets each job's `rises`. Announced cycles add none: they come in quick succession, and would
+    /// make every job that is starting look like a leak.
     fn follow_trends(&mut self, jobs: &mut [Job], announced: bool) {
         let trend = |job: &mut Job| {
             let now: u64 = job.objects.values().sum();

@@ -1,5 +1,5 @@
 //! Leaves out the processes that are root's only because a user ran a setuid program. That user
-//! chose their names and limits, so they are nobody's daemons.
+//! chose their names and limits, so they must not count as a launcher's daemons.
 
 use std::collections::BTreeMap;
 
@@ -7,15 +7,15 @@ use rdma_health_probes::Roots;
 use rdma_health_probes::processes::{Process, starter};
 use rdma_health_probes::reader::{Request, or_ask};
 
-/// As many as fit into one request to the reader.
+/// As many pids as fit into one request to the privileged reader.
 const PIDS_AT_ONCE: usize = 400;
 
-/// The uid of who started each of root's processes, by its pid and the time of its start.
+/// By pid and start time: the uid of the user who started each of root's processes.
 #[derive(Default)]
 pub struct Starters(BTreeMap<(u32, Option<u64>), u64>);
 
 impl Starters {
-    pub fn keep_roots_own(&mut self, roots: &Roots, processes: &mut Vec<Process>) {
+    pub fn drop_setuid(&mut self, roots: &Roots, processes: &mut Vec<Process>) {
         let key = |process: &Process| (process.pid, process.started);
         let mut known = std::mem::take(&mut self.0);
         let of_root = || processes.iter().filter(|process| process.uid == 0);
@@ -29,7 +29,7 @@ impl Starters {
         self.0 = of_root().filter_map(|it| known.remove_entry(&key(it))).collect();
         processes.retain(|process| match self.0.get(&key(process)) {
             Some(&uid) => uid == 0,
-            // Without the reader there is a weaker sign: such programs mostly keep their caller's group.
+            // The starter is unknown. As a weaker sign, most setuid programs keep the user's group.
             None => process.uid != 0 || process.gid.is_none_or(|gid| gid == 0),
         });
     }

@@ -8,7 +8,7 @@ use rdma_health_probes::{Fault, FaultKind};
 
 use crate::report::{Source, SourceState};
 
-/// When the cycle last made progress, by a clock that nobody sets.
+/// When the cycle last made progress, by the monotonic clock.
 #[derive(Clone)]
 pub struct Heartbeat(Arc<Mutex<Instant>>);
 
@@ -28,14 +28,14 @@ impl Heartbeat {
     }
 }
 
-#[derive(Default)]
 pub struct SourceLog {
     pub heartbeat: Heartbeat,
     pub sources: Vec<Source>,
 }
 
 impl SourceLog {
-    /// A source of several parts is faulty if any part is, and otherwise there if any part is.
+    /// Records one read. A source with several parts takes the first fault of any part. Without a
+    /// fault, the source is ok if any part is.
     pub fn note(&mut self, name: &str, fault: Option<&Fault>, took: Duration) {
         self.heartbeat.beat();
         let state = fault.map_or(SourceState::Ok, |fault| match fault.kind {
@@ -57,7 +57,7 @@ impl SourceLog {
         }
     }
 
-    /// For a read that answered, with a part of it missing.
+    /// Records a fault inside a read that otherwise succeeded.
     pub fn note_gap(&mut self, name: &str, fault: &Fault) {
         self.note(name, Some(fault), Duration::ZERO);
     }

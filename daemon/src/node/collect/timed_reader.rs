@@ -1,7 +1,8 @@
 //! Reads each source with a deadline, and keeps the answers that are costly to get.
 //!
 //! A read of sysfs can wait on firmware for ever, and no signal ends it. So reads run on another
-//! thread. One that overruns is left behind with its thread, and is not tried again until it returns.
+//! thread. A read that overruns its deadline is abandoned with its thread, and is not tried again
+//! until that thread ends.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,13 +13,14 @@ use std::time::{Duration, Instant};
 use rdma_health_probes::child::Runner;
 use rdma_health_probes::{Fault, FaultKind, Roots};
 
-use super::source_status::SourceLog;
+use super::{Heartbeat, SourceLog};
 use crate::node::facts::reading::Reading;
 use crate::node::launchers::{Answer, Key, Read, Sources};
 
-/// A driver that hangs takes all its devices along, and a few threads show that as well as many.
+/// When a driver hangs, the reads of all its devices do. This bounds the threads that are lost so.
 const MAX_STUCK_PER_SOURCE: usize = 4;
-/// Long enough that thousands of nodes do not burden a scheduler's master or the name service.
+/// How long an answer is cached, so that thousands of nodes do not burden a scheduler's master or
+/// the name service.
 pub const LIFETIME: Duration = Duration::from_secs(10 * 60);
 const LIFETIME_OF_A_FAULT: Duration = Duration::from_secs(2 * 60);
 
@@ -26,7 +28,7 @@ type Task = Box<dyn FnOnce() + Send>;
 /// A source and a part of it.
 type Name = (&'static str, String);
 
-struct Kept {
+struct Cached {
     key: Box<dyn Key>,
     answer: Result<Answer, Fault>,
     until: Instant,
@@ -38,23 +40,30 @@ pub struct TimedReader {
     pub log: SourceLog,
     worker: Option<(Sender<Task>, JoinHandle<()>)>,
     stuck: BTreeMap<Name, JoinHandle<()>>,
-    /// Each remembers a helper command of its source that would not die.
+    /// By source. A runner remembers a command that could not be killed, and starts no second one.
     runners: BTreeMap<&'static str, Runner>,
-    kept: BTreeMap<Name, Kept>,
+    cache: BTreeMap<Name, Cached>,
 }
 
 impl TimedReader {
-    pub fn new(roots: Roots, timeout: Duration, log: SourceLog) -> Self {
-        let (stuck, runners, kept) = Default::default();
-        Self { roots: roots.into(), timeout, log, worker: None, stuck, runners, kept }
+    pub fn new(roots: Roots, timeout: Duration, heartbeat: Heartbeat) -> Self {
+        let log = SourceLog { heartbeat, sources: Vec::new() };
+        let (stuck, runners, cache) = Default::default();
+        Self { roots: roots.into(), timeout, log, worker: None, stuck, runners, cache }
     }
 
     pub fn sources(&mut self) -> &mut dyn Sources {
         self
     }
 
+    /// Whether sysfs and the root describe one machine. The kernel log and /dev of the host that
+    /// replays a saved sysfs say nothing about the devices in it.
+    pub fn roots_agree(&self) -> bool {
+        self.roots.sysfs_is_live() == self.roots.rootfs.is_running()
+    }
+
     pub fn forget_answers(&mut self) {
-        self.kept.clear();
+        self.cache.clear();
     }
 
     fn with_deadline(&mut self, name: &Name, read: Read) -> Result<Answer, Fault> {
@@ -77,7 +86,7 @@ impl TimedReader {
                 (tasks, thread.map_err(|error| Fault::io("starting a thread", &error).required())?)
             }
         };
-        // A helper command is ended a little before the read that waits for it is given up.
+        // A command is killed a little before the read that waits for it times out.
         let runner = self.runners.entry(source).or_insert_with(|| Runner::new(self.timeout));
         let (roots, runner) = (self.roots.clone(), runner.with_timeout(self.timeout.mul_f64(0.9)));
         let (answer, answered) = mpsc::sync_channel(1);
@@ -105,15 +114,15 @@ impl Sources for TimedReader {
         read: Read,
     ) -> Reading<Answer> {
         let (name, start) = ((source, part.to_owned()), Instant::now());
-        let kept = self.kept.get(&name).zip(key.as_deref());
-        let answer = match kept.filter(|(kept, key)| start < kept.until && key.equals(&*kept.key)) {
-            Some((kept, _)) => kept.answer.clone(),
+        let cached = self.cache.get(&name).zip(key.as_deref());
+        let answer = match cached.filter(|(it, key)| start < it.until && key.equals(&*it.key)) {
+            Some((cached, _)) => cached.answer.clone(),
             None => {
                 let answer = self.with_deadline(&name, read);
                 let is_fault = answer.as_ref().is_err_and(|fault| !fault.is_absent());
                 let until = start + if is_fault { LIFETIME_OF_A_FAULT } else { LIFETIME };
-                self.kept
-                    .extend(key.map(|key| (name, Kept { key, answer: answer.clone(), until })));
+                self.cache
+                    .extend(key.map(|key| (name, Cached { key, answer: answer.clone(), until })));
                 answer
             }
         };
@@ -128,7 +137,7 @@ mod tests {
     use crate::report::SourceState;
 
     fn reader(timeout: Duration) -> TimedReader {
-        TimedReader::new(Roots::live(), timeout, SourceLog::default())
+        TimedReader::new(Roots::live(), timeout, Heartbeat::default())
     }
 
     fn kind<T>(reading: &Reading<T>) -> Option<FaultKind> {

@@ -1,4 +1,4 @@
-//! Users by name, remembered so as to spare the name service.
+//! Looks up users by name, with a cache to spare the name service.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -12,7 +12,7 @@ use super::timed_reader::LIFETIME;
 use crate::config::Config;
 
 const MAX_REMEMBERED: usize = 1024;
-/// A new account, or a name service that is back, shows this soon.
+/// A failed lookup is cached briefly, so that a new account or a recovered service shows soon.
 const LIFETIME_OF_A_MISS: Duration = Duration::from_secs(15);
 
 type Lookup = Reading<Option<User>>;

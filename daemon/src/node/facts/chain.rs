@@ -7,21 +7,21 @@ use crate::report::{Bounds, ChainStep, Code, Fix, PerResource, Prediction, Resou
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Chain {
     steps: Vec<Step>,
-    /// The step that decided the limit.
+    /// The index of the step that decided the limit.
     blamed: usize,
     pub remedy: Remedy,
     pub from_submitter: bool,
     /// Whether pam_limits ran on the way.
     pub reads_limits_conf: bool,
     pub oddities: Vec<Oddity>,
-    /// A place in a start script of which only running it would tell what it does to the limit.
+    /// A line of a start script whose effect on the limit cannot be told without running it.
     pub guessed_at: Option<Location>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 struct Step {
     source: String,
-    /// Kept apart from `source`, so that equal nodes have equal summaries.
+    /// Kept apart from `source`, so that nodes with the same fault get the same summary.
     pid: Option<u32>,
     at: Option<Location>,
     bounds: Bounds,
@@ -46,9 +46,9 @@ pub enum Remedy {
     Pam(PamRemedy),
     /// A setting that only the launcher knows how to change.
     Launcher,
-    /// Such a setting, and the limit that it cannot go above.
+    /// A launcher's setting, together with the remedy for the limit that caps that setting.
     LauncherAnd(Box<Remedy>),
-    /// What to do about a limit that is unknown.
+    /// A complete fix, for a limit that is unknown.
     Ready(Box<Fix>),
     /// The shell that submits the job.
     Submitter,
@@ -59,9 +59,9 @@ pub struct PamRemedy {
     /// The domains of the lines to override. pam_limits ignores a new line of a lower rank.
     pub soft_domain: String,
     pub hard_domain: String,
-    /// The only file that is read, under the `conf=` option.
+    /// The one file that pam_limits reads, if it has the `conf=` option.
     pub conf: Option<String>,
-    /// A file that the new one must sort after.
+    /// A file in limits.d that the new file must sort after.
     pub after: Option<String>,
     /// A line that turns pam_limits off for this user.
     pub exemption: Option<Location>,
@@ -95,7 +95,7 @@ impl Chain {
         self.steps.last().map_or(Bounds::UNKNOWN, |step| step.bounds)
     }
 
-    /// A step that decides the limit.
+    /// Adds a step that decides the limit.
     pub fn set(
         &mut self,
         source: impl Into<String>,
@@ -107,12 +107,12 @@ impl Chain {
         self.adjust(source, at, bounds);
     }
 
-    /// A step that changes the limit only within what an earlier one decided.
+    /// Adds a step that changes the limit only within what an earlier step decided.
     pub fn adjust(&mut self, source: impl Into<String>, at: Option<&Location>, bounds: Bounds) {
         self.steps.push(Step { source: source.into(), pid: None, at: at.cloned(), bounds });
     }
 
-    /// A step that leaves the limit as it is.
+    /// Adds a step that leaves the limit as it is.
     pub fn note(&mut self, source: impl Into<String>, at: Option<&Location>) {
         self.adjust(source, at, self.bounds());
     }
@@ -128,12 +128,12 @@ impl Chain {
         self.adjust(source, None, Bounds { soft: hard, hard });
     }
 
-    /// Says which process the last step is.
+    /// Records the pid of the process that the last step describes.
     pub fn name_pid(&mut self, pid: u32) {
         self.steps.last_mut().into_iter().for_each(|step| step.pid = Some(pid));
     }
 
-    /// The step that decided the limit, or that left it unknown.
+    /// Describes the step that decided the limit, or that left it unknown.
     pub fn blame(&self) -> String {
         self.steps.get(self.blamed).map_or_else(String::new, |step| match &step.at {
             Some(at) => format!("{} ({at})", step.source),
@@ -158,12 +158,12 @@ impl Chain {
 
 pub type Chains = PerResource<Chain>;
 
-/// Steps that are the same for every resource.
+/// Operations on the chains of all resources at once.
 pub trait EachChain {
     fn note(&mut self, source: &str, at: Option<&Location>);
     /// Makes every limit unknown, since what could not be read might have set anything.
     fn lose(&mut self, reason: &str);
-    /// Chains of that one step.
+    /// New chains in which every limit is unknown for this reason.
     fn lost(reason: &str) -> Self;
     fn predictions(&self) -> PerResource<Prediction>;
 }

@@ -5,10 +5,10 @@ use rdma_health_probes::containers::{Container, Privileges, Runtime};
 use super::reading::Reading;
 use crate::report::container::JobContainer;
 
-/// Where a process runs, if not on the host itself.
+/// The container that a process runs in.
 #[derive(Clone, Debug)]
 pub struct Contained {
-    /// Empty where only its pid namespace shows that there is one.
+    /// Empty if only the pid namespace of the process shows that there is a container.
     pub container: Container,
     /// `NAMESPACE/NAME`.
     pub pod_name: Option<String>,
@@ -20,12 +20,13 @@ impl Contained {
         self.container.pod_uid.is_some()
     }
 
-    /// Whether it may be a daemon of the node's. Those need privileges that a user's container lacks.
+    /// Whether the process may be one of the node's daemons, which need privileges that a user's
+    /// container lacks.
     pub fn may_serve_node(&self) -> bool {
         !self.privileges.is_known_to(|it| !it.administers)
     }
 
-    /// Whether it is one: a cluster lets only its own pods be privileged.
+    /// Whether the process surely serves the node: a cluster lets only its own pods be privileged.
     pub fn serves_node(&self) -> bool {
         self.is_pod() && self.privileges.is_known_to(|it| it.administers)
     }
@@ -43,11 +44,15 @@ impl Contained {
     }
 }
 
-/// A device that works for another network namespace, so that the host cannot judge it.
+/// A device that another network namespace has taken, so that the host cannot judge it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Lent {
-    /// Its key in the record of devices, or else its name.
+    /// The device's key in `seen.json`, or its name if it has no record.
     pub device: String,
     pub evidence: &'static str,
     pub virtual_function: bool,
+}
+
+pub fn is_lent(lent: &[Lent], key: &str) -> bool {
+    lent.iter().any(|it| it.device == key)
 }

@@ -30,6 +30,8 @@ use super::facts::container::{Contained, Lent};
 use super::facts::reading::{Partial, Reading};
 use super::facts::seen::{Seen, SeenRail};
 use super::facts::trial::{Attempt, Errno, Trial};
+use crate::config::{Class, Config};
+use crate::node::libraries::Library;
 use crate::report::rail::{OtherPort, Rail};
 use crate::report::{Bounds, Holder, Limits};
 
@@ -55,7 +57,7 @@ pub struct Facts {
 pub struct Host {
     pub name: Reading<String>,
     pub uptime_seconds: Reading<f64>,
-    /// Tells one boot from another.
+    /// The kernel's random id of this boot.
     pub boot_id: Reading<String>,
     pub memory_bytes: Reading<u64>,
     /// `fs.nr_open`, the ceiling of any nofile limit.
@@ -71,7 +73,7 @@ pub struct Host {
 }
 
 impl Host {
-    /// Whether it has a GPU that NCCL or RCCL runs on.
+    /// Whether the host has a GPU that NCCL or RCCL runs on.
     pub const fn gpu(&self) -> &Reading<bool> {
         match (&self.nvidia_gpu, &self.amd_gpu) {
             (Reading::Value(false), amd) | (Reading::Fault(_), amd @ Reading::Value(true)) => amd,
@@ -79,29 +81,41 @@ impl Host {
         }
     }
 
-    /// Beside an NVIDIA GPU, one of AMD's most likely drives the display.
-    pub fn nccl_flavour(&self) -> Result<Flavour, &Fault> {
+    /// Whether jobs use NCCL or RCCL. Beside an NVIDIA GPU, an AMD GPU most likely only drives
+    /// the display. With a gap, NCCL is a guess.
+    pub fn nccl_flavour(&self) -> Partial<Flavour> {
         match &self.amd_gpu {
-            _ if self.nvidia_gpu.is_true() => Ok(Flavour::Nccl),
-            Reading::Value(true) => Ok(Flavour::Rccl),
-            Reading::Fault(fault) => Err(fault),
-            _ => Ok(Flavour::Nccl),
+            _ if self.nvidia_gpu.is_true() => Partial::whole(Flavour::Nccl),
+            Reading::Value(true) => Partial::whole(Flavour::Rccl),
+            amd_gpu => Partial { known: Flavour::Nccl, gap: amd_gpu.fault().cloned() },
         }
     }
 
-    /// The name, unless it is one that hosts have until the network gives them their own.
+    /// The host's name, unless that is unknown or a placeholder from before the network was up.
     pub fn own_name(&self) -> Option<&String> {
-        self.name.for_display().filter(|name| !["localhost", "(none)"].contains(&name.as_str()))
+        let Reading::Value(name) = &self.name else { return None };
+        (!["localhost", "(none)"].contains(&name.as_str())).then_some(name)
+    }
+
+    /// The class that lists this host. The error says why the host's class cannot be told.
+    pub fn class<'a>(&'a self, config: &'a Config) -> Result<Option<&'a Class>, &'a str> {
+        if config.classes.is_empty() {
+            return Ok(None);
+        }
+        match config.class_of(self.name.required()?) {
+            None if self.own_name().is_none() => Err("the host has no name yet"),
+            class => Ok(class),
+        }
     }
 }
 
 #[derive(Clone, Debug)]
 pub struct Processes {
-    /// Those that have the name of a launcher's daemon or of a shell, by pid.
+    /// The processes that have the name of a launcher's daemon or of a shell, in order of pid.
     pub named: Vec<Process>,
-    /// By pid: where those of `named` run that are `contained`.
+    /// By pid: the container of each process in `named` that runs in one.
     pub containers: BTreeMap<u32, Contained>,
-    /// Why `named` may lack some.
+    /// Why `named` may be incomplete.
     pub unread: Option<Fault>,
     pub init: Reading<Process>,
     /// The process of `check` itself. Absent in the daemon.
@@ -111,6 +125,11 @@ pub struct Processes {
 impl Processes {
     pub const SHELLS: [&str; 8] =
         ["bash", "zsh", "tcsh", "csh", "ksh", "fish", "tmux: server", "screen"];
+
+    pub fn skipped() -> Self {
+        let (named, containers, unread) = Default::default();
+        Self { named, containers, unread, init: Reading::skipped(), caller: Reading::skipped() }
+    }
 
     /// The shells of people who are logged in to the host itself.
     pub fn shells(&self) -> impl Iterator<Item = &Process> {
@@ -125,12 +144,19 @@ impl Processes {
 
 #[derive(Clone, Debug)]
 pub struct Systemd {
-    /// What the running manager gives a service by default. Absent under another init.
+    /// The limits that the running systemd gives a service by default. Absent under another init.
     pub defaults: Reading<Limits>,
     /// The `DefaultLimit` lines of system.conf and its drop-ins.
     pub default_settings: Reading<Vec<LimitSetting>>,
-    /// The launchers' units that exist, or may.
+    /// The launchers' units that exist, or whose files could not be read.
     pub units: BTreeMap<String, Unit>,
+}
+
+impl Systemd {
+    pub fn skipped() -> Self {
+        let units = BTreeMap::new();
+        Self { defaults: Reading::skipped(), default_settings: Reading::skipped(), units }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -142,14 +168,15 @@ pub struct Unit {
 /// The RDMA devices, and which of their ports jobs use.
 #[derive(Clone, Debug, Default)]
 pub struct Hardware {
-    /// With a gap, a device, a port or something that a verdict needs to know of one may be missing.
-    pub devices: Partial<Vec<Device>>,
+    pub devices: Devices,
     /// The names of the devices that the configuration leaves out.
     pub left_out: Vec<String>,
     pub library_files: LibraryFiles,
     /// The ports that jobs are meant to use, active or not.
     pub rails: Vec<Rail>,
     pub other_ports: Vec<OtherPort>,
+    /// For a job in a container: the devices of the host's rails that it was not given.
+    pub withheld: Vec<String>,
     pub interfaces: Interfaces,
     /// The devices and ports that jobs could use at some time, from `seen.json`.
     pub seen: Partial<Seen>,
@@ -180,23 +207,20 @@ impl Hardware {
     }
 
     pub fn device(&self, name: &str) -> Option<&Device> {
-        self.devices.iter().find(|device| device.name() == name)
+        self.devices.named(name)
     }
 
     pub fn is_lent(&self, key: &str) -> bool {
-        self.lent.iter().any(|it| it.device == key)
+        container::is_lent(&self.lent, key)
     }
 
-    /// Rails or not.
+    /// Every port, whether it is a rail or not.
     pub fn all_ports(&self) -> impl Iterator<Item = (&Device, &devices::Port)> {
-        self.devices
-            .iter()
-            .flat_map(|device| device.sysfs.ports.iter().map(move |port| (device, port)))
+        self.devices.ports()
     }
 
     pub fn port(&self, device: &str, number: u32) -> Option<(&Device, &devices::Port)> {
-        let device = self.device(device)?;
-        Some((device, device.sysfs.ports.iter().find(|port| port.number == number)?))
+        self.devices.port(device, number)
     }
 
     /// The ports of the rails.
@@ -212,29 +236,56 @@ impl Hardware {
         self.rails.iter().filter(|rail| rail.active)
     }
 
-    /// What is remembered of a rail.
+    /// What `seen.json` remembers of a rail.
     pub fn record(&self, rail: &Rail) -> Option<&SeenRail> {
         self.seen.get(&rail.device)?.rails.get(&rail.port)
     }
 }
 
-/// Whether an InfiniBand port has a link, and no subnet manager has finished with it.
+/// With a gap, a device, a port, or something that a verdict needs to know of them may be missing.
+pub type Devices = Partial<Vec<Device>>;
+
+impl Devices {
+    pub fn named(&self, name: &str) -> Option<&Device> {
+        self.iter().find(|device| device.name() == name)
+    }
+
+    pub fn ports(&self) -> impl Iterator<Item = (&Device, &devices::Port)> {
+        self.iter().flat_map(|device| device.sysfs.ports.iter().map(move |port| (device, port)))
+    }
+
+    pub fn port(&self, device: &str, number: u32) -> Option<(&Device, &devices::Port)> {
+        let device = self.named(device)?;
+        Some((device, device.sysfs.ports.iter().find(|port| port.number == number)?))
+    }
+
+    /// Whether `device` is a virtual function whose physical function cannot do RDMA itself, as in
+    /// switchdev mode: Linux's drivers/infiniband/hw/mlx5/ib_rep.c.
+    pub fn is_above_switch(&self, device: &Device) -> bool {
+        let physical = device.sysfs.pci.as_ref().and_then(|pci| pci.physical_function.as_deref());
+        physical.is_some() && self.iter().any(|it| it.pci_address() == physical && it.lacks_roce(1))
+    }
+}
+
+/// Whether an InfiniBand port has a link, but no subnet manager has activated it.
 pub fn awaits_manager(port: &devices::Port) -> bool {
     port.is_infiniband() && matches!(port.state.as_deref(), Some("init" | "armed"))
 }
 
-/// The lines of the site's nccl.conf and ucx.conf.
+/// The settings of NCCL and UCX: the lines of the site's files, or all that one job's library reads.
 #[derive(Clone, Debug, Default)]
 pub struct LibraryFiles {
     pub nccl: Vec<Line>,
-    /// Whose files `nccl` is from.
+    /// Whether `nccl` holds the settings of NCCL or of RCCL.
     pub flavour: Flavour,
     pub ucx: Vec<Line>,
-    /// Of the host's own UCX. Without it, the newest one's rules are taken.
+    /// The version of the host's UCX. If it is unknown, UCX is assumed to be the newest.
     pub ucx_version: Option<Version>,
+    /// If the host was read for one job: its library. The other library then has no lines.
+    pub job_library: Option<Library>,
 }
 
-/// The bridges that send traffic between a card and its GPU round by the processor.
+/// The PCIe bridges whose ACS redirect sends traffic between a card and its GPU via the processor.
 #[derive(Clone, Debug)]
 pub struct Redirect {
     pub gpu: String,
@@ -244,37 +295,37 @@ pub struct Redirect {
 #[derive(Clone, Debug, Default)]
 pub struct Device {
     pub sysfs: devices::Device,
-    /// Empty for a device that is plainly not for jobs.
+    /// Left empty for a switch's manager, and for a virtual function that is meant for guests.
     pub wiring: Wiring,
-    /// The PCIe links between the card's own and the processor.
+    /// The PCIe links above the card's own link, up to the processor.
     pub upper_links: Vec<pcie::Link>,
-    /// The mode of its `/dev/hfi1_N`, on Omni-Path.
+    /// On Omni-Path, the file mode of the device's `/dev/hfi1_N`.
     pub psm_node: Option<Result<u32, Fault>>,
     pub redirect: Option<Redirect>,
-    /// Whether a bridge on the way to its GPU could not be read, as by any user but root.
+    /// Whether the ACS settings of a bridge on the way to the GPU could not be read. Only root can.
     pub has_unread_bridge: bool,
-    /// Whether it manages an NVLink switch, and so carries no jobs.
+    /// Whether the device manages an NVLink switch, and so carries no jobs.
     pub management: bool,
-    /// Why it may not be a device for jobs after all. It can then fail no node.
+    /// Why it is unknown whether jobs use this device. A device in doubt cannot fail the node.
     pub doubt: Option<Fault>,
-    /// Whether it has an active rail.
+    /// Whether the device has an active rail.
     pub usable: bool,
     pub access: Access,
     pub caps: Caps,
     pub in_use: Counts,
-    /// The processes that hold the most objects, in that order.
+    /// The few processes that hold the most objects, largest first.
     pub holders: Vec<Holder>,
     pub holding: Holding,
 }
 
-/// Who uses a device. Ordered by how much a trial must keep out of the way.
+/// Who uses a device. The later the variant, the more a trial must avoid disturbing that user.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Holding {
     /// Nobody, or only the system's services, such as a subnet manager or a file system.
     Idle,
     #[default]
     Unknown,
-    /// A process that may be a job started by hand, or a daemon that never lets go.
+    /// A process that may be a job started by hand, or a daemon that holds the device for good.
     Unscheduled,
     /// A scheduler's job.
     Job,
@@ -285,16 +336,25 @@ impl Device {
         &self.sysfs.name
     }
 
+    pub fn pci_address(&self) -> Option<&str> {
+        self.sysfs.pci.as_ref().map(|pci| pci.address.as_str())
+    }
+
+    /// Whether it is a virtual function or a subfunction.
+    pub const fn is_virtual(&self) -> bool {
+        self.sysfs.virtual_function || self.wiring.subfunction
+    }
+
     pub fn port_wiring(&self, number: u32) -> Option<&PortWiring> {
         self.wiring.ports.get(&number)
     }
 
-    /// Whether the port has raw Ethernet queues alone, as with RoCE turned off or in switchdev mode.
+    /// Whether the port has only raw Ethernet queues, as with RoCE off or in switchdev mode.
     pub fn lacks_roce(&self, number: u32) -> bool {
         self.port_wiring(number).is_some_and(|port| port.raw_only)
     }
 
-    /// The most objects of a kind, such as `qp`, that it claims to hold.
+    /// The most objects of a kind, such as `qp`, that the device says it can hold.
     pub fn cap(&self, kind: &str) -> Option<u64> {
         self.caps.get(&format!("max_{kind}")).copied()
     }
@@ -305,7 +365,7 @@ impl Device {
     }
 }
 
-/// The way from a program to a device.
+/// Whether and how a program can reach a device.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Access {
     /// sysfs is a saved copy, which says nothing of /dev.
@@ -313,18 +373,19 @@ pub enum Access {
     NotChecked,
     Unread(Fault),
     NoUverbs,
-    /// sysfs shows it, but it belongs to another network namespace.
+    /// sysfs shows the device, but it belongs to another network namespace.
     OtherNamespace,
     Through(Uverbs),
 }
 
+/// A process that holds RDMA objects.
 #[derive(Clone, Debug, Default)]
 pub struct Job {
     pub process: Process,
     pub scheduled: Option<Scheduled>,
     pub container: Option<Contained>,
     pub usage: Option<Usage>,
-    /// Summed over the devices.
+    /// Its objects by kind, summed over the devices.
     pub objects: Counts,
     /// How often its objects have grown in number without once shrinking.
     pub rises: u32,
@@ -354,7 +415,8 @@ impl Job {
     pub fn uses(&self, host: &Host) -> impl Iterator<Item = Use> + use<> {
         let Process { limits, pinned_bytes, ipc_lock, .. } = &self.process;
         let finite = |bounds: Bounds| bounds.soft?.finite();
-        let max_map_count = host.max_map_count.for_display().copied();
+        // A limit that is unknown has no share that is used, and is left out.
+        let max_map_count = host.max_map_count.optional().unwrap_or_default().copied();
         let all = [
             ("memlock", *pinned_bytes, finite(limits.memlock).filter(|_| !ipc_lock)),
             ("nofile", self.usage.map(|usage| usage.open_files), finite(limits.nofile)),
@@ -366,13 +428,13 @@ impl Job {
     }
 }
 
-/// The last trial of each load on each device.
+/// What the trials have shown: the last trial of each load on each device.
 #[derive(Clone, Debug, Default)]
 pub struct Proof {
     pub trials: Vec<Trial>,
-    /// By device: the paths with which its QPs are taken to RTR, those of one port together.
+    /// By device: the attempts to take a QP to RTR, one for each path, ordered by port.
     pub attempts: BTreeMap<String, Vec<Attempt>>,
-    /// Whether memory can be registered by dma-buf, for each device that has said.
+    /// Whether memory can be registered by dma-buf, for each device that has answered.
     pub dma_buf: BTreeMap<String, bool>,
     /// Why there are no trials at all.
     pub off: Option<&'static str>,
@@ -385,13 +447,13 @@ impl Proof {
         self.attempts.get(device).map_or(&[], Vec::as_slice)
     }
 
-    /// What a port of the device answers, if it takes no QP to RTR at all.
+    /// The error of a port of the device on which no path takes a QP to RTR, if there is one.
     pub fn dead_port(&self, device: &str) -> Option<&Errno> {
         let mut ports = self.attempts_on(device).chunk_by(Attempt::shares_port);
         ports.find(|attempts| Attempt::none_works(attempts))?.first()?.refusal()
     }
 
-    /// Whether no port of the device refuses every path, or has yet to be asked.
+    /// Whether each port of the device has been tried, and none has refused every path.
     pub fn connects(&self, device: &str) -> bool {
         let mut ports = self.attempts_on(device).chunk_by(Attempt::shares_port);
         ports.all(|port| port.iter().any(|it| it.result.is_some()))

@@ -10,23 +10,23 @@ use crate::report::Limits;
 #[derive(Clone, Debug)]
 pub struct ProcessEnv {
     pub limits: Limits,
-    /// Whether CAP_IPC_LOCK exempts it from its memlock limit.
+    /// Whether CAP_IPC_LOCK exempts the process from its memlock limit.
     pub ipc_lock: bool,
-    /// The rdma limits of its control group and of those above.
+    /// The rdma limits of its control group and of the groups above.
     pub cgroup_limits: Reading<Vec<RdmaLimit>>,
     pub variables: BTreeMap<String, String>,
     pub container: Option<Container>,
     pub wrapper: Option<Wrapper>,
 }
 
-/// One whose runtime gives it limits and a /dev of its own.
+/// A container whose runtime gives it limits and a /dev of its own.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Container {
     Pod,
     Other,
 }
 
-/// Apptainer or enroot, whose containers keep the limits of what starts them.
+/// Apptainer or enroot, whose containers keep the limits of the process that starts them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Wrapper {
     pub is_enroot: bool,
@@ -35,7 +35,7 @@ pub struct Wrapper {
 }
 
 impl ProcessEnv {
-    /// Whether it has only the devices that it was given.
+    /// Whether the process has only the devices that its container was given.
     pub fn has_own_dev(&self) -> bool {
         self.container.is_some() || self.wrapper.is_some_and(|it| it.has_own_dev)
     }

@@ -10,7 +10,7 @@ use rdma_health_probes::{Fault, FaultKind};
 #[must_use]
 pub enum Reading<T> {
     Value(T),
-    /// It is not there, which is knowledge too. The text says what was looked for.
+    /// The thing is known not to exist. The text says what was looked for.
     Absent(String),
     Fault(Fault),
 }
@@ -26,7 +26,12 @@ impl<T> From<Result<T, Fault>> for Reading<T> {
 }
 
 impl<T> Reading<T> {
-    /// For what need not exist.
+    /// Stands for a source that is not read from a job's viewpoint.
+    pub fn skipped() -> Self {
+        Self::Absent("it is not read for a running job".into())
+    }
+
+    /// For something that need not exist.
     pub const fn optional(&self) -> Result<Option<&T>, &Fault> {
         match self {
             Self::Value(value) => Ok(Some(value)),
@@ -35,7 +40,7 @@ impl<T> Reading<T> {
         }
     }
 
-    /// For what a conclusion cannot do without. The error says why it is missing.
+    /// For something that a conclusion needs. The error says why the value is missing.
     pub fn required(&self) -> Result<&T, &str> {
         match self {
             Self::Value(value) => Ok(value),
@@ -43,8 +48,8 @@ impl<T> Reading<T> {
         }
     }
 
-    /// For a report's field, whose `null` stands for both absent and unknown, and for what only adds
-    /// a warning or a detail. Nothing that fails or passes a node may rest on this.
+    /// Only for showing the value, as in a report's field whose `null` means absent or unknown.
+    /// Code that decides anything must match on the reading, and say what a fault means.
     pub const fn for_display(&self) -> Option<&T> {
         match self {
             Self::Value(value) => Some(value),
@@ -52,7 +57,7 @@ impl<T> Reading<T> {
         }
     }
 
-    /// Whether it was read and has this property. False says nothing.
+    /// Whether the value was read and has this property. False does not mean that it lacks it.
     pub fn is_known_to(&self, hold: impl FnOnce(&T) -> bool) -> bool {
         matches!(self, Self::Value(value) if hold(value))
     }
@@ -88,7 +93,7 @@ impl<T> Reading<T> {
         }
     }
 
-    /// For a probe, to which absence is one more kind of fault.
+    /// Converts to the form that the probes use, in which absence is one more kind of fault.
     pub fn into_result(self) -> Result<T, Fault> {
         match self {
             Self::Value(value) => Ok(value),
@@ -104,9 +109,9 @@ impl Reading<bool> {
     }
 }
 
-/// A collection that was read in pieces, so that a fault leaves the other pieces known. What is in
-/// it is there. That something is missing from it means nothing while there is a `gap`.
-#[derive(Clone, Debug, Default)]
+/// A collection that was read in pieces, so that a fault leaves the other pieces known. While
+/// there is a `gap`, no rule may conclude anything from what the collection lacks.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Partial<T> {
     pub known: T,
     /// Why `known` may be incomplete.

@@ -16,15 +16,15 @@ pub struct SeenDevice {
     pub pci_address: Option<String>,
     /// The ports that were active, and whether each is InfiniBand.
     pub ports: BTreeMap<u32, bool>,
-    /// As `ports`, for those that are no rails now. They count again if they become rails again.
+    /// Like `ports`, for ports that are not rails now. They count again if they become rails again.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub former_ports: BTreeMap<u32, bool>,
     pub virtual_function: bool,
     /// Whether its product data have never been read, so that it may manage a switch instead.
     pub unconfirmed: bool,
-    /// The node that had it, so that a disk image does not pass one node's devices on to others.
+    /// The name of the node, so that a disk image does not pass one node's devices on to others.
     pub host: Option<String>,
-    /// More of each of `ports`. A record from before there were rails has none.
+    /// Details of each of `ports`. Empty in a record that an older release wrote.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub rails: BTreeMap<u32, SeenRail>,
     /// The boot in which the times of `rails` were last compared with the clock.
@@ -43,20 +43,20 @@ pub struct Boot {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct SeenRail {
-    /// Since when it has been watched.
+    /// When the rail was first seen active.
     pub since: u64,
-    /// Whether it looked like any server's Ethernet port.
+    /// Whether the port looked like an ordinary server's Ethernet port, and so may be no rail.
     pub guessed: bool,
-    /// The best that it has had.
+    /// The best rate that the rail has had.
     pub rate_gbps: Option<f64>,
-    /// On RoCE, its last address, with the lowest index that this boot has given it.
+    /// On RoCE, the rail's last address, with the lowest GID index that it had in the boot `boot_id`.
     pub gid: Option<Gid>,
     pub boot_id: Option<String>,
-    /// When it last went down.
+    /// The times of the latest flaps.
     pub flaps: Vec<u64>,
 }
 
-/// The name that the device of this key last had.
+/// The device name in a key of [`Seen`], without any `@ADDRESS`.
 pub fn last_name(key: &str) -> &str {
     key.split_once('@').map_or(key, |(name, _)| name)
 }

@@ -5,6 +5,7 @@ use rdma_health_probes::library_conf::Flavour;
 
 use super::{Case, fix, unknown};
 use crate::node::facts::Device;
+use crate::node::facts::reading::Partial;
 use crate::report::{Code, Evidence, Finding, Fix, Severity};
 use crate::units;
 
@@ -100,7 +101,7 @@ fn peer_memory(case: &Case) -> Option<Finding> {
     let takes_dma_buf = |device: &Device| facts.proof.dma_buf.get(device.name()).copied();
     // amdgpu offers both peer memory and dma-buf without an extra module, and not every kernel
     // shows peer memory in sysfs. So for AMD the answer is at worst unknown.
-    if facts.host.nccl_flavour() != Ok(Flavour::Nccl) {
+    if facts.host.nccl_flavour() != Partial::whole(Flavour::Nccl) {
         let other = case.hardware.usable().find(|device| takes_dma_buf(device) != Some(true))?;
         let name = other.name();
         return unknown(&format!(

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use crate::node::facts::seen::Seen;
 
-/// A thousand devices take a fifth of this.
+/// The limit for `seen.json`, in which a thousand devices take about 200 KiB.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 pub fn load(file: &Path) -> Result<Seen, Fault> {
@@ -64,13 +64,14 @@ pub fn store_unless_edited(file: &Path, last: Option<&Seen>, seen: &Seen) -> io:
     store(file, seen).map(|()| true)
 }
 
+/// Replaces `file` atomically.
 pub fn replace(file: &Path, content: &[u8]) -> io::Result<()> {
-    // Root writes here too, in the service's directory, so a link of this name must not be followed.
+    // `forget` runs this as root in the service's directory, so it must not follow a symlink.
     let partial = file.with_extension("partial");
     let _ = fs::remove_file(&partial);
     let mut output = File::create_new(&partial)?;
     output.write_all(content)?;
-    // For `check`, whoever runs it.
+    // Any user who runs `check` reads the file.
     output.set_permissions(PermissionsExt::from_mode(0o644))?;
     output.sync_all()?;
     fs::rename(partial, file)

@@ -1,4 +1,4 @@
-//! One rank's look at itself: observe, prove and judge, as the job.
+//! One rank examines itself as the job: it reads its host, runs a trial, and applies the rules.
 
 pub mod collect;
 mod daemon;
@@ -10,7 +10,7 @@ use std::sync::Arc;
 use rdma_health_probes::Roots;
 
 use crate::config::Config;
-use crate::node::collect::process_env;
+use crate::node::collect::{other_library, process_env};
 use crate::node::facts::process_env::ProcessEnv;
 use crate::node::launchers::measured;
 use crate::preflight::examine::collect as observe;
@@ -18,11 +18,11 @@ use crate::preflight::examine::rules as judge;
 use crate::preflight::examine::trial as prove;
 use crate::preflight::results::{Examination, Library};
 
-/// It changes nothing in this process, which may go on to become the job's command.
+/// Changes nothing in this process, which may go on to become the job's command.
 pub fn examine(config: &Arc<Config>, roots: Roots, library: Option<Library>) -> Examination {
     let own = &process_env::read(config, &roots);
     let view = observe::observe(config, roots.clone(), own, library);
-    let other = observe::other_library(own, view.library).filter(|_| library.is_none());
+    let other = other_library(own, view.library).filter(|_| library.is_none());
     let tested = prove_and_judge(view, own, config, &roots);
     let Some(other) = other else { return tested };
     let view = observe::observe(config, roots, own, Some(other));

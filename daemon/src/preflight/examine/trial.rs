@@ -13,7 +13,7 @@ use crate::node::launchers::predict::{self, Node};
 use crate::node::trials;
 use crate::node::trials::paths::{self, PathHistory};
 
-/// There is none where sysfs is a saved copy, since no device then has a way to it.
+/// Runs no trial where sysfs is a saved copy, since no device then has a uverbs node.
 pub fn prove(observation: &mut Observation, config: &Config, own: &ProcessEnv) {
     let node = Node::new(observation, config);
     let is_short = !own.ipc_lock && own.limits.memlock.is_below(node.required_memlock);
@@ -50,7 +50,8 @@ pub fn prove(observation: &mut Observation, config: &Config, own: &ProcessEnv) {
     }
 }
 
-/// A job cannot lift its limits for a second trial, so the failure itself must tell.
+/// Whether one of the job's limits caused the failure. A job cannot lift its limits for a second
+/// trial to compare with, so this goes by the step and the error.
 fn is_from_a_limit(failure: &Failure, load: &Load, lacks_memlock: bool) -> bool {
     match (failure.step, &failure.errno) {
         (_, Errno::TooManyFiles) => true,

@@ -50,7 +50,7 @@ fn having_had(name: &str, files: Files) -> Rig {
     Rig::new(files, "").with(|rig| {
         let hardware = &mut rig.observation.facts.hardware;
         hardware.seen.insert(name.into(), device);
-        crate::node::collect::choose_rails(&rig.config, None, hardware);
+        crate::node::collect::tests::choose_rails_again(hardware);
     })
 }
 

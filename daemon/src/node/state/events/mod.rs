@@ -1,7 +1,7 @@
-//! Keeps what has changed on the node, across restarts and reboots.
+//! Records what has changed on the node, across restarts and reboots.
 //!
-//! The daemon's memory is the record, and `events.json` is its copy, beside each `seen.json`.
-//! No verdict rests on it, so it is not among a report's sources.
+//! The daemon holds the record in memory, and writes a copy named `events.json` beside each
+//! `seen.json`. No verdict rests on the events, so they are not among a report's sources.
 
 mod record;
 mod retention;
@@ -14,8 +14,7 @@ use std::time::Duration;
 use rdma_health_probes::{Fault, FaultKind, Roots};
 
 use super::seen::{self, SERVICE_DIRECTORIES};
-use crate::node::collect::timed_reader::TimedReader;
-use crate::node::collect::{Heartbeat, SourceLog};
+use crate::node::collect::{Heartbeat, TimedReader};
 use crate::node::facts::reading::Reading;
 use record::Record;
 pub use record::{Cycle, Events};
@@ -23,20 +22,20 @@ pub use record::{Cycle, Events};
 const FILE: &str = "events.json";
 /// Enough for 128 rails with full GID tables.
 const MAX_FILE_BYTES: u64 = 8 << 20;
-/// A stop waits no longer for each copy.
-const LAST_WRITE: Duration = Duration::from_secs(1);
+/// How long a daemon that is stopping waits for each copy to be written.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 
 struct Copy {
     file: PathBuf,
-    /// Why it does not hold the record.
+    /// Why the file does not hold the current record.
     fault: Option<Fault>,
-    /// One that could not be read may be whole, and is left as it is.
+    /// False for a file that could not be read: it may be intact, and must not be overwritten.
     is_writable: bool,
 }
 
 pub struct Journal {
     reader: TimedReader,
-    /// The one that outlasts a reboot comes first.
+    /// The copy that outlasts a reboot comes first.
     copies: Vec<Copy>,
     /// `None` until the files have been read.
     record: Option<Record>,
@@ -44,23 +43,22 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// The daemon's, in the directories that systemd names.
+    /// The daemon's journal, in the directories that systemd names.
     pub fn new(heartbeat: Heartbeat) -> Self {
         Self::at(seen::own_directories(), heartbeat)
     }
 
     fn at(directories: Vec<PathBuf>, heartbeat: Heartbeat) -> Self {
         let copy = |at: PathBuf| Copy { file: at.join(FILE), fault: None, is_writable: true };
-        let log = SourceLog { heartbeat, sources: Vec::new() };
         Self {
-            reader: TimedReader::new(Roots::live(), LAST_WRITE, log),
+            reader: TimedReader::new(Roots::live(), SHUTDOWN_TIMEOUT, heartbeat),
             copies: directories.into_iter().map(copy).collect(),
             record: None,
             is_saved: true,
         }
     }
 
-    /// What the packaged service has stored, for `check`.
+    /// The events that the packaged service has stored, for `check`.
     pub fn of_service(timeout: Duration) -> Option<Events> {
         let mut journal =
             Self::at(SERVICE_DIRECTORIES.map(Into::into).into(), Heartbeat::default());
@@ -68,7 +66,8 @@ impl Journal {
         journal.load().map(|record| record.events)
     }
 
-    /// Writes nothing, so that no answer waits for a disk.
+    /// Adds a cycle's changes in memory. Writing is left to [`Self::save`], so that no request waits
+    /// for a disk.
     pub fn note(&mut self, cycle: Cycle) -> Events {
         self.reader.timeout = cycle.config.source_timeout;
         let is_first = self.record.is_none();
@@ -87,20 +86,22 @@ impl Journal {
         records.max_by_key(|record| record.serial)
     }
 
-    /// Does nothing unless something has changed.
+    /// Writes the copies, if the record has changed.
     pub fn save(&mut self) {
         let Some(record) = self.record.as_mut().filter(|_| !self.is_saved) else { return };
         record.serial = record.serial.saturating_add(1);
-        let json = Arc::new(serde_json::to_vec(record).expect("the record has no map"));
+        let json = Arc::new(
+            serde_json::to_vec(record).expect("the record has no map whose keys JSON could refuse"),
+        );
         for copy in self.copies.iter_mut().filter(|copy| copy.is_writable) {
             copy.write(&mut self.reader, json.clone());
         }
         self.is_saved = true;
     }
 
-    /// Stores the time of the last cycle, from which the next start counts the pause.
+    /// Stores the time of the last cycle, so that the next start knows how long the daemon was down.
     pub fn close(&mut self) {
-        (self.reader.timeout, self.is_saved) = (LAST_WRITE, false);
+        (self.reader.timeout, self.is_saved) = (SHUTDOWN_TIMEOUT, false);
         self.save();
     }
 }

@@ -5,16 +5,16 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
-use super::retention::{self, Room};
-use super::state::{Entry, Look, State, Step};
+use super::retention::{self, Retention};
+use super::state::{Entry, Interval, Sample, State};
 use crate::config::Config;
 use crate::report::event::{Pause, Timeline};
 use crate::report::{Report, SCHEMA_VERSION};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
-pub const KEPT: Room = Room { events: 512, old_after: DAY.saturating_mul(30) };
-/// `cluster` reads the reports of thousands of hosts.
-pub const REPORTED: Room = Room { events: 100, old_after: DAY };
+pub const KEPT: Retention = Retention { events: 512, old_after: DAY.saturating_mul(30) };
+/// A report carries fewer events, because `cluster` reads the reports of thousands of hosts.
+pub const REPORTED: Retention = Retention { events: 100, old_after: DAY };
 const MAX_PAUSES: usize = 32;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -26,7 +26,7 @@ pub struct Record {
     state: State,
 }
 
-/// The events as one cycle left them. A copy shares them.
+/// The events as of one cycle. Cloning is cheap, since the lists are shared.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Events {
     complete_since: String,
@@ -43,25 +43,26 @@ pub struct Events {
 pub struct Cycle<'a> {
     pub report: &'a Report,
     pub config: &'a Config,
-    /// `None` while it has a name that many hosts have.
+    /// The host's name. `None` while that is unknown, or a placeholder such as `localhost`.
     pub host: Option<&'a String>,
 }
 
 impl Record {
-    /// `is_first` is for a daemon's first cycle. Returns whether any value has changed.
+    /// Adds a cycle, which `is_first` after the daemon's start. Returns whether any value changed.
     pub fn advance(&mut self, cycle: Cycle, is_first: bool) -> bool {
         let Cycle { report, config, host } = cycle;
         self.claim_for(host, report);
         let (events, now) = (&mut self.events, &report.collected_at);
         let from = std::mem::replace(&mut events.until, now.clone());
-        let step = Step { from: &from, to: now, is_pause: is_first && !from.is_empty() };
+        let interval = Interval { from: &from, to: now, is_pause: is_first && !from.is_empty() };
         let is_watched = |device: &str| config.devices.admits(device);
-        let (state, changes) = self.state.compare(Look::new(report), step, is_watched);
-        // The times are of one length, and so compare as text. The clock may have been set back.
+        let (state, changes) = self.state.compare(Sample::new(report), interval, is_watched);
+        // The record begins now if it is new, or if the clock was set back to before its start.
+        // RFC 3339 times of equal length compare as text.
         if from.is_empty() || (*now < from && *now < events.complete_since) {
             events.complete_since = now.clone();
         }
-        if step.is_pause {
+        if interval.is_pause {
             let pauses = Arc::make_mut(&mut events.pauses);
             pauses.push(Pause { from, to: now.clone() });
             pauses.drain(..pauses.len().saturating_sub(MAX_PAUSES));
@@ -70,8 +71,8 @@ impl Record {
         std::mem::replace(&mut self.state, state) != self.state
     }
 
-    /// A disk image must not pass one node's events on to others. A host that was renamed still has
-    /// its cards, and one whose driver is yet to load cannot tell.
+    /// Discards a record that came from another node with a disk image. A host that was only
+    /// renamed still has its cards. While it shows no devices, the decision is put off.
     fn claim_for(&mut self, host: Option<&String>, report: &Report) {
         let Some(host) = host.filter(|&host| self.host.as_ref() != Some(host)) else { return };
         if report.devices.is_empty() && self.state.guids().next().is_some() {
@@ -105,12 +106,12 @@ impl Events {
         (self.entries, self.complete_since) = (Arc::new(kept.cloned().collect()), complete_since);
     }
 
-    /// The entries that stay, and since when those are all that there were.
-    fn fit(&self, room: Room) -> (impl Iterator<Item = &Entry>, String) {
+    /// The entries that `retention` keeps, and the time since which none has been dropped.
+    fn fit(&self, retention: Retention) -> (impl Iterator<Item = &Entry>, String) {
         let now = time(&self.until);
-        let stays = room.choose(&self.entries, now);
+        let stays = retention.choose(&self.entries, now);
         let dropped = self.entries.iter().zip(&stays).filter(|(_, stays)| !**stays);
-        // An event from a time when the clock ran ahead must not put this off for good.
+        // An event stamped by a clock that ran ahead must not move that time into the future.
         let after = |entry: &Entry| time(&entry.event.time).min(now) + Duration::from_secs(1);
         let since = dropped.map(|it| after(it.0)).fold(time(&self.complete_since), SystemTime::max);
         let kept =
@@ -122,7 +123,7 @@ impl Events {
         Self { unsaved, ..self }
     }
 
-    /// Gives a report as many as it may carry.
+    /// Gives a report the events that [`REPORTED`] allows.
     pub fn add_to(&self, report: &mut Report) {
         let (kept, complete_since) = self.fit(REPORTED);
         report.events = kept.map(|entry| entry.event.clone()).collect();

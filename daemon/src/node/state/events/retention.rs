@@ -11,13 +11,13 @@ use crate::report::rail::Rail;
 const MERGED_WITHIN: Duration = Duration::from_secs(15 * 60);
 
 #[derive(Clone, Copy)]
-pub struct Room {
+pub struct Retention {
     pub events: usize,
-    /// Older events go, whatever they are about.
+    /// Events older than this are dropped, whatever they are about.
     pub old_after: Duration,
 }
 
-/// Appends `new`, and takes into it the counter's last rise if that began a short while ago.
+/// Appends `new`. A counter's rise is merged with its last rise, if that began a short while ago.
 /// Flaps are not merged, since each has killed jobs at its own time.
 pub fn add(entries: &mut Vec<Entry>, mut new: Entry) {
     let event = &new.event;
@@ -38,11 +38,12 @@ pub fn add(entries: &mut Vec<Entry>, mut new: Entry) {
     entries.push(new);
 }
 
-impl Room {
+impl Retention {
     /// For each of `entries`, whether it stays.
     ///
-    /// The events form a tree: by kind, then by device, then by what changed. The next to go is the
-    /// oldest in the branch that is fullest at every fork, so whatever is noisy displaces itself.
+    /// The events form a tree: by kind, then by device, then by what changed. While there are too
+    /// many, the oldest event of the largest branch is dropped, choosing the largest at each level.
+    /// So a flapping port evicts only its own events.
     pub fn choose(self, entries: &[Entry], now: SystemTime) -> Vec<bool> {
         let mut stays = vec![true; entries.len()];
         let recent_from = now.checked_sub(self.old_after).unwrap_or(now);
@@ -53,7 +54,7 @@ impl Room {
                 tree.insert(&path(entry), at);
             }
         }
-        let excess = tree.places.len().saturating_sub(self.events);
+        let excess = tree.indexes.len().saturating_sub(self.events);
         for at in (0..excess).filter_map(|_| tree.take()) {
             stays[at] = false;
         }
@@ -65,7 +66,7 @@ fn path(Entry { event, is_minor }: &Entry) -> [&str; 3] {
     let (device, what) = (event.device.as_deref().unwrap_or_default(), event.what.as_str());
     match event.kind {
         kind if *is_minor => ["minor", kind.as_str(), what],
-        // One cause raises a code on many devices.
+        // Findings are grouped by code first, since one cause can raise a code on many devices.
         EventKind::Finding => [event.kind.as_str(), what, device],
         kind => [kind.as_str(), device, what],
     }
@@ -73,26 +74,27 @@ fn path(Entry { event, is_minor }: &Entry) -> [&str; 3] {
 
 #[derive(Default)]
 struct Branch<'a> {
-    /// The places of all its events, in order.
-    places: std::collections::VecDeque<usize>,
-    forks: BTreeMap<&'a str, Branch<'a>>,
+    /// The indexes of all the branch's events, oldest first.
+    indexes: std::collections::VecDeque<usize>,
+    children: BTreeMap<&'a str, Branch<'a>>,
 }
 
 impl<'a> Branch<'a> {
     fn insert(&mut self, path: &[&'a str], at: usize) {
-        self.places.push_back(at);
+        self.indexes.push_back(at);
         if let Some((first, rest)) = path.split_first() {
-            self.forks.entry(first).or_default().insert(rest, at);
+            self.children.entry(first).or_default().insert(rest, at);
         }
     }
 
     fn take(&mut self) -> Option<usize> {
-        let fullest_then_oldest =
-            |fork: &&mut Self| (fork.places.len(), std::cmp::Reverse(fork.places.front().copied()));
-        let Some(fork) = self.forks.values_mut().max_by_key(fullest_then_oldest) else {
-            return self.places.pop_front();
+        let fullest_then_oldest = |fork: &&mut Self| {
+            (fork.indexes.len(), std::cmp::Reverse(fork.indexes.front().copied()))
+        };
+        let Some(fork) = self.children.values_mut().max_by_key(fullest_then_oldest) else {
+            return self.indexes.pop_front();
         };
         let at = fork.take()?;
-        self.places.remove(self.places.binary_search(&at).ok()?)
+        self.indexes.remove(self.indexes.binary_search(&at).ok()?)
     }
 }

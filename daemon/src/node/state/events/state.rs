@@ -9,7 +9,8 @@ use crate::report::rail::{Rail, Transport};
 use crate::report::{Code, Device, Report, Resource, Scope};
 use crate::units;
 
-/// The values kept that are no longer read, as of a device that has gone and may come back.
+/// The most values that are kept although they are no longer read, such as those of a device that
+/// has gone and may come back.
 const MAX_UNREAD: usize = 4096;
 const GUID: &str = "guid";
 
@@ -19,7 +20,7 @@ struct Key {
     kind: EventKind,
     device: Option<String>,
     port: Option<u32>,
-    /// Empty for a whole list: the devices, the findings or a GID table.
+    /// Empty in the key that says that a whole list was read: the devices, findings or a GID table.
     what: String,
 }
 
@@ -28,7 +29,8 @@ impl Key {
         Self { kind, device: device.map(Into::into), port, what: what.into() }
     }
 
-    /// Only a member of a list can come or go. Any other value that is missing was not read.
+    /// The key of the list that this key is a member of. Only a member of a list can appear or
+    /// disappear. Any other value that is missing was merely not read.
     fn list(&self) -> Option<Self> {
         match (self.kind, self.what.as_str()) {
             (_, "") => None,
@@ -43,59 +45,59 @@ impl Key {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-struct Known {
+struct Value {
     value: String,
-    /// When it was last read, if that was before the last cycle.
+    /// When the value was last read, if that was before the last cycle.
     #[serde(skip_serializing_if = "Option::is_none")]
     read_at: Option<String>,
     is_minor: bool,
-    /// For a finding: what could not be read when it was last seen.
+    /// For a finding: the sources that were already unreadable when it was last raised.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     despite: BTreeSet<String>,
 }
 
-/// An event, as it is kept.
+/// An event in the form that is stored.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     pub event: Event,
-    /// Whether it is about somebody's job, or about a device that has no rail.
+    /// Whether the event is about somebody's job, or about a device that has no rail.
     pub is_minor: bool,
 }
 
 /// The last value that was read of each thing, in the order of the keys.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct State(Vec<(Key, Known)>);
+pub struct State(Vec<(Key, Value)>);
 
-/// What one cycle read.
+/// The values that one cycle read.
 #[derive(Default)]
-pub struct Look {
-    values: BTreeMap<Key, Known>,
-    /// Members of a list that was read, of which nothing can be said.
+pub struct Sample {
+    values: BTreeMap<Key, Value>,
+    /// Members that could not be read themselves, although their list was.
     doubtful: BTreeSet<Key>,
     /// The flap counters of rails that have not flapped since the last cycle.
     steady: BTreeSet<Key>,
-    /// What could not be read.
+    /// The sources and launchers that could not be read.
     faults: BTreeSet<String>,
 }
 
-impl Look {
-    /// Nothing that a user can choose goes into it, such as a name or a finding's summary.
+impl Sample {
+    /// Takes no text that a user can influence, such as a process name or a finding's summary.
     pub fn new(report: &Report) -> Self {
-        let mut look = Self::default();
+        let mut sample = Self::default();
         let faulty = report.sources.iter().filter(|source| source.state.is_fault());
-        look.faults.extend(faulty.map(|source| source.name.clone()));
-        if !look.faults.contains("sysfs") {
-            look.set(Key::new(EventKind::Device, None, None, ""), "", false);
+        sample.faults.extend(faulty.map(|source| source.name.clone()));
+        if !sample.faults.contains("sysfs") {
+            sample.set(Key::new(EventKind::Device, None, None, ""), "", false);
         }
-        report.devices.iter().for_each(|device| look.device(device, report.rails()));
-        report.rails().iter().for_each(|rail| look.rail(rail));
-        look.limits(report);
-        look.findings(report);
-        look
+        report.devices.iter().for_each(|device| sample.device(device, report.rails()));
+        report.rails().iter().for_each(|rail| sample.rail(rail));
+        sample.limits(report);
+        sample.findings(report);
+        sample
     }
 
     fn set(&mut self, key: Key, value: impl Into<String>, is_minor: bool) {
-        self.values.insert(key, Known { value: value.into(), is_minor, ..Known::default() });
+        self.values.insert(key, Value { value: value.into(), is_minor, ..Value::default() });
     }
 
     fn device(&mut self, device: &Device, rails: &[Rail]) {
@@ -163,11 +165,11 @@ impl Look {
         self.faults
             .extend(unread.map(|it| it.launcher.as_deref().unwrap_or(unreadable.as_str()).into()));
         self.set(Key::new(EventKind::Finding, None, None, ""), "", false);
-        // The gravest come first, and stand for others of the same code and place.
+        // Findings are sorted by severity, so the gravest stands for all with its code and port.
         for finding in &report.findings {
             let (device, port) = (finding.device.as_deref(), finding.port);
             let key = Key::new(EventKind::Finding, device, port, finding.code.as_str());
-            self.values.entry(key).or_insert_with(|| Known {
+            self.values.entry(key).or_insert_with(|| Value {
                 value: finding.grade().into(),
                 read_at: None,
                 is_minor: finding.scope == Scope::Job,
@@ -176,22 +178,22 @@ impl Look {
         }
     }
 
-    /// Whether `last` stands, since this cycle cannot tell what has become of it.
-    fn leaves_open(&self, key: &Key, last: &Known) -> bool {
+    /// Whether the `last` value must be kept, because this cycle cannot tell what has become of it.
+    fn keeps_last(&self, key: &Key, last: &Value) -> bool {
         let now = self.values.get(key);
-        // A finding also fades when what it rests on cannot be read.
-        let may_have_faded = key.kind == EventKind::Finding
+        // A finding also disappears when a source that it needs becomes unreadable.
+        let may_be_hidden = key.kind == EventKind::Finding
             && !["", Code::SourceUnreadable.as_str()].contains(&key.what.as_str())
             && now.is_none_or(|now| now.value == "unknown")
             && !self.faults.is_subset(&last.despite);
         let is_listed = key.list().is_some_and(|list| self.values.contains_key(&list));
-        may_have_faded || (now.is_none() && (!is_listed || self.doubtful.contains(key)))
+        may_be_hidden || (now.is_none() && (!is_listed || self.doubtful.contains(key)))
     }
 }
 
 /// The times of two cycles in a row.
 #[derive(Clone, Copy)]
-pub struct Step<'a> {
+pub struct Interval<'a> {
     pub from: &'a str,
     pub to: &'a str,
     /// Whether the daemon was stopped between them.
@@ -203,23 +205,23 @@ impl State {
         self.0.iter().filter(|(key, _)| key.what == GUID).map(|(_, known)| &known.value)
     }
 
-    fn get(&self, key: &Key) -> Option<&Known> {
+    fn get(&self, key: &Key) -> Option<&Value> {
         self.0.binary_search_by(|(other, _)| other.cmp(key)).ok().map(|at| &self.0[at].1)
     }
 
-    /// The state after `look`, and what has changed. `is_watched` tells a device that the
+    /// The state after `sample`, and what has changed. `is_watched` tells a device that the
     /// configuration leaves out from one that has gone.
     pub fn compare(
         &self,
-        mut look: Look,
-        step: Step,
+        mut sample: Sample,
+        interval: Interval,
         is_watched: impl Fn(&str) -> bool,
     ) -> (Self, Vec<Entry>) {
         let mut changes = Vec::new();
-        let mut note = |key: &Key, last: &Known, before: Option<&Known>, after: Option<&Known>| {
-            let earliest = last.read_at.as_deref().or(step.is_pause.then_some(step.from));
+        let mut note = |key: &Key, last: &Value, before: Option<&Value>, after: Option<&Value>| {
+            let earliest = last.read_at.as_deref().or(interval.is_pause.then_some(interval.from));
             let event = Event {
-                time: step.to.into(),
+                time: interval.to.into(),
                 earliest: earliest.map(Into::into),
                 kind: key.kind,
                 device: key.device.clone(),
@@ -234,21 +236,23 @@ impl State {
         let mut held = Vec::new();
         for (key, last) in &self.0 {
             let is_left_out = key.what == "device" && !key.device.iter().all(|it| is_watched(it));
-            if is_left_out || look.leaves_open(key, last) {
-                let read_at = last.read_at.clone().or_else(|| Some(step.from.into()));
-                held.push((key.clone(), Known { read_at, ..last.clone() }));
+            if is_left_out || sample.keeps_last(key, last) {
+                let read_at = last.read_at.clone().or_else(|| Some(interval.from.into()));
+                held.push((key.clone(), Value { read_at, ..last.clone() }));
                 continue;
             }
-            let now = look.values.get(key);
-            let total = |known: &Known| known.value.parse::<u64>().ok();
+            let now = sample.values.get(key);
+            let total = |known: &Value| known.value.parse::<u64>().ok();
             let has_changed = match key.kind {
-                // The total of flaps also jumps when the kernel's counter is first read.
+                // The total of flaps also jumps, without a flap, when a counter is first read.
                 EventKind::Counter
-                    if !step.is_pause && last.read_at.is_none() && look.steady.contains(key) =>
+                    if !interval.is_pause
+                        && last.read_at.is_none()
+                        && sample.steady.contains(key) =>
                 {
                     false
                 }
-                // One that falls was reset.
+                // A counter that falls was reset, which is no event.
                 EventKind::Counter => now.and_then(total) > total(last),
                 _ => now.is_none_or(|now| now.value != last.value),
             };
@@ -256,19 +260,19 @@ impl State {
                 note(key, last, Some(last), now);
             }
         }
-        for (key, now) in look.values.iter().filter(|(key, _)| self.get(key).is_none()) {
+        for (key, now) in sample.values.iter().filter(|(key, _)| self.get(key).is_none()) {
             if let Some(list) = key.list().and_then(|list| self.get(&list)) {
                 note(key, list, None, Some(now));
             }
         }
-        // What may be a cause comes before what follows from it.
+        // Causes come before their effects: devices first, and findings last.
         let rank = |kind| (kind == EventKind::Finding, kind != EventKind::Device, kind);
         changes.sort_by_key(|change| rank(change.event.kind));
         if held.len() > MAX_UNREAD {
             held.sort_by(|(_, a), (_, b)| b.read_at.cmp(&a.read_at));
             held.truncate(MAX_UNREAD);
         }
-        look.values.extend(held);
-        (Self(look.values.into_iter().collect()), changes)
+        sample.values.extend(held);
+        (Self(sample.values.into_iter().collect()), changes)
     }
 }

@@ -216,16 +216,16 @@ fn noise_displaces_only_itself() {
             node.advance(false);
         }
         let (kept, reported) = (node.timeline(), node.reported());
-        for (events, since, room) in [
+        for (events, since, retention) in [
             (kept.events, kept.complete_since, KEPT),
             (reported.events, reported.events_since.unwrap(), REPORTED),
         ] {
             let lines: Vec<_> = events.iter().map(Event::describe).collect();
             assert!(quiet.iter().all(|event| lines.contains(event)), "{lines:?}");
-            assert_eq!(events.len(), room.events);
+            assert_eq!(events.len(), retention.events);
             // Each cycle of noise made two events, and all since then are there.
             let cycles = (0..=node.seconds).step_by(30).filter(|&at| time(at) >= since).count();
-            assert!(cycles > room.events / 4, "{cycles}");
+            assert!(cycles > retention.events / 4, "{cycles}");
             assert_eq!(events.iter().filter(|it| it.time >= since).count(), 2 * cycles);
         }
     }

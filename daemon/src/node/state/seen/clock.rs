@@ -1,4 +1,4 @@
-//! Keeps the record's times true when the wall clock is set, as NTP does after a boot.
+//! Keeps the times in `seen.json` correct when the wall clock is set, as NTP does after a boot.
 
 use std::time::SystemTime;
 
@@ -7,15 +7,15 @@ use rustix::time::{ClockId, clock_gettime};
 use super::CycleContext;
 use crate::node::facts::seen::{Boot, Seen, SeenDevice};
 
-/// Both clocks are rounded down to seconds, so their difference wavers by this much.
+/// Both clocks are rounded down to seconds, so their difference varies by this much.
 const ROUNDING: u64 = 2;
 
 /// One reading of two clocks, in seconds.
 #[derive(Clone, Copy, Default)]
 pub struct Time {
-    /// Since 1970.
+    /// The wall clock, since 1970.
     pub wall: u64,
-    /// Nobody can set this one.
+    /// The uptime, which nobody can set.
     pub since_boot: u64,
 }
 
@@ -49,18 +49,21 @@ pub fn follow(seen: &mut Seen, context: &CycleContext) {
     }
 }
 
-/// A time that lay in the future was noted before a reboot set the clock back. The step may be the
-/// correction of that, so such a time stays as it is.
+/// Moves the times by `step`, except those that lay in the future before the step. They were noted
+/// before a reboot set the clock back, and the step may be what corrects the clock again.
 fn shift(device: &mut SeenDevice, now: u64, step: i64) {
-    let unset = now.saturating_add_signed(step.saturating_neg()).saturating_add(ROUNDING);
+    let before_step = now.saturating_add_signed(step.saturating_neg()).saturating_add(ROUNDING);
     for rail in device.rails.values_mut() {
-        for time in rail.flaps.iter_mut().chain([&mut rail.since]).filter(|time| **time <= unset) {
+        for time in
+            rail.flaps.iter_mut().chain([&mut rail.since]).filter(|time| **time <= before_step)
+        {
             *time = time.saturating_add_signed(step);
         }
     }
 }
 
-/// Once the node has been up for a whole window, times from before the boot no longer matter.
+/// Drops times that lie in the future, once the node has been up for a whole `links.window`. They
+/// are from before the boot, and would be too old to count even with a correct clock.
 fn forget_the_future(device: &mut SeenDevice, context: &CycleContext) {
     let Time { wall, since_boot } = context.time;
     if since_boot < context.config.links.window.as_secs() {

@@ -1,7 +1,8 @@
-//! Keeps what the node has had, so that a loss still shows after a restart or a reboot.
+//! Remembers the devices and rails that the node has had, so that a loss still shows after a
+//! restart or a reboot.
 //!
-//! The daemon's memory is the record, and `seen.json` is its copy: one in the state directory, and
-//! one in the runtime directory for a node whose disk cannot be written.
+//! The daemon holds the record in memory, and writes two copies named `seen.json`: one in the state
+//! directory, and one in the runtime directory in case the disk cannot be written.
 
 mod clock;
 mod remember;
@@ -10,18 +11,38 @@ use std::path::PathBuf;
 
 use rdma_health_probes::Fault;
 
-use crate::config::Config;
-use crate::node::collect::timed_reader::TimedReader;
-use crate::node::facts::Hardware;
-use crate::node::facts::reading::Reading;
+use super::file;
+use crate::config::{Config, PortPattern};
+use crate::node::collect::TimedReader;
+use crate::node::facts::container::Lent;
+use crate::node::facts::reading::Partial;
 use crate::node::facts::seen::{Seen, SeenDevice, last_name};
+use crate::node::facts::{Device, Devices, Host};
 use crate::report::rail::Rail;
 pub use clock::Time;
-pub use remember::CycleContext;
 
 pub const FILE: &str = "seen.json";
 /// The packaged service's `StateDirectory` and `RuntimeDirectory`.
 pub const SERVICE_DIRECTORIES: [&str; 2] = ["/var/lib/rdma-health", "/run/rdma-health"];
+
+/// The configuration, host and time of one cycle.
+pub struct CycleContext<'a> {
+    pub config: &'a Config,
+    pub host: &'a Host,
+    pub time: Time,
+}
+
+impl<'a> CycleContext<'a> {
+    /// The rails that the configuration lists for this host. While the host's class is unknown,
+    /// these are the rails for all hosts, and the rules put each failure in doubt.
+    pub fn listed_rails(&self) -> Option<&'a [PortPattern]> {
+        self.config.listed_rails(self.host.class(self.config).unwrap_or_default())
+    }
+
+    fn is_booting(&self) -> bool {
+        self.host.uptime_seconds.is_known_to(|&it| it < self.config.boot_grace.as_secs_f64())
+    }
+}
 
 struct Copy {
     file: PathBuf,
@@ -29,124 +50,41 @@ struct Copy {
     last: Option<Seen>,
 }
 
+/// In each cycle, call [`Self::load`], [`Self::recall`] and [`Self::note`], in that order.
+#[derive(Default)]
 pub struct SeenStore {
     copies: Vec<Copy>,
-    is_read_only: bool,
-    seen: Seen,
+    /// Only the daemon writes. Other commands read what the packaged service has stored.
+    is_daemon: bool,
+    seen: Partial<Seen>,
     /// Whether `seen` has all that was ever stored, so that a damaged copy can be written anew.
     is_whole: bool,
+    /// Whether the record seems to be another node's, but cannot be discarded yet.
+    is_foreign: bool,
 }
 
 impl SeenStore {
-    /// `check` reads what the service has seen, and leaves it as it is.
-    pub fn new(is_once: bool, sysfs_is_live: bool) -> Self {
-        let directories: Vec<PathBuf> = match is_once {
-            true => SERVICE_DIRECTORIES.iter().filter(|_| sysfs_is_live).map(Into::into).collect(),
-            false => own_directories(),
+    pub fn new(is_daemon: bool, sysfs_is_live: bool) -> Self {
+        let directories: Vec<PathBuf> = match is_daemon {
+            true => own_directories(),
+            false => SERVICE_DIRECTORIES.iter().filter(|_| sysfs_is_live).map(Into::into).collect(),
         };
-        let copies =
-            directories.iter().map(|it| Copy { file: it.join(FILE), last: None }).collect();
-        Self { copies, is_read_only: is_once, seen: Seen::new(), is_whole: false }
+        let copies = directories.iter().map(|it| Copy { file: it.join(FILE), last: None });
+        Self { copies: copies.collect(), is_daemon, ..Self::default() }
     }
 
-    /// Gives `hardware` what is remembered of it. False if the record may be that of another node.
-    pub fn recall(
-        &mut self,
-        reader: &mut TimedReader,
-        config: &Config,
-        host: Option<&String>,
-        hardware: &mut Hardware,
-    ) -> bool {
-        hardware.seen.gap = self.take_in_copies(reader);
-        if self.is_another_nodes(host, hardware) {
-            if hardware.devices.is_empty() || hardware.devices.gap.is_some() {
-                // It may be this node's after all, under a passing name, and nothing replaces it yet.
-                return false;
-            }
-            self.seen.clear();
-        }
-        remember::recognise(&mut self.seen, hardware);
-        // A former rail that is down can only be chosen again if it is known to have been one.
-        hardware.seen.known = self.watched(config, |name, device| {
-            if hardware.device(name).is_some() {
-                device.ports.append(&mut device.former_ports);
-            }
-        });
-        for device in &mut hardware.devices.known {
-            // So `check` without root knows what the service has read of the product data.
-            if hardware.devices.gap.is_none()
-                && self.seen.get(device.name()).is_some_and(|it| !it.unconfirmed)
-            {
-                device.doubt = None;
-            }
-        }
-        true
-    }
-
-    /// Remembers the rails that are active.
-    pub fn note(
-        &mut self,
-        reader: &mut TimedReader,
-        context: &CycleContext,
-        hardware: &mut Hardware,
-    ) {
-        clock::follow(&mut self.seen, context);
-        remember::note(&mut self.seen, hardware, context);
-        // A file that could not be read may hold a loss. Neither it nor its twin is overwritten,
-        // or the next start would take what is left for the whole record.
-        if self.is_whole && !self.is_read_only {
-            self.copies.iter_mut().for_each(|copy| copy.write(reader, &self.seen));
-        }
-        hardware.seen.known = self.watched(context.config, |_, device| {
-            for rail in device.rails.values_mut() {
-                rail.flaps.retain(|&time| clock::is_in_window(time, context));
-            }
-        });
-        for rail in &mut hardware.rails {
-            let record = hardware.seen.get(&rail.device).and_then(|it| it.rails.get(&rail.port));
-            rail.recent.extend(record.map(|it| (Rail::FLAPS.into(), it.flaps.len() as u64)));
-        }
-    }
-
-    /// The part of the record that the configuration asks about, after `adjust`. The rest stays
-    /// stored, so that a mistaken setting erases no loss.
-    fn watched(&self, config: &Config, adjust: impl Fn(&str, &mut SeenDevice)) -> Seen {
-        let mut watched = self.seen.clone();
-        watched.retain(|key, device| {
-            adjust(key, device);
-            device.rails.retain(|number, _| device.ports.contains_key(number));
-            config.devices.admits(last_name(key)) && !device.ports.is_empty()
-        });
-        watched
-    }
-
-    /// As after a disk image was copied: it has another host's name, and none of this one's cards.
-    fn is_another_nodes(&self, host: Option<&String>, hardware: &Hardware) -> bool {
-        let has_card = |guid: &String| {
-            hardware.devices.iter().any(|it| it.sysfs.node_guid.as_ref() == Some(guid))
-        };
-        let mut names = self.seen.values().filter_map(|device| device.host.as_ref());
-        host.is_some_and(|own| names.any(|name| name != own))
-            && !self.seen.values().filter_map(|device| device.node_guid.as_ref()).any(has_card)
-    }
-
-    /// Returns why something may be missing. What has left a file since the last cycle was taken
-    /// out by the admin, and is forgotten.
-    fn take_in_copies(&mut self, reader: &mut TimedReader) -> Option<Fault> {
-        let (mut unread, mut forgotten, mut has_record) = (None, Vec::new(), false);
+    /// Merges the files into the record. A device that has left a file since the last cycle was
+    /// removed by `rdma-health forget`, and leaves the record too.
+    pub fn load(&mut self, reader: &mut TimedReader) {
+        let (mut gap, mut forgotten, mut has_record) = (None, Vec::new(), false);
         for copy in &mut self.copies {
-            let file = copy.file.clone();
-            let stored = match reader
-                .sources()
-                .read_part("history", &copy.name(), move |_| super::file::load(&file))
-            {
-                Reading::Value(stored) => stored,
-                Reading::Absent(_) => Seen::new(),
-                Reading::Fault(fault) => {
-                    (copy.last, unread) = (None, Some(fault));
-                    continue;
-                }
-            };
+            let (path, name) = (copy.file.clone(), copy.file.display().to_string());
+            let read = reader.sources().read_part("history", &name, move |_| file::load(&path));
+            let Partial { known: stored, gap: fault } = read.into();
+            if fault.is_some() {
+                (copy.last, gap) = (None, fault);
+                continue;
+            }
             has_record |= !stored.is_empty() && copy.last.is_none();
             let last = copy.last.replace(stored.clone()).unwrap_or_default();
             forgotten.extend(last.keys().filter(|key| !stored.contains_key(*key)).cloned());
@@ -155,32 +93,104 @@ impl SeenStore {
             }
         }
         self.seen.retain(|key, _| !forgotten.contains(key));
-        self.is_whole |= unread.is_none() || has_record;
-        unread.filter(|_| !self.is_whole)
+        self.is_whole |= gap.is_none() || has_record;
+        self.seen.gap = gap.filter(|_| !self.is_whole);
+    }
+
+    /// Whether this very card is on record as having had a rail, and as managing no switch.
+    pub fn has_confirmed(&self, device: &Device) -> bool {
+        self.seen.values().any(|old| !old.unconfirmed && remember::is_same_card(old, device))
+    }
+
+    /// What is remembered of earlier cycles, under the names that the devices have now.
+    pub fn recall(&mut self, context: &CycleContext, devices: &Devices) -> Partial<Seen> {
+        self.is_foreign = self.is_another_nodes(context.host, devices);
+        // Without a full list of devices, the record may be this node's under a temporary name.
+        if self.is_foreign && !devices.is_empty() && devices.gap.is_none() {
+            self.seen.clear();
+            self.is_foreign = false;
+        }
+        if !self.is_foreign {
+            remember::recognise(&mut self.seen, devices);
+        }
+        // A former rail that is down can only be chosen again if it is known to have been a rail.
+        self.watched(context.config, |name, device| {
+            if devices.named(name).is_some() {
+                device.ports.append(&mut device.former_ports);
+            }
+        })
+    }
+
+    /// Records the rails that are active. Returns them with their recent flaps, and the record.
+    pub fn note(
+        &mut self,
+        reader: &mut TimedReader,
+        context: &CycleContext,
+        devices: &Devices,
+        lent: &[Lent],
+        mut rails: Vec<Rail>,
+    ) -> (Vec<Rail>, Partial<Seen>) {
+        if !self.is_foreign {
+            clock::follow(&mut self.seen, context);
+            remember::note(&mut self.seen, context, devices, lent, &rails);
+            // A copy that could not be read may record a loss. Then no copy is written, since the
+            // next start would take an incomplete record for the whole.
+            if self.is_whole && self.is_daemon {
+                self.copies.iter_mut().for_each(|copy| copy.write(reader, &self.seen));
+            }
+        }
+        let seen = self.watched(context.config, |_, device| {
+            for rail in device.rails.values_mut() {
+                rail.flaps.retain(|&time| clock::is_in_window(time, context));
+            }
+        });
+        for rail in &mut rails {
+            let record = seen.get(&rail.device).and_then(|it| it.rails.get(&rail.port));
+            rail.recent.extend(record.map(|it| (Rail::FLAPS.into(), it.flaps.len() as u64)));
+        }
+        (rails, seen)
+    }
+
+    /// The part of the record that the configuration asks about, after `adjust`. The rest stays
+    /// stored, so that a mistaken setting erases no loss.
+    fn watched(&self, config: &Config, adjust: impl Fn(&str, &mut SeenDevice)) -> Partial<Seen> {
+        let mut watched = self.seen.clone();
+        watched.retain(|key, device| {
+            adjust(key, device);
+            device.rails.retain(|number, _| device.ports.contains_key(number));
+            !self.is_foreign && config.devices.admits(last_name(key)) && !device.ports.is_empty()
+        });
+        watched
+    }
+
+    /// Whether the record has another host's name and none of this host's cards, as it does after
+    /// a disk image was copied.
+    fn is_another_nodes(&self, host: &Host, devices: &Devices) -> bool {
+        let has_card = |guid| devices.iter().any(|it| it.sysfs.node_guid.as_ref() == Some(guid));
+        let mut names = self.seen.values().filter_map(|device| device.host.as_ref());
+        host.own_name().is_some_and(|own| names.any(|name| name != own))
+            && !self.seen.values().filter_map(|device| device.node_guid.as_ref()).any(has_card)
     }
 }
 
 impl Copy {
-    fn name(&self) -> String {
-        self.file.display().to_string()
-    }
-
     fn write(&mut self, reader: &mut TimedReader, seen: &Seen) {
         if self.last.as_ref() == Some(seen) {
             return;
         }
-        let (file, last, content) = (self.file.clone(), self.last.clone(), seen.clone());
-        let written = reader.sources().read_part("history", &self.name(), move |_| {
-            super::file::store_unless_edited(&file, last.as_ref(), &content)
-                .map_err(|error| Fault::io(file.display(), &error).required())
+        let (path, last, content) = (self.file.clone(), self.last.clone(), seen.clone());
+        let name = path.display().to_string();
+        let written = reader.sources().read_part("history", &name, move |_| {
+            file::store_unless_edited(&path, last.as_ref(), &content)
+                .map_err(|error| Fault::io(path.display(), &error).required())
         });
-        if written == Reading::Value(true) {
+        if written.is_true() {
             self.last = Some(seen.clone());
         }
     }
 }
 
-/// Those that systemd gives the daemon.
+/// The directories that systemd gives the daemon.
 pub(super) fn own_directories() -> Vec<PathBuf> {
     let variables = ["STATE_DIRECTORY", "RUNTIME_DIRECTORY"];
     variables.iter().filter_map(std::env::var_os).map(Into::into).collect()

@@ -1,42 +1,39 @@
-//! Matches the devices that are there with those that the node has had.
+//! Matches the devices that are present with those on record, and updates the record. Pure.
 //!
 //! Names do not tell devices apart. udev renames them, bonding makes one of two, and when a card is
 //! missing at boot the next one gets its name.
 
 use rdma_health_probes::devices::card;
 
-use super::Time;
-use crate::config::{Config, Links};
+use super::CycleContext;
+use crate::config::Links;
+use crate::node::facts::container::{Lent, is_lent};
 use crate::node::facts::seen::{Seen, SeenDevice, SeenRail, last_name};
-use crate::node::facts::{Device, Hardware, Host};
+use crate::node::facts::{Device, Devices};
 use crate::report::rail::{Basis, Gid, Rail};
 
-fn address(device: &Device) -> Option<&String> {
-    device.sysfs.pci.as_ref().map(|pci| &pci.address)
+pub fn is_same_card(old: &SeenDevice, new: &Device) -> bool {
+    old.pci_address.as_deref() == new.pci_address() && old.node_guid == new.sysfs.node_guid
 }
 
 /// Ways to recognise a device, the surest first. The last is for a new card in another slot, and
 /// for a virtual machine that gets new addresses at each start.
 const SIGNS: [fn(&str, &SeenDevice, &Device) -> bool; 4] = [
-    |key, old, new| {
-        last_name(key) == new.name()
-            && old.pci_address.as_ref() == address(new)
-            && old.node_guid == new.sysfs.node_guid
-    },
+    |key, old, new| last_name(key) == new.name() && is_same_card(old, new),
     |_, old, new| old.node_guid.is_some() && old.node_guid == new.sysfs.node_guid,
-    |_, old, new| old.pci_address.is_some() && old.pci_address.as_ref() == address(new),
+    |_, old, new| old.pci_address.is_some() && old.pci_address.as_deref() == new.pci_address(),
     |key, _, new| last_name(key) == new.name(),
 ];
 
 /// Puts each record under the name that its device has now.
-pub fn recognise(seen: &mut Seen, hardware: &Hardware) {
+pub fn recognise(seen: &mut Seen, devices: &Devices) {
     // A device that could not be read would seem to be missing, and another to have taken its place.
-    if hardware.devices.gap.is_some() {
+    if devices.gap.is_some() {
         return;
     }
     let mut missing = std::mem::take(seen);
     for is_same in SIGNS {
-        for device in hardware.devices.iter() {
+        for device in devices.iter() {
             let key =
                 missing.iter().find(|(key, old)| is_same(key, old, device)).map(|it| it.0.clone());
             if let Some(key) = key.filter(|_| !seen.contains_key(device.name())) {
@@ -45,13 +42,13 @@ pub fn recognise(seen: &mut Seen, hardware: &Hardware) {
         }
     }
     let is_bonded = |old: &SeenDevice| {
-        let mut bonds = hardware.devices.iter().filter(|device| device.name().contains("bond"));
+        let mut bonds = devices.iter().filter(|device| device.name().contains("bond"));
         let old_card = old.pci_address.as_deref().map(card);
-        old_card.is_some() && bonds.any(|bond| address(bond).map(|it| card(it)) == old_card)
+        old_card.is_some() && bonds.any(|bond| bond.pci_address().map(card) == old_card)
     };
     for (key, old) in missing.into_iter().filter(|(_, old)| !is_bonded(old)) {
         let place = old.pci_address.as_ref().or(old.node_guid.as_ref());
-        let key = match place.filter(|_| hardware.device(&key).is_some()) {
+        let key = match place.filter(|_| devices.named(&key).is_some()) {
             Some(place) => format!("{key}@{place}"),
             None => key,
         };
@@ -59,39 +56,34 @@ pub fn recognise(seen: &mut Seen, hardware: &Hardware) {
     }
 }
 
-/// When, and under what, a cycle runs.
-pub struct CycleContext<'a> {
-    pub config: &'a Config,
-    pub host: &'a Host,
-    pub time: Time,
-}
-
-pub fn note(seen: &mut Seen, hardware: &Hardware, context: &CycleContext) {
-    if hardware.devices.gap.is_some() {
+pub fn note(
+    seen: &mut Seen,
+    context: &CycleContext,
+    devices: &Devices,
+    lent: &[Lent],
+    rails: &[Rail],
+) {
+    if devices.gap.is_some() {
         return;
     }
-    // One that a container has is no rail for now, and must still be missed if it fails.
-    for device in hardware.devices.iter().filter(|device| !hardware.is_lent(device.name())) {
-        note_device(seen, hardware, device, context);
+    // A device that a container has taken keeps its old record, so that its loss would still show.
+    for device in devices.iter().filter(|device| !is_lent(lent, device.name())) {
+        note_device(seen, rails, device, context);
     }
     if let Some(name) = context.host.own_name() {
         seen.values_mut().for_each(|device| device.host = Some(name.clone()));
     }
     // Beside a physical function, virtual ones come and go with guests and containers.
-    let has_physical = hardware.usable().any(|device| !is_virtual(device));
+    let has_physical = devices.iter().any(|device| device.usable && !device.is_virtual());
     seen.retain(|key, old| {
-        let is_passing = has_physical && old.virtual_function && hardware.device(key).is_none();
-        !(is_passing || old.ports.is_empty() && old.former_ports.is_empty())
+        let is_transient = has_physical && old.virtual_function && devices.named(key).is_none();
+        !(is_transient || old.ports.is_empty() && old.former_ports.is_empty())
     });
 }
 
-fn is_virtual(device: &Device) -> bool {
-    device.sysfs.virtual_function || device.wiring.subfunction
-}
-
-fn note_device(seen: &mut Seen, hardware: &Hardware, device: &Device, context: &CycleContext) {
+fn note_device(seen: &mut Seen, rails: &[Rail], device: &Device, context: &CycleContext) {
     let sysfs = &device.sysfs;
-    // Azure takes such a function away to service the host.
+    // Azure takes the function behind a netvsc interface away while it services the hypervisor.
     let may_go = device.wiring.ports.values().flat_map(|it| &it.netdev).any(|it| it.behind_netvsc);
     if may_go || !(seen.contains_key(device.name()) || device.usable) {
         seen.remove(device.name());
@@ -100,15 +92,15 @@ fn note_device(seen: &mut Seen, hardware: &Hardware, device: &Device, context: &
     let new = SeenDevice { unconfirmed: true, ..SeenDevice::default() };
     let entry = seen.entry(sysfs.name.clone()).or_insert(new);
     entry.unconfirmed &= device.doubt.is_some();
-    (entry.node_guid, entry.pci_address) = (sysfs.node_guid.clone(), address(device).cloned());
-    entry.virtual_function = is_virtual(device);
-    let rail =
-        |number: u32| hardware.rails.iter().find(|it| it.device == sysfs.name && it.port == number);
-    // A replacement card may have fewer ports, and an active port may have turned out to be no rail.
-    // One that is down, or that the configuration leaves out, may have been dropped by mistake.
+    entry.node_guid.clone_from(&sysfs.node_guid);
+    entry.pci_address = device.pci_address().map(Into::into);
+    entry.virtual_function = device.is_virtual();
+    let rail = |number: u32| rails.iter().find(|it| it.device == sysfs.name && it.port == number);
+    // A port that is no longer a rail is forgotten if it is gone or active. If it is down, or the
+    // configuration leaves it out, that may be a mistake, so it is kept among `former_ports`.
     let may_return = |number: u32| {
         let port = sysfs.ports.iter().find(|port| port.number == number);
-        port.is_some_and(|port| !port.is_active() || context.lists_rails())
+        port.is_some_and(|port| !port.is_active() || context.listed_rails().is_some())
     };
     entry.ports.append(&mut entry.former_ports);
     (entry.ports, entry.former_ports) =
@@ -134,12 +126,14 @@ fn note_device(seen: &mut Seen, hardware: &Hardware, device: &Device, context: &
 }
 
 fn note_address(record: &mut SeenRail, rail: &Rail, context: &CycleContext) {
-    // A container's interface may have the name of one of the host's, which netlink then does not confirm.
+    // A GID may belong to a container's interface that is named like one of the host's. Netlink
+    // then gives it no prefix length.
     let is_the_hosts = |gid: &&Gid| gid.netdev == rail.netdev || gid.prefix_length.is_some();
     let Some(gid) = rail.routable_gid().filter(is_the_hosts) else { return };
-    let boot_id = context.host.boot_id.for_display();
-    let is_ours = record.boot_id.as_ref() == boot_id && !context.is_booting();
-    match record.gid.as_mut().filter(|old| is_ours && old.is_ipv4()) {
+    // Without the boot id, an address lost in this boot would pass for one that a reboot changed.
+    let Ok(boot_id) = context.host.boot_id.optional() else { return };
+    let is_of_this_boot = record.boot_id.as_ref() == boot_id && !context.is_booting();
+    match record.gid.as_mut().filter(|old| is_of_this_boot && old.is_ipv4()) {
         Some(old) if gid.is_ipv4() => *old = Gid { index: old.index.min(gid.index), ..gid.clone() },
         // An IPv6 address does not make up for the IPv4 one.
         Some(_) => {}
@@ -148,21 +142,10 @@ fn note_address(record: &mut SeenRail, rail: &Rail, context: &CycleContext) {
 }
 
 fn note_flaps(record: &mut SeenRail, rail: &Rail, context: &CycleContext) {
-    // Links go up and down as they are set up.
+    // Links go up and down while a boot sets them up, which is no flap.
     let new = if context.is_booting() { 0 } else { rail.new_flaps.min(Links::MAX_FLAPS) };
     record.flaps.extend((0..new).map(|_| context.time.wall));
     record.flaps.drain(..record.flaps.len().saturating_sub(Links::MAX_FLAPS as usize));
-}
-
-impl CycleContext<'_> {
-    fn lists_rails(&self) -> bool {
-        let class = self.host.own_name().and_then(|name| self.config.class_of(name));
-        self.config.listed_rails(class).is_some()
-    }
-
-    fn is_booting(&self) -> bool {
-        self.host.uptime_seconds.is_known_to(|&it| it < self.config.boot_grace.as_secs_f64())
-    }
 }
 
 #[cfg(test)]
@@ -170,7 +153,9 @@ mod tests {
     use rdma_health_probes::devices::{self, Pci, Port};
 
     use super::*;
-    use crate::node::facts::reading::Partial;
+    use crate::config::Config;
+    use crate::node::facts::reading::Reading;
+    use crate::node::state::seen::Time;
 
     /// Each boot is a list of `NAME:ADDRESS`. An address that begins with v is a virtual function's.
     fn after(boots: &[&str]) -> String {
@@ -199,17 +184,38 @@ mod tests {
                 active: true,
                 ..Rail::default()
             };
-            let rails = devices.iter().map(rail).collect();
-            let hardware =
-                Hardware { devices: Partial::whole(devices), rails, ..Hardware::default() };
-            recognise(&mut seen, &hardware);
-            note(
-                &mut seen,
-                &hardware,
-                &CycleContext { config: &config, host: &host, time: Time::default() },
-            );
+            let rails: Vec<Rail> = devices.iter().map(rail).collect();
+            let devices = Devices::whole(devices);
+            recognise(&mut seen, &devices);
+            let context = CycleContext { config: &config, host: &host, time: Time::default() };
+            note(&mut seen, &context, &devices, &[], &rails);
         }
         Vec::from_iter(seen.into_keys()).join(" ")
+    }
+
+    #[test]
+    fn a_lost_address_is_not_forgotten_while_the_boot_id_is_unreadable() {
+        let gid = |address: &str| Gid {
+            index: 3,
+            address: address.parse().unwrap(),
+            roce_version: Some(2),
+            netdev: None,
+            prefix_length: None,
+        };
+        let (config, mut host) =
+            (Config::default(), crate::node::rules::tests::bare_host().facts.host);
+        let mut record = SeenRail::default();
+        let unreadable = Reading::Fault(rdma_health_probes::FaultKind::Timeout.because("hung"));
+        for (boot_id, address) in
+            [(Reading::Value("a".into()), "::ffff:10.0.0.4"), (unreadable, "fd00::4")]
+        {
+            host.boot_id = boot_id;
+            let (transport, gids) =
+                (crate::report::rail::Transport::Roce, Some(vec![gid(address)]));
+            let context = CycleContext { config: &config, host: &host, time: Time::default() };
+            note_address(&mut record, &Rail { transport, gids, ..Rail::default() }, &context);
+        }
+        assert_eq!(record.gid, Some(gid("::ffff:10.0.0.4")));
     }
 
     #[test]

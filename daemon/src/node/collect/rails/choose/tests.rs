@@ -34,10 +34,10 @@ fn places(host: &str, lost_gbps: Option<f64>) -> String {
     let letter = |row: &Vec<Candidate>| {
         first += row.len();
         match places[first - row.len()] {
-            Place::Rail { basis: Basis::Guessed, .. } => 'G',
-            Place::Rail { .. } => 'R',
-            Place::Other { may_be_fabric: true, .. } => 'M',
-            Place::Other { .. } => '-',
+            Decision::Rail { basis: Basis::Guessed, .. } => 'G',
+            Decision::Rail { .. } => 'R',
+            Decision::Other { may_be_fabric: true, .. } => 'M',
+            Decision::Other { .. } => '-',
         }
     };
     rows.iter().map(letter).collect()
@@ -70,7 +70,7 @@ const HOSTS: &[(&str, &str)] = &[
     ("8 ib cx7 400 down, 1 ib cx6 200 up", "R-"),
     ("7 ib cx6 200 up, 1 ib cx7 200 up", "RR"),
     ("7 ib cx6 200 up, 1 ib cx7 200 down was", "RR"),
-    // Rails that are worse than their like stay rails.
+    // A rail that is slower than the others, or has a smaller MTU, stays a rail.
     ("7 ib cx7 400 up, 1 ib cx7 10 up", "RR"),
     ("7 roce cx7 400 up jumbo, 1 roce cx7 400 up", "RR"),
     ("7 roce cx7 400 up jumbo, 1 roce cx7 400 down jumbo address", "RR"),

@@ -4,35 +4,36 @@ use std::collections::{BTreeMap, VecDeque};
 
 use rdma_health_probes::counters::{self, CARRIER_DROPS, CRC_ERRORS, FLAPS, INFINIBAND_ERRORS};
 
-use crate::config::Config;
-use crate::node::collect::timed_reader::TimedReader;
-use crate::node::facts::Hardware;
+use super::TimedReader;
+use crate::node::facts::Devices;
+use crate::node::facts::reading::Reading;
+use crate::node::state::seen::CycleContext;
 use crate::report::rail::{Rail, Transport};
 
-/// Stands among the counters of flaps for the times that a cycle found the port down. Some drivers
-/// have no counter, and InfiniBand's sticks at 255.
+/// The name of a flap counter of our own: how often a cycle has found the port down. Some drivers
+/// have no such counter, and InfiniBand's stops at 255.
 const SEEN_DOWN: &str = "seen down";
-/// A card's Ethernet port also reads as down while its driver changes the interface's queues. A link
-/// that has dropped takes longer than that to come back.
+/// An Ethernet port also reads as down for a moment while its driver changes the interface's
+/// queues. A link that has really dropped needs at least this long to come back.
 const RETRAINING_SECONDS: u64 = 3;
-/// Rises within this share of the window are kept as one, which bounds their number.
+/// The window has this many slots, and a counter's rises within one are added up, to bound memory.
 const SLOTS: u64 = 60;
 
 #[derive(Default)]
-pub struct Links(BTreeMap<(String, u32), Link>);
+pub struct LinkCounters(BTreeMap<(String, u32), Link>);
 
 #[derive(Default)]
 struct Link {
-    /// The counters that answered when the port was first active. One that a driver refuses is not
-    /// asked for again, since it may log each refusal.
+    /// The counters that answered when the port was first active. The others are not read again,
+    /// since a driver may log each read that it refuses.
     readable: Option<Vec<&'static str>>,
     last: BTreeMap<&'static str, u64>,
     was_active: bool,
-    /// When the port was first found down, until that counts as a flap.
+    /// When the port was first found down. Cleared once the outage has been counted as a flap.
     down_since: Option<u64>,
-    /// What the kernel had counted before we looked.
+    /// The flaps that the kernel had counted before the first sample.
     earlier_flaps: u64,
-    /// By counter. They all count the same flaps, though not always in the same cycle.
+    /// The flaps since then, by counter. All count the same flaps, but not always in one cycle.
     flaps: BTreeMap<&'static str, u64>,
     /// By counter: the time of each rise, and its size.
     errors: BTreeMap<&'static str, VecDeque<(u64, u64)>>,
@@ -42,45 +43,42 @@ struct Link {
 struct Sample {
     is_active: bool,
     is_down: bool,
-    /// Whether its carrier can drop while its link stays up.
+    /// Whether the port is on a real Ethernet card, whose carrier can drop while the link stays up.
     is_ethernet_card: bool,
     values: BTreeMap<&'static str, u64>,
 }
 
-impl Links {
-    /// Fills in each rail's `counters` and its `recent` errors. Its flaps go to `new_flaps`, for the
-    /// record that outlives the daemon. `now` is in seconds.
+impl LinkCounters {
+    /// Sets each rail's `counters` and `recent` errors. New flaps go to `new_flaps`, since they are
+    /// counted in `seen.json`, which outlives the daemon.
     pub fn count(
         &mut self,
         reader: &mut TimedReader,
-        config: &Config,
-        now: u64,
-        hardware: &mut Hardware,
-    ) {
-        let mut rails = std::mem::take(&mut hardware.rails);
-        if hardware.devices.gap.is_none() {
-            self.0.retain(|(name, _), _| hardware.device(name).is_some());
-        }
+        context: &CycleContext,
+        devices: &Devices,
+        mut rails: Vec<Rail>,
+    ) -> Vec<Rail> {
+        self.0.retain(|(name, _), _| devices.gap.is_some() || devices.named(name).is_some());
         for rail in &mut rails {
-            // It may manage a switch after all, and then each read of a counter floods the log.
-            let Some(device) = hardware.device(&rail.device).filter(|it| it.doubt.is_none()) else {
+            let Some((device, port)) = devices.port(&rail.device, rail.port) else { continue };
+            // If the device manages a switch after all, reading its counters floods the kernel log.
+            if device.doubt.is_some() {
                 continue;
-            };
+            }
             let link = self.0.entry((rail.device.clone(), rail.port)).or_default();
             let names = link.readable.clone().unwrap_or_else(|| watched(rail));
-            let (name, port, netdev) = (rail.device.clone(), rail.port, rail.netdev.clone());
+            let (name, number, netdev) = (rail.device.clone(), rail.port, rail.netdev.clone());
             let values = reader.sources().read_part("counters", &rail.name(), move |roots| {
-                Ok(counters::read(&roots.sysfs, &name, port, netdev.as_deref(), &names))
+                Ok(counters::read(&roots.sysfs, &name, number, netdev.as_deref(), &names))
             });
-            let Some(values) = values.for_display().cloned() else { continue };
-            let port = device.sysfs.ports.iter().find(|port| port.number == rail.port);
-            let is_down = port.is_some_and(|port| port.state.as_deref() == Some("down"));
-            let is_ethernet_card =
-                port.is_some_and(|port| port.is_ethernet()) && !device.sysfs.is_software();
+            // After a fault the rail reports no counters, and the next sample has the whole rise.
+            let Reading::Value(values) = values else { continue };
+            let is_down = port.state.as_deref() == Some("down");
+            let is_ethernet_card = port.is_ethernet() && !device.sysfs.is_software();
             let sample = Sample { is_active: rail.active, is_down, is_ethernet_card, values };
-            link.take(sample, now, config.links.window.as_secs(), rail);
+            link.take(sample, context.time.since_boot, context.config.links.window.as_secs(), rail);
         }
-        hardware.rails = rails;
+        rails
     }
 }
 
@@ -97,7 +95,8 @@ impl Link {
         self.flaps.values().copied().max().unwrap_or(0)
     }
 
-    /// Whether this cycle shows that the port has been down for `least` seconds. Each outage counts once.
+    /// Whether this cycle shows that the port has been down for `least` seconds. Each outage
+    /// counts once.
     fn completes_outage(&mut self, sample: &Sample, now: u64, least: u64) -> bool {
         if self.was_active && sample.is_down {
             self.down_since = Some(now);
@@ -125,7 +124,7 @@ impl Link {
         if is_active {
             self.readable.get_or_insert_with(|| values.keys().copied().collect());
         }
-        // A counter that is lower was reset.
+        // A counter that has fallen was reset, and has no rise.
         let rise = |(&name, &value): (&&'static str, &u64)| {
             Some((name, value.checked_sub(*self.last.get(name)?)?))
         };
@@ -137,7 +136,7 @@ impl Link {
             *total = total.saturating_add(rise);
         }
         rail.new_flaps = self.total_flaps() - before;
-        // A link that goes down or trains makes a burst of errors, which says nothing more.
+        // A link that goes down or trains causes a burst of errors, which is not counted.
         let is_steady = self.was_active && is_active && rail.new_flaps == 0;
         let counts = |&(name, rise): &(&str, u64)| rise > 0 && (is_steady || name == CARRIER_DROPS);
         for (name, rise) in errors.into_iter().filter(|it| counts(it)) {
@@ -166,7 +165,8 @@ impl Link {
 mod tests {
     use super::*;
 
-    /// Each cycle is a state and counters, 30 s after the last. Returns the flaps and the recent symbol errors.
+    /// Each cycle is a state and counters, 30 s after the last. Returns the flaps and the recent
+    /// symbol errors.
     fn after(cycles: &[(&str, &[(&'static str, u64)])], window: u64) -> (u64, u64) {
         let (mut link, mut rail, mut flaps) = (Link::default(), Rail::default(), 0);
         for (&(state, values), now) in cycles.iter().zip((0..).step_by(30)) {

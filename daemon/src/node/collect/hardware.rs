@@ -1,0 +1,123 @@
+//! The stages that read the RDMA devices and choose the rails, in their order.
+
+use super::container_devices::LentDevices;
+use super::devices::{self, Refusals, SwitchManagers};
+use super::links::LinkCounters;
+use super::rails::{self, Inventory, of_job};
+use super::resource_usage::ResourceUsage;
+use super::{CycleOptions, TimedReader, Viewpoint};
+use super::{job_settings, network, pcie, process_env, site_settings, wiring};
+use crate::node::facts::reading::Partial;
+use crate::node::facts::{Device, Hardware, Host, Job};
+use crate::node::launchers::Found;
+use crate::node::libraries::Library;
+use crate::node::state::seen::{CycleContext, SeenStore, Time};
+
+/// What the stages remember from one cycle to the next.
+#[derive(Default)]
+pub struct HardwareReader {
+    switch_managers: SwitchManagers,
+    refusals: Refusals,
+    seen: SeenStore,
+    lent: LentDevices,
+    links: LinkCounters,
+    usage: ResourceUsage,
+}
+
+impl HardwareReader {
+    pub fn new(seen: SeenStore) -> Self {
+        Self { seen, ..Self::default() }
+    }
+
+    /// Also returns the processes that hold RDMA objects.
+    pub fn read(
+        &mut self,
+        reader: &mut TimedReader,
+        viewpoint: Viewpoint,
+        options: CycleOptions,
+        host: &Host,
+        launchers: &[Found],
+    ) -> (Hardware, Partial<Vec<Job>>) {
+        let (config, is_host) = (options.config, matches!(viewpoint, Viewpoint::Host));
+        let context = CycleContext { config, host, time: Time::now() };
+        let listed = context.listed_rails();
+
+        // The devices, and the settings of the libraries that will choose among them.
+        let (devices, left_out) = devices::list(reader, config);
+        self.seen.load(reader);
+        // Product data are slow to read, so a job asks only the cards that may manage a switch.
+        let is_asked = |device: &Device| {
+            let is_suspect = host.nvidia_gpu.is_true() && devices::could_manage_switch(device);
+            is_host || (is_suspect && !self.seen.has_confirmed(device))
+        };
+        let devices = self.switch_managers.mark(reader, devices, is_asked, is_host);
+        let devices = devices::with_access(reader, devices);
+        let refusals = if is_host { self.refusals.read(reader, &devices) } else { Vec::new() };
+        let settings = match viewpoint {
+            Viewpoint::Host => site_settings::read(reader, host, &devices),
+            Viewpoint::Job { env, library } => {
+                job_settings::read(reader, env, library, host, &devices)
+            }
+        };
+        let devices = wiring::add(reader, listed, &settings, devices);
+        let has_settings = settings.gap.is_none();
+        let library_files = site_settings::with_ucx_version(reader, settings.known, &devices);
+
+        // The devices that the host had earlier, and those that containers have taken.
+        let seen = self.seen.recall(&context, &devices);
+        let devices = devices::confirmed_by(&seen, devices);
+        let is_containers_view = is_host && process_env::hides_the_host(&reader.roots.rootfs);
+        // From inside a container, the host's own devices would seem to be lent.
+        let (devices, lent) = match is_host && !is_containers_view {
+            true => self.lent.read(reader, devices, &left_out, &seen),
+            false => (devices, Partial::default()),
+        };
+
+        // The rails.
+        let inventory =
+            Inventory { devices: &devices, files: &library_files, seen: &seen, lent: &lent };
+        let ports = match (viewpoint, library_files.job_library) {
+            (Viewpoint::Job { env, .. }, Some(library)) => {
+                of_job::choose(inventory, listed, env, library)
+            }
+            _ => rails::choose(inventory, listed),
+        };
+        let devices = rails::mark_usable(devices, &ports.rails);
+        let devices = match has_settings {
+            true => of_job::without_gaps_elsewhere(devices, &library_files, &ports.rails),
+            false => devices,
+        };
+        let (rails, interfaces) = network::add(reader, ports.rails);
+        // Counters can take a firmware command each, and tell nothing in a single sample.
+        let rails =
+            if is_host { self.links.count(reader, &context, &devices, rails) } else { rails };
+        let (rails, seen) = self.seen.note(reader, &context, &devices, &lent, rails);
+        let seen = of_job::relevant_record(seen, &library_files);
+
+        // The way from each rail to the GPUs, and who uses each device.
+        let uses_gpus = library_files.job_library == Some(Library::Nccl) && host.gpu().is_true();
+        let devices = if is_host || uses_gpus { pcie::add(reader, devices) } else { devices };
+        // Even with no device left, it matters whether namespaces are exclusive.
+        let (devices, usage) = match is_host && !(devices.is_empty() && seen.is_empty()) {
+            true => self.usage.read(reader, options, launchers, devices),
+            false => (devices, Default::default()),
+        };
+
+        let hardware = Hardware {
+            devices,
+            left_out,
+            library_files,
+            rails,
+            other_ports: ports.others,
+            withheld: ports.withheld,
+            interfaces,
+            seen,
+            lent,
+            refusals,
+            is_containers_view,
+            namespaces_exclusive: usage.namespaces_exclusive,
+            time: context.time.wall,
+        };
+        (hardware, usage.jobs)
+    }
+}

@@ -1,0 +1,137 @@
+//! Which library a job uses, and the settings that this library would read in the job.
+
+use std::path::{Path, PathBuf};
+
+use rdma_health_probes::library_conf::{self, Flavour, Line, UCX_FILES};
+use rdma_health_probes::{Fault, FaultKind, Root, Roots};
+
+use super::TimedReader;
+use crate::node::facts::process_env::ProcessEnv;
+use crate::node::facts::reading::Partial;
+use crate::node::facts::{Devices, Host, LibraryFiles};
+use crate::node::libraries::{Library, Nccl, Ucx};
+
+/// Images and module files export names such as NCCL_HOME, which only say where a library is.
+const NOT_SETTINGS: [&str; 5] = ["VERSION", "HOME", "ROOT", "DIR", "PATH"];
+
+type Lines = Result<Vec<Line>, Fault>;
+
+/// The settings of the job's library alone. Unless the job has `asked` for one, that is the
+/// library which its variables steer, or else its files, or else NCCL where there is a GPU.
+pub fn read(
+    reader: &mut TimedReader,
+    env: &ProcessEnv,
+    asked: Option<Library>,
+    host: &Host,
+    devices: &Devices,
+) -> Partial<LibraryFiles> {
+    let has_gpu = host.gpu().is_true();
+    let usual = if has_gpu { Library::Nccl } else { Library::Ucx };
+    let Partial { known: flavour, gap: flavour_gap } = host.nccl_flavour();
+    // Beside NCCL, UCX is often kept to TCP on purpose.
+    let ucx_is_meant = |lines: &[Line]| {
+        let ucx = Ucx::new(lines, None);
+        let takes_a_port =
+            devices.ports().any(|(device, port)| ucx.takes(device.name(), port.number));
+        !has_gpu || (takes_a_port && ucx.without_rdma(true).is_none())
+    };
+    let steered = |nccl: &[Line], ucx: &[Line]| {
+        let steers_ucx = ucx.iter().any(|it| Ucx::heeds(&it.name)) && ucx_is_meant(ucx);
+        only(nccl.iter().any(|it| Nccl::heeds(&it.name)), steers_ucx)
+    };
+    let (nccl, ucx) = (exported(env, "NCCL_"), exported(env, "UCX_"));
+    let known = asked.or(match (!nccl.is_empty(), !ucx.is_empty() && ucx_is_meant(&ucx)) {
+        (true, true) => steered(&nccl, &ucx).or(Some(usual)),
+        (nccl, ucx) => only(nccl, ucx),
+    });
+    let mut with_files = |library, source, exported: Vec<Line>| {
+        if known.is_some_and(|known| known != library) {
+            return Partial::default();
+        }
+        let (env, lines) = (env.clone(), exported.clone());
+        let read = move |roots: &Roots| match library {
+            Library::Nccl => of_nccl(roots, &env, flavour, lines),
+            Library::Ucx => of_ucx(roots, &env, lines),
+        };
+        match reader.sources().read(source, read).into_result() {
+            Ok(lines) => Partial::whole(lines),
+            Err(fault) => Partial { known: exported, gap: Some(fault) },
+        }
+    };
+    let nccl = with_files(Library::Nccl, "nccl_conf", nccl);
+    let ucx = with_files(Library::Ucx, "ucx_conf", ucx);
+    let library = known.or_else(|| steered(&nccl, &ucx)).unwrap_or(usual);
+    let files = LibraryFiles { job_library: Some(library), ..LibraryFiles::default() };
+    match library {
+        Library::Nccl => {
+            let known = LibraryFiles { nccl: nccl.known, flavour, ..files };
+            Partial { known, gap: nccl.gap.or(flavour_gap) }
+        }
+        Library::Ucx => Partial { known: LibraryFiles { ucx: ucx.known, ..files }, gap: ucx.gap },
+    }
+}
+
+/// The library other than `chosen`, if the job's variables steer that library too.
+pub fn other_library(env: &ProcessEnv, chosen: Library) -> Option<Library> {
+    let (other, heeds): (_, fn(&str) -> bool) = match chosen {
+        Library::Nccl => (Library::Ucx, Ucx::heeds),
+        Library::Ucx => (Library::Nccl, Nccl::heeds),
+    };
+    env.variables.keys().any(|name| heeds(name)).then_some(other)
+}
+
+const fn only(nccl: bool, ucx: bool) -> Option<Library> {
+    match (nccl, ucx) {
+        (true, false) => Some(Library::Nccl),
+        (false, true) => Some(Library::Ucx),
+        _ => None,
+    }
+}
+
+fn exported(env: &ProcessEnv, prefix: &str) -> Vec<Line> {
+    let is_setting =
+        |name: &str| name.strip_prefix(prefix).is_some_and(|it| !NOT_SETTINGS.contains(&it));
+    let settings = env.variables.iter().filter(|(name, _)| is_setting(name));
+    settings.map(|(name, value)| Line::exported(name, value)).collect()
+}
+
+/// initEnvFunc in src/misc/param.cc of NCCL and of RCCL. The first value wins.
+fn of_nccl(roots: &Roots, env: &ProcessEnv, flavour: Flavour, mut lines: Vec<Line>) -> Lines {
+    let in_home = || Some(Path::new(env.variable("HOME")?).join(flavour.user_file()));
+    let file = env.variable("NCCL_CONF_FILE").map(PathBuf::from).or_else(in_home);
+    let site_file = flavour.site_file();
+    if let Some(file) = file.and_then(|file| absolute(&file)).filter(|file| file != site_file) {
+        lines.extend(unless_unopenable(library_conf::read_nccl_file(&Root::new("/"), &file))?);
+    }
+    lines.extend(unless_unopenable(library_conf::read_nccl_file(&roots.rootfs, site_file))?);
+    Ok(lines)
+}
+
+/// ucs_config_parse_config_files in UCX's src/ucs/config/parser.c. The last value wins.
+fn of_ucx(roots: &Roots, env: &ProcessEnv, exported: Vec<Line>) -> Lines {
+    let mut lines = Vec::new();
+    for file in UCX_FILES {
+        lines.extend(unless_unopenable(library_conf::read_ucx_file(&roots.rootfs, file))?);
+    }
+    let directories = [env.variable("HOME"), env.variable("UCX_CONFIG_DIR"), Some(".")];
+    for file in directories.into_iter().filter_map(|it| absolute(&Path::new(it?).join("ucx.conf")))
+    {
+        // The working directory is often the home directory, whose file must not count twice.
+        lines.retain(|line| line.at.file != file);
+        lines.extend(unless_unopenable(library_conf::read_ucx_file(&Root::new("/"), &file))?);
+    }
+    Ok([lines, exported].concat())
+}
+
+/// `None` in a working directory that has been removed.
+fn absolute(file: &Path) -> Option<String> {
+    Some(std::path::absolute(file).ok()?.to_string_lossy().into())
+}
+
+/// Both libraries pass over a file that the job cannot open.
+fn unless_unopenable(lines: Lines) -> Lines {
+    match lines {
+        Err(fault) if fault.is_absent() || fault.kind == FaultKind::Denied => Ok(Vec::new()),
+        lines => lines,
+    }
+}

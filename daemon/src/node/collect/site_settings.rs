@@ -1,0 +1,54 @@
+//! The site's settings for NCCL and UCX, and the version of UCX that will read them.
+
+use rdma_health_probes::{library_conf, packages};
+
+use super::TimedReader;
+use crate::node::facts::reading::{Partial, Reading};
+use crate::node::facts::{Devices, Host, LibraryFiles};
+use crate::node::libraries::{Library, Ucx};
+
+pub fn read(reader: &mut TimedReader, host: &Host, devices: &Devices) -> Partial<LibraryFiles> {
+    if devices.is_empty() {
+        return Partial::default();
+    }
+    let (sources, Partial { known: flavour, gap }) = (reader.sources(), host.nccl_flavour());
+    let nccl = Partial::from(sources.read("nccl_conf", move |roots| {
+        library_conf::read_nccl_file(&roots.rootfs, flavour.site_file())
+    }));
+    let ucx = Partial::from(sources.read("ucx_conf", |it| library_conf::read_ucx(&it.rootfs)));
+    Partial {
+        known: LibraryFiles { nccl: nccl.known, flavour, ucx: ucx.known, ..Default::default() },
+        gap: gap.or(nccl.gap).or(ucx.gap),
+    }
+}
+
+/// Learning the version takes the package database or a command, so it is read only where it can
+/// matter. Versions differ in the GID that they take on RoCE, and in how they parse a device list.
+pub fn with_ucx_version(
+    reader: &mut TimedReader,
+    files: LibraryFiles,
+    devices: &Devices,
+) -> LibraryFiles {
+    let can_matter = devices.ports().any(|(_, port)| port.is_ethernet())
+        || files.ucx.iter().any(|line| line.name == Ucx::DEVICES);
+    // A job waits for the answer, so there the settings and addresses are looked at more closely.
+    let matters_to_job = |library| {
+        let ports = devices.iter().flat_map(|device| device.wiring.ports.values());
+        let mut gids = ports.flat_map(|port| port.gids.iter().flatten()).map(|gid| gid.address);
+        library == Library::Ucx
+            && (!Ucx::new(&files.ucx, None).suit_all_versions()
+                || gids.any(|it| !it.is_unicast_link_local() && it.to_ipv4_mapped().is_none()))
+    };
+    if !can_matter || !files.job_library.is_none_or(matters_to_job) {
+        return files;
+    }
+    let sources = reader.sources();
+    let changed = sources.read_part("packages", "time", |it| packages::changed_at(&it.rootfs));
+    match sources.read_seldom("packages", "ucx", changed, |roots, runner| {
+        packages::ucx_version(&roots.rootfs, runner)
+    }) {
+        Reading::Value(version) => LibraryFiles { ucx_version: Some(version), ..files },
+        // UCX is often installed outside the package manager, so the rules allow for any version.
+        Reading::Absent(_) | Reading::Fault(_) => files,
+    }
+}
