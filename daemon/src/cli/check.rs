@@ -9,6 +9,7 @@ use crate::config::Config;
 use crate::error::Failure;
 use crate::node::collect::{UserCache, process_env};
 use crate::node::cycle::{Collector, PathArgs};
+use crate::node::facts::reading::Reading;
 use crate::node::launchers::predict::Job;
 use crate::node::launchers::{self, Observation};
 use crate::node::rules::{self, Judgement, Question};
@@ -88,7 +89,7 @@ pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
 /// run under limits that no job gets.
 fn of_caller(observation: &Observation, config: &Config, roots: &Roots) -> Vec<Finding> {
     let facts = &observation.facts;
-    if facts.processes.caller.for_display().is_none() {
+    if !matches!(facts.processes.caller, Reading::Value(_)) {
         return Vec::new();
     }
     // Who looks at the host's root from a container does not mean to run a job there.

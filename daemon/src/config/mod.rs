@@ -98,8 +98,7 @@ impl Config {
     }
 
     /// The roles of the host's class, or else the top-level `roles`.
-    pub fn declared_roles(&self, host: Option<&String>) -> Option<&Vec<Role>> {
-        let class = host.and_then(|host| self.class_of(host));
+    pub fn declared_roles<'a>(&'a self, class: Option<&'a Class>) -> Option<&'a Vec<Role>> {
         class.and_then(|class| class.roles.as_ref()).or(self.roles.as_ref())
     }
 
@@ -157,7 +156,7 @@ pub struct Class {
     pub rate_gbps: Option<f64>,
     #[serde(default)]
     pub gpu_peer_memory: bool,
-    rails: Option<Vec<PortPattern>>,
+    pub rails: Option<Vec<PortPattern>>,
     pub model: Option<Models>,
     pub min_firmware: Option<String>,
     /// The RDMA MTU (256 to 4096), not the MTU of the network interface.

@@ -88,7 +88,7 @@ impl HardwareReader {
             false => devices,
         };
         let (rails, interfaces) = network::add(reader, ports.rails);
-        // Counters can take a firmware command each, and tell nothing in a single sample.
+        // Each counter can take a firmware command, and a job cannot wait to see one rise.
         let rails =
             if is_host { self.links.count(reader, &context, &devices, rails) } else { rails };
         let (rails, seen) = self.seen.note(reader, &context, &devices, &lent, rails);

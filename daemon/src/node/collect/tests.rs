@@ -4,6 +4,8 @@ use rdma_health_probes::Root;
 
 use super::*;
 use crate::node::facts::Hardware;
+use crate::node::launchers::predict::start;
+use crate::report::Limit;
 
 /// For tests that change the record of devices after the host was read.
 pub fn choose_rails_again(hardware: &mut Hardware) {
@@ -19,7 +21,12 @@ fn host() -> tempfile::TempDir {
         ("proc/sys/kernel/hostname", "n004\n"),
         ("proc/sys/fs/nr_open", "1048576\n"),
         ("proc/812/status", "PPid:\t1\nUid:\t0\n"),
-        ("proc/812/comm", "sshd\n"),
+        ("proc/812/comm", "slurmd\n"),
+        ("etc/slurm/slurm.conf", "ClusterName=alpha\n"),
+        ("proc/1/status", "PPid:\t0\nUid:\t0\n"),
+        ("proc/1/comm", "systemd\n"),
+        ("proc/1/limits", "Max locked memory unlimited unlimited bytes\n"),
+        ("etc/systemd/system.conf", "[Manager]\nDefaultLimitNOFILE=infinity\n"),
         ("proc/812/limits", "Max locked memory unlimited unlimited bytes\n"),
         ("sys/class/infiniband/mlx5_0/fw_ver", "28.39.1002\n"),
         ("sys/class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE\n"),
@@ -65,4 +72,36 @@ fn an_unreadable_port_leaves_a_gap_from_both_viewpoints() {
     for (observation, _) in read_both(root.path(), &Config::default()) {
         assert!(observation.facts.hardware.devices.gap.is_some());
     }
+}
+
+/// The host as it is read while `file` cannot be.
+fn without(file: &str, config: &Config) -> Observation {
+    let root = host();
+    std::fs::remove_file(root.path().join(file)).unwrap();
+    std::fs::create_dir(root.path().join(file)).unwrap();
+    let [(observation, _), _] = read_both(root.path(), config);
+    observation
+}
+
+#[test]
+fn a_host_whose_name_is_unreadable_may_be_a_login_node() {
+    let config = Config::default();
+    let roles = |file| {
+        let observation = without(file, &config);
+        let node = Node::new(&observation, &config);
+        (node.is(Role::Compute), node.role_doubt.is_some())
+    };
+    assert_eq!(roles("proc/sys/fs/nr_open"), (true, false));
+    assert_eq!(roles("proc/sys/kernel/hostname"), (false, true));
+}
+
+#[test]
+fn a_services_nofile_is_unknown_while_its_ceiling_is_unreadable() {
+    let config = Config::default();
+    let nofile = |file| {
+        let observation = without(file, &config);
+        start::defaults_after_reboot(&Node::new(&observation, &config)).nofile.bounds().soft
+    };
+    assert_eq!(nofile("proc/sys/kernel/hostname"), Some(Limit::Finite(1_048_576)));
+    assert_eq!(nofile("proc/sys/fs/nr_open"), None);
 }

@@ -38,7 +38,9 @@ impl Launcher for Crio {
         let variables = service.and_then(|service| service.environment.clone().into());
         let process = survey.process(presence, daemon);
         let implied = VARIABLES.iter().filter_map(|(option, name)| {
-            let value = variables.for_display()?.get(*name)?;
+            // A fault in `variables` becomes the fault of the settings below.
+            let Reading::Value(variables) = &variables else { return None };
+            let value = variables.get(*name)?;
             let flag = format!("--{option}");
             let mut words = process.iter().flat_map(|process| &process.words);
             let is_given = words.any(|word| word.split('=').next() == Some(&flag));

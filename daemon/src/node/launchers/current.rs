@@ -10,7 +10,9 @@ impl Launcher for Current {
     }
 
     fn daemons(_: &Profile, processes: &Processes) -> Vec<Process> {
-        processes.caller.for_display().cloned().into_iter().collect()
+        // Without a caller, `origin` has nothing to measure, and the limits are unknown.
+        let Reading::Value(caller) = &processes.caller else { return Vec::new() };
+        vec![caller.clone()]
     }
 
     fn read(_: &mut Survey, _: &Presence) -> Self {

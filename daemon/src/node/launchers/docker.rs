@@ -49,7 +49,7 @@ impl Launcher for Docker {
     }
 
     fn socket(&self) -> Option<&str> {
-        self.defaults.as_ref()?.settings.for_display()?.socket.as_deref()
+        self.defaults.as_ref()?.known()?.socket.as_deref()
     }
 
     fn apply_to_job(&self, node: &Node, _: &Job, daemon: Option<&Daemon>, job: &mut Environment) {

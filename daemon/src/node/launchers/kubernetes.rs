@@ -59,8 +59,9 @@ impl Launcher for Kubernetes {
             [containerd, crio, docker].into_iter().filter(|it| survey.may_use(it)).collect();
         let has_several =
             |name| survey.presences.iter().any(|it| it.name == name && it.daemons.len() > 1);
-        let socket = settings.for_display().and_then(|settings| settings.socket.clone());
-        let runtime = match (settings.map(|settings| settings.socket), &in_use[..]) {
+        let named = settings.map(|settings| settings.socket);
+        let socket = if let Reading::Value(socket) = &named { socket.clone() } else { None };
+        let runtime = match (named, &in_use[..]) {
             (Reading::Value(Some(socket)), _) => [docker, crio, containerd]
                 .into_iter()
                 .find(|name| socket.rsplit('/').next().is_some_and(|file| file.contains(name)))

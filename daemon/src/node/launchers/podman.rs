@@ -71,7 +71,7 @@ impl Launcher for Podman {
     }
 
     fn raise(&self, resource: Resource, target: Option<u64>, _: Option<&Daemon>) -> Fix {
-        self.0.for_display().map(|it| it.raise(resource, target)).unwrap_or_default()
+        self.0.required().map_or(Fix::default(), |it| it.raise(resource, target))
     }
 }
 

@@ -138,9 +138,16 @@ impl Defaults {
         job.refusal = Some(Refusal { why, fix: self.raise(resource, target) });
     }
 
+    /// The settings, if they could be read. If not, [`Self::apply`] makes every limit unknown, so
+    /// no verdict rests on the `None`.
+    pub fn known(&self) -> Option<&Settings> {
+        self.settings.required().ok()
+    }
+
     pub fn raise(&self, resource: Resource, target: Option<u64>) -> Fix {
-        let ulimit = self.settings.for_display().and_then(|settings| settings.ulimit(resource));
-        let Some(ulimit) = ulimit else { return Fix::default() };
+        let Some(ulimit) = self.known().and_then(|it| it.ulimit(resource)) else {
+            return Fix::default();
+        };
         let value = target.map_or("no limit".into(), |number| number.to_string());
         let (name, place) = (resource.name(), self.place(ulimit));
         let fix = Fix::advice(format!("Set both bounds of {name} to {value} in {place}."));

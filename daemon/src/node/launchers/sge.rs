@@ -75,7 +75,8 @@ impl Launcher for GridEngine {
     }
 
     fn command_folders(&self) -> Vec<String> {
-        self.installation.for_display().iter().map(|it| format!("{}/bin/*", it.root)).collect()
+        let Reading::Value(installation) = &self.installation else { return Vec::new() };
+        vec![format!("{}/bin/*", installation.root)]
     }
 
     fn apply_to_job(&self, node: &Node, _: &Job, _: Option<&Daemon>, job: &mut Environment) {
@@ -89,20 +90,23 @@ impl Launcher for GridEngine {
     }
 
     fn raise(&self, resource: Resource, target: Option<u64>, daemon: Option<&Daemon>) -> Fix {
-        let params = self.params.for_display();
-        params.map_or_else(Fix::default, |params| rewrite(params, resource, target, daemon))
+        let Reading::Value(params) = &self.params else { return Fix::default() };
+        rewrite(params, resource, target, daemon)
     }
 }
 
 /// Finds the installation. Grid Engine's installer writes `SGE_ROOT` and `SGE_CELL` into the start
 /// script and into a login profile.
 fn find(survey: &mut Survey, presence: &Presence, settings: &Settings) -> Reading<Installation> {
-    let service = survey.service(presence).for_display().copied();
+    // These are only hints. A unit that cannot be read has put the presence in doubt already.
+    let service = survey.service(presence).into_result().ok();
     let script = service.and_then(|it| Some(&it.script.as_ref().ok()?.variables));
     let environment = service.and_then(|it| it.environment.as_ref().ok());
     let mut hints: Vec<Variables> = script.into_iter().chain(environment).cloned().collect();
-    if !presence.in_use().is_true() {
-        hints.extend(survey.profiles().for_display().map(|it| it.variables.clone()));
+    if !presence.in_use().is_true()
+        && let Reading::Value(profiles) = survey.profiles()
+    {
+        hints.push(profiles.variables.clone());
     }
     let value = |given: &Option<String>, variable: &str| {
         let hinted = hints.iter().filter_map(|it| it.get(variable)).find(|it| !it.contains('$'));

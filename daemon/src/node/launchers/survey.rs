@@ -113,7 +113,7 @@ pub struct PamSession {
 impl PamSession {
     /// The lines of limits.conf that the session reads, or none if its files are unread.
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
-        let calls = self.session.for_display().into_iter().flat_map(|it| &it.limits);
+        let calls = self.session.required().into_iter().flat_map(|it| &it.limits);
         calls.flat_map(|call| &call.entries)
     }
 }
@@ -168,7 +168,7 @@ impl<'a> Survey<'a> {
             let found =
                 self.sources.read_seldom("users", service, names.clone(), not_people(names));
             // If the lookup fails, every name is treated as a person's.
-            pam.not_people.extend(found.for_display().into_iter().flatten().cloned());
+            pam.not_people.extend(found.into_result().unwrap_or_default());
         }
         pam
     }

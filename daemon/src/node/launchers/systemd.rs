@@ -13,8 +13,11 @@ impl Launcher for Systemd {
     }
 
     fn daemons(_: &Profile, processes: &Processes) -> Vec<Process> {
-        let init = processes.init.for_display().filter(|init| init.is_named("systemd"));
-        init.cloned().into_iter().collect()
+        match &processes.init {
+            Reading::Value(init) if init.is_named("systemd") => vec![init.clone()],
+            // If pid 1 cannot be read, `read` still goes by whether systemd answers.
+            _ => Vec::new(),
+        }
     }
 
     fn read(survey: &mut Survey, presence: &Presence) -> Self {

@@ -10,10 +10,9 @@ const IPV6: &str = "2001:db8::4";
 
 fn files(text: &str) -> LibraryFiles {
     LibraryFiles {
-        flavour: Default::default(),
         nccl: parse_nccl(text, "nccl.conf"),
         ucx: parse_ucx(text, "ucx.conf"),
-        ucx_version: None,
+        ..LibraryFiles::default()
     }
 }
 

@@ -18,7 +18,9 @@ impl Image {
     pub fn read(survey: &mut Survey) -> Option<Self> {
         let id =
             survey.sources.read_part(SYNTAX.source, "system", |it| packages::os_id(&it.rootfs));
-        id.for_display()?.parse().ok()
+        // The system only decides how a fix is worded, so an unknown one counts as an ordinary one.
+        let Reading::Value(id) = id else { return None };
+        id.parse().ok()
     }
 
     /// Makes the system's settings the remedy for each limit that is known.

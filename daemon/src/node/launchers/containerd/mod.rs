@@ -50,12 +50,12 @@ impl Launcher for Containerd {
     }
 
     fn listens_on(&self, daemon: &Daemon) -> Option<&str> {
-        self.defaults(Some(daemon))?.settings.for_display()?.listens_on.as_deref()
+        self.defaults(Some(daemon))?.known()?.listens_on.as_deref()
     }
 
     fn start_script(&self, unit: &str) -> Option<&Script> {
         let defaults = self.defaults.iter().find(|it| it.unit.as_deref() == Some(unit))?;
-        defaults.settings.for_display()?.start_script.as_ref()
+        defaults.known()?.start_script.as_ref()
     }
 
     fn apply_to_job(&self, node: &Node, _: &Job, daemon: Option<&Daemon>, job: &mut Environment) {

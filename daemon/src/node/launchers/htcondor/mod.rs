@@ -80,7 +80,8 @@ impl Launcher for HtCondor {
             return Self { conf: Reading::Absent("HTCondor is not installed".into()), unit };
         }
         let Settings { conf } = survey.config.checked_section(NAME);
-        let host = survey.host.name.for_display().cloned();
+        // Without the name, each setting that refers to $(HOSTNAME) is unknown.
+        let host = survey.host.name.required().ok().cloned();
         let conf = Reading::from(environment(survey, presence)).and_then(|mut variables| {
             variables.extend(conf.map(|file| ("CONDOR_CONFIG".into(), file)));
             survey.sources.read("condor_config", move |roots| {
@@ -150,7 +151,7 @@ impl Launcher for HtCondor {
 
     /// Changes the starter's setting: it overrides the other daemons', and needs no restart.
     fn raise(&self, resource: Resource, target: Option<u64>, _: Option<&Daemon>) -> Fix {
-        let Some(conf) = self.conf.for_display() else { return Fix::default() };
+        let Reading::Value(conf) = &self.conf else { return Fix::default() };
         let (setting, name) = match resource {
             Resource::As => (conf.address_space.as_ref(), "STARTER_RLIMIT_AS"),
             _ => (conf.descriptors.iter().flatten().next_back(), "STARTER_MAX_FILE_DESCRIPTORS"),

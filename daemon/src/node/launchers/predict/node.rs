@@ -24,12 +24,9 @@ impl<'a> Node<'a> {
         let facts = &observation.facts;
         let profiles = launchers::all(config).map(|listed| listed.profile);
         let launchers: Vec<_> = profiles.zip(&observation.launchers).collect();
-        let class = facts.host.name.for_display().and_then(|name| config.class_of(name));
-        let is_nameless =
-            class.is_none() && facts.host.own_name().is_none() && !config.classes.is_empty();
-        let class_doubt = is_nameless
-            .then(|| facts.host.name.required().err().unwrap_or("the host has no name yet"));
-        let (roles, role_doubt) = match config.declared_roles(facts.host.name.for_display()) {
+        let class = facts.host.class(config);
+        let (class, class_doubt) = (class.unwrap_or_default(), class.err());
+        let (roles, role_doubt) = match config.declared_roles(class) {
             Some(roles) => (roles.clone(), None),
             None => observed_roles(&launchers, config),
         };

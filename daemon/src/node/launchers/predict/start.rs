@@ -26,9 +26,12 @@ fn winner<'a>(
 
 /// systemd lowers a nofile limit that is above `fs.nr_open` to that value.
 fn attainable(node: &Node, resource: Resource, bounds: Bounds) -> Bounds {
-    let ceiling =
-        node.facts.host.nr_open.for_display().copied().filter(|_| resource == Resource::Nofile);
-    let cut = |limit: Limit| limit.min(ceiling.map_or(Limit::Unlimited, Limit::Finite));
+    let ceiling = match &node.facts.host.nr_open {
+        Reading::Value(most) if resource == Resource::Nofile => Limit::Finite(*most),
+        Reading::Fault(_) if resource == Resource::Nofile => return Bounds::UNKNOWN,
+        _ => return bounds,
+    };
+    let cut = |limit: Limit| limit.min(ceiling);
     Bounds { soft: bounds.soft.map(cut), hard: bounds.hard.map(cut) }
 }
 

@@ -39,8 +39,9 @@ const MODULE_DIRECTORIES: [&str; 6] = [
 #[derive(Clone)]
 pub struct Slurmd {
     pub conf: SlurmConf,
-    /// False on a login node that runs slurmd only to fetch the configuration.
-    pub takes_users_jobs: bool,
+    /// False on a login node that runs slurmd only to fetch the configuration. A fault if the
+    /// node's name cannot be read.
+    pub takes_users_jobs: Reading<bool>,
     pub is_contained: bool,
     /// The path of slurmd, if it is installed under its own prefix and not from a package.
     pub unpackaged_program: Option<String>,
@@ -84,7 +85,8 @@ pub fn of_slurmd(
         Err(fault) => return Reading::Fault(fault),
     };
     let service = survey.service(presence);
-    let started = service.for_display().and_then(|service| service.command.first());
+    // A fault in the unit is dealt with where `from_unit` is used.
+    let started = service.required().ok().and_then(|service| service.command.first());
     let program = command.words.first().into_iter().chain(started).find(|it| it.starts_with('/'));
     let prefix = program.and_then(|it| it.strip_suffix("/sbin/slurmd")).map(String::from);
     let from_unit = service.and_then(|service| {
@@ -115,8 +117,9 @@ pub fn of_slurmd(
     let container = presence.daemons.first().map(|it| &it.process).filter(|it| it.contained);
     let container = container.map(|process| process.pid);
     // A container has a host name of its own, so the host's is in no partition.
-    let identity = NodeIdentity::of(&command, SWITCHES, survey.host.name.for_display())
+    let identity = NodeIdentity::of(&command, SWITCHES, survey.host.name.required().ok())
         .filter(|_| container.is_none());
+    let name_fault = survey.host.name.fault().filter(|_| container.is_none()).cloned();
     let is_needed = presence.in_use().is_true();
     survey.sources.read("slurm_conf", move |roots| {
         let inside = |pid| Root::new(roots.procfs.join(format!("{pid}/root")));
@@ -157,7 +160,10 @@ pub fn of_slurmd(
         Ok(Slurmd {
             conf,
             is_contained: container.is_some(),
-            takes_users_jobs: identity.is_none_or(takes_jobs),
+            takes_users_jobs: match (identity, name_fault) {
+                (None, Some(fault)) => Reading::Fault(fault),
+                (identity, _) => Reading::Value(identity.is_none_or(takes_jobs)),
+            },
             unpackaged_program: (prefix.filter(|prefix| !["", "/usr"].contains(&prefix.as_str())))
                 .map(|prefix| prefix + "/sbin/slurmd"),
         })

@@ -119,7 +119,9 @@ impl Launcher for Slurm {
             version,
             client: Reading::Absent("jobs are not submitted from a compute node".into()),
         };
-        let roles = survey.config.declared_roles(survey.host.name.for_display());
+        // While the class is unknown, the rules put each failure in doubt.
+        let roles =
+            survey.config.declared_roles(survey.host.class(survey.config).unwrap_or_default());
         let executes = slurm.duties(presence).executes.is_true();
         if !executes || roles.is_some_and(|roles| roles.contains(&Role::Submit)) {
             slurm.client = locate::of_client(survey, settings.conf);
@@ -132,8 +134,13 @@ impl Launcher for Slurm {
     }
 
     fn duties(&self, presence: &Presence) -> Duties {
-        let only_fetches_conf = self.slurmd.is_known_to(|it| !it.takes_users_jobs);
-        let executes = if only_fetches_conf { Reading::Value(false) } else { presence.in_use() };
+        let executes = match (&self.slurmd, presence.in_use()) {
+            (Reading::Value(slurmd), Reading::Value(true)) => slurmd.takes_users_jobs.clone(),
+            (Reading::Value(it), _) if it.takes_users_jobs == Reading::Value(false) => {
+                Reading::Value(false)
+            }
+            (_, in_use) => in_use,
+        };
         Duties { executes, submits: self.client.as_ref().map(|_| true) }
     }
 

@@ -345,6 +345,8 @@ const SCRIPT: &str =
     "LimitMEMLOCK=1G\nEnvironmentFile=/etc/default/slurmd\nExecStart=/etc/init.d/slurmd start";
 const TWO_FAST_PORTS: &str =
     "[[class]]\nname = 'gpu'\nhosts = 'n004'\nactive_ports = 2\nrate_gbps = 400";
+const TWO_LISTED_RAILS: &str =
+    "[[class]]\nname = 'gpu'\nhosts = 'n004'\nrails = ['mlx5_0', 'mlx5_1']";
 const RDMA_MAX: &str = "/sys/fs/cgroup/system.slice/rdma.max";
 
 fn with_script(ulimit: &str) -> Host {
@@ -391,6 +393,7 @@ fn no_fault_of_a_read_drains_a_healthy_host() {
         ("an uncabled head", Host::head().device(0, DOWN, "InfiniBand")),
         ("Docker", Host::docker(-1)),
         ("Kubernetes", Host::kubernetes(false)),
+        ("a spare port that the class leaves out", Host::gpu_node("").configured(TWO_LISTED_RAILS)),
         ("a spare port that NCCL leaves out", Host::gpu_node("NCCL_IB_HCA=^mlx5_2\n")),
     ];
     assert_right(&hosts, false);
