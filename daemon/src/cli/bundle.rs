@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use super::paths::PathArgs;
 use crate::config::Config;
 use crate::error::Failure;
 use crate::node::bundle::{self, CONTENTS};
-use crate::node::cycle::PathArgs;
 use crate::text::wrap::paragraph;
 use crate::text::{count, printable, stdout};
 

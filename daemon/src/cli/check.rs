@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use rdma_health_probes::Roots;
 
+use super::paths::PathArgs;
 use crate::config::Config;
 use crate::error::Failure;
 use crate::node::collect::{UserCache, process_env};
-use crate::node::cycle::{Collector, PathArgs};
+use crate::node::cycle::Collector;
 use crate::node::facts::reading::Reading;
 use crate::node::launchers::predict::Job;
 use crate::node::launchers::{self, Observation};

@@ -4,10 +4,10 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use super::paths::PathArgs;
 use crate::config::{DEFAULT_FILE, hooks};
 use crate::error::Failure;
 use crate::node::config_check::ConfigCheck;
-use crate::node::cycle::PathArgs;
 use crate::server::WebConfig;
 use crate::text::printable;
 use crate::text::stdout::print;

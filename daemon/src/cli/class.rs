@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use super::paths::PathArgs;
 use crate::config::{self, Config};
 use crate::error::Failure;
 use crate::node::class::{self, UnfitNode};
-use crate::node::cycle::{Collector, PathArgs};
+use crate::node::cycle::Collector;
 use crate::node::launchers;
 use crate::node::rules::{self, Question};
 use crate::report::{Report, Status, parse};

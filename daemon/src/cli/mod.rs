@@ -11,6 +11,7 @@ mod history;
 mod logging;
 mod manual;
 mod node_condition;
+mod paths;
 mod preflight;
 mod reader;
 mod serve;

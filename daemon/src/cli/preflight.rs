@@ -9,9 +9,9 @@ use std::time::Duration;
 use clap::value_parser;
 use rdma_health_probes::signals;
 
+use super::paths::PathArgs;
 use crate::config::Config;
 use crate::error::Failure;
-use crate::node::cycle::PathArgs;
 use crate::preflight::rendezvous::{HostPort, MAX_RANKS, Overrides};
 use crate::preflight::results::{Library, Pairs};
 use crate::preflight::{self, Options, output};

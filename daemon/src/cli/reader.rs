@@ -8,8 +8,8 @@ use std::os::unix::net::UnixListener;
 
 use rdma_health_probes::reader::{Reader, SOCKET};
 
+use super::paths::PathArgs;
 use crate::error::Failure;
-use crate::node::cycle::PathArgs;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use super::paths::PathArgs;
 use crate::error::Failure;
-use crate::node::cycle::PathArgs;
 use crate::server::{self, ListenAddress, LoadConfig, Options};
 
 #[derive(Debug, clap::Args)]

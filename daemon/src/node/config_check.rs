@@ -114,8 +114,8 @@ fn check_path(path: &Path, kind: PathKind) -> io::Result<()> {
 
 /// A sentence for each command that the hooks of this host's schedulers would not find.
 fn missing_commands(settings: &HookSettings, config: &Config, roots: &Roots) -> Vec<String> {
-    let options = CycleOptions { config, fresh: true, announced: false, named: None };
-    let observation = Observer::new(config, roots.clone(), None).observe(options);
+    let observation =
+        Observer::new(config, roots.clone(), None).observe(CycleOptions::once(config));
     let (root, path) = (&roots.rootfs, settings.search_path());
     let mut sentences = Vec::new();
     let mut look_for = |commands: &[&str], folders: &[String], purpose: &str| {

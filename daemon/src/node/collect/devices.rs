@@ -42,9 +42,9 @@ pub fn list(reader: &mut TimedReader, config: &Config) -> (Devices, Vec<String>)
 pub struct SwitchManagers(BTreeMap<String, bool>);
 
 impl SwitchManagers {
-    /// Sets each device's `management`, reading the product data of those that are `is_asked`.
-    /// Only root can read them, so a job does without `doubts_unread`, and leaves a card that does
-    /// not answer to the choice of rails.
+    /// Sets each device's `management`, reading the product data of the devices that `is_asked`
+    /// accepts. With `doubts_unread`, a card whose data cannot be read is put in doubt. A job passes
+    /// false, since only root can read product data.
     pub fn mark(
         &mut self,
         reader: &mut TimedReader,

@@ -1,7 +1,7 @@
 //! Reads a host, for the daemon, `check` and `preflight` alike.
 //!
-//! [`Observer::observe_as`] runs the stages in order, and `hardware.rs` those about RDMA devices.
-//! Each stage is a function of the results before it. It calls the probes through a
+//! [`Observer::observe_as`] runs the stages in order, with those for the RDMA devices in
+//! `hardware.rs`. Each stage is a function of the results before it. It calls the probes through a
 //! [`TimedReader`], and returns a value, a `Reading`, or a `Partial` collection.
 
 mod background;

@@ -51,7 +51,8 @@ pub fn add(reader: &mut TimedReader, mut rails: Vec<Rail>) -> (Vec<Rail>, Interf
     (rails, found)
 }
 
-/// The routes of all these interfaces. `None` if there is no interface, or one's routes are unknown.
+/// The routes of all these interfaces. `None` if there is no interface, or if the routes of
+/// any are unknown.
 fn routes<'a>(interfaces: impl Iterator<Item = Option<&'a Interface>>) -> Option<Vec<String>> {
     let mut all: Option<BTreeSet<_>> = None;
     for interface in interfaces {

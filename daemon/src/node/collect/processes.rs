@@ -35,7 +35,7 @@ impl Finder {
         let (memory, fresh) = (self.memory.clone(), options.fresh);
         let init =
             reader.sources().read_part("procfs", "1", |roots| processes::inspect(&roots.procfs, 1));
-        // Pid 1 matters only on a host that is itself a container, whose own group is no sign.
+        // If the host is itself a container, pid 1 shows which control group to disregard.
         let first = init.optional().unwrap_or_default().cloned();
         let found = reader.sources().read("procfs", move |roots| {
             let (watcher, starters) = &mut *memory.lock();

@@ -17,7 +17,7 @@ use super::{Heartbeat, SourceLog};
 use crate::node::facts::reading::Reading;
 use crate::node::launchers::{Answer, Key, Read, Sources};
 
-/// When a driver hangs, the reads of all its devices do. This bounds the threads that are lost so.
+/// When a driver hangs, the reads of all its devices do. This limits the threads left behind.
 const MAX_STUCK_PER_SOURCE: usize = 4;
 /// How long an answer is cached, so that thousands of nodes do not burden a scheduler's master or
 /// the name service.

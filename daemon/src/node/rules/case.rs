@@ -161,7 +161,8 @@ impl<'a> Case<'a> {
     /// Makes a failure unknown if the host's class is unknown, or if jobs may not use its device.
     pub fn unless_premises_are_in_doubt(&self, finding: Finding) -> Finding {
         let mut classes = self.config.classes.iter();
-        let classes_matter = classes.any(|it| it.roles.is_some() || it.required_memlock.is_some() || it.rails.is_some());
+        let classes_matter = classes
+            .any(|it| it.roles.is_some() || it.required_memlock.is_some() || it.rails.is_some());
         let class = self.node.class_doubt.filter(|_| classes_matter);
         let device =
             finding.device.as_ref().and_then(|it| self.hardware.device(it)?.doubt.as_ref());

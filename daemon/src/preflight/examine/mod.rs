@@ -1,49 +1,42 @@
 //! One rank examines itself as the job: it reads its host, runs a trial, and applies the rules.
 
-pub mod collect;
 mod daemon;
-pub mod rules;
-pub mod trial;
-
-use std::sync::Arc;
+mod rules;
+mod trial;
 
 use rdma_health_probes::Roots;
 
 use crate::config::Config;
-use crate::node::collect::{other_library, process_env};
-use crate::node::facts::process_env::ProcessEnv;
+use crate::node::collect::{CycleOptions, Observer, Viewpoint, other_library, process_env};
 use crate::node::launchers::measured;
-use crate::preflight::examine::collect as observe;
-use crate::preflight::examine::rules as judge;
-use crate::preflight::examine::trial as prove;
 use crate::preflight::results::{Examination, Library};
 
 /// Changes nothing in this process, which may go on to become the job's command.
-pub fn examine(config: &Arc<Config>, roots: Roots, library: Option<Library>) -> Examination {
-    let own = &process_env::read(config, &roots);
-    let view = observe::observe(config, roots.clone(), own, library);
-    let other = other_library(own, view.library).filter(|_| library.is_none());
-    let tested = prove_and_judge(view, own, config, &roots);
-    let Some(other) = other else { return tested };
-    let view = observe::observe(config, roots, own, Some(other));
-    judge::with_other_library(tested, other, judge::examine(&view, config, own, None))
-}
+pub fn examine(config: &Config, roots: Roots, library: Option<Library>) -> Examination {
+    let env = &process_env::read(config, &roots);
+    let observe = |library| {
+        let mut observer = Observer::new(config, roots.clone(), None);
+        observer.observe_as(Viewpoint::Job { env, library }, CycleOptions::once(config))
+    };
+    let mut observation = observe(library);
+    trial::prove(&mut observation, config, env);
 
-fn prove_and_judge(
-    mut view: observe::JobView,
-    own: &ProcessEnv,
-    config: &Config,
-    roots: &Roots,
-) -> Examination {
-    prove::prove(&mut view.observation, config, own);
-    if view.observation.facts.hardware.usable().any(|device| device.has_unread_bridge) {
-        view.daemon_findings = daemon::findings(roots);
+    let hardware = &observation.facts.hardware;
+    let lacks_root = hardware.usable().any(|device| device.has_unread_bridge);
+    let of_daemon = if lacks_root { daemon::findings(&roots) } else { Vec::new() };
+    let mut tested = rules::examine(&observation, &of_daemon, config, env, None);
+    // The daemon's prediction tells which of the launcher's settings has made a limit low.
+    if tested.findings.iter().any(|finding| finding.resource.is_some())
+        && let Some(launcher) = measured::launcher(env)
+        && let Some(predicted) = daemon::prediction(&roots, launcher.name, env.variable("USER"))
+    {
+        tested = rules::examine(&observation, &of_daemon, config, env, Some(&predicted));
     }
-    let alone = judge::examine(&view, config, own, None);
-    let has_low_limit = alone.findings.iter().any(|finding| finding.resource.is_some());
-    let launcher = measured::launcher(own).filter(|_| has_low_limit);
-    match launcher.and_then(|it| daemon::prediction(roots, it.name, own.variable("USER"))) {
-        Some(predicted) => judge::examine(&view, config, own, Some(&predicted)),
-        None => alone,
-    }
+
+    let guessed = hardware.library_files.job_library.filter(|_| library.is_none());
+    let Some(other) = guessed.and_then(|guessed| other_library(env, guessed)) else {
+        return tested;
+    };
+    let untested = rules::examine(&observe(Some(other)), &[], config, env, None);
+    rules::with_other_library(tested, other, untested)
 }

@@ -14,10 +14,10 @@ use crate::node::trials;
 use crate::node::trials::paths::{self, PathHistory};
 
 /// Runs no trial where sysfs is a saved copy, since no device then has a uverbs node.
-pub fn prove(observation: &mut Observation, config: &Config, own: &ProcessEnv) {
+pub fn prove(observation: &mut Observation, config: &Config, env: &ProcessEnv) {
     let node = Node::new(observation, config);
-    let is_short = !own.ipc_lock && own.limits.memlock.is_below(node.required_memlock);
-    let Some(load) = predict::load(&node, &own.limits) else { return };
+    let is_short = !env.ipc_lock && env.limits.memlock.is_below(node.required_memlock);
+    let Some(load) = predict::load(&node, &env.limits) else { return };
     let facts = &mut observation.facts;
     let paths = paths::choose(&facts.hardware);
     let request =

@@ -5,11 +5,11 @@ mod other_library;
 mod routes;
 
 use crate::config::Config;
+use crate::node::facts::Hardware;
 use crate::node::facts::process_env::ProcessEnv;
-use crate::node::launchers::measured;
+use crate::node::launchers::{Observation, measured};
 use crate::node::libraries::Libraries;
 use crate::node::rules::{MeasuredJob, Verdict};
-use crate::preflight::examine::collect::JobView;
 use crate::preflight::results::Examination;
 use crate::report::{Code, Finding, PerResource, Prediction, Severity};
 use crate::units::hostlist;
@@ -17,20 +17,22 @@ pub use other_library::with_other_library;
 
 /// `predicted` is what the node's daemon says that this job's launcher gives it.
 pub fn examine(
-    view: &JobView,
+    observation: &Observation,
+    daemon_findings: &[Finding],
     config: &Config,
     own: &ProcessEnv,
     predicted: Option<&PerResource<Prediction>>,
 ) -> Examination {
-    let job = MeasuredJob::new(&view.observation, config, own, predicted);
-    let facts = &view.observation.facts;
-    let libraries = Libraries::new(&facts.hardware.library_files);
-    let has_all_rails = libraries.selections().next().is_none() && view.withheld.is_empty();
+    let job = MeasuredJob::new(observation, config, own, predicted);
+    let (facts, hardware) = (&observation.facts, &observation.facts.hardware);
+    let libraries = Libraries::new(&hardware.library_files);
+    let has_all_rails = libraries.selections().next().is_none() && hardware.withheld.is_empty();
 
     let mut findings = job.findings(has_all_rails);
-    findings.extend(withheld(&view.withheld));
-    findings.extend(unseen_redirects(view));
-    let ports = routes::ports(facts, view.library, &mut findings);
+    findings.extend(withheld(&hardware.withheld));
+    findings.extend(unseen_redirects(hardware, daemon_findings));
+    let library = hardware.library_files.job_library.unwrap_or_default();
+    let ports = routes::ports(facts, library, &mut findings);
     let mut findings = Vec::from_iter(findings.into_iter().map(|finding| job.advise(finding)));
     findings.sort_by_key(Finding::sort_key);
     let host = measured::host_name(own).or(facts.host.name.for_display().map(String::as_str));
@@ -44,14 +46,14 @@ pub fn examine(
 
 /// Only root can read a bridge's ACS settings, so the daemon's findings about the job's devices are
 /// copied.
-fn unseen_redirects(view: &JobView) -> impl Iterator<Item = Finding> {
-    let unread = view.observation.facts.hardware.usable();
-    let unread = unread.filter(|device| device.has_unread_bridge && device.redirect.is_none());
+fn unseen_redirects(hardware: &Hardware, of_daemon: &[Finding]) -> impl Iterator<Item = Finding> {
+    let unread =
+        hardware.usable().filter(|device| device.has_unread_bridge && device.redirect.is_none());
     unread.filter_map(|device| {
         let is_its = |it: &&Finding| {
             it.code == Code::AcsRedirect && it.device.as_deref() == Some(device.name())
         };
-        Some(view.daemon_findings.iter().find(is_its)?.clone().at_most(Severity::Warn))
+        Some(of_daemon.iter().find(is_its)?.clone().at_most(Severity::Warn))
     })
 }
 
