@@ -61,8 +61,8 @@ min_firmware = "28.39.1002"
 #[test]
 fn rails_that_differ_give_a_warning_and_a_class_that_the_node_still_passes() {
     for (file, text, key, warning) in [
-        ("fw_ver", "28.9.1002", "min_firmware = \"28.9.1002\"", "min_firmware is the least"),
-        ("ports/1/rate", "200 Gb/sec (4X HDR)", "rate_gbps = 200", "rate_gbps is the least"),
+        ("fw_ver", "28.9.1002", "min_firmware = \"28.9.1002\"", "min_firmware is the lowest"),
+        ("ports/1/rate", "200 Gb/sec (4X HDR)", "rate_gbps = 200", "rate_gbps is the lowest"),
         ("hca_type", "MT4131", "model = [\"MT4129\", \"MT4131\"]", "min_firmware is left out"),
         ("device/net/eth1/mtu", "1500", "rate_gbps = 400\nmodel", "mtu is left out"),
     ] {
@@ -99,7 +99,7 @@ fn a_node_that_is_not_good_or_not_known_gets_no_class() {
     refused(host.look(&["class"]), 2, "mlx5_1");
     host.file(&format!("{CARD}/ports/1/state"), "");
     refused(host.look(&["class"]), 3, "could be read");
-    refused(Host::with_rails(0).look(&["class"]), 2, "n004 cannot stand for a class");
+    refused(Host::with_rails(0).look(&["class"]), 2, "n004 cannot be the model for a class");
 }
 
 #[test]

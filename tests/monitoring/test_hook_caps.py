@@ -12,7 +12,7 @@ BROKEN = (503, f"fail {WHY}")
 IDLE = "idle|none"
 OURS = f"drained|rdma-health: {WHY}"
 ENFORCE = "ENFORCE_CODES=all"
-# For the cases that run hooks by the dozen.
+# The cases that run dozens of hooks are slow, so they use one shell only.
 in_one_shell = pytest.mark.parametrize("site", ["dash"], indirect=True)
 
 
@@ -79,7 +79,7 @@ def test_slurm_regains_the_cap_whatever_the_verdict(site, answer):
     assert drained(site, names) == names
     (site.root / "count-fails").unlink()
     health_checks(site, names[3:])
-    # The node that is last by name has no health check, so another makes room.
+    # The node whose name sorts last runs no health check, so another node takes its drain back.
     health_checks(site, ["n0"])
     health_checks(site, ["n1"])
     assert drained(site, names) == ["n1", "n2"]
@@ -97,7 +97,7 @@ def test_no_drain_is_taken_back_after_a_slip_or_against_an_admins_plan(site, mos
     assert site.node() == state
 
 
-# The others. Each function prints what the command does for hosts with these values.
+# The other schedulers. Each function makes the listing that the scheduler's command would print.
 
 
 def qhost(values):
@@ -163,7 +163,8 @@ class Cluster:
         (site.root / "utilbin/lx").mkdir(parents=True)
         (site.root / "utilbin/lx/gethostname").symlink_to(site.root / "bin/condor_config_val")
         stand_in(site, "od", 'echo " $LOT"')
-        # Each look at the clock finds it an hour later, so no host rests.
+        # Each call of `date` is an hour later than the last, so no host waits before it counts
+        # again.
         stand_in(site, "date", "echo >>hours; echo $(($(wc -l <hours) * 3600))")
         self.show()
 
@@ -186,7 +187,7 @@ class Cluster:
         return self.site.run("node-check", self.scheduler, state, NODE=name, LOT=lot)[0]
 
     def round(self, names=None, **options):
-        """The hosts report at the same moment, and none sees the others' news. Gives the blocked."""
+        """Runs every host's hook on the same old listing, and returns the blocked hosts."""
         self.values |= {name: self.report(name, **options) for name in names or self.values}
         self.show()
         return [name for name, value in self.values.items() if value == 1]

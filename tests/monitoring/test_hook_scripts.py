@@ -222,7 +222,7 @@ def test_only_our_own_drain_is_put_to_the_daemon_with_one_new_check(site):
         ("port_lost: A.", f"port_lost: A. {had(8)}", True),
         (f"port_lost: A. {had(4)}", f"port_lost: A. {had(8)}", True),
         (f"port_lost: A. {had(8)}", f"port_lost: B. {had(8)}", False),
-        # Before a long summary, so that it is not cut off.
+        # The daemon puts the number of ports before a long summary, so that it is not cut off.
         (f"port_lost: A. {had(8)}", f"port_lost: {had(8)} B: C.", False),
         (f"port_lost: {had(4)} A.", f"port_lost: {had(8)} A.", True),
         (f"port_lost: A. {had(8)}", f"nofile_low,port_lost: B. {had(8)}", True),

@@ -61,7 +61,7 @@ pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
             if class.warnings.is_empty() { Status::Ok } else { Status::Warn }
         }
         Err(UnfitNode { status, why }) => {
-            say(&format!("{} cannot stand for a class: {why}", report.host));
+            say(&format!("{} cannot be the model for a class: {why}", report.host));
             status
         }
     };

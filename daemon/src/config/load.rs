@@ -101,7 +101,7 @@ impl Config {
 fn check_class(class: &Class) -> Result<(), String> {
     require(
         class.mtu.is_none_or(|mtu| [256, 512, 1024, 2048, 4096].contains(&mtu)),
-        "mtu is RDMA's: 256, 512, 1024, 2048 or 4096. Frames of 9000 bytes give 4096",
+        "mtu is the RDMA MTU: 256, 512, 1024, 2048 or 4096. Frames of 9000 bytes give 4096",
     )?;
     let is_version = |it: &String| it.starts_with(|c: char| c.is_ascii_digit());
     let firmware_fits = class.min_firmware.as_ref().is_none_or(is_version);

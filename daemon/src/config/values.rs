@@ -77,7 +77,8 @@ pub fn keyword<'de, D: Deserializer<'de>, T: FromStr + VariantNames>(
     input: D,
 ) -> Result<T, D::Error> {
     let written = String::deserialize(input)?;
-    written.parse().map_err(|_| Error::custom(format!("{written:?} is not in {:?}", T::VARIANTS)))
+    let names = T::VARIANTS.join("\" nor \"");
+    written.parse().map_err(|_| Error::custom(format!("{written:?} is neither \"{names}\"")))
 }
 
 pub fn some_keyword<'de, D: Deserializer<'de>, T: FromStr + VariantNames>(

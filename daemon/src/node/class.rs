@@ -107,7 +107,7 @@ impl ClassTable {
         self.set(key, &values[0]);
         if let [least, .., most] = values {
             self.warnings
-                .push(format!("{key} is the least of the rails', which have {least} to {most}"));
+                .push(format!("{key} is the lowest value among the rails, which range from {least} to {most}"));
         }
     }
 

@@ -177,7 +177,7 @@ fn apply(node: &Node, params: &ExecdParams, resource: Resource, chain: &mut Chai
     }
     chain.set(source, None, bounds, Remedy::Launcher);
     for (text, _) in written.iter().flatten().filter(|(_, value)| value.is_none()) {
-        let why = "Grid Engine knows only numbers and `infinity`, and gives jobs a chance value";
+        let why = "Grid Engine knows only numbers and `infinity`, and gives jobs an arbitrary value";
         chain.oddities.push(Oddity::misread(text, None, why));
     }
 }

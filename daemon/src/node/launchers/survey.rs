@@ -84,7 +84,7 @@ impl dyn Sources + '_ {
 fn typed<T: Clone + Send + Sync + 'static>(answer: Answer) -> Reading<T> {
     match answer.downcast() {
         Ok(value) => Reading::Value(Arc::unwrap_or_clone(value)),
-        Err(_) => Reading::Fault(FaultKind::Crashed.because("two reads share one name")),
+        Err(_) => Reading::Fault(FaultKind::Crashed.because("two reads of different types use one source name")),
     }
 }
 

@@ -138,7 +138,7 @@ impl<'a> Conf<'a> {
             let why = match &line.quirk {
                 _ if line.name.trim_start().starts_with('#') => return None,
                 _ if line.name.starts_with('\u{feff}') => "the file begins with a byte order mark",
-                _ if line.name.split_whitespace().count() > 1 => "this file is no shell script",
+                _ if line.name.split_whitespace().count() > 1 => "this file is not a shell script",
                 _ if line.name != word => "the blanks count as a part of the name",
                 _ if line.name != *meant => "the name must be in capitals",
                 Some(Quirk::Cut) => return Some(Slip::misread(line, "the line is too long", None)),

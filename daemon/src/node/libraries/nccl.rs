@@ -182,10 +182,10 @@ impl<'a> Nccl<'a> {
                 "NCCL takes quotes, blanks and comments for a part of the name, and finds no such network"
             }
             FAMILY if !["AF_INET", "AF_INET6"].contains(&value.as_str()) => {
-                "NCCL knows AF_INET and AF_INET6, and takes all else for the first"
+                "NCCL knows AF_INET and AF_INET6, and takes any other value as AF_INET"
             }
             RANGE if self.range().is_none() => {
-                "NCCL passes over what is not ADDRESS/LENGTH of its address family"
+                "NCCL ignores a value that is not ADDRESS/LENGTH in its address family"
             }
             _ => return None,
         };

@@ -220,7 +220,7 @@ impl<'a> Ucx<'a> {
         let is_plain = |line: &&Line| line.quirk != Some(Quirk::Continuation);
         for line in ALL.into_iter().filter_map(|name| self.conf.get(name)).filter(is_plain) {
             if let Err(why) = value(line) {
-                slips.push(Slip::of_value(line, format!("UCX refuses all but {why}")));
+                slips.push(Slip::of_value(line, format!("UCX accepts only {why}")));
             } else if line.name == Self::DEVICES && unquoted(&line.value) != line.value {
                 let why = "UCX takes quotes, blanks and # for a part of a device's name";
                 slips.push(Slip::of_value(line, why));

@@ -126,7 +126,7 @@ impl Reader<'_> {
         if depth > MAX_DEPTH || self.files_read > MAX_FILES {
             return Err(Fault::malformed(path, "too many files are included"));
         } else if !path.starts_with('/') {
-            return Err(not_followed(path, "it is no absolute path"));
+            return Err(not_followed(path, "it is not an absolute path"));
         }
         let mut lines = logical_lines(&self.root.read(path)?).into_iter();
         let mut branches = Vec::new();
@@ -180,7 +180,7 @@ impl Reader<'_> {
         depth: usize,
         lines: &mut impl Iterator<Item = (usize, String)>,
     ) -> Reading<()> {
-        let no_setting = || Fault::malformed(at, "this is no `NAME = value`");
+        let no_setting = || Fault::malformed(at, "this line is not `NAME = value`");
         let Some(operator) = line.find(['=', ':']) else {
             return if line.starts_with('[') { Ok(()) } else { Err(no_setting()) };
         };

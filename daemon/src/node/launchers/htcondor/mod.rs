@@ -238,7 +238,7 @@ fn in_force(macros: &Macros, name: &str) -> Option<Setting> {
 fn describe(Setting { name, value, .. }: &Setting) -> String {
     match value {
         Ok(value) => format!("HTCondor has {name} = {value}"),
-        Err(why) => format!("HTCondor's {name} is not worked out: {why}"),
+        Err(why) => format!("HTCondor's {name} is unknown: {why}"),
     }
 }
 

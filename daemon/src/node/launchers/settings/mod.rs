@@ -39,7 +39,7 @@ fn check(config: &Config) -> Result<(), String> {
     named_paths(config)?;
     let count = |name: &str| all(config).filter(|listed| listed.profile.name == name).count();
     if let Some(twin) = config.launchers.iter().find(|added| count(&added.name) > 1) {
-        return Err(format!("launcher {:?}: there is one of that name already", twin.name));
+        return Err(format!("launcher {:?}: a launcher of that name exists already", twin.name));
     }
     let required = config.job_launchers.iter().map(|name| ("job_launchers", name));
     let silenced = config.silences.iter().flat_map(|it| &it.launcher).map(|name| ("silence", name));
