@@ -14,6 +14,8 @@ pub const CONFIGLESS: &str = "/run/slurm/conf/slurm.conf";
 /// The built-in paths of the usual builds.
 pub const BUILT_IN: [&str; 3] =
     ["/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/usr/local/etc/slurm.conf"];
+/// slurmd's options that take no value.
+pub const SWITCHES: &str = "bcCDGhMsvVZ";
 pub const RESOURCES: [&str; 10] =
     ["CPU", "FSIZE", "DATA", "STACK", "CORE", "RSS", "NPROC", "NOFILE", "MEMLOCK", "AS"];
 
@@ -59,13 +61,17 @@ pub(crate) fn read_contained(procfs: &Path, pid: u32) -> Reading<SlurmConf> {
     }
 }
 
+/// The file that slurmd's options make it read, if they decide that.
+pub fn file_from_options(slurmd: &Process) -> Option<String> {
+    let is_configless = slurmd.words.iter().any(|word| word.starts_with("--conf-server"));
+    let file = is_configless.then_some(CONFIGLESS).or(slurmd.option_values('f', SWITCHES).pop());
+    file.map(Into::into)
+}
+
 /// The files that a slurmd with this command line may read, the most likely first.
 fn likely_files(slurmd: &Process) -> Vec<String> {
-    if slurmd.words.iter().any(|word| word.starts_with("--conf-server")) {
-        return vec![CONFIGLESS.into()];
-    }
-    if let Some(file) = slurmd.option_values('f', "bcCDGhMsvVZ").pop() {
-        return vec![file.into()];
+    if let Some(file) = file_from_options(slurmd) {
+        return vec![file];
     }
     let prefix = slurmd.words.first().and_then(|program| program.strip_suffix("/sbin/slurmd"));
     let own =

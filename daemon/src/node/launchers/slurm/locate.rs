@@ -13,8 +13,6 @@ use super::partitions::{Layout, NodeIdentity};
 use crate::node::launchers::prelude::*;
 
 const VARIABLE: &str = "SLURM_CONF";
-/// slurmd's options that take no value.
-const SWITCHES: &str = "bcCDGhMsvVZ";
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin";
 /// Where sites and cluster managers install Slurm.
 const SITE_PREFIXES: [&str; 6] = [
@@ -98,26 +96,19 @@ pub fn of_slurmd(
     let is_running = !presence.daemons.is_empty();
     // Set if the unit's files are unreadable, since they may name another slurm.conf.
     let mut doubt = None;
-    let named = if command.words.iter().any(|word| word.starts_with("--conf-server")) {
-        Some(CONFIGLESS.into())
-    } else if let Some(file) = command.option_values('f', SWITCHES).pop().map(Into::into).or(given)
-    {
-        Some(file)
-    } else {
-        match from_unit {
-            Reading::Value(Some(file)) => Some(file),
-            Reading::Fault(fault) if fault.kind == FaultKind::Denied && is_running => {
-                doubt = Some(fault);
-                None
-            }
-            Reading::Fault(fault) => return Reading::Fault(with_hint(fault)),
-            _ => std::env::var(VARIABLE).ok(),
+    let named = match (slurm_conf::file_from_options(&command).or(given), from_unit) {
+        (Some(file), _) | (None, Reading::Value(Some(file))) => Some(file),
+        (None, Reading::Fault(fault)) if fault.kind == FaultKind::Denied && is_running => {
+            doubt = Some(fault);
+            None
         }
+        (None, Reading::Fault(fault)) => return Reading::Fault(with_hint(fault)),
+        _ => std::env::var(VARIABLE).ok(),
     };
     let container = presence.daemons.first().map(|it| &it.process).filter(|it| it.contained);
     let container = container.map(|process| process.pid);
     // A container has a host name of its own, so the host's is in no partition.
-    let identity = NodeIdentity::of(&command, SWITCHES, survey.host.name.required().ok())
+    let identity = NodeIdentity::of(&command, survey.host.name.required().ok())
         .filter(|_| container.is_none());
     let name_fault = survey.host.name.fault().filter(|_| container.is_none()).cloned();
     let is_needed = presence.in_use().is_true();

@@ -4,7 +4,7 @@
 //! can submit to. The rules are those of slurm.conf(5); whatever is unclear counts as reachable.
 
 use rdma_health_probes::processes::Process;
-use rdma_health_probes::slurm_conf::Definition;
+use rdma_health_probes::slurm_conf::{Definition, SWITCHES};
 
 use crate::units::hostlist::Hostlist;
 
@@ -19,10 +19,10 @@ pub struct NodeIdentity {
 
 impl NodeIdentity {
     /// `None` where the node's name is not known.
-    pub fn of(slurmd: &Process, switches: &str, host: Option<&String>) -> Option<Self> {
-        let name = slurmd.option_values('N', switches).pop().map(String::from).or(host.cloned())?;
+    pub fn of(slurmd: &Process, host: Option<&String>) -> Option<Self> {
+        let name = slurmd.option_values('N', SWITCHES).pop().map(String::from).or(host.cloned())?;
         let options = || slurmd.words.iter().filter_map(|word| word.strip_prefix('-'));
-        let is_switch = |c: char| switches.contains(c);
+        let is_switch = |c: char| SWITCHES.contains(c);
         let is_dynamic = options().any(|it| it.contains('Z') && it.chars().all(is_switch));
         let is_future = options().any(|it| it.trim_start_matches(is_switch).starts_with('F'));
         let features = slurmd.words.iter().filter_map(|word| {
@@ -151,7 +151,7 @@ mod tests {
         }
         let slurmd =
             Process { words: options.split(' ').map(Into::into).collect(), ..Process::default() };
-        (layout, NodeIdentity::of(&slurmd, "DZ", Some(&"login".into())).unwrap())
+        (layout, NodeIdentity::of(&slurmd, Some(&"login".into())).unwrap())
     }
 
     fn reaches(conf: &str, options: &str) -> bool {
