@@ -117,13 +117,13 @@ impl<'a> Conf<'a> {
 
     /// The lines that were meant to set one of `names`, but that the library ignores or misreads
     /// because of their syntax.
-    fn slips(self, names: &'a [&str]) -> impl Iterator<Item = Slip<'a>> {
+    fn mistakes(self, names: &'a [&str]) -> impl Iterator<Item = Mistake<'a>> {
         self.lines.iter().filter_map(move |line| {
             if line.quirk == Some(Quirk::OldMacLineEnd) {
                 let why =
                     "a carriage return alone ends no line, so it is a part of the line before it";
                 let oddity = Oddity::no_effect(&line.value, Some(&line.at), why);
-                return Some(Slip { line, oddity, cure: None });
+                return Some(Mistake { line, oddity, correction: None });
             }
             let is_ours = |text: &str| names.iter().any(|name| text.starts_with(name));
             if line.quirk == Some(Quirk::Continuation)
@@ -131,7 +131,7 @@ impl<'a> Conf<'a> {
             {
                 let why = "an indented line is taken for a new value of the setting above it";
                 let unindented = line.value.contains('=').then(|| line.value.clone());
-                return Some(Slip::misread(line, why, unindented));
+                return Some(Mistake::misread(line, why, unindented));
             }
             let word = line.name.split_whitespace().next_back()?.trim_start_matches('\u{feff}');
             let meant = names.iter().find(|name| name.eq_ignore_ascii_case(word))?;
@@ -141,29 +141,29 @@ impl<'a> Conf<'a> {
                 _ if line.name.split_whitespace().count() > 1 => "this file is not a shell script",
                 _ if line.name != word => "the blanks count as a part of the name",
                 _ if line.name != *meant => "the name must be in capitals",
-                Some(Quirk::Cut) => return Some(Slip::misread(line, "the line is too long", None)),
+                Some(Quirk::Cut) => return Some(Mistake::misread(line, "the line is too long", None)),
                 _ => return None,
             };
-            Some(Slip::no_effect(line, why, Some(format!("{meant}={}", unquoted(&line.value)))))
+            Some(Mistake::no_effect(line, why, Some(format!("{meant}={}", unquoted(&line.value)))))
         })
     }
 }
 
 /// A line that does not do what its author meant.
-pub struct Slip<'a> {
+pub struct Mistake<'a> {
     pub line: &'a Line,
     pub oddity: Oddity,
     /// The corrected line, if the correction is obvious.
-    pub cure: Option<String>,
+    pub correction: Option<String>,
 }
 
-impl<'a> Slip<'a> {
-    fn no_effect(line: &'a Line, why: impl Into<String>, cure: Option<String>) -> Self {
-        Self { line, oddity: Oddity::no_effect(text(line), Some(&line.at), why), cure }
+impl<'a> Mistake<'a> {
+    fn no_effect(line: &'a Line, why: impl Into<String>, correction: Option<String>) -> Self {
+        Self { line, oddity: Oddity::no_effect(text(line), Some(&line.at), why), correction }
     }
 
-    fn misread(line: &'a Line, why: impl Into<String>, cure: Option<String>) -> Self {
-        Self { line, oddity: Oddity::misread(text(line), Some(&line.at), why), cure }
+    fn misread(line: &'a Line, why: impl Into<String>, correction: Option<String>) -> Self {
+        Self { line, oddity: Oddity::misread(text(line), Some(&line.at), why), correction }
     }
 
     /// A misread value. The correction strips any quotes, blanks or comment from it.

@@ -4,7 +4,7 @@
 use ipnet::IpNet;
 use rdma_health_probes::library_conf::{Flavour, Line, Quirk};
 
-use super::{Conf, Entry, Selection, Slip, has_floating_lid, leading_number, network, unquoted};
+use super::{Conf, Entry, Selection, Mistake, has_floating_lid, leading_number, network, unquoted};
 use crate::report::rail::{Choice, Gid, Rail, Transport};
 
 const FAMILY: &str = "NCCL_IB_ADDR_FAMILY";
@@ -154,21 +154,21 @@ impl<'a> Nccl<'a> {
         Some(chosen.map_or(0, |gid| gid.index))
     }
 
-    pub fn slips(&self) -> Vec<Slip<'a>> {
-        let mut slips: Vec<Slip> = self.conf.slips(&ALL).collect();
+    pub fn mistakes(&self) -> Vec<Mistake<'a>> {
+        let mut mistakes: Vec<Mistake> = self.conf.mistakes(&ALL).collect();
         for name in ALL {
             let Some(first) = self.conf.get(name) else { continue };
-            slips.extend(self.of_value(first));
+            mistakes.extend(self.of_value(first));
             // Overriding a value from another file is deliberate, so only the same file counts.
             let is_lost = |it: &&Line| it.value != first.value && it.at.file == first.at.file;
             let why = format!("NCCL keeps the first value, that of line {}", first.at.line);
             let lost = self.conf.named(name).filter(is_lost);
-            slips.extend(lost.map(|line| Slip::no_effect(line, &why, None)));
+            mistakes.extend(lost.map(|line| Mistake::no_effect(line, &why, None)));
         }
-        slips
+        mistakes
     }
 
-    fn of_value(&self, line: &'a Line) -> Option<Slip<'a>> {
+    fn of_value(&self, line: &'a Line) -> Option<Mistake<'a>> {
         let (name, value) = (line.name.as_str(), &line.value);
         let why = match name {
             _ if value.is_empty() => return None,
@@ -189,7 +189,7 @@ impl<'a> Nccl<'a> {
             }
             _ => return None,
         };
-        Some(Slip::of_value(line, why))
+        Some(Mistake::of_value(line, why))
     }
 
     /// The lines that NCCL misreads in the versions that do not strip a carriage return.

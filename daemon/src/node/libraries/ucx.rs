@@ -3,7 +3,7 @@
 use rdma_health_probes::library_conf::{Line, Quirk, UCX_FILES};
 use rdma_health_probes::packages::Version;
 
-use super::{Conf, Entry, Selection, Slip, has_floating_lid, leading_number, network, unquoted};
+use super::{Conf, Entry, Selection, Mistake, has_floating_lid, leading_number, network, unquoted};
 use crate::report::rail::{Choice, Gid, PKey, Rail, Transport};
 
 const SUBNETS: &str = "UCX_IB_ROCE_SUBNETS";
@@ -215,22 +215,22 @@ impl<'a> Ucx<'a> {
         keys.min_by_key(|key| (!key.is_full_member(), key.index)).copied()
     }
 
-    pub fn slips(&self) -> Vec<Slip<'a>> {
-        let mut slips: Vec<Slip> = self.conf.slips(&ALL).collect();
+    pub fn mistakes(&self) -> Vec<Mistake<'a>> {
+        let mut mistakes: Vec<Mistake> = self.conf.mistakes(&ALL).collect();
         let is_plain = |line: &&Line| line.quirk != Some(Quirk::Continuation);
         for line in ALL.into_iter().filter_map(|name| self.conf.get(name)).filter(is_plain) {
             if let Err(why) = value(line) {
-                slips.push(Slip::of_value(line, format!("UCX accepts only {why}")));
+                mistakes.push(Mistake::of_value(line, format!("UCX accepts only {why}")));
             } else if line.name == Self::DEVICES && unquoted(&line.value) != line.value {
                 let why = "UCX takes quotes, blanks and # for a part of a device's name";
-                slips.push(Slip::of_value(line, why));
+                mistakes.push(Mistake::of_value(line, why));
             }
         }
         if let Some(line) = self.subnets().filter(|_| self.gid_index().is_some()) {
             let why = format!("UCX refuses it beside {}", Self::GID_INDEX);
-            slips.push(Slip::misread(line, why, None));
+            mistakes.push(Mistake::misread(line, why, None));
         }
-        slips
+        mistakes
     }
 }
 

@@ -4,7 +4,7 @@ use rdma_health_probes::library_conf::{Line, Quirk};
 
 use super::{Case, fix};
 pub use crate::node::libraries::Library;
-use crate::node::libraries::{self, Conf, Entry, Libraries, Nccl, Selection, Slip, Ucx};
+use crate::node::libraries::{self, Conf, Entry, Libraries, Nccl, Selection, Mistake, Ucx};
 use crate::report::rail::{Choice, Rail, Transport};
 use crate::report::{Code, Evidence, Finding, Fix, SettingEdit, Severity};
 use crate::text::shell_word;
@@ -80,15 +80,15 @@ pub fn rewrite(mut fix: Fix, conf: Conf, name: &str, value: Option<&str>) -> Fix
 pub fn of_files(case: &Case) -> Vec<Finding> {
     let libraries = Libraries::new(&case.hardware.library_files);
     let of_library = |library: Library| {
-        let (slips, selection) = match library {
-            Library::Nccl => (libraries.nccl.slips(), &libraries.nccl.selection),
-            Library::Ucx => (libraries.ucx.slips(), &libraries.ucx.selection),
+        let (mistakes, selection) = match library {
+            Library::Nccl => (libraries.nccl.mistakes(), &libraries.nccl.selection),
+            Library::Ucx => (libraries.ucx.mistakes(), &libraries.ucx.selection),
         };
         // A misread device list also selects the wrong devices, which is not reported a second
         // time.
         let list_is_valid =
-            selection.as_ref().is_none_or(|it| slips.iter().all(|slip| slip.line != it.line));
-        let mut findings: Vec<Finding> = slips.into_iter().take(MAX_FINDINGS).map(slip).collect();
+            selection.as_ref().is_none_or(|it| mistakes.iter().all(|mistake| mistake.line != it.line));
+        let mut findings: Vec<Finding> = mistakes.into_iter().take(MAX_FINDINGS).map(mistake).collect();
         if list_is_valid {
             findings
                 .extend(selection.iter().flat_map(|it| selected(case, library, it, &libraries)));
@@ -103,14 +103,14 @@ pub fn of_files(case: &Case) -> Vec<Finding> {
     Library::ALL.into_iter().filter(has_rails).flat_map(of_library).collect()
 }
 
-fn slip(Slip { line, oddity, cure }: Slip) -> Finding {
+fn mistake(Mistake { line, oddity, correction }: Mistake) -> Finding {
     let does = if oddity.code == Code::SettingMisread { "is misread" } else { "has no effect" };
-    let fix = match cure {
+    let fix = match correction {
         _ if line.quirk == Some(Quirk::OldMacLineEnd) => SettingEdit::UseUnixLineEnds
             .for_admin()
             .run(format!(r"sed -i --follow-symlinks 's/\r/\n/g' {}", shell_word(&line.at.file))),
-        Some(cure) => {
-            SettingEdit::Replace { line: cure.clone() }.for_admin().run(edit(line, Some(&cure)))
+        Some(correction) => {
+            SettingEdit::Replace { line: correction.clone() }.for_admin().run(edit(line, Some(&correction)))
         }
         None => SettingEdit::Correct { file: (!line.is_exported()).then(|| line.at.file.clone()) }
             .for_admin(),
