@@ -106,8 +106,9 @@ impl ClassTable {
     fn set_least(&mut self, key: &str, values: &[impl std::fmt::Display]) {
         self.set(key, &values[0]);
         if let [least, .., most] = values {
-            self.warnings
-                .push(format!("{key} is the lowest value among the rails, which range from {least} to {most}"));
+            self.warnings.push(format!(
+                "{key} is the lowest value among the rails, which range from {least} to {most}"
+            ));
         }
     }
 

@@ -167,7 +167,7 @@ fn read_host(sources: &mut dyn Sources, is_host: bool) -> Host {
     Host {
         name: sources.read_part("host", "name", host::short_name),
         uptime_seconds: sources.read_part("host", "uptime", host::uptime_seconds),
-        boot_id: sources.read_seldom("host", "boot", (), |roots, _| host::boot_id(roots)),
+        boot_id: sources.read_cached("host", "boot", (), |roots, _| host::boot_id(roots)),
         memory_bytes: sources.read_part("host", "memory", host::memory_bytes),
         nr_open: sources.read_part("host", "nr_open", host::nr_open),
         max_map_count: sources.read_part("host", "max_map_count", host::max_map_count),
@@ -179,7 +179,7 @@ fn read_host(sources: &mut dyn Sources, is_host: bool) -> Host {
         pam: if is_host {
             let changed =
                 sources.read_part("packages", "time", |it| packages::changed_at(&it.rootfs));
-            sources.read_seldom("packages", "", changed, |it, _| packages::pam_build(&it.rootfs))
+            sources.read_cached("packages", "", changed, |it, _| packages::pam_build(&it.rootfs))
         } else {
             Reading::skipped()
         },
@@ -209,7 +209,7 @@ fn read_user_names(sources: &mut dyn Sources, node: &Node) -> BTreeMap<u32, Stri
     if uids.is_empty() {
         return BTreeMap::new();
     }
-    match sources.read_seldom("users", "", uids.clone(), move |roots, runner| {
+    match sources.read_cached("users", "", uids.clone(), move |roots, runner| {
         users::names(&roots.rootfs, runner, &uids)
     }) {
         Reading::Value(names) => names,

@@ -22,7 +22,7 @@ pub fn add(reader: &mut TimedReader, mut devices: Devices) -> Devices {
         }
         // A virtual machine's PCIe tree is made up by the hypervisor.
         let is_guest =
-            sources.read_seldom("pcie", "guest", (), |roots, _| pcie::is_virtual_machine(roots));
+            sources.read_cached("pcie", "guest", (), |roots, _| pcie::is_virtual_machine(roots));
         if is_guest != Reading::Value(false) {
             break;
         }
@@ -32,7 +32,7 @@ pub fn add(reader: &mut TimedReader, mut devices: Devices) -> Devices {
         let Some((gpu, bridges)) = between(&path, gpus) else { continue };
         let redirects = |bridge: &String| {
             let owned = bridge.clone();
-            let answer = sources.read_seldom("acs", bridge, (), move |roots, _| {
+            let answer = sources.read_cached("acs", bridge, (), move |roots, _| {
                 let request = || Request::Redirects { bridge: owned.clone() };
                 or_ask(pcie::redirects(&roots.sysfs, &owned), roots, request)
             });

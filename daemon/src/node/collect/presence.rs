@@ -110,7 +110,7 @@ fn ask_systemd(reader: &mut TimedReader, on_disk: OnDisk) -> Systemd {
     });
     let (key, asked) =
         ((on_disk.clone(), settings.clone()), Vec::from_iter(on_disk.keys().cloned()));
-    let manager = sources.read_seldom("systemd", "", key, move |roots, runner| {
+    let manager = sources.read_cached("systemd", "", key, move |roots, runner| {
         systemctl::read(&roots.rootfs, runner, &asked)
     });
     let unit = |(name, (files, _)): (String, _)| {

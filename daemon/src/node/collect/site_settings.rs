@@ -44,7 +44,7 @@ pub fn with_ucx_version(
     }
     let sources = reader.sources();
     let changed = sources.read_part("packages", "time", |it| packages::changed_at(&it.rootfs));
-    match sources.read_seldom("packages", "ucx", changed, |roots, runner| {
+    match sources.read_cached("packages", "ucx", changed, |roots, runner| {
         packages::ucx_version(&roots.rootfs, runner)
     }) {
         Reading::Value(version) => LibraryFiles { ucx_version: Some(version), ..files },

@@ -15,7 +15,7 @@ use rdma_health_probes::{Fault, FaultKind, Roots};
 
 use super::{Heartbeat, SourceLog};
 use crate::node::facts::reading::Reading;
-use crate::node::launchers::{Answer, Key, Read, Sources};
+use crate::node::launchers::{AnyValue, CacheKey, ReadFn, Sources};
 
 /// When a driver hangs, the reads of all its devices do. This limits the threads left behind.
 const MAX_STUCK_PER_SOURCE: usize = 4;
@@ -29,8 +29,8 @@ type Task = Box<dyn FnOnce() + Send>;
 type Name = (&'static str, String);
 
 struct Cached {
-    key: Box<dyn Key>,
-    answer: Result<Answer, Fault>,
+    key: Box<dyn CacheKey>,
+    answer: Result<AnyValue, Fault>,
     until: Instant,
 }
 
@@ -66,7 +66,7 @@ impl TimedReader {
         self.cache.clear();
     }
 
-    fn with_deadline(&mut self, name: &Name, read: Read) -> Result<Answer, Fault> {
+    fn with_deadline(&mut self, name: &Name, read: ReadFn) -> Result<AnyValue, Fault> {
         let (source, part) = name;
         let fault = |kind: FaultKind, problem: &str| {
             kind.because(format!("{} {problem}", format!("{source} {part}").trim_end()))
@@ -110,9 +110,9 @@ impl Sources for TimedReader {
         &mut self,
         source: &'static str,
         part: &str,
-        key: Option<Box<dyn Key>>,
-        read: Read,
-    ) -> Reading<Answer> {
+        key: Option<Box<dyn CacheKey>>,
+        read: ReadFn,
+    ) -> Reading<AnyValue> {
         let (name, start) = ((source, part.to_owned()), Instant::now());
         let cached = self.cache.get(&name).zip(key.as_deref());
         let answer = match cached.filter(|(it, key)| start < it.until && key.equals(&*it.key)) {
@@ -180,7 +180,7 @@ mod tests {
         let ask = |reader: &mut TimedReader, key: u8, now: u8| {
             reader
                 .sources()
-                .read_seldom("qconf", "", key, move |_, _| Ok(now))
+                .read_cached("qconf", "", key, move |_, _| Ok(now))
                 .into_result()
                 .unwrap()
         };

@@ -65,7 +65,9 @@ impl Launcher for Kubernetes {
             (Reading::Value(Some(socket)), _) => [docker, crio, containerd]
                 .into_iter()
                 .find(|name| socket.rsplit('/').next().is_some_and(|file| file.contains(name)))
-                .ok_or(format!("the kubelet's runtime, at {socket}, is not one that rdma-health knows")),
+                .ok_or(format!(
+                    "the kubelet's runtime, at {socket}, is not one that rdma-health knows"
+                )),
             (Reading::Value(None), [only]) => Ok(*only),
             (_, [only]) if !has_several(*only) => Ok(*only),
             // Without a setting, the kubelet uses containerd's socket.

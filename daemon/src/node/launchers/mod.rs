@@ -18,7 +18,7 @@ pub use launcher::{
 #[cfg(test)]
 pub use settings::parse_config;
 pub use settings::{config_from_text, load_config, named_paths};
-pub use survey::{Answer, Key, PamSession, Read, Sources, Survey};
+pub use survey::{AnyValue, CacheKey, PamSession, ReadFn, Sources, Survey};
 
 macro_rules! built_in {
     ($($module:ident::$launcher:ident $(.$mark:ident())?,)+) => {

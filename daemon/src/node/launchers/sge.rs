@@ -128,7 +128,7 @@ fn ask_master(
     let both = installation.and_then(|installation| host.map(|host| (installation, host)));
     both.and_then(|(installation, host)| {
         let key = (installation.clone(), presence.run());
-        survey.sources.read_seldom("qconf", "", key, move |roots, runner| {
+        survey.sources.read_cached("qconf", "", key, move |roots, runner| {
             sge::execd_params(&roots.rootfs, runner, &installation, &host)
         })
     })
@@ -177,7 +177,8 @@ fn apply(node: &Node, params: &ExecdParams, resource: Resource, chain: &mut Chai
     }
     chain.set(source, None, bounds, Remedy::Launcher);
     for (text, _) in written.iter().flatten().filter(|(_, value)| value.is_none()) {
-        let why = "Grid Engine knows only numbers and `infinity`, and gives jobs an arbitrary value";
+        let why =
+            "Grid Engine knows only numbers and `infinity`, and gives jobs an arbitrary value";
         chain.oddities.push(Oddity::misread(text, None, why));
     }
 }

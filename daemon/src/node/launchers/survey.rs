@@ -21,16 +21,16 @@ use crate::report::Resource;
 /// At most this many of the user names in limits.conf are looked up.
 const MAX_LOOKUPS: usize = 8;
 
-pub type Answer = Arc<dyn Any + Send + Sync>;
+pub type AnyValue = Arc<dyn Any + Send + Sync>;
 /// A read of one source. It is given that source's runner for helper commands.
-pub type Read = Box<dyn FnOnce(&Roots, &Runner) -> Result<Answer, Fault> + Send>;
+pub type ReadFn = Box<dyn FnOnce(&Roots, &Runner) -> Result<AnyValue, Fault> + Send>;
 
 /// A cached value is reused only while its key stays equal.
-pub trait Key: Any + Send {
+pub trait CacheKey: Any + Send {
     fn equals(&self, other: &dyn Any) -> bool;
 }
 
-impl<T: PartialEq + Any + Send> Key for T {
+impl<T: PartialEq + Any + Send> CacheKey for T {
     fn equals(&self, other: &dyn Any) -> bool {
         other.downcast_ref() == Some(self)
     }
@@ -43,9 +43,9 @@ pub trait Sources {
         &mut self,
         source: &'static str,
         part: &str,
-        key: Option<Box<dyn Key>>,
-        read: Read,
-    ) -> Reading<Answer>;
+        key: Option<Box<dyn CacheKey>>,
+        read: ReadFn,
+    ) -> Reading<AnyValue>;
 }
 
 impl dyn Sources + '_ {
@@ -64,27 +64,29 @@ impl dyn Sources + '_ {
         part: &str,
         read: impl FnOnce(&Roots) -> Result<T, Fault> + Send + 'static,
     ) -> Reading<T> {
-        let read: Read = Box::new(|roots, _| Ok(Arc::new(read(roots)?)));
+        let read: ReadFn = Box::new(|roots, _| Ok(Arc::new(read(roots)?)));
         self.run(source, part, None, read).and_then(typed)
     }
 
     /// A costly read, whose value is cached for some minutes while `key` stays the same.
-    pub fn read_seldom<T: Clone + Send + Sync + 'static>(
+    pub fn read_cached<T: Clone + Send + Sync + 'static>(
         &mut self,
         source: &'static str,
         part: &str,
-        key: impl Key,
+        key: impl CacheKey,
         read: impl FnOnce(&Roots, &Runner) -> Result<T, Fault> + Send + 'static,
     ) -> Reading<T> {
-        let read: Read = Box::new(|roots, runner| Ok(Arc::new(read(roots, runner)?)));
+        let read: ReadFn = Box::new(|roots, runner| Ok(Arc::new(read(roots, runner)?)));
         self.run(source, part, Some(Box::new(key)), read).and_then(typed)
     }
 }
 
-fn typed<T: Clone + Send + Sync + 'static>(answer: Answer) -> Reading<T> {
+fn typed<T: Clone + Send + Sync + 'static>(answer: AnyValue) -> Reading<T> {
     match answer.downcast() {
         Ok(value) => Reading::Value(Arc::unwrap_or_clone(value)),
-        Err(_) => Reading::Fault(FaultKind::Crashed.because("two reads of different types use one source name")),
+        Err(_) => Reading::Fault(
+            FaultKind::Crashed.because("two reads of different types use one source name"),
+        ),
     }
 }
 
@@ -166,7 +168,7 @@ impl<'a> Survey<'a> {
         let names: Vec<String> = names.into_iter().take(MAX_LOOKUPS).collect();
         if !names.is_empty() {
             let found =
-                self.sources.read_seldom("users", service, names.clone(), not_people(names));
+                self.sources.read_cached("users", service, names.clone(), not_people(names));
             // If the lookup fails, every name is treated as a person's.
             pam.not_people.extend(found.into_result().unwrap_or_default());
         }

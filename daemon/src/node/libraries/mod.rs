@@ -141,7 +141,9 @@ impl<'a> Conf<'a> {
                 _ if line.name.split_whitespace().count() > 1 => "this file is not a shell script",
                 _ if line.name != word => "the blanks count as a part of the name",
                 _ if line.name != *meant => "the name must be in capitals",
-                Some(Quirk::Cut) => return Some(Mistake::misread(line, "the line is too long", None)),
+                Some(Quirk::Cut) => {
+                    return Some(Mistake::misread(line, "the line is too long", None));
+                }
                 _ => return None,
             };
             Some(Mistake::no_effect(line, why, Some(format!("{meant}={}", unquoted(&line.value)))))

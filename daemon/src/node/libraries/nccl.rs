@@ -4,7 +4,7 @@
 use ipnet::IpNet;
 use rdma_health_probes::library_conf::{Flavour, Line, Quirk};
 
-use super::{Conf, Entry, Selection, Mistake, has_floating_lid, leading_number, network, unquoted};
+use super::{Conf, Entry, Mistake, Selection, has_floating_lid, leading_number, network, unquoted};
 use crate::report::rail::{Choice, Gid, Rail, Transport};
 
 const FAMILY: &str = "NCCL_IB_ADDR_FAMILY";

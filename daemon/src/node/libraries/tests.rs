@@ -158,8 +158,10 @@ fn a_line_that_is_not_read_as_meant_is_named_with_the_one_that_would_be() {
     ] {
         let files = files(text);
         let Libraries { nccl, ucx } = Libraries::new(&files);
-        let mistakes = if text.to_uppercase().contains("NCCL") { nccl.mistakes() } else { ucx.mistakes() };
-        let cures = Vec::from_iter(mistakes.iter().map(|it| it.correction.as_deref().unwrap_or_default()));
+        let mistakes =
+            if text.to_uppercase().contains("NCCL") { nccl.mistakes() } else { ucx.mistakes() };
+        let cures =
+            Vec::from_iter(mistakes.iter().map(|it| it.correction.as_deref().unwrap_or_default()));
         assert_eq!(cures, Vec::from_iter(expected), "{text}");
     }
 }

@@ -3,7 +3,7 @@
 use rdma_health_probes::library_conf::{Line, Quirk, UCX_FILES};
 use rdma_health_probes::packages::Version;
 
-use super::{Conf, Entry, Selection, Mistake, has_floating_lid, leading_number, network, unquoted};
+use super::{Conf, Entry, Mistake, Selection, has_floating_lid, leading_number, network, unquoted};
 use crate::report::rail::{Choice, Gid, PKey, Rail, Transport};
 
 const SUBNETS: &str = "UCX_IB_ROCE_SUBNETS";

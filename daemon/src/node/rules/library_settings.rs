@@ -4,7 +4,7 @@ use rdma_health_probes::library_conf::{Line, Quirk};
 
 use super::{Case, fix};
 pub use crate::node::libraries::Library;
-use crate::node::libraries::{self, Conf, Entry, Libraries, Nccl, Selection, Mistake, Ucx};
+use crate::node::libraries::{self, Conf, Entry, Libraries, Mistake, Nccl, Selection, Ucx};
 use crate::report::rail::{Choice, Rail, Transport};
 use crate::report::{Code, Evidence, Finding, Fix, SettingEdit, Severity};
 use crate::text::shell_word;
@@ -86,9 +86,11 @@ pub fn of_files(case: &Case) -> Vec<Finding> {
         };
         // A misread device list also selects the wrong devices, which is not reported a second
         // time.
-        let list_is_valid =
-            selection.as_ref().is_none_or(|it| mistakes.iter().all(|mistake| mistake.line != it.line));
-        let mut findings: Vec<Finding> = mistakes.into_iter().take(MAX_FINDINGS).map(mistake).collect();
+        let list_is_valid = selection
+            .as_ref()
+            .is_none_or(|it| mistakes.iter().all(|mistake| mistake.line != it.line));
+        let mut findings: Vec<Finding> =
+            mistakes.into_iter().take(MAX_FINDINGS).map(mistake).collect();
         if list_is_valid {
             findings
                 .extend(selection.iter().flat_map(|it| selected(case, library, it, &libraries)));
@@ -109,9 +111,9 @@ fn mistake(Mistake { line, oddity, correction }: Mistake) -> Finding {
         _ if line.quirk == Some(Quirk::OldMacLineEnd) => SettingEdit::UseUnixLineEnds
             .for_admin()
             .run(format!(r"sed -i --follow-symlinks 's/\r/\n/g' {}", shell_word(&line.at.file))),
-        Some(correction) => {
-            SettingEdit::Replace { line: correction.clone() }.for_admin().run(edit(line, Some(&correction)))
-        }
+        Some(correction) => SettingEdit::Replace { line: correction.clone() }
+            .for_admin()
+            .run(edit(line, Some(&correction))),
         None => SettingEdit::Correct { file: (!line.is_exported()).then(|| line.at.file.clone()) }
             .for_admin(),
     };

@@ -163,7 +163,10 @@ pub fn stopped(next: &Chains) -> Chains {
     Chains::from_fn(|resource| {
         let mut chain = next[resource].clone();
         if let Some(at) = chain.guessed_at.take() {
-            chain.lose("the start command may change this limit, and only running it would tell", Some(&at));
+            chain.lose(
+                "the start command may change this limit, and only running it would tell",
+                Some(&at),
+            );
         }
         chain
     })

@@ -214,7 +214,7 @@ fn propagates(conf: &SlurmConf, resource: Resource) -> bool {
 fn version(survey: &mut Survey, presence: &Presence, slurmd: &Slurmd) -> Reading<Version> {
     let (own, is_running) = (slurmd.unpackaged_program.clone(), !presence.daemons.is_empty());
     let key = (presence.run(), own.clone());
-    survey.sources.read_seldom("packages", NAME, key, move |roots, runner| {
+    survey.sources.read_cached("packages", NAME, key, move |roots, runner| {
         if own.is_none()
             && let Some(version) = packages::installed(&roots.rootfs, "slurmd").optional()?
         {
