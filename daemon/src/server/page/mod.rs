@@ -379,7 +379,7 @@ mod tests {
         });
         let page = page(report, x);
         assert!(!page.contains("<script") && !page.contains(['\u{202e}', '\u{1b}']), "{page}");
-        assert_eq!(page.matches("&lt;script&gt;&quot;\\u{202e}\\u{1b}").count(), 55);
+        assert_eq!(page.matches("&lt;script&gt;&quot;\\u{202e}\\u{1b}").count(), 56);
     }
 
     #[test]
