@@ -49,7 +49,7 @@ pub struct PcieLink {
     pub width: Option<u32>,
     /// The greatest width that both the card and its slot allow.
     pub max_width: Option<u32>,
-    /// Gigatransfers per second.
+    /// The link's speed, in gigatransfers per second.
     pub speed: Option<f64>,
     pub max_speed: Option<f64>,
 }

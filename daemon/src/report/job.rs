@@ -12,9 +12,9 @@ use super::Limits;
 pub struct Job {
     pub pid: u32,
     pub uid: u32,
-    /// `null` where names are withheld.
+    /// The user's name, or `null` if names are withheld.
     pub user: Option<String>,
-    /// `null` where names are withheld.
+    /// The process's name, or `null` if names are withheld.
     pub process: Option<String>,
     /// The scheduler whose job the process belongs to, if any.
     pub launcher: Option<String>,

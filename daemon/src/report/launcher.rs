@@ -49,7 +49,7 @@ pub struct Daemon {
     pub process: String,
     /// The real user id.
     pub uid: u32,
-    /// `null` for a daemon that was started by hand.
+    /// The daemon's systemd unit, or `null` if it was started by hand.
     pub unit: Option<String>,
     pub limits: Limits,
 }

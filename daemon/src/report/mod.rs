@@ -16,14 +16,7 @@ mod launcher;
 pub mod network;
 pub mod parse;
 pub mod rail;
-/// The parts of a report's presentation that several commands share.
-pub mod view {
-    pub mod containers;
-    pub mod fix;
-    pub mod history;
-    pub mod rails;
-    pub mod series;
-}
+pub mod view;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -58,7 +51,7 @@ pub struct Report {
     pub class: Option<String>,
     #[serde(default)]
     pub roles: Vec<Role>,
-    /// RFC 3339, in UTC.
+    /// When the host was read: RFC 3339, in UTC.
     #[serde(default)]
     pub collected_at: String,
     #[serde(default)]
@@ -137,9 +130,9 @@ impl Report {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Assumed {
-    /// `null` is an ordinary user whom only wildcard rules match.
+    /// The job's user. `null` stands for an ordinary user whom only wildcard rules match.
     pub user: Option<String>,
-    /// `null` is a submitter with no limit.
+    /// The memlock limit of the shell that submits the job. `null` stands for no limit.
     pub submitter_memlock: Option<Limit>,
 }
 

@@ -34,7 +34,7 @@ pub struct Pool {
 }
 
 struct Slot {
-    /// `None` while a request is being answered.
+    /// Since when the connection is idle, or `None` while a request is being answered.
     idle: Mutex<Option<Idle>>,
     evicted: Notify,
 }

@@ -36,10 +36,11 @@ pub struct CycleRequest {
     pub reloaded: Option<Arc<Config>>,
 }
 
-/// Shared by the cycle's thread and the requests.
+/// The state that the cycle's thread shares with the request handlers.
 struct State {
     latest: Option<Arc<Snapshot>>,
-    /// Changes together with `latest`, so that no request names a launcher that the report lacks.
+    /// The configuration of `latest`. The two change together, so that a request cannot name a
+    /// launcher that the report lacks.
     config: Arc<Config>,
     /// A reloaded configuration, which the next cycle will adopt.
     reloaded: Option<Arc<Config>>,

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 pub use crate::host::Host;
 
-/// Only a failing test waits this long.
+/// A generous timeout, which only a failing test reaches.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {

@@ -25,7 +25,7 @@ fn until(daemon: &Daemon, words: &str) -> String {
     eventually(words, || Some(history(daemon, &[])).filter(|text| text.contains(words)))
 }
 
-/// Waits for whole cycles, with their writes.
+/// Waits until whole cycles have run and have written their files.
 fn settle(daemon: &Daemon) {
     let cycles = || {
         let metrics = daemon.local("/metrics").body;

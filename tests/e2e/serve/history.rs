@@ -1,4 +1,4 @@
-//! What a node had: across a stop and a reboot, and when its files cannot be used.
+//! The record of a node's devices: across a restart and a reboot, and when its files are unusable.
 
 use std::fs;
 
@@ -147,7 +147,7 @@ fn a_diskless_node_is_kept_out_by_its_reason_until_the_card_is_back() {
 #[test]
 fn a_loss_shows_although_nothing_can_be_stored() {
     let host = node();
-    // In the way of every write, also of root's.
+    // This makes every write fail, even when the test runs as root.
     ["state", "run"].into_iter().for_each(|it| host.write(&format!("{it}/seen.partial/x"), ""));
     let daemon = start(host);
     remove_card(&daemon.host);

@@ -1,4 +1,5 @@
-//! What only time shows of a rail: flaps, errors, and an address that goes or moves.
+//! Faults of a rail that show only across cycles: flaps, errors, and an address that is lost or
+//! moves.
 
 use super::daemon::{Daemon, Host, eventually};
 use super::history::{node, reboot, start};

@@ -1,4 +1,4 @@
-//! SIGHUP: what follows the new configuration, and what outlives it.
+//! SIGHUP: what changes with the new configuration, and what state is kept.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::daemon::{Daemon, Host, eventually, is_root};
 
-/// So that the cycles that a test sees are those of its reloads.
+/// A long interval, so that every cycle that a test sees comes from a reload.
 const SLOW: &str = "interval = '24h'\n";
 const GAUGE: &str = "config_last_reload_successful";
 
@@ -48,7 +48,7 @@ fn slow_host() -> Host {
     host
 }
 
-/// Whoever reads the file waits until the test writes to it.
+/// Makes a read of the file block until the test writes to it.
 fn make_fifo(host: &Host, name: &str) {
     fs::remove_file(host.path(name)).unwrap();
     mkfifoat(CWD, host.path(name), Mode::RWXU).unwrap();

@@ -82,7 +82,8 @@ impl Authority {
         host.serve()
     }
 
-    /// Asks as a client that trusts this authority. Also gives what was negotiated.
+    /// Sends a request as a client that trusts this authority, and also returns what TLS
+    /// negotiated.
     fn ask(
         &self,
         daemon: &Daemon,
@@ -256,7 +257,8 @@ fn each_client_auth_type_lets_in_whom_go_does() {
 
 #[test]
 fn a_certificate_in_the_ca_file_is_held_to_its_own_dates_and_uses() {
-    // Who gets in: the certificate itself, one that it issued, and one through an intermediate.
+    // Whether each client is accepted: this certificate, one that it issued, and one that it issued
+    // through an intermediate.
     let cases: [(&str, Change, [bool; 3]); 8] = [
         ("plain", |_| {}, [true; 3]),
         ("until 2049", |it| it.not_after = date_time_ymd(2049, 12, 31), [true; 3]),

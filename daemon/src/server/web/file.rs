@@ -22,7 +22,7 @@ struct File {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct HttpSection {
-    /// Has no effect: HTTP/2 is never offered, and clients then speak HTTP/1.1.
+    /// Accepted and ignored: HTTP/2 is never offered, so clients speak HTTP/1.1.
     #[serde(rename = "http2")]
     _http2: Option<Flag>,
     headers: Option<BTreeMap<String, String>>,

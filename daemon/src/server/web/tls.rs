@@ -98,7 +98,7 @@ enum Issuer {
 
 pub struct Tls {
     acceptor: TlsAcceptor,
-    /// `None` if a client gets in without a certificate.
+    /// Who must have issued a client's certificate, or `None` if a client needs no certificate.
     required_issuer: Option<Issuer>,
     checks_names: bool,
 }
@@ -235,7 +235,7 @@ impl TlsSection {
         Ok(provider)
     }
 
-    /// `None` if clients are not asked for a certificate.
+    /// Returns `None` if clients are not asked for a certificate.
     fn policy(&self) -> Result<Option<ClientAuth>, String> {
         let (requires, verifies) = match self.client_auth_type.as_str() {
             "" | "NoClientCert" if self.has_client_ca() => {

@@ -85,7 +85,7 @@ fn folding_is_tight() {
     assert_eq!(fold([""; 0]), "");
 }
 
-/// Lists in the syntax that every Slurm takes.
+/// Generates hostlists in the syntax that every version of Slurm accepts.
 fn slurm_hostlist() -> impl Strategy<Value = String> {
     let range = (0..120u32, 0..4u32, 1..4usize).prop_map(|(first, more, width)| match more {
         0 => format!("{first:0width$}"),
@@ -100,7 +100,7 @@ fn slurm_hostlist() -> impl Strategy<Value = String> {
 #[test]
 fn expansion_and_folding_agree_with_scontrol() {
     if Command::new("scontrol").arg("--version").output().is_err() {
-        // Written past the test harness, which would swallow `eprintln!`.
+        // Writes to standard error directly, because the test harness captures `eprintln!`.
         writeln!(std::io::stderr(), "SKIPPED: hostlists against scontrol, not installed").unwrap();
         return;
     }
@@ -113,7 +113,7 @@ fn expansion_and_folding_agree_with_scontrol() {
         output.lines().map(String::from).collect()
     };
     let outcome = TestRunner::new(seeded(150)).run(&slurm_hostlist(), |list| {
-        // From three brackets up, Slurm turns them in another order.
+        // With three or more brackets, Slurm expands the names in another order.
         let (mut ours, mut theirs) = (expand(&list), scontrol(&list));
         ours.sort();
         theirs.sort();
