@@ -3,20 +3,14 @@
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use rdma_health_probes::Roots;
-
 use super::paths::PathArgs;
 use crate::config::Config;
 use crate::error::Failure;
-use crate::node::collect::{UserCache, process_env};
-use crate::node::cycle::Collector;
-use crate::node::facts::reading::Reading;
-use crate::node::launchers::predict::Job;
-use crate::node::launchers::{self, Observation};
-use crate::node::rules::{self, Judgement, Question};
+use crate::node::collect::UserCache;
+use crate::node::rules::Question;
 use crate::node::state::events::Journal;
-use crate::node::view;
-use crate::report::{Finding, Limit};
+use crate::node::{check, launchers, view};
+use crate::report::Limit;
 use crate::text::stdout;
 use crate::units;
 
@@ -27,10 +21,10 @@ pub struct Args {
     json: bool,
     #[arg(long, value_name = "NAME", help = launcher_help())]
     launcher: Option<String>,
-    /// Predict for this user [default: one whom only the rules for everyone match]
+    /// Predict for this user [default: an ordinary user, whom only wildcard rules match]
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
-    /// The limit of the shell that submits the job, such as 65536 or 64KiB
+    /// The memlock limit of the shell that submits the job, such as 65536 or 64KiB
     #[arg(long, value_name = "BYTES|unlimited", value_parser = units::parse_limit)]
     submitter_memlock: Option<Limit>,
     #[command(flatten)]
@@ -43,7 +37,7 @@ fn launcher_help() -> String {
         _ => profile.name.into(),
     };
     let names: Vec<String> = launchers::built_in().map(name).collect();
-    format!("Judge this launcher alone: {}, or one that the configuration adds", names.join(", "))
+    format!("Judge only this launcher: {}, or one that the configuration adds", names.join(", "))
 }
 
 pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
@@ -68,15 +62,11 @@ pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
         submitter_memlock: args.submitter_memlock,
         ..Question::default()
     };
-    let is_live = roots.sysfs_is_live();
-    let observation = Collector::new(config.clone(), roots.clone(), None).collect(true, &question);
-    let Judgement { mut report, .. } = rules::evaluate(&observation, &config, &question);
-    if question.launcher.is_none() && question.job() == Job::default() {
-        report.findings.extend(of_caller(&observation, &config, &roots));
-        report.findings.sort_by_key(Finding::sort_key);
-    }
+    let mut report = check::report(&config, &roots, &question);
     if args.json {
-        if is_live && let Some(events) = Journal::of_service(config.source_timeout) {
+        if roots.sysfs_is_live()
+            && let Some(events) = Journal::of_service(config.source_timeout)
+        {
             events.add_to(&mut report);
         }
         stdout::print_json(&report)?;
@@ -84,19 +74,4 @@ pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
         stdout::print(&view::text(&report, question.launcher.as_deref()))?;
     }
     Ok(report.status.exit_code().into())
-}
-
-/// The status, and so the exit status, stay the host's. Health checks drain a node by them, and
-/// run under limits that no job gets.
-fn of_caller(observation: &Observation, config: &Config, roots: &Roots) -> Vec<Finding> {
-    let facts = &observation.facts;
-    if !matches!(facts.processes.caller, Reading::Value(_)) {
-        return Vec::new();
-    }
-    // Who looks at the host's root from a container does not mean to run a job there.
-    let closed = match roots.rootfs.is_live() {
-        true => process_env::closed_devices(&facts.hardware),
-        false => Vec::new(),
-    };
-    rules::of_caller(observation, config, &process_env::read(config, roots), &closed)
 }

@@ -13,7 +13,8 @@ use crate::node::cycle::Collector;
 use crate::node::launchers;
 use crate::node::rules::{self, Question};
 use crate::report::{Report, Status, parse};
-use crate::text::{printable, read_at_most, stdout};
+use crate::text::file::read_at_most;
+use crate::text::{printable, stdout};
 
 const MAX_REPORT_MIB: u64 = 8;
 

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
+use rustls::pki_types::ServerName;
+
 use crate::cluster::{self, target, view};
 use crate::error::Failure;
 use crate::http::{DEFAULT_PORT, tls};
@@ -60,7 +62,7 @@ pub struct FetchArgs {
     #[arg(long, value_name = "DURATION", value_parser = duration::positive)]
     max_age: Option<Duration>,
     #[command(flatten)]
-    tls: tls::Options,
+    tls: TlsArgs,
     /// The user for basic authentication
     #[arg(long = "auth.user", value_name = "NAME", requires = "password_file")]
     user: Option<String>,
@@ -69,9 +71,30 @@ pub struct FetchArgs {
     password_file: Option<PathBuf>,
 }
 
+#[derive(Debug, clap::Args)]
+struct TlsArgs {
+    /// Use HTTPS for the hosts of a hostlist; any other --tls option implies it
+    #[arg(long = "tls")]
+    enabled: bool,
+    /// The certificates to trust, in PEM [default: the system's]
+    #[arg(long = "tls.ca-file", value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+    /// A client certificate, in PEM
+    #[arg(long = "tls.cert-file", value_name = "FILE", requires = "key_file")]
+    cert_file: Option<PathBuf>,
+    /// The client certificate's key, in PEM
+    #[arg(long = "tls.key-file", value_name = "FILE", requires = "cert_file")]
+    key_file: Option<PathBuf>,
+    /// The name in the hosts' certificates, if they all have the same [default: each host's own]
+    #[arg(long = "tls.server-name", value_name = "NAME", value_parser = tls::server_name)]
+    server_name: Option<ServerName<'static>>,
+}
+
 impl FetchArgs {
     pub fn into_options(self, since: Option<SystemTime>) -> cluster::Options {
         let Self { timeout, parallel, max_age, tls, user, password_file } = self;
+        let TlsArgs { enabled, ca_file, cert_file, key_file, server_name } = tls;
+        let tls = tls::Options { enabled, ca_file, identity: cert_file.zip(key_file), server_name };
         let credentials = user.zip(password_file);
         cluster::Options { timeout, parallel, max_age, since, tls, credentials }
     }

@@ -1,9 +1,9 @@
-//! The command line. Each command keeps its own options and `run` in its module.
+//! The command line. Each command has a module with its arguments and its `run` function.
 
 mod bundle;
 mod check;
-pub mod check_config;
-pub mod class;
+mod check_config;
+mod class;
 mod cluster;
 mod explain;
 mod forget;
@@ -33,7 +33,7 @@ use crate::text::stdout::{print, print_json};
 #[command(
     after_help = "Exit status: 0 ok, 1 warn, 2 fail, 3 unknown, 64 wrong usage or configuration."
 )]
-pub struct Cli {
+struct Cli {
     /// The configuration file [default: /etc/rdma-health/config.toml, if it exists]
     #[arg(long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -43,33 +43,33 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
-    /// Look at this host once, and say whether an RDMA job would start
+    /// Check this host once, and say whether an RDMA job would start
     Check(check::Args),
-    /// Keep looking, and answer over HTTP
+    /// Run as a daemon: check this host at intervals, and answer over HTTP
     Serve(serve::Args),
-    /// Compare hosts: drift between peers, and what submit hosts send to compute nodes
+    /// Compare hosts: find differences between peers, and low limits sent by submit hosts
     Cluster(cluster::Args),
-    /// Run as the job: prove its limits on each node, and pass traffic between its nodes
+    /// Run inside a job: test its limits on each node, and send traffic between its nodes
     Preflight(preflight::Args),
     /// Name the cause of a failed job from its log
     Explain(explain::Args),
     /// Ask the local daemon what has changed, and when
     History(history::Args),
     /// Print the [[class]] that describes a known good node, for config.toml
-    Class(crate::cli::class::Args),
-    /// Pack what is read of the hardware into an archive, for a bug report
+    Class(class::Args),
+    /// Pack the hardware's sysfs files and the report into an archive, for a bug report
     Bundle(bundle::Args),
-    /// Accept that a device or its port is gone on purpose
+    /// Accept that a device or its port was removed on purpose
     Forget(forget::Args),
-    /// Keep a Kubernetes node's condition and taint; the Helm chart starts this
+    /// Keep a Kubernetes node's condition and taint up to date; the Helm chart starts this
     NodeCondition(node_condition::Args),
     /// Print the JSON Schema of the report
     Schema,
-    /// Validate the configuration, as before a restart
-    CheckConfig(crate::cli::check_config::Args),
+    /// Validate the configuration, for example before a restart
+    CheckConfig(check_config::Args),
     /// Write the man pages and shell completions
     Manual(manual::Args),
-    /// Read for the service what only root can; systemd starts this
+    /// Read files for the daemon that only root can read; systemd starts this
     #[command(hide = true)]
     Reader(reader::Args),
     #[command(hide = true, name = verbs::CHILD_COMMAND)]
@@ -93,15 +93,13 @@ fn run(cli: Cli) -> Result<ExitCode, Failure> {
         Command::Explain(args) => return config().and_then(|_| explain::run(args)),
         Command::Preflight(args) => return preflight::run(args, config),
         Command::History(args) => return history::run(&args),
-        Command::Class(args) => return crate::cli::class::run(args, config()?),
+        Command::Class(args) => return class::run(args, config()?),
         Command::Bundle(args) => return bundle::run(&args, config()?),
         Command::Forget(args) => return forget::run(&args),
         Command::NodeCondition(args) => return node_condition::run(args),
         Command::Manual(args) => return manual::run(args, Cli::command()),
         Command::Schema => print_json(&crate::report::Report::json_schema())?,
-        Command::CheckConfig(args) => {
-            return crate::cli::check_config::run(&args, cli.config.as_deref());
-        }
+        Command::CheckConfig(args) => return check_config::run(&args, cli.config.as_deref()),
         Command::Reader(args) => reader::run(&args)?,
         Command::TryVerbs { request } => verbs::perform(&request),
         Command::PassTraffic { setup } => verbs::traffic::perform(&setup),
@@ -133,7 +131,8 @@ pub fn main() -> ExitCode {
             return ExitCode::from(if error.use_stderr() { USAGE } else { 0 });
         }
     };
-    // The panic has been logged. Its own exit status would be none of ours.
+    // The panic hook has logged the message. Catching the panic avoids Rust's exit status 101,
+    // which is not one of the documented statuses.
     let crashed = |_| Err(Failure::Other("an internal error left the answer unknown".into()));
     std::panic::catch_unwind(|| run(cli)).unwrap_or_else(crashed).unwrap_or_else(|failure| {
         if logging::stderr_is_journal() {

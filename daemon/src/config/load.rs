@@ -9,7 +9,7 @@ use config::{Environment, File, FileFormat, Source};
 
 use super::{AddedLauncher, Class, Config, Silence};
 use crate::report::Code;
-use crate::text::read_at_most;
+use crate::text::file::read_at_most;
 
 pub const DEFAULT_FILE: &str = "/etc/rdma-health/config.toml";
 pub const MAX_FILE_MIB: u64 = 1;

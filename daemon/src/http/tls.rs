@@ -14,23 +14,14 @@ use tokio_rustls::TlsConnector;
 
 use crate::text;
 
-#[derive(Debug, clap::Args)]
-#[group(id = "tls_options")]
+#[derive(Debug, Default)]
 pub struct Options {
-    /// Reach hostlists over HTTPS; any other --tls option implies it
-    #[arg(long = "tls")]
-    enabled: bool,
-    /// The certificates to trust, in PEM [default: the system's]
-    #[arg(long = "tls.ca-file", value_name = "FILE")]
-    ca_file: Option<PathBuf>,
-    /// A client certificate, in PEM
-    #[arg(long = "tls.cert-file", value_name = "FILE", requires = "key_file")]
-    cert_file: Option<PathBuf>,
-    /// The client certificate's key, in PEM
-    #[arg(long = "tls.key-file", value_name = "FILE", requires = "cert_file")]
-    key_file: Option<PathBuf>,
-    /// The name in the hosts' certificates, where they share one [default: each host's own]
-    #[arg(long = "tls.server-name", value_name = "NAME", value_parser = server_name)]
+    /// Whether TLS was asked for explicitly. Setting any other field also turns it on.
+    pub enabled: bool,
+    /// The certificates to trust, or `None` for the system's.
+    pub ca_file: Option<PathBuf>,
+    /// The files of the client's certificate and of its key.
+    pub identity: Option<(PathBuf, PathBuf)>,
     pub server_name: Option<ServerName<'static>>,
 }
 
@@ -39,15 +30,10 @@ pub fn server_name(host: &str) -> Result<ServerName<'static>, String> {
 }
 
 impl Options {
-    pub const fn trusting(ca_file: PathBuf) -> Self {
-        let ca_file = Some(ca_file);
-        Self { enabled: true, ca_file, cert_file: None, key_file: None, server_name: None }
-    }
-
     pub const fn wanted(&self) -> bool {
         self.enabled
             || self.ca_file.is_some()
-            || self.cert_file.is_some()
+            || self.identity.is_some()
             || self.server_name.is_some()
     }
 
@@ -62,7 +48,7 @@ impl Options {
             .map_err(|error| error.to_string())?
             .dangerous()
             .with_custom_certificate_verifier(verifier);
-        let mut config = match self.cert_file.as_ref().zip(self.key_file.as_ref()) {
+        let mut config = match &self.identity {
             None => builder.with_no_client_auth(),
             Some((cert_file, key_file)) => {
                 let key = PrivateKeyDer::from_pem_slice(text::file::read(key_file)?.as_bytes())

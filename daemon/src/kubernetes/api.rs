@@ -64,7 +64,8 @@ impl Api {
         };
         let account = Path::new(ACCOUNT);
         let token = std::fs::read_to_string(account.join("token"))?;
-        let connector = tls::Options::trusting(account.join("ca.crt")).connector()?;
+        let ca_file = Some(account.join("ca.crt"));
+        let connector = tls::Options { ca_file, ..Default::default() }.connector()?;
         let request = request
             .header(ACCEPT, "application/json")
             .header(USER_AGENT, concat!("rdma-health/", env!("BUILD_VERSION")))

@@ -135,7 +135,7 @@ fn enforce(
         return Ok(if policy.cap.keeps_taint(access, name)? { "tainted".into() } else { capped });
     }
     if node.taint().is_some() {
-        return Ok("has another's taint".into());
+        return Ok("has a taint that somebody else set".into());
     }
     let Some(code) = enforced(verdict) else { return Ok("its finding is not enforced".into()) };
     if !policy.cap.has_room(access)? {

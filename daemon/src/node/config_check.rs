@@ -13,7 +13,7 @@ use crate::config::{Config, DEFAULT_FILE, MAX_FILE_MIB, PathKind};
 use crate::node::collect::{CycleOptions, Observer};
 use crate::node::launchers::{self, Found};
 use crate::node::state::seen::SERVICE_DIRECTORIES;
-use crate::text::read_at_most;
+use crate::text::file::read_at_most;
 
 /// The commands that every hook runs and that a minimal system may lack.
 const COMMON_COMMANDS: [&str; 3] = ["curl", "logger", "awk"];

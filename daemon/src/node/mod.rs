@@ -1,6 +1,7 @@
 //! One host: what is read of it, what its jobs will get, and the verdict.
 
 pub mod bundle;
+pub mod check;
 pub mod class;
 pub mod collect;
 pub mod config_check;

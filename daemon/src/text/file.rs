@@ -1,19 +1,25 @@
 //! Reads small text files, such as YAML and PEM, in the encodings in which editors save them.
 
-use std::io::Read;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::Path;
 
 /// A system's whole bundle of CA certificates is about a twentieth of this size.
-const MAX_BYTES: u64 = 4 << 20;
+const MAX_MIB: u64 = 4;
 
 /// The text of an error starts with the path.
 pub fn read(path: &Path) -> Result<String, String> {
+    let bytes = File::open(path).and_then(|file| read_at_most(file, MAX_MIB));
+    bytes.map(|bytes| decode(&bytes)).map_err(|error| format!("{}: {error}", path.display()))
+}
+
+/// Reads a whole file or stream, and fails if it has more than `mib` MiB.
+pub fn read_at_most(input: impl Read, mib: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    match std::fs::File::open(path).and_then(|it| it.take(MAX_BYTES + 1).read_to_end(&mut bytes)) {
-        Ok(length) if length as u64 <= MAX_BYTES => Ok(decode(&bytes)),
-        Ok(_) => Err(format!("{}: larger than 4 MiB", path.display())),
-        Err(error) => Err(format!("{}: {error}", path.display())),
+    if input.take((mib << 20) + 1).read_to_end(&mut bytes)? as u64 > mib << 20 {
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, format!("larger than {mib} MiB")));
     }
+    Ok(bytes)
 }
 
 fn decode(bytes: &[u8]) -> String {

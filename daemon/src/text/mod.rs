@@ -8,16 +8,6 @@ pub mod table;
 pub mod wrap;
 
 use std::borrow::Cow;
-use std::io::{self, Read};
-
-/// Reads a whole file or stream, and fails if it has more than `mib` MiB.
-pub fn read_at_most(input: impl Read, mib: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    if input.take((mib << 20) + 1).read_to_end(&mut bytes)? as u64 > mib << 20 {
-        return Err(io::Error::new(io::ErrorKind::FileTooLarge, format!("larger than {mib} MiB")));
-    }
-    Ok(bytes)
-}
 
 /// Formats a number with its noun: `1 device`, `2 devices`.
 pub fn count(number: usize, noun: &str) -> String {
