@@ -18,8 +18,8 @@ fn it_says_which_ports_are_rails_and_what_the_libraries_choose() {
     host.file("/etc/nccl.conf", "NCCL_IB_TC=104\nNCCL_IB_TC=96\n");
     let text = text(&host);
     for row in [
-        "mlx5_[0-7]:1 RoCE, MTU 4096 it is in",
-        "mlx5_9:1 it is another kind",
+        "mlx5_[0-7]:1 RoCE, MTU 4096 its card model has the most bandwidth here",
+        "mlx5_9:1 its card model differs",
         "NCCL mlx5_[0-7]:1 GID 1 (v2, IPv4), MTU 4096, traffic class 104",
         "UCX mlx5_[0-7]:1 GID 1 (v2, IPv4), MTU 4096, traffic class 106",
         "NCCL_IB_TC=104 /etc/nccl.conf:1",

@@ -45,7 +45,7 @@ pub fn create(file: &Path, roots: Roots, config: Config) -> Result<Packed, Failu
     let (observation, mut tree) = recorder::record(&sysfs, || collector.collect(true, &question));
     // Control groups are named after users and their jobs.
     tree.retain(|path, _| !path.starts_with("fs"));
-    // Only its name was read, and a replay would take it for a damaged device.
+    // Only the name of a left-out device was read, so a replay would take it for a damaged one.
     for name in &observation.facts.hardware.left_out {
         tree.remove(&Path::new("class/infiniband").join(name));
     }
@@ -90,7 +90,7 @@ fn readme(report: &Report) -> String {
     )
 }
 
-/// The headers name no owner.
+/// Makes the compressed tar archive. Every entry belongs to uid 0, so that no user is named.
 fn pack(nodes: &BTreeMap<PathBuf, Node>, time: u64) -> io::Result<Vec<u8>> {
     let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default()));
     for (path, node) in nodes {
@@ -114,7 +114,8 @@ fn pack(nodes: &BTreeMap<PathBuf, Node>, time: u64) -> io::Result<Vec<u8>> {
     archive.into_inner()?.finish()
 }
 
-/// Root runs this in shared directories, and some of the content is for root alone.
+/// Creates a new file that only its owner can read: root runs this in shared directories, and some
+/// of the content is readable only by root.
 fn write(file: &Path, archive: &[u8]) -> io::Result<()> {
     let mut output = File::options().write(true).create_new(true).mode(0o600).open(file)?;
     output.write_all(archive).inspect_err(|_| drop(std::fs::remove_file(file)))

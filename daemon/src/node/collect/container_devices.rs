@@ -70,7 +70,7 @@ impl LentDevices {
     }
 }
 
-/// Only Ethernet ports count: RoCE takes its addresses from an interface, and InfiniBand needs none.
+/// Whether an Ethernet device has no network interface here, which RoCE needs for its addresses.
 fn lacks_interfaces(device: &Device) -> bool {
     let ports = &device.wiring.ports;
     !ports.is_empty()
@@ -78,7 +78,8 @@ fn lacks_interfaces(device: &Device) -> bool {
         && device.sysfs.ports.iter().all(|port| port.is_ethernet())
 }
 
-/// The devices in other namespaces, each under its key in `missing` if it has one.
+/// Lists the devices in other namespaces. A device that matches a record in `missing` gets that
+/// record's key.
 fn elsewhere(roots: &Roots, here: &[String], missing: &Seen) -> Result<Vec<Lent>, Fault> {
     let mut lent = Vec::new();
     for found in namespaces::other_devices(&roots.sysfs, here)? {

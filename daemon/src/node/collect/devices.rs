@@ -43,8 +43,8 @@ pub struct SwitchManagers(BTreeMap<String, bool>);
 
 impl SwitchManagers {
     /// Sets each device's `management`, reading the product data of the devices that `is_asked`
-    /// accepts. With `doubts_unread`, a card whose data cannot be read is put in doubt. A job passes
-    /// false, since only root can read product data.
+    /// accepts. With `doubts_unread`, a card whose data cannot be read is put in doubt. A job
+    /// passes false, since only root can read product data.
     pub fn mark(
         &mut self,
         reader: &mut TimedReader,
@@ -80,7 +80,7 @@ impl SwitchManagers {
             let address = address(device);
             let card = address.as_deref().map(card);
             device.management = card.is_some_and(|card| marked.contains(&card));
-            // What sysfs lacks of a device leaves a gap only if jobs might use that device.
+            // A fault in a device's sysfs files leaves a gap only if jobs might use that device.
             gap = gap.or(device.doubt.clone().filter(|_| !device.management));
             if doubts_unread && device.doubt.is_none() && could_manage_switch(device) {
                 device.doubt = card.and_then(|card| unread.get(card)).cloned();
@@ -141,7 +141,7 @@ impl Refusals {
         let refusals = reader.sources().read("kernel_log", move |roots| {
             or_ask(log.lock().refusals(roots), roots, || Request::KernelLog)
         });
-        // The log is closed to most users. A trial shows the same exhaustion without it.
+        // Most users cannot read the log. It only adds evidence to what the trials find.
         Partial::from(refusals).known
     }
 }

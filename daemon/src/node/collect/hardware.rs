@@ -29,7 +29,7 @@ impl HardwareReader {
         Self { seen, ..Self::default() }
     }
 
-    /// Also returns the processes that hold RDMA objects.
+    /// Runs the stages. Returns the hardware, and the processes that hold RDMA objects.
     pub fn read(
         &mut self,
         reader: &mut TimedReader,
@@ -42,7 +42,7 @@ impl HardwareReader {
         let context = CycleContext { config, host, time: Time::now() };
         let listed = context.listed_rails();
 
-        // The devices, and the settings of the libraries that will choose among them.
+        // Read the devices, and the settings by which NCCL and UCX choose among them.
         let (devices, left_out) = devices::list(reader, config);
         self.seen.load(reader);
         // Product data are slow to read, so a job asks only the cards that may manage a switch.
@@ -63,7 +63,7 @@ impl HardwareReader {
         let has_settings = settings.gap.is_none();
         let library_files = site_settings::with_ucx_version(reader, settings.known, &devices);
 
-        // The devices that the host had earlier, and those that containers have taken.
+        // Recall the devices that the host had earlier, and find those that containers have taken.
         let seen = self.seen.recall(&context, &devices);
         let devices = devices::confirmed_by(&seen, devices);
         let is_containers_view = is_host && process_env::hides_the_host(&reader.roots.rootfs);
@@ -73,7 +73,7 @@ impl HardwareReader {
             false => (devices, Partial::default()),
         };
 
-        // The rails.
+        // Choose the rails, read their addresses and counters, and record them in seen.json.
         let inventory =
             Inventory { devices: &devices, files: &library_files, seen: &seen, lent: &lent };
         let ports = match (viewpoint, library_files.job_library) {
@@ -94,10 +94,10 @@ impl HardwareReader {
         let (rails, seen) = self.seen.note(reader, &context, &devices, &lent, rails);
         let seen = of_job::relevant_record(seen, &library_files);
 
-        // The way from each rail to the GPUs, and who uses each device.
+        // Read the PCIe path from each rail to the GPUs, and which processes use each device.
         let uses_gpus = library_files.job_library == Some(Library::Nccl) && host.gpu().is_true();
         let devices = if is_host || uses_gpus { pcie::add(reader, devices) } else { devices };
-        // Even with no device left, it matters whether namespaces are exclusive.
+        // Netlink is read even if every device is gone, since exclusive namespaces may be why.
         let (devices, usage) = match is_host && !(devices.is_empty() && seen.is_empty()) {
             true => self.usage.read(reader, options, launchers, devices),
             false => (devices, Default::default()),

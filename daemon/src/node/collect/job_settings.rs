@@ -95,7 +95,8 @@ fn exported(env: &ProcessEnv, prefix: &str) -> Vec<Line> {
     settings.map(|(name, value)| Line::exported(name, value)).collect()
 }
 
-/// initEnvFunc in src/misc/param.cc of NCCL and of RCCL. The first value wins.
+/// Adds the lines of NCCL's files to the exported `lines`, as initEnvFunc does in src/misc/param.cc
+/// of NCCL and of RCCL. The first value wins.
 fn of_nccl(roots: &Roots, env: &ProcessEnv, flavour: Flavour, mut lines: Vec<Line>) -> Lines {
     let in_home = || Some(Path::new(env.variable("HOME")?).join(flavour.user_file()));
     let file = env.variable("NCCL_CONF_FILE").map(PathBuf::from).or_else(in_home);
@@ -107,7 +108,8 @@ fn of_nccl(roots: &Roots, env: &ProcessEnv, flavour: Flavour, mut lines: Vec<Lin
     Ok(lines)
 }
 
-/// ucs_config_parse_config_files in UCX's src/ucs/config/parser.c. The last value wins.
+/// Reads UCX's files as ucs_config_parse_config_files does in src/ucs/config/parser.c, and then
+/// the `exported` lines. The last value wins.
 fn of_ucx(roots: &Roots, env: &ProcessEnv, exported: Vec<Line>) -> Lines {
     let mut lines = Vec::new();
     for file in UCX_FILES {
@@ -123,7 +125,7 @@ fn of_ucx(roots: &Roots, env: &ProcessEnv, exported: Vec<Line>) -> Lines {
     Ok([lines, exported].concat())
 }
 
-/// `None` in a working directory that has been removed.
+/// Makes a path absolute. `None` if the working directory has been removed.
 fn absolute(file: &Path) -> Option<String> {
     Some(std::path::absolute(file).ok()?.to_string_lossy().into())
 }

@@ -16,7 +16,8 @@ const SEEN_DOWN: &str = "seen down";
 /// An Ethernet port also reads as down for a moment while its driver changes the interface's
 /// queues. A link that has really dropped needs at least this long to come back.
 const RETRAINING_SECONDS: u64 = 3;
-/// The window has this many slots, and a counter's rises within one are added up, to bound memory.
+/// `links.window` is cut into this many slots. A counter's rises within one slot are added up, which
+/// bounds the memory that they take.
 const SLOTS: u64 = 60;
 
 #[derive(Default)]
@@ -33,7 +34,8 @@ struct Link {
     down_since: Option<u64>,
     /// The flaps that the kernel had counted before the first sample.
     earlier_flaps: u64,
-    /// The flaps since then, by counter. All count the same flaps, but not always in one cycle.
+    /// By counter: the flaps since the first sample. Each counter sees the same flaps, but not
+    /// always in the same cycle.
     flaps: BTreeMap<&'static str, u64>,
     /// By counter: the time of each rise, and its size.
     errors: BTreeMap<&'static str, VecDeque<(u64, u64)>>,

@@ -114,7 +114,7 @@ impl Observer {
         self.observe_as(Viewpoint::Host, options)
     }
 
-    /// The observation has no trials and no sources yet.
+    /// Runs the pipeline once. The caller adds the trials and the statuses of the sources.
     pub fn observe_as(&mut self, viewpoint: Viewpoint, options: CycleOptions) -> Observation {
         let (config, reader) = (options.config, &mut self.reader);
         let is_host = matches!(viewpoint, Viewpoint::Host);
@@ -175,7 +175,7 @@ fn read_host(sources: &mut dyn Sources, is_host: bool) -> Host {
         amd_gpu: sources.read_part("host", "amd_gpu", host::has_amd_gpu),
         open_gpu_driver: sources.read_part("host", "gpu_driver", host::has_open_nvidia_driver),
         peer_memory: sources.read_part("host", "peer_memory", host::has_peer_memory),
-        // This takes the package database, and only the launchers' predictions need it.
+        // PAM's build is looked up in the package database, and only launchers' predictions need it.
         pam: if is_host {
             let changed =
                 sources.read_part("packages", "time", |it| packages::changed_at(&it.rootfs));

@@ -60,7 +60,7 @@ fn list(devices: &Summaries, kinds: &[Kind]) -> Result<Owners, Fault> {
 }
 
 impl ResourceUsage {
-    /// Sets each device's `in_use`, `holders` and `holding`. After a fault, `holding` stays unknown.
+    /// Sets each device's `in_use`, `holders` and `holding`. A fault leaves `holding` unknown.
     pub fn read(
         &mut self,
         reader: &mut TimedReader,
@@ -167,7 +167,7 @@ impl ResourceUsage {
     /// Sets the `usage` of each job for which that is known.
     fn measure(&mut self, reader: &mut TimedReader, fresh: bool, jobs: &mut [Job]) {
         let pids: Vec<u32> = jobs.iter().take(MAX_MEASURED).map(|job| job.process.pid).collect();
-        // Counting a job's mappings blocks its mmap calls, so that may take a thousandth of the time.
+        // Counting a job's mappings blocks its mmap calls, so it gets at most 0.1% of the time.
         let is_due = |since, took: Duration| since > (took * 1000).min(LISTING_INTERVAL);
         let usage = self.usage.get(reader, "job_usage", fresh, is_due, move |roots| {
             or_ask(reader::usage(roots, &pids), roots, || Request::Usage { pids: pids.clone() })

@@ -31,7 +31,8 @@ pub fn with_ucx_version(
 ) -> LibraryFiles {
     let can_matter = devices.ports().any(|(_, port)| port.is_ethernet())
         || files.ucx.iter().any(|line| line.name == Ucx::DEVICES);
-    // A job waits for the answer, so there the settings and addresses are looked at more closely.
+    // A job has to wait for this read, so for a job the version is read only if its settings or
+    // its IPv6 addresses mean different things to different versions.
     let matters_to_job = |library| {
         let ports = devices.iter().flat_map(|device| device.wiring.ports.values());
         let mut gids = ports.flat_map(|port| port.gids.iter().flatten()).map(|gid| gid.address);

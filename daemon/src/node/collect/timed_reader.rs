@@ -17,7 +17,7 @@ use super::{Heartbeat, SourceLog};
 use crate::node::facts::reading::Reading;
 use crate::node::launchers::{AnyValue, CacheKey, ReadFn, Sources};
 
-/// When a driver hangs, the reads of all its devices do. This limits the threads left behind.
+/// A hung driver blocks the reads of all its devices. This limits the threads left behind.
 const MAX_STUCK_PER_SOURCE: usize = 4;
 /// How long an answer is cached, so that thousands of nodes do not burden a scheduler's master or
 /// the name service.
@@ -40,7 +40,7 @@ pub struct TimedReader {
     pub log: SourceLog,
     worker: Option<(Sender<Task>, JoinHandle<()>)>,
     stuck: BTreeMap<Name, JoinHandle<()>>,
-    /// By source. A runner remembers a command that could not be killed, and starts no second one.
+    /// One for each source. A runner starts no new command while an earlier one cannot be killed.
     runners: BTreeMap<&'static str, Runner>,
     cache: BTreeMap<Name, Cached>,
 }

@@ -37,7 +37,7 @@ pub fn add(
             listed.into_iter().flatten().any(|it| it.matches(name, number))
                 || libraries.selections().any(|it| it.names(name, number))
         });
-        // A host may have hundreds of virtual functions for its guests, which are not worth reading.
+        // A host may have hundreds of virtual functions for its guests. Those are not read.
         let is_for_guests = device.sysfs.virtual_function && has_physical && !is_asked_for;
         if is_for_guests && !devices.is_above_switch(device) {
             continue;

@@ -82,7 +82,7 @@ impl Host {
     }
 
     /// Whether jobs use NCCL or RCCL. Beside an NVIDIA GPU, an AMD GPU most likely only drives
-    /// the display. With a gap, NCCL is a guess.
+    /// the display. If the AMD check failed, NCCL is assumed, with a gap.
     pub fn nccl_flavour(&self) -> Partial<Flavour> {
         match &self.amd_gpu {
             _ if self.nvidia_gpu.is_true() => Partial::whole(Flavour::Nccl),
@@ -272,7 +272,7 @@ pub fn awaits_manager(port: &devices::Port) -> bool {
     port.is_infiniband() && matches!(port.state.as_deref(), Some("init" | "armed"))
 }
 
-/// The settings of NCCL and UCX: the lines of the site's files, or all that one job's library reads.
+/// The settings of NCCL and UCX, from the site's files or from all that one job's library reads.
 #[derive(Clone, Debug, Default)]
 pub struct LibraryFiles {
     pub nccl: Vec<Line>,
@@ -415,7 +415,7 @@ impl Job {
     pub fn uses(&self, host: &Host) -> impl Iterator<Item = Use> + use<> {
         let Process { limits, pinned_bytes, ipc_lock, .. } = &self.process;
         let finite = |bounds: Bounds| bounds.soft?.finite();
-        // A limit that is unknown has no share that is used, and is left out.
+        // An unknown limit is left out, so nothing warns that a job is close to it.
         let max_map_count = host.max_map_count.optional().unwrap_or_default().copied();
         let all = [
             ("memlock", *pinned_bytes, finite(limits.memlock).filter(|_| !ipc_lock)),
@@ -464,7 +464,7 @@ impl Proof {
         self.trials.iter().find(|trial| trial.device == device && trial.load == *load)
     }
 
-    /// The trial that no limit of a job held back: what the device itself can give.
+    /// The trial that no job's limit restricted, which shows what the device itself can do.
     pub fn of_device(&self, device: &str) -> Option<&Trial> {
         self.trials.iter().find(|trial| trial.unhindered && trial.device == device)
     }

@@ -20,7 +20,7 @@ pub struct SeenDevice {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub former_ports: BTreeMap<u32, bool>,
     pub virtual_function: bool,
-    /// Whether its product data have never been read, so that it may manage a switch instead.
+    /// Whether the card's product data were never read, so that it may manage an NVLink switch.
     pub unconfirmed: bool,
     /// The name of the node, so that a disk image does not pass one node's devices on to others.
     pub host: Option<String>,
@@ -35,7 +35,7 @@ pub struct SeenDevice {
 #[serde(default)]
 pub struct Boot {
     pub id: Option<String>,
-    /// The wall clock less the uptime, in seconds. Within one boot it changes only if the clock is set.
+    /// The time of the boot, in seconds since 1970. It changes only if the wall clock is set.
     pub at: i64,
 }
 
@@ -49,7 +49,7 @@ pub struct SeenRail {
     pub guessed: bool,
     /// The best rate that the rail has had.
     pub rate_gbps: Option<f64>,
-    /// On RoCE, the rail's last address, with the lowest GID index that it had in the boot `boot_id`.
+    /// On RoCE, the rail's last address, with its lowest GID index during the boot `boot_id`.
     pub gid: Option<Gid>,
     pub boot_id: Option<String>,
     /// The times of the latest flaps.

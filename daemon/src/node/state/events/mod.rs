@@ -66,8 +66,8 @@ impl Journal {
         journal.load().map(|record| record.events)
     }
 
-    /// Adds a cycle's changes in memory. Writing is left to [`Self::save`], so that no request waits
-    /// for a disk.
+    /// Adds a cycle's changes in memory. Writing is left to [`Self::save`], so that no request
+    /// waits for a disk.
     pub fn note(&mut self, cycle: Cycle) -> Events {
         self.reader.timeout = cycle.config.source_timeout;
         let is_first = self.record.is_none();
@@ -99,7 +99,7 @@ impl Journal {
         self.is_saved = true;
     }
 
-    /// Stores the time of the last cycle, so that the next start knows how long the daemon was down.
+    /// Stores the time of the last cycle, from which the next start measures the downtime.
     pub fn close(&mut self) {
         (self.reader.timeout, self.is_saved) = (SHUTDOWN_TIMEOUT, false);
         self.save();

@@ -20,7 +20,8 @@ struct Key {
     kind: EventKind,
     device: Option<String>,
     port: Option<u32>,
-    /// Empty in the key that says that a whole list was read: the devices, findings or a GID table.
+    /// The name of the value. It is empty in a key that only marks a list as having been read: the
+    /// devices, the findings or a GID table.
     what: String,
 }
 

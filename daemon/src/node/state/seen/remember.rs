@@ -1,7 +1,7 @@
 //! Matches the devices that are present with those on record, and updates the record. Pure.
 //!
-//! Names do not tell devices apart. udev renames them, bonding makes one of two, and when a card is
-//! missing at boot the next one gets its name.
+//! Names do not tell devices apart. udev renames them, bonding merges two into one, and when a
+//! card is missing at boot the next one gets its name.
 
 use rdma_health_probes::devices::card;
 
@@ -27,7 +27,7 @@ const SIGNS: [fn(&str, &SeenDevice, &Device) -> bool; 4] = [
 
 /// Puts each record under the name that its device has now.
 pub fn recognise(seen: &mut Seen, devices: &Devices) {
-    // A device that could not be read would seem to be missing, and another to have taken its place.
+    // An unreadable device would seem to be missing, and its record might pass to another device.
     if devices.gap.is_some() {
         return;
     }
@@ -157,7 +157,7 @@ mod tests {
     use crate::node::facts::reading::Reading;
     use crate::node::state::seen::Time;
 
-    /// Each boot is a list of `NAME:ADDRESS`. An address that begins with v is a virtual function's.
+    /// Each boot is a list of `NAME:ADDRESS`. A virtual function's address begins with v.
     fn after(boots: &[&str]) -> String {
         let (mut seen, config) = (Seen::new(), Config::default());
         let host = crate::node::rules::tests::bare_host().facts.host;

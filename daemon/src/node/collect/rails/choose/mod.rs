@@ -109,7 +109,8 @@ impl Group<'_> {
         (weighed as u64 * count, !leader.is_ethernet(), rate as u64)
     }
 
-    /// Counts cards and not ports, so that one spare card with two ports outnumbers nothing.
+    /// Counts the cards that are or may be in use. Counting ports would overrate a spare card that
+    /// has two.
     fn cards(&self) -> usize {
         let counts = |port: &&&Candidate| port.is_live() || port.is_set_up();
         BTreeSet::from_iter(self.0.iter().filter(counts).map(|port| &port.card)).len()
@@ -238,7 +239,7 @@ fn by_likeness(
             return Err("its link layer differs from that of the rails");
         }
         (true, true) if has_same_rate || has_same_mtu || port.was_rail => {
-            "its card model provides the most bandwidth on this host"
+            "its card model has the most bandwidth here"
         }
         (true, true) => return Err("both its rate and its MTU differ from those of the rails"),
         (true, false) if !leader.is_live() && port.is_set_up() => {
