@@ -98,7 +98,7 @@ impl Launcher for GridEngine {
 /// Finds the installation. Grid Engine's installer writes `SGE_ROOT` and `SGE_CELL` into the start
 /// script and into a login profile.
 fn find(survey: &mut Survey, presence: &Presence, settings: &Settings) -> Reading<Installation> {
-    // These are only hints. A unit that cannot be read has put the presence in doubt already.
+    // The variables of the unit are only hints. An unreadable unit shows in `presence.doubt`.
     let service = survey.service(presence).into_result().ok();
     let script = service.and_then(|it| Some(&it.script.as_ref().ok()?.variables));
     let environment = service.and_then(|it| it.environment.as_ref().ok());

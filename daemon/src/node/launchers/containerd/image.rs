@@ -18,7 +18,7 @@ impl Image {
     pub fn read(survey: &mut Survey) -> Option<Self> {
         let id =
             survey.sources.read_part(SYNTAX.source, "system", |it| packages::os_id(&it.rootfs));
-        // The system only decides how a fix is worded, so an unknown one counts as an ordinary one.
+        // The operating system only decides how a fix is worded, so it is ignored if unreadable.
         let Reading::Value(id) = id else { return None };
         id.parse().ok()
     }
