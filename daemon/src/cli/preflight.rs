@@ -29,7 +29,8 @@ pub struct Args {
     /// Choose devices, GID and P_Key as this library does [default: the library that has settings]
     #[arg(long, value_enum)]
     library: Option<Library>,
-    /// How long a rank may be late or silent, such as 90s [default: 60s, or 5m between pods]
+    /// How long a rank may be late or silent, such as 90s. Between pods, the default is 5m
+    /// [default: 60s]
     #[arg(long, value_name = "TIME", value_parser = crate::units::duration::second_to_day)]
     timeout: Option<Duration>,
     /// Print the result as JSON
