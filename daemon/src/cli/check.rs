@@ -3,6 +3,8 @@
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use itertools::Itertools;
+
 use super::paths::PathArgs;
 use crate::config::Config;
 use crate::error::Failure;
@@ -36,8 +38,8 @@ fn launcher_help() -> String {
         launchers::Kind::Caller => format!("{} (this shell)", profile.name),
         _ => profile.name.into(),
     };
-    let names: Vec<String> = launchers::built_in().map(name).collect();
-    format!("Judge only this launcher: {}, or one that the configuration adds", names.join(", "))
+    let names = launchers::built_in().map(name).join(", ");
+    format!("Judge only this launcher: {names}, or one that the configuration adds")
 }
 
 pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
@@ -63,15 +65,12 @@ pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
         ..Question::default()
     };
     let mut report = check::report(&config, &roots, &question);
-    if args.json {
-        if roots.sysfs_is_live()
-            && let Some(events) = Journal::of_service(config.source_timeout)
-        {
-            events.add_to(&mut report);
-        }
-        stdout::print_json(&report)?;
-    } else {
-        stdout::print(&view::text(&report, question.launcher.as_deref()))?;
+    if args.json
+        && roots.sysfs_is_live()
+        && let Some(events) = Journal::of_service(config.source_timeout)
+    {
+        events.add_to(&mut report);
     }
+    stdout::print_either(args.json, &report, |it| view::text(it, question.launcher.as_deref()))?;
     Ok(report.status.exit_code().into())
 }

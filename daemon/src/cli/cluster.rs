@@ -111,10 +111,6 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         targets.add_named(nodes, args.port, options.tls.wanted());
     }
     let survey = cluster::survey(targets, &options, &mut |_| {})?;
-    if args.json {
-        stdout::print_json(&survey)?;
-    } else {
-        stdout::print(&view::text::text(&survey))?;
-    }
+    stdout::print_either(args.json, &survey, view::text::text)?;
     Ok(survey.status.exit_code().into())
 }

@@ -51,10 +51,6 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let zone = TimeZone::system();
     let reports = has_cluster.then(|| explain::fetch_reports(&scan, targets, &options, &zone));
     let explanation = explain::conclude(scan, reports.transpose()?);
-    if args.json {
-        stdout::print_json(&explanation)?;
-    } else {
-        stdout::print(&render::text(&explanation, &zone))?;
-    }
+    stdout::print_either(args.json, &explanation, |it| render::text(it, &zone))?;
     Ok(explanation.status.exit_code().into())
 }

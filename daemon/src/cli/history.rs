@@ -31,10 +31,6 @@ pub fn run(args: &Args) -> Result<ExitCode, Failure> {
     if let Some(since) = args.since {
         timeline.keep_since(since);
     }
-    if args.json {
-        stdout::print_json(&timeline)?;
-    } else {
-        stdout::print(&history::text(&timeline, args.since))?;
-    }
+    stdout::print_either(args.json, &timeline, |it| history::text(it, args.since))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -21,7 +21,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use rdma_health_probes::{pmix, users, verbs};
+use rdma_health_probes::{Fault, pmix, users, verbs};
 
 use crate::error::Failure;
 use crate::node::launchers;
@@ -86,6 +86,7 @@ fn run(cli: Cli) -> Result<ExitCode, Failure> {
     let file = cli.config.clone();
     let load = move || launchers::load_config(file.as_deref());
     let config = || load().map_err(Failure::Usage);
+    let answer = |it: Result<String, Fault>| print(&it.map_err(|it| Failure::Other(it.detail))?);
     match cli.command {
         Command::Check(args) => return check::run(args, config()?),
         Command::Serve(args) => return serve::run(args, Arc::new(load)),
@@ -103,12 +104,8 @@ fn run(cli: Cli) -> Result<ExitCode, Failure> {
         Command::Reader(args) => reader::run(&args)?,
         Command::TryVerbs { request } => verbs::perform(&request),
         Command::PassTraffic { setup } => verbs::traffic::perform(&setup),
-        Command::AskPmix { count } => {
-            print(&pmix::answer(count).map_err(|fault| Failure::Other(fault.detail))?)?;
-        }
-        Command::LookUpUsers { request } => {
-            print(&users::answer(&request).map_err(|fault| Failure::Other(fault.detail))?)?;
-        }
+        Command::AskPmix { count } => answer(pmix::answer(count))?,
+        Command::LookUpUsers { request } => answer(users::answer(&request))?,
     }
     Ok(ExitCode::SUCCESS)
 }

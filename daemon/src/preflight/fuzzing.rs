@@ -1,17 +1,14 @@
 //! The fuzzer's entry point: what a rank sends goes through the protocol, the blame and every view.
 
 use super::campaign::{Attempt, Campaign};
-use super::protocol::{CommandResult, Request, receive_every_way};
+use super::protocol::{Request, receive_every_way};
 use super::results::Pairs;
 use super::view;
 
 /// Takes each line of `bytes` as one frame, and returns how many ranks the frames describe.
 pub fn receive(bytes: &[u8]) -> usize {
     let runtime = tokio::runtime::Builder::new_current_thread().build().expect("a runtime");
-    let examination = |request: Request| match request.result? {
-        CommandResult::Examined(examination) => Some(examination),
-        _ => None,
-    };
+    let examination = |request: Request| request.result?.try_as_examined();
     let examinations = runtime.block_on(receive_every_way(bytes)).into_iter().map(examination);
     let mut campaign = Campaign::new(examinations.collect(), Pairs::All, true);
     while let Some(wave) = campaign.next_wave() {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr};
 
+use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -132,6 +133,10 @@ impl Gid {
 
     pub const fn is_link_local(&self) -> bool {
         self.address.is_unicast_link_local()
+    }
+
+    pub fn subnet(&self) -> Option<IpNet> {
+        Some(IpNet::new(self.ip(), self.prefix_length?).ok()?.trunc())
     }
 
     /// RoCE v1 has no IP header, and no router forwards a link-local address.

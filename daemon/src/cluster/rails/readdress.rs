@@ -34,8 +34,7 @@ impl GidTable {
         if on_netdev.clone().any(|gid| gid.is_ipv4() && gid.address != wanted.address) {
             return None;
         }
-        let subnet = |gid: &Gid| Some(IpNet::new(gid.ip(), gid.prefix_length?).ok()?.trunc());
-        let subnets: Vec<_> = on_netdev.filter_map(subnet).collect();
+        let subnets: Vec<_> = on_netdev.filter_map(Gid::subnet).collect();
         let comes_back = |route: &String| {
             route.parse::<IpNet>().is_ok_and(|net| {
                 let is_on_link = matches!(net.addr(), IpAddr::V6(it) if it.is_unicast_link_local());

@@ -1,12 +1,15 @@
-//! Turns each rail's diagnoses into findings on ports, nodes, paths and partitions.
+//! Turns each rail's diagnoses into findings on ports, nodes, paths and partitions, and names
+//! the bad hosts.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use itertools::Itertools;
 
 use super::conclude::Findings;
 use super::wording::Describer;
-use super::{Aspect, Campaign};
+use super::{Aspect, Campaign, RankMissing};
 use crate::preflight::results::{Blame, LinkError, LinkResult};
-use crate::report::Finding;
+use crate::report::{Code, Finding, Severity};
 
 /// The endpoints and links whose faults a diagnosis accounts for.
 #[derive(Default)]
@@ -46,21 +49,17 @@ impl Campaign {
 
     /// A host with several ports that all have the same fault gets one finding, on the whole node.
     fn blame_ports_or_nodes(&self, bad_ports: Vec<(u32, Finding)>, findings: &mut Findings) {
-        let (mut live, mut by_host) = (HashMap::<_, usize>::new(), BTreeMap::<_, Vec<_>>::new());
-        self.live_ends().for_each(|end| *live.entry(self.host(end)).or_default() += 1);
-        bad_ports.into_iter().for_each(|it| by_host.entry(self.host(it.0)).or_default().push(it));
-        for (host, mut ports) in by_host {
+        let live = self.live_ends().counts_by(|end| self.host(end));
+        let by_host = bad_ports.into_iter().into_group_map_by(|(end, _)| self.host(*end));
+        for (host, mut ports) in by_host.into_iter().sorted_by_key(|(host, _)| *host) {
             ports.sort_by_key(|(_, finding)| finding.severity);
             let (mut gravest, count) = (ports[0].1.clone(), ports.len());
             let is_alike = ports.iter().all(|(_, it)| it.code == gravest.code);
             if is_alike && count >= 2 && live.get(host) == Some(&count) {
                 gravest.summary +=
                     &format!(" The same holds for each of the host's {count} rails.");
-                findings.add(
-                    gravest,
-                    Some(Blame::Node),
-                    ports.iter().map(|it| self.end(it.0).rank),
-                );
+                let ranks = ports.iter().map(|(end, _)| self.end(*end).rank);
+                findings.add(gravest, Some(Blame::Node), ranks);
                 continue;
             }
             for (end, finding) in ports {
@@ -103,5 +102,40 @@ impl Campaign {
             }
             self.run.links[number as usize] = link;
         }
+    }
+
+    /// Chooses the hosts that a job should leave out. Only the findings' typed fields decide that.
+    ///
+    /// A fault that every host has would follow the job to other hosts, so it excludes no host. Two
+    /// faults count as the same if they have the same code and resource, whatever their values.
+    pub(super) fn bad_hosts(&self) -> Vec<String> {
+        let ranks = &self.run.ranks;
+        let known: HashSet<_> = ranks.iter().flat_map(|rank| &rank.host).collect();
+        let joined: HashSet<_> = self.examinations.iter().flatten().map(|it| &it.host).collect();
+        let (mut bad, mut hosts_by_fault) = (BTreeSet::new(), HashMap::<_, HashSet<_>>::new());
+        for found in self.run.findings.iter().filter(|it| it.finding.severity == Severity::Fail) {
+            match found.blame {
+                Some(Blame::Port | Blame::Node | Blame::Partition) => bad.extend(&found.hosts),
+                Some(Blame::Path | Blame::Rail | Blame::Undecided) => {}
+                None => {
+                    let (code, resource) = (&found.finding.code, &found.finding.resource);
+                    for rank in &found.ranks {
+                        let missing =
+                            self.missing_ranks.get(rank).filter(|_| *code == Code::RankMissing);
+                        let hosts = hosts_by_fault.entry((code, resource, missing)).or_default();
+                        hosts.extend(&ranks[*rank as usize].host);
+                    }
+                }
+            }
+        }
+        // If no other host joined rank 0, the fault more likely lies with rank 0 than with them.
+        let never_joined = |how: &RankMissing| matches!(how, RankMissing::NeverJoined(_));
+        let is_isolated = joined.len() == 1 && self.missing_ranks.values().all(never_joined);
+        for ((.., missing), hosts) in hosts_by_fault {
+            let all = if missing.is_some() { &known } else { &joined };
+            let is_common = (all.len() > 1 && hosts == *all) || (missing.is_some() && is_isolated);
+            bad.extend(hosts.into_iter().filter(|_| !is_common));
+        }
+        bad.into_iter().cloned().collect()
     }
 }

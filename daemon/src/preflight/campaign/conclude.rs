@@ -1,9 +1,10 @@
 //! Turns a campaign's results into the run's findings and status.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::time::Duration;
 
 use humantime::format_duration;
+use itertools::Itertools;
 
 use super::{Campaign, PortError, RankMissing};
 use crate::preflight::results::{Blame, Examination, Rank, Run, RunFinding};
@@ -197,10 +198,9 @@ fn report_rendezvous_error(error: &RendezvousError, findings: &mut Findings) {
             add(summary, &format!("{OPEN} {slow}, raise --timeout. {STARTS}"), &[]);
         }
         RendezvousError::CalledBack { port, only } => {
-            let who = if only.is_some() {
-                "its rank did not reach"
-            } else {
-                "no rank of another host reached"
+            let who = match only {
+                Some(_) => "its rank did not reach",
+                None => "no rank of another host reached",
             };
             let summary = format!(
                 "{who} rank 0's TCP port {port}, so the job's own connections to that host may fail too."
@@ -213,13 +213,11 @@ fn report_rendezvous_error(error: &RendezvousError, findings: &mut Findings) {
 
 /// Gives each finding its hosts, and each rank and the run their status.
 fn sum_up(run: &mut Run, mut findings: Vec<RunFinding>) {
-    let mut on_host = HashMap::<String, Vec<u32>>::new();
-    for rank in &run.ranks {
-        rank.host.iter().for_each(|host| on_host.entry(host.clone()).or_default().push(rank.rank));
-    }
+    let on_host = run.ranks.iter().filter_map(|it| Some((it.host.clone()?, it.rank)));
+    let on_host = on_host.into_group_map();
     for found in &mut findings {
         let hosts = found.ranks.iter().filter_map(|&rank| run.ranks[rank as usize].host.clone());
-        found.hosts = hosts.collect::<BTreeSet<_>>().into_iter().collect();
+        found.hosts = hosts.sorted().dedup().collect();
         // Only one rank tested the port, but the fault hits every rank on the port's host.
         if found.blame.is_some() {
             found.ranks = found.hosts.iter().flat_map(|host| &on_host[host]).copied().collect();

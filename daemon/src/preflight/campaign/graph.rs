@@ -4,8 +4,9 @@
 //! of that one path. A component that cannot reach the largest is a dead port or a partition.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use rdma_health_probes::verbs::traffic::MAX_LINKS;
 
 use crate::preflight::results::Blame;
@@ -113,9 +114,8 @@ impl Graph {
         peers: &[usize],
         edges: &[&Edge],
     ) -> Diagnosis {
-        let [ports, peers] = [ports, peers].map(|indexes| {
-            BTreeSet::from_iter(indexes).into_iter().map(|&index| self.ports[index]).collect()
-        });
+        let numbers = |at: &[usize]| at.iter().sorted().dedup().map(|&at| self.ports[at]).collect();
+        let (ports, peers) = (numbers(ports), numbers(peers));
         Diagnosis { blame, ports, peers, links: edges.iter().map(|edge| edge.link).collect() }
     }
 

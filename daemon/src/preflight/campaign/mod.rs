@@ -3,7 +3,6 @@
 //! A [`Campaign`] hands out waves of links, and is told how each link went. The planned rounds come
 //! first, then retests around the links that failed, and then retests around the slow links.
 
-mod bad_hosts;
 mod blame;
 mod conclude;
 mod gaps;
@@ -243,12 +242,8 @@ impl Campaign {
 
     fn add_link(&mut self, (from, to): (u32, u32)) -> u32 {
         let (number, rail) = (self.run.links.len() as u32, self.end(from).rail as usize);
-        self.run.links.push(Link {
-            from,
-            to,
-            error: Some(LinkError::NotTested),
-            ..Link::default()
-        });
+        let error = Some(LinkError::NotTested);
+        self.run.links.push(Link { from, to, error, ..Link::default() });
         self.rails[rail].links.push(number);
         number
     }

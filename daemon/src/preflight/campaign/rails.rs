@@ -6,22 +6,23 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
-use crate::preflight::results::{Endpoint, Examination, JobPort};
+use ipnet::IpNet;
+use itertools::Itertools;
+
+use crate::preflight::results::{Endpoint, Examination, JobPort, Route};
 use crate::report::Status;
 use crate::report::rail::Transport;
 
 /// A subnet, and on InfiniBand a partition.
-type Network = (Transport, u128, Option<u16>);
+type Network = (Transport, IpNet, Option<u16>);
 
 fn network(port: &JobPort) -> Option<Network> {
-    let route = port.route.as_ref()?;
-    let length = match (port.transport, route.gid.prefix_length) {
-        (Transport::Roce, _) if route.gid.is_link_local() => return None,
-        (Transport::Roce, length) => u32::from(length?) + if route.gid.is_ipv4() { 96 } else { 0 },
-        _ => 64,
+    let Route { gid, pkey, .. } = port.route.as_ref()?;
+    let subnet = match port.transport {
+        Transport::Roce => gid.subnet().filter(|_| !gid.is_link_local())?,
+        _ => IpNet::new(gid.address.into(), 64).ok()?.trunc(),
     };
-    let subnet = route.gid.address.to_bits().checked_shr(128u32.saturating_sub(length))?;
-    Some((port.transport, subnet, route.pkey.map(|key| key.partition())))
+    Some((port.transport, subnet, pkey.map(|key| key.partition())))
 }
 
 /// Returns each host's endpoints. Only one of the ranks that share a port tests it. A rank is
@@ -106,11 +107,10 @@ impl Rails {
 pub fn arrange(ranks: &[Option<Examination>]) -> (Vec<String>, Vec<Endpoint>) {
     let (mut hosts, mut rails) = (by_host(ranks), Rails::default());
     let layout = |ends: &[Endpoint]| ends.iter().map(|it| it.port.name()).collect::<Vec<_>>();
-    let mut counts = HashMap::<_, usize>::new();
-    hosts.iter().for_each(|ends| *counts.entry(layout(ends)).or_default() += 1);
+    let counts = hosts.iter().counts_by(|ends| layout(ends));
     // Hosts with the commonest set of ports are assigned first, so that the rails get their names.
-    let mut order: Vec<_> = hosts.iter_mut().collect();
-    order.sort_by_cached_key(|ends| Reverse((counts[&layout(ends)], ends.len())));
-    order.into_iter().for_each(|ends| rails.assign(ends));
+    let order =
+        hosts.iter_mut().sorted_by_cached_key(|it| Reverse((counts[&layout(it)], it.len())));
+    order.for_each(|ends| rails.assign(ends));
     (rails.into_names(), hosts.into_iter().flatten().collect())
 }

@@ -1,7 +1,8 @@
 //! Chooses which links of a rail to test next, so that the fault behind its bad links is located.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
+use itertools::Itertools;
 use rdma_health_probes::verbs::traffic::MAX_LINKS;
 
 use super::graph::{EdgeState, Graph};
@@ -121,10 +122,9 @@ impl Planner<'_> {
 
     fn pair_all_components(&mut self) {
         let component_of = &self.graph.component_of;
-        for a in 0..component_of.len() {
-            for b in (a + 1..component_of.len()).filter(|&b| component_of[a] != component_of[b]) {
-                self.add(a, b);
-            }
+        let pairs = (0..component_of.len()).array_combinations();
+        for [a, b] in pairs.filter(|&[a, b]| component_of[a] != component_of[b]) {
+            self.add(a, b);
         }
     }
 
@@ -144,8 +144,7 @@ impl Planner<'_> {
 
     fn pair_with_big_components(&mut self) {
         let graph = self.graph;
-        let mut failed = HashMap::<_, usize>::new();
-        graph.bad_edges().for_each(|edge| *failed.entry(graph.sides(edge)).or_default() += 1);
+        let failed = graph.bad_edges().counts_by(|edge| graph.sides(edge));
         for (smaller, component) in graph.components.iter().enumerate() {
             for (larger, big) in graph.big_components().iter().enumerate().take(smaller) {
                 let needed = match (larger, component.len() * big.len()) {

@@ -2,6 +2,7 @@
 
 use std::mem::discriminant;
 
+use itertools::Itertools;
 use rdma_health_probes::verbs::traffic::{SMALL_BYTES, Stage, TransferError};
 
 use super::conclude::finding;
@@ -49,8 +50,7 @@ impl Describer<'_> {
             return all.max_by(|a, b| a.gbps.total_cmp(&b.gbps)).map(slowness);
         }
         let errors = self.attempts().filter_map(|(_, it)| Some((it.first_error()?, it.mtu)));
-        let mut errors: Vec<_> = errors.collect();
-        errors.sort_unstable();
+        let errors = errors.sorted_unstable().collect_vec();
         // Refusals count as one kind of error, whichever reason the driver gave for each.
         let alike = errors
             .chunk_by(|(a, _), (b, _)| a.0 == b.0 && discriminant(&a.1) == discriminant(&b.1));
@@ -132,9 +132,8 @@ impl Describer<'_> {
                 let name =
                     named.map(|it| [it.from, it.to].map(|it| campaign.host(it)).join(" and "));
                 let more = links.len().saturating_sub(MAX_PATHS_NAMED);
-                let paths: Vec<_> =
-                    name.chain((more > 0).then(|| count(more, "more pair"))).collect();
-                format!(" between {}, though each reaches others", paths.join("; "))
+                let paths = name.chain((more > 0).then(|| count(more, "more pair"))).join("; ");
+                format!(" between {paths}, though each reaches others")
             }
             Blame::Rail if others == 0 => ", between any two hosts that were tried".into(),
             Blame::Rail => {

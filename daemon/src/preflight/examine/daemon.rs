@@ -6,26 +6,14 @@ use std::time::{Duration, Instant};
 use rdma_health_probes::Roots;
 
 use crate::http::{self, Endpoint, Request};
-use crate::report::{Finding, PerResource, Prediction, Report};
+use crate::report::Report;
 
 /// The time allowed for all attempts together.
 const TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_REPORT_BYTES: u64 = 2 << 20;
 
-pub fn prediction(
-    roots: &Roots,
-    launcher: &str,
-    user: Option<&str>,
-) -> Option<PerResource<Prediction>> {
-    Some(report(roots, launcher, user)?.launcher(launcher)?.job.clone())
-}
-
-pub fn findings(roots: &Roots) -> Vec<Finding> {
-    report(roots, "", None).map_or(Vec::new(), |report| report.findings)
-}
-
 /// An empty `launcher` asks about the host as a whole.
-fn report(roots: &Roots, launcher: &str, user: Option<&str>) -> Option<Report> {
+pub fn report(roots: &Roots, launcher: &str, user: Option<&str>) -> Option<Report> {
     let deadline = Instant::now() + TIMEOUT;
     let ask = |endpoint, user| {
         let path = format!("/v1/report?{}", http::query(&[("launcher", launcher), ("user", user)]));

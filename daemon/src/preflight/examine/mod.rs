@@ -23,14 +23,16 @@ pub fn examine(config: &Config, roots: Roots, library: Option<Library>) -> Exami
 
     let hardware = &observation.facts.hardware;
     let lacks_root = hardware.usable().any(|device| device.has_unread_bridge);
-    let of_daemon = if lacks_root { daemon::findings(&roots) } else { Vec::new() };
+    let of_daemon = lacks_root.then(|| daemon::report(&roots, "", None)).flatten();
+    let of_daemon = of_daemon.map_or(Vec::new(), |report| report.findings);
     let mut tested = rules::examine(&observation, &of_daemon, config, env, None);
     // The daemon's prediction tells which of the launcher's settings has made a limit low.
     if tested.findings.iter().any(|finding| finding.resource.is_some())
         && let Some(launcher) = measured::launcher(env)
-        && let Some(predicted) = daemon::prediction(&roots, launcher.name, env.variable("USER"))
+        && let Some(report) = daemon::report(&roots, launcher.name, env.variable("USER"))
+        && let Some(predicted) = report.launcher(launcher.name)
     {
-        tested = rules::examine(&observation, &of_daemon, config, env, Some(&predicted));
+        tested = rules::examine(&observation, &of_daemon, config, env, Some(&predicted.job));
     }
 
     let guessed = hardware.library_files.job_library.filter(|_| library.is_none());

@@ -1,12 +1,13 @@
 //! Rank 0's part: it gathers the ranks, has them pass traffic, writes the result, and decides for
 //! all ranks whether the job's command starts.
 
-mod progress;
 mod traffic;
 
+use std::io::{IsTerminal, Write, stderr};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use itertools::Itertools;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -88,8 +89,8 @@ fn open_port(
     let socket = match listen(rendezvous.listen_on, &rendezvous.ports, false) {
         Ok(socket) => socket,
         Err(error) => {
-            let ports: Vec<_> = rendezvous.ports.iter().map(u16::to_string).collect();
-            let why = format!("rank 0 cannot listen on port {}: {error}", ports.join(", "));
+            let ports = rendezvous.ports.iter().join(", ");
+            let why = format!("rank 0 cannot listen on port {ports}: {error}");
             let is_taken = error.kind() == std::io::ErrorKind::AddrInUse;
             return if is_taken { Err(Failure::Other(why)) } else { Ok(Err(why)) };
         }
@@ -136,10 +137,7 @@ impl Leader<'_> {
         let started_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let (start, ranks) = (Instant::now(), 0..coordinator.ranks());
         let is_gathered = interruptions.unless_terminated(self.gather()).await.is_some();
-        let examination = |rank| match coordinator.take_result(rank)? {
-            CommandResult::Examined(examination) => Some(examination),
-            _ => None,
-        };
+        let examination = |rank| coordinator.take_result(rank)?.try_as_examined();
         let examinations = ranks.clone().map(examination).collect();
         let mut campaign = Campaign::new(examinations, self.options.pairs, self.options.bandwidth);
         if interruptions.was_suspended(coordinator.timeout) {
@@ -161,7 +159,7 @@ impl Leader<'_> {
             interruption = Some(Interruption::Terminated);
             sleep(DEAD_RANK_WAIT).await;
         }
-        progress::show("");
+        show_progress("");
         let is_cut_off = error.as_ref().is_some_and(RendezvousError::leaves_ranks_out);
         let missing = ranks.filter(|&rank| !(is_cut_off && self.never_joined(rank)));
         let missing = missing.filter_map(|rank| Some((rank, coordinator.presence(rank).missing?)));
@@ -185,7 +183,7 @@ impl Leader<'_> {
             coordinator.mark_silent_ranks(Duration::ZERO);
         }
         while timeout(PROGRESS_INTERVAL, coordinator.wait_for_results()).await.is_err() {
-            progress::show(&format!("Waiting for {} of {ranks} ranks", coordinator.awaited()));
+            show_progress(&format!("Waiting for {} of {ranks} ranks", coordinator.awaited()));
         }
     }
 
@@ -222,8 +220,7 @@ impl Leader<'_> {
     /// Asks each rank whether it can start the command. Returns the first that cannot, and why.
     async fn unready_rank(&self) -> Option<(u32, &'static str)> {
         let coordinator = self.coordinator;
-        let joined: Vec<_> =
-            (0..coordinator.ranks()).filter(|&it| !self.never_joined(it)).collect();
+        let joined = (0..coordinator.ranks()).filter(|&it| !self.never_joined(it)).collect_vec();
         joined.iter().for_each(|&rank| coordinator.send(rank, Command::Prepare));
         coordinator.wait_for_results().await;
         joined.into_iter().find_map(|rank| match coordinator.take_result(rank) {
@@ -233,5 +230,12 @@ impl Leader<'_> {
             Some(CommandResult::Prepared(true)) => None,
             _ => Some((rank, "was told to stop")),
         })
+    }
+}
+
+/// Replaces the line that says how far the run has come, if standard error is a capable terminal.
+fn show_progress(line: &str) {
+    if stderr().is_terminal() && std::env::var_os("TERM").is_none_or(|it| it != "dumb") {
+        let _ = write!(stderr(), "\r\x1b[K{}", crate::text::printable(line));
     }
 }

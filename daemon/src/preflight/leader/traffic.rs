@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use rdma_health_probes::verbs::traffic::{Address, Outcome, Queue, StageError, Task};
 
-use super::progress;
+use super::show_progress;
 use crate::preflight::campaign::{Attempt, Campaign, PortError, Wave, into_rounds};
 use crate::preflight::protocol::{Command, CommandResult, Coordinator};
 
@@ -48,7 +48,7 @@ pub async fn run(coordinator: &Coordinator, campaign: &mut Campaign) {
     addresses.iter().for_each(|(&end, address)| traffic.campaign.record_address(end, address));
     while let Some(wave) = traffic.campaign.next_wave() {
         let (begun, rounds) = (traffic.campaign.rounds_begun(), traffic.campaign.run().rounds);
-        progress::show(&match wave.is_retest {
+        show_progress(&match wave.is_retest {
             true => format!("Testing {} links to locate a fault", wave.links.len()),
             false => format!("Round {begun} of {rounds}"),
         });
@@ -84,10 +84,8 @@ impl Traffic<'_> {
                 self.campaign.record_missing_rank(rank, missing);
                 continue;
             }
-            let mut outcomes = match self.coordinator.take_result(rank) {
-                Some(CommandResult::Done(outcomes)) => outcomes.into_iter(),
-                _ => Vec::new().into_iter(),
-            };
+            let done = self.coordinator.take_result(rank).and_then(CommandResult::try_as_done);
+            let mut outcomes = done.into_iter().flatten();
             let unfit = || PortError::NoWorker("its rank's answer did not fit the request".into());
             for end in ends {
                 let outcome = outcomes.next().transpose();
@@ -159,7 +157,7 @@ impl Traffic<'_> {
             let rounds = into_rounds(links, |(_, ends)| ends.map(|it| it.end));
             for (number, round) in (1..).zip(&rounds) {
                 let rail = &self.campaign.run().rails[rail as usize];
-                progress::show(&format!("Measuring {rail}: {number} of {}", rounds.len()));
+                show_progress(&format!("Measuring {rail}: {number} of {}", rounds.len()));
                 self.measure_round(round, with_cpu_share).await;
             }
         }

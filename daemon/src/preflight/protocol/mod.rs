@@ -97,7 +97,7 @@ pub enum Command {
     Prepare,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, strum::EnumTryAs)]
 pub enum CommandResult {
     Examined(Examination),
     /// The outcome of each task, in the order of the tasks.

@@ -195,13 +195,9 @@ fn innermost_launcher(process: &Process) -> Option<Launcher> {
 /// Without a launcher, a process is the only rank unless its flags speak of others.
 fn no_launcher(given: &Overrides) -> Launcher {
     let is_alone = given.rank.is_none_or(|rank| rank == 0) && given.leader.is_none();
-    let ranks =
-        if is_alone { Ok(1) } else { Err("no launcher tells how many ranks there are".into()) };
-    let rank = if given.ranks.unwrap_or(1) == 1 {
-        Ok(0)
-    } else {
-        Err("no launcher tells which rank this is".into())
-    };
+    let ranks = is_alone.then_some(1).ok_or("no launcher tells how many ranks there are".into());
+    let has_one_rank = given.ranks.unwrap_or(1) == 1;
+    let rank = has_one_rank.then_some(0).ok_or("no launcher tells which rank this is".into());
     let hosts: FindHosts = |_, _| Err("no launcher tells where rank 0 runs".into());
     Launcher::new(rank, ranks, Identity::Reusable(Vec::new()), hosts)
 }

@@ -1,5 +1,7 @@
 //! Open MPI's mpirun. Version 4 names its daemons' hosts in variables. Version 5 tells only PMIx.
 
+use itertools::Itertools;
+
 use super::{Identity, LOOPBACK, Launcher, Position, Process, address};
 
 const MPIRUN: &str = "OMPI_MCA_orte_hnp_uri";
@@ -57,12 +59,10 @@ fn ask_pmix(process: &Process, count: u32) -> Result<Vec<String>, String> {
 fn first_daemons(process: &Process, position: Position) -> Result<Vec<String>, String> {
     let own_daemon = daemon_number(process.required(OWN_DAEMON)?)
         .ok_or_else(|| process.invalid(OWN_DAEMON, "a daemon's address"))?;
-    let mut mpirun = addresses(process.required(MPIRUN)?);
+    let mpirun = addresses(process.required(MPIRUN)?);
     if own_daemon == 0 {
-        mpirun.insert(0, LOOPBACK.into());
-        mpirun.push(process.host.name());
-        mpirun.dedup();
-        return Ok(mpirun);
+        let all = [LOOPBACK.into()].into_iter().chain(mpirun).chain([process.host.name()]);
+        return Ok(all.dedup().collect());
     }
     // mpirun omits the list of daemons if it is too long for a command line.
     let daemons = process.get(DAEMON_HOSTS).map_or(Some(Vec::new()), daemons);
@@ -74,8 +74,7 @@ fn first_daemons(process: &Process, position: Position) -> Result<Vec<String>, S
     if position.rank == 0 && (own_daemon != 1 || second.is_none()) {
         return Err(process.misplaced_by("mpirun"));
     }
-    let mut hosts: Vec<_> = second.into_iter().chain(mpirun).collect();
-    hosts.dedup();
+    let hosts: Vec<_> = second.into_iter().chain(mpirun).dedup().collect();
     if hosts.is_empty() { Err(process.invalid(MPIRUN, "mpirun's address")) } else { Ok(hosts) }
 }
 
@@ -109,8 +108,7 @@ fn daemons(list: &str) -> Option<Vec<(String, u32)>> {
             Some((first, last)) => format!("{first:0>width$}-{last}"),
             None => format!("{range:0>width$}"),
         };
-        let ranges: Vec<_> = ranges.split(',').map(padded).collect();
-        hostlist += &format!("[{}]{suffix}", ranges.join(","));
+        hostlist += &format!("[{}]{suffix}", ranges.split(',').map(padded).join(","));
     }
     let run = |run: &str| {
         let (first, count) = run.trim_end_matches(')').split_once('(').unwrap_or((run, "1"));

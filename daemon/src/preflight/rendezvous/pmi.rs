@@ -13,12 +13,8 @@ pub(super) fn detect(process: &Process) -> Option<Launcher> {
         Some(address) => Identity::Unique(vec![address]),
         None => Identity::Reusable(process.values(&["PMI_JOBID", "FLUX_JOB_ID"])),
     };
-    Some(Launcher::new(
-        process.index("PMI_RANK"),
-        process.count("PMI_SIZE"),
-        identity,
-        leader_hosts,
-    ))
+    let (rank, ranks) = (process.index("PMI_RANK"), process.count("PMI_SIZE"));
+    Some(Launcher::new(rank, ranks, identity, leader_hosts))
 }
 
 /// Only mpiexec's host is known to all ranks. If rank 0 runs elsewhere, it reports that itself.

@@ -1,5 +1,7 @@
 //! srun. The variables are those of `env_array_for_step` and `setup_env` in Slurm's env.c.
 
+use itertools::Itertools;
+
 use super::{Identity, Launcher, MAX_RANKS, Position, Process, address};
 use crate::units::hostlist::Hostlist;
 
@@ -59,10 +61,8 @@ fn leader_hosts(process: &Process, position: Position) -> Result<Vec<String>, St
     let shown = shown.unwrap_or_default();
     let field =
         |name| shown.split_whitespace().find_map(|it| address::host(it.strip_prefix(name)?));
-    let mut hosts: Vec<_> = ["NodeAddr=", "NodeHostName="].into_iter().filter_map(field).collect();
-    hosts.push(first);
-    hosts.dedup();
-    Ok(hosts)
+    let known = ["NodeAddr=", "NodeHostName="].into_iter().filter_map(field);
+    Ok(known.chain([first]).dedup().collect())
 }
 
 fn identity(process: &Process) -> Identity {

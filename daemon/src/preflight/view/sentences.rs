@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::Itertools;
+
 use super::figures::{Tally, count, grouped, host_or_rank};
 use crate::preflight::results::{Link, LinkError, LinkResult, Pairs, Run, RunFinding, Step};
 use crate::report::Status;
@@ -36,7 +38,7 @@ pub fn rank_statuses(run: &Run) -> Option<String> {
 
 fn list_counts(counts: &[(usize, &str)]) -> String {
     let counts = counts.iter().filter(|(number, _)| *number > 0);
-    Vec::from_iter(counts.map(|(number, what)| format!("{} {what}", grouped(*number)))).join(", ")
+    counts.map(|(number, what)| format!("{} {what}", grouped(*number))).join(", ")
 }
 
 /// Says what the tests of the links proved, and what they left open.
@@ -62,11 +64,9 @@ pub fn coverage(run: &Run, tally: &Tally) -> Vec<String> {
         let links = count(tally.retried, "link");
         sentences.push(format!("{links} passed only when tried again: {which}."));
     }
-    let mut unknown = BTreeMap::new();
-    for link in run.links.iter().filter(|it| it.result == LinkResult::Unknown && it.from != it.to) {
-        *unknown.entry(link.error).or_insert(0) += 1;
-    }
-    for (error, number) in unknown {
+    let unknown =
+        run.links.iter().filter(|it| it.result == LinkResult::Unknown && it.from != it.to);
+    for (error, number) in unknown.counts_by(|link| link.error).into_iter().sorted() {
         let which = examples(run, |it| it.result == LinkResult::Unknown && it.error == error);
         let why = link_error(error);
         sentences.push(format!("{} unknown ({why}): {which}.", count(number, "link")));
@@ -89,14 +89,14 @@ fn proved(run: &Run, tally: &Tally) -> String {
     let libraries: BTreeSet<_> = run.ends.iter().map(|end| end.port.library.to_string()).collect();
     format!(
         "{who} passed small and full-MTU messages{memory}, with every byte intact. Ports and GIDs were chosen as {} would choose them.",
-        Vec::from_iter(libraries).join(" or ")
+        libraries.iter().join(" or ")
     )
 }
 
 fn alone(run: &Run, tally: &Tally) -> String {
     let ports = run.links.iter().filter(|link| link.from == link.to).map(|it| run.ends_of(it)[0]);
     let hosts = short_list(ports.clone().map(|end| host_or_rank(run, end)));
-    let devices = short_list(ports.map(|end| end.port.device.clone()));
+    let devices = short_list(ports.map(|end| &end.port.device));
     let outcome = match tally.alone_ok {
         0 => "none passed a test with itself".into(),
         1 if tally.alone == 1 => "it passed a test with itself".into(),
@@ -114,8 +114,8 @@ fn examples(run: &Run, wanted: impl Fn(&Link) -> bool) -> String {
         let rail = &run.rails[from.rail as usize];
         format!("{} to {} on {rail}", host_or_rank(run, from), host_or_rank(run, to))
     };
-    let named: Vec<_> = links.by_ref().take(2).map(name).collect();
-    named.join(", ") + if links.next().is_some() { " and more" } else { "" }
+    let named = links.by_ref().take(2).map(name).join(", ");
+    named + if links.next().is_some() { " and more" } else { "" }
 }
 
 pub const fn link_error(error: Option<LinkError>) -> &'static str {
@@ -140,8 +140,8 @@ pub const fn step(step: Step) -> &'static str {
 }
 
 /// Folds names into a hostlist. If that is longer than about a line, gives its start and a count.
-pub fn short_list(names: impl IntoIterator<Item = String>) -> String {
-    let names: BTreeSet<String> = names.into_iter().collect();
+pub fn short_list(names: impl IntoIterator<Item: Into<String>>) -> String {
+    let names: BTreeSet<String> = names.into_iter().map(Into::into).collect();
     let whole = hostlist::fold(&names);
     if whole.len() <= LONGEST_LIST_BYTES || names.len() <= NAMED {
         return whole;
@@ -153,7 +153,7 @@ pub fn short_list(names: impl IntoIterator<Item = String>) -> String {
 /// A finding's hosts, or its ranks where those are not known.
 pub fn place(found: &RunFinding) -> Option<String> {
     if !found.hosts.is_empty() {
-        return Some(short_list(found.hosts.iter().cloned()));
+        return Some(short_list(&found.hosts));
     }
     let ranks = &found.ranks;
     let mut runs = ranks.chunk_by(|a, b| a + 1 == *b);
@@ -161,13 +161,13 @@ pub fn place(found: &RunFinding) -> Option<String> {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
     };
-    let named: Vec<_> = runs.by_ref().take(NAMED).map(range).collect();
+    let named = runs.by_ref().take(NAMED).map(range).join(",");
     let more = match runs.map(<[u32]>::len).sum() {
         0 => String::new(),
         more => format!(" and {} more", grouped(more)),
     };
     let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
-    (!ranks.is_empty()).then(|| format!("{noun} {}{more}", named.join(",")))
+    (!ranks.is_empty()).then(|| format!("{noun} {named}{more}"))
 }
 
 /// The scheduler's option that leaves the bad hosts out, as one word for a shell. There is none
@@ -193,18 +193,13 @@ pub fn choose<'a>(
         turns.push((*earlier, at));
         *earlier += 1;
     }
-    turns.sort_unstable();
-    let mut order: Vec<usize> = turns.into_iter().map(|(_, at)| at).collect();
+    let mut order: Vec<usize> = turns.into_iter().sorted().map(|(_, at)| at).collect();
     let rest = order.split_off(most.min(order.len()));
     order.sort_unstable();
-    let mut codes = BTreeMap::new();
-    for &at in &rest {
-        *codes.entry(&findings[at].finding.code).or_insert(0) += 1;
-    }
-    let mut kinds: Vec<_> =
-        codes.iter().take(NAMED).map(|(code, n)| format!("{} {code}", grouped(*n))).collect();
-    kinds.extend((codes.len() > NAMED).then(|| "others".into()));
-    let rest = (!rest.is_empty())
-        .then(|| format!("Not shown: {}. --json has every finding.", kinds.join(", ")));
+    let codes = rest.iter().counts_by(|&at| &findings[at].finding.code);
+    let named =
+        codes.iter().sorted().take(NAMED).map(|(code, n)| format!("{} {code}", grouped(*n)));
+    let kinds = named.chain((codes.len() > NAMED).then(|| "others".into())).join(", ");
+    let rest = (!rest.is_empty()).then(|| format!("Not shown: {kinds}. --json has every finding."));
     (order.into_iter().map(|at| findings[at]).collect(), rest)
 }

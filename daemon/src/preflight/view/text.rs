@@ -57,7 +57,7 @@ fn describe(found: &RunFinding, last_fix: &str) -> String {
         return out;
     }
     if !found.peers.is_empty() {
-        let peers = sentences::short_list(found.peers.iter().cloned());
+        let peers = sentences::short_list(&found.peers);
         out += &paragraph("  ", "    ", &format!("The other side: {peers}"));
     }
     // Beside advice, only evidence that contradicts an expectation is worth its lines.

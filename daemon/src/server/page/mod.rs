@@ -7,6 +7,7 @@ use std::time::Duration;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use crate::node::rules::Verdict;
+use crate::report::view::evidence::evidence_table;
 use crate::report::view::rails::group_by;
 use crate::report::{
     Bounds, Device, Finding, FixHost, Launcher, PerResource, Prediction, Report, Resource,
@@ -129,7 +130,6 @@ fn finding(finding: &Finding) -> Markup {
     let about = [&finding.launcher, &finding.device, &port];
     let host = if fix.host == FixHost::Here { "this host" } else { "the scheduler's controller" };
     let as_root = format!("As root on {host}:");
-    let expects = finding.evidence.iter().any(|evidence| evidence.expected.is_some());
     let commands = |when: &str, commands: &[String]| {
         html! {
             @if !commands.is_empty() {
@@ -147,17 +147,7 @@ fn finding(finding: &Finding) -> Markup {
                     @for part in about.into_iter().flatten() { " · " (printable(part)) }
                 }
             }
-            @if !finding.evidence.is_empty() {
-                (table(&["Source", "Seen", "Expected"][..2 + usize::from(expects)], html! {
-                    @for evidence in &finding.evidence {
-                        tr {
-                            td { (prose(&evidence.source)) }
-                            td { (prose(&evidence.seen)) }
-                            @if expects { td { (prose(evidence.expected.as_deref().unwrap_or_default())) } }
-                        }
-                    }
-                }))
-            }
+            @if !finding.evidence.is_empty() { (evidence_table(&finding.evidence)) }
             @if !fix.summary.is_empty() { p { strong { "Fix: " } (prose(&fix.summary)) } }
             (commands(&as_root, &fix.commands))
             (commands(if fix.commands.is_empty() { &as_root } else { "Then, to put it into effect:" }, &fix.restart))

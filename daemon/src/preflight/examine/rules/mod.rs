@@ -1,7 +1,6 @@
 //! Turns the findings about this very process into a rank's examination.
 
 mod bound;
-mod other_library;
 mod routes;
 
 use crate::config::Config;
@@ -10,10 +9,12 @@ use crate::node::facts::process_env::ProcessEnv;
 use crate::node::launchers::{Observation, measured};
 use crate::node::libraries::Libraries;
 use crate::node::rules::{MeasuredJob, Verdict};
-use crate::preflight::results::Examination;
+use crate::preflight::results::{Examination, Library};
 use crate::report::{Code, Finding, PerResource, Prediction, Severity};
 use crate::units::hostlist;
-pub use other_library::with_other_library;
+
+/// The faults that the settings of the untested library can cause.
+const OF_SETTINGS: [Code; 3] = [Code::GidIndexWrong, Code::PkeyUnusable, Code::LinkLayersMixed];
 
 /// `predicted` is what the node's daemon says that this job's launcher gives it.
 pub fn examine(
@@ -42,6 +43,28 @@ pub fn examine(
         findings,
         ports,
     })
+}
+
+/// A job may have settings for both NCCL and UCX, of which only one is tested. This adds to `tested`
+/// a warning for each failure in `found`, the examination for the library `other`.
+pub fn with_other_library(
+    mut tested: Examination,
+    other: Library,
+    found: Examination,
+) -> Examination {
+    let is_fatal = |it: &Finding| {
+        it.severity == Severity::Fail && OF_SETTINGS.iter().any(|code| it.code == *code)
+    };
+    let warning = |finding: Finding| {
+        let summary =
+            format!("If this job uses {other}, which was not tested: {}", finding.summary);
+        Finding { summary, ..finding }.at_most(Severity::Warn)
+    };
+    let warnings: Vec<_> = found.findings.into_iter().filter(is_fatal).map(warning).collect();
+    tested.status = tested.status.worst(Verdict::of(&Vec::from_iter(&warnings)).status);
+    tested.findings.extend(warnings);
+    tested.findings.sort_by_key(Finding::sort_key);
+    bound::fit(tested)
 }
 
 /// Only root can read a bridge's ACS settings, so the daemon's findings about the job's devices are

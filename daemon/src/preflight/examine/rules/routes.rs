@@ -33,20 +33,16 @@ pub fn ports(facts: &Facts, library: Library, findings: &mut Vec<Finding>) -> Ve
         }
         let sysfs = hardware.port(&rail.device, rail.port);
         let sysfs = sysfs.filter(|(device, _)| !device.sysfs.is_software());
-        ports.extend(u8::try_from(rail.port).map(|port| {
-            JobPort {
-                device: rail.device.clone(),
-                port,
-                transport: rail.transport,
-                library,
-                netdev: rail.netdev.clone(),
-                netdev_mtu: rail.netdev_mtu,
-                rate_gbps: sysfs
-                    .and_then(|(_, port)| port.rate_gbps)
-                    .filter(|_| rail.active)
-                    .map(|it| it as f32),
-                route,
-            }
+        let rate = sysfs.and_then(|(_, port)| port.rate_gbps).filter(|_| rail.active);
+        ports.extend(u8::try_from(rail.port).map(|port| JobPort {
+            device: rail.device.clone(),
+            port,
+            transport: rail.transport,
+            library,
+            netdev: rail.netdev.clone(),
+            netdev_mtu: rail.netdev_mtu,
+            rate_gbps: rate.map(|it| it as f32),
+            route,
         }));
     }
     // Devices that are gone are listed too, unless another device now has the name and would be

@@ -11,6 +11,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
+use itertools::Itertools;
 use serde::Serialize;
 
 use crate::preflight::results::{Blame, Endpoint, Link, LinkResult, Pairs, Run};
@@ -139,9 +140,8 @@ pub fn flagged_ends(run: &Run) -> Vec<bool> {
 
 impl Map {
     pub fn of(run: &Run, rail: &Rail, flagged: &[bool]) -> Self {
-        let mut ends: Vec<_> =
-            (0..run.ends.len()).filter(|&at| run.ends[at].rail == rail.index).collect();
-        ends.sort_by_key(|&at| run.ends[at].rank);
+        let ends = run.ends.iter().positions(|end| end.rail == rail.index);
+        let ends: Vec<_> = ends.sorted_by_key(|&at| run.ends[at].rank).collect();
         let port = |&at: &usize| {
             let end = &run.ends[at];
             let names = [host_or_rank(run, end), end.port.name()];

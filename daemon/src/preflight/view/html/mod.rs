@@ -14,6 +14,7 @@ use super::json::started_at;
 use super::sentences;
 use crate::preflight::results::{Blame, Pairs, Run, RunFinding};
 use crate::report::Status;
+use crate::report::view::evidence::evidence_table;
 use crate::text::html::{STYLE, badge, prose, table};
 use crate::text::printable;
 use crate::units::hostlist;
@@ -99,7 +100,6 @@ fn findings(run: &Run) -> Markup {
 
 fn finding(found: &RunFinding, is_open: bool) -> Markup {
     let finding = &found.finding;
-    let expects = finding.evidence.iter().any(|evidence| evidence.expected.is_some());
     let (place, hosts) = (sentences::place(found), hostlist::fold(&found.hosts));
     html! {
         details class={ "card " (finding.grade()) } open[is_open] {
@@ -119,17 +119,7 @@ fn finding(found: &RunFinding, is_open: bool) -> Markup {
             @if !found.peers.is_empty() {
                 p { "The other side: " code { (printable(&hostlist::fold(&found.peers))) } }
             }
-            @if !finding.evidence.is_empty() {
-                (table(&["Source", "Seen", "Expected"][..2 + usize::from(expects)], html! {
-                    @for evidence in &finding.evidence {
-                        tr {
-                            td { (prose(&evidence.source)) }
-                            td { (prose(&evidence.seen)) }
-                            @if expects { td { (prose(evidence.expected.as_deref().unwrap_or_default())) } }
-                        }
-                    }
-                }))
-            }
+            @if !finding.evidence.is_empty() { (evidence_table(&finding.evidence)) }
             @if !finding.fix.summary.is_empty() { p { (prose(&finding.fix.summary)) } }
         }
     }
@@ -205,7 +195,7 @@ fn rail_map(rail: &Rail, map: &Map) -> Markup {
                     " · " (count(map.ports, "port"))
                     @if !is_notable && rail.tally.ok > 0 { " · every link passed" }
                     @if !map.flagged_hosts.is_empty() {
-                        " · findings name " (printable(&sentences::short_list(map.flagged_hosts.iter().cloned())))
+                        " · findings name " (printable(&sentences::short_list(&map.flagged_hosts)))
                     }
                 }
             }
