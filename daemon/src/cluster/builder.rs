@@ -10,7 +10,7 @@ use super::findings::Findings;
 use super::groups::Groups;
 use super::propagation::Propagation;
 use super::rails::Rails;
-use super::view::{Hosts, Survey, Unread, Version};
+use super::view::{Gaps, Hosts, Survey, Unread, Version};
 use crate::report::{Report, SCHEMA_VERSION, Status};
 
 /// The name of each host. Until the survey is finished, a host goes by the index of its target.
@@ -107,6 +107,7 @@ impl SurveyBuilder {
             .fold(Status::Ok, Status::worst);
 
         let unread = |(reason, indices)| Unread { hosts: names.of(indices), reason };
+        let unread = self.unread.into_iter().map(unread).collect();
         let version = |(version, indices)| Version { version, hosts: names.of(indices) };
         let mut versions: Vec<_> = self.versions.into_iter().map(version).collect();
         versions.sort_by_key(|it| Reverse(it.hosts.0.len()));
@@ -115,9 +116,7 @@ impl SurveyBuilder {
             status,
             groups,
             faults,
-            unread: self.unread.into_iter().map(unread).collect(),
-            old,
-            passed_over: Vec::new(),
+            gaps: Gaps { unread, old, passed_over: Vec::new() },
             versions,
             libraries,
             changes: self.changes.map(|changes| changes.finish(&names)),

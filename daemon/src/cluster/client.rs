@@ -1,7 +1,6 @@
 //! Reads one report, from a daemon or a file. An error is the reason shown for the missing host.
 
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::StatusCode;
@@ -9,7 +8,8 @@ use hyper::header::AUTHORIZATION;
 use rustls::pki_types::ServerName;
 use tokio_rustls::TlsConnector;
 
-use super::target::{Address, Target, host_hint};
+use super::target::{Address, REPORT_PATH, Target, host_hint};
+use super::{Options, folder};
 use crate::http::{self, Endpoint, Request, tls};
 use crate::report::{Report, parse};
 
@@ -18,13 +18,13 @@ const MAX_REPORT_BYTES: u64 = 2 << 20;
 
 pub struct Client {
     /// `None` if no target uses TLS.
-    pub tls: Option<TlsConnector>,
-    pub server_name: Option<ServerName<'static>>,
-    pub authorization: Option<String>,
+    tls: Option<TlsConnector>,
+    server_name: Option<ServerName<'static>>,
+    authorization: Option<String>,
 }
 
 /// The header for basic authentication. The password is the file's first line.
-pub fn authorization(user: &str, password_file: &Path) -> Result<String, String> {
+fn authorization((user, password_file): &(String, PathBuf)) -> Result<String, String> {
     let content = std::fs::read_to_string(password_file)
         .map_err(|error| format!("{}: {error}", password_file.display()))?;
     let password =
@@ -33,6 +33,15 @@ pub fn authorization(user: &str, password_file: &Path) -> Result<String, String>
 }
 
 impl Client {
+    pub fn new(options: &Options, targets: &[Target]) -> Result<Self, String> {
+        let uses_tls = targets.iter().any(|it| matches!(it, Target::Daemon(to) if to.tls));
+        Ok(Self {
+            tls: uses_tls.then(|| options.tls.connector()).transpose()?,
+            server_name: options.tls.server_name.clone(),
+            authorization: options.credentials.as_ref().map(authorization).transpose()?,
+        })
+    }
+
     pub async fn read(&self, target: &Target) -> Result<Report, String> {
         match target {
             Target::Daemon(address) => parse::report(&self.download(address).await?),
@@ -46,13 +55,11 @@ impl Client {
     async fn download(&self, address: &Address) -> Result<Vec<u8>, String> {
         let host = address.host.trim_matches(['[', ']']);
         let own_name = || tls::server_name(address.name.as_deref().unwrap_or(host));
-        let tls = match self.tls.as_ref().filter(|_| address.tls) {
-            Some(connector) => {
-                Some((connector, self.server_name.clone().map_or_else(own_name, Ok)?))
-            }
-            None => None,
-        };
-        let mut request = Request::get_json(address.path(), MAX_REPORT_BYTES);
+        let connector = self.tls.as_ref().filter(|_| address.tls);
+        let name = connector.map(|_| self.server_name.clone().map_or_else(own_name, Ok));
+        let tls = connector.zip(name.transpose()?);
+        let path = address.path.as_deref().unwrap_or(REPORT_PATH);
+        let mut request = Request::get_json(path, MAX_REPORT_BYTES);
         if let Some(authorization) = &self.authorization {
             request = request.header(AUTHORIZATION, authorization);
         }
@@ -69,10 +76,7 @@ impl Client {
 
 /// Reads on another thread, so that the timeout also holds for a pipe or a dead NFS server.
 async fn load(path: PathBuf) -> Result<Vec<u8>, String> {
-    let read = move || {
-        let mut json = Vec::new();
-        std::fs::File::open(path)?.take(MAX_REPORT_BYTES + 1).read_to_end(&mut json).map(|_| json)
-    };
+    let read = move || folder::read_start(&path, MAX_REPORT_BYTES + 1);
     let json = tokio::task::spawn_blocking(read).await.unwrap_or_else(|error| Err(error.into()));
     let json = json.map_err(|error| format!("cannot read: {error}"))?;
     let fits = json.len() as u64 <= MAX_REPORT_BYTES;

@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 
 use super::Survey;
 use super::builder::SurveyBuilder;
-use super::client::{self, Client};
+use super::client::Client;
 use super::target::{Target, Targets};
 use crate::error::Failure;
 use crate::http::tls;
@@ -30,17 +30,6 @@ pub struct Options {
 }
 
 impl Options {
-    fn client(&self, targets: &[Target]) -> Result<Client, String> {
-        let credentials = self.credentials.as_ref();
-        Ok(Client {
-            tls: targets.iter().any(Target::uses_tls).then(|| self.tls.connector()).transpose()?,
-            server_name: self.tls.server_name.clone(),
-            authorization: credentials
-                .map(|(user, file)| client::authorization(user, file))
-                .transpose()?,
-        })
-    }
-
     /// Caps `parallel` by the limit on open files, because running out of descriptors would make
     /// healthy hosts look unreachable. A host may need two: for its name lookup, and to connect.
     fn in_flight(&self) -> usize {
@@ -55,7 +44,7 @@ pub fn survey(
     options: &Options,
     visit: &mut dyn FnMut(&Report),
 ) -> Result<Survey, Failure> {
-    let client = Arc::new(options.client(&targets).map_err(Failure::Usage)?);
+    let client = Arc::new(Client::new(options, &targets).map_err(Failure::Usage)?);
     let read = |(index, target): (usize, &Target)| {
         let (client, target, timeout) = (Arc::clone(&client), target.clone(), options.timeout);
         async move {
@@ -85,9 +74,10 @@ pub fn survey(
     // Dropping the runtime would wait for name lookups that have outlived their deadline.
     runtime.shutdown_background();
     finished?;
-    let survey = builder.finish(|index| targets[index].label(), SystemTime::now(), options.max_age);
-    let passed_over = passed_over.iter().map(|file| file.display().to_string()).collect();
-    Ok(Survey { passed_over, ..survey })
+    let label = |index: usize| targets[index].label();
+    let mut survey = builder.finish(label, SystemTime::now(), options.max_age);
+    survey.gaps.passed_over = passed_over.iter().map(|file| file.display().to_string()).collect();
+    Ok(survey)
 }
 
 /// A progress bar on standard error, which is erased when it is dropped.

@@ -7,8 +7,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
 use super::builder::HostNames;
-use super::rails::Mismatch;
-use super::view::{ClusterFinding, Fault, Hosts};
+use super::rails::mismatch::{self, Mismatch, RailFault};
+use super::view::{ClusterFinding, Fault, Peers};
 use crate::report::{Finding, FindingCode, FixHost, Limit, Report, Resource, Scope, Severity};
 use crate::units;
 
@@ -90,14 +90,11 @@ impl Findings {
         }
     }
 
-    pub fn add_for_rails(
-        &mut self,
-        index: usize,
-        cluster: &Option<String>,
-        rails: Vec<(String, Mismatch)>,
-        finding: &Finding,
-    ) {
-        self.add(Identity { rails, ..Identity::of(finding, cluster) }, index, finding, None);
+    pub fn add_for_rails(&mut self, index: usize, peers: &Peers, faults: &[RailFault]) {
+        let finding = mismatch::finding(faults);
+        let rails = faults.iter().map(RailFault::identity).collect();
+        let identity = Identity { rails, ..Identity::of(&finding, &peers.cluster) };
+        self.add(identity, index, &finding, None);
     }
 
     fn add(&mut self, identity: Identity, index: usize, finding: &Finding, memlock: Option<Limit>) {
@@ -135,10 +132,9 @@ fn merge_advice(
             finding,
             cluster: cluster.clone(),
             hosts: names.of(indices),
-            affected: Hosts::default(),
             memlock,
             example_host: details_differ.then(|| names.one(first).into()),
-            by_advice: Vec::new(),
+            ..ClusterFinding::default()
         };
     let mut by_advice: Vec<_> = by_advice.into_values().map(named).collect();
     if by_advice.len() == 1 {

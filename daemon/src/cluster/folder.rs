@@ -69,15 +69,15 @@ fn is_surely_no_report(entry: &DirEntry) -> bool {
     }
     // Opening a pipe would wait for its writer.
     !entry.file_type().is_file()
-        || sample(entry.path()).is_ok_and(|start| {
+        || read_start(entry.path(), SAMPLE_BYTES).is_ok_and(|start| {
             file_signature::of(&start).or(file_signature::suspected(&start)).is_none()
                 && REPORT_MARKS.iter().all(|mark| memmem::find(&start, mark.as_bytes()).is_none())
         })
 }
 
-fn sample(file: &Path) -> io::Result<Vec<u8>> {
+pub fn read_start(file: &Path, bytes: u64) -> io::Result<Vec<u8>> {
     let mut start = Vec::new();
-    File::open(file)?.take(SAMPLE_BYTES).read_to_end(&mut start).map(|_| start)
+    File::open(file)?.take(bytes).read_to_end(&mut start).map(|_| start)
 }
 
 #[cfg(test)]

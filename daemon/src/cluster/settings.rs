@@ -5,6 +5,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
+use itertools::Itertools;
+
 use super::rails::short_name;
 use crate::node::launchers::{self, Kind};
 use crate::report::rail::{Rail, Transport};
@@ -12,6 +14,8 @@ use crate::report::{Bounds, Device, Launcher, Limit, Report, Resource, Role};
 use crate::units;
 
 pub type Settings = BTreeMap<String, String>;
+/// The device and the port of each rail.
+type RailPorts<'a> = BTreeSet<(&'a str, u32)>;
 
 /// The settings that count devices and ports.
 pub const INVENTORY: [&str; 2] = ["devices", "active ports"];
@@ -28,7 +32,7 @@ pub fn of(report: &Report) -> Settings {
     for launcher in launchers(report) {
         add_launcher(&mut settings, launcher, report.memory_bytes);
     }
-    let rails: Option<BTreeSet<_>> =
+    let rails: Option<RailPorts> =
         report.rails.as_ref().map(|all| all.iter().map(|it| (&*it.device, it.port)).collect());
     let counts = |device: &&Device| match &rails {
         Some(rails) => rails.range((&*device.name, 0)..=(&*device.name, u32::MAX)).next().is_some(),
@@ -144,11 +148,7 @@ fn is_hardware(device: &Device) -> bool {
     !device.management && (device.usable || !device.virtual_function)
 }
 
-fn add_inventory(
-    settings: &mut Settings,
-    devices: &[&Device],
-    rails: Option<&BTreeSet<(&str, u32)>>,
-) {
+fn add_inventory(settings: &mut Settings, devices: &[&Device], rails: Option<&RailPorts>) {
     let [models, active_ports] = INVENTORY.map(String::from);
     settings.insert(models, counted(devices.iter().copied().map(model)));
     let ports = devices.iter().flat_map(|device| {
@@ -192,9 +192,6 @@ fn listed(items: impl IntoIterator<Item = impl ToString>) -> String {
 
 /// Counts equal items, as in `2 x MT4123, 8 x MT4129`.
 fn counted<T: Ord + std::fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
-    let mut counts = BTreeMap::<T, usize>::new();
-    for item in items {
-        *counts.entry(item).or_default() += 1;
-    }
-    listed(counts.iter().map(|(item, count)| format!("{count} x {item}")))
+    let counts = items.into_iter().sorted_unstable().dedup_with_count();
+    listed(counts.map(|(count, item)| format!("{count} x {item}")))
 }

@@ -9,7 +9,7 @@ use super::folder;
 use crate::http::DEFAULT_PORT;
 use crate::units::hostlist::{Hostlist, MAX_HOSTS};
 
-const REPORT_PATH: &str = "/v1/report";
+pub const REPORT_PATH: &str = "/v1/report";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Target {
@@ -24,15 +24,9 @@ pub struct Address {
     pub port: u16,
     pub tls: bool,
     /// `None` stands for `/v1/report`.
-    path: Option<Arc<str>>,
+    pub path: Option<Arc<str>>,
     /// The name of a Kubernetes node, for which `host` is an IP address.
     pub name: Option<Box<str>>,
-}
-
-impl Address {
-    pub fn path(&self) -> &str {
-        self.path.as_deref().unwrap_or(REPORT_PATH)
-    }
 }
 
 impl Target {
@@ -46,10 +40,6 @@ impl Target {
                 format!("{host}:{port}{}", path.as_deref().unwrap_or(""))
             }
         }
-    }
-
-    pub const fn uses_tls(&self) -> bool {
-        matches!(self, Self::Daemon(Address { tls: true, .. }))
     }
 }
 
@@ -83,10 +73,8 @@ pub fn parse(words: &[String], tls: bool) -> Result<Targets, String> {
         } else if path.is_dir() {
             let found = folder::contents(path)?;
             if found.reports.is_empty() {
-                return Err(format!(
-                    "{word} holds no .json file or other report{}",
-                    host_hint(path)
-                ));
+                let hint = host_hint(path);
+                return Err(format!("{word} holds no .json file or other report{hint}"));
             }
             list.extend(found.reports.into_iter().map(Target::File));
             passed_over.extend(found.passed_over);

@@ -403,7 +403,7 @@ fn old_reports_are_named_and_count_only_against_a_limit_that_was_given() {
         [("10y", Status::Ok, 0), ("1h", Status::Unknown, 1), ("1m", Status::Unknown, 2)]
     {
         let survey = survey(reports(), humantime::parse_duration(limit).ok());
-        assert_eq!((survey.status, survey.old.len()), (status, old), "{limit}");
+        assert_eq!((survey.status, survey.gaps.old.len()), (status, old), "{limit}");
     }
 
     let odd = survey([node("n1"), dated("n2", "2099-01-01T00:00:00Z"), dated("n3", "")], None);

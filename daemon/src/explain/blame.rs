@@ -22,15 +22,9 @@ pub fn finding(
 ) -> Option<Conclusion> {
     let connections = reports.connections.iter().filter(|it| it.entry_line == entry.line);
     let hosts: HashSet<_> = entry.hosts.iter().map(|host| short_name(host)).collect();
-    let location = Location {
-        entry,
-        any_read: !hosts.is_disjoint(read),
-        hosts,
-        endpoints: connections
-            .flat_map(|it| it.endpoints())
-            .map(|it| (short_name(&it.host), it))
-            .collect(),
-    };
+    let endpoints = connections.flat_map(|it| it.endpoints());
+    let endpoints = endpoints.map(|it| (short_name(&it.host), it)).collect();
+    let location = Location { entry, any_read: !hosts.is_disjoint(read), hosts, endpoints };
     let findings = reports.survey.faults.iter().flatten().flat_map(ClusterFinding::by_fix);
     let nearby = findings.filter(|shared| location.has(shared));
     let fits = nearby.filter_map(|shared| fit(entry, shared));
@@ -72,10 +66,7 @@ impl Location<'_> {
         let reached = if is_of_submit_host { &shared.affected } else { &shared.hosts };
         let reached: HashSet<_> = reached.0.iter().map(|host| short_name(host)).collect();
         (is_named && !reached.is_disjoint(&self.hosts))
-            || self
-                .endpoints
-                .iter()
-                .any(|(host, endpoint)| reached.contains(host) && may_be(endpoint))
+            || self.endpoints.iter().any(|(host, end)| reached.contains(host) && may_be(end))
     }
 }
 
@@ -97,9 +88,8 @@ fn fit(entry: &Match, shared: &ClusterFinding) -> Option<Conclusion> {
         _ => proved && cause != Cause::Memlock && !entry.hosts.is_empty(),
     };
     let hosts = shared.hosts.folded();
-    let summary = if launchers::propagating()
-        .any(|(_, terms)| terms.memlock_codes().into_iter().any(is))
-    {
+    let mut propagated = launchers::propagating().flat_map(|(_, terms)| terms.memlock_codes());
+    let summary = if propagated.any(is) {
         format!("{hosts}'s {} was propagated.", shown(shared.memlock))
     } else {
         let example = shared.example_host.as_ref().map(|it| format!("For example, on {it}: "));

@@ -102,11 +102,8 @@ fn rewrite(
 fn unescape(rest: &[u8]) -> Option<(usize, Option<u8>)> {
     let hex = |length: usize| {
         let code = u16::from_str_radix(str::from_utf8(rest.get(2..length)?).ok()?, 16).ok()?;
-        if code == 0xfeff {
-            Some((length, None))
-        } else {
-            Some((length, Some(code.try_into().ok()?)))
-        }
+        let byte = if code == 0xfeff { None } else { Some(code.try_into().ok()?) };
+        Some((length, byte))
     };
     match *rest {
         [b'\\', b'u', ..] => hex(6),

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use itertools::Itertools;
 use jiff::tz::TimeZone;
 use serde::Serialize;
 
@@ -13,11 +14,11 @@ use super::scan::{Match, Scan};
 use super::timeline::describe_event;
 use super::{advice, blame};
 use crate::cluster::Survey;
-use crate::cluster::view::{ClusterFinding, OldReports, Unread};
+use crate::cluster::view::{ClusterFinding, Gaps};
 use crate::report::event::EventKind;
 use crate::report::{SCHEMA_VERSION, Status};
 
-/// What `--json` prints. The last four fields are empty without `--cluster`.
+/// What `--json` prints. `gaps` and `connections` are empty without `--cluster`.
 #[derive(Debug, Serialize)]
 pub struct Explanation {
     pub schema: u32,
@@ -26,9 +27,8 @@ pub struct Explanation {
     pub matches: Vec<Match>,
     /// `null` if nothing matched.
     pub conclusion: Option<Conclusion>,
-    pub unread: Vec<Unread>,
-    pub old: Vec<OldReports>,
-    pub passed_over: Vec<String>,
+    #[serde(flatten)]
+    pub gaps: Gaps,
     pub connections: Vec<Connection>,
 }
 
@@ -52,11 +52,11 @@ pub struct Reports {
 }
 
 pub fn conclude(scan: Scan, reports: Option<Reports>) -> Explanation {
-    let (schema, status, lines, mut matches) =
-        (SCHEMA_VERSION, scan.status(), scan.lines, scan.matches);
+    let (status, lines, mut matches) = (scan.status(), scan.lines, scan.matches);
     let hosts = reports.iter().flat_map(|it| &it.survey.groups).flat_map(|it| &it.hosts.0);
     let read: HashSet<_> = hosts.map(|host| short_name(host)).collect();
-    let leading = leading(&matches);
+    // Of the gravest entries, those that are nearest to the root cause lead, in log order.
+    let leading = matches.iter().min_set_by_key(|entry| (entry.level, distance(entry)));
     let conclusion = leading.first().map(|first| {
         let proof = proof(&leading, &matches);
         let subjects = match proof {
@@ -76,19 +76,9 @@ pub fn conclude(scan: Scan, reports: Option<Reports>) -> Explanation {
         let suspects = if settled.is_some() { settled.as_slice() } else { entry.suspects };
         entry.next = advice::next_step(suspects, was_checked && !read.is_empty());
     }
-    let (Survey { unread, old, passed_over, .. }, connections) =
-        reports.map(|it| (it.survey, it.connections)).unwrap_or_default();
-    Explanation {
-        schema,
-        status,
-        lines,
-        matches,
-        conclusion,
-        unread,
-        old,
-        passed_over,
-        connections,
-    }
+    let (gaps, connections) =
+        reports.map(|it| (it.survey.gaps, it.connections)).unwrap_or_default();
+    Explanation { schema: SCHEMA_VERSION, status, lines, matches, conclusion, gaps, connections }
 }
 
 /// How far a message may be from the root cause. Its position in the log does not matter.
@@ -110,13 +100,6 @@ pub fn distance(entry: &Match) -> Distance {
         _ if is_vague => Distance::MayFollow,
         _ => Distance::Root,
     }
-}
-
-/// Of the gravest entries, returns those that are nearest to the root cause, in log order.
-fn leading(matches: &[Match]) -> Vec<&Match> {
-    let rank = |entry: &Match| (entry.level, distance(entry));
-    let best = matches.iter().map(rank).min();
-    matches.iter().filter(|entry| Some(rank(entry)) == best).collect()
 }
 
 /// Finds the entry that names a cause. The flag is true if that entry is the failure itself, and
@@ -141,7 +124,7 @@ fn from_log(proof: Option<(&Match, bool)>, first: &Match) -> Conclusion {
     let (entry, certain) = proof.unwrap_or((first, false));
     let Match { cause, line, proves, suspects, .. } = entry;
     let open = suspects.iter().filter(|it| ![Cause::Undetermined, *cause].contains(it));
-    let open = open.map(|cause| cause.as_str()).collect::<Vec<_>>().join(", ");
+    let open = open.map(|cause| cause.as_str()).join(", ");
     let summary = match proof {
         _ if open.is_empty() => format!("{cause} (line {line}). {proves}"),
         Some(_) => format!("{cause} (line {line}). {proves} It fits: {open}."),
@@ -159,12 +142,11 @@ fn with_reports(
     let by_event = from_events(subjects, reports);
     let only = by_event.as_ref().map(|by_event| by_event.cause);
     let by_finding = subjects.iter().find_map(|entry| blame::finding(entry, only, reports, read));
-    match (by_event, by_finding) {
-        (Some(by_event), by_finding) => {
-            return Conclusion { finding: by_finding.and_then(|it| it.finding), ..by_event };
-        }
-        (None, Some(fit)) => return Conclusion { certain: fit.certain && by_log.certain, ..fit },
-        (None, None) => {}
+    if let Some(by_event) = by_event {
+        return Conclusion { finding: by_finding.and_then(|it| it.finding), ..by_event };
+    }
+    if let Some(fit) = by_finding {
+        return Conclusion { certain: fit.certain && by_log.certain, ..fit };
     }
     if let Some(remark) = subjects.iter().find_map(|entry| reports.runtimes.describe_for(entry)) {
         return Conclusion { summary: format!("{} {remark}", by_log.summary), ..by_log };

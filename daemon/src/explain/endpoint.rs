@@ -18,7 +18,8 @@ pub struct LoggedEndpoint {
 
 impl LoggedEndpoint {
     pub fn local(host: Option<String>, device: Option<String>, text: &str) -> Self {
-        Self { host, device, gid: local_gid(text).filter(is_set), ..Self::default() }
+        let gid = local_gid(text).filter(|gid| !gid.is_unspecified());
+        Self { host, device, gid, ..Self::default() }
     }
 
     pub fn peer(text: &str) -> Self {
@@ -30,7 +31,7 @@ impl LoggedEndpoint {
             Some((name, _)) => name,
             None => place.rsplit_once(':').map_or(place, |(name, _)| name),
         };
-        let gid = peer_gid(text).filter(is_set);
+        let gid = peer_gid(text).filter(|gid| !gid.is_unspecified());
         // RoCE has no LIDs, and UCX prints a UDP port in their place.
         let lid = ["dlid=", "peer_lid="].iter().find_map(|key| number_after(text, key));
         Self {
@@ -46,10 +47,6 @@ impl LoggedEndpoint {
     pub const fn is_named(&self) -> bool {
         self.host.is_some() || self.gid.is_some() || self.lid.is_some() || self.socket.is_some()
     }
-}
-
-fn is_set(gid: &IpAddr) -> bool {
-    !gid.is_unspecified()
 }
 
 pub fn local_gid(text: &str) -> Option<IpAddr> {

@@ -220,10 +220,8 @@ fn pick_events(
         others.any(|it| Some(&it.device) == event.device.as_ref() && Some(it.port) == event.port)
     };
     let events: Vec<&Event> = (report.events.iter())
-        .filter(|event| matches!(event.kind, Port | Counter | Address | Device))
-        .filter(|event| {
-            device.map_or_else(|| !is_no_rail(event), |_| event.device.as_ref() == device)
-        })
+        .filter(|it| matches!(it.kind, Port | Counter | Address | Device))
+        .filter(|it| device.map_or_else(|| !is_no_rail(it), |_| it.device.as_ref() == device))
         .collect();
     let mut near = time.map(|time| around(&events, time, device.is_some())).unwrap_or_default();
     if !near.is_empty() {

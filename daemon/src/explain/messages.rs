@@ -49,13 +49,15 @@ pub enum Step {
 }
 
 /// How grave a message is by itself. The gravest level sorts first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "UPPERCASE")]
 pub enum Level {
     Error,
     /// The job may have run, but not as it should.
     Warning,
     /// Healthy jobs print the message too, so it is shown only if the log has something graver.
+    #[strum(serialize = "NOTE")]
     Context,
 }
 

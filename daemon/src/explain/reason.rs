@@ -13,17 +13,14 @@ const START_UP_BYTES: u64 = 512 << 20;
 pub fn about(sighting: &Sighting) -> Meaning {
     use Cause::*;
     let Sighting { message, errno, memlock, length, .. } = *sighting;
+    let may_have_needed = length.unwrap_or(0).saturating_add(START_UP_BYTES);
     match memlock {
         None => message.meaning.unwrap_or_else(|| from_errno(message.step, errno)),
         Some(Limit::Unlimited) => means(
             &[DeviceCapacity, AddressSpace],
             "The process had no memlock limit, so memlock is not the cause.",
         ),
-        Some(Limit::Finite(bytes))
-            if bytes > length.unwrap_or(0).saturating_add(START_UP_BYTES) =>
-        {
-            means(&[DeviceCapacity, Memlock], "")
-        }
+        Some(Limit::Finite(had)) if had > may_have_needed => means(&[DeviceCapacity, Memlock], ""),
         Some(Limit::Finite(_)) => means(&[Memlock], ""),
     }
 }

@@ -68,17 +68,10 @@ pub fn has_needle(bytes: &[u8]) -> bool {
     NEEDLES.is_match(bytes)
 }
 
-pub fn recognise(line: &Line) -> Option<Sighting> {
-    find(line, 0, false)
-}
-
-/// Like [`recognise`], for lines that were joined on a guess. The needle must begin at `start` or
-/// later.
-pub fn recognise_rejoined(line: &Line, start: usize) -> Option<Sighting> {
-    find(line, start, true)
-}
-
-fn find(line: &Line, start: usize, is_rejoined: bool) -> Option<Sighting> {
+/// `rejoined_at` is given for lines that were joined on a guess. The needle must then begin at that
+/// offset or later.
+pub fn recognise(line: &Line, rejoined_at: Option<usize>) -> Option<Sighting> {
+    let (start, is_rejoined) = (rejoined_at.unwrap_or(0), rejoined_at.is_some());
     let hits = NEEDLES.find_overlapping_iter(line.bytes);
     let hits = hits.filter(|hit| (start..line.own_length).contains(&hit.start()));
     let mut hits: Vec<_> = hits.take(NEEDLES_PER_LINE).collect();

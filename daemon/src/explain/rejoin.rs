@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use super::lines::Line;
 use super::messages::Stack;
-use super::recognise::{Sighting, has_needle, recognise, recognise_rejoined};
+use super::recognise::{Sighting, has_needle, recognise};
 use super::stamp::Stamp;
 
 /// Text is assumed to be wrapped at a width between these two.
@@ -63,16 +63,11 @@ impl Rejoiner {
             self.finish(visit);
         }
         if !is_short {
-            return visit(&line, recognise(&line));
+            return visit(&line, recognise(&line, None));
         }
         let (has_needle, host) = (has_needle(bytes), host.map(String::from));
-        self.waiting.push_back(BufferedLine {
-            number,
-            bytes: bytes.into(),
-            host,
-            time,
-            has_needle,
-        });
+        let held = BufferedLine { number, bytes: bytes.into(), host, time, has_needle };
+        self.waiting.push_back(held);
         if self.waiting.len() > LINES_AHEAD {
             self.pass_on(visit);
         }
@@ -105,15 +100,12 @@ impl Rejoiner {
         if !held.has_needle && !self.starts_a_needle(held) {
             return None;
         }
-        let mut best = held.has_needle.then(|| recognise(&held.line())).flatten();
+        let mut best = held.has_needle.then(|| recognise(&held.line(), None)).flatten();
         // A line that is a message by itself counts as wrapped only if no line has been wider.
         let width = if best.is_some() { self.widest_seen } else { 0 };
         let lacks_host = best.as_ref().is_none_or(|alone| alone.host.is_none());
-        let details = |it: &Sighting| {
-            [it.errno.is_some(), it.memlock.is_some(), it.host.is_some()]
-                .map(u8::from)
-                .iter()
-                .sum::<u8>()
+        let details = |Sighting { errno, memlock, host, .. }: &Sighting| {
+            u8::from(errno.is_some()) + u8::from(memlock.is_some()) + u8::from(host.is_some())
         };
         for how in [Break::BetweenWords, Break::AtColumn] {
             for behind in [&[][..], &self.behind].into_iter().take(1 + usize::from(lacks_host)) {
@@ -121,7 +113,7 @@ impl Rejoiner {
                 // The `+ 1` covers the space after `held`, because a needle may begin with a space.
                 let line =
                     Line { bytes: &text, own_length: start + held.bytes.len() + 1, ..held.line() };
-                let joined = recognise_rejoined(&line, start)
+                let joined = recognise(&line, Some(start))
                     .filter(|joined| behind.is_empty() || needs_its_prefix(joined));
                 if joined.as_ref().map(details) > best.as_ref().map(details) {
                     best = joined;

@@ -1,5 +1,6 @@
 //! The explanation as text for 80 columns. The cause comes last, so that it stays on the screen.
 
+use itertools::Itertools;
 use jiff::tz::TimeZone;
 
 use super::conclude::{Distance, Explanation, distance};
@@ -11,13 +12,12 @@ use crate::text::count;
 use crate::text::wrap::paragraph;
 
 pub fn text(explanation: &Explanation, zone: &TimeZone) -> String {
-    let conclusion = explanation.conclusion.as_ref();
-    let finding = conclusion.and_then(|conclusion| conclusion.finding.as_ref());
+    let Explanation { lines, matches, conclusion, gaps, connections, .. } = explanation;
+    let finding = conclusion.as_ref().and_then(|conclusion| conclusion.finding.as_ref());
     let mut parts = Vec::new();
     let mut advised = Vec::new();
-    let nearest =
-        explanation.matches.iter().filter(|it| it.level == Level::Error).map(distance).min();
-    for entry in &explanation.matches {
+    let nearest = matches.iter().filter(|it| it.level == Level::Error).map(distance).min();
+    for entry in matches {
         let mut part = describe(entry);
         // Advice is left out if a finding brings its own fix, or if it has been printed above.
         let is_secondary = entry.level == Level::Context
@@ -28,28 +28,22 @@ pub fn text(explanation: &Explanation, zone: &TimeZone) -> String {
         }
         parts.push(part);
     }
-    parts.extend(timeline::text(&explanation.connections, zone));
-    parts.extend(describe_gaps(&explanation.unread, &explanation.old, &explanation.passed_over));
+    parts.extend(timeline::text(connections, zone));
+    parts.extend(describe_gaps(gaps));
     parts.extend(finding.map(std::slice::from_ref).map(describe_fault));
     parts.push(match conclusion {
         Some(conclusion) if conclusion.certain || conclusion.cause == Cause::Undetermined => {
             paragraph("Cause: ", "  ", &conclusion.summary)
         }
         Some(conclusion) => paragraph("Likely cause: ", "  ", &conclusion.summary),
-        None => {
-            format!("No known RDMA failure in {}.\n", count(explanation.lines as usize, "line"))
-        }
+        None => format!("No known RDMA failure in {}.\n", count(*lines as usize, "line")),
     });
     parts.join("\n")
 }
 
 fn describe(entry: &Match) -> String {
-    let level = match entry.level {
-        Level::Error => "ERROR",
-        Level::Warning => "WARNING",
-        Level::Context => "NOTE",
-    };
-    let mut title = format!("{level} at line {}: {}, step {}", entry.line, entry.stack, entry.step);
+    let Match { level, line, stack, step, .. } = entry;
+    let mut title = format!("{level} at line {line}: {stack}, step {step}");
     title.extend(entry.errno.map(|errno| format!(" ({errno})")));
     if entry.count > 1 {
         title += &format!(", {} times", entry.count);
@@ -61,8 +55,7 @@ fn describe(entry: &Match) -> String {
     if !entry.devices.is_empty() {
         title += &format!(" ({})", crate::units::hostlist::fold(&entry.devices));
     }
-    let words = entry.text.split_whitespace().collect::<Vec<_>>().join(" ");
     paragraph("", "    ", &title)
-        + &paragraph("  > ", "  > ", &words)
+        + &paragraph("  > ", "  > ", &entry.text.split_whitespace().join(" "))
         + &paragraph("  ", "  ", &entry.proves)
 }

@@ -119,12 +119,10 @@ fn excuse_unused_devices(matches: &mut [Match]) {
     if matches.iter().any(found_none) {
         return;
     }
-    let suspects = UNUSED_DEVICE.suspects;
     for entry in matches.iter_mut().filter(|entry| is_of_one_device(entry)) {
-        (entry.level, entry.cause, entry.suspects) =
-            (Level::Context, UNUSED_DEVICE.cause(), suspects);
-        (entry.proves, entry.next) =
-            (UNUSED_DEVICE.text.into(), advice::next_step(suspects, false));
+        (entry.cause, entry.suspects) = (UNUSED_DEVICE.cause(), UNUSED_DEVICE.suspects);
+        (entry.level, entry.proves) = (Level::Context, UNUSED_DEVICE.text.into());
+        entry.next = advice::next_step(entry.suspects, false);
     }
 }
 

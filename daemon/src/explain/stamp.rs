@@ -8,7 +8,7 @@ const MONTHS: [&str; 12] =
     ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"];
 const DAY_SECONDS: i64 = 86_400;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumIs)]
 pub enum Stamp {
     /// Seconds since 1970.
     Exact(i64),
@@ -17,10 +17,6 @@ pub enum Stamp {
 }
 
 impl Stamp {
-    pub const fn is_exact(self) -> bool {
-        matches!(self, Self::Exact(_))
-    }
-
     /// Converts to seconds since 1970. If the year is missing, the latest year is taken that puts
     /// the date no more than a day after `now`.
     pub fn seconds(self, zone: &TimeZone, now: i64) -> Option<i64> {
@@ -78,12 +74,10 @@ fn around(text: &str, start: usize) -> Option<Stamp> {
     let (year, month, day) = date(before.strip_suffix([' ', 'T', '_'])?, after)?;
     // 2000 was a leap year, so 29 February is accepted if the year is missing.
     let date = Date::new(year.unwrap_or(2000), month, day).ok()?;
-    match offset(after).filter(|_| year.is_some()) {
-        Some(offset) => {
-            Some(Stamp::Exact(offset.to_timestamp(date.to_datetime(time)).ok()?.as_second()))
-        }
-        None => Some(Stamp::Local { year, month, day, time }),
-    }
+    let Some(offset) = offset(after).filter(|_| year.is_some()) else {
+        return Some(Stamp::Local { year, month, day, time });
+    };
+    Some(Stamp::Exact(offset.to_timestamp(date.to_datetime(time)).ok()?.as_second()))
 }
 
 /// Reads the date at the end of `before`. `01/02/2026` is refused, because it is ambiguous.

@@ -12,8 +12,7 @@ const MAX_SHOWN: usize = 5;
 
 /// For example, `n017's mlx5_3 went down at 03:02:11 UTC on 2026-12-26`.
 pub fn describe_event(endpoint: &Endpoint, event: &Event, zone: &TimeZone) -> String {
-    let shown =
-        |time| seconds(time).map_or("an unknown time".into(), |time| format_time(time, zone));
+    let shown = |time| seconds(time).map_or("an unknown time".into(), |it| format_time(it, zone));
     let when = match &event.earliest {
         Some(earliest) => format!("between {} and {}", shown(earliest), shown(&event.time)),
         None => format!("at {}", shown(&event.time)),
@@ -32,19 +31,17 @@ pub fn text(connections: &[Connection], zone: &TimeZone) -> Option<String> {
     let says_more = |it: &&Connection| {
         it.peer_address.is_some() || it.endpoints().any(|endpoint| !endpoint.events.is_empty())
     };
-    let mut informative: Vec<_> = connections.iter().filter(says_more).collect();
-    informative.sort_by_key(|it| it.faults().next().is_none());
-    let faulty = informative.partition_point(|it| it.faults().next().is_some());
-    let worth_showing = if faulty > 0 { faulty } else { informative.len() };
-    let (shown, rest) = informative.split_at(worth_showing.min(MAX_SHOWN));
+    let (faulty, others): (Vec<_>, Vec<_>) =
+        connections.iter().filter(says_more).partition(|it| it.faults().next().is_some());
+    let worth_showing = if faulty.is_empty() { &others } else { &faulty };
+    let shown = &worth_showing[..worth_showing.len().min(MAX_SHOWN)];
+    let left_out = faulty.len() + others.len() - shown.len();
+    let is_shown = |it: &&Endpoint| faulty.is_empty() || it.history == EventCoverage::AtTheTime;
     let mut text = String::new();
     let mut printed = Vec::new();
     for connection in shown {
         text += &paragraph("", "    ", &title(connection, zone));
-        for endpoint in connection
-            .endpoints()
-            .filter(|it| faulty == 0 || it.history == EventCoverage::AtTheTime)
-        {
+        for endpoint in connection.endpoints().filter(is_shown) {
             let lines = history(endpoint, connection.time.is_some(), zone);
             if !printed.contains(&lines) {
                 text += &lines;
@@ -52,8 +49,8 @@ pub fn text(connections: &[Connection], zone: &TimeZone) -> Option<String> {
             }
         }
     }
-    if !rest.is_empty() {
-        text += &format!("--json has {}.\n", count(rest.len(), "more connection"));
+    if left_out > 0 {
+        text += &format!("--json has {}.\n", count(left_out, "more connection"));
     }
     if shown.iter().any(|it| it.time_is_assumed) {
         let assumed = "The log's times name no zone, and are read in this machine's. If the job's \
@@ -75,13 +72,10 @@ fn title(connection: &Connection, zone: &TimeZone) -> String {
     let time = time.map(|time| format!(", at {}", format_time(time, zone))).unwrap_or_default();
     let local = local.as_ref().map_or("an unknown host".into(), name);
     let peer = match (peer, peer_address) {
-        (
-            Some(peer @ Endpoint { device: Some(device), device_is_certain: false, .. }),
-            Some(at),
-        ) => {
-            format!(" to {} ({at}, on its {device})", peer.host)
-        }
-        (Some(peer), Some(at)) => format!(" to {} ({at})", name(peer)),
+        (Some(peer), Some(at)) => match peer.device.as_ref().filter(|_| !peer.device_is_certain) {
+            Some(device) => format!(" to {} ({at}, on its {device})", peer.host),
+            None => format!(" to {} ({at})", name(peer)),
+        },
         (None, Some(at)) => format!(" to {at}, which is in no report, or in several"),
         (_, None) => String::new(),
     };
@@ -89,18 +83,15 @@ fn title(connection: &Connection, zone: &TimeZone) -> String {
 }
 
 fn history(endpoint: &Endpoint, has_time: bool, zone: &TimeZone) -> String {
+    use EventCoverage::{AtTheTime, Recent, TooOld, Unknown};
     let (host, name) = (&endpoint.host, name(endpoint));
     let heading = match endpoint.history {
-        EventCoverage::AtTheTime => None,
-        EventCoverage::Unknown => Some(format!("{host}'s report has no events.")),
-        EventCoverage::TooOld => Some(format!("{host}'s report is older than the line.")),
-        EventCoverage::Recent if has_time => {
-            Some(format!("No change of {name} is on record for then."))
-        }
-        EventCoverage::Recent if endpoint.events.is_empty() => {
-            Some(format!("No change of {name} is on record."))
-        }
-        EventCoverage::Recent => Some("The line has no time.".into()),
+        AtTheTime => None,
+        Unknown => Some(format!("{host}'s report has no events.")),
+        TooOld => Some(format!("{host}'s report is older than the line.")),
+        Recent if has_time => Some(format!("No change of {name} is on record for then.")),
+        Recent if endpoint.events.is_empty() => Some(format!("No change of {name} is on record.")),
+        Recent => Some("The line has no time.".into()),
     };
     let indent = if heading.is_some() { "    " } else { "  " };
     let lead = if endpoint.events.is_empty() { "" } else { " Recent events, maybe unrelated:" };

@@ -29,25 +29,20 @@ pub fn limit(resource: Resource, limit: Option<Limit>) -> String {
 
 /// Formats the limits as `soft/hard`, or as one value if the two are equal.
 pub fn bounds(resource: Resource, bounds: Bounds) -> String {
-    let soft = limit(resource, bounds.soft);
-    if bounds.soft == bounds.hard {
-        soft
-    } else {
-        format!("{soft}/{}", limit(resource, bounds.hard))
-    }
+    let [soft, hard] = [bounds.soft, bounds.hard].map(|it| limit(resource, it));
+    if bounds.soft == bounds.hard { soft } else { format!("{soft}/{hard}") }
 }
 
 /// Reads `65536`, `64KiB` or `1 GiB`. `64K` and `64KB` are refused, because tools disagree on what
 /// they mean.
 pub fn parse_bytes(text: &str) -> Result<u64, String> {
     let text = text.trim();
-    let (digits, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let unit = text.trim_start_matches(|c: char| c.is_ascii_digit());
+    let number = text[..text.len() - unit.len()].parse::<u64>().ok();
     let mut units = UNITS.into_iter().chain([("B", 0), ("", 0)]);
-    let shift =
-        units.find(|(name, _)| name.eq_ignore_ascii_case(unit.trim())).map(|(_, shift)| shift);
-    shift
-        .and_then(|shift| digits.parse::<u64>().ok()?.checked_mul(1 << shift))
+    units
+        .find(|(name, _)| name.eq_ignore_ascii_case(unit.trim()))
+        .and_then(|(_, shift)| number?.checked_mul(1 << shift))
         .ok_or_else(|| format!("{text:?} is not a whole number of bytes, KiB, MiB, GiB or TiB"))
 }
 

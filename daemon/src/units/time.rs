@@ -12,10 +12,9 @@ pub const SINCE_HELP: &str = "Such as 2h, \"30min ago\", 03:00 (the last one), y
 
 /// Reads the value of `--since`, rounded down to a whole second like the times of events.
 pub fn parse_since(text: &str) -> Result<SystemTime, String> {
-    let seconds =
-        parse(text, &ZonedDateTime::now()).map(|time| time.as_second().max(0).unsigned_abs());
-    let since = seconds.map(|seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds));
-    since.ok_or_else(|| format!("{text:?} is not a time. {SINCE_HELP}"))
+    let time = parse(text, &ZonedDateTime::now());
+    let time = time.ok_or_else(|| format!("{text:?} is not a time. {SINCE_HELP}"))?;
+    Ok(SystemTime::UNIX_EPOCH + Duration::from_secs(time.as_second().max(0).unsigned_abs()))
 }
 
 /// Formats a time as `2026-12-26 03:02:11 +01:00` or `2026-12-26 02:02:11 UTC`. [`parse_since`]
@@ -47,7 +46,6 @@ fn parse(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
     let in_utc = ["UTC", "GMT", "Z"].iter().find_map(|zone| text.strip_suffix(zone));
     let now = if in_utc.is_some() { now.with_time_zone(TimeZone::UTC) } else { now.clone() };
     let text = in_utc.unwrap_or(&text).trim_end();
-    let local = |time: civil::DateTime, zone: &TimeZone| zone.to_timestamp(time).ok();
     let (day, hour) = text.split_once(' ').unwrap_or((text, "00:00"));
     let (today, yesterday) = (now.date(), now.date().yesterday().ok()?);
     let text = match day {
@@ -67,11 +65,12 @@ fn parse(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
     let text = text.replace(" +", "+").replace(" -", "-");
     let pieces = Pieces::parse(&text).ok()?;
     let time = pieces.date().to_datetime(pieces.time().unwrap_or(civil::Time::midnight()));
-    match (pieces.to_numeric_offset(), pieces.time_zone_annotation()) {
-        (Some(offset), _) => local(time, &offset.to_time_zone()),
-        (None, None) => local(time, now.time_zone()),
-        (None, Some(_)) => local(time, &pieces.to_time_zone().ok()??),
-    }
+    let zone = match pieces.to_numeric_offset() {
+        Some(offset) => offset.to_time_zone(),
+        None if pieces.time_zone_annotation().is_some() => pieces.to_time_zone().ok()??,
+        None => now.time_zone().clone(),
+    };
+    zone.to_timestamp(time).ok()
 }
 
 fn two_digit_hour(time: &str) -> String {

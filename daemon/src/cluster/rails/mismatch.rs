@@ -1,5 +1,7 @@
 //! The ways in which a rail can differ from its peers, and the findings that are made of them.
 
+use itertools::Itertools;
+
 use self::Mismatch::*;
 use super::host_rail::{HostRail, short_name};
 use crate::cluster::vote::Majority;
@@ -84,8 +86,9 @@ impl<'a> RailFault<'a> {
             ),
             NoRoute(to, from) => {
                 let ways = [("to", to), ("here from", from)].into_iter().filter(|it| it.1 > 0);
-                let clauses = ways.map(|(way, n)| format!("no route leads {way} {n} of {peers}"));
-                format!("{}. UCX does not connect them.", Vec::from_iter(clauses).join(", and "))
+                let mut clauses =
+                    ways.map(|(way, n)| format!("no route leads {way} {n} of {peers}"));
+                format!("{}. UCX does not connect them.", clauses.join(", and "))
             }
             Mtu(own, usual) => {
                 let [own, usual] = [own, usual].map(|(mtu, netdev)| {
@@ -173,7 +176,6 @@ impl<'a> RailFault<'a> {
 /// Makes one finding of all the faults of one host that have the same code.
 pub fn finding(faults: &[RailFault]) -> Finding {
     let (mut described, mut others) = (Vec::<(&RailFault, String)>::new(), Vec::new());
-    let (mut advice, mut restart) = (Vec::new(), Vec::new());
     for fault in faults {
         let is_same = |it: &RailFault| (it.mismatch, it.peers) == (fault.mismatch, fault.peers);
         match described.iter().position(|it| is_same(it.0)) {
@@ -181,17 +183,14 @@ pub fn finding(faults: &[RailFault]) -> Finding {
             None if described.len() < MAX_DESCRIBED => described.push((fault, fault.rail_name())),
             None => others.push(fault.rail_name()),
         }
-        let new: Vec<&str> =
-            fault.advice().iter().copied().filter(|it| !advice.contains(it)).collect();
-        advice.extend(new);
-        restart.extend_from_slice(&fault.commands);
     }
+    let advice = faults.iter().flat_map(RailFault::advice).unique().join(" ");
+    let restart = faults.iter().flat_map(|it| &it.commands).cloned().collect();
     let sentences = described.iter().map(|(fault, on)| format!("{on}: {}", fault.describe()));
     let more = (!others.is_empty()).then(|| format!("Also {}.", others.join(", ")));
-    let summary = Vec::from_iter(sentences.chain(more)).join(" ");
-    let finding = Finding::new(faults[0].mismatch.code(), summary)
+    let finding = Finding::new(faults[0].mismatch.code(), sentences.chain(more).join(" "))
         .with_evidence(faults.iter().filter_map(|it| it.evidence.clone()).take(MAX_DESCRIBED))
-        .with_fix(Fix { restart, ..Fix::advice(advice.join(" ")) });
+        .with_fix(Fix { restart, ..Fix::advice(advice) });
     let (device, port) = faults[0].rail.name();
     let is_of_one_rail = faults.iter().all(|fault| fault.rail.name() == (device, port));
     if is_of_one_rail { finding.for_device(device).for_port(port) } else { finding }

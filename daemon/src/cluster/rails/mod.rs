@@ -5,16 +5,17 @@
 
 mod compare;
 mod host_rail;
-mod mismatch;
+pub mod mismatch;
 mod readdress;
 mod routes;
 mod variables;
 
 use std::collections::{BTreeMap, HashMap};
 
+use itertools::Itertools;
+
 pub use self::host_rail::short_name;
 use self::host_rail::{HostRail, Interner};
-pub use self::mismatch::Mismatch;
 use super::builder::HostNames;
 use super::findings::Findings;
 use super::view::{Libraries, Peers};
@@ -49,10 +50,9 @@ impl Rails {
         };
         let slots: HashMap<_, _> =
             report.devices.iter().map(|it| (&it.name, &it.pci_address)).collect();
-        let mut rails: Vec<_> = rails.iter().collect();
-        rails.sort_by_key(|rail| (slots.get(&rail.device), &rail.device, rail.port));
+        let rails = rails.iter().sorted_by_key(|it| (slots.get(&it.device), &it.device, it.port));
         let reduce = |rail| HostRail::new(index, rail, &report.findings, &mut self.interner);
-        class.hosts.insert(index, rails.into_iter().map(reduce).collect());
+        class.hosts.insert(index, rails.map(reduce).collect());
     }
 
     /// Adds one finding for each host and code. Returns the cluster and target index of each such
@@ -69,9 +69,8 @@ impl Rails {
             let key = |it: &mismatch::RailFault| (it.rail.host, it.mismatch.code());
             faults.sort_by_key(key);
             for faults in faults.chunk_by(|a, b| key(a) == key(b)) {
-                let (index, finding) = (faults[0].rail.host, mismatch::finding(faults));
-                let rails = faults.iter().map(mismatch::RailFault::identity).collect();
-                findings.add_for_rails(index, &peers.cluster, rails, &finding);
+                let index = faults[0].rail.host;
+                findings.add_for_rails(index, &peers, faults);
                 unlike_peers.push((peers.cluster.clone(), index));
             }
             libraries.extend(variables::of(peers, &class, names));
@@ -100,9 +99,7 @@ impl Class {
 }
 
 fn rail_names(rails: &[HostRail]) -> Vec<(&str, u32)> {
-    let mut names: Vec<_> = rails.iter().map(HostRail::name).collect();
-    names.sort_unstable();
-    names
+    rails.iter().map(HostRail::name).sorted_unstable().collect()
 }
 
 #[cfg(test)]

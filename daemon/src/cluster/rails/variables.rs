@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::Itertools;
+
 use super::host_rail::{JobGid, short_name};
 use super::{Class, rail_names};
 use crate::cluster::builder::HostNames;
@@ -17,12 +19,12 @@ pub fn of(peers: Peers, class: &Class, names: &HostNames) -> Option<Libraries> {
         return None;
     }
     let devices = devices(class, names);
-    let for_nccl = match &transports.iter().collect::<Vec<_>>()[..] {
-        [one, other, ..] => {
+    let for_nccl = match transports.iter().next_tuple() {
+        Some((one, other)) => {
             Err(format!("the rails mix {one} and {other}, and NCCL takes one kind"))
         }
         // Without the `=`, NCCL matches prefixes, and mlx5_1 would select mlx5_10 too.
-        _ => devices.clone().map(|list| format!("={list}")),
+        None => devices.clone().map(|list| format!("={list}")),
     };
     let gid_index = if transports.contains(&Transport::Roce) {
         gid_index(class, names)
@@ -55,7 +57,7 @@ fn devices(class: &Class, names: &HostNames) -> Result<String, String> {
     if let Some((device, _)) = usual.iter().find(|(device, _)| !device.chars().all(is_plain)) {
         return Err(format!("the name {device:?} has characters that the list cannot hold"));
     }
-    Ok(usual.iter().map(|(device, port)| format!("{device}:{port}")).collect::<Vec<_>>().join(","))
+    Ok(usual.iter().map(|(device, port)| format!("{device}:{port}")).join(","))
 }
 
 fn gid_index(class: &Class, names: &HostNames) -> Result<String, String> {
@@ -82,8 +84,8 @@ fn gid_index(class: &Class, names: &HostNames) -> Result<String, String> {
         [(JobGid::At { index, .. }, _)] => Ok(index.to_string()),
         [(only, _)] => Err(format!("the rails have {}", words(only))),
         [(usual, _), (odd, (members, rails)), more @ ..] => {
-            let rails: Vec<_> = rails.iter().map(|&(it, port)| short_name(it, port)).collect();
-            let (rails, hosts) = (rails.join(", "), names.of(members.clone()).folded());
+            let rails = rails.iter().map(|&(it, port)| short_name(it, port)).join(", ");
+            let hosts = names.of(members.clone()).folded();
             let more = if more.is_empty() { "" } else { ", and others differ again" };
             let (usual, odd) = (words(usual), words(odd));
             Err(format!("some rails have {usual}, but there is {odd} on {rails} of {hosts}{more}"))

@@ -1,14 +1,14 @@
 //! The result of comparing hosts. `cluster --json` prints these types, and `text` words them.
 
-mod changes;
 pub mod text;
 
 use std::collections::BTreeMap;
+use std::time::SystemTime;
 
 use serde::ser::SerializeStruct;
 use serde::{Serialize, Serializer};
 
-pub use self::changes::{Change, ChangeLog};
+use crate::report::event::Event;
 use crate::report::{Finding, Limit, Report, Role, Status};
 use crate::units::hostlist;
 
@@ -22,11 +22,8 @@ pub struct Survey {
     /// The gravest comes first. The JSON has their findings in one flat list.
     #[serde(rename = "findings", serialize_with = "flattened")]
     pub faults: Vec<Fault>,
-    pub unread: Vec<Unread>,
-    /// The oldest comes first.
-    pub old: Vec<OldReports>,
-    /// The files in the given folders that hold no report.
-    pub passed_over: Vec<String>,
+    #[serde(flatten)]
+    pub gaps: Gaps,
     /// The commonest comes first.
     pub versions: Vec<Version>,
     pub libraries: Vec<Libraries>,
@@ -35,6 +32,16 @@ pub struct Survey {
     /// How many hosts differ from their peers, in a setting or on a rail.
     #[serde(skip)]
     pub unlike_peers: usize,
+}
+
+/// The targets that gave no report, or an old one.
+#[derive(Debug, Default, Serialize)]
+pub struct Gaps {
+    pub unread: Vec<Unread>,
+    /// The oldest comes first.
+    pub old: Vec<OldReports>,
+    /// The files in the given folders that hold no report.
+    pub passed_over: Vec<String>,
 }
 
 /// One fault, as a finding for each set of commands that its hosts need. It is never empty.
@@ -174,4 +181,34 @@ pub struct Difference {
     /// The commonest value among the peers, and how many hosts have it.
     pub usual: String,
     pub usual_count: usize,
+}
+
+/// What changed on the hosts: the part that `--since` adds.
+#[derive(Debug, Serialize)]
+pub struct ChangeLog {
+    #[serde(with = "humantime_serde")]
+    pub since: SystemTime,
+    /// The earliest comes first.
+    pub events: Vec<Change>,
+    /// How many later events did not fit into `events`.
+    pub events_left_out: usize,
+    /// The hosts that record no events, because they run an old version or no daemon.
+    pub without_events: Hosts,
+    /// The hosts whose record does not go back to `since`.
+    pub events_begin_later: Hosts,
+}
+
+/// A change that one or more hosts noticed at about the same time.
+#[derive(Debug, Serialize)]
+pub struct Change {
+    /// The event of the first host that noticed the change.
+    #[serde(flatten)]
+    pub event: Event,
+    /// When the last host noticed the change.
+    pub last_time: String,
+    pub cluster: Option<String>,
+    pub hosts: Hosts,
+    pub description: String,
+    /// The host that `description` is about, if the other hosts' figures or addresses differ.
+    pub figures_of: Option<String>,
 }

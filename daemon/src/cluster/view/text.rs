@@ -1,7 +1,8 @@
 //! The survey as text for 80 columns.
 
 use super::{
-    ClusterFinding, Difference, Group, Libraries, OldReports, Survey, Unread, Version, changes,
+    Change, ChangeLog, ClusterFinding, Difference, Gaps, Group, Libraries, OldReports, Survey,
+    Unread, Version,
 };
 use crate::report::Status;
 use crate::report::view::fix::describe_fix;
@@ -9,7 +10,9 @@ use crate::text::count;
 use crate::text::table::{self, Cell};
 use crate::text::wrap::{clipped, paragraph};
 use crate::units::hostlist;
+use crate::units::time::local_time;
 
+const CHANGES_SHOWN: usize = 100;
 const DIFFERENCES_SHOWN: usize = 8;
 const FIXES_SHOWN: usize = 3;
 const FILES_SHOWN: usize = 5;
@@ -21,9 +24,9 @@ pub fn text(survey: &Survey) -> String {
     sections.extend(clusters.map(table));
     sections.extend(survey.faults.iter().map(|fault| describe_fault(fault)));
     sections.extend(survey.libraries.iter().map(describe_libraries));
-    sections.extend(survey.changes.iter().map(changes::text));
+    sections.extend(survey.changes.iter().map(describe_changes));
     sections.extend((survey.versions.len() > 1).then(|| describe_versions(&survey.versions)));
-    sections.extend(describe_gaps(&survey.unread, &survey.old, &survey.passed_over));
+    sections.extend(describe_gaps(&survey.gaps));
     sections.join("\n")
 }
 
@@ -48,23 +51,19 @@ fn describe_libraries(Libraries { peers, hosts, unknown, variables }: &Libraries
     let class = peers.class.as_ref().map(|class| format!(" ({class})")).unwrap_or_default();
     let mut out = paragraph("", "    ", &format!("For jobs on {}{class}:", hosts.folded()));
     for (name, variable) in variables {
-        out += &match &variable.value {
-            Some(value) => format!("  {name}={value}\n"),
-            None => {
-                let why = variable.why_none.as_deref().unwrap_or_default();
-                paragraph("  ", "      ", &format!("No {name}: {why}."))
-            }
-        };
+        out.extend(variable.value.iter().map(|value| format!("  {name}={value}\n")));
+        let why_none = variable.why_none.as_ref().map(|why| format!("No {name}: {why}."));
+        out.extend(why_none.map(|why| paragraph("  ", "      ", &why)));
     }
     if !unknown.0.is_empty() {
-        out +=
-            &paragraph("  ? not known: ", "      ", &format!("the rails of {}", unknown.folded()));
+        let text = format!("the rails of {}", unknown.folded());
+        out += &paragraph("  ? not known: ", "      ", &text);
     }
     out
 }
 
 /// Returns one paragraph for each kind of target that gave no report, or an old one.
-pub fn describe_gaps(unread: &[Unread], old: &[OldReports], passed_over: &[String]) -> Vec<String> {
+pub fn describe_gaps(Gaps { unread, old, passed_over }: &Gaps) -> Vec<String> {
     let not_read = |Unread { hosts, reason }: &Unread| {
         paragraph("NOT READ ", "  ", &format!("{}: {reason}", hosts.folded()))
     };
@@ -72,10 +71,9 @@ pub fn describe_gaps(unread: &[Unread], old: &[OldReports], passed_over: &[Strin
         unread.iter().map(not_read).chain(old.iter().map(describe_old)).collect();
     if !passed_over.is_empty() {
         let (shown, others) = passed_over.split_at(passed_over.len().min(FILES_SHOWN));
-        let more =
-            if others.is_empty() { "".into() } else { format!(" and {} more", others.len()) };
-        let text = format!("{}{more}: not a report", shown.join(", "));
-        notes.push(paragraph("PASSED OVER ", "  ", &text));
+        let mut text = shown.join(", ");
+        text.extend((!others.is_empty()).then(|| format!(" and {} more", others.len())));
+        notes.push(paragraph("PASSED OVER ", "  ", &format!("{text}: not a report")));
     }
     notes
 }
@@ -115,10 +113,10 @@ fn heading(survey: &Survey) -> String {
     let hosts = |wanted: &dyn Fn(&Group) -> bool| {
         survey.groups.iter().filter(|g| wanted(g)).map(|g| g.hosts.0.len()).sum::<usize>()
     };
-    let unread = survey.unread.iter().map(|unread| unread.hosts.0.len()).sum();
+    let unread = survey.gaps.unread.iter().map(|unread| unread.hosts.0.len()).sum();
     let statuses = [Status::Fail, Status::Warn, Status::Unknown, Status::Ok];
     let counts = statuses.map(|status| (hosts(&|g| g.status == status), status.as_str()));
-    let old = survey.old.iter().filter(|old| old.age_seconds >= Some(0));
+    let old = survey.gaps.old.iter().filter(|old| old.age_seconds >= Some(0));
     let others = [
         (hosts(&|g| g.has_unknown && g.status != Status::Unknown), "also unknown"),
         (unread, "not read"),
@@ -203,4 +201,34 @@ pub fn describe_fault(fault: &[ClusterFinding]) -> String {
         out += &line(&format!("For {} the fix differs again: {advice}.", hosts_of(hidden)));
     }
     out
+}
+
+fn describe_changes(log: &ChangeLog) -> String {
+    let ChangeLog { since, events, events_left_out, without_events, events_begin_later } = log;
+    let title = if events.is_empty() { "No change is recorded" } else { "Changes" };
+    let mut out = format!("{title} since {}\n", local_time(*since));
+    let (shown, hidden) = events.split_at(events.len().min(CHANGES_SHOWN));
+    out.extend(shown.iter().map(describe_change));
+    let left_out = events_left_out + hidden.iter().map(|it| it.hosts.0.len()).sum::<usize>();
+    if let Some(next) = hidden.first().or(shown.last()).filter(|_| left_out > 0) {
+        let (more, time) = (count(left_out, "more event"), &next.event.time);
+        out += &paragraph("  ", "  ", &format!("and {more}: see --json, or --since {time}"));
+    }
+    let gaps = [
+        (without_events, "the report has no events"),
+        (events_begin_later, "the record of events begins later"),
+    ];
+    for (hosts, why) in gaps.into_iter().filter(|(hosts, _)| !hosts.0.is_empty()) {
+        out += &paragraph("  ? not known: ", "      ", &format!("{}: {why}", hosts.folded()));
+    }
+    out
+}
+
+fn describe_change(Change { event, hosts, description, figures_of, .. }: &Change) -> String {
+    let time = event.noticed().map(local_time).unwrap_or_default();
+    let mut text = format!("{}: {description}", hosts.folded());
+    text.extend(figures_of.iter().map(|host| format!(" (figures of {host})")));
+    let earliest = event.earliest.as_ref().and_then(|it| humantime::parse_rfc3339_weak(it).ok());
+    text.extend(earliest.map(|time| format!(", at some time since {}", local_time(time))));
+    paragraph(&format!("  {time}  "), "      ", &text)
 }

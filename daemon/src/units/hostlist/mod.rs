@@ -4,6 +4,7 @@
 mod fold;
 
 pub use fold::fold;
+use itertools::Itertools;
 
 /// This is more nodes than the largest cluster has.
 pub const MAX_HOSTS: u64 = 200_000;
@@ -29,8 +30,7 @@ pub enum Error {
 }
 
 /// A list of host names, stored as patterns and expanded on demand.
-#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Hostlist {
     patterns: Vec<Pattern>,
 }
@@ -69,14 +69,6 @@ impl Hostlist {
     /// Ignores letter case, as DNS does.
     pub fn contains(&self, host: &str) -> bool {
         self.iter().any(|name| name.eq_ignore_ascii_case(host))
-    }
-}
-
-impl TryFrom<String> for Hostlist {
-    type Error = Error;
-
-    fn try_from(text: String) -> Result<Self, Error> {
-        Self::parse(&text)
     }
 }
 
@@ -147,10 +139,7 @@ impl Bracket {
         let range = |text: &str| {
             Range::parse(text).ok_or_else(|| Error::Range(text.chars().take(40).collect()))
         };
-        Ok(Self {
-            prefix: literal(prefix)?,
-            ranges: ranges.split(',').map(range).collect::<Result<_, _>>()?,
-        })
+        Ok(Self { prefix: literal(prefix)?, ranges: ranges.split(',').map(range).try_collect()? })
     }
 
     fn count(&self) -> u64 {
