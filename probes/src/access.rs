@@ -63,9 +63,8 @@ pub fn psm_node_mode(roots: &Roots, device: &str) -> Reading<Option<u32>> {
         return Ok(None);
     }
     let path = format!("/dev/{device}");
-    let metadata =
-        roots.rootfs.resolve(&path).metadata().map_err(|error| Fault::io(&path, &error))?;
-    Ok(Some(metadata.mode() & 0o777))
+    let metadata = roots.rootfs.resolve(&path).metadata();
+    Ok(Some(metadata.map_err(|error| Fault::io(&path, &error))?.mode() & 0o777))
 }
 
 /// Checks that this process may open a device node, without opening it. The device cgroup counts.

@@ -90,12 +90,9 @@ impl Runner {
         let [stdout, stderr] =
             drain(pipes, deadline).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         let status = match wait(&mut child, deadline) {
-            Some(status) => match status.signal() {
-                Some(signal) => {
-                    Err(FaultKind::Crashed.because(format!("{name} died of signal {signal}")))
-                }
-                None => Ok(status),
-            },
+            Some(status) => status.signal().map_or(Ok(status), |signal| {
+                Err(FaultKind::Crashed.because(format!("{name} died of signal {signal}")))
+            }),
             None => {
                 // Killing the group also kills whatever a wrapper script started.
                 let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);

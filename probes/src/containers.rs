@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::processes::{self, Process};
+use crate::processes::{self, CAP_IPC_LOCK, Process};
 use crate::root::list;
 use crate::{Reading, Root, attribute};
 
@@ -17,19 +17,13 @@ const PREFIXES: [(&str, Runtime); 7] = [
     ("containerd-", Runtime::Containerd),
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 pub enum Runtime {
     Docker,
     Containerd,
     Podman,
     Crio,
-}
-
-impl Runtime {
-    pub fn name(self) -> &'static str {
-        self.into()
-    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -129,7 +123,6 @@ pub struct Privileges {
 }
 
 pub fn privileges(procfs: &Path, pid: u32) -> Reading<Privileges> {
-    const CAP_IPC_LOCK: u64 = 1 << 14;
     const CAP_SYS_ADMIN: u64 = 1 << 21;
     let user_namespace = !processes::is_in_initial_user_namespace(&procfs.join(pid.to_string()))?;
     let file = procfs.join(format!("{pid}/status"));
@@ -167,7 +160,7 @@ mod tests {
         container.map_or("host".into(), |Container { runtime, id, pod_uid }| {
             assert_eq!(id, Some("a".repeat(64)));
             assert!(pod_uid.as_ref().is_none_or(|uid| uid == UID), "{pod_uid:?}");
-            runtime.map_or("?", Runtime::name).to_owned() + pod_uid.map_or("", |_| " pod")
+            runtime.map_or("?".into(), |it| it.to_string()) + pod_uid.map_or("", |_| " pod")
         })
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use crate::{attribute, devices};
+use crate::{attribute, devices, netdev};
 
 /// The InfiniBand PortCounters that a job's traffic cannot raise. Some stick at their maximum. The
 /// retry and RNR counters in `hw_counters` are left out, because a job or its peer can raise them.
@@ -30,7 +30,7 @@ pub fn read(
     names: &[&'static str],
 ) -> BTreeMap<&'static str, u64> {
     let port = devices::directory(sysfs, device).join(format!("ports/{port}"));
-    let netdev = netdev.map(|name| sysfs.join("class/net").join(name));
+    let netdev = netdev.map(|name| netdev::directory(sysfs, name));
     let value = |&name: &&'static str| {
         let file = match name {
             CARRIER_DROPS => netdev.as_ref()?.join(name),

@@ -10,7 +10,6 @@ pub mod containers;
 pub mod counters;
 pub mod devices;
 mod fault;
-pub mod holders;
 pub mod host;
 pub mod kernel_log;
 pub mod library_conf;

@@ -79,28 +79,18 @@ pub enum Quirk {
     OldMacLineEnd,
 }
 
-/// The result is absent if the file does not exist.
-pub fn read_nccl_file(root: &Root, file: &str) -> Reading<Vec<Line>> {
+/// Reads a file with [`parse_nccl`] or [`parse_ucx`]. The result is absent if it does not exist.
+pub fn read(root: &Root, file: &str, parse: fn(&str, &str) -> Vec<Line>) -> Reading<Vec<Line>> {
     let text = root.read(file)?;
-    within_limit(
-        parse_nccl(&text, file)
-            .into_iter()
-            .chain(text_after_carriage_return(&text, file))
-            .collect(),
-    )
-}
-
-pub fn read_ucx_file(root: &Root, file: &str) -> Reading<Vec<Line>> {
-    let text = root.read(file)?;
-    within_limit(
-        parse_ucx(&text, file).into_iter().chain(text_after_carriage_return(&text, file)).collect(),
-    )
+    let mut lines = parse(&text, file);
+    lines.extend(text_after_carriage_return(&text, file));
+    within_limit(lines)
 }
 
 pub fn read_ucx(root: &Root) -> Reading<Vec<Line>> {
     let mut lines = Vec::new();
     for file in UCX_FILES {
-        lines.extend(read_ucx_file(root, file).optional()?.into_iter().flatten());
+        lines.extend(read(root, file, parse_ucx).optional()?.into_iter().flatten());
     }
     within_limit(lines)
 }

@@ -6,6 +6,7 @@ use std::ops::{Index, IndexMut};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::{self, Deserializer, Unexpected, Visitor};
 use serde::{Deserialize, Serialize, Serializer};
+use strum::IntoStaticStr;
 
 /// A limit in bytes, descriptors or processes. Every finite limit orders below `Unlimited`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -110,17 +111,7 @@ impl Bounds {
 }
 
 #[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    strum::IntoStaticStr,
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, IntoStaticStr,
 )]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
@@ -149,6 +140,11 @@ impl Resource {
             Self::As => "AS",
             Self::Nproc => "NPROC",
         }
+    }
+
+    /// Converts a number from limits.conf or `ulimit`, which both give sizes in KiB.
+    pub(crate) fn limit_from_kib(self, number: u64) -> Limit {
+        Limit::from_raw(number.saturating_mul(if self.counts_bytes() { 1024 } else { 1 }))
     }
 
     pub const fn counts_bytes(self) -> bool {

@@ -55,8 +55,7 @@ impl Setting {
         let signed =
             |number: u64| if self.value.starts_with('-') { number.wrapping_neg() } else { number };
         let number = digits.parse().map_or(u64::MAX, signed);
-        let unit = if self.resource.counts_bytes() { 1024 } else { 1 };
-        Some((Limit::from_raw(number.saturating_mul(unit)), suffix))
+        Some((self.resource.limit_from_kib(number), suffix))
     }
 }
 
@@ -120,10 +119,10 @@ pub(crate) fn read(root: &Root, only: Option<&str>) -> Reading<Vec<Entry>> {
         let missing = || Fault::malformed(file, "named by pam_limits' conf= option, but missing");
         return Ok(parse(file, &root.read(file).optional()?.ok_or_else(missing)?));
     }
-    let main = root.read_first([MAIN_FILE, "/usr/etc/security/limits.conf"])?;
+    let main = root.read_first(&[MAIN_FILE, "/usr/etc/security/limits.conf"])?;
     let mut entries = main.map_or(Vec::new(), |(text, file)| parse(&file, &text));
-    for file in root.drop_ins([DIRECTORY, "/usr/etc/security/limits.d"])? {
-        entries.extend(root.read(&file).optional()?.map_or(Vec::new(), |text| parse(&file, &text)));
+    for file in root.drop_ins(&[DIRECTORY, "/usr/etc/security/limits.d"])? {
+        entries.extend(parse(&file, &root.read(&file).optional()?.unwrap_or_default()));
     }
     Ok(entries)
 }
@@ -136,11 +135,8 @@ pub fn parse(file: &str, text: &str) -> Vec<Entry> {
         let is_space = |c: char| c.is_ascii_whitespace() || c == '\x0b';
         let words: Vec<&str> = line.split(is_space).filter(|word| !word.is_empty()).collect();
         let (domain, rest) = words.split_first()?;
-        let skipped = || {
-            line.to_lowercase()
-                .contains("memlock")
-                .then(|| Action::Skipped { text: rest.join(" ") })
-        };
+        let mentions_memlock = || line.to_lowercase().contains("memlock");
+        let skipped = || mentions_memlock().then(|| Action::Skipped { text: rest.join(" ") });
         let ends_in_control_character = line.trim_end_matches([' ', '\t']).ends_with(is_space);
         let action = Domain::parse(domain)
             .and_then(|_| action(rest, ends_in_control_character))
@@ -160,7 +156,7 @@ fn action(words: &[&str], ends_in_control_character: bool) -> Option<Action> {
                 hard: is("hard"),
                 resource: Resource::ALL
                     .into_iter()
-                    .find(|resource| item.eq_ignore_ascii_case(resource.name()))?,
+                    .find(|it| item.eq_ignore_ascii_case(it.name()))?,
                 value: (*value).into(),
                 trailing_words: !trailing.is_empty() || ends_in_control_character,
             };

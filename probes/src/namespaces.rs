@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::root::list;
-use crate::{Optional, Reading, access, attribute, processes};
+use crate::{Optional, Reading, access, attribute, devices, processes};
 
 /// A device that has a uverbs node, whichever network namespace it is in.
 #[derive(Clone, Debug, PartialEq)]
@@ -32,7 +32,7 @@ pub fn other_devices(sysfs: &Path, known: &[String]) -> Reading<Vec<Registered>>
 /// Whether all of a card's interfaces are in other namespaces. Its `net` directory exists while it
 /// has any interface, but lists only those of our namespace: cleanup_glue_dir in base/core.c.
 pub fn has_interfaces_elsewhere(sysfs: &Path, device: &str) -> Reading<bool> {
-    let interfaces = list(&sysfs.join("class/infiniband").join(device).join("device/net"));
+    let interfaces = list(&devices::directory(sysfs, device).join("device/net"));
     Ok(interfaces.optional()?.is_some_and(|names| names.is_empty()))
 }
 

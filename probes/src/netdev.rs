@@ -47,7 +47,7 @@ pub enum MemberState {
     NotAggregated,
 }
 
-fn directory(sysfs: &Path, name: &str) -> PathBuf {
+pub(crate) fn directory(sysfs: &Path, name: &str) -> PathBuf {
     sysfs.join("class/net").join(name)
 }
 

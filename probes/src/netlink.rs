@@ -58,13 +58,12 @@ pub struct Netlink {
 
 impl Netlink {
     pub fn open() -> Reading<Self> {
-        match socket(Some(rustix::net::netlink::RDMA), SocketFlags::empty()) {
-            Ok(socket) => Ok(Self { socket, buffer: vec![0; DATAGRAM_BYTES] }),
-            Err(Errno::PROTONOSUPPORT) => {
-                Err(FaultKind::Absent.because("the kernel has no RDMA netlink"))
-            }
-            Err(errno) => Err(fault(errno.into())),
-        }
+        let socket = socket(Some(rustix::net::netlink::RDMA), SocketFlags::empty());
+        let socket = socket.map_err(|errno| match errno {
+            Errno::PROTONOSUPPORT => FaultKind::Absent.because("the kernel has no RDMA netlink"),
+            errno => fault(errno.into()),
+        })?;
+        Ok(Self { socket, buffer: vec![0; DATAGRAM_BYTES] })
     }
 
     /// Counts the objects on every device in our network namespace, without a call to any driver.

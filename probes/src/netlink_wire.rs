@@ -18,12 +18,8 @@ pub const DUMP_INTERRUPTED: u16 = 0x10;
 
 /// Opens a netlink socket. The protocol `None` is rtnetlink.
 pub fn socket(protocol: Option<Protocol>, flags: SocketFlags) -> rustix::io::Result<OwnedFd> {
-    net::socket_with(
-        AddressFamily::NETLINK,
-        SocketType::RAW,
-        flags | SocketFlags::CLOEXEC,
-        protocol,
-    )
+    let flags = flags | SocketFlags::CLOEXEC;
+    net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, protocol)
 }
 
 pub struct Request<'a> {

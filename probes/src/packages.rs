@@ -41,7 +41,7 @@ pub fn changed_at(root: &Root) -> Reading<SystemTime> {
 
 /// Reads os-release(5), and returns an empty text if the host has no such file.
 fn os_release(root: &Root) -> Reading<String> {
-    let release = root.read_first(["/etc/os-release", "/usr/lib/os-release"])?;
+    let release = root.read_first(&["/etc/os-release", "/usr/lib/os-release"])?;
     Ok(release.map(|(text, _)| text).unwrap_or_default())
 }
 
@@ -101,12 +101,15 @@ pub fn installed(root: &Root, package: &str) -> Reading<Version> {
     Err(FaultKind::Absent.because(format!("{package} is not installed")))
 }
 
+/// The version of the first of `packages` that is installed.
+pub(crate) fn first_installed(root: &Root, packages: &[&str]) -> Reading<Option<Version>> {
+    packages.iter().find_map(|it| installed(root, it).optional().transpose()).transpose()
+}
+
 /// The version of the host's UCX, from Debian's or NVIDIA's package, or else from `ucx_info`.
 pub fn ucx_version(root: &Root, runner: &Runner) -> Reading<Version> {
-    for package in ["libucx0", "ucx"] {
-        if let Some(version) = installed(root, package).optional()? {
-            return Ok(version);
-        }
+    if let Some(version) = first_installed(root, &["libucx0", "ucx"])? {
+        return Ok(version);
     }
     if !root.is_live() {
         return Err(FaultKind::Absent.because("ucx_info cannot be run under another root"));

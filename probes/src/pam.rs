@@ -62,22 +62,16 @@ pub fn read_session(root: &Root, service: &str) -> Reading<Session> {
 }
 
 fn load(root: &Root, name: &str, includes: &mut Includes) -> Reading<Option<(String, Vec<Item>)>> {
-    let directories: &[&str] = if name.starts_with('/') {
-        &[""]
-    } else {
-        &["/etc/pam.d/", "/usr/lib/pam.d/", "/usr/etc/pam.d/"]
+    let paths = match name.starts_with('/') {
+        true => vec![name.to_owned()],
+        false => ["/etc", "/usr/lib", "/usr/etc"].map(|it| format!("{it}/pam.d/{name}")).into(),
     };
-    let Some((text, file)) =
-        root.read_first(directories.iter().map(|directory| format!("{directory}{name}")))?
-    else {
-        return Ok(None);
-    };
+    let Some((text, file)) = root.read_first(&paths)? else { return Ok(None) };
     includes.enter(&file)?;
     let mut items = Vec::new();
     let uncommented = text.lines().map(|line| line.split('#').next().unwrap_or_default());
-    for (index, line) in
-        join_continued(uncommented.enumerate().filter(|(_, line)| !line.trim().is_empty()), " ")
-    {
+    let lines = uncommented.enumerate().filter(|(_, line)| !line.trim().is_empty());
+    for (index, line) in join_continued(lines, " ") {
         let at = Location::new(&file, index);
         let Some((control, words)) = session_line(&line) else { continue };
         let Some((target, options)) = words.split_first() else { continue };
@@ -114,11 +108,9 @@ fn session_line(line: &str) -> Option<(String, Vec<&str>)> {
 impl Module {
     /// How many of the following items this module can skip, and whether it certainly skips them.
     fn skips(&self) -> (usize, bool) {
-        let action = |result: &str| {
-            self.control
-                .split_whitespace()
-                .find_map(|pair| pair.strip_prefix(result)?.strip_prefix('='))
-        };
+        let pairs = || self.control.split_whitespace();
+        let action =
+            |result: &str| pairs().find_map(|it| it.strip_prefix(result)?.strip_prefix('='));
         let distance = |action: &str| match action {
             "done" | "sufficient" => usize::MAX,
             number => number.parse().unwrap_or(0),
@@ -128,8 +120,7 @@ impl Module {
             let on_success = action("success").or_else(|| action("default"));
             return (distance(on_success.unwrap_or(&self.control)), true);
         }
-        let actions =
-            self.control.split_whitespace().map(|pair| pair.rsplit('=').next().unwrap_or(pair));
+        let actions = pairs().map(|pair| pair.rsplit('=').next().unwrap_or(pair));
         (actions.map(distance).max().unwrap_or(0), false)
     }
 }

@@ -32,8 +32,7 @@ fn route_from_root(directory: &Path) -> Reading<Vec<PathBuf>> {
         let name = path.file_name().and_then(|name| name.to_str());
         name.is_some_and(|name| name.matches(':').count() == 2 && name.contains('.'))
     };
-    let mut route: Vec<PathBuf> =
-        real.ancestors().take_while(is_function).map(Into::into).collect();
+    let mut route = Vec::from_iter(real.ancestors().take_while(is_function).map(PathBuf::from));
     route.reverse();
     Ok(route)
 }

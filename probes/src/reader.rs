@@ -4,9 +4,11 @@
 //! names a file, and every answer is parsed facts, never a file's contents.
 
 use std::collections::BTreeMap;
-use std::io::{self, Read, Write};
+use std::fs;
+use std::io::{self, BufRead, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -16,8 +18,8 @@ use serde_json::to_vec;
 use crate::kernel_log::KernelLog;
 use crate::shell::Variables;
 use crate::{
-    Fault, FaultKind, Optional, Reading, Root, Roots, devices, holders, pam, pcie, processes,
-    runtimes, slurm_conf, sshd, unit_files,
+    Fault, FaultKind, Optional, Reading, Root, Roots, devices, pam, pcie, processes, runtimes,
+    slurm_conf, sshd, unit_files,
 };
 
 pub const SOCKET: &str = "/run/rdma-health-reader.sock";
@@ -31,7 +33,7 @@ pub enum Request {
     Sshd { listener: Option<u32> },
     /// Asks for a list of [`crate::kernel_log::Refusal`].
     KernelLog,
-    /// Asks for the [`holders::Usage`] of each pid.
+    /// Asks for the [`Usage`] of each pid.
     Usage { pids: Vec<u32> },
     /// Asks whether a device manages an NVLink switch.
     ManagesSwitch { device: String },
@@ -72,11 +74,19 @@ pub fn or_ask<T: DeserializeOwned>(
     })
 }
 
-/// Counts the open files and mappings of each of `pids` that still runs.
-pub fn usage(roots: &Roots, pids: &[u32]) -> Reading<BTreeMap<u32, holders::Usage>> {
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub open_files: u64,
+    pub mappings: u64,
+}
+
+/// Counts the open files and mappings of each of `pids` that still runs. Only root may count those
+/// of another user's process.
+pub fn usage(roots: &Roots, pids: &[u32]) -> Reading<BTreeMap<u32, Usage>> {
     let mut usage = BTreeMap::new();
     for &pid in pids {
-        match holders::usage(&roots.procfs, pid) {
+        let directory = roots.procfs.join(pid.to_string());
+        match count_usage(&directory).map_err(|error| Fault::io(directory.display(), &error)) {
             Ok(used) => drop(usage.insert(pid, used)),
             Err(fault) if fault.is_absent() => {}
             // An exiting process's files belong to root, so a fault counts only if it still runs.
@@ -87,13 +97,21 @@ pub fn usage(roots: &Roots, pids: &[u32]) -> Reading<BTreeMap<u32, holders::Usag
     Ok(usage)
 }
 
+fn count_usage(process: &Path) -> io::Result<Usage> {
+    let mut maps = io::BufReader::with_capacity(64 << 10, fs::File::open(process.join("maps"))?);
+    let mut mappings = 0;
+    while maps.skip_until(b'\n')? > 0 {
+        mappings += 1;
+    }
+    Ok(Usage { open_files: fs::read_dir(process.join("fd"))?.count() as u64, mappings })
+}
+
 /// A unit's variables can hold secrets. So only slurmd's and sshd's units, which some sites keep
 /// private, are answered, and only with `SLURM_CONF` and the variables that `ExecStart` uses.
 fn unit_variables(root: &Root, unit: &str) -> Reading<Variables> {
     if !["slurmd.service", "ssh.service", "sshd.service"].contains(&unit) {
-        return Err(
-            FaultKind::Denied.because(format!("only root can read the variables of {unit}"))
-        );
+        let why = format!("only root can read the variables of {unit}");
+        return Err(FaultKind::Denied.because(why));
     }
     let service = unit_files::read(root, unit).map_err(Fault::required)?;
     let mut variables = service.environment?;

@@ -125,13 +125,10 @@ impl Root {
     }
 
     /// The text and path of the first of `paths` that exists.
-    pub fn read_first<P: AsRef<str>>(
-        &self,
-        paths: impl IntoIterator<Item = P>,
-    ) -> Reading<Option<(String, String)>> {
-        for path in paths {
-            if let Some(text) = self.read(path.as_ref()).optional()? {
-                return Ok(Some((text, path.as_ref().into())));
+    pub fn read_first(&self, paths: &[impl AsRef<str>]) -> Reading<Option<(String, String)>> {
+        for path in paths.iter().map(AsRef::as_ref) {
+            if let Some(text) = self.read(path).optional()? {
+                return Ok(Some((text, path.into())));
             }
         }
         Ok(None)
@@ -161,10 +158,7 @@ impl Root {
     }
 
     /// Lists `*.conf` in all `directories`, sorted by file name. For equal names, the first wins.
-    pub fn drop_ins<D: AsRef<str>>(
-        &self,
-        directories: impl IntoIterator<Item = D>,
-    ) -> Reading<Vec<String>> {
+    pub fn drop_ins(&self, directories: &[impl AsRef<str>]) -> Reading<Vec<String>> {
         let mut by_name = std::collections::BTreeMap::new();
         for directory in directories {
             for path in self.glob(&format!("{}/*.conf", directory.as_ref()))? {
@@ -297,7 +291,7 @@ mod tests {
         let files = ["/etc/b.conf", "/usr/b.conf", "/usr/a.conf", "/etc/.c.conf", "/etc/d.conf~"];
         let (_directory, root) = tree(&files.map(|file| (file, "")));
         assert_eq!(
-            root.drop_ins(["/etc", "/none", "/usr"]).unwrap(),
+            root.drop_ins(&["/etc", "/none", "/usr"]).unwrap(),
             ["/usr/a.conf", "/etc/b.conf"]
         );
     }

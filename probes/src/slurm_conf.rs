@@ -50,12 +50,11 @@ fn resources<'de, D: Deserializer<'de>>(names: D) -> Result<Vec<&'static str>, D
 /// Reads the slurm.conf of a slurmd that runs as root in a privileged container. Any other process
 /// is refused, because an ordinary user may control its files.
 pub(crate) fn read_contained(procfs: &Path, pid: u32) -> Reading<SlurmConf> {
-    match processes::inspect(procfs, pid).optional()? {
-        Some(it)
-            if it.uid == 0 && it.is_named("slurmd") && privileges(procfs, pid)?.administers =>
-        {
+    let slurmd = processes::inspect(procfs, pid).optional()?;
+    match slurmd.filter(|it| it.uid == 0 && it.is_named("slurmd")) {
+        Some(slurmd) if privileges(procfs, pid)?.administers => {
             let root = Root::new(procfs.join(format!("{pid}/root")));
-            read_first(&root, &likely_files(&it), &mut |_| {})
+            read_first(&root, &likely_files(&slurmd), &mut |_| {})
         }
         _ => Err(FaultKind::Denied.because(format!("process {pid} is no privileged slurmd"))),
     }
@@ -109,13 +108,10 @@ pub fn read_first(
 fn resource_list(value: &Value) -> Reading<Vec<&'static str>> {
     let resource = |word: &str| {
         let name = word.strip_prefix("RLIMIT_").unwrap_or(word);
-        let problem = || {
-            format!("Slurm refuses the resource {word:?}; names are in capitals, such as MEMLOCK")
-        };
-        RESOURCES
-            .into_iter()
-            .find(|known| *known == name)
-            .ok_or_else(|| Fault::malformed(&value.at, problem()))
+        let problem =
+            format!("Slurm refuses the resource {word:?}; names are in capitals, such as MEMLOCK");
+        let known = RESOURCES.into_iter().find(|known| *known == name);
+        known.ok_or_else(|| Fault::malformed(&value.at, problem))
     };
     match value.text.as_str() {
         "ALL" => Ok(RESOURCES.into()),
@@ -178,10 +174,8 @@ impl Parser<'_> {
                 "yes" | "up" | "true" | "1" => conf.use_pam = Some(at()),
                 "no" | "down" | "false" | "0" => conf.use_pam = None,
                 _ => {
-                    return Err(Fault::malformed(
-                        at(),
-                        format!("UsePAM={text} is neither yes nor no"),
-                    ));
+                    let problem = format!("UsePAM={text} is neither yes nor no");
+                    return Err(Fault::malformed(at(), problem));
                 }
             },
             _ => {}

@@ -70,7 +70,7 @@ impl Service {
 
 /// The file of a unit, or else of its template.
 fn find(root: &Root, unit: &str) -> Reading<String> {
-    for name in std::iter::once(unit.to_owned()).chain(template(unit)) {
+    for name in own_and_template(unit) {
         for path in DIRECTORIES.map(|directory| format!("{directory}/{name}")) {
             if root.has(&path)? {
                 return Ok(path);
@@ -80,18 +80,17 @@ fn find(root: &Root, unit: &str) -> Reading<String> {
     Err(FaultKind::Absent.because(format!("there is no {unit}")))
 }
 
-fn template(unit: &str) -> Option<String> {
-    Some(format!("{}@.{}", unit.split_once('@')?.0, unit.rsplit_once('.')?.1))
+fn own_and_template(unit: &str) -> impl Iterator<Item = String> {
+    let template = || Some(format!("{}@.{}", unit.split_once('@')?.0, unit.rsplit_once('.')?.1));
+    std::iter::once(unit.into()).chain(template())
 }
 
 /// Reads a unit and its drop-ins. The result is absent if there is no such unit.
 pub fn read(root: &Root, unit: &str) -> Reading<Service> {
     let fragment = find(root, unit)?;
-    let names: Vec<String> =
-        std::iter::once(unit.to_owned()).chain(template(unit)).chain(["service".into()]).collect();
-    let drop_ins = root.drop_ins(
-        names.iter().flat_map(|name| DIRECTORIES.map(|directory| format!("{directory}/{name}.d"))),
-    )?;
+    let names = own_and_template(unit).chain(["service".into()]);
+    let drop_ins = names.flat_map(|name| DIRECTORIES.map(|it| format!("{it}/{name}.d")));
+    let drop_ins = root.drop_ins(&Vec::from_iter(drop_ins))?;
     let (mut settings, mut private_devices, mut pam) = (Vec::new(), None, None);
     let (mut start, mut policy, mut allowed) = (None, None, Vec::new());
     let (mut variables, mut variable_files) = (Vec::new(), Vec::new());
@@ -119,9 +118,8 @@ pub fn read(root: &Root, unit: &str) -> Reading<Service> {
         ["uverbs", "char-infiniband", "char-231", "char-*"].iter().any(|name| rule.contains(name))
     };
     let is_open = allowed.iter().any(|(rule, _)| is_uverbs(rule));
-    let command = start
-        .as_ref()
-        .and_then(|(line, _)| shlex::split(line.trim_start_matches(['-', '@', '+', '!', ':'])));
+    let line = start.as_ref().map_or("", |(line, _)| line);
+    let command = shlex::split(line.trim_start_matches(['-', '@', '+', '!', ':']));
     let command = command.unwrap_or_default();
     let script = start
         .map_or(Ok(Script::default()), |(_, at)| start_script::of_command(root, &command, &at));
@@ -174,11 +172,11 @@ fn environment(root: &Root, assignments: &[String], files: &[String]) -> Reading
 pub fn read_defaults(root: &Root) -> Reading<Vec<LimitSetting>> {
     let directories = ["/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib"]
         .map(|prefix| format!("{prefix}/systemd/system.conf.d"));
-    let drop_ins = root.drop_ins(directories)?;
-    let lines = assignments(root, "/etc/systemd/system.conf", &drop_ins, "[Manager]")?.into_iter();
-    Ok(lines
-        .filter_map(|(key, value, at)| limit_setting("DefaultLimit", &key, &value, at))
-        .collect())
+    let drop_ins = root.drop_ins(&directories)?;
+    let lines = assignments(root, "/etc/systemd/system.conf", &drop_ins, "[Manager]")?;
+    let setting =
+        |(key, value, at): (String, String, _)| limit_setting("DefaultLimit", &key, &value, at);
+    Ok(lines.into_iter().filter_map(setting).collect())
 }
 
 fn assignments(
@@ -231,9 +229,8 @@ fn parse_bounds(resource: Resource, text: &str) -> Option<Bounds> {
             suffix if resource.counts_bytes() => {
                 let power =
                     ["B", "K", "M", "G", "T", "P", "E"].iter().position(|unit| *unit == suffix)?;
-                Some(Limit::from_raw(
-                    (number.parse::<f64>().ok()? * 1024_f64.powi(power as i32)) as u64,
-                ))
+                let bytes = number.parse::<f64>().ok()? * 1024_f64.powi(power as i32);
+                Some(Limit::from_raw(bytes as u64))
             }
             _ => None,
         }

@@ -58,10 +58,8 @@ pub fn names(root: &Root, runner: &Runner, uids: &[u32]) -> Reading<BTreeMap<u32
         return ask(runner, &Request::Names(uids.into()));
     }
     let passwd = root.read("/etc/passwd").optional()?.unwrap_or_default();
-    Ok(records(&passwd)
-        .filter(|record| uids.contains(&record.1))
-        .map(|(name, uid, _)| (uid, name.into()))
-        .collect())
+    let wanted = records(&passwd).filter(|record| uids.contains(&record.1));
+    Ok(wanted.map(|(name, uid, _)| (uid, name.into())).collect())
 }
 
 /// The name, id and fourth field of each line of passwd or group.
@@ -88,9 +86,8 @@ pub fn answer(request: &str) -> Reading<String> {
             Request::User(name) => serde_json::to_string(&from_name_service(&name)?)?,
             Request::Names(uids) => {
                 let name = |uid: u32| Some((uid, unistd::User::from_uid(uid.into()).ok()??.name));
-                serde_json::to_string(
-                    &uids.into_iter().filter_map(name).collect::<BTreeMap<_, _>>(),
-                )?
+                let names: BTreeMap<_, _> = uids.into_iter().filter_map(name).collect();
+                serde_json::to_string(&names)?
             }
         })
     };

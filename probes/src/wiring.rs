@@ -66,7 +66,7 @@ pub struct Wanted {
 /// Must not be called for a device that manages a switch, whose firmware refuses and logs queries.
 pub fn read(sysfs: &Path, device: &Device, wanted: &Wanted) -> Reading<Wiring> {
     let directory = devices::directory(sysfs, &device.name);
-    let port = |port: &Port| Ok((port.number, read_port(sysfs, &directory, device, port, wanted)?));
+    let port = |port: &Port| Ok((port.number, read_port(sysfs, device, port, wanted)?));
     Ok(Wiring {
         node_type: attribute::value(&directory.join("node_type"))
             .optional()?
@@ -84,13 +84,8 @@ fn is_sub_device(directory: &Path, name: &str) -> Reading<bool> {
     Ok(!offered.is_empty() && offered.iter().all(|(_, device)| device != name))
 }
 
-fn read_port(
-    sysfs: &Path,
-    device_directory: &Path,
-    device: &Device,
-    port: &Port,
-    wanted: &Wanted,
-) -> Reading<PortWiring> {
+fn read_port(sysfs: &Path, device: &Device, port: &Port, wanted: &Wanted) -> Reading<PortWiring> {
+    let device_directory = devices::directory(sysfs, &device.name);
     let directory = device_directory.join(format!("ports/{}", port.number));
     let mut wiring = PortWiring::default();
     if !port.is_ethernet() {
@@ -119,7 +114,7 @@ fn read_port(
     let of_first_gid = wiring.gids.iter().flatten().find_map(|gid| gid.netdev.clone());
     let name = match of_first_gid.filter(|_| wiring.gids.iter().flatten().any(|it| it.index == 0)) {
         Some(name) => Some(name),
-        None => netdev::of_port(device_directory, device.ports.len(), port.number)?,
+        None => netdev::of_port(&device_directory, device.ports.len(), port.number)?,
     };
     wiring.netdev = name.map(|name| netdev::read(sysfs, name)).transpose()?;
     let forced =
@@ -146,14 +141,14 @@ enum Entry<T> {
 /// Reads an entry of a table. The attributes of an unset GID cannot be read, and on older kernels
 /// neither can the GID itself, so those errors mean that the entry is empty.
 fn entry(path: &Path) -> Reading<Entry<String>> {
-    match read_text(path).map_err(|error| (Errno::from_io_error(&error), error)) {
+    match read_text(path) {
         Ok(text) if text.trim().is_empty() => Err(attribute::cut_short(path)),
         Ok(text) => Ok(Entry::Set(text.trim().into())),
-        Err((Some(Errno::INVAL | Errno::AGAIN | Errno::NODATA | Errno::NODEV), _)) => {
-            Ok(Entry::Empty)
-        }
-        Err((Some(Errno::NOENT), _)) => Ok(Entry::PastTheEnd),
-        Err((_, error)) => Err(Fault::io(path.display(), &error)),
+        Err(error) => match Errno::from_io_error(&error) {
+            Some(Errno::INVAL | Errno::AGAIN | Errno::NODATA | Errno::NODEV) => Ok(Entry::Empty),
+            Some(Errno::NOENT) => Ok(Entry::PastTheEnd),
+            _ => Err(Fault::io(path.display(), &error)),
+        },
     }
 }
 
@@ -188,16 +183,15 @@ fn table<T>(
 fn gids(directory: &Path, port: &Port, gap: u32, also: &[u32]) -> Reading<Option<Vec<Gid>>> {
     table(gap, also, |index| {
         let file = directory.join(format!("gids/{index}"));
-        let address: Ipv6Addr = match entry(&file)? {
-            Entry::Set(text) if text.len() < GID_CHARACTERS => {
-                return Err(attribute::cut_short(&file));
-            }
-            Entry::Set(text) => {
-                text.parse().map_err(|why| Fault::malformed(file.display(), why))?
-            }
+        let text = match entry(&file)? {
+            Entry::Set(text) => text,
             Entry::Empty => return Ok(Entry::Empty),
             Entry::PastTheEnd => return Ok(Entry::PastTheEnd),
         };
+        if text.len() < GID_CHARACTERS {
+            return Err(attribute::cut_short(&file));
+        }
+        let address: Ipv6Addr = text.parse().map_err(|it| Fault::malformed(file.display(), it))?;
         // On InfiniBand an unset entry still has the subnet prefix, but its GUID half is zero.
         let [high, low] = [address.to_bits() >> 64, address.to_bits() & u128::from(u64::MAX)];
         if low == 0 && (port.is_infiniband() || high == 0 || high >> 54 == 0xfe80 >> 6) {

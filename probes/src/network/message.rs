@@ -76,15 +76,13 @@ fn word(header: &[u8], at: usize) -> u32 {
 
 /// Decodes an IP address. A default route has no `bytes`, and gets the address of all zeros.
 fn network(family: u8, bytes: Option<&[u8]>, prefix_length: u8) -> Option<IpAddr> {
-    match family {
-        IPV4 if prefix_length <= 32 => {
-            <[u8; 4]>::try_from(bytes.unwrap_or(&[0; 4])).ok().map(Into::into)
-        }
+    Some(match family {
+        IPV4 if prefix_length <= 32 => <[u8; 4]>::try_from(bytes.unwrap_or(&[0; 4])).ok()?.into(),
         IPV6 if prefix_length <= 128 => {
-            <[u8; 16]>::try_from(bytes.unwrap_or(&[0; 16])).ok().map(Into::into)
+            <[u8; 16]>::try_from(bytes.unwrap_or(&[0; 16])).ok()?.into()
         }
-        _ => None,
-    }
+        _ => return None,
+    })
 }
 
 pub fn link(message: &[u8]) -> Option<Link> {

@@ -13,7 +13,7 @@ use rustix::net::SocketFlags;
 
 use crate::netlink_wire::{DATAGRAM_BYTES, ReplyEnd, Request, socket};
 use crate::root::list;
-use crate::{FaultKind, Optional, Reading, attribute};
+use crate::{FaultKind, Optional, Reading, attribute, netdev};
 
 /// The most networks that are kept for one interface.
 pub const MAX_ROUTES: usize = 64;
@@ -37,7 +37,7 @@ pub struct Interface {
 pub fn with_uppers(sysfs: &Path, mut names: Vec<String>) -> Reading<BTreeMap<String, u32>> {
     let mut indexes = BTreeMap::new();
     while let Some(name) = names.pop() {
-        let folder = sysfs.join("class/net").join(&name);
+        let folder = netdev::directory(sysfs, &name);
         if indexes.contains_key(&name) {
             continue;
         }

@@ -16,6 +16,7 @@ pub use watcher::{Found, Watcher};
 
 /// The kernel keeps this many bytes of a process's name.
 const NAME_BYTES: usize = 15;
+pub(crate) const CAP_IPC_LOCK: u64 = 1 << 14;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Process {
@@ -101,7 +102,6 @@ fn whole_file(directory: &Path, name: &str, end: char) -> Reading<String> {
 }
 
 fn inspect_once(procfs: &Path, id: u32) -> Reading<Process> {
-    const CAP_IPC_LOCK: u64 = 1 << 14;
     let status = whole_file(&procfs.join(id.to_string()), "status", '\n')?;
     let field =
         |key: &str| status.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
@@ -129,7 +129,7 @@ fn inspect_once(procfs: &Path, id: u32) -> Reading<Process> {
     let limits = match file(&directory, "limits") {
         Ok(text) if text.is_empty() => return Err(attribute::cut_short(&directory.join("limits"))),
         Ok(text) => parse_limits(&text),
-        Err(fault) if fault.kind == FaultKind::Denied => Limits::from_fn(|_| Bounds::UNKNOWN),
+        Err(fault) if fault.kind == FaultKind::Denied => Limits::default(),
         Err(fault) => return Err(fault),
     };
     let name = file(&directory, "comm")?;

@@ -10,7 +10,7 @@ use super::document::{Files, field, list, strings};
 use super::{Settings, has_ipc_lock, is_rlimit, microk8s, option, socket_path};
 use crate::limit::{Bounds, Limit};
 use crate::processes::Process;
-use crate::{Fault, FaultKind, Optional, Reading, packages};
+use crate::{Fault, FaultKind, Reading, packages};
 
 const DEFAULT_FILE: &str = "/etc/containerd/config.toml";
 const K3S_FILE: &str = "/var/lib/rancher/k3s/agent/etc/containerd/config.toml";
@@ -138,14 +138,9 @@ fn merge(into: &mut Value, from: &Value) {
 }
 
 fn is_release_1(files: &Files) -> Reading<bool> {
-    for package in ["containerd", "containerd.io"] {
-        if let Some(version) = packages::installed(files.root, package).optional()? {
-            return Ok(version.0 < 2);
-        }
-    }
-    Err(FaultKind::Unreadable.because(
-        "containerd 1 and 2 find a different base_runtime_spec in its files, and no package tells which this is",
-    ))
+    let unknown = "containerd 1 and 2 find a different base_runtime_spec in its files, and no package tells which this is";
+    let version = packages::first_installed(files.root, &["containerd", "containerd.io"])?;
+    Ok(version.ok_or(FaultKind::Unreadable.because(unknown))?.0 < 2)
 }
 
 fn default_runtime(plugin: &Value) -> &str {

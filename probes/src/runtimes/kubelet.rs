@@ -1,5 +1,7 @@
 //! Finds a kubelet's runtime socket. Options override drop-ins, which override the main file.
 
+use serde_yaml_ng::Value;
+
 use super::document::Files;
 use super::{Settings, microk8s, option, socket_path};
 use crate::{Fault, Reading};
@@ -20,14 +22,12 @@ fn in_files(files: &mut Files, words: &[String]) -> Reading<Option<String>> {
         paths.extend(files.root.glob(&format!("{directory}/*.conf"))?);
     }
     for path in paths.iter().rev() {
-        let config: serde_yaml_ng::Value =
-            serde_yaml_ng::from_str(&files.text(path)?).map_err(|error| {
-                let line = error.location().map_or(1, |at| at.line());
-                Fault::malformed(format!("{path}:{line}"), "it is not YAML")
-            })?;
-        if let Some(socket) =
-            config["containerRuntimeEndpoint"].as_str().filter(|it| !it.is_empty())
-        {
+        let config: Value = serde_yaml_ng::from_str(&files.text(path)?).map_err(|error| {
+            let line = error.location().map_or(1, |at| at.line());
+            Fault::malformed(format!("{path}:{line}"), "it is not YAML")
+        })?;
+        let socket = config["containerRuntimeEndpoint"].as_str().unwrap_or_default();
+        if !socket.is_empty() {
             return Ok(Some(socket.into()));
         }
     }

@@ -18,7 +18,7 @@ use crate::shell::Script;
 use crate::{Fault, FaultKind, Optional, Reading, Roots, attribute};
 use document::Files;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 pub enum Program {
     Containerd,
@@ -26,12 +26,6 @@ pub enum Program {
     Dockerd,
     Kubelet,
     Podman,
-}
-
-impl Program {
-    pub fn name(self) -> &'static str {
-        self.into()
-    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -149,10 +143,10 @@ pub fn read(roots: &Roots, program: Program, daemon: &Process) -> Reading<Settin
 pub(crate) fn read_by_pid(roots: &Roots, program: Program, pid: Option<u32>) -> Reading<Settings> {
     let Some(pid) = pid else { return read(roots, program, &Process::default()) };
     let daemon = processes::inspect(&roots.procfs, pid).map_err(Fault::required)?;
-    let matches = daemon.is_named(program.name())
+    let matches = daemon.is_named(&program.to_string())
         || (program == Program::Kubelet && daemon.is_named(microk8s::KUBELET));
     if daemon.uid != 0 || daemon.contained || !matches {
-        return Err(FaultKind::Denied.because(format!("process {pid} is no {}", program.name())));
+        return Err(FaultKind::Denied.because(format!("process {pid} is no {program}")));
     }
     read(roots, program, &daemon)
 }

@@ -24,12 +24,9 @@ pub fn parse(arguments: &[&str], at: &Location) -> Vec<Ulimit> {
                 _ => None,
             };
         } else if let Some(resource) = resource.take() {
-            let unit = if resource.counts_bytes() { 1024 } else { 1 };
             let value = match *word {
                 "unlimited" => Some(Limit::Unlimited),
-                number => {
-                    number.parse::<u64>().ok().map(|it| Limit::from_raw(it.saturating_mul(unit)))
-                }
+                number => number.parse().ok().map(|number| resource.limit_from_kib(number)),
             };
             let text = format!("ulimit {}", arguments.join(" "));
             found.push(Ulimit { resource, soft, hard, value, text, at: at.clone() });

@@ -1,7 +1,7 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
-use rdma_health_probes::library_conf::{Line, MAX_SETTINGS, parse_nccl, parse_ucx, read_nccl_file};
+use rdma_health_probes::library_conf::{Line, MAX_SETTINGS, parse_nccl, parse_ucx, read};
 
 use crate::layout::jumble;
 
@@ -83,7 +83,7 @@ proptest! {
 fn too_many_settings_are_refused() {
     const FILE: &str = "/etc/nccl.conf";
     let read = |count| {
-        crate::with_files(&[(FILE, &"A=1\n".repeat(count))], |root| read_nccl_file(root, FILE))
+        crate::with_files(&[(FILE, &"A=1\n".repeat(count))], |root| read(root, FILE, parse_nccl))
     };
     assert_eq!(read(MAX_SETTINGS).unwrap().len(), MAX_SETTINGS);
     assert_eq!(

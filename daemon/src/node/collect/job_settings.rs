@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use rdma_health_probes::library_conf::{self, Flavour, Line, UCX_FILES};
+use rdma_health_probes::library_conf::{self, Flavour, Line, UCX_FILES, parse_nccl, parse_ucx};
 use rdma_health_probes::{Fault, FaultKind, Root, Roots};
 
 use super::TimedReader;
@@ -102,9 +102,9 @@ fn of_nccl(roots: &Roots, env: &ProcessEnv, flavour: Flavour, mut lines: Vec<Lin
     let file = env.variable("NCCL_CONF_FILE").map(PathBuf::from).or_else(in_home);
     let site_file = flavour.site_file();
     if let Some(file) = file.and_then(|file| absolute(&file)).filter(|file| file != site_file) {
-        lines.extend(unless_unopenable(library_conf::read_nccl_file(&Root::new("/"), &file))?);
+        lines.extend(unless_unopenable(library_conf::read(&Root::new("/"), &file, parse_nccl))?);
     }
-    lines.extend(unless_unopenable(library_conf::read_nccl_file(&roots.rootfs, site_file))?);
+    lines.extend(unless_unopenable(library_conf::read(&roots.rootfs, site_file, parse_nccl))?);
     Ok(lines)
 }
 
@@ -113,14 +113,14 @@ fn of_nccl(roots: &Roots, env: &ProcessEnv, flavour: Flavour, mut lines: Vec<Lin
 fn of_ucx(roots: &Roots, env: &ProcessEnv, exported: Vec<Line>) -> Lines {
     let mut lines = Vec::new();
     for file in UCX_FILES {
-        lines.extend(unless_unopenable(library_conf::read_ucx_file(&roots.rootfs, file))?);
+        lines.extend(unless_unopenable(library_conf::read(&roots.rootfs, file, parse_ucx))?);
     }
     let directories = [env.variable("HOME"), env.variable("UCX_CONFIG_DIR"), Some(".")];
     for file in directories.into_iter().filter_map(|it| absolute(&Path::new(it?).join("ucx.conf")))
     {
         // The working directory is often the home directory, whose file must not count twice.
         lines.retain(|line| line.at.file != file);
-        lines.extend(unless_unopenable(library_conf::read_ucx_file(&Root::new("/"), &file))?);
+        lines.extend(unless_unopenable(library_conf::read(&Root::new("/"), &file, parse_ucx))?);
     }
     Ok([lines, exported].concat())
 }

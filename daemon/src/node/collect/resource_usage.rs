@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rdma_health_probes::holders::Usage;
 use rdma_health_probes::netlink::{self, Kind, Netlink, Summary};
-use rdma_health_probes::reader::{self, Request, or_ask};
+use rdma_health_probes::reader::{self, Request, Usage, or_ask};
 use rdma_health_probes::{Fault, Optional};
 
 use super::background::Background;

@@ -13,7 +13,7 @@ pub fn read(reader: &mut TimedReader, host: &Host, devices: &Devices) -> Partial
     }
     let (sources, Partial { known: flavour, gap }) = (reader.sources(), host.nccl_flavour());
     let nccl = Partial::from(sources.read("nccl_conf", move |roots| {
-        library_conf::read_nccl_file(&roots.rootfs, flavour.site_file())
+        library_conf::read(&roots.rootfs, flavour.site_file(), library_conf::parse_nccl)
     }));
     let ucx = Partial::from(sources.read("ucx_conf", |it| library_conf::read_ucx(&it.rootfs)));
     Partial {

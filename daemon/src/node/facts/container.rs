@@ -1,6 +1,6 @@
 //! Processes in containers, and devices that containers have taken.
 
-use rdma_health_probes::containers::{Container, Privileges, Runtime};
+use rdma_health_probes::containers::{Container, Privileges};
 
 use super::reading::Reading;
 use crate::report::container::JobContainer;
@@ -34,7 +34,7 @@ impl Contained {
     pub fn of_job(&self, pid: u32, ipc_lock: bool, hide_names: bool) -> JobContainer {
         JobContainer {
             pid,
-            runtime: self.container.runtime.map(Runtime::name).map(Into::into),
+            runtime: self.container.runtime.map(|it| it.to_string()),
             id: self.container.id.clone(),
             pod_uid: self.container.pod_uid.clone(),
             pod: self.pod_name.clone().filter(|_| !hide_names),

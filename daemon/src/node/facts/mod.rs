@@ -13,12 +13,12 @@ use std::net::IpAddr;
 
 use rdma_health_probes::access::Uverbs;
 use rdma_health_probes::cgroup::RdmaLimit;
-use rdma_health_probes::holders::Usage;
 use rdma_health_probes::kernel_log::Refusal;
 use rdma_health_probes::library_conf::{Flavour, Line};
 use rdma_health_probes::netlink::Counts;
 use rdma_health_probes::packages::{PamBuild, Version};
 use rdma_health_probes::processes::Process;
+use rdma_health_probes::reader::Usage;
 use rdma_health_probes::shell::Script;
 use rdma_health_probes::systemctl::LoadedUnit;
 use rdma_health_probes::unit_files::{LimitSetting, Service};

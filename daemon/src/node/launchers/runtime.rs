@@ -85,7 +85,7 @@ impl Defaults {
         job.ipc_lock &= self.settings.is_known_to(|settings| settings.ipc_lock);
         let settings = self.settings.required().inspect_err(|why| job.limits.lose(why)).ok()?;
         if let Some(file) = &settings.changed {
-            let program = self.syntax.program.name();
+            let program = self.syntax.program;
             let why =
                 format!("{file} has changed since {program} started, which reads it only then");
             for resource in Resource::ALL {
@@ -114,7 +114,7 @@ impl Defaults {
     pub fn place(&self, ulimit: &Ulimit) -> String {
         match &ulimit.file {
             Some(file) => format!("the {} {file}", self.syntax.setting),
-            None => format!("the options of {}", self.syntax.program.name()),
+            None => format!("the options of {}", self.syntax.program),
         }
     }
 
@@ -165,7 +165,7 @@ impl Defaults {
         match &self.unit {
             Some(unit) => return (self.syntax.profile)().then_restart(fix, unit),
             None if self.pid.is_some() => {
-                fix.summary += &format!(" Then restart {}.", self.syntax.program.name());
+                fix.summary += &format!(" Then restart {}.", self.syntax.program);
             }
             None => {}
         }

@@ -44,7 +44,7 @@ pub fn read(
     host.into_iter().for_each(|host| reader.macros.set("HOSTNAME", Ok(host.into()), None));
     let main = match variables.get("CONDOR_CONFIG") {
         Some(named) => named.clone(),
-        None => root.read_first(USUAL_FILES)?.map(|(_, path)| path).ok_or_else(|| {
+        None => root.read_first(&USUAL_FILES)?.map(|(_, path)| path).ok_or_else(|| {
             FaultKind::Absent.because("condor_config is not found; htcondor.conf can name it")
         })?,
     };
