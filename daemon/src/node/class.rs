@@ -54,13 +54,16 @@ pub fn describe(report: &Report, name: &str, hosts: &str) -> Result<ClassTable, 
         Some(models) => class.set("model", list(models.iter())),
         None => {}
     }
-    let versions = rails.iter().map(|(_, device, _)| Firmware::new(device.firmware.as_deref()?));
+    let versions = rails.iter().map(|(_, device, _)| firmware(device.firmware.as_deref()?));
     match distinct(versions) {
         // Each chip has its own series of firmware versions, so they cannot be compared.
         Some(_) if models.is_some_and(|models| models.len() > 1) => {
             class.leave_out("min_firmware", "the rails are of several models");
         }
-        Some(versions) => class.set_least("min_firmware", &versions),
+        Some(versions) => {
+            let texts: Vec<String> = versions.iter().map(|(_, text)| quoted(text)).collect();
+            class.set_least("min_firmware", &texts);
+        }
         None => {}
     }
     Ok(class)
@@ -125,24 +128,14 @@ fn distinct<T: PartialOrd>(values: impl Iterator<Item = Option<T>>) -> Option<Ve
     Some(values)
 }
 
-#[derive(PartialEq, PartialOrd)]
-struct Firmware<'a>(Vec<u64>, &'a str);
-
-impl<'a> Firmware<'a> {
-    /// `None` if the text is no version. A device without firmware shows only zeros.
-    fn new(text: &'a str) -> Option<Self> {
-        let numbers: Vec<u64> =
-            text.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse).collect();
-        let is_version =
-            text.starts_with(|c: char| c.is_ascii_digit()) && numbers.iter().any(|&it| it > 0);
-        is_version.then_some(Self(numbers, text))
-    }
-}
-
-impl std::fmt::Display for Firmware<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(&quoted(self.1))
-    }
+/// A firmware version's numbers, by which versions sort, and its text. `None` if the text is no
+/// version. A device without firmware shows only zeros.
+fn firmware(text: &str) -> Option<(Vec<u64>, &str)> {
+    let numbers: Vec<u64> =
+        text.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse).collect();
+    let is_version =
+        text.starts_with(|c: char| c.is_ascii_digit()) && numbers.iter().any(|&it| it > 0);
+    is_version.then_some((numbers, text))
 }
 
 /// A TOML string in which everything but printable ASCII is escaped.

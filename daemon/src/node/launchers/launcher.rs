@@ -133,14 +133,7 @@ pub trait Launcher: Send + Sync {
 
     /// Applies the changes between the daemon's limits and a job's. `daemon` is `None` if the
     /// launcher is stopped.
-    fn apply_to_job(
-        &self,
-        _node: &Node,
-        _job: &Job,
-        _daemon: Option<&Daemon>,
-        _: &mut Environment,
-    ) {
-    }
+    fn apply_to_job(&self, _: &Node, _: &Job, _daemon: Option<&Daemon>, _: &mut Environment) {}
 
     /// A sentence for the finding, if this launcher's jobs may run as root with CAP_IPC_LOCK, which
     /// exempts them from the memlock limit.

@@ -33,12 +33,12 @@ pub fn caller() -> Profile<'static> {
 pub fn environment(own: &ProcessEnv, predicted: Option<&PerResource<Prediction>>) -> Environment {
     let launcher = launcher(own);
     let limits = Chains::from_fn(|resource| {
-        let predicted = predicted.map(|all| &all[resource]).filter(|it| it.soft.is_some());
-        match launcher.as_ref().zip(predicted) {
-            Some((launcher, predicted)) => {
-                chain_from_prediction(own, resource, launcher, predicted)
-            }
-            None => chain_from_measurement(own, resource, launcher.as_ref()),
+        let bounds = own.limits[resource];
+        let explains =
+            |it: &&Prediction| it.soft.is_some() && bounds.soft <= it.soft && !it.chain.is_empty();
+        match launcher.as_ref().zip(predicted.map(|all| &all[resource]).filter(explains)) {
+            Some((launcher, it)) => chain_from_prediction(bounds, resource, launcher, it),
+            None => chain_from_measurement(own, bounds, launcher.as_ref()),
         }
     });
     let cgroup_limits = own.cgroup_limits.clone();
@@ -47,12 +47,7 @@ pub fn environment(own: &ProcessEnv, predicted: Option<&PerResource<Prediction>>
 
 /// Guesses the cause of a limit from its two values. A plain `ulimit` sets both the soft and the
 /// hard limit, whereas a scheduler passes on only the submitter's soft limit.
-fn chain_from_measurement(
-    own: &ProcessEnv,
-    resource: Resource,
-    launcher: Option<&Profile>,
-) -> Chain {
-    let bounds = own.limits[resource];
+fn chain_from_measurement(own: &ProcessEnv, bounds: Bounds, launcher: Option<&Profile>) -> Chain {
     let (source, remedy) = match launcher.and_then(|it| it.propagating) {
         Some(terms) if bounds.soft < bounds.hard => (
             format!(
@@ -78,16 +73,12 @@ fn chain_from_measurement(
 
 /// The predicted chain, with one more step if this process has a lower limit than predicted.
 fn chain_from_prediction(
-    own: &ProcessEnv,
+    bounds: Bounds,
     resource: Resource,
     launcher: &Profile,
     predicted: &Prediction,
 ) -> Chain {
-    let (bounds, mut chain) = (own.limits[resource], Chain::default());
-    let is_as_predicted = bounds.soft == predicted.soft;
-    if bounds.soft > predicted.soft || predicted.chain.is_empty() {
-        return chain_from_measurement(own, resource, Some(launcher));
-    }
+    let mut chain = Chain::default();
     let mut before = Bounds::UNKNOWN;
     for step in &predicted.chain {
         let at = step.file.clone().zip(step.line).map(|(file, line)| Location { file, line });
@@ -98,7 +89,7 @@ fn chain_from_prediction(
         }
         before = step.bounds();
     }
-    if is_as_predicted {
+    if bounds.soft == predicted.soft {
         return chain;
     }
     let given = match predicted.soft.and_then(|limit| limit.finite()) {

@@ -60,7 +60,7 @@ impl Launcher for Podman {
         }
         for ulimit in &settings.ulimits {
             match is_root {
-                true => defaults.set(node, ulimit, &defaults.place(ulimit), job),
+                true => defaults.set(node, ulimit, job),
                 false => set_rootless(node, defaults, ulimit, job),
             }
         }

@@ -53,7 +53,7 @@ pub fn signed(target: Option<u64>) -> String {
 pub struct Defaults {
     syntax: &'static Syntax,
     pub settings: Reading<Settings>,
-    pid: Option<u32>,
+    pub pid: Option<u32>,
     /// The service that must be restarted for a change to take effect.
     pub unit: Option<String>,
 }
@@ -73,10 +73,6 @@ impl Defaults {
             pid: daemon.map(|daemon| daemon.process.pid),
             unit: daemon.and_then(|it| it.unit.clone()),
         }
-    }
-
-    pub fn belong_to(&self, daemon: Option<&Daemon>) -> bool {
-        self.pid == daemon.map(|daemon| daemon.process.pid)
     }
 
     /// Applies what the settings mean for the whole job: the loss of CAP_IPC_LOCK, or a refusal to
@@ -104,7 +100,7 @@ impl Defaults {
     pub fn apply(&self, node: &Node, job: &mut Environment) {
         let Some(settings) = self.usable_settings(job) else { return };
         for ulimit in &settings.ulimits {
-            self.set(node, ulimit, &self.place(ulimit), job);
+            self.set(node, ulimit, job);
         }
         if let Some(caveat) = &settings.caveat {
             job.limits.note(caveat, None);
@@ -119,7 +115,7 @@ impl Defaults {
     }
 
     /// Applies one default limit. If the kernel would refuse it, the container does not start.
-    pub fn set(&self, node: &Node, ulimit: &Ulimit, source: &str, job: &mut Environment) {
+    pub fn set(&self, node: &Node, ulimit: &Ulimit, job: &mut Environment) {
         let (resource, bounds) = (ulimit.resource, ulimit.bounds);
         let is_nofile = resource == Resource::Nofile;
         if is_nofile && bounds.hard.is_some_and(|hard| node.exceeds_nr_open(hard)) {
@@ -127,7 +123,7 @@ impl Defaults {
         } else if bounds.soft > bounds.hard {
             self.refuse(node, ulimit, "has a soft limit above its hard one", job);
         } else {
-            job.limits[resource].set(source, None, bounds, Remedy::Launcher);
+            job.limits[resource].set(self.place(ulimit), None, bounds, Remedy::Launcher);
         }
     }
 

@@ -1,5 +1,6 @@
 //! A Grid Engine job gets sge_execd's limits, unless `execd_params` sets them. PAM plays no part.
 
+use itertools::Itertools;
 use rdma_health_probes::sge::{self, ExecdParams, Installation, Origin, parse_value};
 use rdma_health_probes::shell::Variables;
 use serde::Deserialize;
@@ -58,7 +59,9 @@ impl Launcher for GridEngine {
             || survey.config.job_launchers.iter().any(|name| name == NAME);
         let params = match &settings.execd_params {
             Some(text) => Reading::Value(ExecdParams::supplied(text)),
-            None if is_asked => ask_master(survey, presence, installation.clone()),
+            None if is_asked => {
+                installation.clone().and_then(|it| ask_master(survey, presence, it))
+            }
             None => {
                 Reading::Absent("qconf is not asked while sge_execd is stopped and disabled".into())
             }
@@ -91,7 +94,38 @@ impl Launcher for GridEngine {
 
     fn raise(&self, resource: Resource, target: Option<u64>, daemon: Option<&Daemon>) -> Fix {
         let Reading::Value(params) = &self.params else { return Fix::default() };
-        rewrite(params, resource, target, daemon)
+        let name = parameter(resource).map_or("", |(name, _)| name);
+        let setting = format!("H_{name}={}", target.map_or("infinity".into(), |it| it.to_string()));
+        let is_replaced = |word: &str| {
+            let key = word.split('=').next().unwrap_or_default().to_ascii_uppercase();
+            key.strip_prefix(['S', 'H']).and_then(|key| key.strip_prefix('_')) == Some(name)
+        };
+        let words = params.words().filter(|word| !is_replaced(word)).chain([&*setting]).join(",");
+        let (object, mut summary) = match &params.origin {
+            Origin::Host(host) => {
+                (host.as_str(), format!("Set {setting} in the execd_params of {host}."))
+            }
+            _ => ("global", format!("Set {setting} in the global execd_params.")),
+        };
+        if params.origin == Origin::Supplied {
+            summary += " Set it in sge.execd_params too.";
+        }
+        // qconf takes the configuration's name from the file's.
+        let object = shell_word(object);
+        let file = format!("\"$dir\"/{object}");
+        let line = shell_word(&format!("execd_params {words}"));
+        let fix = Fix::advice(summary).run(format!(
+            "dir=$(mktemp -d) && SGE_SINGLE_LINE=1 qconf -sconf {object} >{file} && \
+             sed -i '/^#/d; /^execd_params/d' {file} && echo {line} >>{file} && qconf -Mconf {file}"
+        ));
+        match daemon.and_then(|daemon| daemon.unit.as_ref()) {
+            Some(unit) if params.administrative_host => Self::profile().then_restart(fix, unit),
+            _ => Fix {
+                summary: fix.summary + " sge_execd takes it with its next load report.",
+                host: FixHost::Controller,
+                ..fix
+            },
+        }
     }
 }
 
@@ -122,11 +156,9 @@ fn find(survey: &mut Survey, presence: &Presence, settings: &Settings) -> Readin
 fn ask_master(
     survey: &mut Survey,
     presence: &Presence,
-    installation: Reading<Installation>,
+    installation: Installation,
 ) -> Reading<ExecdParams> {
-    let host = survey.host.name.clone();
-    let both = installation.and_then(|installation| host.map(|host| (installation, host)));
-    both.and_then(|(installation, host)| {
+    survey.host.name.clone().and_then(|host| {
         let key = (installation.clone(), presence.run());
         survey.sources.read_cached("qconf", "", key, move |roots, runner| {
             sge::execd_params(&roots.rootfs, runner, &installation, &host)
@@ -163,8 +195,8 @@ fn apply(node: &Node, params: &ExecdParams, resource: Resource, chain: &mut Chai
     let (Some(soft), Some(hard)) = (soft.or(hard), hard.or(soft)) else {
         return chain.note(format!("{whose} has no H_{name}"), None);
     };
-    let settings: Vec<&str> = written.iter().flatten().map(|(text, _)| text.as_str()).collect();
-    let source = format!("{whose} has {}, for each slot", settings.join(" and "));
+    let settings = written.iter().flatten().map(|(text, _)| text).join(" and ");
+    let source = format!("{whose} has {settings}, for each slot");
     let mut bounds = Bounds::UNKNOWN;
     if let (Some(soft), Some(hard)) = (soft.1, hard.1) {
         let hard = hard.max(Limit::Finite(floor));
@@ -180,46 +212,5 @@ fn apply(node: &Node, params: &ExecdParams, resource: Resource, chain: &mut Chai
         let why =
             "Grid Engine knows only numbers and `infinity`, and gives jobs an arbitrary value";
         chain.oddities.push(Oddity::misread(text, None, why));
-    }
-}
-
-fn rewrite(
-    params: &ExecdParams,
-    resource: Resource,
-    target: Option<u64>,
-    daemon: Option<&Daemon>,
-) -> Fix {
-    let name = parameter(resource).map_or("", |(name, _)| name);
-    let setting = format!("H_{name}={}", target.map_or("infinity".into(), |it| it.to_string()));
-    let is_replaced = |word: &str| {
-        let key = word.split('=').next().unwrap_or_default().to_ascii_uppercase();
-        key.strip_prefix(['S', 'H']).and_then(|key| key.strip_prefix('_')) == Some(name)
-    };
-    let words: Vec<&str> =
-        params.words().filter(|word| !is_replaced(word)).chain([&*setting]).collect();
-    let (object, mut summary) = match &params.origin {
-        Origin::Host(host) => {
-            (host.as_str(), format!("Set {setting} in the execd_params of {host}."))
-        }
-        _ => ("global", format!("Set {setting} in the global execd_params.")),
-    };
-    if params.origin == Origin::Supplied {
-        summary += " Set it in sge.execd_params too.";
-    }
-    // qconf takes the configuration's name from the file's.
-    let object = shell_word(object);
-    let file = format!("\"$dir\"/{object}");
-    let line = shell_word(&format!("execd_params {}", words.join(",")));
-    let fix = Fix::advice(summary).run(format!(
-        "dir=$(mktemp -d) && SGE_SINGLE_LINE=1 qconf -sconf {object} >{file} && \
-             sed -i '/^#/d; /^execd_params/d' {file} && echo {line} >>{file} && qconf -Mconf {file}"
-    ));
-    match daemon.and_then(|daemon| daemon.unit.as_ref()) {
-        Some(unit) if params.administrative_host => GridEngine::profile().then_restart(fix, unit),
-        _ => Fix {
-            summary: fix.summary + " sge_execd takes it with its next load report.",
-            host: FixHost::Controller,
-            ..fix
-        },
     }
 }

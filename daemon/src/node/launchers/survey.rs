@@ -82,12 +82,8 @@ impl dyn Sources + '_ {
 }
 
 fn typed<T: Clone + Send + Sync + 'static>(answer: AnyValue) -> Reading<T> {
-    match answer.downcast() {
-        Ok(value) => Reading::Value(Arc::unwrap_or_clone(value)),
-        Err(_) => Reading::Fault(
-            FaultKind::Crashed.because("two reads of different types use one source name"),
-        ),
-    }
+    let clash = |_| FaultKind::Crashed.because("two reads of different types use one source name");
+    answer.downcast().map(Arc::unwrap_or_clone).map_err(clash).into()
 }
 
 /// What a launcher may look at as it reads its settings.

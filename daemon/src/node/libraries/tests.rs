@@ -165,3 +165,28 @@ fn a_line_that_is_not_read_as_meant_is_named_with_the_one_that_would_be() {
         assert_eq!(cures, Vec::from_iter(expected), "{text}");
     }
 }
+
+#[test]
+fn the_gid_that_ucx_takes_depends_on_its_version() {
+    use rdma_health_probes::packages::Version;
+
+    let gid = |(address, index): (&str, u32)| Gid {
+        index,
+        address: address.parse().unwrap(),
+        roce_version: Some(2),
+        netdev: None,
+        prefix_length: None,
+    };
+    let gids = ["fe80::1", "2001:db8::1", "fd00::1"].into_iter().zip(0..).map(gid).collect();
+    let rail = Rail { transport: Transport::Roce, gids: Some(gids), ..Rail::default() };
+    for (conf, expected) in [("", [0, 0, 0, 1]), ("UCX_IB_ROCE_SUBNETS=fd00::/8", [0, 2, 2, 2])] {
+        let lines = parse_ucx(conf, "ucx.conf");
+        let taken = |minor| {
+            Ucx::new(&lines, Some(Version(1, minor, 0)))
+                .choose(&rail, None, None)
+                .unwrap()
+                .gid_index
+        };
+        assert_eq!([17, 18, 20, 21].map(taken), expected.map(Some), "{conf}");
+    }
+}

@@ -83,8 +83,8 @@ pub fn purpose(case: &Case) -> Vec<Finding> {
     };
     // A scheduler that the configuration adds has no known client to look for.
     let has_added = node.config.launchers.iter().any(|added| !added.any_user);
-    if node.is(Role::Submit) && !has_added && !node.duties().any(|it| it.submits.is_true()) {
-        let finding = match node.duties().find_map(|it| it.submits.fault().cloned()) {
+    if node.is(Role::Submit) && !has_added && !node.duties.iter().any(|it| it.submits.is_true()) {
+        let finding = match node.duties.iter().find_map(|it| it.submits.fault().cloned()) {
             Some(fault) => unreadable("What is sent with a job", fault),
             None => not_found("What is sent with a job", Role::Submit),
         };

@@ -33,7 +33,7 @@ pub struct Containerd {
 
 impl Containerd {
     fn defaults(&self, daemon: Option<&Daemon>) -> Option<&Defaults> {
-        self.defaults.iter().find(|it| it.belong_to(daemon))
+        self.defaults.iter().find(|it| it.pid == daemon.map(|daemon| daemon.process.pid))
     }
 }
 

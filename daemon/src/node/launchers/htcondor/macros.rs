@@ -38,7 +38,7 @@ pub struct Setting {
 }
 
 pub struct Macros {
-    subsystem: &'static str,
+    pub subsystem: &'static str,
     /// Values are expanded only when they are asked for, so a later line can change an earlier one.
     table: BTreeMap<String, Setting>,
 }

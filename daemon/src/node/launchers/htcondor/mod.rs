@@ -200,8 +200,8 @@ impl Conf {
         let of = |subsystem| conf::read(root, subsystem, host, variables);
         let (master, startd, starter) = (of("MASTER")?, of("STARTD")?, of("STARTER")?);
         // A daemon's own setting beats the general one: see DaemonCore in daemon_core.cpp.
-        let descriptors = |macros, subsystem: &str| {
-            in_force(macros, &format!("{subsystem}_MAX_FILE_DESCRIPTORS"))
+        let descriptors = |macros: &Macros| {
+            in_force(macros, &format!("{}_MAX_FILE_DESCRIPTORS", macros.subsystem))
                 .or_else(|| in_force(macros, "MAX_FILE_DESCRIPTORS"))
         };
         let mut daemon_list = master.get("DAEMON_LIST");
@@ -216,8 +216,7 @@ impl Conf {
         });
         Ok(Self {
             daemon_list,
-            descriptors: [(&master, "MASTER"), (&startd, "STARTD"), (&starter, "STARTER")]
-                .map(|(macros, subsystem)| descriptors(macros, subsystem)),
+            descriptors: [&master, &startd, &starter].map(descriptors),
             address_space: in_force(&starter, "STARTER_RLIMIT_AS"),
             wrapper,
         })

@@ -102,20 +102,18 @@ impl<'a> Forecast<'a> {
         let mut origins = Origin::all(node, job, &profile, found);
         if origins.len() > 1 {
             origins.sort_by_cached_key(|origin| {
-                let Environment { limits, refusal, .. } =
-                    origin.environment(node, found, job, origin.limits.as_ref());
+                let Environment { limits, refusal, .. } = origin.environment(node, found, job);
                 let memlock = limits.memlock.bounds();
                 // Known failures sort first, then unknown limits, then the rest.
                 let works = refusal.is_none() && !memlock.is_below(node.required_memlock);
                 (works, memlock.soft, memlock.hard, limits.nofile.bounds().soft)
             });
         }
-        let mut forecast =
-            Self { profile, found, weight, origins, job: Environment::with(Chains::default()) };
-        if weight != Weight::Submitting {
-            forecast.job = forecast.for_job(node, job);
-        }
-        forecast
+        let job = match weight {
+            Weight::Submitting => Environment::with(Chains::default()),
+            _ => origins[0].environment(node, found, job),
+        };
+        Self { profile, found, weight, origins, job }
     }
 
     pub const fn presence(&self) -> &'a Presence {
@@ -150,18 +148,18 @@ impl<'a> Forecast<'a> {
     }
 
     pub fn for_job(&self, node: &Node, job: &Job) -> Environment {
-        self.origins[0].environment(node, self.found, job, self.origins[0].limits.as_ref())
+        self.origins[0].environment(node, self.found, job)
     }
 
     /// What the same job would get from each of the other daemons.
     pub fn under_other_daemons(&self, node: &Node, job: &Job) -> impl Iterator<Item = Environment> {
-        self.origins[1..]
-            .iter()
-            .map(move |it| it.environment(node, self.found, job, it.limits.as_ref()))
+        self.origins[1..].iter().map(move |it| it.environment(node, self.found, job))
     }
 
     pub fn after_restart(&self, node: &Node, job: &Job) -> Option<Environment> {
-        Some(self.origins[0].environment(node, self.found, job, Ok(self.next_start()?)))
+        let mut restarted = self.origins[0].clone();
+        restarted.limits = Ok(self.next_start()?.clone());
+        Some(restarted.environment(node, self.found, job))
     }
 
     /// The limits under which the launcher's trial runs. Limits too high to affect a trial are left

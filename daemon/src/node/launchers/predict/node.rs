@@ -9,6 +9,8 @@ pub struct Node<'a> {
     pub facts: &'a Facts,
     pub config: &'a Config,
     pub launchers: Vec<(Profile<'a>, &'a Found)>,
+    /// What each scheduler does on this host.
+    pub duties: Vec<Duties>,
     pub class: Option<&'a Class>,
     /// Why the host may have a class although `class` is `None`.
     pub class_doubt: Option<&'a str>,
@@ -26,9 +28,14 @@ impl<'a> Node<'a> {
         let launchers: Vec<_> = profiles.zip(&observation.launchers).collect();
         let class = facts.host.class(config);
         let (class, class_doubt) = (class.unwrap_or_default(), class.err());
+        let schedulers = || launchers.iter().filter(|(profile, _)| profile.kind == Kind::Scheduler);
+        let duties: Vec<Duties> = schedulers().map(|(_, found)| found.duties(config)).collect();
+        let is_compute_only = (schedulers().zip(&duties))
+            .any(|((profile, _), it)| it.executes.is_true() && !profile.runs_on_submit_hosts);
         let (roles, role_doubt) = match config.declared_roles(class) {
             Some(roles) => (roles.clone(), None),
-            None => observed_roles(&launchers, config),
+            None if is_compute_only => (vec![Role::Compute], None),
+            None => observed_roles(&duties),
         };
         let usable_devices = facts.hardware.usable().count();
         let required_memlock = required_memlock(config, class, usable_devices);
@@ -36,6 +43,7 @@ impl<'a> Node<'a> {
             facts,
             config,
             launchers,
+            duties,
             class,
             class_doubt,
             roles,
@@ -52,11 +60,6 @@ impl<'a> Node<'a> {
 
     pub fn is(&self, role: Role) -> bool {
         self.roles.contains(&role)
-    }
-
-    /// What each scheduler does on this host.
-    pub fn duties(&self) -> impl Iterator<Item = Duties> {
-        duties(&self.launchers, self.config).map(|(_, duties)| duties)
     }
 
     pub fn required_per_device(&self) -> u64 {
@@ -93,23 +96,8 @@ fn required_memlock(config: &Config, class: Option<&Class>, devices: usize) -> u
     stated.map_or(config.required_memlock_per_device.0 * devices.max(1) as u64, |bytes| bytes.0)
 }
 
-/// For each scheduler, whether it also runs on submit hosts, and what it does on this host.
-fn duties(
-    launchers: &[(Profile, &Found)],
-    config: &Config,
-) -> impl Iterator<Item = (bool, Duties)> {
-    let schedulers = launchers.iter().filter(|(profile, _)| profile.kind == Kind::Scheduler);
-    schedulers.map(|(profile, found)| (profile.runs_on_submit_hosts, found.duties(config)))
-}
-
 /// The roles that the host's schedulers show, and why there may be more.
-fn observed_roles(launchers: &[(Profile, &Found)], config: &Config) -> (Vec<Role>, Option<String>) {
-    if duties(launchers, config)
-        .any(|(on_submit_hosts, it)| it.executes.is_true() && !on_submit_hosts)
-    {
-        return (vec![Role::Compute], None);
-    }
-    let duties: Vec<Duties> = duties(launchers, config).map(|(_, duties)| duties).collect();
+fn observed_roles(duties: &[Duties]) -> (Vec<Role>, Option<String>) {
     let executes = duties.iter().any(|it| it.executes.is_true());
     let submits = duties.iter().any(|it| it.submits.is_true());
     let may_execute = duties.iter().find_map(|it| it.executes.fault());

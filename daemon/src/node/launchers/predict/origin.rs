@@ -7,6 +7,7 @@ use crate::node::facts::reading::Reading;
 use crate::node::launchers::{Daemon, Found, Kind, Profile};
 
 /// One place that jobs start from: a running daemon, or the next start of a stopped one.
+#[derive(Clone)]
 pub struct Origin<'a> {
     pub daemon: Option<&'a Daemon>,
     unit: Option<&'a str>,
@@ -61,7 +62,7 @@ impl<'a> Origin<'a> {
     }
 
     /// An origin that has no daemon, only these limits.
-    pub const fn known(limits: Chains) -> Self {
+    const fn known(limits: Chains) -> Self {
         Self { daemon: None, unit: None, through: None, limits: Ok(limits), next_start: None }
     }
 
@@ -78,20 +79,14 @@ impl<'a> Origin<'a> {
         Self { daemon, unit, through: None, limits, next_start }
     }
 
-    pub fn environment(
-        &self,
-        node: &Node,
-        found: &Found,
-        job: &Job,
-        limits: Result<&Chains, &String>,
-    ) -> Environment {
+    pub fn environment(&self, node: &Node, found: &Found, job: &Job) -> Environment {
         let mut environment = Environment {
             ipc_lock: job.user.is_some_and(|user| user.uid == 0),
             cgroup_limits: found.cgroup_limits.clone(),
             barriers: self.barriers(node, found),
-            ..Environment::with(limits.cloned().unwrap_or_else(|why| Chains::lost(why)))
+            ..Environment::with(self.limits.clone().unwrap_or_else(|why| Chains::lost(&why)))
         };
-        for found in self.through.into_iter().chain([found]).filter(|_| limits.is_ok()) {
+        for found in self.through.into_iter().chain([found]).filter(|_| self.limits.is_ok()) {
             found.launcher.apply_to_job(node, job, self.daemon, &mut environment);
         }
         environment
