@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use crate::error::Failure;
-use crate::kubernetes::{self, ALL_CODES, Api, LiveNode, Policy};
+use crate::kubernetes::{self, ALL_CODES, Api, Cap, LiveNode, Policy};
 use crate::report::Code;
 use crate::units::duration::second_to_day;
 
@@ -53,5 +53,6 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         return kubernetes::remove_all(&api).map(|()| ExitCode::SUCCESS).map_err(Failure::Other);
     };
     let node = LiveNode { api, name, socket: args.socket, launcher: args.launcher };
-    node.review_forever(Policy::new(args.enforce_codes, args.max_tainted), args.interval)
+    let policy = Policy { enforced: args.enforce_codes, cap: Cap::new(args.max_tainted) };
+    node.review_forever(policy, args.interval)
 }

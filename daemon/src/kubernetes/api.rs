@@ -91,10 +91,9 @@ fn kubectl(path: &str) -> Result<Vec<u8>, Error> {
     let done = Command::new("kubectl").args(["get", &timeout, "--raw", path]).output();
     let done = done.map_err(|error| format!("kubectl: {error}"))?;
     if !done.status.success() {
-        let complaint = String::from_utf8_lossy(&done.stderr);
-        return Err(
-            format!("kubectl: {:.500}", complaint.lines().last().unwrap_or("failed")).into()
-        );
+        let stderr = String::from_utf8_lossy(&done.stderr);
+        let complaint = stderr.lines().last().unwrap_or("failed");
+        return Err(format!("kubectl: {complaint:.500}").into());
     }
     Ok(done.stdout)
 }

@@ -1,10 +1,10 @@
 //! Asks the node's daemon for its verdict, as the scheduler hooks do.
 
-use std::path::Path;
 use std::time::Duration;
 
 use hyper::StatusCode;
 
+use super::LiveNode;
 use crate::http::{self, Endpoint, Request};
 use crate::text::printable;
 
@@ -26,24 +26,19 @@ pub enum DaemonVerdict {
     Unknown(String),
 }
 
-pub fn ask(
-    socket: &Path,
-    launcher: Option<&str>,
-    drained_for: Option<&str>,
-    fresh: bool,
-) -> DaemonVerdict {
+pub fn ask(node: &LiveNode, drained_for: Option<&str>, fresh: bool) -> DaemonVerdict {
     let query = http::query(&[
-        ("launcher", launcher.unwrap_or_default()),
+        ("launcher", node.launcher.as_deref().unwrap_or_default()),
         ("drained_for", drained_for.unwrap_or_default()),
         ("fresh", if fresh { "1" } else { "" }),
     ]);
     let request = Request::get(&format!("/v1/check?{query}"), MAX_RESPONSE_BYTES);
-    match request.send_within(Endpoint::Socket(socket), TIMEOUT) {
+    match request.send_within(Endpoint::Socket(&node.socket), TIMEOUT) {
         Ok(response) => {
             DaemonVerdict::parse(response.status(), &String::from_utf8_lossy(response.body()))
         }
         Err(error) => {
-            DaemonVerdict::Unknown(format!("no verdict from {}: {error}", socket.display()))
+            DaemonVerdict::Unknown(format!("no verdict from {}: {error}", node.socket.display()))
         }
     }
 }

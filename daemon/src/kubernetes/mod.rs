@@ -14,6 +14,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use api::Api;
+pub use cap::Cap;
 use daemon::DaemonVerdict;
 use node::{Condition, Mark, Node};
 use review::NodeAccess;
@@ -67,7 +68,7 @@ impl LiveNode {
 
 impl NodeAccess for LiveNode {
     fn ask(&mut self, drained_for: Option<&str>, fresh: bool) -> DaemonVerdict {
-        daemon::ask(&self.socket, self.launcher.as_deref(), drained_for, fresh)
+        daemon::ask(self, drained_for, fresh)
     }
 
     fn node(&mut self) -> Result<Node, String> {

@@ -3,6 +3,8 @@
 //! All state is kept on the Node object. The condition's message is passed back to the daemon as
 //! `drained_for`, so a node returns to service only when `node::rules::resume` allows it.
 
+use itertools::Itertools;
+
 use super::cap::Cap;
 use super::daemon::DaemonVerdict;
 use super::node::{Condition, Mark, Node, State};
@@ -13,12 +15,6 @@ pub const ALL_CODES: &str = "all";
 pub struct Policy {
     pub enforced: Vec<String>,
     pub cap: Cap,
-}
-
-impl Policy {
-    pub const fn new(enforced: Vec<String>, max_tainted: usize) -> Self {
-        Self { enforced, cap: Cap::new(max_tainted) }
-    }
 }
 
 /// What a review needs from the daemon and from the API server. Tests replace both.
@@ -75,10 +71,8 @@ pub fn review(access: &mut impl NodeAccess, policy: &mut Policy) -> Result<Strin
             } else {
                 "stays as it is, as".into()
             };
-            Err(format!(
-                "the node {fate} {} is not proved mended: {verdict}",
-                codes(reason).join(",")
-            ))
+            let codes = DrainReason::parse(reason).codes.into_iter().map(String::from).join(",");
+            Err(format!("the node {fate} {codes} is not proved mended: {verdict}"))
         }
         (DaemonVerdict::Unknown(verdict), None) => {
             update_condition(access, &node, State::Unknown, &verdict)?;
@@ -93,10 +87,6 @@ fn reason(node: &Node) -> Option<String> {
     let condition = node.condition().filter(|condition| condition.status == State::True);
     let from_taint = || Some(format!("{}:", node.our_taint()?));
     condition.map(|condition| condition.message.clone()).or_else(from_taint)
-}
-
-fn codes(verdict: &str) -> Vec<String> {
-    DrainReason::parse(verdict).codes.into_iter().map(String::from).collect()
 }
 
 /// Sets the condition, unless only the figures in the summary differ. Those change in every cycle,
@@ -127,7 +117,7 @@ fn enforce(
     let enforced = |verdict: &str| {
         let is_enforced =
             |code: &String| policy.enforced.iter().any(|it| it == ALL_CODES || it == code);
-        codes(verdict).into_iter().find(is_enforced)
+        DrainReason::parse(verdict).codes.into_iter().map(String::from).find(is_enforced)
     };
     let name = &node.metadata.name;
     let capped = capped(&policy.cap);

@@ -29,7 +29,7 @@ impl Collector {
     }
 
     pub fn user_cache(&self) -> Arc<UserCache> {
-        UserCache::new(self.observer.roots(), &self.config).into()
+        UserCache::new(&self.observer.reader.roots, &self.config).into()
     }
 
     /// The trials are those of the job that `question` asks about.
@@ -37,16 +37,13 @@ impl Collector {
         self.cycle(fresh, false, question)
     }
 
-    /// An extra cycle for a change that the kernel has announced. It repeats no trial.
-    pub fn collect_announced(&mut self) -> Observation {
-        self.cycle(false, true, &Question::default())
-    }
-
-    fn cycle(&mut self, fresh: bool, announced: bool, question: &Question) -> Observation {
+    /// An `announced` cycle is an extra one, for a change that the kernel has announced. It repeats
+    /// no trial.
+    pub fn cycle(&mut self, fresh: bool, announced: bool, question: &Question) -> Observation {
         let named = question.launcher.as_deref();
         let options = CycleOptions { config: &self.config, fresh, announced, named };
         let mut observation = self.observer.observe(options);
-        let log = self.observer.log();
+        let log = &mut self.observer.reader.log;
         self.trials.prove(&mut observation, options, &question.job(), log);
         observation.sources = std::mem::take(&mut log.sources);
         observation

@@ -97,23 +97,17 @@ impl Listener {
         watched.changed().await.map_err(io::Error::other)?;
         let mut pacer = Pacer::new(Instant::now());
         loop {
-            let due = async {
-                match pacer.due {
-                    Some(due) => tokio::time::sleep_until(due).await,
-                    None => std::future::pending().await,
+            let due = tokio::time::sleep_until(pacer.due.unwrap_or_else(Instant::now));
+            tokio::select! {
+                heard = self.interfaces.next_relevant(&watched) => heard?,
+                heard = self.devices.next_relevant(&watched) => heard?,
+                () = due, if pacer.due.is_some() => {
+                    pacer.act(Instant::now());
+                    worker.announce();
+                    continue;
                 }
-            };
-            let heard = tokio::select! {
-                heard = self.interfaces.next_relevant(&watched) => Some(heard),
-                heard = self.devices.next_relevant(&watched) => Some(heard),
-                () = due => None,
-            };
-            if heard.transpose()?.is_some() {
-                pacer.hear(Instant::now());
-            } else {
-                pacer.act(Instant::now());
-                worker.announce();
             }
+            pacer.hear(Instant::now());
         }
     }
 }

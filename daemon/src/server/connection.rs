@@ -162,7 +162,7 @@ impl Server {
             Some(refusal) => refusal,
             None => self.route(request).await,
         };
-        config.add_headers(&mut response);
+        response.headers_mut().extend(config.headers.clone());
         response
     }
 
@@ -200,10 +200,8 @@ async fn or_server_error(answer: impl Future<Output = Response>) -> Response {
     let mut answer = pin!(answer);
     std::future::poll_fn(|context| {
         catch_unwind(AssertUnwindSafe(|| answer.as_mut().poll(context))).unwrap_or_else(|_| {
-            Poll::Ready(reply::error(
-                StatusCode::INTERNAL_SERVER_ERROR,
-                "a bug; see the daemon's log",
-            ))
+            let reason = "a bug; see the daemon's log";
+            Poll::Ready(reply::error(StatusCode::INTERNAL_SERVER_ERROR, reason))
         })
     })
     .await

@@ -14,9 +14,7 @@ pub struct Limiter {
 
 /// The right to run. The task should own it, because a task can outlast the request that started
 /// it.
-pub struct Permit {
-    _permits: [OwnedSemaphorePermit; 2],
-}
+pub type Permit = [OwnedSemaphorePermit; 2];
 
 impl Limiter {
     pub fn new(running: usize, waiting: usize) -> Self {
@@ -29,6 +27,6 @@ impl Limiter {
     pub async fn enter(&self) -> Result<Permit, Busy> {
         let admitted = self.admitted.clone().try_acquire_owned().map_err(|_| Busy)?;
         let running = self.running.clone().acquire_owned().await.map_err(|_| Busy)?;
-        Ok(Permit { _permits: [admitted, running] })
+        Ok([admitted, running])
     }
 }

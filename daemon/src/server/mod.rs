@@ -88,7 +88,6 @@ async fn serve(options: Options, load: Arc<LoadConfig>) -> Result<(), Failure> {
     let listener = options.roots.sysfs_is_live().then(announcements::Listener::open);
     let (watch, watched) = tokio::sync::watch::channel(Default::default());
     let heartbeat = Heartbeat::default();
-    heartbeat.beat();
     let mut collector = Collector::new(config.clone(), options.roots, Some(heartbeat.clone()));
     let user_cache = Arc::new(Mutex::new(collector.user_cache()));
     let parser = query::QueryParser::new(user_cache.clone(), options.fresh_uid);
@@ -97,10 +96,7 @@ async fn serve(options: Options, load: Arc<LoadConfig>) -> Result<(), Failure> {
             collector.reconfigure(config);
             *user_cache.lock() = collector.user_cache();
         }
-        let observation = match request.announced {
-            true => collector.collect_announced(),
-            false => collector.collect(request.fresh, &Question::default()),
-        };
+        let observation = collector.cycle(request.fresh, request.announced, &Question::default());
         watch.send_replace(observation.facts.hardware.interfaces.indexes.clone());
         observation
     })?;

@@ -6,7 +6,7 @@ use axum::response::Response;
 
 use crate::text::printable;
 
-pub const TEXT: &str = "text/plain; charset=utf-8";
+const TEXT: &str = "text/plain; charset=utf-8";
 pub const JSON: &str = "application/json";
 pub const HTML: &str = "text/html; charset=utf-8";
 pub const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";

@@ -253,20 +253,16 @@ impl CycleThread {
                 != (answer.status, answer.has_unknown, &answer.codes)
         }) {
             let line = answer.line();
-            log::log!(level(answer.status), "{line}");
+            match answer.status {
+                Status::Fail => log::error!("{line}"),
+                Status::Warn | Status::Unknown => log::warn!("{line}"),
+                Status::Ok => log::info!("{line}"),
+            }
             let _ = sd_notify::notify(&[NotifyState::Status(line.trim_end())]);
             self.logged = Some(answer);
         }
         journal.save();
         snapshot
-    }
-}
-
-fn level(status: Status) -> log::Level {
-    match status {
-        Status::Fail => log::Level::Error,
-        Status::Warn | Status::Unknown => log::Level::Warn,
-        Status::Ok => log::Level::Info,
     }
 }
 

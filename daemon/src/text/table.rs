@@ -2,6 +2,7 @@
 
 use std::io::Write;
 
+use itertools::Itertools;
 use tabwriter::TabWriter;
 use textwrap::core::display_width;
 
@@ -57,9 +58,8 @@ pub fn draw<const N: usize>(
         let cells: Vec<_> = row.iter().zip(widths).map(|(it, width)| it.wrapped(width)).collect();
         let height = cells.iter().map(Vec::len).max().unwrap_or(0);
         for at in 0..height {
-            let line: Vec<_> =
-                cells.iter().map(|it| it.get(at).map_or("", String::as_str)).collect();
-            writeln!(writer, "{}", line.join("\t")).expect("a Vec takes every write");
+            let line = cells.iter().map(|it| it.get(at).map_or("", String::as_str)).join("\t");
+            writeln!(writer, "{line}").expect("a Vec takes every write");
         }
         heights.push(height);
     }

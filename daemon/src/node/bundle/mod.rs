@@ -12,6 +12,7 @@ use std::time::UNIX_EPOCH;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use itertools::Itertools;
 use rdma_health_probes::Roots;
 use rdma_health_probes::recorder::{self, Node};
 use tar::{EntryType, Header};
@@ -74,8 +75,6 @@ pub fn create(file: &Path, roots: Roots, config: Config) -> Result<Packed, Failu
 }
 
 fn readme(report: &Report) -> String {
-    let roles: Vec<_> = report.roles.iter().map(|role| role.as_str()).collect();
-    let rails: Vec<_> = report.rails().iter().map(Rail::name).collect();
     format!(
         "Made by rdma-health {}.\n\n\
          sys/         What one cycle read of /sys. An empty file was only listed or looked for.\n\
@@ -85,8 +84,8 @@ fn readme(report: &Report) -> String {
          RDMA_HEALTH_ROLES={} RDMA_HEALTH_RAILS={} rdma-health check --path.sysfs=sys\n",
         crate::report::VERSION,
         paragraph("", "", CONTENTS),
-        shell_word(&roles.join(",")),
-        shell_word(&rails.join(",")),
+        shell_word(&report.roles.iter().map(|role| role.as_str()).join(",")),
+        shell_word(&report.rails().iter().map(Rail::name).join(",")),
     )
 }
 

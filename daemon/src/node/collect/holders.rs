@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use itertools::Itertools;
 use rdma_health_probes::netlink::{self, Counts};
 use rdma_health_probes::processes::{self, Process};
 
@@ -36,14 +37,12 @@ pub struct Scheduler {
 /// Two schedulers can have a daemon of the same name, so the `superseded` ones come last.
 pub fn schedulers(config: &Config, superseded: &[&str]) -> Vec<Scheduler> {
     let listed = launchers::all(config).filter(|listed| listed.profile.kind == Kind::Scheduler);
-    let mut listed = Vec::from_iter(listed);
-    listed.sort_by_key(|listed| superseded.contains(&listed.profile.name));
     let scheduler = |listed: launchers::Listed| Scheduler {
         name: listed.profile.name.into(),
         daemons: listed.profile.processes.iter().map(|&name| name.into()).collect(),
         job_id: listed.job_id,
     };
-    listed.into_iter().map(scheduler).collect()
+    listed.sorted_by_key(|it| superseded.contains(&it.profile.name)).map(scheduler).collect()
 }
 
 pub fn identify(procfs: &Path, owners: Owners, schedulers: &[Scheduler]) -> Holders {
@@ -73,12 +72,8 @@ pub fn identify(procfs: &Path, owners: Owners, schedulers: &[Scheduler]) -> Hold
                 let mut ancestors: Vec<_> = ancestors.take(MAX_ANCESTORS).collect();
                 let container = containers::find(procfs, &process, &ancestors, look_up(1).as_ref());
                 ancestors.retain(|it| it.uid == 0);
-                Job {
-                    scheduled: scheduled(&process, &ancestors, schedulers),
-                    container,
-                    process,
-                    ..Job::default()
-                }
+                let scheduled = scheduled(&process, &ancestors, schedulers);
+                Job { scheduled, container, process, ..Job::default() }
             });
             holding = holding.max(holding_of(job));
             add(&mut job.objects, &counts);

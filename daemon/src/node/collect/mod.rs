@@ -20,7 +20,6 @@ pub mod process_env;
 mod processes;
 mod rails;
 mod resource_usage;
-mod setuid;
 mod site_settings;
 mod source_status;
 mod timed_reader;
@@ -34,7 +33,7 @@ use rdma_health_probes::{Roots, host, packages, users};
 
 use crate::config::Config;
 use crate::node::facts::process_env::ProcessEnv;
-use crate::node::facts::reading::Reading;
+use crate::node::facts::reading::{Partial, Reading};
 use crate::node::facts::{Facts, Host, Processes, Proof, Systemd};
 use crate::node::launchers::predict::Node;
 use crate::node::launchers::{self, Found, Observation, Sources, Survey};
@@ -81,7 +80,8 @@ pub enum Viewpoint<'a> {
 
 /// The pipeline, and what its stages remember from one cycle to the next.
 pub struct Observer {
-    reader: TimedReader,
+    /// Its log tells how each source has fared in this cycle. The trials add their own entries.
+    pub reader: TimedReader,
     /// Whether the last cycle found, or could not rule out, that this is a submit host. Users'
     /// shells are looked for only there.
     may_submit: bool,
@@ -95,19 +95,10 @@ impl Observer {
         let is_daemon = heartbeat.is_some();
         Self {
             may_submit: true,
-            processes: processes::Finder::new(is_daemon),
+            processes: processes::Finder { is_daemon, memory: Default::default() },
             hardware: HardwareReader::new(SeenStore::new(is_daemon, roots.sysfs_is_live())),
             reader: TimedReader::new(roots, config.source_timeout, heartbeat.unwrap_or_default()),
         }
-    }
-
-    pub fn roots(&self) -> &Roots {
-        &self.reader.roots
-    }
-
-    /// How each source has fared in this cycle. The trials add their own entries.
-    pub const fn log(&mut self) -> &mut SourceLog {
-        &mut self.reader.log
     }
 
     pub fn observe(&mut self, options: CycleOptions) -> Observation {
@@ -209,12 +200,9 @@ fn read_user_names(sources: &mut dyn Sources, node: &Node) -> BTreeMap<u32, Stri
     if uids.is_empty() {
         return BTreeMap::new();
     }
-    match sources.read_cached("users", "", uids.clone(), move |roots, runner| {
-        users::names(&roots.rootfs, runner, &uids)
-    }) {
-        Reading::Value(names) => names,
-        Reading::Absent(_) | Reading::Fault(_) => BTreeMap::new(),
-    }
+    let asked = uids.clone();
+    let read = move |roots: &Roots, runner: &_| users::names(&roots.rootfs, runner, &asked);
+    Partial::from(sources.read_cached("users", "", uids, read)).known
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use itertools::Itertools;
 use rdma_health_probes::reader::{Request, or_ask};
 use rdma_health_probes::unit_files::{self, Service};
 use rdma_health_probes::{Roots, processes, systemctl};
@@ -71,10 +72,8 @@ fn service<'a>(profile: &Profile, daemon: &'a Daemon) -> Option<&'a str> {
 fn read_files(reader: &mut TimedReader, profile: &Profile, daemons: &[Daemon]) -> OnDisk {
     let usual =
         profile.units.iter().flat_map(|&unit| instance(unit).into_iter().chain([unit.into()]));
-    let mut names: Vec<String> = usual.collect();
-    names.extend(daemons.iter().filter_map(|daemon| service(profile, daemon)).map(Into::into));
-    names.sort();
-    names.dedup();
+    let running = daemons.iter().filter_map(|daemon| service(profile, daemon)).map(Into::into);
+    let names: Vec<String> = usual.chain(running).sorted().dedup().collect();
     if names.is_empty() {
         return OnDisk::new();
     }

@@ -48,9 +48,8 @@ fn list(devices: &Summaries, kinds: &[Kind]) -> Result<Owners, Fault> {
     for (name, summary) in devices {
         let threads = owners.entry(name.clone()).or_default();
         for &kind in kinds.iter().filter(|kind| summary.in_use.get(kind.name) > Some(&0)) {
-            for (thread, count) in
-                netlink.owners(summary.index, kind).optional()?.unwrap_or_default()
-            {
+            let counts = netlink.owners(summary.index, kind).optional()?;
+            for (thread, count) in counts.unwrap_or_default() {
                 threads.entry(thread).or_default().insert(kind.name.into(), count);
             }
         }
@@ -102,12 +101,8 @@ impl ResourceUsage {
             }
             let superseded = launchers.iter().filter(|found| found.launcher.is_superseded());
             let superseded = Vec::from_iter(superseded.map(|found| found.presence.name.as_str()));
-            self.holders(
-                reader,
-                options.fresh,
-                holders::schedulers(options.config, &superseded),
-                busy,
-            )
+            let schedulers = holders::schedulers(options.config, &superseded);
+            self.holders(reader, options.fresh, schedulers, busy)
         });
         let jobs = holders.map(|Holders { mut jobs, devices: mut held }| {
             for device in devices.iter_mut() {

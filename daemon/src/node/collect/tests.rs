@@ -47,7 +47,7 @@ fn read_both(root: &Path, config: &Config) -> [(Observation, Vec<String>); 2] {
     [Viewpoint::Host, Viewpoint::Job { env: &env, library: None }].map(|viewpoint| {
         let mut observer = Observer::new(config, roots.clone(), None);
         let observation = observer.observe_as(viewpoint, CycleOptions::once(config));
-        (observation, observer.log().sources.iter().map(|it| it.name.clone()).collect())
+        (observation, observer.reader.log.sources.iter().map(|it| it.name.clone()).collect())
     })
 }
 

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::time::UNIX_EPOCH;
 
 use rdma_health_probes::verbs::Step;
+use strum::VariantArray;
 
 use crate::config::Config;
 use crate::report::view::series::Series;
@@ -117,23 +118,21 @@ fn identity(report: Option<&Report>, config: &Config) -> Series {
 }
 
 fn findings(series: &mut Series, report: &Report) {
-    const LABELS: [&str; 7] =
-        ["code", "severity", "scope", "launcher", "resource", "device", "port"];
-    let mut counts = BTreeMap::<[String; 7], u64>::new();
+    let mut counts = BTreeMap::<_, u64>::new();
     for finding in &report.findings {
-        let values = [
-            Some(finding.code.to_string()),
-            Some(finding.severity.to_string()),
-            Some(finding.scope.to_string()),
-            finding.launcher.clone(),
-            finding.resource.clone(),
-            finding.device.clone(),
-            finding.port.map(|port| port.to_string()),
+        let labels = [
+            ("code", finding.code.to_string()),
+            ("severity", finding.severity.to_string()),
+            ("scope", finding.scope.to_string()),
+            ("launcher", finding.launcher.clone().unwrap_or_default()),
+            ("resource", finding.resource.clone().unwrap_or_default()),
+            ("device", finding.device.clone().unwrap_or_default()),
+            ("port", finding.port.map(|port| port.to_string()).unwrap_or_default()),
         ];
-        *counts.entry(values.map(Option::unwrap_or_default)).or_default() += 1;
+        *counts.entry(labels).or_default() += 1;
     }
-    for (values, count) in &counts {
-        let labels: Vec<_> = LABELS.into_iter().zip(values.iter().map(String::as_str)).collect();
+    for (labels, count) in &counts {
+        let labels = labels.each_ref().map(|(name, value)| (*name, value.as_str()));
         series.count("finding", &labels, Some(*count));
     }
 }
@@ -169,16 +168,16 @@ fn trial(series: &mut Series, launcher: &str, trial: &Trial) {
     if trial.result == TrialResult::Skipped {
         return;
     }
-    let labels = [("launcher", launcher), ("device", trial.device.as_str())];
-    series.count("trial_age_seconds", &labels, trial.age_seconds);
-    series.count("trial_pinned_bytes", &labels, trial.pinned_bytes);
-    // Not every device gets as far as RTR, so that step shows only where a trial stopped there.
-    let is_shown = |it: &&Step| **it != Step::Rtr || trial.step.as_deref() == Some(it.name());
-    for step in <Step as strum::VariantArray>::VARIANTS.iter().filter(is_shown).map(|it| it.name())
-    {
-        let stopped_here = trial.step.as_deref() == Some(step);
-        if !stopped_here || trial.result == TrialResult::Fail {
-            series.flag("trial_success", &[labels[0], labels[1], ("step", step)], !stopped_here);
+    let (launcher, device) = (("launcher", launcher), ("device", trial.device.as_str()));
+    series.count("trial_age_seconds", &[launcher, device], trial.age_seconds);
+    series.count("trial_pinned_bytes", &[launcher, device], trial.pinned_bytes);
+    let has_failed = trial.result == TrialResult::Fail;
+    for &step in Step::VARIANTS {
+        let stopped_here = trial.step.as_deref() == Some(step.name());
+        // Not every device gets as far as RTR, so that step shows only where a trial stopped there.
+        let is_shown = if stopped_here { has_failed } else { step != Step::Rtr };
+        if is_shown {
+            series.flag("trial_success", &[launcher, device, ("step", step.name())], !stopped_here);
         }
         if stopped_here {
             break;
@@ -190,11 +189,8 @@ fn device(series: &mut Series, device: &Device) {
     let name = ("device", device.name.as_str());
     let [driver, firmware, model] = [&device.driver, &device.firmware, &device.model]
         .map(|it| it.as_deref().unwrap_or_default());
-    series.flag(
-        "device_info",
-        &[name, ("driver", driver), ("firmware", firmware), ("model", model)],
-        true,
-    );
+    let labels = [name, ("driver", driver), ("firmware", firmware), ("model", model)];
+    series.flag("device_info", &labels, true);
     series.flag("device_usable", &[name], device.usable);
     for object in ["pd", "cq", "cqe", "qp", "mr", "srq"] {
         let cap = device.caps.get(&format!("max_{object}")).copied();
@@ -208,11 +204,8 @@ fn device(series: &mut Series, device: &Device) {
         if port.state != "unknown" {
             series.flag("port_active", &labels, port.state.starts_with("active"));
         }
-        series.add(
-            "port_rate_bytes_per_second",
-            &labels,
-            port.rate_gbps.map(|gbps| gbps * 1e9 / 8.0),
-        );
+        let rate = port.rate_gbps.map(|gbps| gbps * 1e9 / 8.0);
+        series.add("port_rate_bytes_per_second", &labels, rate);
     }
 }
 

@@ -18,12 +18,8 @@ pub fn rails(report: &Report) -> Markup {
     if taken.is_empty() && passed_over.is_empty() {
         return html! {};
     }
-    let each = table(
-        &["Rail", "Link", "Address", "Recent errors"],
-        html! {
-            @for one in report.rails() { (rail(one)) }
-        },
-    );
+    let rows = html! { @for one in report.rails() { (rail(one)) } };
+    let each = table(&["Rail", "Link", "Address", "Recent errors"], rows);
     let active = report.rails().iter().filter(|rail| rail.active).count();
     let libraries = rails::libraries(report);
     html! {
@@ -84,22 +80,20 @@ pub fn events(report: &Report) -> Markup {
     let Some(since) = &report.events_since else { return html! {} };
     let (older, newer) = report.events.split_at(report.events.len().saturating_sub(SHOWN_EVENTS));
     let list = |events: &[Event]| {
-        table(
-            &["Noticed, in UTC", "What changed"],
-            html! {
-                @for event in events.iter().rev() {
-                    tr {
-                        td.value { (time(&event.time)) }
-                        td {
-                            (event.describe())
-                            @if let Some(earliest) = &event.earliest {
-                                " " span.quiet { "at some time since " (time(earliest)) }
-                            }
+        let rows = html! {
+            @for event in events.iter().rev() {
+                tr {
+                    td.value { (time(&event.time)) }
+                    td {
+                        (event.describe())
+                        @if let Some(earliest) = &event.earliest {
+                            " " span.quiet { "at some time since " (time(earliest)) }
                         }
                     }
                 }
-            },
-        )
+            }
+        };
+        table(&["Noticed, in UTC", "What changed"], rows)
     };
     html! {
         h2 { "Events" }

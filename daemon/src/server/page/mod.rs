@@ -4,6 +4,7 @@ mod fabric;
 
 use std::time::Duration;
 
+use itertools::Itertools;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use crate::node::rules::Verdict;
@@ -116,8 +117,7 @@ fn headline(report: &Report, verdict: &Verdict) -> Markup {
         Status::Ok => "note",
     };
     let kinds = group_by(&report.findings, noun).into_iter();
-    let counts: Vec<_> = kinds.map(|(noun, all)| text::count(all.len(), noun)).collect();
-    html! { (counts.join(", ")) }
+    html! { (kinds.map(|(noun, all)| text::count(all.len(), noun)).join(", ")) }
 }
 
 fn or_dash(text: Option<&str>) -> Markup {
@@ -207,17 +207,15 @@ fn runs_jobs(launcher: &Launcher) -> bool {
 
 fn chains(title: &str, predictions: &PerResource<Prediction>, open: bool) -> Markup {
     let chain = |resource: Resource| {
-        table(
-            &[resource.name(), "Set by"],
-            html! {
-                @for step in &predictions[resource].chain {
-                    tr {
-                        td.value { (units::bounds(resource, step.bounds())) }
-                        td { (prose(&step.describe())) }
-                    }
+        let rows = html! {
+            @for step in &predictions[resource].chain {
+                tr {
+                    td.value { (units::bounds(resource, step.bounds())) }
+                    td { (prose(&step.describe())) }
                 }
-            },
-        )
+            }
+        };
+        table(&[resource.name(), "Set by"], rows)
     };
     let others = Resource::ALL.into_iter().filter(|&resource| resource != Resource::Memlock);
     html! {

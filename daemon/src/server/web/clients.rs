@@ -16,14 +16,12 @@ use super::certificate::Certificate;
 
 /// The certificates that are trusted.
 #[derive(Debug)]
-pub struct Authorities {
-    certificates: Vec<CertificateDer<'static>>,
-}
+pub struct Authorities(Vec<CertificateDer<'static>>);
 
 impl Authorities {
     pub fn new(mut certificates: Vec<CertificateDer<'static>>) -> Self {
         certificates.retain(|it| anchor(it).is_some());
-        Self { certificates }
+        Self(certificates)
     }
 
     /// The system's authorities, which are read only once, as in Go. Unreadable files are skipped.
@@ -43,7 +41,7 @@ impl Authorities {
     }
 
     fn anchors(&self) -> impl Iterator<Item = TrustAnchor<'_>> {
-        self.certificates.iter().filter_map(anchor)
+        self.0.iter().filter_map(anchor)
     }
 
     /// Checks the dates and key usages of every issuer in the path, as Go does. webpki does not
@@ -54,8 +52,7 @@ impl Authorities {
                 .is_some_and(|it| it.is_valid_for_clients(now) && it.may_issue(below))
         };
         let below = path.intermediate_certificates().count();
-        let mut roots =
-            self.certificates.iter().filter(|it| anchor(it).as_ref() == Some(path.anchor()));
+        let mut roots = self.0.iter().filter(|it| anchor(it).as_ref() == Some(path.anchor()));
         roots.any(|root| may_issue(root, below))
             && path
                 .intermediate_certificates()
@@ -105,16 +102,14 @@ impl ClientCertVerifier for ClientVerifier {
             return Ok(ClientCertVerified::assertion());
         };
         // A certificate that is itself in the CA file needs no issuer, and may be marked as a CA.
-        let is_listed = authorities.certificates.contains(der);
+        let is_listed = authorities.0.contains(der);
         if is_listed && Certificate::parse(der).is_some_and(|it| it.is_valid_for_clients(now)) {
             return Ok(ClientCertVerified::assertion());
         }
         let anchors: Vec<_> = authorities.anchors().collect();
-        let check_issuers = |path: &VerifiedPath| {
-            authorities
-                .may_have_issued(path, now)
-                .then_some(())
-                .ok_or(webpki::Error::EndEntityUsedAsCa)
+        let check_issuers = |path: &VerifiedPath| match authorities.may_have_issued(path, now) {
+            true => Ok(()),
+            false => Err(webpki::Error::EndEntityUsedAsCa),
         };
         let (algorithms, usage) = (self.algorithms.all, KeyUsage::client_auth());
         client

@@ -43,7 +43,7 @@ pub struct WebConfig {
     pub(in crate::server) tls: Option<Tls>,
     /// Each user's bcrypt hash.
     pub(super) users: BTreeMap<String, String>,
-    pub(super) headers: HeaderMap,
+    pub(in crate::server) headers: HeaderMap,
     pub(super) rate_limit: Option<RateLimit>,
     /// Warnings about settings that the toolkit accepts, but that have less effect than they seem
     /// to.
@@ -109,10 +109,8 @@ fn headers(given: BTreeMap<String, String>) -> Result<HeaderMap, String> {
         }
         // A YAML block scalar leaves newlines in a long value, and Go sends those as spaces.
         let value = HeaderValue::try_from(value.trim().replace(['\r', '\n'], " "));
-        headers.insert(
-            HeaderName::try_from(&name).map_err(|error| format!("{name}: {error}"))?,
-            value.map_err(|error| format!("{name}: {error}"))?,
-        );
+        let key = HeaderName::try_from(&name).map_err(|error| format!("{name}: {error}"))?;
+        headers.insert(key, value.map_err(|error| format!("{name}: {error}"))?);
     }
     Ok(headers)
 }

@@ -100,10 +100,6 @@ impl WebConfig {
             log::warn!("web configuration: {warning}");
         }
     }
-
-    pub(super) fn add_headers(&self, response: &mut Response) {
-        response.headers_mut().extend(self.headers.clone());
-    }
 }
 
 impl Loaded {

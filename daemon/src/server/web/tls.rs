@@ -312,9 +312,8 @@ impl Pem {
     /// If both are given, the file named by `KEY_file` is used, and not the inline text of `KEY`.
     fn read(key: &str, inline: &str, file: &str, directory: &Path) -> Result<Option<Self>, String> {
         if file.is_empty() {
-            return Ok(
-                (!inline.is_empty()).then(|| Self { origin: key.into(), text: inline.into() })
-            );
+            let pem = Self { origin: key.into(), text: inline.into() };
+            return Ok((!inline.is_empty()).then_some(pem));
         }
         let path = directory.join(file);
         let text =

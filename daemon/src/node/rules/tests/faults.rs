@@ -270,7 +270,7 @@ impl Daemon {
             announced: false,
             named: None,
         });
-        observation.sources = std::mem::take(&mut self.observer.log().sources);
+        observation.sources = std::mem::take(&mut self.observer.reader.log.sources);
         let launcher = Some(self.launcher.to_owned());
         [(None, None), (launcher.clone(), None), (launcher, Some(drained_for.into()))].map(
             |(launcher, drained_for)| {

@@ -74,11 +74,12 @@ impl Journal {
         let mut record = self.record.take().or_else(|| self.load()).unwrap_or_default();
         let is_damaged = is_first && self.copies.iter().any(|copy| copy.fault.is_some());
         self.is_saved &= !record.advance(cycle, is_first) && !is_damaged;
-        let unsaved = match self.copies.first() {
+        let mut events = self.record.insert(record).events.clone();
+        events.unsaved = match self.copies.first() {
             None => Some("the daemon was started without a STATE_DIRECTORY".into()),
             Some(copy) => copy.fault.as_ref().map(|fault| fault.detail.clone()),
         };
-        self.record.insert(record).events.clone().unsaved_because(unsaved)
+        events
     }
 
     fn load(&mut self) -> Option<Record> {

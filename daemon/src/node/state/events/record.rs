@@ -35,7 +35,7 @@ pub struct Events {
     pauses: Arc<Vec<Pause>>,
     entries: Arc<Vec<Entry>>,
     #[serde(skip)]
-    unsaved: Option<String>,
+    pub(super) unsaved: Option<String>,
 }
 
 /// What one cycle found.
@@ -117,10 +117,6 @@ impl Events {
         let kept =
             self.entries.iter().zip(stays).filter_map(|(entry, stays)| stays.then_some(entry));
         (kept, humantime::format_rfc3339_seconds(since).to_string())
-    }
-
-    pub(super) fn unsaved_because(self, unsaved: Option<String>) -> Self {
-        Self { unsaved, ..self }
     }
 
     /// Gives a report the events that [`REPORTED`] allows.

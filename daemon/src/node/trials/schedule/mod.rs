@@ -157,18 +157,14 @@ impl Schedule {
     }
 
     fn has_unsettled_path(&self, device: &Device, cycle: &CycleInputs) -> bool {
-        cycle.paths.get(device.name()).is_some_and(|paths| {
-            self.path_history
-                .get(device.name())
-                .is_none_or(|it| it.want_trial(paths, QUICK_RETRIES))
-        })
+        let Some(paths) = cycle.paths.get(device.name()) else { return false };
+        self.path_history.get(device.name()).is_none_or(|it| it.want_trial(paths, QUICK_RETRIES))
     }
 
     fn has_dead_port(&self, device: &Device, cycle: &CycleInputs) -> bool {
-        let known = self.path_history.get(device.name()).zip(cycle.paths.get(device.name()));
-        let attempts =
-            known.map_or(Vec::new(), |(path_history, paths)| path_history.attempts(paths, false));
-        attempts.chunk_by(Attempt::shares_port).any(Attempt::none_works)
+        let Some(history) = self.path_history.get(device.name()) else { return false };
+        let Some(paths) = cycle.paths.get(device.name()) else { return false };
+        history.attempts(paths, false).chunk_by(Attempt::shares_port).any(Attempt::none_works)
     }
 
     fn is_overdue(&self, device: &Device, cycle: &CycleInputs) -> bool {

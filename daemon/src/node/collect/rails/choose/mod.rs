@@ -224,11 +224,8 @@ fn by_likeness(
 ) -> Result<(&'static str, Basis), &'static str> {
     const NEVER_UP: &str = "it has never been seen active";
     let Some(main) = main else {
-        return Err(if port.is_active {
-            "it is slower than the rails that are gone"
-        } else {
-            NEVER_UP
-        });
+        let slower = "it is slower than the rails that are gone";
+        return Err(if port.is_active { slower } else { NEVER_UP });
     };
     let leader = main.leader();
     let is_member = main.0.iter().any(|member| std::ptr::eq(*member, port));
@@ -254,9 +251,7 @@ fn by_likeness(
         (false, true) if port.was_rail && port.model == leader.model && !port.is_ethernet() => {
             "it was a rail earlier"
         }
-        (false, true) => {
-            return Err("its card model differs from that of the rails");
-        }
+        (false, true) => return Err("its card model differs from that of the rails"),
         (_, false) if port.is_waiting => return Err("no subnet manager has ever activated it"),
         (_, false) => return Err(NEVER_UP),
     };
