@@ -1,14 +1,14 @@
 //! One host's report as text for 80 columns.
 
+use itertools::Itertools;
+
 use crate::node::launchers::{self, measured};
-use crate::report::view::fix::describe_fix;
-use crate::report::view::{containers, rails};
+use crate::report::view::{containers, describe_fix, rails};
 use crate::report::{Device, Finding, Launcher, Report, Resource, Status, Trial, TrialResult};
 use crate::text::table::{self, Cell};
 use crate::text::wrap::paragraph;
 use crate::text::{self, printable};
-use crate::units;
-use crate::units::hostlist;
+use crate::units::{self, hostlist};
 
 const MEMLOCK: Resource = Resource::Memlock;
 /// With more devices than this, devices that differ only in name share a row.
@@ -24,22 +24,14 @@ pub fn text(report: &Report, named: Option<&str>) -> String {
                 and run `rdma-health preflight`.\n";
     }
     let launchers = report.launchers.iter().filter(|it| named.is_none_or(|name| name == it.name));
-    out += &table(
-        ["LAUNCHER", "STATUS", "DAEMON", "JOB MEMLOCK", "TRIAL"],
-        launchers.map(launcher_row),
-    );
+    let rows = launchers.map(launcher_row);
+    out += &table(["LAUNCHER", "STATUS", "DAEMON", "JOB MEMLOCK", "TRIAL"], rows);
     out.extend(failing_runtimes(report).filter(|_| named.is_none()));
-    out += &table(
-        ["DEVICE", "MODEL", "FIRMWARE", "USED", "PORTS"],
-        device_rows(&report.devices).into_iter(),
-    );
-    out += &table(["RAILS", "LINK", "WHY"], rails::taken(report).into_iter());
-    out += &table(["NOT RAILS", "WHY"], rails::passed_over(report).into_iter());
+    out += &table(["DEVICE", "MODEL", "FIRMWARE", "USED", "PORTS"], device_rows(&report.devices));
+    out += &table(["RAILS", "LINK", "WHY"], rails::taken(report));
+    out += &table(["NOT RAILS", "WHY"], rails::passed_over(report));
     out += &libraries(report);
-    out += &table(
-        ["RUNNING IN", "PID", "USER", "MEMLOCK", "PINNED"],
-        containers::rows(report).into_iter(),
-    );
+    out += &table(["RUNNING IN", "PID", "USER", "MEMLOCK", "PINNED"], containers::rows(report));
     let mut printed: Vec<&Finding> = Vec::new();
     for finding in report.findings.iter().filter(|it| named.is_none_or(|name| it.bears_on(name))) {
         out += "\n";
@@ -57,21 +49,18 @@ pub fn text(report: &Report, named: Option<&str>) -> String {
 fn heading(report: &Report, named: Option<&str>) -> String {
     let roles = report.roles.iter().map(|role| role.to_string());
     let class = report.class.iter().map(|class| format!("class {class}"));
-    let kind = roles.chain(class).collect::<Vec<_>>().join(", ");
+    let kind = roles.chain(class).join(", ");
     let mut heading =
         if kind.is_empty() { report.host.clone() } else { format!("{} ({kind})", report.host) };
     heading.extend(named.map(|name| format!(", {name}")));
     heading.extend(report.assumed.user.as_ref().map(|user| format!(", for {user}")));
-    paragraph(
-        "",
-        "  ",
-        &format!("{heading}: {}", report.status.in_words(report.has_unknown).to_uppercase()),
-    )
+    let status = report.status.in_words(report.has_unknown).to_uppercase();
+    paragraph("", "  ", &format!("{heading}: {status}"))
 }
 
 /// Returns an empty string if there are no rows.
-fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    match &table::draw(titles, rows.map(|row| row.map(Cell::text)))[..] {
+fn table<const N: usize>(titles: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    match &table::draw(titles, rows.into_iter().map(|row| row.map(Cell::text)))[..] {
         [_heading] => String::new(),
         drawn => format!("\n{}", drawn.concat()),
     }
@@ -110,15 +99,11 @@ fn launcher_row(launcher: &Launcher) -> [String; 5] {
 }
 
 fn trials(trials: &[Trial]) -> String {
-    let passed = trials.iter().filter(|trial| trial.result == TrialResult::Ok).count();
     let others = || trials.iter().filter(|trial| trial.result != TrialResult::Ok);
-    let Some(trial) = others().find(|it| it.result != TrialResult::Skipped).or(others().next())
-    else {
-        return if passed == 0 {
-            "-".into()
-        } else {
-            format!("ok on {}", text::count(passed, "device"))
-        };
+    let trial = match others().find(|it| it.result != TrialResult::Skipped).or(others().next()) {
+        Some(trial) => trial,
+        None if trials.is_empty() => return "-".into(),
+        None => return format!("ok on {}", text::count(trials.len(), "device")),
     };
     let [step, errno, reason] =
         [&trial.step, &trial.errno, &trial.reason].map(|it| it.as_deref().unwrap_or("?"));
@@ -157,11 +142,11 @@ fn device_rows(devices: &[Device]) -> Vec<[String; 5]> {
 }
 
 fn device_row(device: &Device) -> [String; 5] {
-    let ports = device.ports.iter().map(|port| {
+    let mut ports = device.ports.iter().map(|port| {
         let rate =
             port.rate_gbps.filter(|_| port.state == "active").map(|rate| format!("{rate} Gb/s"));
         let words = [Some(port.state.clone()), rate, port.link_layer.clone()];
-        words.into_iter().flatten().collect::<Vec<_>>().join(" ")
+        words.into_iter().flatten().join(" ")
     });
     let or_dash = |text: Option<&String>| text.map_or("-".into(), String::clone);
     [
@@ -169,9 +154,7 @@ fn device_row(device: &Device) -> [String; 5] {
         or_dash(device.model.as_ref().or(device.driver.as_ref())),
         or_dash(device.firmware.as_ref()),
         if device.usable { "yes" } else { "no" }.into(),
-        Some(ports.collect::<Vec<_>>().join(", "))
-            .filter(|it| !it.is_empty())
-            .unwrap_or("-".into()),
+        or_dash(Some(&ports.join(", ")).filter(|it| !it.is_empty())),
     ]
 }
 
@@ -188,19 +171,14 @@ fn describe(finding: &Finding, earlier: &[&Finding]) -> String {
             evidence.expected.as_ref().map_or(String::new(), |it| format!(" (expected: {it})"));
         let (seen, source) = (printable(&evidence.seen), &evidence.source);
         out += &if seen.chars().count() <= width {
-            paragraph(
-                &format!("    {seen:width$}  "),
-                &" ".repeat(width + 6),
-                &format!("{source}{expected}"),
-            )
+            let indent = " ".repeat(width + 6);
+            paragraph(&format!("    {seen:width$}  "), &indent, &format!("{source}{expected}"))
         } else {
             paragraph("    ", "      ", &format!("{source}: {seen}{expected}"))
         };
     }
-    if let Some(same) =
-        earlier.iter().find(|it| it.fix == finding.fix && !it.fix.commands.is_empty())
-    {
-        return out + &format!("  Fix: as for {} above.\n", same.code);
+    match earlier.iter().find(|it| it.fix == finding.fix && !it.fix.commands.is_empty()) {
+        Some(same) => out + &format!("  Fix: as for {} above.\n", same.code),
+        None => out + &describe_fix(&finding.fix, "this host"),
     }
-    out + &describe_fix(&finding.fix, "this host")
 }

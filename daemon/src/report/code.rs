@@ -1,11 +1,9 @@
 //! The one table of finding codes. A released code keeps its meaning.
 
-use std::fmt;
-
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Cause, Resource, Scope};
+use super::{Resource, Scope, words};
 
 /// What a code is about, which also says who can raise it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -73,10 +71,34 @@ pub enum Advice {
     /// Select exactly the ports that are meant.
     NameRails,
     SetGid,
-    /// Make the [`super::SettingEdit`] of the finding's fix. Without one, ask an admin.
+    /// Follow `for_user` of the finding's fix. If the fix has none, ask an admin.
     EditSetting,
     FewerRanks,
     Retry,
+}
+
+// The kinds of fault that end a job. They join a message in a job's log to a host's findings.
+words! {
+    #[derive(PartialOrd, Ord)]
+    Cause {
+        Memlock = "memlock",
+        DeviceCapacity = "device_capacity",
+        Provider = "provider",
+        Access = "access",
+        GpuMemory = "gpu_memory",
+        Nofile = "nofile",
+        Network = "network",
+        NoDevice = "no_device",
+        AddressSpace = "address_space",
+        Gid = "gid",
+        Mtu = "mtu",
+        Pkey = "pkey",
+        Link = "link",
+        Path = "path",
+        DeviceSelection = "device_selection",
+        Pcie = "pcie",
+        _ => Undetermined = "undetermined"
+    }
 }
 
 /// One row of the table.
@@ -229,11 +251,13 @@ impl Code {
 }
 
 /// The code of a finding, which may come from a newer release than this one.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema, strum::Display)]
 #[serde(from = "String", into = "String")]
 #[schemars(inline)]
 pub enum FindingCode {
+    #[strum(transparent)]
     Known(Code),
+    #[strum(transparent)]
     Newer(String),
 }
 
@@ -293,12 +317,6 @@ impl Ord for FindingCode {
 impl PartialOrd for FindingCode {
     fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
         Some(self.cmp(other))
-    }
-}
-
-impl fmt::Display for FindingCode {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(self.as_str())
     }
 }
 

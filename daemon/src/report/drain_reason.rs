@@ -91,11 +91,10 @@ impl DrainReason {
         ];
         let facts = Vec::from_iter(sentences.into_iter().flatten()).join(" ");
         // No summary may be mistaken for one of the fixed sentences.
-        let summary = [PORT_COUNT, FAULTY_PORT, EXHAUSTED]
-            .iter()
-            .fold(summary.to_owned(), |text, opening| {
-                text.replace(opening, &opening.to_lowercase())
-            });
+        let mut summary = summary.to_owned();
+        for opening in [PORT_COUNT, FAULTY_PORT, EXHAUSTED] {
+            summary = summary.replace(opening, &opening.to_lowercase());
+        }
         match verdict_line(Status::Fail, &self.codes, &summary).len() + facts.len() {
             _ if facts.is_empty() => summary,
             ..MAX_LINE => format!("{summary} {facts}"),

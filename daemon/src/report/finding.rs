@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::code::{Entry, Grade, Subject};
 use super::{Code, FindingCode, Fix, Resource, Status, words};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Finding {
     /// A code keeps its meaning across releases. The manual lists them all.
@@ -25,15 +25,9 @@ pub struct Finding {
     pub summary: String,
     pub evidence: Vec<Evidence>,
     pub fix: Fix,
+    /// Whether a cgroup's files, and no trial, show that a job has no room on the device.
     #[serde(skip)]
-    pub detail: Option<Detail>,
-}
-
-/// A fact about a finding that code in the same process acts on, and that no other field states.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Detail {
-    /// A cgroup's files, and no trial, show that a job has no room on the device.
-    CgroupLimit,
+    pub is_cgroup_limit: bool,
 }
 
 impl Finding {
@@ -130,7 +124,7 @@ impl Finding {
     }
 
     /// The word that people see: the severity, or `unknown`.
-    pub const fn grade(&self) -> &'static str {
+    pub fn grade(&self) -> &'static str {
         if self.leaves_unknown { Status::Unknown.as_str() } else { self.severity.as_str() }
     }
 

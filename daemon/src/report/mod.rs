@@ -3,9 +3,7 @@
 //! Reading is lenient, so that reports of other versions load: unknown fields are skipped,
 //! missing ones take their defaults and unknown enumeration values fall to the last variant.
 
-mod cause;
 pub mod code;
-pub mod container;
 mod device;
 pub mod drain_reason;
 pub mod event;
@@ -21,14 +19,12 @@ pub mod view;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use cause::Cause;
-pub use code::{Code, FindingCode};
-use container::JobContainer;
+pub use code::{Cause, Code, FindingCode};
 pub use device::{Device, Holder, PcieLink, Port, Trial, TrialResult};
 use event::Event;
-pub use finding::{Detail, Evidence, Finding, Scope, Severity};
-pub use fix::{Fix, FixHost, SettingEdit};
-pub use job::Job;
+pub use finding::{Evidence, Finding, Scope, Severity};
+pub use fix::{Fix, FixHost};
+pub use job::{Job, JobContainer};
 pub use launcher::{ChainStep, Daemon, Launcher, Prediction, Propagation};
 use rail::{OtherPort, Rail};
 pub use rdma_health_probes::limit::{Bounds, Limit, Limits, PerResource, Resource};
@@ -145,27 +141,18 @@ macro_rules! words {
     }) => {
         $(#[$meta])*
         #[derive(
-            Clone, Copy, Debug, Default, PartialEq, Eq, Hash,
+            Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::Display, strum::IntoStaticStr,
             serde::Serialize, serde::Deserialize, schemars::JsonSchema,
         )]
         pub enum $name {
-            $($(#[$doc])* #[serde(rename = $word)] $variant,)+
+            $($(#[$doc])* #[serde(rename = $word)] #[strum(serialize = $word)] $variant,)+
             $(#[$other_doc])* #[default] #[serde(rename = $other_word, other)]
-            $other,
+            #[strum(serialize = $other_word)] $other,
         }
 
         impl $name {
-            pub const fn as_str(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $word,)+
-                    Self::$other => $other_word,
-                }
-            }
-        }
-
-        impl std::fmt::Display for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-                f.pad(self.as_str())
+            pub fn as_str(self) -> &'static str {
+                self.into()
             }
         }
     };
@@ -179,11 +166,8 @@ words! {
 impl Status {
     /// Returns the worse of two statuses. From worst to best, they are fail, warn, unknown and ok.
     pub fn worst(self, other: Self) -> Self {
-        let gravest_first = [Self::Fail, Self::Warn, Self::Unknown];
-        gravest_first
-            .into_iter()
-            .find(|&status| status == self || status == other)
-            .unwrap_or(Self::Ok)
+        let is_either = |status: &Self| [self, other].contains(status);
+        [Self::Fail, Self::Warn, Self::Unknown].into_iter().find(is_either).unwrap_or(Self::Ok)
     }
 
     /// The status for display, followed by "and unknown" if a worse status hides an unknown.

@@ -4,13 +4,15 @@ use super::rail::{Gid, Rail, Transport};
 
 /// The kind of network that a GID is on. UCX refuses to connect ports of different kinds: see
 /// `uct_ib_iface_dev_addr_is_reachable` in its ib_iface.c.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display)]
+#[strum(serialize_all = "snake_case")]
 pub enum Network {
     RoceV1,
     LinkLocal,
     Ipv6,
     Ipv4,
     /// An InfiniBand or Omni-Path subnet, identified by its prefix.
+    #[strum(to_string = "{0:#018x}")]
     Subnet(u64),
     /// InfiniBand subnets that a router joins.
     Flid,
@@ -34,24 +36,13 @@ impl Network {
         })
     }
 
-    pub fn label(self) -> String {
-        match self {
-            Self::RoceV1 => "roce_v1".into(),
-            Self::LinkLocal => "link_local".into(),
-            Self::Ipv6 => "ipv6".into(),
-            Self::Ipv4 => "ipv4".into(),
-            Self::Subnet(prefix) => format!("{prefix:#018x}"),
-            Self::Flid => "flid".into(),
-        }
-    }
-
     pub fn describe(&self) -> String {
         match self {
             Self::RoceV1 => "a RoCE v1 GID".into(),
             Self::LinkLocal => "a link-local GID".into(),
             Self::Ipv6 => "a RoCE v2 GID of IPv6".into(),
             Self::Ipv4 => "a RoCE v2 GID of IPv4".into(),
-            Self::Subnet(_) => format!("a GID of subnet prefix {}", self.label()),
+            Self::Subnet(_) => format!("a GID of subnet prefix {self}"),
             Self::Flid => "a GID with a routed FLID".into(),
         }
     }

@@ -15,13 +15,11 @@ pub fn report(json: &[u8]) -> Result<Report, String> {
         return Err(format!("it is {advice}"));
     }
     // Validating UTF-8 once for the whole text is faster than letting serde validate each string.
-    let text = str::from_utf8(json).map_err(|_| "not an rdma-health report: not UTF-8 text");
-    let text = text.map(|text| text.trim_start_matches('\u{feff}'));
-    let report = text.map_err(String::from).and_then(|text| {
-        from_text(text).or_else(|error| from_text(&with_whole_numbers(text).ok_or(error)?))
-    });
-    report
-        .map_err(|error| file_signature::suspected(json).map_or(error, |it| format!("it is {it}")))
+    let report = match str::from_utf8(json).map(|text| text.trim_start_matches('\u{feff}')) {
+        Ok(text) => from_text(text).or_else(|why| from_text(&with_whole_numbers(text).ok_or(why)?)),
+        Err(_) => Err("not an rdma-health report: not UTF-8 text".into()),
+    };
+    report.map_err(|why| file_signature::suspected(json).map_or(why, |it| format!("it is {it}")))
 }
 
 fn from_text(json: &str) -> Result<Report, String> {

@@ -94,6 +94,12 @@ impl Rail {
     }
 }
 
+impl std::fmt::Display for Rail {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{} port {}", self.device, self.port)
+    }
+}
+
 words! {
     #[derive(PartialOrd, Ord)]
     Transport {
@@ -137,6 +143,14 @@ impl Gid {
 
     pub fn subnet(&self) -> Option<IpNet> {
         Some(IpNet::new(self.ip(), self.prefix_length?).ok()?.trunc())
+    }
+
+    pub const fn family(&self) -> &'static str {
+        match (self.is_ipv4(), self.is_link_local()) {
+            (true, _) => "IPv4",
+            (_, true) => "link-local",
+            _ => "IPv6",
+        }
     }
 
     /// RoCE v1 has no IP header, and no router forwards a link-local address.

@@ -5,7 +5,7 @@ use super::{
     Unread, Version,
 };
 use crate::report::Status;
-use crate::report::view::fix::describe_fix;
+use crate::report::view::describe_fix;
 use crate::text::count;
 use crate::text::table::{self, Cell};
 use crate::text::wrap::{clipped, paragraph};

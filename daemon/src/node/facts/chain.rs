@@ -2,11 +2,11 @@
 
 use rdma_health_probes::Location;
 
-use crate::report::{Bounds, ChainStep, Code, Fix, PerResource, Prediction, Resource};
+use crate::report::{Bounds, ChainStep, Code, Fix, Limits, PerResource, Prediction, Resource};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Chain {
-    steps: Vec<Step>,
+    steps: Vec<ChainStep>,
     /// The index of the step that decided the limit.
     blamed: usize,
     pub remedy: Remedy,
@@ -16,15 +16,6 @@ pub struct Chain {
     pub oddities: Vec<Oddity>,
     /// A line of a start script whose effect on the limit cannot be told without running it.
     pub guessed_at: Option<Location>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-struct Step {
-    source: String,
-    /// Kept apart from `source`, so that nodes with the same fault get the same summary.
-    pid: Option<u32>,
-    at: Option<Location>,
-    bounds: Bounds,
 }
 
 /// Where the limit has to be raised.
@@ -92,7 +83,7 @@ impl Oddity {
 
 impl Chain {
     pub fn bounds(&self) -> Bounds {
-        self.steps.last().map_or(Bounds::UNKNOWN, |step| step.bounds)
+        self.steps.last().map_or(Bounds::UNKNOWN, ChainStep::bounds)
     }
 
     /// Adds a step that decides the limit.
@@ -109,7 +100,9 @@ impl Chain {
 
     /// Adds a step that changes the limit only within what an earlier step decided.
     pub fn adjust(&mut self, source: impl Into<String>, at: Option<&Location>, bounds: Bounds) {
-        self.steps.push(Step { source: source.into(), pid: None, at: at.cloned(), bounds });
+        let (file, line) = at.map(|at| (at.file.clone(), at.line)).unzip();
+        let Bounds { soft, hard } = bounds;
+        self.steps.push(ChainStep { source: source.into(), pid: None, file, line, soft, hard });
     }
 
     /// Adds a step that leaves the limit as it is.
@@ -133,26 +126,16 @@ impl Chain {
         self.steps.last_mut().into_iter().for_each(|step| step.pid = Some(pid));
     }
 
-    /// Describes the step that decided the limit, or that left it unknown.
+    /// Describes the step that decided the limit, or that left it unknown. The pid is left out, so
+    /// that nodes with the same fault get the same summary.
     pub fn blame(&self) -> String {
-        self.steps.get(self.blamed).map_or_else(String::new, |step| match &step.at {
-            Some(at) => format!("{} ({at})", step.source),
-            None => step.source.clone(),
-        })
+        let describe = |step: &ChainStep| ChainStep { pid: None, ..step.clone() }.describe();
+        self.steps.get(self.blamed).map_or_else(String::new, describe)
     }
 
     pub fn prediction(&self) -> Prediction {
-        let step = |step: &Step| ChainStep {
-            source: step.source.clone(),
-            pid: step.pid,
-            file: step.at.as_ref().map(|at| at.file.clone()),
-            line: step.at.as_ref().map(|at| at.line),
-            soft: step.bounds.soft,
-            hard: step.bounds.hard,
-        };
         let Bounds { soft, hard } = self.bounds();
-        let chain = self.steps.iter().map(step).collect();
-        Prediction { soft, hard, from_submitter: self.from_submitter, chain }
+        Prediction { soft, hard, from_submitter: self.from_submitter, chain: self.steps.clone() }
     }
 }
 
@@ -165,6 +148,7 @@ pub trait EachChain {
     fn lose(&mut self, reason: &str);
     /// New chains in which every limit is unknown for this reason.
     fn lost(reason: &str) -> Self;
+    fn bounds(&self) -> Limits;
     fn predictions(&self) -> PerResource<Prediction>;
 }
 
@@ -181,6 +165,10 @@ impl EachChain for Chains {
         let mut chains = Self::default();
         chains.lose(reason);
         chains
+    }
+
+    fn bounds(&self) -> Limits {
+        Limits::from_fn(|resource| self[resource].bounds())
     }
 
     fn predictions(&self) -> PerResource<Prediction> {

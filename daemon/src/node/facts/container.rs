@@ -3,7 +3,7 @@
 use rdma_health_probes::containers::{Container, Privileges};
 
 use super::reading::Reading;
-use crate::report::container::JobContainer;
+use crate::report::JobContainer;
 
 /// The container that a process runs in.
 #[derive(Clone, Debug)]

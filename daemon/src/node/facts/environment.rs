@@ -6,7 +6,7 @@ use rdma_health_probes::processes::Process;
 
 use super::chain::{Chain, Chains, Remedy};
 use super::reading::Reading;
-use crate::report::{Fix, Limits};
+use crate::report::Fix;
 
 #[derive(Clone, Debug)]
 pub struct Environment {
@@ -45,10 +45,6 @@ impl Environment {
 
     pub fn no_cgroup() -> Reading<Vec<RdmaLimit>> {
         Reading::Absent("no control group is known".into())
-    }
-
-    pub fn bounds(&self) -> Limits {
-        Limits::from_fn(|resource| self.limits[resource].bounds())
     }
 
     /// What a running process really has. `source` is the only step of each chain.

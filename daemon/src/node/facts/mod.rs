@@ -210,26 +210,17 @@ impl Hardware {
         self.devices.named(name)
     }
 
-    pub fn is_lent(&self, key: &str) -> bool {
-        container::is_lent(&self.lent, key)
-    }
-
-    /// Every port, whether it is a rail or not.
-    pub fn all_ports(&self) -> impl Iterator<Item = (&Device, &devices::Port)> {
-        self.devices.ports()
-    }
-
-    pub fn port(&self, device: &str, number: u32) -> Option<(&Device, &devices::Port)> {
-        self.devices.port(device, number)
+    pub fn port_of(&self, rail: &Rail) -> Option<(&Device, &devices::Port)> {
+        self.devices.port(&rail.device, rail.port)
     }
 
     /// The ports of the rails.
     pub fn ports(&self) -> impl Iterator<Item = (&Device, &devices::Port)> {
-        self.rails.iter().filter_map(|rail| self.port(&rail.device, rail.port))
+        self.rails.iter().filter_map(|rail| self.port_of(rail))
     }
 
     pub fn active_ports(&self) -> impl Iterator<Item = (&Device, &devices::Port)> {
-        self.active_rails().filter_map(|rail| self.port(&rail.device, rail.port))
+        self.active_rails().filter_map(|rail| self.port_of(rail))
     }
 
     pub fn active_rails(&self) -> impl Iterator<Item = &Rail> + Clone {
@@ -250,6 +241,7 @@ impl Devices {
         self.iter().find(|device| device.name() == name)
     }
 
+    /// Every port, whether it is a rail or not.
     pub fn ports(&self) -> impl Iterator<Item = (&Device, &devices::Port)> {
         self.iter().flat_map(|device| device.sysfs.ports.iter().map(move |port| (device, port)))
     }

@@ -58,7 +58,7 @@ pub fn obstacle(case: &Case, device: &Device) -> Option<Finding> {
                     .with_advice("Run `rdma-health check` outside the container.")
             }
             Err(fault) if fault.is_absent() => missing_node(name, uverbs),
-            _ if case.trials_ran_as_job() => refused_to_job(device, uverbs, trial?)?,
+            _ if case.inside_job => refused_to_job(device, uverbs, trial?)?,
             Ok(node) if node.mode & 0o6 != 0o6 && !trial.is_some_and(Trial::passed) => {
                 restricted_node(name, &uverbs.path, node, trial)?
             }

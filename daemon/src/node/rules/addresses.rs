@@ -1,12 +1,13 @@
 //! The rails' addresses and partitions, and the GID and P_Key entries that the libraries choose.
 
+use itertools::Itertools;
 use rdma_health_probes::library_conf::Line;
 
-use super::library_settings::{Library, rewrite, setting};
+use super::library_settings::{rewrite, setting};
 use super::{Case, ports};
-use crate::node::libraries::{Libraries, Nccl, Ucx};
+use crate::node::libraries::{Libraries, Library, Nccl, Ucx};
 use crate::report::rail::{Choice, Gid, PKey, Rail, Transport};
-use crate::report::{Code, Evidence, Finding, Fix, SettingEdit, Severity};
+use crate::report::{Code, Evidence, Finding, Fix, Severity};
 use crate::text::shell_word;
 
 pub fn of_rails(case: &Case) -> Vec<Finding> {
@@ -38,18 +39,13 @@ fn addresses(rail: &Rail) -> impl Iterator<Item = &Gid> {
 /// same fault have the same evidence.
 fn table(rail: &Rail) -> Option<Evidence> {
     const SHOWN: usize = 8;
-    let entries =
-        rail.gids.iter().flatten().take(SHOWN).map(|gid| format!("{} {}", gid.index, kind(gid)));
-    let entries = Vec::from_iter(entries).join(", ");
+    let shown = rail.gids.iter().flatten().take(SHOWN);
+    let entries = shown.map(|gid| format!("{} {}", gid.index, kind(gid))).join(", ");
     (!entries.is_empty()).then(|| Evidence::new("its GID table", entries))
 }
 
 fn kind(gid: &Gid) -> String {
-    let family = match (gid.is_ipv4(), gid.is_link_local()) {
-        (true, _) => "IPv4",
-        (_, true) => "link-local",
-        _ => "IPv6",
-    };
+    let family = gid.family();
     gid.roce_version.map_or(family.into(), |version| format!("{family} v{version}"))
 }
 
@@ -271,23 +267,20 @@ fn partition(case: &Case, rail: &Rail, libraries: &Libraries) -> Vec<Finding> {
                 (Ucx::PKEY, asked, format!("{:#06x}", full.partition()))
             }
         };
+        let limited = "is a limited member's key, which reaches no other limited member";
         let (severity, problem) = match chosen {
             None => (Severity::Fail, "the port has none".into()),
             Some(key) if key.is_full_member() => return None,
-            Some(key) => (
-                Severity::Warn,
-                format!(
-                    "{:#06x} is a limited member's key, which reaches no other limited member",
-                    key.key
-                ),
-            ),
+            Some(key) => (Severity::Warn, format!("{:#06x} {limited}", key.key)),
         };
         let conf = library.conf(libraries);
         let cause = conf
             .get(name)
             .map_or("by default".into(), |line| format!("because of {}", setting(line)));
         let summary = format!("{library} takes {asked} of {} {cause}, and {problem}.", rail.device);
-        let fix = SettingEdit::SetPartition { name, value: better.clone() }.for_admin();
+        let change = format!("{name}={better}, if that is the jobs' partition.");
+        let for_user = Some(format!("Export {change}"));
+        let fix = Fix { for_user, ..Fix::advice(format!("Set {change}")) };
         let fix = rewrite(fix, conf, name, Some(&better));
         Some(library.weigh(case, finding(summary, severity, fix)))
     };

@@ -1,12 +1,14 @@
 //! What the job's owner can do about a finding without root, in the place where the job runs.
 
+use itertools::Itertools;
+
 use super::{MeasuredJob, fix, job_ports};
 use crate::node::facts::chain::Remedy;
 use crate::node::facts::process_env::Container;
 use crate::node::launchers::{Kind, measured};
 use crate::node::libraries::{Libraries, Nccl, Ucx};
 use crate::report::code::Advice;
-use crate::report::rail::{Gid, Rail, Transport};
+use crate::report::rail::{Rail, Transport};
 use crate::report::{Finding, Limit, Resource, Scope};
 use crate::text::shell_word;
 
@@ -52,9 +54,7 @@ impl MeasuredJob<'_> {
             ),
             Advice::FindPorts | Advice::NameRails => self.selection(),
             Advice::SetGid => self.gid_index(),
-            Advice::EditSetting => {
-                finding.fix.edit.as_ref().map_or_else(elsewhere, |it| it.for_user())
-            }
+            Advice::EditSetting => finding.fix.for_user.clone().unwrap_or_else(elsewhere),
             Advice::FewerRanks => format!(
                 "Run fewer ranks on each node, or ask for nodes of your own. Otherwise: {ADMIN}"
             ),
@@ -142,17 +142,15 @@ impl MeasuredJob<'_> {
     /// index is set.
     fn gid_index(&self) -> String {
         let hardware = &self.node.facts.hardware;
-        let rails: Vec<&Rail> = hardware.active_rails().collect();
-        let (name, automatic) = match rails.iter().any(|rail| rail.nccl.is_some()) {
+        let (name, automatic) = match hardware.active_rails().any(|rail| rail.nccl.is_some()) {
             true => (Nccl::GID_INDEX, "-1 lets NCCL, from 2.21 on,"),
             false => (Ucx::GID_INDEX, "auto lets UCX"),
         };
         let best = |rail: &Rail| match rail.transport {
-            Transport::Roce => rail.routable_gid().map(|gid| (gid.index, Gid::is_ipv4(gid))),
+            Transport::Roce => rail.routable_gid().map(|gid| (gid.index, gid.is_ipv4())),
             _ => Some((0, true)),
         };
-        let mut good: Vec<_> = rails.iter().filter_map(|rail| best(rail)).collect();
-        good.dedup();
+        let good: Vec<_> = hardware.active_rails().filter_map(best).dedup().collect();
         let by_itself = format!("{name}={automatic} find each port's GID by itself.");
         match good[..] {
             [] => format!("No port has a GID that would do. {ADMIN}"),
@@ -176,17 +174,17 @@ impl MeasuredJob<'_> {
         let is_nccl =
             libraries.nccl.selection.is_some() || hardware.rails.iter().any(|it| it.nccl.is_some());
         let (name, exact) = if is_nccl { (Nccl::HCA, "=") } else { (Ucx::DEVICES, "") };
-        let rails = Vec::from_iter(hardware.rails.iter().map(Rail::name)).join(",");
-        if hardware.rails.windows(2).any(|pair| pair[0].transport != pair[1].transport) {
+        let rails = hardware.rails.iter().map(Rail::name).join(",");
+        if !hardware.rails.iter().map(|rail| rail.transport).all_equal() {
             return format!("List the ports of one link layer in {name}.");
         }
         if !rails.is_empty() {
             let value = shell_word(&format!("{exact}{rails}"));
             return format!("Export {name}={value}, or name the ports that are meant.");
         }
-        let active = hardware.all_ports().filter(|(it, port)| port.is_active() && !it.management);
-        let active = active.map(|(device, port)| format!("{}:{}", device.name(), port.number));
-        let active = Vec::from_iter(active).join(", ");
+        let ports = hardware.devices.ports();
+        let active = ports.filter(|(it, port)| port.is_active() && !it.management);
+        let active = active.map(|(it, port)| format!("{}:{}", it.name(), port.number)).join(", ");
         if active.is_empty() {
             return format!("Run on other nodes. {ADMIN}");
         }

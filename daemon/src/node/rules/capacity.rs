@@ -1,6 +1,7 @@
 //! Devices that have run out of verbs objects or contexts, or nearly have. No process limit bears
 //! on this.
 
+use itertools::Itertools;
 use rdma_health_probes::cgroup::RdmaLimit;
 use rdma_health_probes::kernel_log::{Refusal, WINDOW_SECONDS};
 use rdma_health_probes::verbs::Step;
@@ -8,7 +9,7 @@ use rdma_health_probes::verbs::Step;
 use super::{Case, JudgedJob, unknown};
 use crate::node::facts::trial::Trial;
 use crate::node::facts::{Device, Holding};
-use crate::report::{Code, Detail, Evidence, Finding, Fix, Scope, Severity};
+use crate::report::{Code, Evidence, Finding, Fix, Scope, Severity};
 use crate::text::shell_word;
 
 const OBJECTS: [&str; 4] = ["pd", "cq", "qp", "mr"];
@@ -17,9 +18,8 @@ const FEW_OBJECTS: u64 = 64;
 const NOT_MEMLOCK: &str = "Memlock is not the cause.";
 
 fn refusals<'a>(case: &'a Case, device: &'a Device) -> impl Iterator<Item = &'a Refusal> {
-    let address = device.sysfs.pci.as_ref().map(|pci| &pci.address);
-    let is_its = move |it: &&Refusal| it.device == device.name() || Some(&it.device) == address;
-    case.hardware.refusals.iter().filter(is_its)
+    let names = [Some(device.name()), device.pci_address()];
+    case.hardware.refusals.iter().filter(move |it| names.contains(&Some(it.device.as_str())))
 }
 
 /// Evidence of which objects are in use, who holds them, and what the firmware has refused.
@@ -31,8 +31,7 @@ fn usage(case: &Case, device: &Device) -> Vec<Evidence> {
         Some(Evidence::new(format!("{kind} in use"), format!("{at_least}{used}{of}")))
     });
     let holders = device.holders.iter().map(|holder| {
-        let objects: Vec<_> =
-            holder.objects.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
+        let mut objects = holder.objects.iter().map(|(kind, count)| format!("{count} {kind}"));
         Evidence::new(format!("held by pid {}", holder.pid), objects.join(", "))
     });
     let refused = refusals(case, device).map(|refusal| {
@@ -87,9 +86,8 @@ fn fullness(case: &Case, device: &Device) -> Option<Finding> {
         return Some(finding.at_step(kind));
     }
     let summary = format!("{} is nearly full: {how}.", device.name());
-    Some(
-        Finding { code: Code::DeviceNearlyFull.into(), summary, ..finding }.at_most(Severity::Warn),
-    )
+    let finding = Finding { code: Code::DeviceNearlyFull.into(), summary, ..finding };
+    Some(finding.at_most(Severity::Warn))
 }
 
 /// The step that fails under this limit, for a rank that needs one context and one of each object.
@@ -123,7 +121,7 @@ pub fn cgroup(case: &Case, job: &JudgedJob) -> Vec<Finding> {
                     if stops_at(&when_empty).is_some() { Scope::Node } else { scope_of_use };
                 let summary = format!("Jobs get EAGAIN: {allows}. {NOT_MEMLOCK}");
                 let finding = Finding::new(Code::DeviceExhausted, summary).at_step(step.name());
-                Finding { detail: Some(Detail::CgroupLimit), ..finding }.no_wider_than(scope)
+                Finding { is_cgroup_limit: true, ..finding }.no_wider_than(scope)
             }
             None if few_left => {
                 let scope = if *max < FEW_OBJECTS { Scope::Node } else { scope_of_use };
@@ -132,12 +130,9 @@ pub fn cgroup(case: &Case, job: &JudgedJob) -> Vec<Finding> {
             }
             None => return None,
         };
-        let no_limit = format!("{device} {key}=max");
-        let fix = Fix::advice("Lift the limit, and find what sets it at boot.").run(format!(
-            "echo {} >{}",
-            shell_word(&no_limit),
-            shell_word(file)
-        ));
+        let [no_limit, path] = [&format!("{device} {key}=max"), file].map(|it| shell_word(it));
+        let fix = Fix::advice("Lift the limit, and find what sets it at boot.")
+            .run(format!("echo {no_limit} >{path}"));
         let evidence = Evidence::new(file, format!("{key}={max}"));
         Some(finding.for_device(device).with_evidence([evidence]).with_fix(fix))
     };

@@ -25,8 +25,8 @@ pub struct Case<'a> {
     pub job: Job<'a>,
     pub hide_names: bool,
     /// Whether a job is examining itself. Its rails and its library are then known to be in use,
-    /// where a host can only guess what future jobs will use.
-    inside_job: bool,
+    /// where a host can only guess. It also ran the trials, so whatever refused them refuses it.
+    pub inside_job: bool,
 }
 
 /// A job's environment, predicted or measured, and the words by which findings name the job.
@@ -92,11 +92,6 @@ impl<'a> Case<'a> {
 
     pub fn trial_passed(&self, device: &Device) -> bool {
         self.facts.proof.of_device(device.name()).is_some_and(Trial::passed)
-    }
-
-    /// Whether the job ran the trials itself, so that whatever refused them refuses the job.
-    pub const fn trials_ran_as_job(&self) -> bool {
-        self.inside_job
     }
 
     /// Whether jobs here run this library. Without a GPU none runs NCCL, although the image may

@@ -1,5 +1,7 @@
 //! Rails whose hardware differs from what the host's class states.
 
+use itertools::Itertools;
+
 use super::{Case, links, unknown};
 use crate::config::Class;
 use crate::report::rail::{Rail, Transport};
@@ -7,18 +9,12 @@ use crate::report::{Code, Evidence, Finding, Fix, Severity};
 
 pub fn hardware(case: &Case) -> Vec<Finding> {
     let Some(class) = case.node.class else { return Vec::new() };
-    let mut findings = Vec::new();
-    for finding in case.hardware.rails.iter().flat_map(|rail| of_rail(case, class, rail)) {
-        // The ports of one card share its model and firmware, which are reported once.
-        if !findings.contains(&finding) {
-            findings.push(finding);
-        }
-    }
-    findings
+    // The ports of one card share its model and firmware, which are reported once.
+    case.hardware.rails.iter().flat_map(|rail| of_rail(case, class, rail)).unique().collect()
 }
 
 fn of_rail(case: &Case, class: &Class, rail: &Rail) -> Vec<Finding> {
-    let Some((device, port)) = case.hardware.port(&rail.device, rail.port) else {
+    let Some((device, port)) = case.hardware.port_of(rail) else {
         return Vec::new();
     };
     let (name, sysfs) = (device.name(), &device.sysfs);

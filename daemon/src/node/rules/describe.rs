@@ -2,6 +2,7 @@
 
 use std::time::UNIX_EPOCH;
 
+use itertools::Itertools;
 use rdma_health_probes::FaultKind;
 use rdma_health_probes::verbs::Step;
 
@@ -12,8 +13,7 @@ use crate::node::facts::{self, Facts, Holding};
 use crate::node::launchers::predict::{Forecast, Weight};
 use crate::node::launchers::{self, Observation};
 use crate::report::{
-    Assumed, Code, Daemon, Device, Job, Launcher, Limits, PcieLink, Port, Report, Role, Trial,
-    TrialResult,
+    Assumed, Code, Daemon, Device, Job, Launcher, PcieLink, Port, Report, Role, Trial, TrialResult,
 };
 use crate::text::count;
 
@@ -28,12 +28,12 @@ pub fn host(observation: &Observation, case: &Case) -> Report {
     let jobs_are_known = facts.processes.unread.is_none()
         && facts.hardware.usable().all(|device| device.holding != Holding::Unknown);
     let pinned = facts.jobs.iter().filter_map(|job| job.process.pinned_bytes);
-    let container = |job: &facts::Job| {
-        let facts::Job { process, container, .. } = job;
+    let container = |facts::Job { process, container, .. }: &facts::Job| {
         Some(container.as_ref()?.of_job(process.pid, process.ipc_lock, case.hide_names))
     };
-    let hardware = &facts.hardware;
+    let hardware = case.hardware;
     let rails_are_known = hardware.devices.gap.is_none() || !hardware.rails.is_empty();
+    let name = facts.host.name.for_display().map_or(NAMELESS, String::as_str);
     Report {
         cluster: node.config.cluster.as_deref().or(schedulers_name).map(Into::into),
         class: node.class.map(|class| class.name.clone()),
@@ -55,9 +55,7 @@ pub fn host(observation: &Observation, case: &Case) -> Report {
         other_ports: hardware.other_ports.clone(),
         class_min_firmware: node.class.and_then(|class| class.min_firmware.clone()),
         containers: listed(node.facts).filter_map(container).collect(),
-        ..Report::of_this_build(
-            facts.host.name.for_display().map_or(NAMELESS.into(), String::clone),
-        )
+        ..Report::of_this_build(name.into())
     }
 }
 
@@ -105,9 +103,7 @@ pub fn launcher(case: &Case, forecast: &Forecast, verdict: &Verdict) -> Launcher
         has_unknown: verdict.has_unknown,
         in_verdict,
         daemons: daemons.into_iter().take(MAX_LISTED).map(daemon).collect(),
-        next_start: forecast.next_start().map_or_else(Limits::default, |next| {
-            Limits::from_fn(|resource| next[resource].bounds())
-        }),
+        next_start: forecast.next_start().map(EachChain::bounds).unwrap_or_default(),
         job: forecast.job.limits.predictions(),
         submit: (propagation.is_some() && node.is(Role::Submit))
             .then(|| case.login().map(|login| login.job.limits.predictions()).unwrap_or_default()),
@@ -194,9 +190,8 @@ fn device(facts: &Facts, device: &facts::Device) -> Device {
 fn listed(facts: &Facts) -> impl Iterator<Item = &facts::Job> {
     let nearness =
         |job: &facts::Job| job.uses(&facts.host).map(|it| it.share()).fold(0.0, f64::max);
-    let mut jobs: Vec<_> = facts.jobs.iter().map(|job| (nearness(job), job)).collect();
-    jobs.sort_by(|a, b| b.0.total_cmp(&a.0));
-    jobs.into_iter().take(MAX_LISTED).map(|(_, job)| job)
+    let jobs = facts.jobs.iter().map(|job| (nearness(job), job));
+    jobs.sorted_by(|a, b| b.0.total_cmp(&a.0)).take(MAX_LISTED).map(|(_, job)| job)
 }
 
 fn jobs(facts: &Facts, hide_names: bool) -> Vec<Job> {

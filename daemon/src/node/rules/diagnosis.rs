@@ -1,5 +1,7 @@
 //! Applies the table of rules to a host, and decides whose verdict each finding counts for.
 
+use itertools::Itertools;
+
 use super::{Case, InReport, JudgedJob, RULES, Rule, unknown};
 use crate::node::launchers::Kind;
 use crate::node::launchers::predict::{Forecast, Weight};
@@ -18,24 +20,18 @@ struct Raised {
 
 impl Diagnosis {
     pub fn of(case: &Case) -> Self {
-        // Among equally grave findings, limits come first, because an admin can fix them at once.
-        let mut all = Vec::from_iter(case.forecasts.iter().flat_map(|it| of_launcher(case, it)));
+        let of_launchers = case.forecasts.iter().flat_map(|it| of_launcher(case, it));
         let of_host = RULES.iter().flat_map(|rule| match rule {
             Rule::Host(rule, InReport::Always, _) => rule(case),
             Rule::Host(rule, InReport::IfRdma, _) if case.node.runs_rdma() => rule(case),
             _ => Vec::new(),
         });
-        all.extend(of_host.map(|finding| Raised {
-            finding,
-            is_shown: true,
-            counts_for_host: true,
-        }));
-        all.retain(|raised| !case.is_silenced(&raised.finding));
-        for raised in &mut all {
-            raised.finding = case.unless_premises_are_in_doubt(std::mem::take(&mut raised.finding));
-        }
-        all.sort_by_key(|raised| raised.finding.sort_key());
-        Self(all)
+        let for_host = |finding| Raised { finding, is_shown: true, counts_for_host: true };
+        // Among equally grave findings, limits come first, because an admin can fix them at once.
+        let all = (of_launchers.chain(of_host.map(for_host)))
+            .filter(|it| !case.is_silenced(&it.finding))
+            .map(|it| Raised { finding: case.unless_premises_are_in_doubt(it.finding), ..it });
+        Self(all.sorted_by_key(|it| it.finding.sort_key()).collect())
     }
 
     /// The findings that decide the status of one launcher, or else the status of the host.

@@ -41,7 +41,7 @@ pub fn evaluate(observation: &Observation, config: &Config, question: &Question)
     let diagnosis = Diagnosis::of(&case);
     let asked = named.and_then(|name| case.forecast(name));
     let bearing = diagnosis.bearing_on(asked);
-    let verdict = resume::verdict(&case, asked, &bearing, question.drained_for.as_deref());
+    let mut verdict = resume::verdict(&case, asked, &bearing, question.drained_for.as_deref());
     let launchers = forecasts.iter().map(|forecast| {
         let is_asked = named == Some(forecast.profile.name);
         let own = (!is_asked).then(|| Verdict::of(&diagnosis.bearing_on(Some(forecast))));
@@ -54,7 +54,9 @@ pub fn evaluate(observation: &Observation, config: &Config, question: &Question)
         findings: diagnosis.into_shown(),
         ..describe::host(observation, &case)
     };
-    let verdict = verdict.or_summary(|| describe::all_is_well(&report, named));
+    if verdict.summary.is_empty() {
+        verdict.summary = describe::all_is_well(&report, named);
+    }
     Judgement { report, verdict }
 }
 

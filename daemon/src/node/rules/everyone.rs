@@ -1,6 +1,7 @@
 //! Decides whether a limit breaks the node for everyone. It does only if it fails every ordinary
 //! user, every daemon through which a login can come, and pods that follow their vendor's recipe.
 
+use itertools::Itertools;
 use rdma_health_probes::limits_conf::{Action, Domain, Entry};
 use rdma_health_probes::users::{Group, User};
 
@@ -85,10 +86,7 @@ pub fn users_with_lines(
     };
     let entries =
         pam.entries().filter(has_such_limit).filter(|it| !pam.not_people.contains(&it.domain));
-    let mut users: Vec<User> =
-        entries.filter_map(|entry| member_of(&entry.domain)).take(MAX_LINES_TRIED).collect();
-    users.dedup();
-    users
+    entries.filter_map(|entry| member_of(&entry.domain)).take(MAX_LINES_TRIED).dedup().collect()
 }
 
 /// An imaginary user who matches this limits.conf domain, and as few other domains as possible.

@@ -103,10 +103,8 @@ fn peer_memory(case: &Case) -> Option<Finding> {
     // shows peer memory in sysfs. So for AMD the answer is at worst unknown.
     if facts.host.nccl_flavour() != Partial::whole(Flavour::Nccl) {
         let other = case.hardware.usable().find(|device| takes_dma_buf(device) != Some(true))?;
-        let name = other.name();
-        return unknown(&format!(
-            "no peer memory shows, and {name} is not known to take a dma-buf"
-        ));
+        let why = format!("{} is not known to take a dma-buf", other.name());
+        return unknown(&format!("no peer memory shows, and {why}"));
     }
     let refuses = case.hardware.usable().find(|device| takes_dma_buf(device) == Some(false));
     let obstacle = match (facts.host.open_gpu_driver.optional(), refuses) {

@@ -1,16 +1,19 @@
 //! Lines of nccl.conf and ucx.conf that do not do what was meant, and the devices that they select.
 
+use itertools::Itertools;
 use rdma_health_probes::library_conf::{Line, Quirk};
 
 use super::{Case, fix};
-pub use crate::node::libraries::Library;
-use crate::node::libraries::{self, Conf, Entry, Libraries, Mistake, Nccl, Selection, Ucx};
+use crate::node::libraries::{
+    self, Conf, Entry, Libraries, Library, Mistake, Nccl, Selection, Ucx,
+};
 use crate::report::rail::{Choice, Rail, Transport};
-use crate::report::{Code, Evidence, Finding, Fix, SettingEdit, Severity};
+use crate::report::{Code, Evidence, Finding, Fix, Severity};
 use crate::text::shell_word;
 
 /// Caps the findings per library, so that a file full of errors does not swamp the report.
 const MAX_FINDINGS: usize = 16;
+const USE_UNIX_LINE_ENDS: &str = "Save the file with Unix line ends.";
 
 impl Library {
     pub const ALL: [Self; 2] = [Self::Nccl, Self::Ucx];
@@ -43,12 +46,12 @@ impl Library {
     /// A fix that selects the rails and nothing else, in a form that every version of the library
     /// accepts.
     fn select_rails(self, case: &Case, libraries: &Libraries) -> Fix {
-        let list = Vec::from_iter(self.rails(case).map(Rail::name)).join(",");
+        let list = self.rails(case).map(Rail::name).join(",");
         let (name, value) = match self {
             Self::Nccl => (Nccl::HCA, format!("={list}")),
             Self::Ucx => (Ucx::DEVICES, list),
         };
-        let fix = SettingEdit::SelectRails { name, value: value.clone() }.for_admin();
+        let fix = Fix::of_setting(&format!("Select this host's rails: {name}={value}."));
         rewrite(fix, self.conf(libraries), name, Some(&value))
     }
 }
@@ -80,20 +83,18 @@ pub fn rewrite(mut fix: Fix, conf: Conf, name: &str, value: Option<&str>) -> Fix
 pub fn of_files(case: &Case) -> Vec<Finding> {
     let libraries = Libraries::new(&case.hardware.library_files);
     let of_library = |library: Library| {
-        let (mistakes, selection) = match library {
-            Library::Nccl => (libraries.nccl.mistakes(), &libraries.nccl.selection),
-            Library::Ucx => (libraries.ucx.mistakes(), &libraries.ucx.selection),
+        let mistakes = match library {
+            Library::Nccl => libraries.nccl.mistakes(),
+            Library::Ucx => libraries.ucx.mistakes(),
         };
+        let selection = libraries.selection(library);
         // A misread device list also selects the wrong devices, which is not reported a second
         // time.
-        let list_is_valid = selection
-            .as_ref()
-            .is_none_or(|it| mistakes.iter().all(|mistake| mistake.line != it.line));
-        let mut findings: Vec<Finding> =
-            mistakes.into_iter().take(MAX_FINDINGS).map(mistake).collect();
-        if list_is_valid {
-            findings
-                .extend(selection.iter().flat_map(|it| selected(case, library, it, &libraries)));
+        let list_is_valid =
+            selection.is_none_or(|list| mistakes.iter().all(|it| it.line != list.line));
+        let mut findings = mistakes.into_iter().take(MAX_FINDINGS).map(mistake).collect_vec();
+        if let Some(selection) = selection.filter(|_| list_is_valid) {
+            findings.extend(selected(case, library, selection, &libraries));
         }
         findings.extend(match library {
             Library::Nccl => of_nccl(case, &libraries, list_is_valid),
@@ -107,15 +108,13 @@ pub fn of_files(case: &Case) -> Vec<Finding> {
 
 fn mistake(Mistake { line, oddity, correction }: Mistake) -> Finding {
     let does = if oddity.code == Code::SettingMisread { "is misread" } else { "has no effect" };
+    let file = &line.at.file;
     let fix = match correction {
-        _ if line.quirk == Some(Quirk::OldMacLineEnd) => SettingEdit::UseUnixLineEnds
-            .for_admin()
-            .run(format!(r"sed -i --follow-symlinks 's/\r/\n/g' {}", shell_word(&line.at.file))),
-        Some(correction) => SettingEdit::Replace { line: correction.clone() }
-            .for_admin()
-            .run(edit(line, Some(&correction))),
-        None => SettingEdit::Correct { file: (!line.is_exported()).then(|| line.at.file.clone()) }
-            .for_admin(),
+        _ if line.quirk == Some(Quirk::OldMacLineEnd) => Fix::of_setting(USE_UNIX_LINE_ENDS)
+            .run(format!(r"sed -i --follow-symlinks 's/\r/\n/g' {}", shell_word(file))),
+        Some(text) => Fix::of_setting(&format!("Write `{text}`.")).run(edit(line, Some(&text))),
+        None if line.is_exported() => Fix::of_setting("Correct or remove the variable."),
+        None => Fix::of_setting(&format!("Correct or remove the line in {file}.")),
     };
     let (text, place, why) = (oddity.text, libraries::place(line), oddity.why);
     Finding::new(oddity.code, format!("`{text}` ({place}) {does}: {why}.")).with_fix(fix)
@@ -128,14 +127,10 @@ fn selected(
     libraries: &Libraries,
 ) -> Option<Finding> {
     let hardware = case.hardware;
-    let is_there = |entry: &&Entry| {
-        hardware
-            .all_ports()
-            .any(|(device, port)| selection.matches(entry, device.name(), port.number))
-            || hardware
-                .left_out
-                .iter()
-                .any(|name| selection.matches(entry, name, entry.port.unwrap_or(1)))
+    let is_there = |entry: &Entry| {
+        let ports = hardware.devices.ports().map(|(device, port)| (device.name(), port.number));
+        let left_out = hardware.left_out.iter().map(|it| (it.as_str(), entry.port.unwrap_or(1)));
+        ports.chain(left_out).any(|(name, number)| selection.matches(entry, name, number))
     };
     // To UCX, a name without a port is most likely a network interface's.
     let is_device = |entry: &&Entry| library == Library::Nccl || entry.port.is_some();
@@ -166,8 +161,7 @@ fn of_nccl(case: &Case, libraries: &Libraries, list_is_valid: bool) -> Vec<Findi
             "{} ends with a carriage return, which older versions of NCCL take for a part of the value.",
             setting(line)
         );
-        let fix =
-            SettingEdit::UseUnixLineEnds.for_admin().run(edit(line, Some(&libraries::text(line))));
+        let fix = Fix::of_setting(USE_UNIX_LINE_ENDS).run(edit(line, Some(&libraries::text(line))));
         Finding::new(Code::SettingMisread, summary).at_most(Severity::Info).with_fix(fix)
     };
     let mut findings: Vec<Finding> = nccl.with_carriage_return().map(older).collect();
@@ -185,7 +179,7 @@ fn of_nccl(case: &Case, libraries: &Libraries, list_is_valid: bool) -> Vec<Findi
     }
     let Some(main) = Library::Nccl.rails(case).next() else { return findings };
     let (mut mixed, mut extra) = (Vec::new(), Vec::new());
-    for (device, port) in hardware.all_ports() {
+    for (device, port) in hardware.devices.ports() {
         let (name, number) = (device.name(), port.number);
         let mut others = hardware.other_ports.iter();
         let is_unfit = others.any(|it| !it.is_fit && it.device == name && it.port == number);
@@ -199,10 +193,8 @@ fn of_nccl(case: &Case, libraries: &Libraries, list_is_valid: bool) -> Vec<Findi
             extra.push((name, port));
         }
     }
-    let cause = nccl
-        .selection
-        .as_ref()
-        .map_or(format!("Without {}", Nccl::HCA), |it| format!("With {}", setting(it.line)));
+    let with = nccl.selection.as_ref().map(|it| format!("With {}", setting(it.line)));
+    let cause = with.unwrap_or_else(|| format!("Without {}", Nccl::HCA));
     let of_mixed = "beside rails of another link layer, and cannot connect the two";
     for (code, ports, outcome) in [
         (Code::LinkLayersMixed, mixed, of_mixed),
@@ -243,7 +235,8 @@ fn of_ucx(case: &Case, libraries: &Libraries) -> Vec<Finding> {
     {
         let summary =
             format!("{} is above the MTU of {}, which is {mtu}.", setting(line), rail.device);
-        let fix = SettingEdit::UnsetPathMtu { name: Ucx::PATH_MTU }.for_admin();
+        let for_user = Some(format!("Export {}=default.", Ucx::PATH_MTU));
+        let fix = Fix { for_user, ..Fix::advice("Take the setting out, or raise the port's MTU.") };
         let fix = rewrite(fix, ucx.conf, Ucx::PATH_MTU, None);
         findings.push(Finding::new(Code::MtuDiffers, summary).for_rail(rail).with_fix(fix));
     }

@@ -1,5 +1,6 @@
 //! Limits that are too low for a job, and jobs that would not be started at all.
 
+use itertools::Itertools;
 use rdma_health_probes::verbs::Step;
 
 use super::{Case, JudgedJob, everyone, fix, profiles, trials, unknown};
@@ -177,10 +178,7 @@ pub fn memlock_of_some_users(case: &Case, forecast: &Forecast) -> Vec<Finding> {
             .with_evidence(steps(Resource::Memlock, &chain))
             .with_fix(fix::raise(case, forecast, Resource::Memlock, &chain))
     };
-    let mut findings =
-        Vec::from_iter(chains.filter(|it| it.bounds().is_below(required)).map(finding));
-    findings.dedup();
-    findings
+    chains.filter(|it| it.bounds().is_below(required)).map(finding).dedup().collect()
 }
 
 pub fn nofile(case: &Case, job: &JudgedJob) -> Vec<Finding> {

@@ -1,6 +1,7 @@
 //! Rails that flap or have errors, or whose rate or MTU differs from that of the host's other
 //! rails.
 
+use itertools::Itertools;
 use rdma_health_probes::netdev::{Bond, Member, MemberState};
 
 use super::Case;
@@ -19,10 +20,6 @@ pub fn of_rails(case: &Case) -> Vec<Finding> {
     case.hardware.rails.iter().flat_map(of_rail).flatten().collect()
 }
 
-fn window(case: &Case) -> String {
-    humantime::format_duration(case.config.links.window).to_string()
-}
-
 fn flaps(case: &Case, rail: &Rail) -> Option<Finding> {
     let (links, record) = (&case.config.links, case.hardware.record(rail)?);
     let reached = |threshold: u64| (1..=record.flaps.len() as u64).contains(&threshold);
@@ -32,12 +29,11 @@ fn flaps(case: &Case, rail: &Rail) -> Option<Finding> {
         _ => return None,
     };
     let times = text::count(record.flaps.len(), "time");
-    let (Rail { device, port, .. }, window) = (rail, window(case));
-    let summary =
-        format!("{device} port {port} flaps: its link went down {times} within {window}.");
+    let window = humantime::format_duration(links.window);
+    let summary = format!("{rail} flaps: its link went down {times} within {window}.");
     let advice = format!(
         "{RESEAT} `rdma-health history` says when. Once it is mended, `rdma-health forget {}` starts the count anew.",
-        shell_word(device)
+        shell_word(&rail.device)
     );
     Some(Finding::new(Code::LinkFlapping, summary).at_most(severity).with_advice(advice))
 }
@@ -49,9 +45,8 @@ fn errors(case: &Case, rail: &Rail) -> Option<Finding> {
         Some((name.clone(), evidence.expecting(format!("fewer than {threshold}"))))
     };
     let (names, evidence): (Vec<_>, Vec<_>) = rail.recent.iter().filter_map(is_too_many).unzip();
-    let (Rail { device, port, .. }, window, list) = (rail, window(case), names.join(", "));
-    let summary =
-        format!("The link of {device} port {port} has had errors within {window}: {list}.");
+    let (window, list) = (humantime::format_duration(case.config.links.window), names.join(", "));
+    let summary = format!("The link of {rail} has had errors within {window}: {list}.");
     let finding = Finding::new(Code::LinkErrors, summary).with_evidence(evidence);
     (!names.is_empty()).then(|| finding.with_advice(RESEAT))
 }
@@ -64,10 +59,8 @@ fn usual(case: &Case, rail: &Rail, value: impl Fn(&Rail) -> Option<u32>) -> Opti
         let sysfs = &hardware.device(&rail.device)?.sysfs;
         Some((rail.transport, sysfs.chip(), &sysfs.board_id))
     };
-    let (own, mut counts) = (kind(rail), std::collections::BTreeMap::<u32, usize>::new());
-    for value in hardware.active_rails().filter(|other| kind(other) == own).filter_map(value) {
-        *counts.entry(value).or_default() += 1;
-    }
+    let own = kind(rail);
+    let counts = hardware.active_rails().filter(|it| kind(it) == own).filter_map(value).counts();
     counts.into_iter().max_by_key(|&(value, count)| (count, value)).map(|(value, _)| value)
 }
 
@@ -94,11 +87,10 @@ fn narrow_bond(case: &Case, rail: &Rail) -> Option<Finding> {
         true => (Severity::Warn, "so it carries less"),
         false => (Severity::Info, "which costs it a spare and no bandwidth"),
     };
-    let (Rail { device, port, .. }, all) = (rail, bond.members.len());
+    let all = bond.members.len();
     let up = all - idle.len();
-    let summary =
-        format!("{device} port {port} runs on {up} of the {all} members of {name}, {harm}.");
-    let names = Vec::from_iter(idle.iter().map(|it| it.source.as_str())).join(", ");
+    let summary = format!("{rail} runs on {up} of the {all} members of {name}, {harm}.");
+    let names = idle.iter().map(|it| &it.source).join(", ");
     let fix = Fix::advice(format!(
         "Check the cable and the switch port of {names}; /proc/net/bonding/{name} shows each member."
     ));
@@ -116,7 +108,7 @@ fn slow(case: &Case, rail: &Rail) -> Option<Finding> {
     let mbps = |rail: &Rail| {
         let gbps = match spreading(rail) {
             Some(bond) if is_bond => bond.gbps,
-            None if !is_bond => hardware.port(&rail.device, rail.port)?.1.rate_gbps,
+            None if !is_bond => hardware.port_of(rail)?.1.rate_gbps,
             _ => None,
         };
         Some((gbps? * 1e3) as u32)
@@ -129,10 +121,7 @@ fn slow(case: &Case, rail: &Rail) -> Option<Finding> {
     if stated.is_some_and(|stated| own >= stated) {
         return None;
     }
-    let summary = format!(
-        "{} port {} runs at {own} Gb/s, and similar rails at {usual} Gb/s.",
-        rail.device, rail.port
-    );
+    let summary = format!("{rail} runs at {own} Gb/s, and similar rails at {usual} Gb/s.");
     Some(Finding::new(Code::RailSlow, summary).with_advice(RESEAT))
 }
 
@@ -142,10 +131,7 @@ fn mtu(case: &Case, rail: &Rail) -> Option<Finding> {
         rail.mtu.filter(|_| rail.active && case.node.class.is_none_or(|it| it.mtu.is_none()))?;
     let usual = usual(case, rail, |it| it.mtu).filter(|&usual| usual != own)?;
     let similar = case.hardware.active_rails().find(|it| it.mtu == Some(usual))?;
-    let summary = format!(
-        "{} port {} has an MTU of {own}, and similar rails have {usual}.",
-        rail.device, rail.port
-    );
+    let summary = format!("{rail} has an MTU of {own}, and similar rails have {usual}.");
     Some(Finding::new(Code::MtuDiffers, summary).with_fix(set_mtu(rail, similar.netdev_mtu)))
 }
 

@@ -11,8 +11,6 @@ mod advice;
 mod capacity;
 mod case;
 mod class;
-mod connecting;
-mod containers;
 pub mod describe;
 mod diagnosis;
 mod evaluate;
@@ -30,7 +28,6 @@ mod pcie;
 mod ports;
 mod profiles;
 mod resume;
-mod roce_off;
 mod settings;
 mod submit;
 mod trials;
@@ -70,7 +67,7 @@ const RULES: &[Rule] = &[
     Host(ports::down_on_host, IfRdma, Skipped),
     Host(ports::down, Never, Vital),
     Host(ports::gone, IfRdma, Vital),
-    Host(roce_off::of_rails, IfRdma, Vital),
+    Host(ports::roce_off, IfRdma, Vital),
     Host(ports::none_active, IfRdma, Skipped),
     Host(ports::required, IfRdma, IfAllRails),
     Host(addresses::of_rails, IfRdma, Vital),
@@ -85,7 +82,6 @@ const RULES: &[Rule] = &[
     Host(hardware::translation_tables, IfRdma, Applies),
     Host(hardware::gpu_memory, IfRdma, Applies),
     Host(jobs::running, IfRdma, Skipped),
-    Host(containers::running, IfRdma, Skipped),
     Host(unknown::sources, IfRdma, Vital),
     Host(job_ports::none_usable, Never, Vital),
 ];

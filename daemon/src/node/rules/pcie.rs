@@ -55,10 +55,9 @@ fn upper_link(device: &Device) -> Option<Finding> {
     );
     let evidence =
         shortfalls(Some((link.width, link.max_width)), Some((link.speed, link.max_speed)));
-    let fix = Fix::advice(
-        "Reseat the riser or the cable of that PCIe switch, and check the BIOS's settings for it.",
-    );
-    Some(Finding::new(Code::PcieLinkDegraded, summary).with_evidence(evidence).with_fix(fix))
+    let advice =
+        "Reseat the riser or the cable of that PCIe switch, and check the BIOS's settings for it.";
+    Some(Finding::new(Code::PcieLinkDegraded, summary).with_evidence(evidence).with_advice(advice))
 }
 
 fn acs(device: &Device) -> Option<Finding> {

@@ -1,11 +1,14 @@
-//! Rails that are down or gone. A port that was never active, and that no setting asks for, is not
-//! a fault.
+//! Rails that are down, gone or have RoCE turned off. A port that was never active, and that no
+//! setting asks for, is not a fault.
 
+use itertools::Itertools;
 use rdma_health_probes::devices::Port;
 
 use super::{Case, unknown};
+use crate::node::facts::container::is_lent;
 use crate::node::facts::seen::{SeenDevice, last_name};
 use crate::node::facts::{Device, Hardware, awaits_manager};
+use crate::node::libraries::{Libraries, Library};
 use crate::report::rail::{Basis, OtherPort, Rail};
 use crate::report::{Code, Evidence, Finding, Fix, Severity};
 use crate::text::{self, shell_word};
@@ -17,9 +20,8 @@ pub fn forget_hint(key: &str) -> String {
 }
 
 fn state(device: &Device, port: &Port) -> Evidence {
-    let words = [&port.state, &port.physical_state].into_iter().flatten().map(String::as_str);
-    let source = format!("{} port {}", device.name(), port.number);
-    Evidence::new(source, words.collect::<Vec<_>>().join(", ")).expecting("active")
+    let words = [&port.state, &port.physical_state].into_iter().flatten().join(", ");
+    Evidence::new(format!("{} port {}", device.name(), port.number), words).expecting("active")
 }
 
 /// Whether there are rails, and none of them is active or waits for a subnet manager.
@@ -81,7 +83,7 @@ pub fn down(case: &Case) -> Vec<Finding> {
     let hardware = case.hardware;
     let none_active = hardware.active_ports().next().is_none();
     let of_rail = |rail: &Rail| {
-        let (device, port) = (hardware.port(&rail.device, rail.port))
+        let (device, port) = (hardware.port_of(rail))
             .filter(|(_, port)| port.state.is_some() && !port.is_active())?;
         let seen = hardware.seen.get(&rail.device).filter(|it| it.ports.contains_key(&rail.port));
         let is_configured = rail.basis == Basis::Configured;
@@ -108,15 +110,14 @@ pub fn down(case: &Case) -> Vec<Finding> {
 
 pub fn gone(case: &Case) -> Vec<Finding> {
     let hardware = case.hardware;
-    let is_gone = |key: &str| {
-        hardware.devices.gap.is_none() && hardware.device(key).is_none() && !hardware.is_lent(key)
-    };
-    let gone = hardware.seen.iter().filter(|(key, _)| is_gone(key));
+    let is_gone = |key: &str| hardware.device(key).is_none() && !is_lent(&hardware.lent, key);
+    let gone = hardware.seen.iter().filter(|it| hardware.devices.gap.is_none() && is_gone(it.0));
     gone.map(|(key, seen)| gone_device(case, key, seen)).collect()
 }
 
 fn inactive_non_rail(case: &Case, other: &OtherPort) -> Option<Finding> {
-    let (device, port) = case.hardware.port(&other.device, other.port).filter(|_| other.is_fit)?;
+    let (device, port) =
+        case.hardware.devices.port(&other.device, other.port).filter(|_| other.is_fit)?;
     if awaits_manager(port) {
         return Some(no_manager(device, port).at_most(Severity::warn_if(other.may_be_fabric)));
     }
@@ -147,8 +148,7 @@ fn gone_device(case: &Case, key: &str, seen: &SeenDevice) -> Finding {
 }
 
 pub fn required(case: &Case) -> Vec<Finding> {
-    let hardware = case.hardware;
-    if hardware.devices.gap.is_some() {
+    if case.hardware.devices.gap.is_some() {
         return Vec::new();
     }
     of_class(case).into_iter().chain(unmatched(case)).collect()
@@ -163,7 +163,7 @@ fn unmatched(case: &Case) -> Option<Finding> {
         .filter(|it| !hardware.rails.iter().any(|rail| it.matches(&rail.device, rail.port)))
         .filter(|it| !lent_rails(hardware).any(|(device, port)| it.matches(device, port)))
         .filter(|it| !hardware.lent.iter().any(|lent| it.matches(&lent.device, 1)));
-    let absent = Vec::from_iter(absent.map(|pattern| pattern.written.as_str())).join(", ");
+    let absent = absent.map(|pattern| &pattern.written).join(", ");
     let summary = format!(
         "The configuration lists {absent} among the rails, and this host has no such port for jobs."
     );
@@ -174,7 +174,7 @@ fn unmatched(case: &Case) -> Option<Finding> {
 
 /// The ports that were active rails when a container took their device.
 fn lent_rails(hardware: &Hardware) -> impl Iterator<Item = (&str, u32)> {
-    let lent = hardware.seen.iter().filter(|(key, _)| hardware.is_lent(key));
+    let lent = hardware.seen.iter().filter(|(key, _)| is_lent(&hardware.lent, key));
     lent.flat_map(|(key, seen)| seen.ports.keys().map(|&number| (last_name(key), number)))
 }
 
@@ -195,8 +195,10 @@ fn inactive(hardware: &Hardware) -> impl Iterator<Item = Evidence> {
     let is_for_jobs = |device: &Device| {
         !device.management && !device.sysfs.virtual_function && !device.wiring.sub_device
     };
-    let ports =
-        hardware.all_ports().filter(move |(device, port)| is_for_jobs(device) && !port.is_active());
+    let ports = hardware
+        .devices
+        .ports()
+        .filter(move |(device, port)| is_for_jobs(device) && !port.is_active());
     ports.map(|(device, port)| state(device, port))
 }
 
@@ -209,7 +211,7 @@ pub fn none_active(case: &Case) -> Vec<Finding> {
         "{CHECK_LINK} If these are not the ports that jobs use, list the rails in the configuration."
     );
     let down = hardware.ports().map(|(device, port)| state(device, port));
-    let summary = if hardware.all_ports().any(|(_, port)| port.is_active()) {
+    let summary = if hardware.devices.ports().any(|(_, port)| port.is_active()) {
         "No rail is active. The active ports are not for jobs."
     } else {
         "No RDMA port is active."
@@ -260,4 +262,52 @@ fn of_class(case: &Case) -> Option<Finding> {
     };
     let advice = format!("{CHECK_LINK} See that `lspci` lists every HCA.");
     Some(case.unless_booting(finding.with_advice(advice)))
+}
+
+/// Rails whose link is up, and whose RoCE is turned off.
+pub fn roce_off(case: &Case) -> Vec<Finding> {
+    let hardware = case.hardware;
+    let of_rail = |rail: &Rail| {
+        let (device, port) = hardware.port_of(rail)?;
+        (port.is_active() && device.lacks_roce(port.number))
+            .then(|| without_roce(case, device, rail))
+    };
+    hardware.rails.iter().filter_map(of_rail).collect()
+}
+
+fn without_roce(case: &Case, device: &Device, rail: &Rail) -> Finding {
+    let hardware = case.hardware;
+    let summary = format!(
+        "{rail} has a link but no GID table: its RoCE is turned off. It is taken for a rail, since {}.",
+        rail.why
+    );
+    let finding =
+        Finding::new(Code::RoceGidMissing, summary).for_rail(rail).with_fix(turn_roce_on(device));
+    // NCCL opens each active port that its setting names, and dies when it asks for the port's GID:
+    // net_ib/connect.cc.
+    let nccl = Libraries::new(&hardware.library_files).nccl;
+    let stops_nccl = nccl.takes(&rail.device, rail.port)
+        && nccl.selection.is_some_and(|it| it.names(&rail.device, rail.port));
+    let finding = match rail.basis {
+        Basis::Configured => finding,
+        _ if hardware.record(rail).is_some_and(|it| !it.guessed) => finding,
+        Basis::Named if stops_nccl => Library::Nccl.weigh(case, finding),
+        Basis::Named => finding.at_most(case.fail_if_used(false)),
+        _ => finding.at_most(Severity::Warn),
+    };
+    case.hardware_fault(finding)
+}
+
+/// The commands follow `enable_roce` in Linux's Documentation/networking/devlink/mlx5.rst.
+fn turn_roce_on(device: &Device) -> Fix {
+    let fix = Fix::advice(format!(
+        "Turn RoCE on, and find out what turned it off. A port in switchdev mode has none: name its \
+         virtual functions instead. If jobs do not use it, leave it out of the rails. {}",
+        forget_hint(device.name())
+    ));
+    let Some(pci) = device.sysfs.pci.as_ref().filter(|pci| pci.mellanox) else { return fix };
+    let handle = shell_word(&format!("pci/{}", pci.address));
+    let set =
+        format!("devlink dev param set {handle} name enable_roce value true cmode driverinit");
+    fix.then_restart(set).then_restart(format!("devlink dev reload {handle}"))
 }

@@ -1,6 +1,8 @@
 //! Whether a drained node may come back, which requires that the failed check has run again and
 //! passed. A hook stores the draining verdict as the drain's reason, and hands it back here.
 
+use itertools::Itertools;
+
 use super::{Case, Verdict};
 use crate::node::facts::trial::Trial;
 use crate::node::facts::{Access, Device, Hardware};
@@ -8,7 +10,7 @@ use crate::node::launchers::predict::{Forecast, Weight};
 use crate::report::code::Proof;
 use crate::report::drain_reason::{DrainReason, FaultyPort, PortCount};
 use crate::report::rail::Rail;
-use crate::report::{Code, Detail, Finding, FindingCode, Severity, Status};
+use crate::report::{Code, Finding, FindingCode, Severity, Status};
 
 /// The codes that are about one port or device, which must then be active again.
 const OF_ONE_PORT: [Code; 4] =
@@ -25,24 +27,21 @@ pub fn verdict(
     let earlier = drained_for.map(DrainReason::parse).unwrap_or_default();
     let doubt = |code| Some((code, why_unproved(case, asked, findings, &earlier, code)?));
     let doubts: Vec<(&FindingCode, String)> = earlier.codes.iter().filter_map(doubt).collect();
-    let unproved = doubts.iter().map(|it| it.0).filter(|code| of_hosts(code).is_some());
+    let is_known = |code: &&FindingCode| Code::of_hosts_named(code.as_str()).is_some();
+    let unproved = doubts.iter().map(|it| it.0).filter(is_known);
     if verdict.drains {
-        unproved.for_each(|code| verdict.add_code(code));
+        verdict.codes = verdict.codes.iter().chain(unproved).unique().cloned().collect();
         let carried = if doubts.is_empty() { DrainReason::default() } else { earlier };
         let reason = new_reason(case.hardware, &verdict.codes, findings, carried);
         verdict.summary = reason.text(&verdict.summary);
     } else if let Some((_, why)) = doubts.first() {
         verdict = Verdict::unknown(format!("Nothing proves that the node is mended: {why}"));
-        unproved.for_each(|code| verdict.add_code(code));
+        verdict.codes.extend(unproved.unique().cloned());
     } else if verdict.status == Status::Warn {
         // A hook takes a warning under one of the reason's codes to mean that the fault remains.
         verdict.codes.retain(|code| !earlier.codes.contains(code));
     }
     verdict
-}
-
-fn of_hosts(code: &FindingCode) -> Option<Code> {
-    Code::of_hosts_named(code.as_str())
 }
 
 /// `carried` is the earlier reason, if any of its faults is not yet proved mended.
@@ -68,7 +67,7 @@ fn new_reason(
 
     let mut exhausted = failures().filter(|it| it.code == Code::DeviceExhausted).peekable();
     let is_cgroup_limit = match exhausted.peek() {
-        Some(_) => Some(exhausted.any(|finding| finding.detail == Some(Detail::CgroupLimit))),
+        Some(_) => Some(exhausted.any(|finding| finding.is_cgroup_limit)),
         None => carried.is_cgroup_limit.filter(|_| known().any(|it| it == Code::DeviceExhausted)),
     };
     let faulty_port = faulty_port.filter(|_| needs_port);
@@ -99,7 +98,7 @@ fn why_unproved(
     code: &FindingCode,
 ) -> Option<String> {
     let (node, hardware, trials) = (case.node, case.hardware, &case.facts.proof);
-    let Some(code) = of_hosts(code) else {
+    let Some(code) = Code::of_hosts_named(code.as_str()) else {
         return Some("its reason has a code that this version does not know.".into());
     };
     let launcher = asked.map(|it| it.profile.name.into());

@@ -38,20 +38,16 @@ pub fn oddities(case: &Case, forecast: &Forecast) -> Vec<Finding> {
 }
 
 pub fn restart(case: &Case, forecast: &Forecast) -> Vec<Finding> {
-    let differs = forecast.daemon().zip(forecast.next_start());
-    if !differs.is_some_and(|(daemon, next)| daemon.process.limits.memlock != next.memlock.bounds())
-    {
-        return Vec::new();
+    Vec::from_iter(changed_by_restart(case, forecast))
+}
+
+fn changed_by_restart(case: &Case, forecast: &Forecast) -> Option<Finding> {
+    if forecast.daemon()?.process.limits.memlock == forecast.next_start()?.memlock.bounds() {
+        return None;
     }
-    let now = case.ordinary(forecast).limits.memlock.bounds().soft;
-    let Some(later) = forecast.after_restart(case.node, &Job::default()) else { return Vec::new() };
-    let later = later.limits.memlock;
-    if later.guessed_at.is_some() {
-        return Vec::new();
-    }
-    let Some((now, then)) = now.zip(later.bounds().soft).filter(|(now, then)| now != then) else {
-        return Vec::new();
-    };
+    let now = case.ordinary(forecast).limits.memlock.bounds().soft?;
+    let later = forecast.after_restart(case.node, &Job::default())?.limits.memlock;
+    let then = later.bounds().soft.filter(|&then| then != now && later.guessed_at.is_none())?;
     let [now_text, then_text] = [now, then].map(|limit| units::limit(MEMLOCK, Some(limit)));
     let summary = format!(
         "{} have a memlock limit of {now_text} now, and {then_text} after a restart or a reboot. \
@@ -73,5 +69,5 @@ pub fn restart(case: &Case, forecast: &Forecast) -> Vec<Finding> {
         Finding::new(Code::RestartLowersLimit, summary).at_most(severity).with_fix(fix)
     };
     let finding = finding.for_resource(MEMLOCK).with_evidence(limits::steps(MEMLOCK, &later));
-    vec![finding.with_evidence([Evidence::new("a job started now", now_text)])]
+    Some(finding.with_evidence([Evidence::new("a job started now", now_text)]))
 }

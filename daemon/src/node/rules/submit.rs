@@ -27,10 +27,9 @@ pub fn propagation(case: &Case) -> Vec<Finding> {
     let mut findings = Vec::new();
     for forecast in case.forecasts.iter().filter(|_| case.node.is(Role::Submit)) {
         let Some(terms) = forecast.profile.propagating else { continue };
-        for finding in (Sender { case, terms }).findings(forecast) {
-            findings
-                .push(finding.for_launcher(forecast.profile.name).unless_in_doubt(doubt.clone()));
-        }
+        let sent = Sender { case, terms }.findings(forecast).into_iter();
+        let name = forecast.profile.name;
+        findings.extend(sent.map(|it| it.for_launcher(name).unless_in_doubt(doubt.clone())));
     }
     findings
 }

@@ -3,15 +3,16 @@
 use rdma_health_probes::FaultKind;
 use rdma_health_probes::verbs::Step;
 
-use super::{Case, access, capacity, connecting};
+use super::{Case, access, capacity};
 use crate::node::facts::Device;
+use crate::node::facts::chain::EachChain;
 use crate::node::facts::environment::Environment;
-use crate::node::facts::trial::{Errno, Failure, Outcome, Trial};
+use crate::node::facts::trial::{Attempt, Chooser, Errno, Failure, Outcome, Trial};
 use crate::node::launchers::predict::{self, Forecast};
 use crate::report::{Code, Evidence, Finding, Resource, Scope, Severity};
 use crate::units;
 
-pub const COMPARE_VERSIONS: &str = "Look in the kernel log for the driver, and compare the \
+const COMPARE_VERSIONS: &str = "Look in the kernel log for the driver, and compare the \
     versions of rdma-core, the driver and the firmware with a node that works.";
 
 pub fn describe(failure: &Failure) -> String {
@@ -37,7 +38,7 @@ pub fn failed_under<'a>(
     case: &'a Case,
     environment: &Environment,
 ) -> impl Iterator<Item = (&'a Trial, &'a Failure)> + use<'a> {
-    let (facts, load) = (case.facts, predict::load(case.node, &environment.bounds()));
+    let (facts, load) = (case.facts, predict::load(case.node, &environment.limits.bounds()));
     facts.hardware.usable().filter_map(move |device| {
         let trial = facts.proof.under(&load?, device.name())?;
         let fails_anyway = facts.proof.of_device(device.name()).and_then(Trial::failure);
@@ -75,7 +76,7 @@ pub fn of_launcher(case: &Case, forecast: &Forecast) -> Vec<Finding> {
 
 pub fn of_devices(case: &Case) -> Vec<Finding> {
     let mut findings = case.each_device(|device| refused(case, device));
-    findings.extend(case.hardware.usable().flat_map(|it| connecting::refusals(case, it)));
+    findings.extend(case.hardware.usable().flat_map(|it| refused_at_rtr(case, it)));
     // One trial without an answer is reported, preferably one that names its device and step.
     let unanswered = case.facts.proof.trials.iter().filter_map(unanswered);
     findings.extend(unanswered.min_by_key(|finding| finding.step.is_none()));
@@ -136,4 +137,71 @@ fn refused(case: &Case, device: &Device) -> Option<Finding> {
     let limit = units::limit(Resource::Memlock, Some(trial.load.memlock));
     let evidence = Evidence::new(format!("trial under a memlock limit of {limit}"), what);
     Some(finding.at_most(severity).at_step(failure.step.name()).with_evidence([evidence]))
+}
+
+/// One finding for each port that refused to move a queue pair to the state RTR (ready to receive),
+/// about its gravest refusal. No limit of a job bears on that step.
+fn refused_at_rtr(case: &Case, device: &Device) -> Vec<Finding> {
+    let attempts = case.facts.proof.attempts_on(device.name());
+    let of_port = |attempts: &[Attempt]| {
+        let refused = attempts.iter().filter_map(|it| Some((it, it.refusal()?)));
+        let (attempt, errno) = refused.min_by_key(|(_, errno)| !errno.is_from_the_driver())?;
+        Some(rtr_refusal(case, device, attempt, errno, Attempt::none_works(attempts)))
+    };
+    attempts.chunk_by(Attempt::shares_port).filter_map(of_port).collect()
+}
+
+/// `is_dead` says that the port refused every path that was tried.
+fn rtr_refusal(
+    case: &Case,
+    device: &Device,
+    attempt: &Attempt,
+    errno: &Errno,
+    is_dead: bool,
+) -> Finding {
+    let (name, path) = (device.name(), &attempt.path);
+    let whose = match attempt.chooser {
+        Chooser::Port => "",
+        Chooser::Nccl => ", as NCCL would choose",
+        Chooser::Ucx => ", as UCX would choose",
+    };
+    let (severity, meaning, advice) = if is_dead {
+        let severity = Severity::fail_if(attempt.confirmed).max(case.severity_on(device));
+        (severity, "No job can connect through this port.", COMPARE_VERSIONS)
+    } else if errno.is_from_the_driver() {
+        (
+            Severity::Warn,
+            "Jobs that connect with these values fail.",
+            "Look in the kernel log for the driver, or set another GID, P_Key or MTU.",
+        )
+    } else {
+        (
+            Severity::Info,
+            "The trial addresses its own port, which routing rules or a security policy can \
+             refuse while jobs work.",
+            "If jobs fail too, look at `ip rule` and at the audit log.",
+        )
+    };
+    let gid = path.gid.to_canonical();
+    let summary = format!(
+        "On {name} port {}, taking a QP to RTR with GID {} ({gid}){whose} failed with {errno}. \
+         {meaning}",
+        path.port, path.gid_index
+    );
+    let evidence = [
+        Evidence::new(format!("GID {}", path.gid_index), gid),
+        Evidence::new("P_Key index", path.pkey_index),
+    ];
+    let mtu = path.mtu.map(|mtu| Evidence::new("MTU", mtu));
+    // If a job is running, that job may have used up what ran out.
+    let is_idle = case.facts.proof.of_device(name).is_some_and(|trial| trial.idle);
+    let scope = if errno.means_exhaustion() && !is_idle { Scope::Job } else { Scope::Node };
+    Finding::new(Code::TrialFailed, summary)
+        .at_most(severity)
+        .no_wider_than(scope)
+        .for_device(name)
+        .for_port(path.port.into())
+        .at_step(Step::Rtr.name())
+        .with_evidence(evidence.into_iter().chain(mtu))
+        .with_advice(advice)
 }

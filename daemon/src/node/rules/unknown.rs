@@ -66,12 +66,8 @@ pub fn purpose(case: &Case) -> Vec<Finding> {
     let mut findings =
         Vec::from_iter(node.class_doubt.map(|why| unreadable("The host's class", why)));
     let is_reported = node.runs_rdma() && node.facts.processes.unread.is_some();
-    findings.extend(
-        node.role_doubt
-            .iter()
-            .filter(|_| !is_reported)
-            .map(|why| unreadable("The host's role", why)),
-    );
+    let role_doubt = node.role_doubt.as_ref().filter(|_| !is_reported);
+    findings.extend(role_doubt.map(|why| unreadable("The host's role", why)));
 
     let not_found = |what: &str, role: Role| {
         let why = format!(

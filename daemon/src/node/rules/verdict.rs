@@ -1,6 +1,8 @@
 //! The one place where findings become a status. `check`, the routes, the metrics and, through
 //! `/v1/check`, every hook take their status from here.
 
+use itertools::Itertools;
+
 use crate::report::{Finding, FindingCode, Status, drain_reason};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -24,18 +26,15 @@ impl Verdict {
         let is_behind = |finding: &&&Finding| {
             status != Status::Ok && finding.status() == status && finding.fails_node() == drains
         };
+        let codes = findings.iter().filter(is_behind).map(|it| it.code.clone()).unique().collect();
+        let mut summary = findings.iter().find(is_behind).map_or("", |it| &it.summary).to_owned();
         let unknown = findings.iter().find(|finding| finding.leaves_unknown);
-        let has_unknown = unknown.is_some();
-        let mut verdict =
-            Self { status, has_unknown, drains, codes: Vec::new(), summary: String::new() };
-        verdict.summary.extend(findings.iter().find(is_behind).map(|it| it.summary.as_str()));
-        findings.iter().filter(is_behind).for_each(|finding| verdict.add_code(&finding.code));
         // An unknown is not mentioned if the node drains, because that line becomes the drain's
         // reason and should name only the fault.
         if let Some(unknown) = unknown.filter(|_| status != Status::Unknown && !drains) {
-            verdict.summary += &format!(" Also unknown: {}", unknown.summary);
+            summary += &format!(" Also unknown: {}", unknown.summary);
         }
-        verdict
+        Self { status, has_unknown: unknown.is_some(), drains, codes, summary }
     }
 
     pub const fn unknown(summary: String) -> Self {
@@ -46,16 +45,6 @@ impl Verdict {
             codes: Vec::new(),
             summary,
         }
-    }
-
-    pub(super) fn add_code(&mut self, code: &FindingCode) {
-        if !self.codes.contains(code) {
-            self.codes.push(code.clone());
-        }
-    }
-
-    pub(super) fn or_summary(self, summary: impl FnOnce() -> String) -> Self {
-        if self.summary.is_empty() { Self { summary: summary(), ..self } } else { self }
     }
 
     /// The verdict as `/v1/check` gives it: `STATUS[ CODE,CODE]: summary`.

@@ -224,10 +224,6 @@ const fn gid_variable(port: &JobPort) -> &'static str {
 }
 
 fn gid_kind(gid: &Gid) -> String {
-    let family = match (gid.is_ipv4(), gid.is_link_local()) {
-        (true, _) => "IPv4",
-        (_, true) => "link-local",
-        _ => "IPv6",
-    };
+    let family = gid.family();
     gid.roce_version.map_or(family.into(), |version| format!("{family} on RoCE v{version}"))
 }

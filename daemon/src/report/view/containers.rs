@@ -1,7 +1,6 @@
 //! The running containers that hold RDMA resources, as the text and the page show them.
 
-use crate::report::container::JobContainer;
-use crate::report::{Job, Report, Resource};
+use crate::report::{Job, JobContainer, Report, Resource};
 use crate::units;
 
 /// Returns rows with the container, its process, the user, the memlock limit and the pinned bytes.
@@ -11,7 +10,9 @@ pub fn rows(report: &Report) -> Vec<[String; 5]> {
     let all = report.containers.iter().filter_map(|it| Some((it, job(it.pid)?)));
     let groups = super::rails::group_by(all, |&(container, job): &(&JobContainer, &Job)| {
         let user = job.user.clone().unwrap_or_else(|| format!("uid {}", job.uid));
-        [container.to_string(), user, memlock(container, job)]
+        let limit = units::limit(Resource::Memlock, job.limits.memlock.soft);
+        let memlock = if container.ipc_lock { "freed by IPC_LOCK".into() } else { limit };
+        [container.to_string(), user, memlock]
     });
     let row = |([container, user, memlock], ranks): ([String; 3], Vec<(_, &Job)>)| {
         let pids = match ranks.len() - 1 {
@@ -22,11 +23,4 @@ pub fn rows(report: &Report) -> Vec<[String; 5]> {
         [container, pids, user, memlock, pinned.map_or("-".into(), units::bytes)]
     };
     groups.into_iter().map(row).collect()
-}
-
-fn memlock(container: &JobContainer, job: &Job) -> String {
-    match container.ipc_lock {
-        true => "freed by IPC_LOCK".into(),
-        false => units::limit(Resource::Memlock, job.limits.memlock.soft),
-    }
 }

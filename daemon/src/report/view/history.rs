@@ -2,6 +2,8 @@
 
 use std::time::SystemTime;
 
+use itertools::Itertools;
+
 use crate::report::event::{EventKind, Pause, Timeline};
 use crate::text::wrap::paragraph;
 use crate::text::{count, printable};
@@ -18,7 +20,7 @@ pub fn text(timeline: &Timeline, since: Option<SystemTime>) -> String {
     // Events are not wrapped, so that grep finds each as a whole line.
     let mut lines = Vec::new();
     let mut pauses = timeline.pauses.iter().peekable();
-    let paused = |from: &str, to: &str| {
+    let paused = |Pause { from, to }: &Pause| {
         format!("{}  rdma-health started; it had not looked since {}\n", show(to), show(from))
     };
     for event in &timeline.events {
@@ -27,15 +29,13 @@ pub fn text(timeline: &Timeline, since: Option<SystemTime>) -> String {
         let began = event.earliest.as_ref();
         let is_over =
             |it: &&Pause| it.to <= event.time && (it.from < event.time || began.is_some());
-        while let Some(pause) = pauses.next_if(is_over) {
-            lines.push(paused(&pause.from, &pause.to));
-        }
+        lines.extend(pauses.peeking_take_while(is_over).map(paused));
         let word = if event.kind == EventKind::Counter { "since" } else { "at some time since" };
         let span = event.earliest.as_ref().map(|earliest| format!(", {word} {}", show(earliest)));
         let (time, what) = (show(&event.time), event.describe());
         lines.push(format!("{time}  {what}{}\n", span.unwrap_or_default()));
     }
-    lines.extend(pauses.map(|pause| paused(&pause.from, &pause.to)));
+    lines.extend(pauses.map(paused));
     if !lines.is_empty() {
         out += &format!("\n{}", lines.concat());
     }

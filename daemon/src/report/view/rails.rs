@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use crate::report::Report;
-use crate::report::rail::{Choice, Rail, Setting, Transport};
+use crate::report::rail::{Choice, Gid, Rail, Setting, Transport};
 use crate::units::hostlist;
 
 /// Groups the items by key. The groups are in the order in which their keys first appear.
@@ -112,11 +112,10 @@ fn choice(rail: &Rail, choice: &Choice) -> String {
     }
     let kind = match &choice.gid {
         None if rail.gids.is_some() => " (empty)".into(),
-        None => String::new(),
-        Some(gid) => gid.roce_version.map_or(String::new(), |version| {
-            let ipv6 = if gid.is_link_local() { "link-local" } else { "IPv6" };
-            format!(" (v{version}, {})", if gid.is_ipv4() { "IPv4" } else { ipv6 })
-        }),
+        Some(gid @ Gid { roce_version: Some(version), .. }) => {
+            format!(" (v{version}, {})", gid.family())
+        }
+        _ => String::new(),
     };
     let parts = [
         Some(choice.gid_index.map_or("GID unknown".into(), |index| format!("GID {index}{kind}"))),

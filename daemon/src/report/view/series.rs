@@ -22,7 +22,7 @@ impl Series {
             pair.set_value(printable(value).into());
             pair
         };
-        let mut metric = Metric::default();
+        let mut metric = Metric::from_label(labels.iter().map(pair).collect());
         if type_of(name) == MetricType::COUNTER {
             let mut counter = Counter::default();
             counter.set_value(value);
@@ -32,7 +32,6 @@ impl Series {
             gauge.set_value(value);
             metric.set_gauge(gauge);
         }
-        metric.set_label(labels.iter().map(pair).collect());
         self.0.entry(name).or_default().push(metric);
     }
 

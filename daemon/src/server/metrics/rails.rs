@@ -28,7 +28,7 @@ fn rail(series: &mut Series, rail: &Rail) {
     let port = rail.port.to_string();
     let labels = [("device", rail.device.as_str()), ("port", &port)];
     let with = |name, value| [labels[0], labels[1], (name, value)];
-    let network = Network::of(rail).map(Network::label).unwrap_or_default();
+    let network = Network::of(rail).map(|it| it.to_string()).unwrap_or_default();
     let kind = [("transport", rail.transport.as_str()), ("network", &network)];
     series.flag("rail_info", &[labels, kind].concat(), true);
     series.flag("rail_active", &labels, rail.active);

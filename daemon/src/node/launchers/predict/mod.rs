@@ -9,7 +9,7 @@ use rdma_health_probes::users::User;
 use rdma_health_probes::verbs::Load;
 
 use super::{Daemon, Found, Kind, Launcher, Presence, Profile};
-use crate::node::facts::chain::Chains;
+use crate::node::facts::chain::{Chains, EachChain};
 use crate::node::facts::environment::Environment;
 use crate::node::facts::reading::Reading;
 use crate::report::{Limit, Limits, Role};
@@ -165,7 +165,7 @@ impl<'a> Forecast<'a> {
     /// The limits under which the launcher's trial runs. Limits too high to affect a trial are left
     /// out, so that more launchers can share one trial.
     pub fn load(&self, node: &Node) -> Option<Load> {
-        load(node, &self.job.bounds())
+        load(node, &self.job.limits.bounds())
     }
 }
 

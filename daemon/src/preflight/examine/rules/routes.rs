@@ -31,7 +31,7 @@ pub fn ports(facts: &Facts, library: Library, findings: &mut Vec<Finding>) -> Ve
             );
             findings.push(Finding::new(Code::SourceUnreadable, summary).for_rail(rail));
         }
-        let sysfs = hardware.port(&rail.device, rail.port);
+        let sysfs = hardware.port_of(rail);
         let sysfs = sysfs.filter(|(device, _)| !device.sysfs.is_software());
         let rate = sysfs.and_then(|(_, port)| port.rate_gbps).filter(|_| rail.active);
         ports.extend(u8::try_from(rail.port).map(|port| JobPort {
