@@ -19,9 +19,9 @@ pub struct Fix {
     /// because a rule may still drop the restart.
     #[serde(skip)]
     pub restart_effect: Option<String>,
-    /// If the fix changes a setting of NCCL or UCX: how a job's owner can do that without root.
+    /// Set if the fix changes a library setting, which a job's owner can also do without root.
     #[serde(skip)]
-    pub for_user: Option<String>,
+    pub edit: Option<SettingEdit>,
 }
 
 words! {
@@ -32,13 +32,6 @@ impl Fix {
     /// A fix in words alone. Commands can be added to it.
     pub fn advice(summary: impl Into<String>) -> Self {
         Self { summary: summary.into(), ..Self::default() }
-    }
-
-    /// A change to a setting of NCCL or UCX. An admin makes it in the site's file, and a job's
-    /// owner makes it in the environment, which overrides every file.
-    pub fn of_setting(summary: &str) -> Self {
-        let export = "If that is the site's file, export the right value, which overrides it.";
-        Self { for_user: Some(format!("{summary} {export}")), ..Self::advice(summary) }
     }
 
     pub fn run(mut self, command: impl Into<String>) -> Self {
@@ -68,5 +61,57 @@ impl Fix {
     /// The fix for a daemon's next start alone.
     pub fn without_restart(self) -> Self {
         Self { restart: Vec::new(), restart_effect: None, ..self }
+    }
+}
+
+/// A change to a setting of NCCL or UCX. An admin makes it in the site's file, and a job's owner
+/// makes it in the environment, which overrides every file.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum SettingEdit {
+    /// Choose the partition that `value` stands for.
+    SetPartition { name: &'static str, value: String },
+    /// Select the host's rails, which `value` lists.
+    SelectRails { name: &'static str, value: String },
+    /// Remove this setting, and so leave the path MTU to the library.
+    UnsetPathMtu(&'static str),
+    /// Replace a malformed line with this one.
+    Replace(String),
+    /// Correct a line of this file whose intent is unclear.
+    CorrectFile(String),
+    /// Correct an environment variable whose intent is unclear.
+    CorrectVariable,
+    /// Convert a file whose line ends the library misreads.
+    UseUnixLineEnds,
+}
+
+impl SettingEdit {
+    pub fn for_admin(self) -> Fix {
+        let summary = match &self {
+            Self::SetPartition { name, value } => {
+                format!("Set {name}={value}, if that is the jobs' partition.")
+            }
+            Self::SelectRails { name, value } => {
+                format!("Select this host's rails: {name}={value}.")
+            }
+            Self::UnsetPathMtu(_) => "Take the setting out, or raise the port's MTU.".into(),
+            Self::Replace(line) => format!("Write `{line}`."),
+            Self::CorrectFile(file) => format!("Correct or remove the line in {file}."),
+            Self::CorrectVariable => "Correct or remove the variable.".into(),
+            Self::UseUnixLineEnds => "Save the file with Unix line ends.".into(),
+        };
+        Fix { edit: Some(self), ..Fix::advice(summary) }
+    }
+
+    pub fn for_user(&self) -> String {
+        match self {
+            Self::SetPartition { name, value } => {
+                format!("Export {name}={value}, if that is the jobs' partition.")
+            }
+            Self::UnsetPathMtu(name) => format!("Export {name}=default."),
+            _ => format!(
+                "{} If that is the site's file, export the right value, which overrides it.",
+                self.clone().for_admin().summary
+            ),
+        }
     }
 }

@@ -23,7 +23,7 @@ pub use code::{Cause, Code, FindingCode};
 pub use device::{Device, Holder, PcieLink, Port, Trial, TrialResult};
 use event::Event;
 pub use finding::{Evidence, Finding, Scope, Severity};
-pub use fix::{Fix, FixHost};
+pub use fix::{Fix, FixHost, SettingEdit};
 pub use job::{Job, JobContainer};
 pub use launcher::{ChainStep, Daemon, Launcher, Prediction, Propagation};
 use rail::{OtherPort, Rail};

@@ -7,7 +7,7 @@ use super::library_settings::{rewrite, setting};
 use super::{Case, ports};
 use crate::node::libraries::{Libraries, Library, Nccl, Ucx};
 use crate::report::rail::{Choice, Gid, PKey, Rail, Transport};
-use crate::report::{Code, Evidence, Finding, Fix, Severity};
+use crate::report::{Code, Evidence, Finding, Fix, SettingEdit, Severity};
 use crate::text::shell_word;
 
 pub fn of_rails(case: &Case) -> Vec<Finding> {
@@ -278,9 +278,7 @@ fn partition(case: &Case, rail: &Rail, libraries: &Libraries) -> Vec<Finding> {
             .get(name)
             .map_or("by default".into(), |line| format!("because of {}", setting(line)));
         let summary = format!("{library} takes {asked} of {} {cause}, and {problem}.", rail.device);
-        let change = format!("{name}={better}, if that is the jobs' partition.");
-        let for_user = Some(format!("Export {change}"));
-        let fix = Fix { for_user, ..Fix::advice(format!("Set {change}")) };
+        let fix = SettingEdit::SetPartition { name, value: better.clone() }.for_admin();
         let fix = rewrite(fix, conf, name, Some(&better));
         Some(library.weigh(case, finding(summary, severity, fix)))
     };

@@ -54,7 +54,9 @@ impl MeasuredJob<'_> {
             ),
             Advice::FindPorts | Advice::NameRails => self.selection(),
             Advice::SetGid => self.gid_index(),
-            Advice::EditSetting => finding.fix.for_user.clone().unwrap_or_else(elsewhere),
+            Advice::EditSetting => {
+                finding.fix.edit.as_ref().map_or_else(elsewhere, |it| it.for_user())
+            }
             Advice::FewerRanks => format!(
                 "Run fewer ranks on each node, or ask for nodes of your own. Otherwise: {ADMIN}"
             ),

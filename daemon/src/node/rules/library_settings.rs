@@ -8,12 +8,11 @@ use crate::node::libraries::{
     self, Conf, Entry, Libraries, Library, Mistake, Nccl, Selection, Ucx,
 };
 use crate::report::rail::{Choice, Rail, Transport};
-use crate::report::{Code, Evidence, Finding, Fix, Severity};
+use crate::report::{Code, Evidence, Finding, Fix, SettingEdit, Severity};
 use crate::text::shell_word;
 
 /// Caps the findings per library, so that a file full of errors does not swamp the report.
 const MAX_FINDINGS: usize = 16;
-const USE_UNIX_LINE_ENDS: &str = "Save the file with Unix line ends.";
 
 impl Library {
     pub const ALL: [Self; 2] = [Self::Nccl, Self::Ucx];
@@ -51,7 +50,7 @@ impl Library {
             Self::Nccl => (Nccl::HCA, format!("={list}")),
             Self::Ucx => (Ucx::DEVICES, list),
         };
-        let fix = Fix::of_setting(&format!("Select this host's rails: {name}={value}."));
+        let fix = SettingEdit::SelectRails { name, value: value.clone() }.for_admin();
         rewrite(fix, self.conf(libraries), name, Some(&value))
     }
 }
@@ -110,11 +109,12 @@ fn mistake(Mistake { line, oddity, correction }: Mistake) -> Finding {
     let does = if oddity.code == Code::SettingMisread { "is misread" } else { "has no effect" };
     let file = &line.at.file;
     let fix = match correction {
-        _ if line.quirk == Some(Quirk::OldMacLineEnd) => Fix::of_setting(USE_UNIX_LINE_ENDS)
+        _ if line.quirk == Some(Quirk::OldMacLineEnd) => SettingEdit::UseUnixLineEnds
+            .for_admin()
             .run(format!(r"sed -i --follow-symlinks 's/\r/\n/g' {}", shell_word(file))),
-        Some(text) => Fix::of_setting(&format!("Write `{text}`.")).run(edit(line, Some(&text))),
-        None if line.is_exported() => Fix::of_setting("Correct or remove the variable."),
-        None => Fix::of_setting(&format!("Correct or remove the line in {file}.")),
+        Some(text) => SettingEdit::Replace(text.clone()).for_admin().run(edit(line, Some(&text))),
+        None if line.is_exported() => SettingEdit::CorrectVariable.for_admin(),
+        None => SettingEdit::CorrectFile(file.clone()).for_admin(),
     };
     let (text, place, why) = (oddity.text, libraries::place(line), oddity.why);
     Finding::new(oddity.code, format!("`{text}` ({place}) {does}: {why}.")).with_fix(fix)
@@ -161,7 +161,8 @@ fn of_nccl(case: &Case, libraries: &Libraries, list_is_valid: bool) -> Vec<Findi
             "{} ends with a carriage return, which older versions of NCCL take for a part of the value.",
             setting(line)
         );
-        let fix = Fix::of_setting(USE_UNIX_LINE_ENDS).run(edit(line, Some(&libraries::text(line))));
+        let fix =
+            SettingEdit::UseUnixLineEnds.for_admin().run(edit(line, Some(&libraries::text(line))));
         Finding::new(Code::SettingMisread, summary).at_most(Severity::Info).with_fix(fix)
     };
     let mut findings: Vec<Finding> = nccl.with_carriage_return().map(older).collect();
@@ -235,8 +236,7 @@ fn of_ucx(case: &Case, libraries: &Libraries) -> Vec<Finding> {
     {
         let summary =
             format!("{} is above the MTU of {}, which is {mtu}.", setting(line), rail.device);
-        let for_user = Some(format!("Export {}=default.", Ucx::PATH_MTU));
-        let fix = Fix { for_user, ..Fix::advice("Take the setting out, or raise the port's MTU.") };
+        let fix = SettingEdit::UnsetPathMtu(Ucx::PATH_MTU).for_admin();
         let fix = rewrite(fix, ucx.conf, Ucx::PATH_MTU, None);
         findings.push(Finding::new(Code::MtuDiffers, summary).for_rail(rail).with_fix(fix));
     }
