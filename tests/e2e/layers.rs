@@ -35,28 +35,55 @@ fn sources(package: &str) -> Vec<(PathBuf, String)> {
     sources
 }
 
-/// The modules that a text names by a path from the crate's root.
-fn imports(text: &str, depth: usize) -> Vec<&str> {
-    let to_root = "super::".repeat(depth);
-    let paths =
-        text.split("crate::").skip(1).chain(text.split(&to_root).skip(1).collect::<Vec<_>>());
-    paths.map(|path| path.split(|c: char| !c.is_ascii_lowercase()).next().unwrap()).collect()
+/// Checks that each module in the daemon's `folder` imports only those after it in `order`.
+fn assert_one_way(folder: &str, order: &[&str]) {
+    let rank = |module: &str| order.iter().position(|known| *known == module);
+    let absolute = if folder.is_empty() { "crate::".into() } else { format!("crate::{folder}::") };
+    for (file, text) in sources("daemon") {
+        let Ok(inside) = file.strip_prefix(folder) else { continue };
+        let module = inside.iter().next().unwrap().to_str().unwrap().trim_end_matches(".rs");
+        if ["lib", "main", "mod"].contains(&module) {
+            continue;
+        }
+        let own = rank(module).unwrap_or_else(|| panic!("{file:?} has no place in the order"));
+        let depth = inside.iter().count() - usize::from(file.ends_with("mod.rs"));
+        let relative = "super::".repeat(depth);
+        for path in text.split(&absolute).skip(1).chain(text.split(&relative).skip(1)) {
+            let items = match path.strip_prefix('{') {
+                Some(list) => list.split('}').next().unwrap().split(',').collect(),
+                None => vec![path],
+            };
+            for item in items {
+                let is_name = |c: char| c.is_alphanumeric() || c == '_';
+                let import = item.trim_start().split(|c| !is_name(c)).next().unwrap();
+                let is_below = rank(import).is_some_and(|it| it >= own);
+                assert!(is_below || import == "super", "{file:?} imports {absolute}{import}");
+            }
+        }
+    }
 }
 
 #[test]
-fn imports_run_one_way() {
-    let rank = |layer: &str| FEATURES.iter().position(|known| *known == layer);
-    for (file, text) in sources("daemon") {
-        let layer = file.iter().next().unwrap().to_str().unwrap().trim_end_matches(".rs");
-        if ["lib", "main"].contains(&layer) {
-            continue;
-        }
-        let own = rank(layer).unwrap_or_else(|| panic!("{file:?} is in no layer"));
-        let depth = file.iter().count() - usize::from(file.ends_with("mod.rs"));
-        for import in imports(&text, depth) {
-            assert!(rank(import).is_some_and(|it| it >= own), "{file:?} imports crate::{import}");
-        }
-    }
+fn no_two_features_import_each_other() {
+    assert_one_way("", &FEATURES);
+}
+
+#[test]
+fn the_parts_of_a_node_import_one_way() {
+    let commands = ["bundle", "check", "class", "config_check", "view", "cycle"];
+    let folders =
+        ["rules", "trials", "collect", "state", "reader", "launchers", "libraries", "facts"];
+    assert_one_way("node", &[&commands[..], &folders].concat());
+}
+
+#[test]
+fn the_command_line_is_short_and_has_no_circle() {
+    let files = Vec::from_iter(sources("daemon").into_iter().filter(|it| it.0.starts_with("cli")));
+    assert!(files.iter().map(|(_, text)| text.lines().count()).sum::<usize>() <= 2000);
+    let shared = ["cluster", "paths"];
+    let names = files.iter().map(|(file, _)| file.file_stem().unwrap().to_str().unwrap());
+    let commands = names.filter(|name| !shared.contains(name));
+    assert_one_way("cli", &Vec::from_iter(commands.chain(shared)));
 }
 
 #[test]

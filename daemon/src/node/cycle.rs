@@ -5,8 +5,9 @@ use std::sync::Arc;
 use rdma_health_probes::Roots;
 
 use crate::config::Config;
-use crate::node::collect::{CycleOptions, Heartbeat, Observer, UserCache};
+use crate::node::collect::{CycleOptions, Observer, UserCache};
 use crate::node::launchers::Observation;
+use crate::node::reader::Heartbeat;
 use crate::node::rules::Question;
 use crate::node::trials::TrialRunner;
 

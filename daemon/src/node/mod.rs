@@ -9,6 +9,7 @@ pub mod cycle;
 pub mod facts;
 pub mod launchers;
 pub mod libraries;
+pub mod reader;
 pub mod rules;
 pub mod state;
 pub mod trials;

@@ -25,8 +25,8 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::error::Failure;
-use crate::node::collect::Heartbeat;
 use crate::node::cycle::Collector;
+use crate::node::reader::Heartbeat;
 use crate::node::rules::Question;
 pub use bind::ListenAddress;
 use connection::Server;

@@ -75,7 +75,7 @@ impl<T: Clone + Send + Sync + 'static> Background<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::node::collect::Heartbeat;
+    use crate::node::reader::Heartbeat;
     use crate::report::SourceState;
 
     #[test]

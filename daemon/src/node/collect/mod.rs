@@ -21,8 +21,6 @@ mod processes;
 mod rails;
 mod resource_usage;
 mod site_settings;
-mod source_status;
-mod timed_reader;
 mod user_cache;
 mod wiring;
 
@@ -38,12 +36,11 @@ use crate::node::facts::{Facts, Host, Processes, Proof, Systemd};
 use crate::node::launchers::predict::Node;
 use crate::node::launchers::{self, Found, Observation, Sources, Survey};
 use crate::node::libraries::Library;
+use crate::node::reader::{Heartbeat, TimedReader};
 use crate::node::state::seen::SeenStore;
 use crate::report::Role;
 use hardware::HardwareReader;
 pub use job_settings::other_library;
-pub use source_status::{Heartbeat, SourceLog};
-pub use timed_reader::TimedReader;
 pub use user_cache::UserCache;
 
 /// The most user ids whose names are looked up in one cycle.

@@ -8,8 +8,8 @@ use rdma_health_probes::child::Runner;
 use rdma_health_probes::users::{self, User};
 use rdma_health_probes::{Reading, Root, Roots};
 
-use super::timed_reader::LIFETIME;
 use crate::config::Config;
+use crate::node::reader::LIFETIME;
 
 const MAX_REMEMBERED: usize = 1024;
 /// A failed lookup is cached briefly, so that a new account or a recovered service shows soon.

@@ -25,13 +25,13 @@ use rdma_health_probes::unit_files::{LimitSetting, Service};
 use rdma_health_probes::verbs::{Caps, Load};
 use rdma_health_probes::wiring::{PortWiring, Wiring};
 use rdma_health_probes::{Fault, devices, pcie};
+use serde::{Deserialize, Serialize};
 
 use super::facts::container::{Contained, Lent};
 use super::facts::reading::{Partial, Reading};
 use super::facts::seen::{Seen, SeenRail};
 use super::facts::trial::{Attempt, Errno, Trial};
 use crate::config::{Class, Config};
-use crate::node::libraries::Library;
 use crate::report::rail::{OtherPort, Rail};
 use crate::report::{Bounds, Holder, Limits};
 
@@ -262,6 +262,17 @@ impl Devices {
 /// Whether an InfiniBand port has a link, but no subnet manager has activated it.
 pub fn awaits_manager(port: &devices::Port) -> bool {
     port.is_infiniband() && matches!(port.state.as_deref(), Some("init" | "armed"))
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum, strum::Display,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "UPPERCASE")]
+pub enum Library {
+    Nccl,
+    #[default]
+    Ucx,
 }
 
 /// The settings of NCCL and UCX, from the site's files or from all that one job's library reads.

@@ -3,26 +3,15 @@
 mod nccl;
 mod ucx;
 
-use clap::ValueEnum;
 use ipnet::IpNet;
 use rdma_health_probes::library_conf::{Line, Quirk};
-use serde::{Deserialize, Serialize};
-use strum::Display;
 
+pub use crate::node::facts::Library;
 use crate::node::facts::chain::Oddity;
 use crate::node::facts::{Device, LibraryFiles};
 use crate::report::rail::{Gid, Rail, Setting};
 pub use nccl::Nccl;
 pub use ucx::Ucx;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ValueEnum, Display)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "UPPERCASE")]
-pub enum Library {
-    Nccl,
-    #[default]
-    Ucx,
-}
 
 pub struct Libraries<'a> {
     pub nccl: Nccl<'a>,

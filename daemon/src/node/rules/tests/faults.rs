@@ -11,8 +11,9 @@ use rdma_health_probes::{Root, Roots};
 use rustix::fs::{CWD, Mode, OFlags, mkfifoat};
 
 use crate::config::Config;
-use crate::node::collect::{CycleOptions, Heartbeat, Observer};
+use crate::node::collect::{CycleOptions, Observer};
 use crate::node::launchers;
+use crate::node::reader::Heartbeat;
 use crate::node::rules::{Judgement, Question, evaluate};
 use crate::report::{SourceState, Status};
 

@@ -14,8 +14,8 @@ use std::time::Duration;
 use rdma_health_probes::{Fault, FaultKind, Roots};
 
 use super::seen::{self, SERVICE_DIRECTORIES};
-use crate::node::collect::{Heartbeat, TimedReader};
 use crate::node::facts::reading::Reading;
+use crate::node::reader::{Heartbeat, TimedReader};
 use record::Record;
 pub use record::{Cycle, Events};
 

@@ -13,11 +13,11 @@ use rdma_health_probes::Fault;
 
 use super::file;
 use crate::config::{Config, PortPattern};
-use crate::node::collect::TimedReader;
 use crate::node::facts::container::Lent;
 use crate::node::facts::reading::Partial;
 use crate::node::facts::seen::{Seen, SeenDevice, last_name};
 use crate::node::facts::{Device, Devices, Host};
+use crate::node::reader::TimedReader;
 use crate::report::rail::Rail;
 pub use clock::Time;
 

@@ -4,6 +4,8 @@
 //! thread. A read that overruns its deadline is abandoned with its thread, and is not tried again
 //! until that thread ends.
 
+mod source_status;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -13,9 +15,9 @@ use std::time::{Duration, Instant};
 use rdma_health_probes::child::Runner;
 use rdma_health_probes::{Fault, FaultKind, Roots};
 
-use super::{Heartbeat, SourceLog};
 use crate::node::facts::reading::Reading;
 use crate::node::launchers::{AnyValue, CacheKey, ReadFn, Sources};
+pub use source_status::{Heartbeat, SourceLog};
 
 /// A hung driver blocks the reads of all its devices. This limits the threads left behind.
 const MAX_STUCK_PER_SOURCE: usize = 4;
