@@ -94,14 +94,9 @@ impl HardwareReader {
         let (rails, seen) = self.seen.note(reader, &context, &devices, &lent, rails);
         let seen = of_job::relevant_record(seen, &library_files);
 
-        // Read the PCIe path from each rail to the GPUs, and which processes use each device.
+        // Read the PCIe path from each rail to the GPUs.
         let uses_gpus = library_files.job_library == Some(Library::Nccl) && host.gpu().is_true();
         let devices = if is_host || uses_gpus { pcie::add(reader, devices) } else { devices };
-        // Netlink is read even if every device is gone, since exclusive namespaces may be why.
-        let (devices, usage) = match is_host && !(devices.is_empty() && seen.is_empty()) {
-            true => self.usage.read(reader, options, launchers, devices),
-            false => (devices, Default::default()),
-        };
 
         let hardware = Hardware {
             devices,
@@ -115,9 +110,15 @@ impl HardwareReader {
             lent,
             refusals,
             is_containers_view,
-            namespaces_exclusive: usage.namespaces_exclusive,
+            namespaces_exclusive: false,
             time: context.time.wall,
         };
-        (hardware, usage.jobs)
+
+        // Read which processes use each device. Netlink is read even if every device is gone, since
+        // exclusive namespaces may be why.
+        match is_host && !(hardware.devices.is_empty() && hardware.seen.is_empty()) {
+            true => self.usage.read(reader, options, launchers, hardware),
+            false => (hardware, Partial::default()),
+        }
     }
 }

@@ -20,7 +20,7 @@ const MAX_ANCESTORS: usize = 32;
 /// Objects by device, and by the thread that made them.
 pub type Owners = BTreeMap<String, BTreeMap<u32, Counts>>;
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Holders {
     pub jobs: Vec<Job>,
     /// By device: the processes with the most objects, and what kind of process holds it.
@@ -79,11 +79,10 @@ pub fn identify(procfs: &Path, owners: Owners, schedulers: &[Scheduler]) -> Hold
             add(&mut job.objects, &counts);
             add(holders.entry(job.process.pid).or_default(), &counts);
         }
-        let mut holders: Vec<Holder> =
-            holders.into_iter().map(|(pid, objects)| Holder { pid, objects }).collect();
-        holders.sort_by_key(|holder| std::cmp::Reverse(holder.objects.values().sum::<u64>()));
-        holders.truncate(MAX_HOLDERS);
-        devices.insert(device, (holders, holding));
+        let holders = holders.into_iter().map(|(pid, objects)| Holder { pid, objects });
+        let largest =
+            holders.sorted_by_key(|it| std::cmp::Reverse(it.objects.values().sum::<u64>()));
+        devices.insert(device, (largest.take(MAX_HOLDERS).collect(), holding));
     }
     Holders { jobs: jobs.into_values().collect(), devices }
 }

@@ -34,7 +34,7 @@ use crate::node::facts::process_env::ProcessEnv;
 use crate::node::facts::reading::{Partial, Reading};
 use crate::node::facts::{Facts, Host, Processes, Proof, Systemd};
 use crate::node::launchers::predict::Node;
-use crate::node::launchers::{self, Found, Observation, Sources, Survey};
+use crate::node::launchers::{self, Found, Listed, Observation, Presence, Sources, Survey};
 use crate::node::libraries::Library;
 use crate::node::reader::{Heartbeat, TimedReader};
 use crate::node::state::seen::SeenStore;
@@ -123,7 +123,12 @@ impl Observer {
                 named: options.named,
                 profiles: None,
             };
-            let launchers = read_launchers(&mut survey);
+            let read = |(listed, presence): (Listed, &Presence)| Found {
+                launcher: (listed.read)(&mut survey, presence),
+                presence: presence.clone(),
+                cgroup_limits: Reading::Absent("there is no device to be limited".into()),
+            };
+            let launchers = launchers::all(config).zip(&presences).map(read).collect();
             let profiles = survey.profiles().clone();
             (processes, systemd, profiles, launchers)
         } else {
@@ -172,16 +177,6 @@ fn read_host(sources: &mut dyn Sources, is_host: bool) -> Host {
             Reading::skipped()
         },
     }
-}
-
-fn read_launchers(survey: &mut Survey) -> Vec<Found> {
-    let all = launchers::all(survey.config).zip(survey.presences);
-    all.map(|(listed, presence)| Found {
-        launcher: (listed.read)(survey, presence),
-        presence: presence.clone(),
-        cgroup_limits: Reading::Absent("there is no device to be limited".into()),
-    })
-    .collect()
 }
 
 /// The names of the users whose processes a report can mention. Where a name cannot be looked up,

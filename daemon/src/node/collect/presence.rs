@@ -27,9 +27,8 @@ pub fn read(
     let mut on_disk = OnDisk::new();
     let mut found = Vec::new();
     for listed in launchers::all(config) {
-        let daemons = (listed.daemons)(&listed.profile, processes);
-        let daemons: Vec<_> =
-            daemons.into_iter().map(|process| Daemon { process, unit: None }).collect();
+        let running = (listed.daemons)(&listed.profile, processes).into_iter();
+        let daemons: Vec<_> = running.map(|process| Daemon { process, unit: None }).collect();
         on_disk.extend(read_files(reader, &listed.profile, &daemons));
         found.push((listed.profile, daemons));
     }
@@ -62,10 +61,8 @@ fn instance(socket: &str) -> Option<String> {
 fn service<'a>(profile: &Profile, daemon: &'a Daemon) -> Option<&'a str> {
     let process = &daemon.process;
     let is_the_systems = profile.kind != Kind::Private || process.uid == 0;
-    process
-        .cgroup
-        .service()
-        .filter(|_| is_the_systems && !profile.processes.is_empty() && !process.contained)
+    let can_have_one = is_the_systems && !profile.processes.is_empty() && !process.contained;
+    process.cgroup.service().filter(|_| can_have_one)
 }
 
 /// The files of those of a launcher's units that exist.
@@ -151,10 +148,8 @@ fn attach_units(profile: &Profile, presence: &mut Presence, systemd: &Systemd) {
         let process = &daemon.process;
         // A daemon started from a root shell runs in the shell's service, which is not its own.
         let owns = |name: &&str| {
-            let is_main = |unit: &Unit| {
-                unit.loaded
-                    .is_known_to(|it| [0, process.pid, process.parent].contains(&it.main_pid))
-            };
+            let mains = [0, process.pid, process.parent];
+            let is_main = |unit: &Unit| unit.loaded.is_known_to(|it| mains.contains(&it.main_pid));
             profile.units.contains(name) || systemd.units.get(*name).is_some_and(is_main)
         };
         daemon.unit = service(profile, daemon).filter(owns).map(Into::into);

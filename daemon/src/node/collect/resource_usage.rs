@@ -11,7 +11,7 @@ use super::background::Background;
 use super::holders::{self, Holders, Owners, Scheduler};
 use super::{CycleOptions, TimedReader, containers};
 use crate::node::facts::reading::{Partial, Reading};
-use crate::node::facts::{Access, Devices, Holding, Job};
+use crate::node::facts::{Access, Hardware, Holding, Job};
 use crate::node::launchers::Found;
 
 /// The kernel lists objects one by one, and asks the driver about each QP. So CQs, QPs and MRs are
@@ -33,13 +33,6 @@ pub struct ResourceUsage {
     trends: BTreeMap<u32, (u64, u32)>,
 }
 
-/// What RDMA netlink tells of the host as a whole.
-#[derive(Default)]
-pub struct HostUsage {
-    pub jobs: Partial<Vec<Job>>,
-    pub namespaces_exclusive: bool,
-}
-
 /// Lists who owns the objects of these kinds. A kind that the kernel cannot list is left out, as
 /// contexts are before Linux 5.14.
 fn list(devices: &Summaries, kinds: &[Kind]) -> Result<Owners, Fault> {
@@ -59,26 +52,27 @@ fn list(devices: &Summaries, kinds: &[Kind]) -> Result<Owners, Fault> {
 
 impl ResourceUsage {
     /// Sets each device's `in_use`, `holders` and `holding`. A fault leaves `holding` unknown.
+    /// Also sets `namespaces_exclusive`, and returns the processes that hold RDMA objects.
     pub fn read(
         &mut self,
         reader: &mut TimedReader,
         options: CycleOptions,
         launchers: &[Found],
-        mut devices: Devices,
-    ) -> (Devices, HostUsage) {
-        let (mut namespaces_exclusive, mut is_busy) = (false, false);
+        mut hardware: Hardware,
+    ) -> (Hardware, Partial<Vec<Job>>) {
+        let devices = &mut hardware.devices;
         if !reader.roots.sysfs_is_live() {
             if !devices.is_empty() {
                 reader.log.skip("netlink", "sysfs is not the live one");
             }
-            return (devices, HostUsage::default());
+            return (hardware, Partial::default());
         }
         let counted = reader.sources().read("netlink", |_| {
             let mut netlink = Netlink::open()?;
             Ok((netlink.summaries()?, netlink.is_exclusive()?))
         });
-        let holders = counted.and_then(|(mut summaries, exclusive)| {
-            namespaces_exclusive = exclusive;
+        let jobs = counted.and_then(|(mut summaries, exclusive)| {
+            hardware.namespaces_exclusive = exclusive;
             let mut busy = Summaries::new();
             for device in devices.iter_mut() {
                 match summaries.remove(device.name()) {
@@ -93,32 +87,30 @@ impl ResourceUsage {
                     None => {}
                 }
             }
-            is_busy = !busy.is_empty();
-            if !is_busy {
+            if busy.is_empty() {
                 self.listing.forget();
                 self.usage.forget();
-                return Reading::Value(Holders::default());
+                self.trends.clear();
+                return Reading::Value(Vec::new());
             }
             let superseded = launchers.iter().filter(|found| found.launcher.is_superseded());
             let superseded = Vec::from_iter(superseded.map(|found| found.presence.name.as_str()));
             let schedulers = holders::schedulers(options.config, &superseded);
-            self.holders(reader, options.fresh, schedulers, busy)
-        });
-        let jobs = holders.map(|Holders { mut jobs, devices: mut held }| {
-            for device in devices.iter_mut() {
-                let Some((holders, holding)) = held.remove(device.name()) else { continue };
-                // Where the kernel counts no contexts, idle devices are listed too.
-                let is_idle = holders.is_empty() && !device.in_use.contains_key("ctx");
-                device.holding = if is_idle { Holding::Idle } else { holding };
-                device.holders = holders;
-            }
-            self.follow_trends(&mut jobs, options.announced);
-            if is_busy {
+            let holders = self.holders(reader, options.fresh, schedulers, busy);
+            holders.map(|Holders { mut jobs, devices: mut held }| {
+                for device in devices.iter_mut() {
+                    let Some((holders, holding)) = held.remove(device.name()) else { continue };
+                    // Where the kernel counts no contexts, idle devices are listed too.
+                    let is_idle = holders.is_empty() && !device.in_use.contains_key("ctx");
+                    device.holding = if is_idle { Holding::Idle } else { holding };
+                    device.holders = holders;
+                }
+                self.follow_trends(&mut jobs, options.announced);
                 self.measure(reader, options.fresh, &mut jobs);
-            }
-            jobs
+                jobs
+            })
         });
-        (devices, HostUsage { jobs: jobs.into(), namespaces_exclusive })
+        (hardware, jobs.into())
     }
 
     fn holders(

@@ -45,11 +45,10 @@ pub fn with_ucx_version(
     }
     let sources = reader.sources();
     let changed = sources.read_part("packages", "time", |it| packages::changed_at(&it.rootfs));
-    match sources.read_cached("packages", "ucx", changed, |roots, runner| {
+    let version = sources.read_cached("packages", "ucx", changed, |roots, runner| {
         packages::ucx_version(&roots.rootfs, runner)
-    }) {
-        Reading::Value(version) => LibraryFiles { ucx_version: Some(version), ..files },
-        // UCX is often installed outside the package manager, so the rules allow for any version.
-        Reading::Absent(_) | Reading::Fault(_) => files,
-    }
+    });
+    // UCX is often installed outside the package manager, so the rules allow for any version.
+    let Reading::Value(version) = version else { return files };
+    LibraryFiles { ucx_version: Some(version), ..files }
 }

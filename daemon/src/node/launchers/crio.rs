@@ -26,8 +26,8 @@ pub struct Crio(Option<Defaults>);
 
 impl Launcher for Crio {
     fn profile() -> Profile<'static> {
-        runtime::profile("crio", Kind::Runtime, &["crio"], &["crio.service"])
-            .starting("CRI-O's containers")
+        let base = Profile::new("crio", Kind::Runtime, &["crio"], &["crio.service"]);
+        runtime::profile(base).starting("CRI-O's containers")
     }
 
     fn read(survey: &mut Survey, presence: &Presence) -> Self {

@@ -29,11 +29,9 @@ pub struct Docker {
 impl Launcher for Docker {
     fn profile() -> Profile<'static> {
         let units = ["docker.service", "docker.socket"];
-        Profile {
-            restart_disturbs: Profile::MAY_END_JOBS,
-            ..runtime::profile("docker", Kind::Runtime, &["dockerd"], &units)
-                .starting("Docker's containers")
-        }
+        let base = Profile::new("docker", Kind::Runtime, &["dockerd"], &units)
+            .starting("Docker's containers");
+        Profile { restart_disturbs: Profile::MAY_END_JOBS, ..runtime::profile(base) }
     }
 
     fn read(survey: &mut Survey, presence: &Presence) -> Self {

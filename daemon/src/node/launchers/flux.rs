@@ -71,7 +71,13 @@ impl Launcher for Flux {
             Some(list) => survey.host.name.as_ref().and_then(|host| conf.lists(list, host).into()),
             None => Reading::Value(false),
         });
-        let has_pam_limits = conf.as_ref().and_then(|_| has_pam_limits(survey));
+        let has_pam_file = conf.as_ref().and_then(|_| {
+            survey.sources.read_part("flux_conf", "pam", |it| it.rootfs.has("/etc/pam.d/flux"))
+        });
+        let has_pam_limits = has_pam_file.and_then(|exists| match exists {
+            true => survey.pam_session(NAME).session.map(|it| !it.limits.is_empty()),
+            false => Reading::Value(false),
+        });
         Self { conf, is_excluded, has_pam_limits }
     }
 
@@ -122,15 +128,6 @@ impl Flux {
             Ok(())
         }
     }
-}
-
-fn has_pam_limits(survey: &mut Survey) -> Reading<bool> {
-    let exists =
-        survey.sources.read_part("flux_conf", "pam", |it| it.rootfs.has("/etc/pam.d/flux"));
-    exists.and_then(|exists| match exists {
-        true => survey.pam_session(NAME).session.map(|it| !it.limits.is_empty()),
-        false => Reading::Value(false),
-    })
 }
 
 /// A later file's keys replace an earlier one's: libflux/conf.c, conf_parse_dir.

@@ -34,10 +34,8 @@ impl Launcher for Kubernetes {
         // k3s and MicroK8s have the kubelet inside a program of their own.
         let daemons = ["kubelet", "k3s-server", "k3s-agent", "kubelite"];
         let units = ["kubelet.service", "k3s.service", "k3s-agent.service"];
-        Profile {
-            runs_on_submit_hosts: true,
-            ..runtime::profile(NAME, Kind::Scheduler, &daemons, &units).starting("Pods")
-        }
+        let base = Profile::new(NAME, Kind::Scheduler, &daemons, &units).starting("Pods");
+        Profile { runs_on_submit_hosts: true, ..runtime::profile(base) }
     }
 
     fn check_settings(config: &Config) -> Result<NamedPaths, String> {
@@ -53,25 +51,24 @@ impl Launcher for Kubernetes {
         let kubelet = presence.daemons.first();
         let settings =
             runtime::settings(survey, presence, kubelet, (Program::Kubelet, "kubelet"), &[]);
-        let [containerd, crio, docker] =
-            [Containerd::profile, Crio::profile, Docker::profile].map(|profile| profile().name);
-        let in_use: Vec<_> =
-            [containerd, crio, docker].into_iter().filter(|it| survey.may_use(it)).collect();
+        let runtimes = [Docker::profile, Crio::profile, Containerd::profile].map(|it| it().name);
+        let in_use: Vec<_> = runtimes.into_iter().filter(|it| survey.may_use(it)).collect();
         let has_several =
             |name| survey.presences.iter().any(|it| it.name == name && it.daemons.len() > 1);
         let named = settings.map(|settings| settings.socket);
         let socket = if let Reading::Value(socket) = &named { socket.clone() } else { None };
         let runtime = match (named, &in_use[..]) {
-            (Reading::Value(Some(socket)), _) => [docker, crio, containerd]
-                .into_iter()
-                .find(|name| socket.rsplit('/').next().is_some_and(|file| file.contains(name)))
-                .ok_or(format!(
+            (Reading::Value(Some(socket)), _) => {
+                let file = socket.rsplit('/').next().unwrap_or_default();
+                let unknown = format!(
                     "the kubelet's runtime, at {socket}, is not one that rdma-health knows"
-                )),
+                );
+                runtimes.into_iter().find(|name| file.contains(name)).ok_or(unknown)
+            }
             (Reading::Value(None), [only]) => Ok(*only),
             (_, [only]) if !has_several(*only) => Ok(*only),
             // Without a setting, the kubelet uses containerd's socket.
-            (Reading::Value(None), _) => Ok(containerd),
+            (Reading::Value(None), _) => Ok(Containerd::profile().name),
             (Reading::Absent(why), _) => Err(why),
             (Reading::Fault(fault), _) => Err(format!("the kubelet's runtime is unknown: {fault}")),
         };

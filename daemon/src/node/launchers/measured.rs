@@ -3,7 +3,7 @@
 use rdma_health_probes::Location;
 
 use super::current::Current;
-use super::{Kind, Launcher, Profile, built_in};
+use super::{Kind, Launcher, Profile, Propagating, built_in};
 use crate::node::facts::chain::{Chain, Chains, Remedy};
 use crate::node::facts::environment::Environment;
 use crate::node::facts::process_env::ProcessEnv;
@@ -48,26 +48,23 @@ pub fn environment(own: &ProcessEnv, predicted: Option<&PerResource<Prediction>>
 /// Guesses the cause of a limit from its two values. A plain `ulimit` sets both the soft and the
 /// hard limit, whereas a scheduler passes on only the submitter's soft limit.
 fn chain_from_measurement(own: &ProcessEnv, bounds: Bounds, launcher: Option<&Profile>) -> Chain {
-    let (source, remedy) = match launcher.and_then(|it| it.propagating) {
-        Some(terms) if bounds.soft < bounds.hard => (
-            format!(
-                "only the soft limit is low, as when {} sends that of the submitting shell",
-                terms.title
-            ),
-            Remedy::Submitter,
-        ),
-        None if bounds.soft < bounds.hard => ("only the soft limit is low".into(), Remedy::Process),
-        _ if own.container.is_some() && launcher.is_none() => {
-            ("the container's hard limit is as low".into(), Remedy::None)
-        }
-        _ => (
-            "the hard limit is as low, so either a `ulimit` lowered both or the job was started so"
-                .into(),
-            Remedy::None,
-        ),
-    };
     let mut chain = Chain::default();
-    chain.set(source, None, bounds, remedy);
+    if bounds.soft >= bounds.hard {
+        let source = match own.container.is_some() && launcher.is_none() {
+            true => "the container's hard limit is as low",
+            false => {
+                "the hard limit is as low, so either a `ulimit` lowered both or the job was started so"
+            }
+        };
+        chain.set(source, None, bounds, Remedy::None);
+    } else if let Some(Propagating { title, .. }) = launcher.and_then(|it| it.propagating) {
+        let source = format!(
+            "only the soft limit is low, as when {title} sends that of the submitting shell"
+        );
+        chain.set(source, None, bounds, Remedy::Submitter);
+    } else {
+        chain.set("only the soft limit is low", None, bounds, Remedy::Process);
+    }
     chain
 }
 

@@ -12,18 +12,13 @@ const IPC_LOCK: &str = "IPC_LOCK frees a container of this limit only if it runs
                         that, or making it privileged, does nothing for another user.";
 
 /// The profile of a runtime whose containers keep running when its daemon restarts.
-pub fn profile<'a>(
-    name: &'a str,
-    kind: Kind,
-    daemons: &[&'a str],
-    units: &[&'a str],
-) -> Profile<'a> {
+pub fn profile(base: Profile) -> Profile {
     Profile {
         restart_disturbs: "Running containers and pods keep their old limit until they are made anew, \
                            and none starts during the restart.",
         unlike_a_login: "a container does not read limits.conf",
         on_low_memlock: Some(IPC_LOCK),
-        ..Profile::new(name, kind, daemons, units)
+        ..base
     }
 }
 
@@ -158,12 +153,10 @@ impl Defaults {
     }
 
     fn then_restart(&self, mut fix: Fix) -> Fix {
-        match &self.unit {
-            Some(unit) => return (self.syntax.profile)().then_restart(fix, unit),
-            None if self.pid.is_some() => {
-                fix.summary += &format!(" Then restart {}.", self.syntax.program);
-            }
-            None => {}
+        if let Some(unit) = &self.unit {
+            return (self.syntax.profile)().then_restart(fix, unit);
+        } else if self.pid.is_some() {
+            fix.summary += &format!(" Then restart {}.", self.syntax.program);
         }
         fix
     }

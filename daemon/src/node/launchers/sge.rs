@@ -59,9 +59,14 @@ impl Launcher for GridEngine {
             || survey.config.job_launchers.iter().any(|name| name == NAME);
         let params = match &settings.execd_params {
             Some(text) => Reading::Value(ExecdParams::supplied(text)),
-            None if is_asked => {
-                installation.clone().and_then(|it| ask_master(survey, presence, it))
-            }
+            None if is_asked => installation.clone().and_then(|installation| {
+                survey.host.name.clone().and_then(|host| {
+                    let key = (installation.clone(), presence.run());
+                    survey.sources.read_cached("qconf", "", key, move |roots, runner| {
+                        sge::execd_params(&roots.rootfs, runner, &installation, &host)
+                    })
+                })
+            }),
             None => {
                 Reading::Absent("qconf is not asked while sge_execd is stopped and disabled".into())
             }
@@ -101,12 +106,11 @@ impl Launcher for GridEngine {
             key.strip_prefix(['S', 'H']).and_then(|key| key.strip_prefix('_')) == Some(name)
         };
         let words = params.words().filter(|word| !is_replaced(word)).chain([&*setting]).join(",");
-        let (object, mut summary) = match &params.origin {
-            Origin::Host(host) => {
-                (host.as_str(), format!("Set {setting} in the execd_params of {host}."))
-            }
-            _ => ("global", format!("Set {setting} in the global execd_params.")),
+        let (object, whose) = match &params.origin {
+            Origin::Host(host) => (host.as_str(), format!("the execd_params of {host}")),
+            _ => ("global", "the global execd_params".into()),
         };
+        let mut summary = format!("Set {setting} in {whose}.");
         if params.origin == Origin::Supplied {
             summary += " Set it in sge.execd_params too.";
         }
@@ -150,19 +154,6 @@ fn find(survey: &mut Survey, presence: &Presence, settings: &Settings) -> Readin
     let execd = presence.daemons.first().map(|daemon| daemon.process.clone());
     survey.sources.read("sge", move |roots| {
         sge::search(&roots.rootfs, execd.as_ref(), root.as_deref(), cell.as_deref())
-    })
-}
-
-fn ask_master(
-    survey: &mut Survey,
-    presence: &Presence,
-    installation: Installation,
-) -> Reading<ExecdParams> {
-    survey.host.name.clone().and_then(|host| {
-        let key = (installation.clone(), presence.run());
-        survey.sources.read_cached("qconf", "", key, move |roots, runner| {
-            sge::execd_params(&roots.rootfs, runner, &installation, &host)
-        })
     })
 }
 

@@ -8,10 +8,8 @@ use super::prelude::*;
 
 const UNITS: [&str; 4] = ["ssh.service", "sshd.service", "ssh.socket", "sshd.socket"];
 
-pub struct Ssh {
-    /// Each running sshd, since each can have its own sshd_config, or else the next start.
-    listeners: Vec<Listener>,
-}
+/// Holds each running sshd, since each can have its own sshd_config, or else the next start.
+pub struct Ssh(Vec<Listener>);
 
 struct Listener {
     pid: Option<u32>,
@@ -47,7 +45,7 @@ impl Listener {
 
 impl Ssh {
     fn listener(&self, daemon: Option<&Daemon>) -> Option<&Listener> {
-        self.listeners.iter().find(|it| it.pid == daemon.map(|daemon| daemon.process.pid))
+        self.0.iter().find(|it| it.pid == daemon.map(|daemon| daemon.process.pid))
     }
 }
 
@@ -66,31 +64,25 @@ impl Launcher for Ssh {
 
     fn read(survey: &mut Survey, presence: &Presence) -> Self {
         let read = |daemon| Listener::read(survey, presence, daemon);
-        Self { listeners: presence.daemons_or_next_start().map(read).collect() }
+        Self(presence.daemons_or_next_start().map(read).collect())
     }
 
     fn is_installed(&self) -> bool {
-        self.listeners.iter().any(|listener| !listener.settings.is_absent())
+        self.0.iter().any(|listener| !listener.settings.is_absent())
     }
 
-    fn apply_to_job(
-        &self,
-        node: &Node,
-        job: &Job,
-        daemon: Option<&Daemon>,
-        login: &mut Environment,
-    ) {
+    fn apply_to_job(&self, node: &Node, job: &Job, daemon: Option<&Daemon>, env: &mut Environment) {
         let Some(listener) = self.listener(daemon) else {
-            return login.limits.lose("sshd_config was not read");
+            return env.limits.lose("sshd_config was not read");
         };
         match (listener.settings.required(), &listener.pam) {
-            (Err(why), _) => login.limits.lose(why),
-            (Ok(_), Some(session)) => pam::apply(node, session, job.user, login),
+            (Err(why), _) => env.limits.lose(why),
+            (Ok(_), Some(session)) => pam::apply(node, session, job.user, env),
             (Ok(sshd::Settings { use_pam: Some((_, at)), .. }), None) => {
-                login.limits.note("UsePAM no: limits.conf is not read", at.as_ref());
+                env.limits.note("UsePAM no: limits.conf is not read", at.as_ref());
             }
             (Ok(sshd::Settings { file, .. }), None) => {
-                login.limits.note(&format!("{file} has no UsePAM: limits.conf is not read"), None);
+                env.limits.note(&format!("{file} has no UsePAM: limits.conf is not read"), None);
             }
         }
     }
@@ -100,7 +92,7 @@ impl Launcher for Ssh {
     }
 
     fn job_cgroup(&self) -> Option<&'static str> {
-        let mut sessions = self.listeners.iter().flat_map(|listener| &listener.pam);
+        let mut sessions = self.0.iter().flat_map(|listener| &listener.pam);
         sessions.any(|pam| pam.session.is_known_to(|it| it.systemd)).then_some("/user.slice")
     }
 }

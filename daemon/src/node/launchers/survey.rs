@@ -4,6 +4,7 @@ use std::any::Any;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use itertools::Itertools;
 use rdma_health_probes::child::Runner;
 use rdma_health_probes::limits_conf::{Action, Domain, Entry};
 use rdma_health_probes::processes::Process;
@@ -159,28 +160,23 @@ impl<'a> Survey<'a> {
             action => *action == Action::Exempt,
         };
         let domains = pam.entries().filter(is_about_memlock).map(|entry| entry.domain.clone());
-        let mut names: BTreeSet<String> = domains.collect();
-        names.retain(|name| name != "root" && Domain::parse(name) == Some(Domain::Name));
-        let names: Vec<String> = names.into_iter().take(MAX_LOOKUPS).collect();
+        let names = domains.filter(|it| it != "root" && Domain::parse(it) == Some(Domain::Name));
+        let names: Vec<String> = names.sorted().dedup().take(MAX_LOOKUPS).collect();
         if !names.is_empty() {
-            let found =
-                self.sources.read_cached("users", service, names.clone(), not_people(names));
+            let key = names.clone();
+            let found = self.sources.read_cached("users", service, key, |roots, runner| {
+                let mut found = Vec::new();
+                for name in names {
+                    let user = users::by_name(&roots.rootfs, runner, &name)?;
+                    if user.is_none_or(|user| user.uid < FIRST_USER_ID || user.uid == NOBODY) {
+                        found.push(name);
+                    }
+                }
+                Ok(found)
+            });
             // If the lookup fails, every name is treated as a person's.
             pam.not_people.extend(found.into_result().unwrap_or_default());
         }
         pam
-    }
-}
-
-fn not_people(names: Vec<String>) -> impl FnOnce(&Roots, &Runner) -> Result<Vec<String>, Fault> {
-    move |roots, runner| {
-        let mut found = Vec::new();
-        for name in names {
-            let user = users::by_name(&roots.rootfs, runner, &name)?;
-            if user.is_none_or(|user| user.uid < FIRST_USER_ID || user.uid == NOBODY) {
-                found.push(name);
-            }
-        }
-        Ok(found)
     }
 }

@@ -29,11 +29,9 @@ pub fn load_json<T: DeserializeOwned>(file: &Path, max_bytes: u64) -> Result<T, 
 /// which only root and the service can open, so that no user can hold it.
 pub fn lock(file: &Path) -> io::Result<File> {
     let path = file.with_extension("lock");
+    let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK;
     let mut options = File::options();
-    options
-        .write(true)
-        .mode(0o600)
-        .custom_flags((OFlags::NOFOLLOW | OFlags::NONBLOCK).bits() as i32);
+    options.write(true).mode(0o600).custom_flags(flags.bits() as i32);
     let lock = match options.clone().create_new(true).open(&path) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => options.open(&path)?,
         created => {

@@ -134,6 +134,10 @@ fn candidate(
     // A port that is down shows a rate that means nothing.
     let rate = port.rate_gbps.filter(|_| port.is_active());
     let named_by = libraries.selections().find(|it| it.names(name, number));
+    let is_usnic = device.wiring.node_type.is_some_and(|it| USNIC.contains(&it));
+    // Among the functions behind a Hyper-V guest's netvsc interface, only MANA's do RDMA.
+    let accelerates =
+        netdev.is_some_and(|it| it.behind_netvsc) && sysfs.driver.as_deref() != Some("mana");
     Candidate {
         may_be_turned_off: device.lacks_roce(number) && !is_lent && !has_twin(),
         unfit: first(&[
@@ -143,14 +147,9 @@ fn candidate(
             (device.lacks_roce(number), "it has only raw Ethernet queues, and no RoCE"),
         ]),
         passed_over: first(&[
+            (is_usnic, "usNIC has no verbs provider"),
             (
-                device.wiring.node_type.is_some_and(|it| USNIC.contains(&it)),
-                "usNIC has no verbs provider",
-            ),
-            // Among the functions behind a Hyper-V guest's netvsc interface, only MANA's do RDMA.
-            (
-                netdev.is_some_and(|it| it.behind_netvsc)
-                    && sysfs.driver.as_deref() != Some("mana"),
+                accelerates,
                 "it accelerates a Hyper-V guest's Ethernet, and the cloud may take it away",
             ),
         ]),

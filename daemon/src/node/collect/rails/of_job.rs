@@ -37,10 +37,9 @@ pub fn choose(
 
     // sysfs shows all the host's devices even to a container that was given only some of them.
     let lacks_node = |rail: &Rail| {
-        matches!(
-            inventory.devices.named(&rail.device).map(|device| &device.access),
-            Some(Access::Through(uverbs)) if uverbs.node.as_ref().is_err_and(|it| it.is_absent())
-        )
+        let access = inventory.devices.named(&rail.device).map(|device| &device.access);
+        let Some(Access::Through(uverbs)) = access else { return false };
+        uverbs.node.as_ref().is_err_and(|it| it.is_absent())
     };
     let is_named = |rail: &Rail| selection.is_some_and(|it| it.names(&rail.device, rail.port));
     if env.has_own_dev() && !ports.rails.iter().all(lacks_node) {

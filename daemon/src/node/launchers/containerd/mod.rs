@@ -39,8 +39,9 @@ impl Containerd {
 
 impl Launcher for Containerd {
     fn profile() -> Profile<'static> {
-        runtime::profile("containerd", Kind::Runtime, &["containerd"], &["containerd.service"])
-            .starting("containerd's containers")
+        let base =
+            Profile::new("containerd", Kind::Runtime, &["containerd"], &["containerd.service"]);
+        runtime::profile(base).starting("containerd's containers")
     }
 
     fn read(survey: &mut Survey, presence: &Presence) -> Self {

@@ -188,7 +188,13 @@ impl Reader<'_> {
         let words: Vec<&str> = left.trim_start_matches('@').split_whitespace().collect();
         let (name, value) = match (&line[operator..=operator], &words[..]) {
             (":", ["INCLUDE", options @ ..]) => {
-                return self.include(options, right, at, holds, depth);
+                let file = self.macros.expand(right).map_err(|why| not_followed(at, &why))?;
+                if file.ends_with('|') || options.contains(&"COMMAND") {
+                    return Err(not_followed(at, "it runs a command"));
+                }
+                let read = self.file(&file, holds, depth + 1);
+                let may_be_absent = options.contains(&"IFEXIST") || holds.is_none();
+                return if may_be_absent { read.optional().map(drop) } else { read };
             }
             // No other template adds a startd or a schedd, or sets a limit.
             (":", ["USE", "ROLE"]) => ("DAEMON_LIST", self.roles(right)),
@@ -214,23 +220,6 @@ impl Reader<'_> {
         let in_doubt = || Err("only HTCondor can tell whether that line is read".into());
         self.macros.set(&name, if holds.is_some() { value } else { in_doubt() }, Some(at));
         Ok(())
-    }
-
-    fn include(
-        &mut self,
-        options: &[&str],
-        file: &str,
-        at: &Location,
-        holds: Truth,
-        depth: usize,
-    ) -> Reading<()> {
-        let file = self.macros.expand(file).map_err(|why| not_followed(at, &why))?;
-        if file.ends_with('|') || options.contains(&"COMMAND") {
-            return Err(not_followed(at, "it runs a command"));
-        }
-        let read = self.file(&file, holds, depth + 1);
-        let may_be_absent = options.contains(&"IFEXIST") || holds.is_none();
-        if may_be_absent { read.optional().map(drop) } else { read }
     }
 
     /// The `DAEMON_LIST` that `use ROLE` gives for these roles, as defined in param_info.in.

@@ -162,11 +162,8 @@ impl Launcher for HtCondor {
             return Fix::advice(format!("Set _CONDOR_{name}={value} in the unit's environment."));
         };
         let line = format!("{name} = {value}");
-        Fix::advice(format!("Set {line} at the end of {}.", at.file)).run(format!(
-            "printf '%s\\n' '' {} >>{}",
-            shell_word(&line),
-            shell_word(&at.file)
-        ))
+        let append = format!("printf '%s\\n' '' {} >>{}", shell_word(&line), shell_word(&at.file));
+        Fix::advice(format!("Set {line} at the end of {}.", at.file)).run(append)
     }
 }
 
@@ -176,10 +173,8 @@ impl HtCondor {
         let list = self.conf.required().map_err(str::to_owned).and_then(|conf| {
             conf.daemon_list.value.as_ref().map_err(|_| describe(&conf.daemon_list))
         });
-        match list {
-            Ok(list) => Reading::Value(conf::items(list).any(|it| it.eq_ignore_ascii_case(daemon))),
-            Err(why) => Reading::Fault(FaultKind::Unreadable.because(why)),
-        }
+        let list = Reading::from(list.map_err(|why| FaultKind::Unreadable.because(why)));
+        list.map(|list| conf::items(list).any(|it| it.eq_ignore_ascii_case(daemon)))
     }
 }
 

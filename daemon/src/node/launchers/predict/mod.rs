@@ -51,14 +51,30 @@ pub struct Forecast<'a> {
 /// A forecast for every launcher that is running, installed, required by the configuration, or
 /// `named`.
 pub fn forecasts<'a>(node: &Node<'a>, job: &Job, named: Option<&str>) -> Vec<Forecast<'a>> {
-    let forecast = |(profile, found): &(Profile<'a>, &'a Found)| {
+    let mut forecasts = Vec::new();
+    for &(ref profile, found) in &node.launchers {
         let is_asked = named == Some(profile.name);
         let is_required = node.config.job_launchers.iter().any(|name| name == profile.name);
+        if !(found.is_there() || is_asked || (is_required && node.runs_rdma())) {
+            continue;
+        }
+        let mut origins = Origin::all(node, job, profile, found);
+        // This sort computes no key if there is only one origin.
+        origins.sort_by_cached_key(|origin| {
+            let Environment { limits, refusal, .. } = origin.environment(node, found, job);
+            let memlock = limits.memlock.bounds();
+            // Known failures sort first, then unknown limits, then the rest.
+            let works = refusal.is_none() && !memlock.is_below(node.required_memlock);
+            (works, memlock.soft, memlock.hard, limits.nofile.bounds().soft)
+        });
         let weight = weight(node, profile, found, is_asked, is_required);
-        (found.is_there() || is_asked || (is_required && node.runs_rdma()))
-            .then(|| Forecast::new(node, job, weight, profile.clone(), found))
-    };
-    node.launchers.iter().filter_map(forecast).collect()
+        let job = match weight {
+            Weight::Submitting => Environment::with(Chains::default()),
+            _ => origins[0].environment(node, found, job),
+        };
+        forecasts.push(Forecast { profile: profile.clone(), found, weight, origins, job });
+    }
+    forecasts
 }
 
 fn weight(node: &Node, profile: &Profile, found: &Found, asked: bool, required: bool) -> Weight {
@@ -92,30 +108,6 @@ fn weight(node: &Node, profile: &Profile, found: &Found, asked: bool, required: 
 }
 
 impl<'a> Forecast<'a> {
-    fn new(
-        node: &Node<'a>,
-        job: &Job,
-        weight: Weight,
-        profile: Profile<'a>,
-        found: &'a Found,
-    ) -> Self {
-        let mut origins = Origin::all(node, job, &profile, found);
-        if origins.len() > 1 {
-            origins.sort_by_cached_key(|origin| {
-                let Environment { limits, refusal, .. } = origin.environment(node, found, job);
-                let memlock = limits.memlock.bounds();
-                // Known failures sort first, then unknown limits, then the rest.
-                let works = refusal.is_none() && !memlock.is_below(node.required_memlock);
-                (works, memlock.soft, memlock.hard, limits.nofile.bounds().soft)
-            });
-        }
-        let job = match weight {
-            Weight::Submitting => Environment::with(Chains::default()),
-            _ => origins[0].environment(node, found, job),
-        };
-        Self { profile, found, weight, origins, job }
-    }
-
     pub const fn presence(&self) -> &'a Presence {
         &self.found.presence
     }

@@ -42,9 +42,8 @@ impl<'a> Origin<'a> {
             |name: &str| node.launchers.iter().find(|it| it.0.name == name).map(|it| (&it.0, it.1));
         let replaced =
             |name| format!("a [[launcher]] of another name has taken the place of {name}");
-        let through =
-            found.launcher.through().map(|name| named(name).ok_or_else(|| replaced(name)));
-        let through = through.transpose()?;
+        let through = found.launcher.through();
+        let through = through.map(|name| named(name).ok_or_else(|| replaced(name))).transpose()?;
         let (profile, starter) = through.unwrap_or((profile, found));
         let (profile, parent) =
             starter.launcher.parent().and_then(named).unwrap_or((profile, starter));
@@ -93,8 +92,9 @@ impl<'a> Origin<'a> {
     }
 
     fn barriers(&self, node: &Node, found: &Found) -> Reading<Vec<Barrier>> {
-        const ALLOW: [&str; 2] =
-            ["DeviceAllow=char-infiniband_verbs rw", "DeviceAllow=/dev/infiniband/rdma_cm rw"];
+        const SHOW: &[&str] = &["PrivateDevices=no"];
+        const ALLOW: &[&str] =
+            &["DeviceAllow=char-infiniband_verbs rw", "DeviceAllow=/dev/infiniband/rdma_cm rw"];
         let own_unit = self.daemon.map_or(self.unit, |daemon| daemon.unit.as_deref());
         let Some((name, unit)) = own_unit.and_then(|it| node.facts.systemd.units.get_key_value(it))
         else {
@@ -104,12 +104,8 @@ impl<'a> Origin<'a> {
             let barrier = |at: &Option<_>, effect, cure| {
                 Some(Barrier { unit: name.clone(), at: at.clone()?, effect, cure })
             };
-            let hidden = barrier(
-                &files.private_devices,
-                "hides /dev/infiniband",
-                &["PrivateDevices=no"][..],
-            );
-            let closed = barrier(&files.closed_to_uverbs, "allows only other devices", &ALLOW);
+            let hidden = barrier(&files.private_devices, "hides /dev/infiniband", SHOW);
+            let closed = barrier(&files.closed_to_uverbs, "allows only other devices", ALLOW);
             // A unit's device policy does not bind jobs that move to another control group.
             let closed = closed.filter(|_| found.launcher.job_cgroup().is_none());
             hidden.into_iter().chain(closed).collect()

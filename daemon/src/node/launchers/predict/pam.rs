@@ -63,9 +63,8 @@ pub fn apply(node: &Node, pam: &PamSession, user: Option<&User>, job: &mut Envir
         Err(why) => return job.limits.lose(why),
     };
     if !session.is_configured {
-        return job
-            .limits
-            .lose(&format!("neither {} nor `other` has a session line", session.file));
+        let why = format!("neither {} nor `other` has a session line", session.file);
+        return job.limits.lose(&why);
     }
     job.refusal = refusal(&pam.service, session);
     if session.limits.is_empty() {
@@ -140,13 +139,10 @@ impl<'a> Session<'a> {
 
     fn rank_if(&self, domain: &str, spares_root: bool) -> Option<Rank> {
         let Some(user) = self.user else {
+            let people = [PEOPLE.start(), PEOPLE.end()];
             return match Domain::parse(domain)? {
                 Domain::Everyone => Some(Rank::Everyone),
-                Domain::Uids(uids)
-                    if uids.contains(PEOPLE.start()) && uids.contains(PEOPLE.end()) =>
-                {
-                    Some(Rank::User)
-                }
+                Domain::Uids(uids) if people.iter().all(|it| uids.contains(it)) => Some(Rank::User),
                 _ => None,
             };
         };
@@ -183,11 +179,10 @@ impl<'a> Session<'a> {
             };
             let rule = Rule { entry, setting, rank, limit };
             let beats = |earlier: Option<Rule>| earlier.is_none_or(|earlier| rank >= earlier.rank);
-            if setting.soft {
-                // pam_limits drops the whole of a `-` line if its soft limit is outranked.
-                if !beats(soft) {
-                    continue;
-                }
+            // pam_limits drops the whole of a `-` line if its soft limit is outranked.
+            if setting.soft && !beats(soft) {
+                continue;
+            } else if setting.soft {
                 soft = Some(rule);
             }
             if setting.hard && beats(hard) {
@@ -325,9 +320,8 @@ impl<'a> Session<'a> {
             let hard = units::limit(Resource::Memlock, bounds.hard);
             found.push(no_effect(rule, format!("a soft limit cannot exceed the hard one, {hard}")));
         }
-        if let Some(rule) =
-            hard.filter(|rule| soft.is_none() && bounds.soft.is_some_and(|soft| soft < rule.limit))
-        {
+        let is_above_soft = |rule: &Rule| bounds.soft.is_some_and(|soft| soft < rule.limit);
+        if let (None, Some(rule)) = (soft, hard.filter(is_above_soft)) {
             found.push(no_effect(rule, "RDMA is charged against the soft limit".into()));
         }
         for rule in soft.into_iter().chain(hard) {

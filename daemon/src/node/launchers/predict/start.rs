@@ -163,10 +163,8 @@ pub fn stopped(next: &Chains) -> Chains {
     Chains::from_fn(|resource| {
         let mut chain = next[resource].clone();
         if let Some(at) = chain.guessed_at.take() {
-            chain.lose(
-                "the start command may change this limit, and only running it would tell",
-                Some(&at),
-            );
+            let why = "the start command may change this limit, and only running it would tell";
+            chain.lose(why, Some(&at));
         }
         chain
     })

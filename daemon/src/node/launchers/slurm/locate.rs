@@ -45,11 +45,8 @@ pub struct Slurmd {
     pub unpackaged_program: Option<String>,
 }
 
-/// Exists on a host on which Slurm's commands are installed or configured.
-#[derive(Clone)]
-pub struct Client {
-    pub conf: Reading<SlurmConf>,
-}
+/// The slurm.conf of Slurm's commands, on a host on which they are installed or configured.
+pub type Client = Reading<SlurmConf>;
 
 /// The likely built-in paths of a build with this `--prefix`, and then the configless copy.
 fn files_under_prefix(prefix: &str) -> Vec<String> {
@@ -119,18 +116,17 @@ pub fn of_slurmd(
         let mut read = |files: &[String]| {
             slurm_conf::read_first(&root, files, &mut |definition| layout.add(definition))
         };
-        let mut find = || match (&named, prefix.as_deref()) {
-            (Some(file), _) => read(std::slice::from_ref(file)),
-            (None, prefix) => {
-                match read(&prefix.map_or(fallback_files(None), files_under_prefix)).optional()? {
-                    Some(conf) => Ok(conf),
-                    None => {
-                        let profiles = rdma_health_probes::start_script::profiles(&root)?;
-                        let hinted = Vec::from_iter(literal_path(profiles.variables.get(VARIABLE)));
-                        read(&[hinted, fallback_files(prefix), site_files(&root)?].concat())
-                    }
-                }
+        let mut find = || {
+            if let Some(file) = &named {
+                return read(std::slice::from_ref(file));
             }
+            let likely = prefix.as_deref().map_or(fallback_files(None), files_under_prefix);
+            if let Some(conf) = read(&likely).optional()? {
+                return Ok(conf);
+            }
+            let profiles = rdma_health_probes::start_script::profiles(&root)?;
+            let hinted = Vec::from_iter(literal_path(profiles.variables.get(VARIABLE)));
+            read(&[hinted, fallback_files(prefix.as_deref()), site_files(&root)?].concat())
         };
         // Only root can look into a container, so the privileged reader is asked. It accepts no
         // path from us, and finds the file by itself.
@@ -179,11 +175,11 @@ pub fn of_client(survey: &mut Survey, given: Option<String>) -> Reading<Client> 
             None => client_files(&roots.rootfs, &login),
         })
     });
-    files.map(|files| Client {
-        conf: survey.sources.read_part("slurm_conf", "client", move |roots| {
+    files.map(|files| {
+        survey.sources.read_part("slurm_conf", "client", move |roots| {
             let conf = slurm_conf::read_first(&roots.rootfs, &files, &mut |_| {});
             conf.map_err(|fault| if fault.is_absent() { with_hint(fault) } else { fault })
-        }),
+        })
     })
 }
 

@@ -145,7 +145,7 @@ impl Launcher for Slurm {
     }
 
     fn cluster_name(&self) -> Option<&str> {
-        let client = || self.client.for_display()?.conf.for_display();
+        let client = || self.client.for_display()?.for_display();
         self.slurmd.for_display().map(|it| &it.conf).or_else(client)?.cluster_name.as_deref()
     }
 
@@ -194,7 +194,7 @@ impl Launcher for Slurm {
 
     fn propagation(&self, as_sender: bool) -> Reading<Propagation> {
         let conf = match as_sender || self.slurmd.is_absent() {
-            true => self.client.as_ref().and_then(|client| client.conf.as_ref()),
+            true => self.client.as_ref().and_then(Client::as_ref),
             false => self.slurmd.as_ref().map(|slurmd| &slurmd.conf),
         };
         conf.map(|conf| Propagation {

@@ -244,15 +244,10 @@ impl State {
             }
             let now = sample.values.get(key);
             let total = |known: &Value| known.value.parse::<u64>().ok();
+            let was_just_read = !interval.is_pause && last.read_at.is_none();
             let has_changed = match key.kind {
                 // The total of flaps also jumps, without a flap, when a counter is first read.
-                EventKind::Counter
-                    if !interval.is_pause
-                        && last.read_at.is_none()
-                        && sample.steady.contains(key) =>
-                {
-                    false
-                }
+                EventKind::Counter if was_just_read && sample.steady.contains(key) => false,
                 // A counter that falls was reset, which is no event.
                 EventKind::Counter => now.and_then(total) > total(last),
                 _ => now.is_none_or(|now| now.value != last.value),

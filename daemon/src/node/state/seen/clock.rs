@@ -53,12 +53,9 @@ pub fn follow(seen: &mut Seen, context: &CycleContext) {
 /// before a reboot set the clock back, and the step may be what corrects the clock again.
 fn shift(device: &mut SeenDevice, now: u64, step: i64) {
     let before_step = now.saturating_add_signed(step.saturating_neg()).saturating_add(ROUNDING);
-    for rail in device.rails.values_mut() {
-        for time in
-            rail.flaps.iter_mut().chain([&mut rail.since]).filter(|time| **time <= before_step)
-        {
-            *time = time.saturating_add_signed(step);
-        }
+    let times = device.rails.values_mut().flat_map(|it| it.flaps.iter_mut().chain([&mut it.since]));
+    for time in times.filter(|time| **time <= before_step) {
+        *time = time.saturating_add_signed(step);
     }
 }
 

@@ -106,9 +106,8 @@ fn note_device(seen: &mut Seen, rails: &[Rail], device: &Device, context: &Cycle
     (entry.ports, entry.former_ports) =
         entry.ports.iter().partition(|(number, _)| rail(**number).is_some());
     entry.former_ports.retain(|&number, _| may_return(number));
-    entry
-        .rails
-        .retain(|number, _| rail(*number).is_some() || entry.former_ports.contains_key(number));
+    let former = &entry.former_ports;
+    entry.rails.retain(|number, _| rail(*number).is_some() || former.contains_key(number));
     for port in &sysfs.ports {
         let Some(rail) = rail(port.number) else { continue };
         if rail.active {
