@@ -52,11 +52,10 @@ pub fn run(args: Args, config: Config) -> Result<ExitCode, Failure> {
             return Err(Failure::Usage(format!("--launcher: {name:?} is not one of {known}")));
         }
     }
-    let look_up = |name: String| match UserCache::new(&roots, &config).user(&name) {
-        Ok(user) => {
-            user.ok_or_else(|| Failure::Usage(format!("--user: there is none named {name:?}")))
-        }
-        Err(fault) => Err(Failure::Other(format!("cannot look up the user {name:?}: {fault}"))),
+    let look_up = |name: String| {
+        let failed = |fault| Failure::Other(format!("cannot look up the user {name:?}: {fault}"));
+        let user = UserCache::new(&roots, &config).user(&name).map_err(failed)?;
+        user.ok_or_else(|| Failure::Usage(format!("--user: there is none named {name:?}")))
     };
     let question = Question {
         launcher: args.launcher,

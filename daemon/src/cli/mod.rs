@@ -113,19 +113,16 @@ fn run(cli: Cli) -> Result<ExitCode, Failure> {
 pub fn main() -> ExitCode {
     const USAGE: u8 = 64;
     logging::start();
-    let parsed = Cli::try_parse();
-    if parsed.as_ref().is_err_and(clap::Error::use_stderr) {
-        preflight::clear_bad_hosts(&Vec::from_iter(std::env::args_os()));
-    }
-    let cli = match parsed {
+    let cli = match Cli::try_parse() {
         Ok(cli) => cli,
-        Err(error) if error.use_stderr() && logging::stderr_is_journal() => {
-            log::error!("{error}");
-            return ExitCode::from(USAGE);
-        }
+        Err(help) if !help.use_stderr() => help.exit(),
         Err(error) => {
-            let _ = error.print();
-            return ExitCode::from(if error.use_stderr() { USAGE } else { 0 });
+            preflight::clear_bad_hosts(&Vec::from_iter(std::env::args_os()));
+            match logging::stderr_is_journal() {
+                true => log::error!("{error}"),
+                false => drop(error.print()),
+            }
+            return ExitCode::from(USAGE);
         }
     };
     // The panic hook has logged the message. Catching the panic avoids Rust's exit status 101,

@@ -27,12 +27,9 @@ impl PathArgs {
                 Failure::Usage(format!("--path.{option}: {}: {error}", path.display()))
             })
         };
-        let (rootfs, procfs) =
-            (directory("rootfs", &self.rootfs)?, directory("procfs", &self.procfs)?);
-        Ok(Roots {
-            rootfs: Root::beside(rootfs, &procfs),
-            procfs,
-            sysfs: directory("sysfs", &self.sysfs)?,
-        })
+        let rootfs = directory("rootfs", &self.rootfs)?;
+        let procfs = directory("procfs", &self.procfs)?;
+        let sysfs = directory("sysfs", &self.sysfs)?;
+        Ok(Roots { rootfs: Root::beside(rootfs, &procfs), procfs, sysfs })
     }
 }

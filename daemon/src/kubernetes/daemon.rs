@@ -33,13 +33,10 @@ pub fn ask(node: &LiveNode, drained_for: Option<&str>, fresh: bool) -> DaemonVer
         ("fresh", if fresh { "1" } else { "" }),
     ]);
     let request = Request::get(&format!("/v1/check?{query}"), MAX_RESPONSE_BYTES);
-    match request.send_within(Endpoint::Socket(&node.socket), TIMEOUT) {
-        Ok(response) => {
-            DaemonVerdict::parse(response.status(), &String::from_utf8_lossy(response.body()))
-        }
-        Err(error) => {
-            DaemonVerdict::Unknown(format!("no verdict from {}: {error}", node.socket.display()))
-        }
+    let socket = &node.socket;
+    match request.send_within(Endpoint::Socket(socket), TIMEOUT) {
+        Ok(reply) => DaemonVerdict::parse(reply.status(), &String::from_utf8_lossy(reply.body())),
+        Err(why) => DaemonVerdict::Unknown(format!("no verdict from {}: {why}", socket.display())),
     }
 }
 

@@ -64,12 +64,10 @@ pub fn review(access: &mut impl NodeAccess, policy: &mut Policy) -> Result<Strin
             DaemonVerdict::Unknown(verdict) | DaemonVerdict::NotTheNodesFault(verdict),
             Some(reason),
         ) => {
-            let loses_taint = node.our_taint().is_some()
-                && !policy.cap.keeps_taint(access, &node.metadata.name)?;
-            let fate = if loses_taint {
-                format!("is {}, although", capped(&policy.cap))
-            } else {
-                "stays as it is, as".into()
+            let (cap, name) = (&mut policy.cap, &node.metadata.name);
+            let fate = match node.our_taint().is_some() && !cap.keeps_taint(access, name)? {
+                true => format!("is {}, although", capped(cap)),
+                false => "stays as it is, as".into(),
             };
             let codes = DrainReason::parse(reason).codes.into_iter().map(String::from).join(",");
             Err(format!("the node {fate} {codes} is not proved mended: {verdict}"))

@@ -85,10 +85,8 @@ pub struct Listener {
 impl Listener {
     /// Must be called before the first cycle, so that a change during that cycle is not missed.
     pub fn open() -> io::Result<Self> {
-        Ok(Self {
-            interfaces: Subscription::to(Topic::Interfaces(ChangeFilter::default()))?,
-            devices: Subscription::to(Topic::Devices)?,
-        })
+        let interfaces = Subscription::to(Topic::Interfaces(ChangeFilter::default()))?;
+        Ok(Self { interfaces, devices: Subscription::to(Topic::Devices)? })
     }
 
     async fn follow(mut self, mut watched: Watched, worker: &Worker) -> io::Result<()> {

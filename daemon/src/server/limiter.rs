@@ -18,10 +18,8 @@ pub type Permit = [OwnedSemaphorePermit; 2];
 
 impl Limiter {
     pub fn new(running: usize, waiting: usize) -> Self {
-        Self {
-            running: Semaphore::new(running).into(),
-            admitted: Semaphore::new(running + waiting).into(),
-        }
+        let admitted = Semaphore::new(running + waiting).into();
+        Self { running: Semaphore::new(running).into(), admitted }
     }
 
     pub async fn enter(&self) -> Result<Permit, Busy> {

@@ -71,7 +71,6 @@ impl QueryParser {
         peer: Peer,
         config: &Config,
     ) -> Result<ParsedQuery, Refusal> {
-        let bad = |reason: String| Refusal(StatusCode::BAD_REQUEST, reason);
         let Query(given) =
             Query::<Parameters>::try_from_uri(uri).map_err(|error| bad(error.body_text()))?;
         let some = |value: String| (!value.is_empty()).then_some(value);
@@ -123,9 +122,7 @@ impl QueryParser {
         });
         match lookup.await.unwrap_or_else(|error| Err(error.to_string())) {
             Ok(Some(user)) if caller == 0 || caller == user.uid => Ok(Ok(user)),
-            Ok(None) if caller == 0 => {
-                Err(Refusal(StatusCode::BAD_REQUEST, format!("user: there is none named {name:?}")))
-            }
+            Ok(None) if caller == 0 => Err(bad(format!("user: there is none named {name:?}"))),
             Ok(_) => Err(not_yours()),
             Err(fault) => Ok(Err(format!("cannot look up the user {name:?}: {fault}"))),
         }
@@ -133,12 +130,12 @@ impl QueryParser {
 }
 
 pub fn check_launcher(launcher: Option<&str>, config: &Config) -> Result<(), Refusal> {
-    match launcher.filter(|name| !launchers::is_served(config, name)) {
-        Some(name) => {
-            Err(Refusal(StatusCode::BAD_REQUEST, format!("launcher: there is none named {name:?}")))
-        }
-        None => Ok(()),
-    }
+    let unknown = launcher.filter(|name| !launchers::is_served(config, name));
+    unknown.map_or(Ok(()), |name| Err(bad(format!("launcher: there is none named {name:?}"))))
+}
+
+fn bad(reason: String) -> Refusal {
+    Refusal(StatusCode::BAD_REQUEST, reason)
 }
 
 fn forbidden(what: &str) -> Refusal {

@@ -28,11 +28,8 @@ pub struct Reloader {
 
 impl Reloader {
     pub fn new(load: Arc<LoadConfig>) -> Self {
-        Self {
-            load,
-            reads: Limiter::new(MAX_HUNG_READS, 0),
-            metric: Mutex::new(render_reload(true).into()),
-        }
+        let metric = Mutex::new(render_reload(true).into());
+        Self { load, reads: Limiter::new(MAX_HUNG_READS, 0), metric }
     }
 
     /// Reloads on each SIGHUP. All the signals that arrive during a reload cause one further

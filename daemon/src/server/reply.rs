@@ -2,7 +2,7 @@
 
 use axum::body::Body;
 use axum::http::{HeaderValue, StatusCode, header};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 
 use crate::text::printable;
 
@@ -32,9 +32,7 @@ pub fn error(status: StatusCode, reason: &str) -> Response {
 }
 
 pub fn overloaded(reason: &str) -> Response {
-    let mut response = error(StatusCode::TOO_MANY_REQUESTS, reason);
-    response.headers_mut().insert(header::RETRY_AFTER, 1.into());
-    response
+    ([(header::RETRY_AFTER, "1")], error(StatusCode::TOO_MANY_REQUESTS, reason)).into_response()
 }
 
 pub fn json_line(value: &impl serde::Serialize) -> Vec<u8> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::extract::{FromRequestParts, State};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri, header};
+use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use serde::Serialize;
@@ -82,10 +82,8 @@ impl FromRequestParts<Arc<App>> for Evaluation {
             Err((source, Stale { reason, last })) => {
                 let old = last.as_ref().map(|last| last.view(question).report.clone());
                 let host = rustix::system::uname().nodename().to_string_lossy().into();
-                let view = View::new(
-                    Judgement::withheld(old, host, source, reason),
-                    last.as_ref().map(|last| &last.events),
-                );
+                let judgement = Judgement::withheld(old, host, source, reason);
+                let view = View::new(judgement, last.as_ref().map(|last| &last.events));
                 (view.into(), last.map(|last| last.age()))
             }
         };
@@ -144,11 +142,9 @@ async fn report(Evaluation { view, age, .. }: Evaluation) -> Response {
 }
 
 async fn status_page(State(app): Shared, Evaluation { view, age, .. }: Evaluation) -> Response {
-    let mut response =
-        reply::with(StatusCode::OK, reply::HTML, view.page(app.worker.config().interval));
-    let policy = HeaderValue::from_static(crate::text::html::POLICY);
-    response.headers_mut().insert(header::CONTENT_SECURITY_POLICY, policy);
-    with_age(response, age)
+    let page = reply::with(StatusCode::OK, reply::HTML, view.page(app.worker.config().interval));
+    let policy = [(header::CONTENT_SECURITY_POLICY, crate::text::html::POLICY)];
+    with_age((policy, page).into_response(), age)
 }
 
 #[derive(Serialize)]

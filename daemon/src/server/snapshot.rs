@@ -68,14 +68,11 @@ impl Snapshot {
             let judgement = rules::evaluate(&self.observation, &self.config, question);
             Arc::new(View::new(judgement, Some(&self.events)))
         };
-        if question.user.is_some()
-            || question.submitter_memlock.is_some()
-            || question.drained_for.is_some()
-        {
+        let Question { user, submitter_memlock, drained_for, launcher, hide_names } = question;
+        if user.is_some() || submitter_memlock.is_some() || drained_for.is_some() {
             return evaluate();
         }
-        let key = (question.launcher.clone(), question.hide_names);
-        self.views.lock().entry(key).or_insert_with(evaluate).clone()
+        self.views.lock().entry((launcher.clone(), *hide_names)).or_insert_with(evaluate).clone()
     }
 }
 

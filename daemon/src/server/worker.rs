@@ -248,10 +248,8 @@ impl CycleThread {
         };
 
         let answer = snapshot.public().verdict.clone();
-        if self.logged.as_ref().is_none_or(|old| {
-            (old.status, old.has_unknown, &old.codes)
-                != (answer.status, answer.has_unknown, &answer.codes)
-        }) {
+        let gist = |it: &Verdict| (it.status, it.has_unknown, it.codes.clone());
+        if self.logged.as_ref().map(gist) != Some(gist(&answer)) {
             let line = answer.line();
             match answer.status {
                 Status::Fail => log::error!("{line}"),

@@ -1,12 +1,12 @@
 //! What the status page and the page of `preflight` have in common.
 
-use maud::{Markup, html};
+use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::printable;
 
 /// The Content-Security-Policy, which allows only inline styles and the page's empty icon.
 pub const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
-pub const STYLE: &str = include_str!("page.css");
+const STYLE: &str = include_str!("page.css");
 
 /// Renders a sentence, with the parts between backticks as `<code>`.
 pub fn prose(sentence: &str) -> Markup {
@@ -34,4 +34,17 @@ pub fn table(headings: &[&str], rows: Markup) -> Markup {
             }
         }
     }
+}
+
+/// A whole page. A page that is opened as a file gets no HTTP header, so it carries its `policy`.
+pub fn document(title: &str, policy: Option<&str>, extra_style: &str, body: Markup) -> String {
+    let head = html! {
+        meta charset="utf-8";
+        @if let Some(policy) = policy { meta http-equiv="Content-Security-Policy" content=(policy); }
+        meta name="viewport" content="width=device-width, initial-scale=1";
+        title { (title) " · rdma-health" }
+        link rel="icon" href="data:,";
+        style { (PreEscaped(STYLE)) (PreEscaped(extra_style)) }
+    };
+    html! { (DOCTYPE) html lang="en" { head { (head) } body { (body) } } }.into_string()
 }

@@ -19,8 +19,8 @@ impl Campaign {
         let warned: HashSet<u32> = warnings.flat_map(|it| &it.ranks).copied().collect();
         for (number, end) in (0..).zip(&self.run.ends).filter(|it| !warned.contains(&it.1.rank)) {
             let (name, mtus) = (end.port.name(), &by_rail[end.rail as usize]);
-            if let Some((own, &usual)) =
-                end.mtu.zip(mtus.get(mtus.len() / 2)).filter(|it| it.0 < *it.1)
+            if let (Some(own), Some(&usual)) = (end.mtu, mtus.get(mtus.len() / 2))
+                && own < usual
             {
                 let summary = format!(
                     "{name} has MTU {own} where its peers have {usual}, so its links were tested at {own}."

@@ -160,9 +160,8 @@ impl Planner<'_> {
 
     /// Pairs ports that reach no neighbour with each other, as they may share a cut-off switch.
     fn pair_lone_ports(&mut self) {
-        let is_alone = |component: &&Vec<usize>| component.len() == 1;
-        let mut lone: Vec<usize> =
-            self.graph.components.iter().filter(is_alone).flatten().copied().collect();
+        let components = self.graph.components.iter();
+        let mut lone = components.filter(|it| it.len() == 1).flatten().copied().collect_vec();
         self.random.shuffle(&mut lone);
         for pair in lone.windows(2) {
             self.add(pair[0], pair[1]);

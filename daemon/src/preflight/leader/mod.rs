@@ -119,9 +119,8 @@ impl Leader<'_> {
         if may_start && options.has_command {
             let unready = interruptions.unless_terminated(self.unready_rank()).await;
             if let Some((rank, why)) = unready.unwrap_or(Some((0, "was told to stop"))) {
-                output::print_error(&format!(
-                    "no rank starts the command, since rank {rank} {why}"
-                ));
+                let message = format!("no rank starts the command, since rank {rank} {why}");
+                output::print_error(&message);
                 may_start = false;
             }
         }
@@ -162,8 +161,8 @@ impl Leader<'_> {
         show_progress("");
         let is_cut_off = error.as_ref().is_some_and(RendezvousError::leaves_ranks_out);
         let missing = ranks.filter(|&rank| !(is_cut_off && self.never_joined(rank)));
-        let missing = missing.filter_map(|rank| Some((rank, coordinator.presence(rank).missing?)));
-        let missing: Vec<_> = missing.collect();
+        let how = |rank| Some((rank, coordinator.presence(rank).missing?));
+        let missing = missing.filter_map(how).collect_vec();
         if !missing.is_empty() && interruptions.was_suspended(coordinator.timeout) {
             interruption = Some(Interruption::Suspended);
         } else {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use rdma_health_probes::verbs::traffic::{Address, Outcome, Queue, StageError, Task};
+use rdma_health_probes::verbs::traffic::{Address, Outcome, Task};
 
 use super::show_progress;
 use crate::preflight::campaign::{Attempt, Campaign, PortError, Wave, into_rounds};
@@ -34,17 +34,12 @@ impl LinkEnd {
     }
 }
 
-fn stage_errors(outcome: Outcome) -> Option<Vec<Option<StageError>>> {
-    if let Outcome::Setbacks(errors) = outcome { Some(errors) } else { None }
-}
-
 /// Tests every wave of the campaign.
 pub async fn run(coordinator: &Coordinator, campaign: &mut Campaign) {
     let all = (0..campaign.run().ends.len() as u32).map(|end| (end, Task::Describe));
     let mut traffic = Traffic { coordinator, campaign };
-    let address = |outcome| if let Outcome::Described(it) = outcome { Some(it) } else { None };
     // Each port states its address only once, so a rank cannot redirect traffic later in the run.
-    let addresses: HashMap<u32, Address> = traffic.ask(all.collect(), address).await;
+    let addresses = traffic.ask(all.collect(), Outcome::try_as_described).await;
     addresses.iter().for_each(|(&end, address)| traffic.campaign.record_address(end, address));
     while let Some(wave) = traffic.campaign.next_wave() {
         let (begun, rounds) = (traffic.campaign.rounds_begun(), traffic.campaign.run().rounds);
@@ -114,9 +109,8 @@ impl Traffic<'_> {
         let for_each_end = |task: &dyn Fn(u32, &[LinkEnd]) -> Task| {
             partners.iter().map(|(&end, partners)| (end, task(end, partners))).collect()
         };
-        let opened = |outcome| if let Outcome::Opened(it) = outcome { Some(it) } else { None };
         let tasks = for_each_end(&|_, partners| Task::Open { links: partners.len() });
-        let queues: HashMap<u32, Vec<Queue>> = self.ask(tasks, opened).await;
+        let queues = self.ask(tasks, Outcome::try_as_opened).await;
 
         let peer = |end: u32, partner: LinkEnd| {
             let (own, theirs) = (addresses.get(&end)?, *addresses.get(&partner.end)?);
@@ -125,14 +119,15 @@ impl Traffic<'_> {
         let tasks = for_each_end(&|end, partners| Task::Connect {
             peers: partners.iter().map(|&partner| peer(end, partner)).collect(),
         });
-        let connected = self.ask(tasks, stage_errors).await;
+        let connected = self.ask(tasks, Outcome::try_as_setbacks).await;
 
         let tasks = for_each_end(&|_, partners| Task::Exchange {
             chosen: partners.iter().map(|it| it.answer(&connected) == Some(None)).collect(),
             patience_ms: if wave.is_retest { RETEST_STEP_TIMEOUT_MS } else { STEP_TIMEOUT_MS },
         });
-        let sent = self.ask(tasks, stage_errors).await;
-        let received = self.ask(for_each_end(&|_, _| Task::Inspect), stage_errors).await;
+        let sent = self.ask(tasks, Outcome::try_as_setbacks).await;
+        let tasks = for_each_end(&|_, _| Task::Inspect);
+        let received = self.ask(tasks, Outcome::try_as_setbacks).await;
 
         let attempt = |[from, to]: [LinkEnd; 2]| {
             let sending = |end: LinkEnd| Some(end.answer(&connected)?.or(end.answer(&sent)?));
@@ -183,8 +178,7 @@ impl Traffic<'_> {
         if with_cpu_share {
             let ends = links.iter().flat_map(|(_, ends)| ends);
             let tasks: BTreeMap<_, _> = ends.map(|it| (it.end, Task::Gauge)).collect();
-            let share = |outcome| if let Outcome::CpuShare(it) = outcome { Some(it) } else { None };
-            for (end, share) in self.ask(tasks.into_iter().collect(), share).await {
+            for (end, share) in self.ask(Vec::from_iter(tasks), Outcome::try_as_cpu_share).await {
                 self.campaign.record_cpu_share(end, share);
             }
         }
@@ -197,7 +191,7 @@ mod tests {
     use std::sync::Arc;
     use std::time::Duration;
 
-    use rdma_health_probes::verbs::traffic::{Stage, TransferError};
+    use rdma_health_probes::verbs::traffic::{Queue, Stage, TransferError};
 
     use super::*;
     use crate::preflight::campaign::tests::world::World;

@@ -105,20 +105,17 @@ impl Rail<'_> {
     }
 }
 
-pub fn rails(run: &Run) -> Vec<Rail<'_>> {
+pub fn rails<'a>(run: &'a Run) -> Vec<Rail<'a>> {
     let mut links = vec![Vec::new(); run.rails.len()];
     for link in &run.links {
         links[run.ends[link.from as usize].rail as usize].push(link);
     }
-    let rails = run.rails.iter().zip(links).zip(0..).map(|((name, links), index)| Rail {
-        index,
-        name,
-        tally: Tally::of(run, links.iter().copied()),
-        gbps: Spread::of_gbps(&links),
-        latency: Spread::of_latency(&links),
-        links,
-    });
-    rails.collect()
+    let rail = |(index, (name, links)): (u32, (&'a String, Vec<&'a Link>))| {
+        let tally = Tally::of(run, links.iter().copied());
+        let (gbps, latency) = (Spread::of_gbps(&links), Spread::of_latency(&links));
+        Rail { index, name, links, tally, gbps, latency }
+    };
+    (0..).zip(run.rails.iter().zip(links)).map(rail).collect()
 }
 
 pub fn host<'a>(run: &'a Run, end: &Endpoint) -> Option<&'a str> {

@@ -45,7 +45,13 @@ pub fn metrics(run: &Run) -> String {
         rails.entry(printable(rail.name)).or_default().append(&mut rail.links);
     }
     for (rail, links) in &rails {
-        counts(&mut series, rail, Tally::of(run, links.iter().copied()));
+        let (tally, label) = (Tally::of(run, links.iter().copied()), ("rail", &**rail));
+        for (result, n) in [("ok", tally.ok), ("fail", tally.fail), ("unknown", tally.unknown)] {
+            series.add("preflight_links", &[label, ("result", result)], n as f64);
+        }
+        series.add("preflight_slow_links", &[label], tally.slow as f64);
+        series.add("preflight_retried_links", &[label], tally.retried as f64);
+        series.add("preflight_unpaired_ports", &[label], tally.alone as f64);
         if run.with_bandwidth {
             speeds(&mut series, run, rail, links);
         }
@@ -70,16 +76,6 @@ fn findings(series: &mut Series, run: &Run) {
         let labels: Vec<_> = names.into_iter().zip(values.iter().map(AsRef::as_ref)).collect();
         series.add("preflight_finding", &labels, count);
     }
-}
-
-fn counts(series: &mut Series, rail: &str, tally: Tally) {
-    let rail = ("rail", rail);
-    for (result, links) in [("ok", tally.ok), ("fail", tally.fail), ("unknown", tally.unknown)] {
-        series.add("preflight_links", &[rail, ("result", result)], links as f64);
-    }
-    series.add("preflight_slow_links", &[rail], tally.slow as f64);
-    series.add("preflight_retried_links", &[rail], tally.retried as f64);
-    series.add("preflight_unpaired_ports", &[rail], tally.alone as f64);
 }
 
 fn speeds(series: &mut Series, run: &Run, rail: &str, links: &[&Link]) {

@@ -5,7 +5,7 @@ mod fabric;
 use std::time::Duration;
 
 use itertools::Itertools;
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{Markup, html};
 
 use crate::node::rules::Verdict;
 use crate::report::view::evidence::evidence_table;
@@ -14,7 +14,7 @@ use crate::report::{
     Bounds, Device, Finding, FixHost, Launcher, PerResource, Prediction, Report, Resource,
     SourceState, Status, Trial, TrialResult,
 };
-use crate::text::html::{STYLE, badge, prose, table};
+use crate::text::html::{badge, document, prose, table};
 use crate::text::{self, printable};
 use crate::units;
 
@@ -29,61 +29,49 @@ pub fn render(report: &Report, verdict: &Verdict, interval: Duration) -> String 
         .chain(report.required_memlock.map(|bytes| format!("a job needs {}", units::bytes(bytes))))
         .chain((!report.collected_at.is_empty()).then(|| format!("as of {}", report.collected_at)))
         .collect();
-    let page = html! {
-        (DOCTYPE)
-        html lang="en" {
-            head {
-                meta charset="utf-8";
-                meta name="viewport" content="width=device-width, initial-scale=1";
-                title { (printable(&report.host)) ": " (report.status.as_str()) " · rdma-health" }
-                link rel="icon" href="data:,";
-                style { (PreEscaped(STYLE)) }
+    let body = html! {
+        header class=(report.status.as_str()) {
+            h1 { (printable(&report.host)) " " (badge(report.status.as_str()))
+                @if report.has_unknown && report.status != Status::Unknown {
+                    " " (badge(Status::Unknown.as_str()))
+                }
             }
-            body {
-                header class=(report.status.as_str()) {
-                    h1 { (printable(&report.host)) " " (badge(report.status.as_str()))
-                        @if report.has_unknown && report.status != Status::Unknown {
-                            " " (badge(Status::Unknown.as_str()))
-                        }
-                    }
-                    p.summary { (headline(report, verdict)) }
-                    p.quiet { (printable(&facts.join(" · "))) }
-                }
-                main {
-                    @if !report.findings.is_empty() {
-                        h2 { "Findings" }
-                        @for one in &report.findings { (finding(one)) }
-                    }
-                    (fabric::rails(report))
-                    (fabric::events(report))
-                    @if !report.launchers.is_empty() {
-                        h2 { "Launchers" }
-                        (launchers(&report.launchers))
-                    }
-                    @if !report.devices.is_empty() {
-                        h2 { "Devices" }
-                        @if report.devices.len() <= SHOWN_DEVICES { (devices(&report.devices)) }
-                        @else {
-                            details {
-                                summary { (text::count(report.devices.len(), "device")) }
-                                (devices(&report.devices))
-                            }
-                        }
-                    }
-                    (containers(report))
-                    (sources(report))
-                }
-                footer.quiet {
-                    "rdma-health " (crate::report::VERSION) " looks every "
-                    (humantime::format_duration(interval).to_string())
-                    @for route in ["metrics", "v1/report", "v1/check", "v1/history", "v1/schema", "healthz"] {
-                        " · " a href=(route) { "/" (route) }
+            p.summary { (headline(report, verdict)) }
+            p.quiet { (printable(&facts.join(" · "))) }
+        }
+        main {
+            @if !report.findings.is_empty() {
+                h2 { "Findings" }
+                @for one in &report.findings { (finding(one)) }
+            }
+            (fabric::rails(report))
+            (fabric::events(report))
+            @if !report.launchers.is_empty() {
+                h2 { "Launchers" }
+                (launchers(&report.launchers))
+            }
+            @if !report.devices.is_empty() {
+                h2 { "Devices" }
+                @if report.devices.len() <= SHOWN_DEVICES { (devices(&report.devices)) }
+                @else {
+                    details {
+                        summary { (text::count(report.devices.len(), "device")) }
+                        (devices(&report.devices))
                     }
                 }
+            }
+            (containers(report))
+            (sources(report))
+        }
+        footer.quiet {
+            "rdma-health " (crate::report::VERSION) " looks every "
+            (humantime::format_duration(interval).to_string())
+            @for route in ["metrics", "v1/report", "v1/check", "v1/history", "v1/schema", "healthz"] {
+                " · " a href=(route) { "/" (route) }
             }
         }
     };
-    page.into_string()
+    document(&format!("{}: {}", printable(&report.host), report.status.as_str()), None, "", body)
 }
 
 fn containers(report: &Report) -> Markup {

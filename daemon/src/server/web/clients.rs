@@ -53,11 +53,9 @@ impl Authorities {
         };
         let below = path.intermediate_certificates().count();
         let mut roots = self.0.iter().filter(|it| anchor(it).as_ref() == Some(path.anchor()));
+        let mut intermediates = path.intermediate_certificates().enumerate();
         roots.any(|root| may_issue(root, below))
-            && path
-                .intermediate_certificates()
-                .enumerate()
-                .all(|(below, it)| may_issue(&it.der(), below))
+            && intermediates.all(|(below, it)| may_issue(&it.der(), below))
     }
 }
 
@@ -112,18 +110,10 @@ impl ClientCertVerifier for ClientVerifier {
             false => Err(webpki::Error::EndEntityUsedAsCa),
         };
         let (algorithms, usage) = (self.algorithms.all, KeyUsage::client_auth());
-        client
-            .verify_for_usage(
-                algorithms,
-                &anchors,
-                intermediates,
-                now,
-                usage,
-                None,
-                Some(&check_issuers),
-            )
-            .map(|_| ClientCertVerified::assertion())
-            .map_err(refusal)
+        let check = Some(&check_issuers as _);
+        let path =
+            client.verify_for_usage(algorithms, &anchors, intermediates, now, usage, None, check);
+        path.map(|_| ClientCertVerified::assertion()).map_err(refusal)
     }
 
     fn verify_tls12_signature(

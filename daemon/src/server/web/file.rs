@@ -57,6 +57,10 @@ impl WebConfig {
             .map_err(|error| format!("{}: {error}", path.display()))
     }
 
+    pub(super) fn log_warnings(&self) {
+        self.warnings.iter().for_each(|warning| log::warn!("web configuration: {warning}"));
+    }
+
     fn parse(text: &str, directory: &Path) -> Result<Self, String> {
         let file: Option<File> =
             serde_yaml_ng::from_str(text).map_err(|error| error.to_string())?;
@@ -77,14 +81,10 @@ impl WebConfig {
             warnings.push("rate_limit: with a burst of 0, every request on TCP is refused".into());
         }
         let tls = file.tls_server_config.unwrap_or_default().build(directory, &mut warnings);
-        Ok(Self {
-            tls: tls.map_err(|error| format!("tls_server_config.{error}"))?,
-            users,
-            headers: headers(http.headers.unwrap_or_default())
-                .map_err(|error| format!("http_server_config.headers.{error}"))?,
-            rate_limit,
-            warnings,
-        })
+        let tls = tls.map_err(|error| format!("tls_server_config.{error}"))?;
+        let headers = headers(http.headers.unwrap_or_default())
+            .map_err(|error| format!("http_server_config.headers.{error}"))?;
+        Ok(Self { tls, users, headers, rate_limit, warnings })
     }
 }
 

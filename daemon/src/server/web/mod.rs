@@ -11,8 +11,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
-use axum::response::Response;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
 use parking_lot::Mutex;
 
 use super::limiter::Busy;
@@ -46,12 +46,8 @@ impl WebAuth {
         let config = path.as_deref().map(WebConfig::load).transpose()?.unwrap_or_default();
         config.log_warnings();
         let loaded = Loaded { config: config.into(), read_at: Some(Instant::now()), error: None };
-        Ok(Self {
-            path,
-            loaded: Arc::new(loaded.into()),
-            passwords: Passwords::new(),
-            bucket: Bucket { full_at: Instant::now() }.into(),
-        })
+        let bucket = Bucket { full_at: Instant::now() }.into();
+        Ok(Self { path, loaded: Arc::new(loaded.into()), passwords: Passwords::new(), bucket })
     }
 
     pub fn uses_tls(&self) -> bool {
@@ -84,20 +80,11 @@ impl WebAuth {
         match self.passwords.verify(&config.users, headers.get(header::AUTHORIZATION)).await {
             Ok(true) => None,
             Ok(false) => {
-                let mut refusal = reply::error(StatusCode::UNAUTHORIZED, "wrong or no credentials");
-                let challenge = HeaderValue::from_static("Basic realm=\"rdma-health\"");
-                refusal.headers_mut().insert(header::WWW_AUTHENTICATE, challenge);
-                Some(refusal)
+                let refusal = reply::error(StatusCode::UNAUTHORIZED, "wrong or no credentials");
+                let challenge = [(header::WWW_AUTHENTICATE, "Basic realm=\"rdma-health\"")];
+                Some((challenge, refusal).into_response())
             }
             Err(Busy) => Some(reply::overloaded("too many passwords are waiting to be checked")),
-        }
-    }
-}
-
-impl WebConfig {
-    fn log_warnings(&self) {
-        for warning in &self.warnings {
-            log::warn!("web configuration: {warning}");
         }
     }
 }

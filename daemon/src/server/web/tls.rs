@@ -156,11 +156,8 @@ impl TlsSection {
         // Scrapers keep their connection open, so session resumption would only take up memory.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
-        Ok(Some(Tls {
-            acceptor: Arc::new(config).into(),
-            required_issuer,
-            checks_names: self.client_allowed_sans.is_some(),
-        }))
+        let checks_names = self.client_allowed_sans.is_some();
+        Ok(Some(Tls { acceptor: Arc::new(config).into(), required_issuer, checks_names }))
     }
 
     /// Follows the toolkit's `IsEnabled`, except that `client_allowed_sans` also turns TLS on,

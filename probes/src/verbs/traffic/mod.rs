@@ -57,7 +57,7 @@ pub enum Task {
     Gauge,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, strum::EnumTryAs)]
 pub enum Outcome {
     Described(Address),
     Opened(Vec<Queue>),

@@ -5,7 +5,7 @@ mod map;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{Markup, PreEscaped, html};
 use ring::digest::{SHA256, digest};
 
 use self::map::Map;
@@ -15,7 +15,7 @@ use super::sentences;
 use crate::preflight::results::{Blame, Pairs, Run, RunFinding};
 use crate::report::Status;
 use crate::report::view::evidence::evidence_table;
-use crate::text::html::{STYLE, badge, prose, table};
+use crate::text::html::{badge, document, prose, table};
 use crate::text::printable;
 use crate::units::hostlist;
 
@@ -35,45 +35,32 @@ pub fn html(run: &Run) -> String {
     let policy = format!("{}; script-src 'sha256-{script_hash}'", crate::text::html::POLICY);
     let hosts = sentences::short_list(run.ranks.iter().filter_map(|rank| rank.host.clone()));
     let pairs = if run.pairs == Pairs::All { "all pairs" } else { "ring" };
-    let page = html! {
-        (DOCTYPE)
-        html lang="en" {
-            head {
-                meta charset="utf-8";
-                meta http-equiv="Content-Security-Policy" content=(policy);
-                meta name="viewport" content="width=device-width, initial-scale=1";
-                title { "preflight: " (status) " · rdma-health" }
-                link rel="icon" href="data:,";
-                style { (PreEscaped(STYLE)) (PreEscaped(include_str!("map.css"))) }
+    let body = html! {
+        header class=(status) {
+            h1 { "Preflight " (badge(status)) (sentences::hidden_unknown(run).unwrap_or("")) }
+            p.summary {
+                (sentences::size(run, &tally))
+                @if let Some(ranks) = sentences::rank_statuses(run) { ". Ranks: " (ranks) }
             }
-            body {
-                header class=(status) {
-                    h1 { "Preflight " (badge(status)) (sentences::hidden_unknown(run).unwrap_or("")) }
-                    p.summary {
-                        (sentences::size(run, &tally))
-                        @if let Some(ranks) = sentences::rank_statuses(run) { ". Ranks: " (ranks) }
-                    }
-                    @for sentence in sentences::coverage(run, &tally) { p { (printable(&sentence)) } }
-                    p.quiet {
-                        (printable(&hosts)) " · " (pairs) " in " (count(run.rounds as usize, "round"))
-                        " · started " time { (started_at(run)) }
-                    }
-                }
-                main {
-                    (findings(run))
-                    @if !rails.is_empty() {
-                        h2 { "Rails" }
-                        (rail_table(run, &rails))
-                        (maps(run, &rails))
-                    }
-                }
-                footer.quiet { "rdma-health " (crate::report::VERSION) }
-                div #tip role="status" hidden {}
-                script { (PreEscaped(SCRIPT)) }
+            @for sentence in sentences::coverage(run, &tally) { p { (printable(&sentence)) } }
+            p.quiet {
+                (printable(&hosts)) " · " (pairs) " in " (count(run.rounds as usize, "round"))
+                " · started " time { (started_at(run)) }
             }
         }
+        main {
+            (findings(run))
+            @if !rails.is_empty() {
+                h2 { "Rails" }
+                (rail_table(run, &rails))
+                (maps(run, &rails))
+            }
+        }
+        footer.quiet { "rdma-health " (crate::report::VERSION) }
+        div #tip role="status" hidden {}
+        script { (PreEscaped(SCRIPT)) }
     };
-    page.into_string()
+    document(&format!("preflight: {status}"), Some(&policy), include_str!("map.css"), body)
 }
 
 fn findings(run: &Run) -> Markup {
