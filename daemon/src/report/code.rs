@@ -71,7 +71,7 @@ pub enum Advice {
     /// Select exactly the ports that are meant.
     NameRails,
     SetGid,
-    /// Follow `for_user` of the finding's fix. If the fix has none, ask an admin.
+    /// Make the `edit` of the finding's fix. If the fix has none, ask an admin.
     EditSetting,
     FewerRanks,
     Retry,

@@ -6,9 +6,9 @@ use jiff::fmt::temporal::Pieces;
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ZonedDateTime, civil};
 
-pub const SINCE_HELP: &str = "Such as 2h, \"30min ago\", 03:00 (the last one), yesterday, \
-    \"2026-12-26 03:00\" or 2026-12-26T03:00:00Z. A time that names no zone (Z, UTC, +01:00) is in \
-    this machine's, or in that of TZ";
+pub const SINCE_HELP: &str = "Write 2h, \"30min ago\", yesterday, \"2026-12-26 03:00\", \
+    2026-12-26T03:00:00Z, or 03:00 for the most recent such time of day. Without a zone (Z, UTC, \
+    +01:00), a time is in this machine's zone, or in the one that TZ names";
 
 /// Reads the value of `--since`, rounded down to a whole second like the times of events.
 pub fn parse_since(text: &str) -> Result<SystemTime, String> {

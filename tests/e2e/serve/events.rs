@@ -100,7 +100,7 @@ fn a_file_that_cannot_be_written_or_never_answers_changes_no_verdict() {
         let host = node();
         spoil(&host);
         let daemon = start(host);
-        until(&daemon, "A reboot would lose it");
+        until(&daemon, "may lose it");
         assert!(daemon.local("/v1/check").body.starts_with("ok"));
         set_state(&daemon.host, "1: DOWN");
         settle(&daemon);

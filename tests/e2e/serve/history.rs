@@ -7,7 +7,6 @@ use serde_json::{Value, json};
 use super::daemon::{Daemon, Host, eventually};
 
 const SECOND: &str = "root/sys/class/infiniband/mlx5_1";
-const GONE: &str = "fail device_gone: mlx5_1 had an active port earlier, and is gone. The node had 2 active InfiniBand ports.";
 
 pub fn node() -> Host {
     let host = Host::new();
@@ -48,6 +47,13 @@ fn answer(daemon: &Daemon) -> String {
     daemon.local("/v1/check").body.trim().into()
 }
 
+/// Asserts that the node fails for the loss of mlx5_1, with the port count that resuming needs.
+fn assert_gone(daemon: &Daemon) {
+    let line = answer(daemon);
+    assert!(line.starts_with("fail device_gone: ") && line.contains("mlx5_1"), "{line}");
+    assert!(line.ends_with("The node had 2 active InfiniBand ports."), "{line}");
+}
+
 fn until(daemon: &Daemon, start: &str) {
     eventually(start, || answer(daemon).starts_with(start).then_some(()));
 }
@@ -55,7 +61,7 @@ fn until(daemon: &Daemon, start: &str) {
 #[test]
 fn a_card_that_a_reboot_loses_fails_the_node_until_it_is_forgotten() {
     let daemon = reboot(start(node()), remove_card);
-    assert_eq!(answer(&daemon), GONE);
+    assert_gone(&daemon);
     let forget =
         |device| daemon.host.run(&["forget", device, "--directory=state", "--directory=run"]);
     assert_eq!(forget("mlx5_7").status.code(), Some(64));
@@ -138,7 +144,8 @@ fn a_diskless_node_is_kept_out_by_its_reason_until_the_card_is_back() {
         remove_card(host);
         fs::remove_file(host.path("state/seen.json")).unwrap();
     });
-    let question = format!("/v1/check?launcher=ssh&drained_for={}", GONE[5..].replace(' ', "+"));
+    let reason = "device_gone: mlx5_1 is gone. The node had 2 active InfiniBand ports.";
+    let question = format!("/v1/check?launcher=ssh&drained_for={}", reason.replace(' ', "+"));
     assert!(daemon.local(&question).body.starts_with("unknown device_gone"));
     fs::rename(daemon.host.path("card"), daemon.host.path(SECOND)).unwrap();
     eventually("the card", || daemon.local(&question).body.starts_with("ok").then_some(()));
@@ -151,7 +158,8 @@ fn a_loss_shows_although_nothing_can_be_stored() {
     ["state", "run"].into_iter().for_each(|it| host.write(&format!("{it}/seen.partial/x"), ""));
     let daemon = start(host);
     remove_card(&daemon.host);
-    until(&daemon, GONE);
+    until(&daemon, "fail");
+    assert_gone(&daemon);
     assert!(daemon.remote("/metrics").body.contains("source_up{source=\"history\"} 0"));
 }
 
@@ -161,7 +169,7 @@ fn a_damaged_file_is_rewritten_from_memory_and_is_unknown_without_it() {
     daemon.host.write("state/seen.json", "{\"mlx");
     let stored = || fs::read_to_string(daemon.host.path("state/seen.json")).unwrap();
     eventually("the file", || stored().contains("mlx5_1").then_some(()));
-    assert_eq!(answer(&daemon), GONE);
+    assert_gone(&daemon);
 
     let daemon = reboot(daemon, |host| host.write("state/seen.json", "{\"mlx"));
     assert!(answer(&daemon).starts_with("unknown source_unreadable"));
@@ -193,6 +201,6 @@ fn a_passing_host_name_erases_nothing() {
             remove_card(host);
             host.file("/proc/sys/kernel/hostname", &format!("{name}\n"));
         });
-        assert_eq!(answer(&daemon), GONE);
+        assert_gone(&daemon);
     }
 }

@@ -9,7 +9,7 @@ use crate::node::launchers::{Kind, measured};
 use crate::node::libraries::{Libraries, Nccl, Ucx};
 use crate::report::code::Advice;
 use crate::report::rail::{Rail, Transport};
-use crate::report::{Finding, Limit, Resource, Scope};
+use crate::report::{Finding, Limit, Resource, Scope, Severity};
 use crate::text::shell_word;
 
 const ADMIN: &str = "Only an admin can mend this: `rdma-health check` on the node says how.";
@@ -25,7 +25,8 @@ impl MeasuredJob<'_> {
         let process = self.process;
         let (in_container, has_devices) =
             (process.container.is_some(), !self.node.facts.hardware.devices.is_empty());
-        let elsewhere = || format!("Run on other nodes. {ADMIN}");
+        let opening = if finding.severity == Severity::Fail { "Run on other nodes. " } else { "" };
+        let elsewhere = || format!("{opening}{ADMIN}");
         let advice = match finding.code.known().map_or(Advice::AskAdmin, |it| it.entry().advice) {
             Advice::Raise(resource) => self.limit(resource),
             Advice::MountDev if process.has_own_dev() => self.pass_devices(),

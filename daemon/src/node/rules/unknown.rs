@@ -9,7 +9,7 @@ use crate::report::{Code, Finding, Fix, Role, Scope};
 
 pub fn unreadable(what: &str, reason: impl std::fmt::Display) -> Finding {
     Finding::new(Code::SourceUnreadable, format!("{what} is unknown: {reason}."))
-        .with_advice("Make that readable, or see `sources` in the report for more.")
+        .with_advice("See that it exists and is readable. `sources` in the report has details.")
 }
 
 pub fn prediction(case: &Case, forecast: &Forecast) -> Vec<Finding> {

@@ -50,7 +50,7 @@ pub fn text(timeline: &Timeline, since: Option<SystemTime>) -> String {
         out += "It lacks changes that were undone while rdma-health was stopped.\n";
     }
     if let Some(why) = &timeline.unsaved {
-        out += &paragraph("", "  ", &format!("A reboot would lose it: {why}."));
+        out += &paragraph("", "  ", &format!("A reboot or a restart may lose it: {why}."));
     }
     out
 }
