@@ -78,9 +78,8 @@ pub struct TranslationTable {
 
 impl TranslationTable {
     pub fn bytes(&self) -> u64 {
-        self.segments
-            .saturating_mul(power_of_two(self.log_entries_per_segment))
-            .saturating_mul(self.page_bytes)
+        let entries = self.segments.saturating_mul(power_of_two(self.log_entries_per_segment));
+        entries.saturating_mul(self.page_bytes)
     }
 }
 
@@ -168,11 +167,10 @@ impl SysfsReader {
             virtual_function: self.keep(attribute::has_entry(&parent.join("physfn"))) == Some(true),
             free_contexts: self.keep(attribute::number(&directory.join("nfreectxts"))),
             translation_table: self.translation_table(sysfs, driver.as_deref().unwrap_or(name)),
-            ports: Vec::new(),
-            unread: None,
             // A software device has no driver link, and is recognised by its `parent` file.
             driver: driver
                 .or_else(|| label("parent").map(|_| if iwarp { "siw" } else { "rdma_rxe" }.into())),
+            ..Device::default()
         };
         // Mellanox's drivers get a port's rate from firmware. For other cards we use the
         // interface's.

@@ -63,10 +63,8 @@ impl KernelLog {
         let file = match &mut self.file {
             Some(file) => file,
             None => {
-                let file = File::options()
-                    .read(true)
-                    .custom_flags(libc::O_NONBLOCK)
-                    .open(roots.rootfs.resolve(PATH))?;
+                let path = roots.rootfs.resolve(PATH);
+                let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
                 // A read gives one record, and fails if the buffer cannot hold it.
                 self.file.insert(BufReader::with_capacity(8192, file))
             }
@@ -99,9 +97,8 @@ pub fn parse(record: &str) -> Option<Refusal> {
         // `CREATE_QP(0x500) op_mod(0x0) failed, status limits exceeded(0x8), syndrome (0x1)`
         "mlx5_core" | "mlx5_core.sf" | "infiniband" => {
             let (before, after) = message.split_once(" failed, status ")?;
-            let status = ["limits exceeded", "no resources"]
-                .into_iter()
-                .find(|status| after.starts_with(status))?;
+            let statuses = ["limits exceeded", "no resources"];
+            let status = statuses.into_iter().find(|status| after.starts_with(status))?;
             (before.split_once(" op_mod(")?.0.rsplit([' ', ':']).next()?.split('(').next()?, status)
         }
         // `command 0x19 failed: fw status = 0x8`

@@ -94,13 +94,10 @@ impl Netlink {
         let listed = self.request(kind.command, &device, |message| {
             owners(message, kind).for_each(|thread| *counts.entry(thread).or_default() += 1);
         });
-        match listed {
-            Ok(()) => Ok(counts),
-            Err(error) if is_unknown_command(&error) => {
-                Err(FaultKind::Absent.because(format!("the kernel lists no {}", kind.name)))
-            }
-            Err(error) => Err(fault(error)),
-        }
+        listed.map(|()| counts).map_err(|error| match is_unknown_command(&error) {
+            true => FaultKind::Absent.because(format!("the kernel lists no {}", kind.name)),
+            false => fault(error),
+        })
     }
 
     fn request(

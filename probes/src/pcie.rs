@@ -49,12 +49,12 @@ pub fn above(sysfs: &Path, device: &str) -> Reading<(Vec<String>, Vec<Link>)> {
         let [above, below] = ends else { return None };
         let number = |end: &Path, file: &str| attribute::number::<f64>(&end.join(file)).ok();
         let best = |file: &str| Some(number(above, file)?.min(number(below, file)?));
+        let width = |lanes: f64| (1.0..=32.0).contains(&lanes).then_some(lanes as u32);
         Some(Link {
             below: address(below),
             above: address(above),
-            width: number(below, "current_link_width").filter(|it| (1.0..=32.0).contains(it))?
-                as u32,
-            max_width: best("max_link_width").filter(|it| (1.0..=32.0).contains(it))? as u32,
+            width: width(number(below, "current_link_width")?)?,
+            max_width: width(best("max_link_width")?)?,
             speed: number(below, "current_link_speed")?,
             max_speed: best("max_link_speed")?,
         })

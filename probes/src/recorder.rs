@@ -81,10 +81,8 @@ pub(crate) fn read(path: &Path, read: impl FnOnce() -> io::Result<Vec<u8>>) -> i
     note(path, || failure(Some(rustix::io::Errno::TIMEDOUT.raw_os_error())));
     let result = read().and_then(|bytes| {
         let errno = bytes.strip_prefix(FAILURE.as_bytes()).and_then(|it| str::from_utf8(it).ok());
-        match errno.and_then(|errno| errno.trim().parse().ok()) {
-            Some(errno) => Err(io::Error::from_raw_os_error(errno)),
-            None => Ok(bytes),
-        }
+        let errno = errno.and_then(|errno| errno.trim().parse().ok());
+        errno.map_or(Ok(bytes), |errno| Err(io::Error::from_raw_os_error(errno)))
     });
     note(path, || {
         result.as_ref().map_or_else(|it| failure(it.raw_os_error()), |it| Some(it.clone()))

@@ -241,20 +241,17 @@ pub(crate) fn join_continued<S: AsRef<str>>(
 ) -> impl Iterator<Item = (usize, String)> {
     let mut lines = lines.fuse();
     std::iter::from_fn(move || {
-        let (index, mut part) = lines.next()?;
-        let mut joined = String::new();
-        loop {
+        let (mut first_index, mut joined) = (None, String::new());
+        for (index, part) in lines.by_ref() {
+            first_index.get_or_insert(index);
             let text = part.as_ref().trim_end();
             let backslashes = text.len() - text.trim_end_matches('\\').len();
             if backslashes.is_multiple_of(2) {
-                return Some((index, joined + text));
+                return Some((first_index?, joined + text));
             }
             joined = joined + &text[..text.len() - 1] + glue;
-            match lines.next() {
-                Some((_, next)) => part = next,
-                None => return Some((index, joined)),
-            }
         }
+        Some((first_index?, joined))
     })
 }
 

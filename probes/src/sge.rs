@@ -6,7 +6,7 @@ use crate::child::Runner;
 use crate::limit::Limit;
 use crate::processes::Process;
 use crate::root::join_continued;
-use crate::shell::{Scanner, Variables};
+use crate::shell::Scanner;
 use crate::{Fault, FaultKind, Reading, Root};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,9 +38,8 @@ impl ExecdParams {
     }
 
     pub fn words(&self) -> impl Iterator<Item = &str> {
-        self.text
-            .split(|c: char| c == ',' || c == ';' || c.is_whitespace())
-            .filter(|word| !word.is_empty())
+        let is_separator = |c: char| c == ',' || c == ';' || c.is_whitespace();
+        self.text.split(is_separator).filter(|word| !word.is_empty())
     }
 
     /// The last value of `key`.
@@ -106,18 +105,6 @@ pub fn search(
     Err(FaultKind::Absent.because("no Grid Engine cell was found; sge.root can name it"))
 }
 
-/// The TCP ports from the cell's settings.sh, without which qconf looks in /etc/services.
-fn ports(root: &Root, installation: &Installation) -> Reading<Variables> {
-    let mut scanner = Scanner::new(root);
-    scanner.file(&format!("{}/{}/common/settings.sh", installation.root, installation.cell))?;
-    let mut variables = scanner.script.variables;
-    variables.retain(|name, value| {
-        ["SGE_QMASTER_PORT", "SGE_EXECD_PORT"].contains(&name.as_str())
-            && value.parse::<u16>().is_ok()
-    });
-    Ok(variables)
-}
-
 /// Gets the `execd_params` that apply to `host` from the qmaster, by running `qconf`.
 pub fn execd_params(
     root: &Root,
@@ -125,7 +112,13 @@ pub fn execd_params(
     installation: &Installation,
     host: &str,
 ) -> Reading<ExecdParams> {
-    let ports = ports(root, installation)?;
+    // Without the TCP ports from the cell's settings.sh, qconf looks in /etc/services.
+    let mut scanner = Scanner::new(root);
+    scanner.file(&format!("{}/{}/common/settings.sh", installation.root, installation.cell))?;
+    let mut ports = scanner.script.variables;
+    ports.retain(|name, value| {
+        matches!(&**name, "SGE_QMASTER_PORT" | "SGE_EXECD_PORT") && value.parse::<u16>().is_ok()
+    });
     let sge_root = root.resolve(&installation.root);
     let qconf = |arguments: &[&str]| {
         // Debian has qconf on the path. Grid Engine's own installer puts it under bin/ARCHITECTURE.

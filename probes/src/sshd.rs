@@ -40,10 +40,8 @@ pub fn read(root: &Root, listener: Option<&Process>) -> Reading<Settings> {
     let missing = || FaultKind::Absent.because(format!("{}: no such file", files[0]));
     let (text, file) = root.read_first(&files)?.ok_or_else(missing)?;
     let mut parser = Parser { root, includes: Includes::default(), settings: Settings::default() };
-    for line in listener.map_or(Vec::new(), option_lines) {
-        if let Some((keyword, arguments)) = split(&line) {
-            parser.set(&keyword, &arguments, None)?;
-        }
+    for (keyword, arguments) in listener.map_or(Vec::new(), option_lines) {
+        parser.set(&keyword, &arguments, None)?;
     }
     parser.file(&file, &text)?;
     Ok(Settings { file, ..parser.settings })
@@ -51,12 +49,12 @@ pub fn read(root: &Root, listener: Option<&Process>) -> Reading<Settings> {
 
 /// The lines of configuration given with `-o`, which sshd reads before its file (sshd.c, main).
 /// A process title does not show where an argument ends, so each runs up to the next option.
-fn option_lines(listener: &Process) -> Vec<String> {
+fn option_lines(listener: &Process) -> Vec<(String, Vec<String>)> {
     let arguments = listener.words.split(|word| word == "[listener]").next().unwrap_or_default();
     let options = arguments.chunk_by(|_, next| !next.starts_with('-'));
     let line = |words: &[String]| {
         let option = words[0].strip_prefix('-')?.trim_start_matches(|c| SWITCHES.contains(c));
-        Some(format!("{} {}", option.strip_prefix('o')?, words[1..].join(" ")))
+        split(&format!("{} {}", option.strip_prefix('o')?, words[1..].join(" ")))
     };
     options.filter_map(line).collect()
 }

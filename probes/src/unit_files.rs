@@ -52,16 +52,15 @@ impl Service {
     pub fn command_line(&self) -> Reading<Vec<String>> {
         let mut words = Vec::new();
         for word in &self.command {
-            if !word.contains('$') {
+            let variables = || self.environment.as_ref().map_err(Fault::clone);
+            if let Some(name) = word.strip_prefix('$').filter(|name| !name.starts_with('{')) {
+                words.extend(
+                    variables()?.get(name).and_then(|it| shlex::split(it)).unwrap_or_default(),
+                );
+            } else if word.contains('$') {
+                words.push(shell::expand(word, variables()?));
+            } else {
                 words.push(word.clone());
-                continue;
-            }
-            let variables = self.environment.as_ref().map_err(Fault::clone)?;
-            match word.strip_prefix('$').filter(|name| !name.starts_with('{')) {
-                Some(name) => words.extend(
-                    variables.get(name).and_then(|it| shlex::split(it)).unwrap_or_default(),
-                ),
-                None => words.push(shell::expand(word, variables)),
             }
         }
         Ok(words)
@@ -158,9 +157,8 @@ fn environment(root: &Root, assignments: &[String], files: &[String]) -> Reading
             for (_, line) in join_continued(lines.enumerate(), "") {
                 let Some((name, value)) = line.split_once('=') else { continue };
                 let value = value.trim();
-                let unquoted = ['"', '\'']
-                    .iter()
-                    .find_map(|&quote| value.strip_prefix(quote)?.strip_suffix(quote));
+                let without = |quote: char| value.strip_prefix(quote)?.strip_suffix(quote);
+                let unquoted = without('"').or(without('\''));
                 variables.insert(name.trim().into(), unquoted.unwrap_or(value).into());
             }
         }
@@ -190,9 +188,8 @@ fn assignments(
         let text = root.read(file).optional()?.unwrap_or_default();
         let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).enumerate();
         let mut inside = false;
-        for (index, line) in
-            join_continued(lines.filter(|(_, line)| !line.starts_with(['#', ';'])), " ")
-        {
+        let lines = lines.filter(|(_, line)| !line.starts_with(['#', ';']));
+        for (index, line) in join_continued(lines, " ") {
             if line.starts_with('[') {
                 inside = line == section;
             } else if let Some((key, value)) = line.split_once('=') {

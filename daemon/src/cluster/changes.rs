@@ -35,8 +35,6 @@ struct HostEvent {
 struct LinesOfKey {
     /// Their positions in the list of all lines, the earliest first.
     lines: Vec<usize>,
-    /// How many of these lines are too old to take another event.
-    closed: usize,
     /// For each target, the first line that it can still join. A host's second flap is a new line.
     next_line: HashMap<usize, usize>,
 }
@@ -78,10 +76,8 @@ impl Changes {
             let (time, index, _) = seen.order;
             let same_key = by_key.entry((&seen.cluster, change_key(&seen.event))).or_default();
             let is_old = |&line: &usize| lines[line][0].order.0 + SAME_TIME < time;
-            same_key.closed +=
-                same_key.lines[same_key.closed..].iter().take_while(|it| is_old(it)).count();
             let next_line = same_key.next_line.entry(index).or_default();
-            let at = same_key.closed.max(*next_line);
+            let at = same_key.lines.partition_point(is_old).max(*next_line);
             if at == same_key.lines.len() {
                 same_key.lines.push(lines.len());
                 lines.push(Vec::new());

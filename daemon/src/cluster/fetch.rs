@@ -29,15 +29,6 @@ pub struct Options {
     pub credentials: Option<(String, PathBuf)>,
 }
 
-impl Options {
-    /// Caps `parallel` by the limit on open files, because running out of descriptors would make
-    /// healthy hosts look unreachable. A host may need two: for its name lookup, and to connect.
-    fn in_flight(&self) -> usize {
-        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        (descriptors.saturating_sub(16) / 2).clamp(1, self.parallel.get() as u64) as usize
-    }
-}
-
 /// Reads and compares the targets' reports. `visit` sees each report once, as it arrives.
 pub fn survey(
     Targets { list: targets, passed_over }: Targets,
@@ -52,11 +43,15 @@ pub fn survey(
             (index, tokio::time::timeout(timeout, client.read(&target)).await.unwrap_or_else(late))
         }
     };
+    // Running out of descriptors would make healthy hosts look unreachable. A host may need two:
+    // for its name lookup, and to connect.
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let at_once = (descriptors.saturating_sub(16) / 2).clamp(1, options.parallel.get() as u64);
     let mut builder = SurveyBuilder::new(targets.len(), options.since);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let finished = runtime.block_on(async {
         let mut waiting = targets.iter().enumerate().map(read);
-        let mut running: JoinSet<_> = waiting.by_ref().take(options.in_flight()).collect();
+        let mut running: JoinSet<_> = waiting.by_ref().take(at_once as usize).collect();
         let mut progress = ProgressBar::new(targets.len());
         while let Some(answer) = running.join_next().await {
             match answer? {

@@ -97,16 +97,6 @@ impl Scheduler {
         Finding::new(limited_memlock, "").with_fix(fix)
     }
 
-    /// Groups by their need the nodes on which `sent` is what limits a job. A node whose hard
-    /// limit is no higher than `sent` is left out, because the fault is then its own.
-    fn nodes_limited_by(&self, sent: u64) -> impl Iterator<Item = (u64, Vec<usize>)> {
-        let limited = self.receivers.iter().map(move |(&required, by_hard)| {
-            let higher = by_hard.range(Limit::Finite(sent + 1)..);
-            (required, higher.flat_map(|(_, nodes)| nodes).copied().collect::<Vec<_>>())
-        });
-        limited.filter(|(_, nodes)| !nodes.is_empty())
-    }
-
     /// Rewrites one finding of submit hosts, if the nodes' reports add something to it.
     fn join(&self, senders: &mut ClusterFinding, names: &HostNames) {
         senders.by_advice.iter_mut().for_each(|some| self.join(some, names));
@@ -114,8 +104,13 @@ impl Scheduler {
         // One user's limit is not the host's fault, and what the host left unknown stays unknown.
         let is_hosts_fault = own.scope == Scope::Submit && !own.leaves_unknown;
         let Some(Limit::Finite(sent)) = senders.memlock.filter(|_| is_hosts_fault) else { return };
-        let (starved, served): (Vec<_>, Vec<_>) =
-            self.nodes_limited_by(sent).partition(|&(required, _)| sent < required);
+        // A node whose hard limit is no higher than `sent` is left out, as the fault is its own.
+        let limited = self.receivers.iter().filter_map(|(&required, by_hard)| {
+            let higher = by_hard.range(Limit::Finite(sent + 1)..);
+            let nodes: Vec<usize> = higher.flat_map(|(_, nodes)| nodes).copied().collect();
+            (!nodes.is_empty()).then_some((required, nodes))
+        });
+        let (starved, served): (Vec<_>, Vec<_>) = limited.partition(|&(need, _)| sent < need);
         let (is_low, says_low) = (!starved.is_empty(), own.code == self.terms.low_memlock);
         // A submit host that calls its limit too low may know of nodes that were not asked.
         let nodes = if is_low || says_low { starved } else { served };

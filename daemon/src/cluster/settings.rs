@@ -9,7 +9,7 @@ use itertools::Itertools;
 
 use super::rails::short_name;
 use crate::node::launchers::{self, Kind};
-use crate::report::rail::{Rail, Transport};
+use crate::report::rail::Transport;
 use crate::report::{Bounds, Device, Launcher, Limit, Report, Resource, Role};
 use crate::units;
 
@@ -36,12 +36,16 @@ pub fn of(report: &Report) -> Settings {
         report.rails.as_ref().map(|all| all.iter().map(|it| (&*it.device, it.port)).collect());
     let counts = |device: &&Device| match &rails {
         Some(rails) => rails.range((&*device.name, 0)..=(&*device.name, u32::MAX)).next().is_some(),
-        None => is_hardware(device),
+        // Idle virtual functions are not counted, because they come and go with containers.
+        None => !device.management && (device.usable || !device.virtual_function),
     };
     let devices: Vec<&Device> = report.devices.iter().filter(counts).collect();
     if devices_known(report) && report.roles != [Role::Submit] {
         add_inventory(&mut settings, &devices, rails.as_ref());
-        settings.extend(rail_names(report.rails()).map(|names| ("rail names".into(), names)));
+        // EFA devices are left out: no job names them, and their names follow the instance's slot.
+        let named = report.rails().iter().filter(|rail| rail.transport != Transport::Efa);
+        let names: BTreeSet<_> = named.map(|rail| short_name(&rail.device, rail.port)).collect();
+        settings.extend((!names.is_empty()).then(|| ("rail names".into(), listed(names))));
     }
     add_models(&mut settings, &devices, report.class_min_firmware.is_none());
     settings
@@ -143,11 +147,6 @@ fn model(device: &Device) -> &str {
     device.model.as_deref().or(device.driver.as_deref()).unwrap_or("unknown model")
 }
 
-/// Idle virtual functions are not counted, because they come and go with containers.
-fn is_hardware(device: &Device) -> bool {
-    !device.management && (device.usable || !device.virtual_function)
-}
-
 fn add_inventory(settings: &mut Settings, devices: &[&Device], rails: Option<&RailPorts>) {
     let [models, active_ports] = INVENTORY.map(String::from);
     settings.insert(models, counted(devices.iter().copied().map(model)));
@@ -159,13 +158,6 @@ fn add_inventory(settings: &mut Settings, devices: &[&Device], rails: Option<&Ra
     let rates = ports.filter(|port| port.state.starts_with("active")).map(|port| port.rate_gbps);
     let rates: Option<Vec<_>> = rates.map(|rate| Some(format!("{} Gb/s", rate?))).collect();
     settings.extend(rates.map(|rates| (active_ports, counted(rates))));
-}
-
-/// EFA devices are left out: no job names them, and their names follow the slot of the instance.
-fn rail_names(rails: &[Rail]) -> Option<String> {
-    let named = rails.iter().filter(|rail| rail.transport != Transport::Efa);
-    let names: BTreeSet<_> = named.map(|rail| short_name(&rail.device, rail.port)).collect();
-    (!names.is_empty()).then(|| listed(names))
 }
 
 /// Adds each model's caps and firmware. If the class sets a minimum firmware, the hosts check

@@ -20,13 +20,8 @@ pub fn finding(
     reports: &Reports,
     read: &HashSet<String>,
 ) -> Option<Conclusion> {
-    let connections = reports.connections.iter().filter(|it| it.entry_line == entry.line);
-    let hosts: HashSet<_> = entry.hosts.iter().map(|host| short_name(host)).collect();
-    let endpoints = connections.flat_map(|it| it.endpoints());
-    let endpoints = endpoints.map(|it| (short_name(&it.host), it)).collect();
-    let location = Location { entry, any_read: !hosts.is_disjoint(read), hosts, endpoints };
     let findings = reports.survey.faults.iter().flatten().flat_map(ClusterFinding::by_fix);
-    let nearby = findings.filter(|shared| location.has(shared));
+    let nearby = findings.filter(applies_to(entry, reports, read));
     let fits = nearby.filter_map(|shared| fit(entry, shared));
     // The findings are sorted gravest first, and `min_by_key` takes the first in a tie.
     fits.filter(|fit| only.is_none_or(|only| only == fit.cause)).min_by_key(|fit| {
@@ -35,29 +30,31 @@ pub fn finding(
     })
 }
 
-/// The hosts that printed a message, and the endpoints of its connections, by their short names.
-struct Location<'a> {
-    entry: &'a Match,
-    hosts: HashSet<String>,
-    any_read: bool,
-    endpoints: Vec<(String, &'a Endpoint)>,
-}
-
-impl Location<'_> {
-    /// Whether the finding applies here. A message that names no host may have come from any.
-    fn has(&self, shared: &ClusterFinding) -> bool {
+/// Makes a test for whether a finding applies to the hosts that printed a message, or to the
+/// endpoints of its connections. A message that names no host may have come from any.
+fn applies_to(
+    entry: &Match,
+    reports: &Reports,
+    read: &HashSet<String>,
+) -> impl Fn(&&ClusterFinding) -> bool {
+    let hosts: HashSet<_> = entry.hosts.iter().map(|host| short_name(host)).collect();
+    let any_read = !hosts.is_disjoint(read);
+    let connections = reports.connections.iter().filter(|it| it.entry_line == entry.line);
+    let endpoints = connections.flat_map(|it| it.endpoints());
+    let endpoints: Vec<_> = endpoints.map(|it| (short_name(&it.host), it)).collect();
+    move |shared| {
         use Cause::*;
         let cause = cause_of(&shared.finding);
         let is_of_submit_host = shared.finding.scope == Scope::Submit;
-        if is_of_submit_host && !(cause == Some(Memlock) && self.any_read) {
+        if is_of_submit_host && !(cause == Some(Memlock) && any_read) {
             return true;
         }
         // A fault of one rail does not explain a message about another rail.
         let is_of_one_rail = matches!(cause, Some(Link | Gid | Mtu | Pkey | Pcie));
         let device = shared.finding.device.as_ref().filter(|_| is_of_one_rail);
-        let devices = &self.entry.devices;
+        let devices = &entry.devices;
         let is_named = device.is_none_or(|it| devices.is_empty() || devices.contains(it));
-        if self.hosts.is_empty() && self.endpoints.is_empty() {
+        if hosts.is_empty() && endpoints.is_empty() {
             return is_named;
         }
         let may_be = |endpoint: &Endpoint| {
@@ -65,8 +62,8 @@ impl Location<'_> {
         };
         let reached = if is_of_submit_host { &shared.affected } else { &shared.hosts };
         let reached: HashSet<_> = reached.0.iter().map(|host| short_name(host)).collect();
-        (is_named && !reached.is_disjoint(&self.hosts))
-            || self.endpoints.iter().any(|(host, end)| reached.contains(host) && may_be(end))
+        (is_named && !reached.is_disjoint(&hosts))
+            || endpoints.iter().any(|(host, end)| reached.contains(host) && may_be(end))
     }
 }
 

@@ -64,10 +64,8 @@ pub fn conclude(scan: Scan, reports: Option<Reports>) -> Explanation {
             _ => leading.clone(),
         };
         let by_log = from_log(proof, first);
-        match &reports {
-            Some(reports) => with_reports(by_log, &subjects, reports, &read),
-            None => by_log,
-        }
+        let Some(reports) = &reports else { return by_log };
+        with_reports(by_log, &subjects, reports, &read)
     });
     let settled = conclusion.as_ref().map(|it| it.cause).filter(|it| *it != Cause::Undetermined);
     for entry in matches.iter_mut().filter(|_| reports.is_some()) {

@@ -27,10 +27,7 @@ impl LoggedEndpoint {
         let labels = ["from peer ", "peer_nic: ", ", peer=", "for endpoint: "];
         let word = labels.iter().find_map(|label| word_after(text, label)).unwrap_or_default();
         let (place, device) = word.split_once('@').map_or((word, None), |(a, b)| (a, Some(b)));
-        let name = match place.split_once('<') {
-            Some((name, _)) => name,
-            None => place.rsplit_once(':').map_or(place, |(name, _)| name),
-        };
+        let (name, _) = place.split_once('<').or(place.rsplit_once(':')).unwrap_or((place, ""));
         let gid = peer_gid(text).filter(|gid| !gid.is_unspecified());
         // RoCE has no LIDs, and UCX prints a UDP port in their place.
         let lid = ["dlid=", "peer_lid="].iter().find_map(|key| number_after(text, key));

@@ -1,5 +1,6 @@
 //! Takes a program's line out of the record that a logger or a mail program made of it.
 
+use itertools::Itertools;
 use memchr::memmem;
 use serde::Deserialize;
 
@@ -66,12 +67,10 @@ fn json(record: &mut Vec<u8>) -> Option<Envelope> {
 /// Reads `TIME stderr F message`, or `P` for a partial line: see `parseCRILog` in Kubernetes.
 fn cri(record: &mut Vec<u8>) -> Option<Envelope> {
     record.first().filter(|byte| byte.is_ascii_digit())?;
-    let mut fields = record.splitn(4, |&byte| byte == b' ');
-    let (Some(time), Some(b"stdout" | b"stderr"), Some(tag @ (b"F" | b"P")), Some(message)) =
-        (fields.next(), fields.next(), fields.next(), fields.next())
-    else {
+    let (time, stream, tag, message) = record.splitn(4, |&byte| byte == b' ').next_tuple()?;
+    if !matches!((stream, tag), (b"stdout" | b"stderr", b"F" | b"P")) {
         return None;
-    };
+    }
     let is_partial = tag == b"P";
     let time = str::from_utf8(time).ok().and_then(stamp::of_record);
     *record = message.strip_suffix(b"\n").unwrap_or(message).to_vec();

@@ -138,9 +138,9 @@ impl<'a> Join<'a> {
     pub fn new(connections: &'a [LoggedConnection], zone: &'a TimeZone) -> Self {
         let mut lookups: HashMap<Key, Lookup> = HashMap::new();
         for (index, logged) in connections.iter().enumerate() {
-            for (end, is_peer) in [(&logged.local, false), (&logged.peer, true)] {
-                keys(end)
-                    .for_each(|key| lookups.entry(key).or_default().ends.push((index, is_peer)));
+            let local = keys(&logged.local).map(|key| (key, false));
+            for (key, is_peer) in local.chain(keys(&logged.peer).map(|key| (key, true))) {
+                lookups.entry(key).or_default().ends.push((index, is_peer));
             }
         }
         Self { times: vec![None; connections.len()], connections, zone, lookups }

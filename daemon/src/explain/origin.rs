@@ -97,7 +97,11 @@ pub fn host(before: &str) -> Option<&str> {
         let bracketed = inside.and_then(|inside| host_before_process(inside, true));
         bracketed.or_else(|| host_before_process(outside.unwrap_or(word), false))
     };
-    words.find_map(in_word).or_else(|| host_label(message.unwrap_or(before))).or(logged_by)
+    let label = || {
+        let (name, _) = message.unwrap_or(before).split_once(": ")?;
+        (is_host_name(name) && name.contains(char::is_numeric)).then_some(name)
+    };
+    words.find_map(in_word).or_else(label).or(logged_by)
 }
 
 /// Drops `FILE:`, `FILE:12:` or `12:`, and the `FILE-12-` of a line of context.
@@ -109,20 +113,14 @@ fn without_greps_label(line: &str) -> &str {
     if let Some((at, _)) = label.match_indices('-').find(|(at, _)| is_log_name(&label[..*at])) {
         return without_number(&line[at + 1..], '-').unwrap_or(&line[at + 1..]);
     }
-    if let Some(rest) = line[label.len()..].strip_prefix(':') {
-        let numbered = without_number(rest, ':');
-        if is_log_name(label) || is_number(label) {
-            return numbered.filter(|_| !is_number(label)).unwrap_or(rest);
-        }
-        // In `HOST:PID:`, a thread id or a space comes next. Otherwise this is grep's `FILE:LINE:`.
-        if let Some(rest) =
-            numbered.filter(|it| !it.starts_with(|c: char| c.is_ascii_digit() || c == ' '))
-            && label != "libfabric"
-        {
-            return rest;
-        }
+    let Some(rest) = line[label.len()..].strip_prefix(':') else { return line };
+    let numbered = without_number(rest, ':');
+    if is_log_name(label) || is_number(label) {
+        return numbered.filter(|_| !is_number(label)).unwrap_or(rest);
     }
-    line
+    // In `HOST:PID:`, a thread id or a space comes next. Otherwise this is grep's `FILE:LINE:`.
+    let follows_pid = |rest: &str| rest.starts_with(|c: char| c.is_ascii_digit() || c == ' ');
+    numbered.filter(|rest| !follows_pid(rest) && label != "libfabric").unwrap_or(line)
 }
 
 /// Takes the host from `n004:3916:0`, `n004:mpi_rank_0`, `n004:rank3` or `n004:UCM:`, even after
@@ -139,11 +137,6 @@ fn host_before_process(word: &str, is_bracketed: bool) -> Option<&str> {
         let is_process = is_pid || PROCESS_MARKS.iter().any(|mark| rest.starts_with(mark));
         (is_process && is_host_name(name)).then_some(name)
     })
-}
-
-fn host_label(line: &str) -> Option<&str> {
-    let (name, _) = line.split_once(": ")?;
-    (is_host_name(name) && name.contains(char::is_numeric)).then_some(name)
 }
 
 /// The host and the message of `Jan 31 10:00:00 n004 python[77]: message`, with any form of time.
@@ -169,16 +162,15 @@ pub fn psm_host(text: &str) -> Option<&str> {
 }
 
 fn before_pid(text: &str) -> Option<&str> {
-    text.split([' ', ':', ']', '>', '"', '='])
-        .take_while(|word| !word.starts_with("/dev"))
-        .find_map(|word| {
-            let ends_pid = |rest: &str| {
-                let name = rest.trim_start_matches(|c: char| c.is_ascii_digit());
-                name.len() < rest.len() && name.len() > 2 && name.starts_with(char::is_alphabetic)
-            };
-            let (dot, _) = word.match_indices('.').find(|(at, _)| ends_pid(&word[at + 1..]))?;
-            Some(&word[..dot]).filter(|name| is_host_name(name))
-        })
+    let ends_pid = |rest: &str| {
+        let name = rest.trim_start_matches(|c: char| c.is_ascii_digit());
+        name.len() < rest.len() && name.len() > 2 && name.starts_with(char::is_alphabetic)
+    };
+    let words = text.split([' ', ':', ']', '>', '"', '=']);
+    words.take_while(|word| !word.starts_with("/dev")).find_map(|word| {
+        let (dot, _) = word.match_indices('.').find(|(at, _)| ends_pid(&word[at + 1..]))?;
+        Some(&word[..dot]).filter(|name| is_host_name(name))
+    })
 }
 
 /// Finds the device in a message. If the peer's is named too, the local device is returned.

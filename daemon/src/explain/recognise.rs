@@ -92,22 +92,21 @@ fn read(
     is_rejoined: bool,
 ) -> Option<Sighting> {
     let text = [before, message.needle, after].concat();
-    let is_whole = match message.with.strip_suffix('\n') {
-        Some(end) => text.ends_with(end),
-        None => text.contains(message.with),
-    };
-    if !is_whole {
+    let end = message.with.strip_suffix('\n');
+    if !end.map_or_else(|| text.contains(message.with), |end| text.ends_with(end)) {
         return None;
     }
     let mut errno = errno(after);
     let (library, level) = library_and_level(before);
+    let is_source_code =
+        || ["== IBV_", "!= IBV_", "case IBV_", "[IBV_"].iter().any(|code| text.contains(code));
     match message.form {
         Form::Call if !call_failed(before, after, errno.is_some() && !is_rejoined) => return None,
         // libfabric writes `CALL: ERROR (NUMBER)`, and programs pass that on without its prefix.
         Form::Call if library.is_none() && after.starts_with(": ") && after.ends_with(')') => {
             message.stack = Stack::Libfabric;
         }
-        Form::Completion | Form::Event if is_source_code(&text) => return None,
+        Form::Completion | Form::Event if is_source_code() => return None,
         Form::Completion => message = statuses::completion(message, &text, before.len())?,
         Form::Event => message = statuses::event(message, &text[before.len()..])?,
         Form::Call | Form::Phrase | Form::Help | Form::Fact(_) => {}
@@ -118,10 +117,9 @@ fn read(
     if !message.at_any_log_level {
         message.level = message.level.max(level?);
     }
+    let is_gpu = || ["cuda", "rocm", "HMEM"].iter().any(|word| after.contains(word));
     match message.step {
-        Step::Mr if message.meaning.is_none() && is_gpu(after) => {
-            message = message.says(GPU_BUFFER)
-        }
+        Step::Mr if message.meaning.is_none() && is_gpu() => message = message.says(GPU_BUFFER),
         Step::Connect if message.form == Form::Call || message.meaning.is_none() => {
             // NVSHMEM prints the return value before the name of the call.
             errno = errno.or_else(|| errno_named(number_after(before, "non-zero status: ")?));
@@ -191,10 +189,6 @@ fn is_glog_info(before: &str) -> bool {
         && before.split([' ', ':']).any(|word| word.strip_prefix('I').is_some_and(is_date))
 }
 
-fn is_source_code(text: &str) -> bool {
-    ["== IBV_", "!= IBV_", "case IBV_", "[IBV_"].iter().any(|code| text.contains(code))
-}
-
 /// Tells a report of a failure from a backtrace, a symbol table or quoted source code.
 fn call_failed(before: &str, after: &str, has_errno: bool) -> bool {
     let is_name = |c: char| c.is_ascii_alphanumeric() || c == '_';
@@ -222,10 +216,6 @@ fn errno(text: &str) -> Option<&'static str> {
 
 fn errno_named(stated: u64) -> Option<&'static str> {
     ERRNOS.iter().find(|(_, number, _)| *number == stated).map(|(name, ..)| *name)
-}
-
-fn is_gpu(text: &str) -> bool {
-    ["cuda", "rocm", "HMEM"].iter().any(|word| text.contains(word))
 }
 
 fn leading_number(text: &str) -> Option<u64> {

@@ -125,10 +125,8 @@ impl Rejoiner {
 
     /// Whether a needle may begin in `held` and end in a later line.
     fn starts_a_needle(&self, held: &BufferedLine) -> bool {
-        let Some(next) = self.waiting.front().filter(|next| !matches!(next.bytes[0], b'[' | b'#'))
-        else {
-            return false;
-        };
+        let next = self.waiting.front().filter(|next| !matches!(next.bytes[0], b'[' | b'#'));
+        let Some(next) = next else { return false };
         let end = &held.bytes[held.bytes.len().saturating_sub(LONGEST_NEEDLE)..];
         let spans = |glue: &[u8], strip: fn(&[u8]) -> &[u8]| {
             let limit = end.len() + LONGEST_NEEDLE;

@@ -67,10 +67,8 @@ fn around(text: &str, start: usize) -> Option<Stamp> {
     let (clock, after) = rest.split_at_checked("HH:MM:SS".len())?;
     let mut fields = clock.split(':').map(|field| digits(field, 2..=2));
     let time = Time::new(fields.next()??, fields.next()??, fields.next()??, 0).ok()?;
-    let after = match after.strip_prefix(['.', ',']) {
-        Some(fraction) => fraction.trim_start_matches(|c: char| c.is_ascii_digit()),
-        None => after,
-    };
+    let fraction = after.strip_prefix(['.', ',']);
+    let after = fraction.map_or(after, |it| it.trim_start_matches(|c: char| c.is_ascii_digit()));
     let (year, month, day) = date(before.strip_suffix([' ', 'T', '_'])?, after)?;
     // 2000 was a leap year, so 29 February is accepted if the year is missing.
     let date = Date::new(year.unwrap_or(2000), month, day).ok()?;

@@ -52,10 +52,8 @@ impl Process {
         let mut words = self.words.iter().map(String::as_str);
         let mut values = Vec::new();
         while let Some(word) = words.next() {
-            let options = word
-                .strip_prefix('-')
-                .map(|options| options.trim_start_matches(|c| switches.contains(c)));
-            match options.and_then(|options| options.strip_prefix(letter)) {
+            let Some(options) = word.strip_prefix('-') else { continue };
+            match options.trim_start_matches(|c| switches.contains(c)).strip_prefix(letter) {
                 Some("") => values.extend(words.next()),
                 attached => values.extend(attached),
             }

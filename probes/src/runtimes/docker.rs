@@ -25,9 +25,8 @@ pub fn read(files: &mut Files, words: &[String]) -> Reading<Settings> {
         // The field `Name` selects the resource. The entry's key is only a label.
         let name = field(ulimit, &["Name"]).as_str().unwrap_or_default().to_ascii_lowercase();
         if !is_rlimit(&name) {
-            settings.refusal = Some(format!(
-                "the entry {key:?} in default-ulimits of {file} has no valid \"Name\""
-            ));
+            let entry = format!("the entry {key:?} in default-ulimits of {file}");
+            settings.refusal = Some(format!("{entry} has no valid \"Name\""));
         }
         settings.set(&name, bounds, Some(file));
     }

@@ -71,38 +71,30 @@ impl Flow {
         // Assume that a function such as `start` or `do_start` is called when the service starts.
         let may_not_be_called = |name: &str| !name.contains("start") || name.contains("restart");
         loop {
-            words = match words {
+            match words {
                 ["if" | "while" | "until" | "for", rest @ ..] => {
                     self.blocks.push((Block::Test, !holds(rest)));
-                    rest
                 }
-                ["else" | "elif", rest @ ..] => {
+                ["else" | "elif", ..] => {
                     self.blocks.last_mut().into_iter().for_each(|block| block.1 = true);
-                    rest
                 }
-                ["function", name, rest @ ..] | [name, "()", rest @ ..] => {
+                ["function", name, ..] | [name, "()", ..] => {
                     self.function = Some(may_not_be_called(name));
-                    rest
+                    words = &words[1..];
                 }
-                [name, rest @ ..] if name.contains("()") => {
+                [name, ..] if name.contains("()") => {
                     self.function = Some(may_not_be_called(name));
                     if name.ends_with('{') {
                         self.blocks.push((Block::Braces, self.function.take() == Some(true)));
                     }
-                    rest
                 }
-                ["{", rest @ ..] => {
-                    self.blocks.push((Block::Braces, self.function.take() == Some(true)));
-                    rest
-                }
-                [end @ ("fi" | "done" | "}"), rest @ ..] => {
-                    let kind = if *end == "}" { Block::Braces } else { Block::Test };
-                    self.blocks.pop_if(|block| block.0 == kind);
-                    rest
-                }
-                ["then" | "do" | "!" | "builtin" | "command", rest @ ..] => rest,
+                ["{", ..] => self.blocks.push((Block::Braces, self.function.take() == Some(true))),
+                ["}", ..] => _ = self.blocks.pop_if(|block| block.0 == Block::Braces),
+                ["fi" | "done", ..] => _ = self.blocks.pop_if(|block| block.0 == Block::Test),
+                ["then" | "do" | "!" | "builtin" | "command", ..] => {}
                 _ => return words,
-            };
+            }
+            words = &words[1..];
         }
     }
 

@@ -139,11 +139,8 @@ impl<'a> Scanner<'a> {
     pub fn may_change_limits(&self, words: &[&str]) -> bool {
         let is_own_script =
             |word: &&str| belongs_to_site(word) && is_script(self.root, word) != Ok(false);
-        let is_wrapper = |word: &str| {
-            ["exec", "env", "nohup", "numactl", "taskset"]
-                .contains(&word.rsplit('/').next().unwrap_or(word))
-        };
-        let is_wrapped = words.first().is_some_and(|it| is_wrapper(it));
+        let first = words.first().and_then(|word| word.rsplit('/').next());
+        let is_wrapped = matches!(first, Some("exec" | "env" | "nohup" | "numactl" | "taskset"));
         let mut programs = words.iter().take(if is_wrapped { words.len() } else { 1 });
         words.iter().any(|word| word.ends_with("prlimit")) || programs.any(is_own_script)
     }
@@ -179,10 +176,9 @@ impl<'a> Scanner<'a> {
 
     fn assign(&mut self, word: &str) {
         let variables = &self.script.variables;
-        let has_room = |name: &str| variables.len() < MAX_VARIABLES || variables.contains_key(name);
-        if let Some((name, value)) =
-            word.split_once('=').filter(|it| is_name(it.0) && has_room(it.0))
-        {
+        let Some((name, value)) = word.split_once('=') else { return };
+        let has_room = variables.len() < MAX_VARIABLES || variables.contains_key(name);
+        if !name.is_empty() && name.chars().all(is_name_character) && has_room {
             let value = expand(&value.replace(['"', '\''], ""), &self.script.variables);
             self.script.variables.insert(name.into(), value);
         }
@@ -194,9 +190,8 @@ fn belongs_to_site(path: &str) -> bool {
 }
 
 fn is_bourne(first_line: &str) -> bool {
-    first_line
-        .split(['/', ' '])
-        .any(|word| ["sh", "bash", "dash", "ksh", "zsh"].contains(&word.trim()))
+    let mut words = first_line.split(['/', ' ']);
+    words.any(|word| ["sh", "bash", "dash", "ksh", "zsh"].contains(&word.trim()))
 }
 
 pub(crate) fn is_script(root: &Root, program: &str) -> Reading<bool> {
@@ -213,10 +208,6 @@ fn without_comment(line: &str) -> &str {
 
 fn is_name_character(c: char) -> bool {
     c.is_ascii_alphanumeric() || c == '_'
-}
-
-fn is_name(text: &str) -> bool {
-    !text.is_empty() && text.chars().all(is_name_character)
 }
 
 /// Replaces `$NAME` and `${NAME}` where the variable is known.

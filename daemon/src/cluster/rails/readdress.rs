@@ -6,6 +6,7 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use itertools::Itertools;
 
 use crate::report::rail::{Gid, Rail};
 use crate::text::shell_word;
@@ -59,12 +60,9 @@ impl GidTable {
         let own = self.0.last().filter(|own| own.index > target)?;
         let versions = self.0.iter().filter(|it| it.address == own.address).count() as u32;
         let first = (target + 1).checked_sub(versions)?;
-        let mut moved = vec![own];
-        for entry in self.0.iter().filter(|it| (first..=target).contains(&it.index)) {
-            if moved.iter().all(|it| it.address != entry.address) {
-                moved.push(entry);
-            }
-        }
+        let in_the_way = self.0.iter().filter(|it| (first..=target).contains(&it.index));
+        let moved: Vec<_> =
+            itertools::chain([own], in_the_way).unique_by(|it| it.address).collect();
         let stays = |entry: &&Entry| moved.iter().all(|it| it.address != entry.address);
         if self.0.iter().filter(stays).filter(|it| it.index < first).count() != first as usize {
             return None;
