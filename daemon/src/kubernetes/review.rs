@@ -69,7 +69,7 @@ pub fn review(access: &mut impl NodeAccess, policy: &mut Policy) -> Result<Strin
                 true => format!("is {}, although", capped(cap)),
                 false => "stays as it is, as".into(),
             };
-            let codes = DrainReason::parse(reason).codes.into_iter().map(String::from).join(",");
+            let codes = DrainReason::parse(reason).codes.iter().map(ToString::to_string).join(",");
             Err(format!("the node {fate} {codes} is not proved mended: {verdict}"))
         }
         (DaemonVerdict::Unknown(verdict), None) => {
@@ -115,7 +115,7 @@ fn enforce(
     let enforced = |verdict: &str| {
         let is_enforced =
             |code: &String| policy.enforced.iter().any(|it| it == ALL_CODES || it == code);
-        DrainReason::parse(verdict).codes.into_iter().map(String::from).find(is_enforced)
+        DrainReason::parse(verdict).codes.iter().map(ToString::to_string).find(is_enforced)
     };
     let name = &node.metadata.name;
     let capped = capped(&policy.cap);

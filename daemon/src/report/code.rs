@@ -251,72 +251,43 @@ impl Code {
 }
 
 /// The code of a finding, which may come from a newer release than this one.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema, strum::Display)]
-#[serde(from = "String", into = "String")]
-#[schemars(inline)]
-pub enum FindingCode {
-    #[strum(transparent)]
-    Known(Code),
-    #[strum(transparent)]
-    Newer(String),
-}
+#[derive(
+    Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
+#[schemars(transparent)]
+pub struct FindingCode(String);
 
 impl FindingCode {
-    pub const fn known(&self) -> Option<Code> {
-        match self {
-            Self::Known(code) => Some(*code),
-            Self::Newer(_) => None,
-        }
+    pub fn known(&self) -> Option<Code> {
+        self.0.parse().ok()
     }
 
     pub fn as_str(&self) -> &str {
-        match self {
-            Self::Known(code) => code.as_str(),
-            Self::Newer(word) => word,
-        }
-    }
-}
-
-impl Default for FindingCode {
-    fn default() -> Self {
-        Self::Newer(String::new())
+        &self.0
     }
 }
 
 impl From<Code> for FindingCode {
     fn from(code: Code) -> Self {
-        Self::Known(code)
+        Self(code.to_string())
     }
 }
 
 impl From<String> for FindingCode {
     fn from(word: String) -> Self {
-        word.parse().map_or(Self::Newer(word), Self::Known)
-    }
-}
-
-impl From<FindingCode> for String {
-    fn from(code: FindingCode) -> Self {
-        code.as_str().into()
+        Self(word)
     }
 }
 
 impl PartialEq<Code> for FindingCode {
     fn eq(&self, code: &Code) -> bool {
-        self.known() == Some(*code)
+        self.0 == code.as_str()
     }
 }
 
-/// Codes sort alphabetically, so that all releases put them in the same order.
-impl Ord for FindingCode {
-    fn cmp(&self, other: &Self) -> std::cmp::Ordering {
-        self.as_str().cmp(other.as_str())
-    }
-}
-
-impl PartialOrd for FindingCode {
-    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
-        Some(self.cmp(other))
+impl std::fmt::Display for FindingCode {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.pad(&self.0)
     }
 }
 

@@ -23,15 +23,6 @@ pub fn read_at_most(input: impl Read, mib: u64) -> io::Result<Vec<u8>> {
 }
 
 fn decode(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into(),
-    };
     // Remove every byte order mark: files that were joined with `cat` bring one mark each.
-    text.replace('\u{feff}', "")
+    encoding_rs::UTF_8.decode(bytes).0.replace('\u{feff}', "")
 }
