@@ -44,10 +44,10 @@ pub enum Proof {
     Capacity,
     /// As many ports are active as before.
     Ports,
-    /// As many ports are active as before, and the code does not even warn. After a reboot, a
-    /// diskless node only warns of an address that it has lost.
+    /// As many ports are active as before, and the code is not raised even as a warning. A rebooted
+    /// diskless node forgets its old addresses, so a missing one then only warns.
     Addresses,
-    /// As many ports are active as before, and no rail has flapped in a whole window of watching.
+    /// As many ports are active as before, and no rail has flapped for a whole `links.window`.
     Steady,
     /// As many ports are active as before, and the host still belongs to a class.
     Class,
@@ -77,7 +77,7 @@ pub enum Advice {
     Retry,
 }
 
-// The kinds of fault that end a job. They join a message in a job's log to a host's findings.
+// The kinds of fault that end a job, used to match an error in a job's log with a host's findings.
 words! {
     #[derive(PartialOrd, Ord)]
     Cause {

@@ -8,14 +8,14 @@
 use super::{FindingCode, Status};
 use crate::text::{count, printable};
 
-/// The hooks keep only the first 300 characters of a verdict.
+/// The longest verdict line that is safe from the hooks, which keep only 300 characters.
 const MAX_LINE: usize = 280;
 
 const PORT_COUNT: &str = "The node had ";
 const FAULTY_PORT: &str = "The fault was on ";
 const EXHAUSTED: &str = "What ran out was ";
 const CGROUP_QUOTA: &str = "a cgroup quota";
-/// Older releases wrote no [`EXHAUSTED`] sentence. Their summary of a cgroup's limit began so.
+/// Older releases wrote no [`EXHAUSTED`] sentence, but began the summary so for a full cgroup.
 const OLD_CGROUP_SUMMARY: &str = "Jobs get EAGAIN";
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -128,7 +128,7 @@ impl FaultyPort {
         }
     }
 
-    /// A sentence without its full stop has been cut short, and might name another device.
+    /// Parses `DEVICE[ port N].` Without the full stop the name may be truncated, so it is refused.
     fn parse(rest: &str) -> Option<Self> {
         let sentence = rest.split_once(". ").map(|it| it.0).or(rest.strip_suffix('.'))?;
         let (device, port) = match sentence.split(' ').collect::<Vec<_>>()[..] {

@@ -58,7 +58,7 @@ impl Fix {
         self
     }
 
-    /// The fix for a daemon's next start alone.
+    /// Drops the restart, so that the fix takes effect only when the daemon next starts.
     pub fn without_restart(self) -> Self {
         Self { restart: Vec::new(), restart_effect: None, ..self }
     }

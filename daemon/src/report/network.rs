@@ -27,7 +27,7 @@ impl Network {
             (Transport::Roce, Some(2), _) if gid.is_ipv4() => Self::Ipv4,
             (Transport::Roce, Some(2), _) if gid.is_link_local() => Self::LinkLocal,
             (Transport::Roce, Some(2), _) => Self::Ipv6,
-            // This is how UCX's `uct_ib_iface_gid_extract_flid` recognises a GID with an FLID.
+            // Such a GID holds a floating LID: see `uct_ib_iface_gid_extract_flid` in UCX.
             (Transport::Infiniband, _, [0xfec0, 0, 1..=u16::MAX, ..]) => Self::Flid,
             (Transport::Infiniband | Transport::OmniPath, ..) => {
                 Self::Subnet((gid.address.to_bits() >> 64) as u64)

@@ -7,7 +7,7 @@ use crate::report::{Report, SCHEMA_VERSION};
 use crate::text::file_signature;
 
 const MAX_HOST_BYTES: usize = 255;
-/// 2^64 - 1, rounded up to the six digits that awk and `%g` keep.
+/// `u64::MAX` as awk prints it. Whole floats up to this are accepted as integers.
 const LARGEST_ROUNDED: f64 = 1.84468e19;
 
 pub fn report(json: &[u8]) -> Result<Report, String> {

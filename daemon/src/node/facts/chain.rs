@@ -37,9 +37,9 @@ pub enum Remedy {
     Pam(PamRemedy),
     /// A setting that only the launcher knows how to change.
     Launcher,
-    /// A launcher's setting, together with the remedy for the limit that caps that setting.
+    /// Two fixes are needed: change the launcher's setting, and raise the inherited hard limit.
     LauncherAnd(Box<Remedy>),
-    /// A complete fix, for a limit that is unknown.
+    /// The limit is unknown, and this fix (such as restarting the daemon) would make it known.
     Ready(Box<Fix>),
     /// The shell that submits the job.
     Submitter,
@@ -47,7 +47,8 @@ pub enum Remedy {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PamRemedy {
-    /// The domains of the lines to override. pam_limits ignores a new line of a lower rank.
+    /// The limits.conf domains, such as `*` or `@group`, that the new soft and hard lines must use.
+    /// pam_limits would not let a line with a less specific domain override the old one.
     pub soft_domain: String,
     pub hard_domain: String,
     /// The one file that pam_limits reads, if it has the `conf=` option.
@@ -98,7 +99,7 @@ impl Chain {
         self.adjust(source, at, bounds);
     }
 
-    /// Adds a step that changes the limit only within what an earlier step decided.
+    /// Adds a step that changes the limit, but leaves the blame and remedy with an earlier step.
     pub fn adjust(&mut self, source: impl Into<String>, at: Option<&Location>, bounds: Bounds) {
         let (file, line) = at.map(|at| (at.file.clone(), at.line)).unzip();
         let Bounds { soft, hard } = bounds;

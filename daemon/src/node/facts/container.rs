@@ -10,7 +10,7 @@ use crate::report::JobContainer;
 pub struct Contained {
     /// Empty if only the pid namespace of the process shows that there is a container.
     pub container: Container,
-    /// `NAMESPACE/NAME`.
+    /// The Kubernetes pod, as `NAMESPACE/NAME`.
     pub pod_name: Option<String>,
     pub privileges: Reading<Privileges>,
 }
@@ -26,7 +26,7 @@ impl Contained {
         !self.privileges.is_known_to(|it| !it.administers)
     }
 
-    /// Whether the process surely serves the node: a cluster lets only its own pods be privileged.
+    /// Whether the process is in a privileged pod, and so is taken for a node daemon, not a job.
     pub fn serves_node(&self) -> bool {
         self.is_pod() && self.privileges.is_known_to(|it| it.administers)
     }

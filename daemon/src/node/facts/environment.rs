@@ -47,7 +47,7 @@ impl Environment {
         Reading::Absent("no control group is known".into())
     }
 
-    /// What a running process really has. `source` is the only step of each chain.
+    /// The environment of a running process. `source` is named as the origin of each limit.
     pub fn measured(process: &Process, source: &str) -> Self {
         let limits = Chains::from_fn(|resource| {
             let mut chain = Chain::default();

@@ -47,7 +47,7 @@ pub struct Facts {
     /// What the system's profiles do in a login shell.
     pub profiles: Reading<Script>,
     pub hardware: Hardware,
-    /// The processes that hold RDMA objects. With a gap, the devices' counts are unknown too.
+    /// The processes that hold RDMA objects. If incomplete, the per-device counts are unknown too.
     pub jobs: Partial<Vec<Job>>,
     pub user_names: BTreeMap<u32, String>,
     pub proof: Proof,
@@ -81,8 +81,8 @@ impl Host {
         }
     }
 
-    /// Whether jobs use NCCL or RCCL. Beside an NVIDIA GPU, an AMD GPU most likely only drives
-    /// the display. If the AMD check failed, NCCL is assumed, with a gap.
+    /// Whether jobs use NCCL or RCCL. Beside an NVIDIA GPU, an AMD GPU most likely only drives the
+    /// display. If the AMD check failed, the result is NCCL, marked as uncertain.
     pub fn nccl_flavour(&self) -> Partial<Flavour> {
         match &self.amd_gpu {
             _ if self.nvidia_gpu.is_true() => Partial::whole(Flavour::Nccl),
@@ -197,7 +197,7 @@ pub struct Hardware {
 pub struct Interfaces {
     /// The kernel's indexes of these interfaces, and of the VLANs and bonds on top of them.
     pub indexes: BTreeSet<u32>,
-    /// The rails' addresses that the kernel resolves without a packet, each with its interface.
+    /// Interface and IP address pairs whose MAC the kernel can find without sending a packet.
     pub local_addresses: BTreeSet<(String, IpAddr)>,
 }
 
@@ -233,7 +233,7 @@ impl Hardware {
     }
 }
 
-/// With a gap, a device, a port, or something that a verdict needs to know of them may be missing.
+/// The RDMA devices. If `gap` is set, a device, a port or a needed attribute may be missing.
 pub type Devices = Partial<Vec<Device>>;
 
 impl Devices {
@@ -275,7 +275,7 @@ pub enum Library {
     Ucx,
 }
 
-/// The settings of NCCL and UCX, from the site's files or from all that one job's library reads.
+/// The NCCL and UCX settings: those in the site's files or, inside a job, all that the job reads.
 #[derive(Clone, Debug, Default)]
 pub struct LibraryFiles {
     pub nccl: Vec<Line>,
@@ -284,7 +284,7 @@ pub struct LibraryFiles {
     pub ucx: Vec<Line>,
     /// The version of the host's UCX. If it is unknown, UCX is assumed to be the newest.
     pub ucx_version: Option<Version>,
-    /// If the host was read for one job: its library. The other library then has no lines.
+    /// Inside a job, the library that the job uses. The other library's settings are left empty.
     pub job_library: Option<Library>,
 }
 
@@ -298,7 +298,7 @@ pub struct Redirect {
 #[derive(Clone, Debug, Default)]
 pub struct Device {
     pub sysfs: devices::Device,
-    /// Left empty for a switch's manager, and for a virtual function that is meant for guests.
+    /// Not read for a device that manages an NVLink switch, or a virtual function meant for a VM.
     pub wiring: Wiring,
     /// The PCIe links above the card's own link, up to the processor.
     pub upper_links: Vec<pcie::Link>,
@@ -390,7 +390,7 @@ pub struct Job {
     pub usage: Option<Usage>,
     /// Its objects by kind, summed over the devices.
     pub objects: Counts,
-    /// How often its objects have grown in number without once shrinking.
+    /// How often its object count has risen since it last fell. Many rises suggest a leak.
     pub rises: u32,
 }
 
@@ -431,7 +431,7 @@ impl Job {
     }
 }
 
-/// What the trials have shown: the last trial of each load on each device.
+/// The latest trial results: one for each device and each set of limits (`Load`) tried on it.
 #[derive(Clone, Debug, Default)]
 pub struct Proof {
     pub trials: Vec<Trial>,

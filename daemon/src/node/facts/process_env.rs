@@ -1,4 +1,4 @@
-//! What this very process has, as the job that `preflight` examines or as the caller of `check`.
+//! The limits and surroundings of the current process, as read by `preflight` and `check`.
 
 use std::collections::BTreeMap;
 

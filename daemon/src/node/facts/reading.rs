@@ -26,12 +26,12 @@ impl<T> From<Result<T, Fault>> for Reading<T> {
 }
 
 impl<T> Reading<T> {
-    /// Stands for a source that is not read from a job's viewpoint.
+    /// The placeholder for a source that is not read when a job examines itself.
     pub fn skipped() -> Self {
         Self::Absent("it is not read for a running job".into())
     }
 
-    /// For something that need not exist.
+    /// Returns the value, or `None` if it is absent. Only a failed read is an error.
     pub const fn optional(&self) -> Result<Option<&T>, &Fault> {
         match self {
             Self::Value(value) => Ok(Some(value)),
@@ -40,7 +40,7 @@ impl<T> Reading<T> {
         }
     }
 
-    /// For something that a conclusion needs. The error says why the value is missing.
+    /// Returns the value, or else why it is missing. Absence is an error, like a failed read.
     pub fn required(&self) -> Result<&T, &str> {
         match self {
             Self::Value(value) => Ok(value),
@@ -57,7 +57,7 @@ impl<T> Reading<T> {
         }
     }
 
-    /// Whether the value was read and has this property. False does not mean that it lacks it.
+    /// Whether the value was read and satisfies `hold`. An absent or unreadable value gives false.
     pub fn is_known_to(&self, hold: impl FnOnce(&T) -> bool) -> bool {
         matches!(self, Self::Value(value) if hold(value))
     }

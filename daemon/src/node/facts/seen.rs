@@ -20,14 +20,14 @@ pub struct SeenDevice {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub former_ports: BTreeMap<u32, bool>,
     pub virtual_function: bool,
-    /// Whether the card's product data were never read, so that it may manage an NVLink switch.
+    /// True until the card is known to be for jobs, rather than for managing an NVLink switch.
     pub unconfirmed: bool,
-    /// The name of the node, so that a disk image does not pass one node's devices on to others.
+    /// The host that wrote the record, so that a record copied in a disk image can be ignored.
     pub host: Option<String>,
     /// Details of each of `ports`. Empty in a record that an older release wrote.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub rails: BTreeMap<u32, SeenRail>,
-    /// The boot in which the times of `rails` were last compared with the clock.
+    /// The boot during which the times in `rails` were last checked against the wall clock.
     pub boot: Option<Boot>,
 }
 

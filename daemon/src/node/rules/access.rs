@@ -84,7 +84,7 @@ fn permissions(path: &str, node: &Node) -> Evidence {
     Evidence::new(path, format!("mode {:04o}, owner {}, group {}", node.mode, node.uid, node.gid))
 }
 
-/// The device node is not open to all users.
+/// A finding if the device node is not open to all users.
 fn restricted_node(name: &str, path: &str, node: &Node, trial: Option<&Trial>) -> Option<Finding> {
     if trial.and_then(Trial::failure).is_some_and(|failure| failure.step > Step::Open) {
         return None;
@@ -169,9 +169,8 @@ fn no_library(case: &Case, trial: &Trial) -> Option<Finding> {
     Some(finding)
 }
 
-/// Settings of the launcher's systemd unit that hide the devices. They are neither proved nor ruled
-/// out, because the trial runs outside that unit, and the unit's files may be newer than its
-/// daemon.
+/// Reports settings in the launcher's systemd unit that hide the devices. A trial cannot check
+/// them: it runs outside the unit, and the daemon may predate the unit's files.
 pub fn of_unit(_: &Case, forecast: &Forecast) -> Vec<Finding> {
     let name = forecast.profile.name;
     let finding = |Barrier { unit, at, effect, cure }: &Barrier| {
@@ -182,7 +181,7 @@ pub fn of_unit(_: &Case, forecast: &Forecast) -> Vec<Finding> {
     };
     match forecast.job.barriers.optional() {
         Ok(barriers) => barriers.into_iter().flatten().map(finding).collect(),
-        // For a stopped daemon, the unreadable unit is already reported as its unknown limit.
+        // If the daemon is stopped, another finding already reports that its unit is unreadable.
         Err(_) if forecast.daemon().is_none() => Vec::new(),
         Err(fault) => {
             vec![unknown::unreadable(&format!("Whether jobs under {name} see the devices"), fault)]

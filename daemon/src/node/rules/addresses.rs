@@ -24,7 +24,7 @@ pub fn of_rails(case: &Case) -> Vec<Finding> {
     hardware.active_rails().flat_map(of_rail).collect()
 }
 
-/// `preflight` skips this rule, because a job that sets the old index gets `gid_index_wrong`.
+/// Finds GIDs that moved. In `preflight`, `gid_index_wrong` catches a stale index instead.
 pub fn moved_gids(case: &Case) -> Vec<Finding> {
     let addressed = (case.hardware.active_rails())
         .filter(|rail| rail.transport == Transport::Roce && missing(case, rail).is_none());
@@ -217,7 +217,7 @@ fn fix_for_set_index(case: &Case, library: Library, pin: &Line, libraries: &Libr
     let good = good.unwrap_or_default();
     let common = good.first().filter(|first| good.iter().all(|it| it.index == first.index));
     match common {
-        // NCCL's own rule finds no IPv6 address unless it is told to.
+        // NCCL's automatic choice of GID skips IPv6 by default, so the index must stay set.
         Some(gid) if !gid.is_ipv4() => {
             let fix = Fix::advice(format!("Set {}={} in {}.", pin.name, gid.index, pin.at.file));
             rewrite(fix, conf, &pin.name, Some(&gid.index.to_string()))

@@ -1,5 +1,4 @@
-//! Devices that have run out of verbs objects or contexts, or nearly have. No process limit bears
-//! on this.
+//! Devices that have run out of verbs objects or contexts, or nearly have.
 
 use itertools::Itertools;
 use rdma_health_probes::cgroup::RdmaLimit;
@@ -13,7 +12,7 @@ use crate::report::{Code, Evidence, Finding, Fix, Scope, Severity};
 use crate::text::shell_word;
 
 const OBJECTS: [&str; 4] = ["pd", "cq", "qp", "mr"];
-/// A rank makes a few dozen objects as it starts.
+/// A cgroup with room for fewer objects than this is nearly full: one rank makes a few dozen.
 const FEW_OBJECTS: u64 = 64;
 const NOT_MEMLOCK: &str = "Memlock is not the cause.";
 
@@ -63,7 +62,7 @@ pub fn exhausted(case: &Case, device: &Device, how: &str, was_idle: bool) -> Fin
         .with_advice(advice)
 }
 
-/// A device whose trial failed is left to [`super::trials`].
+/// Finds full or nearly full devices. [`super::trials`] reports those whose trial failed.
 pub fn devices(case: &Case) -> Vec<Finding> {
     case.each_device(|device| {
         let failure = case.facts.proof.of_device(device.name()).and_then(Trial::failure);
@@ -73,7 +72,7 @@ pub fn devices(case: &Case) -> Vec<Finding> {
 
 fn fullness(case: &Case, device: &Device) -> Option<Finding> {
     if device.sysfs.free_contexts == Some(0) && device.wiring.user_contexts != Some(0) {
-        // PSM takes contexts without going through verbs, so a busy device can look idle.
+        // Omni-Path's PSM library bypasses verbs, so a device that looks idle may be in use.
         return Some(exhausted(case, device, "no user context is free", false).at_step("open"));
     }
     let (kind, used, cap) = (OBJECTS.into_iter())

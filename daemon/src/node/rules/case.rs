@@ -17,15 +17,15 @@ pub struct Case<'a> {
     pub config: &'a Config,
     pub facts: &'a Facts,
     pub hardware: &'a Hardware,
-    /// One for each launcher of the host. There are none inside a job.
+    /// The predicted job environment for each launcher of the host. Empty inside a job.
     pub forecasts: &'a [Forecast<'a>],
     /// The launcher that was asked about.
     pub named: Option<&'a str>,
     /// The user and the submitter's limit that the forecasts are for.
     pub job: Job<'a>,
     pub hide_names: bool,
-    /// Whether a job is examining itself. Its rails and its library are then known to be in use,
-    /// where a host can only guess. It also ran the trials, so whatever refused them refuses it.
+    /// Whether a job is examining itself. If so, its rails and library are known to be in use, and
+    /// the trials ran as the job, so any error that they met would stop the job too.
     pub inside_job: bool,
 }
 
@@ -135,7 +135,7 @@ impl<'a> Case<'a> {
 
     /// Makes a hardware failure a warning on a host from which jobs are only submitted.
     pub fn where_jobs_run(&self, finding: Finding) -> Finding {
-        // A scheduler's hook runs only where that scheduler is about to start jobs.
+        // If a running scheduler is asked about, assume that its hook asks, so jobs do run here.
         let asked = self.named.and_then(|name| self.forecast(name));
         let is_hook =
             asked.is_some_and(|it| it.profile.kind == Kind::Scheduler && it.daemon().is_some());

@@ -12,7 +12,7 @@ use crate::node::launchers::Kind;
 use crate::node::launchers::predict::{Forecast, Job};
 use crate::report::{Finding, Limit, Resource, Scope, Severity};
 
-/// The most lines of limits.conf whose users are tried.
+/// At most this many limits.conf lines are checked by predicting a matching user's limits.
 const MAX_LINES_TRIED: usize = 16;
 
 /// Applies a rule to the job that was asked about. The finding gets `shared_scope` only if an
@@ -91,7 +91,7 @@ pub fn users_with_lines(
 
 /// An imaginary user who matches this limits.conf domain, and as few other domains as possible.
 fn member_of(domain: &str) -> Option<User> {
-    /// Directory services give ids of this size, above any range that is meant for local accounts.
+    /// A uid and gid as high as LDAP or AD would give, so no local id range in limits.conf matches.
     const HIGH_ID: u32 = 2_000_000_000;
     let anyone = User { uid: HIGH_ID, gid: HIGH_ID, ..User::default() };
     let in_group = |gid, name| User { groups: vec![Group { gid, name }], ..anyone.clone() };

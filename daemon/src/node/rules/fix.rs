@@ -181,7 +181,7 @@ pub fn in_unit(
     lines: &[&str],
     also: Fix,
 ) -> Fix {
-    // Each connection of a socket gets a new instance, which reads its template's drop-ins.
+    // A socket-activated service starts anew for each connection, so change its template unit.
     let owner = match unit.split_once('@') {
         Some((template, _)) if forecast.daemon().is_none() => format!("{template}@.service"),
         _ => unit.into(),

@@ -132,7 +132,7 @@ fn selected(
         let left_out = hardware.left_out.iter().map(|it| (it.as_str(), entry.port.unwrap_or(1)));
         ports.chain(left_out).any(|(name, number)| selection.matches(entry, name, number))
     };
-    // To UCX, a name without a port is most likely a network interface's.
+    // In UCX's list, a name without `:PORT` is most likely a network interface, not an RDMA device.
     let is_device = |entry: &&Entry| library == Library::Nccl || entry.port.is_some();
     let asked = selection.entries.iter().filter(is_device).filter(|_| !selection.excludes);
     let absent: Vec<String> = asked.filter(|it| !is_there(it)).map(Entry::to_string).collect();
@@ -141,7 +141,7 @@ fn selected(
     let line = setting(selection.line);
     let (summary, is_harmful) = match absent.join(", ") {
         _ if hardware.devices.gap.is_some() || (absent.is_empty() && takes_a_rail) => return None,
-        // Sites that run NCCL often restrict UCX to TCP on purpose.
+        // For UCX, having no rail is harmless: sites that run NCCL often limit UCX to TCP.
         _ if absent.is_empty() => {
             (format!("With {line}, {library} {outcome}."), library != Library::Ucx)
         }

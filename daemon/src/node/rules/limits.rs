@@ -31,7 +31,7 @@ fn judge(
     })
 }
 
-/// Each step of a chain, with the limit after that step.
+/// One piece of evidence for each setting that led to a limit, with the limit after it.
 pub fn steps(resource: Resource, chain: &Chain) -> impl Iterator<Item = Evidence> {
     let steps = chain.prediction().chain.into_iter();
     steps.map(move |step| Evidence::new(step.describe(), units::bounds(resource, step.bounds())))
@@ -112,7 +112,7 @@ fn through_profiles(case: &Case, login: &Environment, mut findings: Vec<Finding>
         return profiles::unless_raised(case, bounds, findings);
     }
     findings.extend(match profiles::memlock(case, bounds) {
-        // On a submit host, `submit::propagation` reports the profiles.
+        // On a submit host, `submit::propagation` already reports a profile's low `ulimit`.
         _ if case.node.is(Role::Submit) => None,
         Ok(last) => last.filter(|(_, limit)| limit.is_below(required)).map(|(ulimit, _)| {
             let (text, at) = (&ulimit.text, &ulimit.at);
@@ -134,7 +134,7 @@ fn need_in_doubt(case: &Case, limit: u64) -> Option<String> {
     Some(format!("Whether jobs use all these devices is unknown: {why}."))
 }
 
-/// Names the jobs, and for a user's own launcher also its process and that user.
+/// The summary's subject, such as `Jobs under ssh`. A user-run launcher adds its process and user.
 fn subject(case: &Case, job: &JudgedJob) -> String {
     let private = job.forecast.filter(|forecast| forecast.profile.kind == Kind::Private);
     match private.and_then(Forecast::daemon).map(|daemon| &daemon.process) {

@@ -37,7 +37,7 @@ impl<'a> MeasuredJob<'a> {
         let is_proved = case.hardware.usable().all(|device| case.trial_passed(device));
         let apply = |rule: &Rule| {
             let (mut findings, is_vital) = match rule {
-                // A job that has no port is not stopped by a limit.
+                // Skip the rules about limits if the job has no RDMA port to use anyway.
                 Rule::Job(rule) if !rails.is_empty() => {
                     let mut findings = rule(case, &job);
                     // The job's own trials have shown that an unreadable limit does not stop it.
@@ -59,7 +59,7 @@ impl<'a> MeasuredJob<'a> {
         for finding in RULES.iter().flat_map(apply) {
             let is_of_unused_port = (finding.device.as_ref().zip(finding.port))
                 .is_some_and(|port| rails.iter().all(|rail| (&rail.device, rail.port) != port));
-            // A full cgroup shows both in its files and in the trial.
+            // A full rdma cgroup is found twice, from its files and by the trial. Report it once.
             let is_repeated = finding.code == Code::DeviceExhausted
                 && findings.iter().any(|it| it.code == finding.code && it.device == finding.device);
             if !is_of_unused_port && !is_repeated {
@@ -86,7 +86,7 @@ pub fn of_caller(
     if caller.node.usable_devices == 0 {
         return Vec::new();
     }
-    // The trials of `check` already report a limit of its own cgroup.
+    // Ignore the caller's cgroup limits: the trials run in that cgroup and already report them.
     caller.environment.cgroup_limits = Environment::no_cgroup();
     let profile = measured::caller();
     let is_job = process.container.is_some()

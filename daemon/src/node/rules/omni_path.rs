@@ -30,7 +30,7 @@ fn device_node(device: &Device) -> Option<Finding> {
             );
             let fix = Fix::advice("Open it to all users, in a udev rule too.")
                 .run(format!("chmod 666 {}", shell_word(&path)));
-            // Everyone who runs jobs may be in the node's group.
+            // Access for the file's group may suffice: all users who run jobs may be in that group.
             let has_group = mode & 0o60 == 0o60;
             let code = if has_group { Code::DeviceNodeRestricted } else { Code::DeviceNodeClosed };
             Finding::new(code, summary).with_fix(fix)

@@ -38,7 +38,7 @@ fn own_link(device: &Device) -> Option<Finding> {
     (!evidence.is_empty()).then(|| finding.with_evidence(evidence))
 }
 
-/// The narrowest link on the way is what counts, as in pcie_bandwidth_available of Linux's pci.c.
+/// Finds a degraded bottleneck link above the card. See pcie_bandwidth_available in Linux's pci.c.
 fn upper_link(device: &Device) -> Option<Finding> {
     let pci = device.sysfs.pci.as_ref()?;
     let now = |link: &Link| f64::from(link.width) * link.speed;

@@ -31,8 +31,8 @@ fn has_no_link(hardware: &Hardware) -> bool {
         && !hardware.ports().any(|(_, port)| port.is_active() || awaits_manager(port))
 }
 
-/// Whether a lost port is known to have been for jobs. An old record has no rails, and then only
-/// InfiniBand ports count.
+/// Whether a lost port is known to have been for jobs. Records from older releases do not say, so
+/// for those only InfiniBand ports are assumed to have been.
 fn was_for_jobs(seen: &SeenDevice, number: u32) -> bool {
     seen.rails.get(&number).map_or(seen.ports.get(&number) == Some(&true), |rail| !rail.guessed)
 }
@@ -71,7 +71,7 @@ fn rail_down(device: &Device, port: &Port, why_it_matters: &str) -> Finding {
     of_port(Code::RailDown, device, port, &format!("is not active. {why_it_matters}"), &advice)
 }
 
-/// The host's inactive ports. If no rail has a link, [`none_active`] speaks for all rails at once.
+/// Findings for inactive ports. If no rail has a link, [`none_active`] reports the rails instead.
 pub fn down_on_host(case: &Case) -> Vec<Finding> {
     let mut findings = if has_no_link(case.hardware) { Vec::new() } else { down(case) };
     findings.extend(case.hardware.other_ports.iter().filter_map(|it| inactive_non_rail(case, it)));
@@ -178,8 +178,7 @@ fn lent_rails(hardware: &Hardware) -> impl Iterator<Item = (&str, u32)> {
     lent.flat_map(|(key, seen)| seen.ports.keys().map(|&number| (last_name(key), number)))
 }
 
-/// A sentence on why containers may hold the `lacking` rails, so that the host may not really lack
-/// them.
+/// If containers may have taken the `lacking` missing rails, returns a sentence that says so.
 fn may_have_lent(hardware: &Hardware, lacking: usize) -> Option<String> {
     let has_physical = hardware.usable().any(|device| !device.sysfs.virtual_function);
     let unseen = hardware.lent.iter().filter(|it| !hardware.seen.contains_key(&it.device));
@@ -216,7 +215,7 @@ pub fn none_active(case: &Case) -> Vec<Finding> {
     } else {
         "No RDMA port is active."
     };
-    // The drivers of Intel's server NICs offer RDMA by default, also where nobody uses it.
+    // Intel's NIC drivers enable RDMA by default, so such a port being down only warns.
     let is_unasked = |rail: &Rail| {
         let driver = hardware.device(&rail.device).and_then(|it| it.sysfs.driver.as_deref());
         rail.basis == Basis::Guessed && matches!(driver, Some("i40e" | "ice"))

@@ -12,7 +12,7 @@ use crate::report::drain_reason::{DrainReason, FaultyPort, PortCount};
 use crate::report::rail::Rail;
 use crate::report::{Code, Finding, FindingCode, Severity, Status};
 
-/// The codes that are about one port or device, which must then be active again.
+/// Codes about one port or device, which must be active again before the node is resumed.
 const OF_ONE_PORT: [Code; 4] =
     [Code::PortLost, Code::DeviceGone, Code::NoSubnetManager, Code::RoceGidMissing];
 
@@ -38,7 +38,7 @@ pub fn verdict(
         verdict = Verdict::unknown(format!("Nothing proves that the node is mended: {why}"));
         verdict.codes.extend(unproved.unique().cloned());
     } else if verdict.status == Status::Warn {
-        // A hook takes a warning under one of the reason's codes to mean that the fault remains.
+        // Drop the drain's codes from a mere warning, or the hook would keep the node drained.
         verdict.codes.retain(|code| !earlier.codes.contains(code));
     }
     verdict
@@ -53,8 +53,8 @@ fn new_reason(
 ) -> DrainReason {
     let known = || codes.iter().filter_map(FindingCode::known);
     let failures = || findings.iter().filter(|finding| finding.fails_node());
-    // A limit failure records the port count too, since losing one of several cards lowers the
-    // memlock that jobs need and would look like a repair.
+    // Record the port count even if the node drains only for a low limit. Losing one of several
+    // cards lowers the memlock that jobs need, and could otherwise pass for a repair.
     let only_limits = known().all(|code| matches!(code.entry().mended_by, Proof::Limit(_)));
     let seen = ports_seen(hardware).filter(|_| hardware.seen.len() > 1 || !only_limits);
     let port_count = if carried.port_count > seen { carried.port_count } else { seen };
@@ -74,7 +74,7 @@ fn new_reason(
     DrainReason { codes: codes.into(), port_count, faulty_port, is_cgroup_limit }
 }
 
-/// The ports that have been active at some time.
+/// Counts the ports that have ever been active on this node.
 fn ports_seen(hardware: &Hardware) -> Option<PortCount> {
     let are_infiniband = hardware.seen.values().flat_map(|device| device.ports.values());
     let infiniband = are_infiniband.clone().any(|&is_infiniband| is_infiniband);

@@ -12,7 +12,7 @@ use crate::text;
 use crate::units;
 
 const SHELLS_LISTED: usize = 5;
-/// The usual soft limit on open files. Jobs of only a few nodes have been seen to exceed it.
+/// The usual soft limit on open files. Sending so low a limit is reported: small jobs exceed it.
 const USUAL_NOFILE: u64 = 1024;
 
 /// One scheduler, as seen from a submit host.

@@ -1,4 +1,4 @@
-//! Trials that failed where no limit of a job explains it, or that gave no answer.
+//! Findings for trials (test uses of a device) that gave no answer, or failed despite ample limits.
 
 use rdma_health_probes::FaultKind;
 use rdma_health_probes::verbs::Step;
@@ -151,7 +151,7 @@ fn refused_at_rtr(case: &Case, device: &Device) -> Vec<Finding> {
     attempts.chunk_by(Attempt::shares_port).filter_map(of_port).collect()
 }
 
-/// `is_dead` says that the port refused every path that was tried.
+/// The finding for one refused move to RTR. `is_dead` means that the port refused every path.
 fn rtr_refusal(
     case: &Case,
     device: &Device,
@@ -193,7 +193,7 @@ fn rtr_refusal(
         Evidence::new("P_Key index", path.pkey_index),
     ];
     let mtu = path.mtu.map(|mtu| Evidence::new("MTU", mtu));
-    // If a job is running, that job may have used up what ran out.
+    // Running out of resources fails the node only if no job was using the device.
     let is_idle = case.facts.proof.of_device(name).is_some_and(|trial| trial.idle);
     let scope = if errno.means_exhaustion() && !is_idle { Scope::Job } else { Scope::Node };
     Finding::new(Code::TrialFailed, summary)

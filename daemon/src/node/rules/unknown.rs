@@ -77,7 +77,7 @@ pub fn purpose(case: &Case) -> Vec<Finding> {
             "Say in the configuration where the scheduler is, add it as a [[launcher]], or correct `roles`.",
         )
     };
-    // A scheduler that the configuration adds has no known client to look for.
+    // We cannot detect the client of a scheduler defined in the configuration, so assume it exists.
     let has_added = node.config.launchers.iter().any(|added| !added.any_user);
     if node.is(Role::Submit) && !has_added && !node.duties.iter().any(|it| it.submits.is_true()) {
         let finding = match node.duties.iter().find_map(|it| it.submits.fault().cloned()) {

@@ -1,4 +1,4 @@
-//! A daemon's events as text, in the zone of the machine that prints them.
+//! A daemon's events as text, in the time zone of the machine that prints them.
 
 use std::time::SystemTime;
 
@@ -24,8 +24,8 @@ pub fn text(timeline: &Timeline, since: Option<SystemTime>) -> String {
         format!("{}  rdma-health started; it had not looked since {}\n", show(to), show(from))
     };
     for event in &timeline.events {
-        // Times are whole seconds, so a quick restart can start and end in the second of an event.
-        // The event then follows the pause only if it may have happened during the pause.
+        // Times are whole seconds, so an event can share its second with a whole pause of the
+        // daemon. It is then printed after the pause only if it may have happened during the pause.
         let began = event.earliest.as_ref();
         let is_over =
             |it: &&Pause| it.to <= event.time && (it.from < event.time || began.is_some());

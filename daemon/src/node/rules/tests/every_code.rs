@@ -54,8 +54,8 @@ fn having_had(name: &str, files: Files) -> Rig {
     })
 }
 
-/// A node whose only rail is the second device. That is on Ethernet, and has these addresses after
-/// its link-local one.
+/// A node whose only rail is the RoCE port of mlx5_1. Its GID table has a link-local address,
+/// followed by `addresses`.
 fn roce(addresses: &[&str], files: Files) -> Rig {
     let port = |file: &str| format!("/sys/class/infiniband/mlx5_1/ports/1/{file}");
     let mut own = vec![(port("link_layer"), "Ethernet\n".to_owned())];
@@ -259,7 +259,7 @@ fn a_node_is_resumed_from_each_drain_once_it_is_healthy_and_not_before() {
             continue;
         };
         assert!(broken.ask(Some("slurm"), Some(&reason)).verdict.drains, "{reason}");
-        // The device that is gone is a third one, which the healthy node lacks too.
+        // The `DeviceGone` case loses a third device. The healthy node has two, so it stays out.
         let expected = if code == Code::DeviceGone { "unknown" } else { "ok" };
         let an_hour_on = |rig: &mut Rig| rig.observation.facts.hardware.time += 3600;
         assert_eq!(

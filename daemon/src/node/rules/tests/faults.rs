@@ -18,8 +18,8 @@ use crate::node::rules::{Judgement, Question, evaluate};
 use crate::report::{SourceState, Status};
 
 const SEED: u64 = 10791;
-/// With so short a timeout a slow read may count as hung too, which must not cause a wrong answer
-/// either.
+/// The read timeout when a file is made to hang. It is so short that a merely slow read may time
+/// out too, which must not cause a wrong verdict either.
 const TIMEOUT_WITH_A_HANG: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug)]
@@ -32,7 +32,7 @@ enum Spoil {
     CutTo(usize),
 }
 
-/// A made-up host. A text that begins with `->` is a link.
+/// A made-up host. `files` maps paths to contents, and content that begins with `->` is a symlink.
 #[derive(Clone)]
 struct Host {
     files: BTreeMap<String, String>,
@@ -42,7 +42,7 @@ struct Host {
 }
 
 impl Host {
-    /// Debian 12 with one InfiniBand card, and logins without a limit.
+    /// Debian 12 with one InfiniBand card, where logins have unlimited memlock.
     fn new() -> Self {
         Self { files: BTreeMap::new(), config: "", launcher: "ssh" }
             .file("/proc/sys/kernel/hostname", "n004\n")
@@ -100,8 +100,8 @@ impl Host {
             .file("/etc/docker/daemon.json", &ulimits)
     }
 
-    /// A Kubernetes node that also runs Docker's containerd, whose limit is low exactly if that of
-    /// the kubelet's containerd is not.
+    /// A Kubernetes node with two containerd daemons. If `is_low`, the kubelet's has a low memlock
+    /// limit and Docker's has none. Otherwise it is the other way round.
     fn kubernetes(is_low: bool) -> Self {
         let [own, dockers] = if is_low { ["65536", "unlimited"] } else { ["unlimited", "65536"] };
         Self { launcher: "kubernetes", config: "kubernetes.non_root_pods = true", ..Self::new() }
@@ -209,7 +209,7 @@ impl Host {
             if let Some(text) =
                 self.files.get(&format!("/{}", path.display())).filter(|it| !it.starts_with("->"))
             {
-                // Cut between two records, a file is simply another well-formed one.
+                // Cut only within a record: a file cut between records would still look valid.
                 let within =
                     (1..text.len()).filter(|&at| !b"\n\0".contains(&text.as_bytes()[at - 1]));
                 let lengths = random.choice(Vec::from_iter(within)).into_iter().chain([0]);
@@ -221,7 +221,7 @@ impl Host {
     }
 }
 
-/// Runs `test` while `path` is spoilt.
+/// Makes `path` fail in the way that `spoil` says, runs `test`, and restores the path.
 fn while_spoilt<T>(path: &Path, spoil: Spoil, test: impl FnOnce() -> T) -> T {
     let aside = tempfile::tempdir().unwrap();
     let whole = aside.path().join("whole");
@@ -311,8 +311,8 @@ fn wrong_answers(name: &str, host: &Host, is_broken: bool) -> Vec<String> {
         {
             answers.clear();
         } else if !is_broken && path.starts_with("sys") && !matches!(spoil, Spoil::Hangs) {
-            // What the daemon remembers from the spoilt cycle must not fail the node in the next
-            // cycle.
+            // Run a cycle with the file restored: state kept from the bad read must not fail the
+            // node.
             answers.extend(daemon.cycle(reason));
         }
         let is_wrong = |(index, answer): &(usize, &Judgement)| match (is_broken, index) {

@@ -39,7 +39,7 @@ const LIMITS_CONF: &str = "/etc/security/limits.conf";
 /// Giving this as a file's text removes the file.
 const NO_FILE: &str = "\0";
 
-/// A Slurm node with no limit and two HCAs.
+/// The files of a Slurm node with unlimited memlock and two HCAs.
 const NODE: Files = &[
     ("/proc/sys/kernel/hostname", "n004\n"),
     ("/proc/uptime", "86400.00 1.00\n"),

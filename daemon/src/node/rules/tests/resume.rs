@@ -22,7 +22,7 @@ fn turn_trials_off(rig: &mut Rig) {
     rig.observation.facts.proof.off = Some("off");
 }
 
-/// These are the words of commit 31b2563, and must not follow any change of wording.
+/// The drain reasons below are as commit 31b2563 wrote them. Never update their wording.
 #[test]
 fn the_reasons_of_an_older_release_keep_a_node_out_as_they_did() {
     let rigs = [
@@ -72,7 +72,7 @@ fn a_node_that_never_had_an_active_port_records_which_port_must_come_up() {
     let first_state = SECOND_STATE.replace("mlx5_1", "mlx5_0");
     let low = NO_LIMIT.replace("unlimited", "65536");
     let files = [(&*first_state, "1: DOWN"), (SECOND_STATE, "2: INIT"), (SLURMD_LIMITS, &low)];
-    // The summary is that of the low limit, and names no port.
+    // The summary is about the low memlock limit, so the port must be recorded separately.
     let reason = stored_reason(&Rig::new(&files, "rails = ['mlx5_1']"), None);
     let port = FaultyPort::Named { device: "mlx5_1".into(), port: Some(1) };
     assert_eq!(DrainReason::parse(&reason).faulty_port, Some(port), "{reason}");

@@ -30,7 +30,7 @@ pub struct CycleInputs<'a> {
     pub required_memlock: u64,
     pub loads: &'a [Load],
     pub devices: &'a [Device],
-    /// The paths are tried only in the trial of the first load.
+    /// The paths (GID, P_Key, MTU) to take a QP to RTR with. Only the trial of `loads[0]` does so.
     pub paths: &'a Paths,
 }
 
