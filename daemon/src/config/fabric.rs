@@ -54,7 +54,7 @@ pub enum LinkLayer {
 }
 
 impl LinkLayer {
-    /// The name that a report uses.
+    /// The link layer's spelling in a report.
     pub fn name(self) -> &'static str {
         self.into()
     }
@@ -106,7 +106,7 @@ const WARN_ERRORS: [(&str, u64); 7] = [
     ("local_link_integrity_errors", 1),
     ("excessive_buffer_overrun_errors", 1),
     ("rx_crc_errors", 120),
-    // A script that tunes the interface drops the carrier a few times, so this is well above that.
+    // This threshold is high because scripts that tune an interface drop the carrier a few times.
     ("carrier_down_count", 30),
 ];
 

@@ -70,8 +70,8 @@ impl HookSettings {
         absolute.chain(["/usr/bin", "/bin"]).map(Into::into).collect()
     }
 
-    /// Each absolute path that a setting names, after the number of its line. The default paths
-    /// are left out, since they need not exist.
+    /// Each absolute path in the settings, as (line number, path, required kind of file). The
+    /// default paths are left out, since they need not exist.
     pub fn paths(&self) -> impl Iterator<Item = (usize, &str, PathKind)> {
         let named = self.given.iter().flat_map(|(name, (line, value))| match name.as_str() {
             "SEARCH_PATH" => value.split(':').map(|it| (*line, it, PathKind::Directory)).collect(),
@@ -103,7 +103,7 @@ impl HookSettings {
             lacks(&['$', '`', '\\']),
             "has a $, a backquote or a backslash, and nothing is expanded",
         )?;
-        // The shell's arithmetic cannot hold more digits.
+        // The hooks are shell scripts, whose arithmetic can overflow beyond 18 digits.
         let is_number =
             (1..=18).contains(&value.len()) && value.bytes().all(|it| it.is_ascii_digit());
         match name {
@@ -152,7 +152,7 @@ impl HookSettings {
         if words(value).next().is_none() {
             self.warn(&describe(setting, "enforces nowhere; write all, or names"));
         }
-        // Schedulers tell names apart by case, so `ALL` can be one partition among others.
+        // Partition names are case-sensitive, so only lower-case `all` means every partition.
         let cause =
             "is taken as the exact name of one partition or queue; for every one, write all";
         for word in words(value).filter(|word| *word != "all") {
@@ -164,14 +164,14 @@ impl HookSettings {
         }
     }
 
-    /// Notes a problem with a line that the hooks take all the same.
+    /// Records a problem with a line that the hooks still accept.
     fn warn(&mut self, problem: &str) {
         if self.problems.len() < MAX_PROBLEMS {
             self.problems.push(format!("line {}: {problem}", self.line));
         }
     }
 
-    /// The first refused line is reported even after too many other problems.
+    /// Records a line that the hooks reject. The first such line is kept even past `MAX_PROBLEMS`.
     fn refuse(&mut self, setting: &str, cause: &str) {
         if !self.has_refused || self.problems.len() < MAX_PROBLEMS {
             let described = describe(setting, cause);

@@ -23,7 +23,7 @@ pub struct Extension {
 }
 
 impl Config {
-    /// A file that was named must exist; the default one need not.
+    /// Loads the file `named`, which must exist, or else the default file, which may be missing.
     pub fn load(named: Option<&Path>, extension: &Extension) -> Result<Self, String> {
         let file = named.unwrap_or(Path::new(DEFAULT_FILE));
         let in_file = |problem: String| format!("{}: {problem}", file.display());
@@ -32,7 +32,7 @@ impl Config {
             Err(error) if named.is_none() && error.kind() == ErrorKind::NotFound => String::new(),
             read => read.map_err(|error| in_file(error.to_string()))?,
         };
-        // The file is first parsed alone, so that an error can name the file or the variables.
+        // Parse the file alone first, so that its errors are not blamed on environment variables.
         Self::parse(&text, [], extension).map_err(in_file)?;
         let text_of = |text: OsString| text.to_string_lossy().into_owned();
         let variables = std::env::vars_os().map(|(name, value)| (text_of(name), text_of(value)));
@@ -41,7 +41,7 @@ impl Config {
         Self::parse(&text, ours, extension).map_err(|problem| format!("{names}: {problem}"))
     }
 
-    /// `variables` override the file.
+    /// Parses the file's text. The environment `variables` override its settings.
     pub fn parse(
         toml: &str,
         variables: impl IntoIterator<Item = (String, String)>,

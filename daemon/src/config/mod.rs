@@ -166,7 +166,7 @@ pub struct Class {
 }
 
 impl Class {
-    /// Without `active_ports`, a class that says anything about its rails requires one port.
+    /// How many ports must be active: `active_ports`, or else 1 if the class describes its rails.
     pub fn required_ports(&self) -> usize {
         let states_a_rail = self.rate_gbps.is_some()
             || self.model.is_some()
@@ -187,7 +187,7 @@ pub struct Silence {
 }
 
 impl Silence {
-    /// Whether the finding matches every key that this silence gives.
+    /// Whether the finding matches every field that is set in this `[[silence]]` entry.
     pub fn covers(&self, finding: &Finding) -> bool {
         self.code.as_ref().is_none_or(|code| code == finding.code.as_str())
             && (self.launcher.is_none() || self.launcher == finding.launcher)

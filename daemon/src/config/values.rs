@@ -38,7 +38,7 @@ pub enum Trials {
     Off,
 }
 
-/// What a path that a setting names must lead to.
+/// The kind of file that a path in the settings must point to.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PathKind {
     Directory,

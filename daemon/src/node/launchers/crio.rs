@@ -38,7 +38,7 @@ impl Launcher for Crio {
         let variables = service.and_then(|service| service.environment.clone().into());
         let process = survey.process(presence, daemon);
         let implied = VARIABLES.iter().filter_map(|(option, name)| {
-            // A fault in `variables` becomes the fault of the settings below.
+            // If the unit's environment is unreadable, that error is recorded below.
             let Reading::Value(variables) = &variables else { return None };
             let value = variables.get(*name)?;
             let flag = format!("--{option}");

@@ -10,7 +10,7 @@ impl Launcher for Current {
     }
 
     fn daemons(_: &Profile, processes: &Processes) -> Vec<Process> {
-        // Without a caller, `origin` has nothing to measure, and the limits are unknown.
+        // If the calling shell is unreadable, no process is returned, so its limits are unknown.
         let Reading::Value(caller) = &processes.caller else { return Vec::new() };
         vec![caller.clone()]
     }

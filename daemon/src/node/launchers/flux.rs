@@ -61,7 +61,7 @@ impl Launcher for Flux {
 
     fn read(survey: &mut Survey, presence: &Presence) -> Self {
         let conf = survey.service(presence).and_then(|service| {
-            // Upstream's unit has the whole command in one word, for bash.
+            // Flux's own unit passes the whole command to bash as one argument, so split it.
             let mut words = service.command.iter().flat_map(|word| word.split_whitespace());
             let path = words.find_map(|word| word.strip_prefix("--config-path="));
             let path = path.unwrap_or(USUAL_CONF).to_owned();
@@ -93,7 +93,7 @@ impl Launcher for Flux {
         Duties { executes, submits: presence.in_use() }
     }
 
-    /// See increase_rlimits in broker.c.
+    /// The broker raises its own soft nofile limit: see increase_rlimits in broker.c.
     fn at_start(&self, limits: &mut Chains) {
         limits.nofile.raise_soft_limit("the broker raises its soft limit as it starts");
     }
@@ -102,7 +102,7 @@ impl Launcher for Flux {
         if let Err(why) = self.inherits() {
             return job.limits.lose(why);
         }
-        // See get_filtered_rlimits in job/_utils.py, and shell/rlimit.c.
+        // Memlock is not propagated: job/_utils.py, get_filtered_rlimits, and shell/rlimit.c.
         for resource in Resource::ALL {
             let chain = &mut job.limits[resource];
             chain.from_submitter = resource != Resource::Memlock;
@@ -142,7 +142,7 @@ fn read_conf(root: &Root, path: &str) -> Result<Conf, Fault> {
     for file in files {
         let source = File::from_str(&root.read(&file).map_err(Fault::required)?, FileFormat::Toml);
         let alone = config::Config::builder().add_source(source).build();
-        // The crate's message quotes the line.
+        // The parser's error is dropped because it would quote the file's contents in a report.
         merged = merged.add_source(alone.map_err(|_| Fault::malformed(&file, "is not TOML"))?);
     }
     let conf = merged.build().and_then(config::Config::try_deserialize);

@@ -16,8 +16,8 @@ const NAME: &str = "kubernetes";
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Settings {
-    /// Whether pods run as a user other than root. A node does not show that, and vendors' examples
-    /// run as root.
+    /// Whether pods run as a user other than root. This cannot be detected on the node, and the
+    /// default is false because vendors' example pods run as root.
     non_root_pods: bool,
 }
 

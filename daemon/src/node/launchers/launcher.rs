@@ -196,7 +196,7 @@ pub struct Profile<'a> {
     pub units: Vec<&'a str>,
     /// A sentence on what a restart of its daemon does to running jobs.
     pub restart_disturbs: &'a str,
-    /// Why its jobs can have a lower limit than a login.
+    /// Text for findings that explains why this launcher's jobs can have lower limits than a login.
     pub unlike_a_login: &'a str,
     /// A sentence to add to each finding that its jobs' memlock limit is too low.
     pub on_low_memlock: Option<&'a str>,
@@ -213,7 +213,7 @@ pub struct Profile<'a> {
     pub count_commands: &'static [&'static str],
 }
 
-/// The codes and words for a scheduler that sends the submitter's limits with a job.
+/// The finding codes and wording for a scheduler that sends the submitter's limits with a job.
 #[derive(Debug)]
 pub struct Propagating {
     pub title: &'static str,
@@ -228,7 +228,7 @@ pub struct Propagating {
     pub reconfigure: &'static str,
     /// The option with which a submitter sends no limit.
     pub opt_out: &'static str,
-    /// The commands that send the limits, as in "the shell that ran ...".
+    /// The submit commands that send limits, worded to complete "the shell that ran ...".
     pub senders: &'static str,
 }
 
@@ -257,7 +257,7 @@ impl<'a> Profile<'a> {
         }
     }
 
-    /// Sets `jobs`.
+    /// Sets what reports call this launcher's jobs, such as "Pods".
     pub fn starting(self, jobs: &'a str) -> Self {
         Self { jobs: Some(jobs), ..self }
     }

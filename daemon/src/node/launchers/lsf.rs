@@ -21,7 +21,7 @@ impl Launcher for Lsf {
         }
     }
 
-    /// LSF's commands find the cluster through `LSF_ENVDIR`, set by profile.lsf, or /etc/lsf.conf.
+    /// The host is an LSF client if a login profile sets `LSF_ENVDIR` or /etc/lsf.conf exists.
     fn read(survey: &mut Survey, presence: &Presence) -> Self {
         let runs = |name| presence.daemons.iter().any(|daemon| daemon.process.is_named(name));
         let runs_both_daemons = DAEMONS.into_iter().all(runs);

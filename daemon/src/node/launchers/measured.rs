@@ -10,8 +10,8 @@ use crate::node::facts::process_env::ProcessEnv;
 use crate::report::{Bounds, PerResource, Prediction, Resource};
 use crate::units;
 
-/// The launcher that started this process. A scheduler's job inherits the variables of the login
-/// that submitted it, so a scheduler comes first.
+/// The launcher that started this process, judged by its environment. Schedulers are preferred to
+/// logins, because a job also inherits the variables of the login that submitted it.
 pub fn launcher(own: &ProcessEnv) -> Option<Profile<'static>> {
     let has_marked =
         |it: &Profile| it.job_variable.is_some_and(|name| own.variable(name).is_some());
@@ -29,7 +29,7 @@ pub fn caller() -> Profile<'static> {
     Current::profile()
 }
 
-/// `predicted` is what the node's daemon says that a job of [`launcher`] gets.
+/// This process's measured environment. `predicted`, the daemon's forecast, supplies the causes.
 pub fn environment(own: &ProcessEnv, predicted: Option<&PerResource<Prediction>>) -> Environment {
     let launcher = launcher(own);
     let limits = Chains::from_fn(|resource| {

@@ -28,7 +28,7 @@ macro_rules! built_in {
     };
 }
 
-// Do not mark a new launcher as reserved: a site may already have a `[[launcher]]` of that name.
+// `reserved` bars sites from using the name in a `[[launcher]]`, so do not add it to new entries.
 built_in! {
     slurm::Slurm.reserved(),
     sge::GridEngine.reserved(),

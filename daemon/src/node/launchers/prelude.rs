@@ -1,4 +1,4 @@
-//! The types in which an implementation of [`Launcher`] is written. Every launcher imports them all.
+//! The imports that every implementation of [`Launcher`] needs.
 
 pub use rdma_health_probes::processes::Process;
 

@@ -28,7 +28,7 @@ pub struct Syntax {
     /// The name under which a report lists these settings as a source.
     pub source: &'static str,
     pub profile: fn() -> Profile<'static>,
-    /// The setting's name as it reads before a file, such as "default_ulimits of".
+    /// The words that precede a file's path when a report cites the setting: "default_ulimits of".
     pub setting: &'static str,
     /// Makes the `sed -z -E` script that sets a resource's limit in the file. `None` is unlimited.
     pub edit: fn(Resource, Option<u64>) -> String,
@@ -129,8 +129,8 @@ impl Defaults {
         job.refusal = Some(Refusal { why, fix: self.raise(resource, target) });
     }
 
-    /// The settings, if they could be read. If not, [`Self::apply`] makes every limit unknown, so
-    /// no verdict rests on the `None`.
+    /// The settings, if they could be read. Dropping the error is safe, because [`Self::apply`]
+    /// then marks every limit as unknown.
     pub fn known(&self) -> Option<&Settings> {
         self.settings.required().ok()
     }

@@ -114,7 +114,7 @@ impl Launcher for GridEngine {
         if params.origin == Origin::Supplied {
             summary += " Set it in sge.execd_params too.";
         }
-        // qconf takes the configuration's name from the file's.
+        // `qconf -Mconf` modifies the configuration that has the same name as the file.
         let object = shell_word(object);
         let file = format!("\"$dir\"/{object}");
         let line = shell_word(&format!("execd_params {words}"));
@@ -136,7 +136,7 @@ impl Launcher for GridEngine {
 /// Finds the installation. Grid Engine's installer writes `SGE_ROOT` and `SGE_CELL` into the start
 /// script and into a login profile.
 fn find(survey: &mut Survey, presence: &Presence, settings: &Settings) -> Reading<Installation> {
-    // The variables of the unit are only hints. An unreadable unit shows in `presence.doubt`.
+    // An unreadable unit is ignored here, since `presence.doubt` already reports it.
     let service = survey.service(presence).into_result().ok();
     let script = service.and_then(|it| Some(&it.script.as_ref().ok()?.variables));
     let environment = service.and_then(|it| it.environment.as_ref().ok());

@@ -15,7 +15,7 @@ impl Launcher for Systemd {
     fn daemons(_: &Profile, processes: &Processes) -> Vec<Process> {
         match &processes.init {
             Reading::Value(init) if init.is_named("systemd") => vec![init.clone()],
-            // If pid 1 cannot be read, `read` still goes by whether systemd answers.
+            // Even if PID 1 is unreadable, `read` below detects systemd when it answers queries.
             _ => Vec::new(),
         }
     }

@@ -84,7 +84,7 @@ impl<'a> Conf<'a> {
     }
 
     fn chain(self, names: &[&str]) -> Vec<Setting> {
-        /// A report has a chain for each rail, so a file with many repeats must not bloat it.
+        /// The most overridden lines to report per setting, since the list repeats for every rail.
         const MAX_OVERRIDDEN: usize = 4;
         let mut chain = Vec::new();
         for name in names {

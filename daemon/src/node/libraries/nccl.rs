@@ -69,7 +69,7 @@ impl<'a> Nccl<'a> {
         self.conf.get(Self::DISABLE).filter(|_| is_off).or(sockets)
     }
 
-    /// NCCL applies this setting only to RoCE ports.
+    /// The value of `NCCL_IB_GID_INDEX`, which NCCL applies only to RoCE ports.
     pub fn gid_index(&self) -> Option<u32> {
         self.index(Self::GID_INDEX)
     }
@@ -109,7 +109,7 @@ impl<'a> Nccl<'a> {
             && self.selection.as_ref().is_none_or(|it| it.takes(device, port))
     }
 
-    /// `None` for a fabric that NCCL reaches through a plug-in, or not at all.
+    /// The parameters that NCCL would use on this rail. `None` if its own transport cannot use it.
     pub fn choose(&self, rail: &Rail) -> Option<Choice> {
         let mut choice = Choice { mtu: rail.mtu, ..Choice::default() };
         let names: &[&str] = match rail.transport {
@@ -159,7 +159,7 @@ impl<'a> Nccl<'a> {
         for name in ALL {
             let Some(first) = self.conf.get(name) else { continue };
             mistakes.extend(self.of_value(first));
-            // Overriding a value from another file is deliberate, so only the same file counts.
+            // Only a conflict within one file is a mistake; overriding another file is deliberate.
             let is_lost = |it: &&Line| it.value != first.value && it.at.file == first.at.file;
             let why = format!("NCCL keeps the first value, that of line {}", first.at.line);
             let lost = self.conf.named(name).filter(is_lost);
@@ -216,7 +216,8 @@ fn selects_otherwise(line: &Line, value: String) -> bool {
     selection(line).entries != selection(&other).entries
 }
 
-/// `[^][=]name[:port[:rail[:plane]]],...`: ncclIbInitDevices, and parseStringList in src/misc/utils.cc.
+/// Parses `NCCL_IB_HCA`, `[^][=]name[:port[:rail[:plane]]],...`, as ncclIbInitDevices and
+/// parseStringList in src/misc/utils.cc do.
 fn selection(line: &Line) -> Selection<'_> {
     let excluded = line.value.strip_prefix('^');
     let list = excluded.unwrap_or(&line.value);

@@ -22,7 +22,7 @@ const RDMA_TRANSPORTS: [&str; 9] =
     ["all", "ib", "rc", "rc_v", "rc_verbs", "ud", "ud_v", "ud_verbs", "srd"];
 const OPENIB_OUI: [u8; 3] = [0x00, 0x14, 0x05];
 const HAS_SUBNETS: Version = Version(1, 18, 0);
-/// Earlier versions of UCX take the first IPv6 GID, which is the link-local one.
+/// From this version on, UCX prefers a global IPv6 GID to the link-local one, which comes first.
 const PREFERS_GLOBAL_IPV6: Version = Version(1, 21, 0);
 /// From this version on, a list of devices may exclude, and may name a device without its port.
 const HAS_SHORT_LISTS: Version = Version(1, 21, 0);
@@ -55,7 +55,7 @@ impl<'a> Ucx<'a> {
         self.is_at_least(PREFERS_GLOBAL_IPV6)
     }
 
-    /// `None` for the default, and for a value that UCX refuses.
+    /// The setting's number. `None` if it is left at its default, or if UCX refuses its value.
     fn number(&self, name: &str) -> Option<u32> {
         value(self.conf.get(name)?).ok().flatten()
     }
@@ -126,8 +126,8 @@ impl<'a> Ucx<'a> {
         })
     }
 
-    /// A form in `UCX_NET_DEVICES` that the host's UCX may be too old for, and whether to treat
-    /// that as certain.
+    /// If `UCX_NET_DEVICES` uses syntax that the host's UCX may be too old for, returns a message
+    /// saying so, and whether to report the problem as certain.
     pub fn too_new(&self, is_device: impl Fn(&str) -> bool) -> Option<(&'static str, bool)> {
         let selection = self.selection.as_ref()?;
         let lacks_port =
@@ -146,8 +146,8 @@ impl<'a> Ucx<'a> {
         forms.into_iter().find(is_unknown).map(|(.., why)| (why, is_sure))
     }
 
-    /// `None` for a fabric that these transports do not use. `forced_class` is a traffic class that
-    /// is configured on the port itself.
+    /// The parameters that UCX would use on this rail, or `None` if it cannot use the fabric.
+    /// `forced_class` is a traffic class that is configured on the port itself.
     pub fn choose(
         &self,
         rail: &Rail,

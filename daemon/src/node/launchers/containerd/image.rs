@@ -23,7 +23,7 @@ impl Image {
         id.parse().ok()
     }
 
-    /// Makes the system's settings the remedy for each limit that is known.
+    /// Points the fix for each known limit at the operating system's own settings.
     pub fn set_remedies(self, limits: &mut Chains) {
         for resource in Resource::ALL {
             let chain = &mut limits[resource];

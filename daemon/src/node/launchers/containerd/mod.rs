@@ -22,7 +22,7 @@ const SYNTAX: Syntax = Syntax {
         format!(r#"s/\{{[^{{}}]*"RLIMIT_{kind}"[^{{}}]*\}}/{entry}/g"#)
     },
 };
-/// The limit that `ctr oci spec` writes: populateDefaultUnixSpec in pkg/oci/spec.go.
+/// The nofile limit that `ctr oci spec` writes: populateDefaultUnixSpec in pkg/oci/spec.go.
 const GENERATED_NOFILE: Bounds = Bounds::both(Limit::Finite(1024));
 
 pub struct Containerd {

@@ -196,7 +196,7 @@ impl Reader<'_> {
                 let may_be_absent = options.contains(&"IFEXIST") || holds.is_none();
                 return if may_be_absent { read.optional().map(drop) } else { read };
             }
-            // No other template adds a startd or a schedd, or sets a limit.
+            // Of the `use` templates, only `ROLE` affects which daemons run, and none sets a limit.
             (":", ["USE", "ROLE"]) => ("DAEMON_LIST", self.roles(right)),
             (":", ["USE" | "WARNING", ..]) => return Ok(()),
             (":", ["ERROR", ..]) if holds.is_none() => return Ok(()),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rdma_health_probes::Location;
 
 const MAX_VALUE_BYTES: usize = 1 << 16;
-/// The most references that are followed to expand one value. This also ends a loop.
+/// At most this many `$(NAME)` references are expanded per value, so circular ones terminate.
 const MAX_REFERENCES: usize = 256;
 
 /// The defaults in param_info.in that we need. HTCondor has a thousand more, and detects other
@@ -52,7 +52,7 @@ impl Macros {
         macros
     }
 
-    /// A reference to the name itself stands for the value so far: config.cpp, expand_self_macro.
+    /// Sets `name`. `$(name)` in the value means its old value: config.cpp, expand_self_macro.
     pub fn set(&mut self, name: &str, value: Text, at: Option<&Location>) {
         let name = name.to_ascii_uppercase();
         let bare = name.strip_prefix(self.subsystem).and_then(|rest| rest.strip_prefix('.'));

@@ -80,7 +80,7 @@ impl Launcher for HtCondor {
             return Self { conf: Reading::Absent("HTCondor is not installed".into()), unit };
         }
         let Settings { conf } = survey.config.checked_section(NAME);
-        // Without the name, each setting that refers to $(HOSTNAME) is unknown.
+        // If the host's name is unreadable, each setting that uses $(HOSTNAME) is unknown.
         let host = survey.host.name.required().ok().cloned();
         let conf = Reading::from(environment(survey, presence)).and_then(|mut variables| {
             variables.extend(conf.map(|file| ("CONDOR_CONFIG".into(), file)));
@@ -236,19 +236,19 @@ fn describe(Setting { name, value, .. }: &Setting) -> String {
     }
 }
 
-/// `None` for an expression, which only HTCondor evaluates.
+/// The setting as a number, or `None` if it is an expression that only HTCondor can evaluate.
 fn number(setting: &Setting) -> Option<u64> {
     setting.value.as_ref().ok()?.parse::<i32>().ok()?.try_into().ok()
 }
 
-/// HTCondor never lowers the hard limit here: see CONDOR_REQUIRED_LIMIT in limit.unix.cpp.
+/// Sets the nofile limit, but never lowers the hard one: CONDOR_REQUIRED_LIMIT in limit.unix.cpp.
 fn set_descriptors(setting: &Setting, chain: &mut Chain) {
     let soft = number(setting).map(Limit::Finite);
     let hard = soft.zip(chain.bounds().hard).map(|(soft, hard)| soft.max(hard));
     chain.set(describe(setting), setting.at.as_ref(), Bounds { soft, hard }, Remedy::Launcher);
 }
 
-/// The setting counts MiB: see StartJob in os_proc.cpp.
+/// Sets the address space limit from a setting in MiB: see StartJob in os_proc.cpp.
 fn set_address_space(setting: &Setting, chain: &mut Chain) {
     let limit = number(setting).map(|mebibytes| Limit::Finite(mebibytes << 20));
     let limit = limit.filter(|&limit| Some(limit) <= chain.bounds().hard);
@@ -256,7 +256,7 @@ fn set_address_space(setting: &Setting, chain: &mut Chain) {
     chain.set(describe(setting), setting.at.as_ref(), bounds, Remedy::Launcher);
 }
 
-/// The wrapper runs as the job's user, so it cannot raise a hard limit.
+/// Applies the `USER_JOB_WRAPPER` script. It runs as the user, so it cannot raise a hard limit.
 fn wrap(
     node: &Node,
     script: &Script,

@@ -86,8 +86,7 @@ fn a_job_is_named_by_what_its_starter_was_told() {
 }
 
 prop_compose! {
-    /// Generates a number, whether it is set only for the starter, and lines whose last one sets
-    /// it.
+    /// Generates (nofile limit, whether it has the `STARTER.` prefix, config text that sets it).
     fn assignment()(
         number in 1..100_000u32,
         prefix in select(&["", "STARTER.", "starter."][..]),

@@ -6,7 +6,7 @@ use crate::node::launchers::prelude::*;
 
 pub const CONF: &str = "/etc/pbs.conf";
 pub const OPENPBS_UNIT: &str = "pbs.service";
-/// The unit of upstream Torque, which its init script also becomes, and Debian's unit.
+/// Torque's systemd units: upstream's (also generated from its init script), and Debian's.
 pub const TORQUE_UNITS: [&str; 2] = ["pbs_mom.service", "torque-mom.service"];
 /// Torque's home directory in a build from source, and in EPEL's package.
 const TORQUE_HOMES: [&str; 2] = ["/var/spool/torque", "/var/lib/torque"];
@@ -32,7 +32,7 @@ impl PbsFlavour {
             return Self::Unknown;
         }
         let unit = daemon.map_or(presence.unit.as_deref(), |it| it.process.cgroup.service());
-        // An unreadable command line gives no hint, which leaves the unit's name and the files.
+        // If the command line is unreadable, the unit's name and the installed files decide.
         let words = survey.process(presence, daemon).map_or(Vec::new(), |it| it.words);
         let homes =
             Vec::from_iter(words.windows(2).filter(|it| it[0] == "-d").map(|it| it[1].clone()));
@@ -47,8 +47,8 @@ impl PbsFlavour {
             Some(unit) if TORQUE_UNITS.contains(&unit) => Self::Torque,
             _ => Self::Unknown,
         };
-        // A site may use either product's unit name for the other, so the installed files must
-        // agree.
+        // `installed` is (OpenPBS, Torque). A site may use either product's unit name for the
+        // other, so the flavour is unknown if `started_as` contradicts the installed files.
         match (installed, started_as) {
             (Reading::Value((true, false)), Self::Torque)
             | (Reading::Value((false, true)), Self::OpenPbs) => Self::Unknown,
@@ -59,8 +59,8 @@ impl PbsFlavour {
         }
     }
 
-    /// Whether the running pbs_mom is reported as `torque`. It stays `pbs` if the configuration
-    /// calls it only that, as configurations from before the `torque` launcher do.
+    /// Whether the running pbs_mom is reported as `torque`. If the configuration names `pbs` but
+    /// not `torque`, as older configurations do, it is reported as `pbs` so that they keep working.
     pub fn is_reported_as_torque(self, survey: &Survey) -> bool {
         let config = survey.config;
         let silenced = config.silences.iter().flat_map(|silence| &silence.launcher);
@@ -71,8 +71,8 @@ impl PbsFlavour {
         self == Self::Torque && has_torque && (is_named("torque") || !is_named("pbs"))
     }
 
-    /// See src/resmom/mom_main.c in both products. Torque changes none of the limits that we
-    /// predict.
+    /// Applies the limits that pbs_mom sets on itself at startup (src/resmom/mom_main.c in both
+    /// products). Torque changes none of the limits that we predict.
     pub fn at_start(self, limits: &mut Chains) {
         let lifted = Bounds::both(Limit::Unlimited);
         for chain in [&mut limits.memlock, &mut limits.nproc] {

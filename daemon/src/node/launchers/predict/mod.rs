@@ -16,7 +16,7 @@ use crate::report::{Limit, Limits, Role};
 pub use node::Node;
 use origin::Origin;
 
-/// The job that is asked about. By default, an ordinary user's, submitted with no limit.
+/// The job to predict for. The default is an ordinary user's job whose submitter has no limits.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Job<'a> {
     pub user: Option<&'a User>,
@@ -59,7 +59,7 @@ pub fn forecasts<'a>(node: &Node<'a>, job: &Job, named: Option<&str>) -> Vec<For
             continue;
         }
         let mut origins = Origin::all(node, job, profile, found);
-        // This sort computes no key if there is only one origin.
+        // Put the worst origin first. With a single origin, the costly sort key is never computed.
         origins.sort_by_cached_key(|origin| {
             let Environment { limits, refusal, .. } = origin.environment(node, found, job);
             let memlock = limits.memlock.bounds();
@@ -83,7 +83,7 @@ fn weight(node: &Node, profile: &Profile, found: &Found, asked: bool, required: 
     let duties = found.duties(node.config);
     let executes =
         if profile.kind == Kind::Scheduler { duties.executes } else { presence.in_use() };
-    // A hook that asks about a running daemon is about to start a job under it.
+    // If a scheduler hook asks about a running daemon, a job is about to start, so it takes jobs.
     let has_job = !presence.daemons.is_empty() && (asked || node.is(Role::Compute));
     let only_submits = is_idle(&executes) && !has_job && node.is(Role::Submit);
     let place = |daemon: &Daemon| node.facts.processes.containers.get(&daemon.process.pid);
@@ -112,7 +112,7 @@ impl<'a> Forecast<'a> {
         &self.found.presence
     }
 
-    /// The launchers that a job passes through, the last first.
+    /// This launcher, followed by the launcher that starts its jobs for it, if there is one.
     pub fn launchers(&self) -> impl Iterator<Item = &'a dyn Launcher> {
         [self.found].into_iter().chain(self.origins[0].through).map(|found| &*found.launcher)
     }
@@ -133,8 +133,8 @@ impl<'a> Forecast<'a> {
         self.origins[0].next_start.as_ref()
     }
 
-    /// Whether the launcher's status counts, so that its limits get a trial. A launcher that a user
-    /// runs does not count, or users could start trials at will.
+    /// Whether the launcher counts in the node's status, so that RDMA is tried under its limits. A
+    /// launcher that a user runs does not count, or users could trigger those trials at will.
     pub fn is_in_verdict(&self, named: Option<&str>) -> bool {
         matches!(self.weight, Weight::Full | Weight::Advisory) || named == Some(self.profile.name)
     }
@@ -180,8 +180,8 @@ fn bare_load(node: &Node) -> Load {
     }
 }
 
-/// The loads to run trials with. No limit holds the first one back, so it shows what the devices
-/// themselves can do.
+/// The sets of limits under which RDMA resources are allocated as a trial. The first set restricts
+/// nothing that a job needs, so it shows what the devices themselves can do.
 pub fn loads(node: &Node, job: &Job, named: Option<&str>) -> Vec<Load> {
     let forecasts = forecasts(node, job, named);
     let tried = forecasts.iter().filter(|forecast| forecast.is_in_verdict(named));

@@ -12,10 +12,10 @@ pub struct Node<'a> {
     /// What each scheduler does on this host.
     pub duties: Vec<Duties>,
     pub class: Option<&'a Class>,
-    /// Why the host may have a class although `class` is `None`.
+    /// The error that kept the host's class from being determined, if any.
     pub class_doubt: Option<&'a str>,
     pub roles: Vec<Role>,
-    /// Why the host may have other roles than `roles`.
+    /// The error that kept the host's roles from being determined for certain, if any.
     pub role_doubt: Option<String>,
     pub usable_devices: usize,
     pub required_memlock: u64,
@@ -53,7 +53,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// What a job would have to pin with this many devices.
+    /// The bytes of memory that a job must be able to lock in order to use this many devices.
     pub fn required_for(&self, devices: usize) -> u64 {
         required_memlock(self.config, self.class, devices)
     }
@@ -84,7 +84,7 @@ impl<'a> Node<'a> {
         self.config.required_nofile.max(131_072)
     }
 
-    /// Without `fs.nr_open`, only an unlimited nofile is known to exceed it.
+    /// Whether `nofile` is above `fs.nr_open`. If that sysctl is unreadable, only unlimited counts.
     pub fn exceeds_nr_open(&self, nofile: Limit) -> bool {
         let most = self.facts.host.nr_open.required();
         most.map_or(nofile == Limit::Unlimited, |&most| nofile > Limit::Finite(most))
@@ -96,7 +96,7 @@ fn required_memlock(config: &Config, class: Option<&Class>, devices: usize) -> u
     stated.map_or(config.required_memlock_per_device.0 * devices.max(1) as u64, |bytes| bytes.0)
 }
 
-/// The roles that the host's schedulers show, and why there may be more.
+/// The roles that the host's schedulers imply, and any read error that may hide further roles.
 fn observed_roles(duties: &[Duties]) -> (Vec<Role>, Option<String>) {
     let executes = duties.iter().any(|it| it.executes.is_true());
     let submits = duties.iter().any(|it| it.submits.is_true());

@@ -48,7 +48,7 @@ impl<'a> Origin<'a> {
         let (profile, parent) =
             starter.launcher.parent().and_then(named).unwrap_or((profile, starter));
         let clients = || [found, starter].into_iter().filter(|it| !std::ptr::eq(*it, parent));
-        // If a client's daemon may be running unseen, its options may name another runtime.
+        // A failed read may hide a kubelet or dockerd that uses another runtime, so do not guess.
         let mut unseen = clients().filter(|it| it.presence.daemons.is_empty());
         if let Some(fault) = unseen.find_map(|it| it.presence.doubt.as_ref()) {
             return Err(fault.detail.clone());

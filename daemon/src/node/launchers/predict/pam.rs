@@ -23,7 +23,7 @@ const PEOPLE: RangeInclusive<u32> = FIRST_USER_ID..=60_000;
 const VERSIONS: [Version; 4] =
     [Version(1, 4, 0), Version(1, 5, 2), Version(1, 6, 0), Version(1, 7, 0)];
 
-/// A line never overrides one of a higher rank, wherever it stands.
+/// The precedence of a limits.conf line. A lower rank never overrides a higher one, in any order.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Rank {
     Everyone,
@@ -179,7 +179,7 @@ impl<'a> Session<'a> {
             };
             let rule = Rule { entry, setting, rank, limit };
             let beats = |earlier: Option<Rule>| earlier.is_none_or(|earlier| rank >= earlier.rank);
-            // pam_limits drops the whole of a `-` line if its soft limit is outranked.
+            // A `-` line sets both limits, but pam_limits skips both if its soft one is outranked.
             if setting.soft && !beats(soft) {
                 continue;
             } else if setting.soft {
@@ -241,7 +241,7 @@ impl<'a> Session<'a> {
         if resource == Resource::Nofile
             && chain.bounds().hard.is_some_and(|hard| self.node.exceeds_nr_open(hard))
         {
-            // Debian keeps the old limit. On other distributions the session fails.
+            // If the kernel refuses the limit, Debian keeps the old one; elsewhere the login fails.
             let kept = if self.build.debian { inherited } else { Bounds::UNKNOWN };
             chain.adjust("the kernel refuses a limit above fs.nr_open", None, kept);
         }

@@ -107,8 +107,8 @@ fn apply_unit(
     // Even if systemd has loaded the unit, only the unit's files show what a start script does.
     let files = unit.files.required()?;
     let written = winner(&files.settings, resource, chain);
-    // The loaded limits hold for the next start only if no file has changed since. systemd does not
-    // report a change of system.conf, so a default that is written there rules them out.
+    // The limits that systemd has loaded predict the next start only if no file has changed since.
+    // systemd does not flag edits to system.conf, so ignore them if that file sets a default.
     let loaded = match &unit.loaded {
         Reading::Value(loaded) if !loaded.needs_reload && !default_is_written => {
             Some(attainable(node, resource, loaded.limits[resource]))
@@ -170,8 +170,8 @@ pub fn stopped(next: &Chains) -> Chains {
     })
 }
 
-/// The limits of a running daemon. A chain begins with the unit's settings only if those settings
-/// give the limit that the daemon has.
+/// The limits of a running daemon. A limit is attributed to the unit's settings only if those
+/// settings give the value that the daemon really has.
 pub fn live(launcher: &Profile, daemon: &Daemon, next: Option<&Chains>) -> Chains {
     let process = &daemon.process;
     // A user chooses the process name of a private launcher, so reports use the launcher's name.

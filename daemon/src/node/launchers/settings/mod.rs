@@ -5,7 +5,7 @@ use std::path::Path;
 use super::{BUILT_IN, all, built_in};
 use crate::config::{Config, Extension, PathKind};
 
-/// A file that was named must exist; the default one need not.
+/// Loads the file `named`, which must exist, or else the default file, which may be missing.
 pub fn load_config(named: Option<&Path>) -> Result<Config, String> {
     Config::load(named, &extension())
 }

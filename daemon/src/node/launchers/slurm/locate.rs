@@ -37,8 +37,8 @@ const MODULE_DIRECTORIES: [&str; 6] = [
 #[derive(Clone)]
 pub struct Slurmd {
     pub conf: SlurmConf,
-    /// False on a login node that runs slurmd only to fetch the configuration. A fault if the
-    /// node's name cannot be read.
+    /// Whether users' jobs can run here. False on a login node that runs slurmd only to fetch the
+    /// configuration, and a fault if the node's name cannot be read.
     pub takes_users_jobs: Reading<bool>,
     pub is_contained: bool,
     /// The path of slurmd, if it is installed under its own prefix and not from a package.
@@ -48,7 +48,7 @@ pub struct Slurmd {
 /// The slurm.conf of Slurm's commands, on a host on which they are installed or configured.
 pub type Client = Reading<SlurmConf>;
 
-/// The likely built-in paths of a build with this `--prefix`, and then the configless copy.
+/// Where a Slurm built with this `--prefix` likely has slurm.conf, then configless mode's cache.
 fn files_under_prefix(prefix: &str) -> Vec<String> {
     let built_in = match prefix {
         "" | "/usr" => BUILT_IN[..2].iter().map(|&path| path.into()).collect(),
@@ -80,7 +80,7 @@ pub fn of_slurmd(
         Err(fault) => return Reading::Fault(fault),
     };
     let service = survey.service(presence);
-    // A fault in the unit is dealt with where `from_unit` is used.
+    // An unreadable unit is ignored here, and is handled below through `from_unit`.
     let started = service.required().ok().and_then(|service| service.command.first());
     let program = command.words.first().into_iter().chain(started).find(|it| it.starts_with('/'));
     let prefix = program.and_then(|it| it.strip_suffix("/sbin/slurmd")).map(String::from);
@@ -104,7 +104,7 @@ pub fn of_slurmd(
     };
     let container = presence.daemons.first().map(|it| &it.process).filter(|it| it.contained);
     let container = container.map(|process| process.pid);
-    // A container has a host name of its own, so the host's is in no partition.
+    // A slurmd in a container has its own host name, so ours does not identify its node.
     let identity = NodeIdentity::of(&command, survey.host.name.required().ok())
         .filter(|_| container.is_none());
     let name_fault = survey.host.name.fault().filter(|_| container.is_none()).cloned();
@@ -213,8 +213,8 @@ fn client_files(root: &Root, login: &Variables) -> Result<Vec<String>, Fault> {
     }
     match site_files(root)? {
         found if !found.is_empty() => Ok(found),
-        // The file system that holds slurm.conf may not be mounted, or sbatch may find the
-        // controller through DNS and keep no copy of the file.
+        // Slurm's commands are expected but no slurm.conf was found: its file system may be
+        // unmounted, or sbatch may find the controller through DNS. Return the likeliest path.
         _ if is_expected => Ok(likely.into_iter().take(1).collect()),
         _ => Err(FaultKind::Absent.because("neither sbatch nor slurm.conf was found")),
     }

@@ -119,7 +119,7 @@ impl Launcher for Slurm {
             version,
             client: Reading::Absent("jobs are not submitted from a compute node".into()),
         };
-        // While the class is unknown, the rules put each failure in doubt.
+        // An unknown class is treated as none here; the rules later mark failures as uncertain.
         let roles =
             survey.config.declared_roles(survey.host.class(survey.config).unwrap_or_default());
         let executes = slurm.duties(presence).executes.is_true();
@@ -149,7 +149,7 @@ impl Launcher for Slurm {
         self.slurmd.for_display().map(|it| &it.conf).or_else(client)?.cluster_name.as_deref()
     }
 
-    /// See the call of rlimits_use_max_nofile in slurmd.c.
+    /// slurmd raises its own soft nofile limit: see rlimits_use_max_nofile in slurmd.c.
     fn at_start(&self, limits: &mut Chains) {
         limits.nofile.raise_soft_limit("slurmd raises its soft limit as it starts");
     }

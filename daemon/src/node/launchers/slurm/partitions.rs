@@ -18,7 +18,7 @@ pub struct NodeIdentity {
 }
 
 impl NodeIdentity {
-    /// `None` where the node's name is not known.
+    /// Reads the identity from slurmd's options. `None` if neither `-N` nor `host` gives a name.
     pub fn of(slurmd: &Process, host: Option<&String>) -> Option<Self> {
         let name = slurmd.option_values('N', SWITCHES).pop().map(String::from).or(host.cloned())?;
         let options = || slurmd.words.iter().filter_map(|word| word.strip_prefix('-'));
@@ -113,7 +113,7 @@ impl Layout {
         let own_line = self.nodes.iter().find(|line| lists(&line.name));
         let Some(features) = node.dynamic_features.as_ref().or(own_line.map(|it| &it.features))
         else {
-            // Slurm knows this host by another name.
+            // No line lists this host, so Slurm may know it by another name. Assume it gets jobs.
             return true;
         };
         let has = |wanted: &str| !wanted.is_empty() && features.split(',').any(|it| it == wanted);
