@@ -93,7 +93,7 @@ impl Request {
         sent.map_err(|_| Error::Timeout(timeout))?
     }
 
-    /// Has no timeout of its own. Dropping the future closes the connection.
+    /// Sends the request, with no timeout. Dropping the future closes the connection.
     pub async fn send(self, to: Endpoint<'_>) -> Result<Response<Vec<u8>>, Error> {
         let (host, port, tls) = match to {
             Endpoint::Socket(path) => {

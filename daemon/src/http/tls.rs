@@ -116,7 +116,7 @@ impl ServerCertVerifier for ServerVerifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         match self.webpki.verify_server_cert(presented, chain, name, ocsp, now) {
-            // This is the error for a server's certificate that is marked as a CA's. webpki checks
+            // webpki returns `Other` for a server's certificate that is marked as a CA's. It checks
             // the dates before that mark, so an expired certificate does not get here.
             Err(Error::InvalidCertificate(CertificateError::Other(_)))
                 if self.trusted.contains(presented) =>

@@ -7,7 +7,7 @@ use crate::text::printable;
 
 pub struct ClassTable {
     pub toml: String,
-    /// The node's own findings, and the keys that had to be left out or lowered.
+    /// The node's findings, and a warning for each key of the class that was omitted or lowered.
     pub warnings: Vec<String>,
 }
 
@@ -56,7 +56,7 @@ pub fn describe(report: &Report, name: &str, hosts: &str) -> Result<ClassTable, 
     }
     let versions = rails.iter().map(|(_, device, _)| firmware(device.firmware.as_deref()?));
     match distinct(versions) {
-        // Each chip has its own series of firmware versions, so they cannot be compared.
+        // Each model numbers its firmware differently, so no one minimum fits several models.
         Some(_) if models.is_some_and(|models| models.len() > 1) => {
             class.leave_out("min_firmware", "the rails are of several models");
         }
@@ -80,7 +80,7 @@ fn good_rails<'a>(report: &'a Report) -> Result<Vec<RailPort<'a>>, UnfitNode> {
         let device = report.devices.iter().find(|device| device.name == rail.device)?;
         Some((rail, device, device.ports.iter().find(|port| port.number == rail.port)?))
     };
-    // A failure against the node's present class is ignored, since it may have new hardware.
+    // Ignore a mismatch with the node's current class: the new class may be for new hardware.
     let is_fault = |finding: &&Finding| {
         let proof = finding.code.known().map(|code| code.entry().mended_by);
         finding.fails_node() && proof != Some(Proof::Class)

@@ -24,7 +24,7 @@ impl Collector {
         Self { observer: Observer::new(&config, roots, heartbeat), trials, config }
     }
 
-    /// Keeps what earlier cycles left: the devices seen, stuck reads and the last trials.
+    /// Replaces the configuration, but keeps the devices seen, stuck reads and the last trials.
     pub fn reconfigure(&mut self, config: Arc<Config>) {
         self.config = config;
     }
@@ -33,7 +33,7 @@ impl Collector {
         UserCache::new(&self.observer.reader.roots, &self.config).into()
     }
 
-    /// The trials are those of the job that `question` asks about.
+    /// Runs one cycle. Its trials (test uses of the devices) imitate the job in `question`.
     pub fn collect(&mut self, fresh: bool, question: &Question) -> Observation {
         self.cycle(fresh, false, question)
     }

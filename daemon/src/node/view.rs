@@ -66,8 +66,8 @@ fn table<const N: usize>(titles: [&str; N], rows: impl IntoIterator<Item = [Stri
     }
 }
 
-/// Points out the container runtimes in which RDMA would fail. Their status does not count unless
-/// it is asked for, because many hosts have a runtime that never starts an RDMA job.
+/// A hint for each container runtime in which RDMA would fail. A runtime affects the node's status
+/// only with `--launcher`, because many hosts have one that never starts an RDMA job.
 fn failing_runtimes(report: &Report) -> impl Iterator<Item = String> {
     launchers::failing_runtimes(report).map(|(runtime, _)| {
         let (jobs, name) = (runtime.jobs(), runtime.name);

@@ -4,10 +4,10 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-/// A system's whole bundle of CA certificates is about a twentieth of this size.
+/// The largest file that is read. A system's whole CA bundle is about a twentieth of this size.
 const MAX_MIB: u64 = 4;
 
-/// The text of an error starts with the path.
+/// Reads and decodes a text file. An error's message starts with the path.
 pub fn read(path: &Path) -> Result<String, String> {
     let bytes = File::open(path).and_then(|file| read_at_most(file, MAX_MIB));
     bytes.map(|bytes| decode(&bytes)).map_err(|error| format!("{}: {error}", path.display()))

@@ -47,8 +47,7 @@ pub fn suspected(start: &[u8]) -> Option<&'static str> {
     if start.get(257..262) == Some(b"ustar") {
         return Some("a tar archive: unpack it with tar -xf");
     }
-    // No text has these control characters, whereas about a tenth of compressed bytes are among
-    // them.
+    // Count control characters that text never has. About a tenth of compressed bytes are these.
     let odd = start.iter().filter(|byte| matches!(byte, 1..=6 | 0x10..=0x1a | 0x1c..=0x1f)).count();
     (odd >= 2 && odd * 40 > start.len()).then_some("not text: unpack or decrypt it first")
 }

@@ -8,7 +8,7 @@ use textwrap::{WordSeparator, WordSplitter};
 use crate::text::printable;
 
 pub const COLUMNS: usize = 80;
-/// No real name, version or path is longer than this.
+/// Longer values are truncated. No real name, version or path is this long.
 const LONGEST_VALUE_CHARS: usize = 300;
 const WORD_ENDS: [char; 2] = [' ', ','];
 

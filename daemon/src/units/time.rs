@@ -81,7 +81,7 @@ fn two_digit_hour(time: &str) -> String {
 mod tests {
     use super::*;
 
-    /// 13:00 in central Europe.
+    /// The tests' fixed current time: 13:00 in central Europe.
     fn now() -> ZonedDateTime {
         let zone = TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap();
         "2026-12-26T12:00:00Z".parse::<Timestamp>().unwrap().to_zoned_datetime(zone)

@@ -32,7 +32,6 @@ pub const CONTENTS: &str = "It holds the host's name, its IP addresses, routes a
     GUIDs, LIDs and P_Keys, the cards' serial numbers and firmware, the machine's make, and the \
     times of events. It holds nothing from /etc, and no user's or process's name.";
 
-/// How much went into an archive.
 pub struct Packed {
     pub files: usize,
     pub devices: usize,
@@ -44,9 +43,10 @@ pub fn create(file: &Path, roots: Roots, config: Config) -> Result<Packed, Failu
     let (sysfs, is_live) = (roots.sysfs.clone(), roots.sysfs_is_live());
     let mut collector = Collector::new(config.clone(), roots, None);
     let (observation, mut tree) = recorder::record(&sysfs, || collector.collect(true, &question));
-    // Control groups are named after users and their jobs.
+    // Leave out /sys/fs, since the names of control groups would reveal users and their jobs.
     tree.retain(|path, _| !path.starts_with("fs"));
-    // Only the name of a left-out device was read, so a replay would take it for a damaged one.
+    // Of a device that the configuration excludes, only the name was read. Its empty directory
+    // would look like a damaged device when the bundle is replayed.
     for name in &observation.facts.hardware.left_out {
         tree.remove(&Path::new("class/infiniband").join(name));
     }

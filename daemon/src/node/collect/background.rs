@@ -1,5 +1,4 @@
-//! A read whose cost grows with the jobs. It runs on a thread of its own, and each cycle takes
-//! the last answer.
+//! Runs a slow read on a background thread. Each cycle takes the latest finished answer.
 
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};

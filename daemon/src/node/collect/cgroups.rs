@@ -14,7 +14,7 @@ pub fn of_launcher(reader: &mut TimedReader, found: &Found) -> Reading<Vec<RdmaL
     };
     let is_stopped = found.presence.daemons.is_empty();
     reader.sources().read_part("cgroup", &found.presence.name, move |roots| {
-        // Under cgroup version 1, neither systemd nor a scheduler manages the rdma hierarchy.
+        // In cgroup v1 nothing creates rdma groups for units or jobs, so use a running daemon's.
         let group = match cgroup::uses_version_2(&roots.sysfs)? {
             true => of_jobs.map(Into::into).or(of_daemon),
             false => of_daemon.filter(|_| !is_stopped),

@@ -1,4 +1,4 @@
-//! Tells a device that a container has taken from one that is gone.
+//! Finds out whether a missing device was moved into a container ("lent") or is really gone.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -24,8 +24,8 @@ pub struct LentDevices {
 }
 
 impl LentDevices {
-    /// Finds the devices that work for another network namespace. A device for which that cannot be
-    /// read gets a `doubt`.
+    /// Finds the devices that are in another network namespace, or whose interfaces are. If that
+    /// cannot be read for a device, the error is stored in its `doubt`.
     pub fn read(
         &mut self,
         reader: &mut TimedReader,
@@ -78,8 +78,8 @@ fn lacks_interfaces(device: &Device) -> bool {
         && device.sysfs.ports.iter().all(|port| port.is_ethernet())
 }
 
-/// Lists the devices in other namespaces. A device that matches a record in `missing` gets that
-/// record's key.
+/// Lists the devices in other network namespaces. `missing` has the devices seen earlier but not
+/// now. A device that matches one of them is listed under the name that it had then.
 fn elsewhere(roots: &Roots, here: &[String], missing: &Seen) -> Result<Vec<Lent>, Fault> {
     let mut lent = Vec::new();
     for found in namespaces::other_devices(&roots.sysfs, here)? {
@@ -92,13 +92,14 @@ fn elsewhere(roots: &Roots, here: &[String], missing: &Seen) -> Result<Vec<Lent>
             missing.iter().filter(|it| lent.iter().all(|old: &Lent| old.device != *it.0));
         let device = match unmatched.find(is_same) {
             Some((key, _)) => key.clone(),
-            // This is another device under the name of a lost one, whose loss it must not hide.
+            // A different device has taken a missing one's name. Listing it would hide the loss.
             None if missing.contains_key(&found.name) => continue,
             None => found.name.clone(),
         };
         lent.push(Lent { device, evidence: REGISTERED, virtual_function: found.virtual_function });
     }
-    // The kernel deletes a soft-RoCE device when its interface leaves: rxe_net.c, rxe_notify.
+    // A missing soft-RoCE device is lent if its interface is in another namespace, since the kernel
+    // deletes the device when the interface moves: rxe_net.c, rxe_notify.
     for (key, seen) in missing.iter().filter(|(_, seen)| seen.pci_address.is_none()) {
         if let Some(guid) = &seen.node_guid
             && lent.iter().all(|it| it.device != *key)
@@ -108,6 +109,6 @@ fn elsewhere(roots: &Roots, here: &[String], missing: &Seen) -> Result<Vec<Lent>
             lent.push(Lent { device, evidence: SOFT_INTERFACE, virtual_function: false });
         }
     }
-    // An empty list would turn the source `sysfs` from absent to ok on a host without devices.
+    // Report "absent" if none is lent, or a host without devices would show its sysfs as "ok".
     Some(lent).filter(|it| !it.is_empty()).ok_or_else(|| FaultKind::Absent.because("none is lent"))
 }

@@ -21,7 +21,7 @@ pub fn find(
     let by_descent = Container::by_descent(ancestors);
     let container = match Container::by_cgroup(process, init) {
         Some(mut container) => {
-            // CRI-O and Podman both run conmon, so the control group tells them apart better.
+            // Prefer the runtime that the cgroup names: CRI-O and Podman both descend from conmon.
             container.runtime = container.runtime.or(by_descent.and_then(|it| it.runtime));
             container
         }

@@ -36,15 +36,15 @@ pub fn list(reader: &mut TimedReader, config: &Config) -> (Devices, Vec<String>)
     (all, left_out)
 }
 
-/// By PCI address, whether a function's product data say that it manages an NVLink switch. The
-/// data never change, and reading them is slow.
+/// Caches, by PCI address, whether a function's Vital Product Data (VPD) say that it manages an
+/// NVLink switch. VPD never change, and reading them is slow.
 #[derive(Default)]
 pub struct SwitchManagers(BTreeMap<String, bool>);
 
 impl SwitchManagers {
-    /// Sets each device's `management`, reading the product data of the devices that `is_asked`
-    /// accepts. With `doubts_unread`, a card whose data cannot be read is put in doubt. A job
-    /// passes false, since only root can read product data.
+    /// Sets each device's `management` from the VPD of the devices that `is_asked` accepts. With
+    /// `doubts_unread`, a failure to read VPD is stored in the device's `doubt`. A job's check
+    /// passes false, since only root can read VPD.
     pub fn mark(
         &mut self,
         reader: &mut TimedReader,
@@ -56,7 +56,7 @@ impl SwitchManagers {
             let pci = device.sysfs.pci.as_ref().filter(|pci| pci.mellanox)?;
             (!device.sysfs.virtual_function).then(|| pci.address.clone())
         };
-        // Faults are kept by card, since only some functions of a managing card carry the mark.
+        // Keep read errors per card: one function's VPD can mark the whole card as a manager.
         let mut unread = BTreeMap::<String, Fault>::new();
         for device in all.iter().filter(|device| is_asked(device)) {
             let Some(address) = address(device).filter(|it| !self.0.contains_key(it)) else {
@@ -80,7 +80,7 @@ impl SwitchManagers {
             let address = address(device);
             let card = address.as_deref().map(card);
             device.management = card.is_some_and(|card| marked.contains(&card));
-            // A fault in a device's sysfs files leaves a gap only if jobs might use that device.
+            // An unreadable device makes the device list incomplete only if jobs might use it.
             gap = gap.or(device.doubt.clone().filter(|_| !device.management));
             if doubts_unread && device.doubt.is_none() && could_manage_switch(device) {
                 device.doubt = card.and_then(|card| unread.get(card)).cloned();
@@ -101,8 +101,8 @@ pub fn could_manage_switch(device: &Device) -> bool {
     chip.is_none_or(|chip| chip >= 4129) && !device.sysfs.ports.iter().any(Port::is_ethernet)
 }
 
-/// Lifts the doubt from the devices whose product data the daemon has read before, so that `check`
-/// needs no root for them.
+/// Clears the `doubt` of each device that seen.json confirms to be no NVLink switch manager. Only
+/// root can read that from the card, and `check` must work without root.
 pub fn confirmed_by(seen: &Seen, mut all: Devices) -> Devices {
     for device in all.known.iter_mut().filter(|_| all.gap.is_none()) {
         if seen.get(device.name()).is_some_and(|record| !record.unconfirmed) {
@@ -141,7 +141,7 @@ impl Refusals {
         let refusals = reader.sources().read("kernel_log", move |roots| {
             or_ask(log.lock().refusals(roots), roots, || Request::KernelLog)
         });
-        // Most users cannot read the log. It only adds evidence to what the trials find.
+        // Ignore read errors: most users may not read the log, and it only adds evidence.
         Partial::from(refusals).known
     }
 }

@@ -45,7 +45,7 @@ impl HardwareReader {
         // Read the devices, and the settings by which NCCL and UCX choose among them.
         let (devices, left_out) = devices::list(reader, config);
         self.seen.load(reader);
-        // Product data are slow to read, so a job asks only the cards that may manage a switch.
+        // PCI VPD are slow to read, so a job reads them only for possible NVLink switch managers.
         let is_asked = |device: &Device| {
             let is_suspect = host.nvidia_gpu.is_true() && devices::could_manage_switch(device);
             is_host || (is_suspect && !self.seen.has_confirmed(device))
@@ -67,7 +67,7 @@ impl HardwareReader {
         let seen = self.seen.recall(&context, &devices);
         let devices = devices::confirmed_by(&seen, devices);
         let is_containers_view = is_host && process_env::hides_the_host(&reader.roots.rootfs);
-        // From inside a container, the host's own devices would seem to be lent.
+        // Skip this inside a container, where the host's devices would seem taken by another one.
         let (devices, lent) = match is_host && !is_containers_view {
             true => self.lent.read(reader, devices, &left_out, &seen),
             false => (devices, Partial::default()),
@@ -88,7 +88,7 @@ impl HardwareReader {
             false => devices,
         };
         let (rails, interfaces) = network::add(reader, ports.rails);
-        // Each counter can take a firmware command, and a job cannot wait to see one rise.
+        // A job skips the counters: they are slow to read, and one sample cannot show a rise.
         let rails =
             if is_host { self.links.count(reader, &context, &devices, rails) } else { rails };
         let (rails, seen) = self.seen.note(reader, &context, &devices, &lent, rails);
@@ -114,8 +114,8 @@ impl HardwareReader {
             time: context.time.wall,
         };
 
-        // Read which processes use each device. Netlink is read even if every device is gone, since
-        // exclusive namespaces may be why.
+        // Read which processes use each device. Do so even if all devices have vanished, since
+        // netlink also tells whether the exclusive namespace mode could be hiding them.
         match is_host && !(hardware.devices.is_empty() && hardware.seen.is_empty()) {
             true => self.usage.read(reader, options, launchers, hardware),
             false => (hardware, Partial::default()),

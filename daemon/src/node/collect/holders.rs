@@ -17,13 +17,13 @@ use crate::report::Holder;
 const MAX_HOLDERS: usize = 5;
 const MAX_ANCESTORS: usize = 32;
 
-/// Objects by device, and by the thread that made them.
+/// Counts of RDMA objects, by device name and then by the id of the thread that made them.
 pub type Owners = BTreeMap<String, BTreeMap<u32, Counts>>;
 
 #[derive(Clone)]
 pub struct Holders {
     pub jobs: Vec<Job>,
-    /// By device: the processes with the most objects, and what kind of process holds it.
+    /// By device: the processes with the most objects on it, and whether a job is using it.
     pub devices: BTreeMap<String, (Vec<Holder>, Holding)>,
 }
 
@@ -34,7 +34,7 @@ pub struct Scheduler {
     job_id: fn(&Process, &[Process]) -> Option<String>,
 }
 
-/// Two schedulers can have a daemon of the same name, so the `superseded` ones come last.
+/// Lists the schedulers. Two can share a daemon name (pbs_mom), so the `superseded` come last.
 pub fn schedulers(config: &Config, superseded: &[&str]) -> Vec<Scheduler> {
     let listed = launchers::all(config).filter(|listed| listed.profile.kind == Kind::Scheduler);
     let scheduler = |listed: launchers::Listed| Scheduler {
@@ -54,8 +54,8 @@ pub fn identify(procfs: &Path, owners: Owners, schedulers: &[Scheduler]) -> Hold
     let mut devices = BTreeMap::new();
     for (device, threads) in owners {
         let mut holders = BTreeMap::<u32, Counts>::new();
-        // A device without owners was busy a moment ago. Either its job has just ended, or this
-        // kernel cannot list contexts.
+        // Only busy devices are passed in, so one without known owners still counts as in use.
+        // Either its job has just ended, or this kernel cannot list contexts.
         let mut holding = if threads.is_empty() { Holding::Unscheduled } else { Holding::Idle };
         for (thread, counts) in threads {
             let Some(process) = look_up(thread) else {

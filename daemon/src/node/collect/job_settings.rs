@@ -11,13 +11,13 @@ use crate::node::facts::reading::Partial;
 use crate::node::facts::{Devices, Host, LibraryFiles};
 use crate::node::libraries::{Library, Nccl, Ucx};
 
-/// Images and module files export names such as NCCL_HOME, which only say where a library is.
+/// Suffixes of variables such as NCCL_HOME, which describe an installation and are not settings.
 const NOT_SETTINGS: [&str; 5] = ["VERSION", "HOME", "ROOT", "DIR", "PATH"];
 
 type Lines = Result<Vec<Line>, Fault>;
 
-/// The settings of the job's library alone. Unless the job has `asked` for one, that is the
-/// library which its variables steer, or else its files, or else NCCL where there is a GPU.
+/// Reads the settings of the job's library. Unless one is `asked` for, that is the library which
+/// the job's variables or else its files configure. The default is NCCL with a GPU, UCX without.
 pub fn read(
     reader: &mut TimedReader,
     env: &ProcessEnv,
@@ -28,7 +28,7 @@ pub fn read(
     let has_gpu = host.gpu().is_true();
     let usual = if has_gpu { Library::Nccl } else { Library::Ucx };
     let Partial { known: flavour, gap: flavour_gap } = host.nccl_flavour();
-    // Beside NCCL, UCX is often kept to TCP on purpose.
+    // GPU jobs often keep UCX to TCP and use NCCL for RDMA. Such settings do not select UCX.
     let ucx_is_meant = |lines: &[Line]| {
         let ucx = Ucx::new(lines, None);
         let takes_a_port =
@@ -71,7 +71,7 @@ pub fn read(
     }
 }
 
-/// The library other than `chosen`, if the job's variables steer that library too.
+/// The library other than `chosen`, if the job's variables configure that library too.
 pub fn other_library(env: &ProcessEnv, chosen: Library) -> Option<Library> {
     let (other, heeds): (_, fn(&str) -> bool) = match chosen {
         Library::Nccl => (Library::Ucx, Ucx::heeds),
@@ -130,7 +130,7 @@ fn absolute(file: &Path) -> Option<String> {
     Some(std::path::absolute(file).ok()?.to_string_lossy().into())
 }
 
-/// Both libraries pass over a file that the job cannot open.
+/// Treats a missing or forbidden file as empty, as NCCL and UCX do.
 fn unless_unopenable(lines: Lines) -> Lines {
     match lines {
         Err(fault) if fault.is_absent() || fault.kind == FaultKind::Denied => Ok(Vec::new()),

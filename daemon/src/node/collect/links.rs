@@ -41,7 +41,6 @@ struct Link {
     errors: BTreeMap<&'static str, VecDeque<(u64, u64)>>,
 }
 
-/// What a cycle saw of one link.
 struct Sample {
     is_active: bool,
     is_down: bool,
@@ -63,7 +62,7 @@ impl LinkCounters {
         self.0.retain(|(name, _), _| devices.gap.is_some() || devices.named(name).is_some());
         for rail in &mut rails {
             let Some((device, port)) = devices.port(&rail.device, rail.port) else { continue };
-            // If the device manages a switch after all, reading its counters floods the kernel log.
+            // The device might manage an NVLink switch, and reading counters then floods dmesg.
             if device.doubt.is_some() {
                 continue;
             }
@@ -73,7 +72,7 @@ impl LinkCounters {
             let values = reader.sources().read_part("counters", &rail.name(), move |roots| {
                 Ok(counters::read(&roots.sysfs, &name, number, netdev.as_deref(), &names))
             });
-            // After a fault the rail reports no counters, and the next sample has the whole rise.
+            // Skip a failed read. No errors are lost: the next sample is compared with the last.
             let Reading::Value(values) = values else { continue };
             let is_down = port.state.as_deref() == Some("down");
             let is_ethernet_card = port.is_ethernet() && !device.sysfs.is_software();
@@ -167,8 +166,8 @@ impl Link {
 mod tests {
     use super::*;
 
-    /// Each cycle is a state and counters, 30 s after the last. Returns the flaps and the recent
-    /// symbol errors.
+    /// Feeds a link `cycles` of (port state, counter values), 30 s apart. Returns the number of
+    /// flaps and the number of symbol errors within `window`.
     fn after(cycles: &[(&str, &[(&'static str, u64)])], window: u64) -> (u64, u64) {
         let (mut link, mut rail, mut flaps) = (Link::default(), Rail::default(), 0);
         for (&(state, values), now) in cycles.iter().zip((0..).step_by(30)) {
@@ -208,7 +207,7 @@ mod tests {
 
     #[test]
     fn on_an_ethernet_card_only_its_own_counter_and_long_outages_are_flaps() {
-        // Each cycle has its time, its state, the port's own counter and the drops of the carrier.
+        // Each cycle is (seconds, port state, the port's flap counter, count of carrier drops).
         let flaps_and_drops = |cycles: &[(u64, &str, u64, u64)]| {
             let (mut link, mut rail, mut flaps) = (Link::default(), Rail::default(), 0);
             for &(now, state, own, drops) in [(0, "up", 0, 0)].iter().chain(cycles) {

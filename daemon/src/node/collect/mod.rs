@@ -64,7 +64,6 @@ impl<'a> CycleOptions<'a> {
     }
 }
 
-/// For whom the host is read.
 #[derive(Clone, Copy)]
 pub enum Viewpoint<'a> {
     /// For every job that may start here.
@@ -77,7 +76,7 @@ pub enum Viewpoint<'a> {
 
 /// The pipeline, and what its stages remember from one cycle to the next.
 pub struct Observer {
-    /// Its log tells how each source has fared in this cycle. The trials add their own entries.
+    /// Reads the sources, and logs the outcome of each read. The trials add to that log too.
     pub reader: TimedReader,
     /// Whether the last cycle found, or could not rule out, that this is a submit host. Users'
     /// shells are looked for only there.

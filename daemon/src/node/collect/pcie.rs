@@ -20,7 +20,7 @@ pub fn add(reader: &mut TimedReader, mut devices: Devices) -> Devices {
         if links.is_empty() {
             continue;
         }
-        // A virtual machine's PCIe tree is made up by the hypervisor.
+        // Skip virtual machines: their PCIe tree is made up by the hypervisor.
         let is_guest =
             sources.read_cached("pcie", "guest", (), |roots, _| pcie::is_virtual_machine(roots));
         if is_guest != Reading::Value(false) {

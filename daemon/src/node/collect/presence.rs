@@ -18,7 +18,7 @@ use crate::node::launchers::{self, Daemon, Kind, Presence, Profile};
 type Files = (Reading<Service>, Option<PathBuf>);
 type OnDisk = BTreeMap<String, Files>;
 
-/// Returns one presence for each of [`launchers::all`].
+/// Returns systemd's state, and for each of [`launchers::all`] whether it runs or is enabled.
 pub fn read(
     reader: &mut TimedReader,
     config: &Config,
@@ -123,7 +123,7 @@ fn ask_systemd(reader: &mut TimedReader, on_disk: OnDisk) -> Systemd {
     }
 }
 
-/// Whether the unit is known to start at boot or to run. The caller records a fault as a doubt.
+/// Whether the unit is known to start at boot or to run. The caller reports read errors.
 fn is_enabled(unit: &Unit) -> bool {
     let wanted = unit.files.is_known_to(|files| files.wanted);
     match &unit.loaded {
@@ -146,7 +146,7 @@ fn attach_units(profile: &Profile, presence: &mut Presence, systemd: &Systemd) {
 
     for daemon in &mut presence.daemons {
         let process = &daemon.process;
-        // A daemon started from a root shell runs in the shell's service, which is not its own.
+        // A daemon started by hand inherits its shell's service, which must not count as its unit.
         let owns = |name: &&str| {
             let mains = [0, process.pid, process.parent];
             let is_main = |unit: &Unit| unit.loaded.is_known_to(|it| mains.contains(&it.main_pid));
@@ -154,14 +154,14 @@ fn attach_units(profile: &Profile, presence: &mut Presence, systemd: &Systemd) {
         };
         daemon.unit = service(profile, daemon).filter(owns).map(Into::into);
     }
-    // A launcher reads the settings of its first daemon.
+    // Put daemons that have a unit first, since a launcher's settings are read from the first.
     presence.daemons.sort_by_key(|daemon| daemon.unit.is_none());
 }
 
 /// Finds the daemon of a launcher that has a unit but no known process name.
 fn find_main_process(reader: &mut TimedReader, presence: &mut Presence, systemd: &Systemd) {
     let unit = presence.unit.as_ref().and_then(|unit| systemd.units.get(unit));
-    // A unit that could not be read has put the presence in doubt already.
+    // If the unit could not be read, `attach_units` has already recorded the error.
     let Some(Unit { loaded: Reading::Value(loaded), .. }) = unit else { return };
     let pid @ 1.. = loaded.main_pid else { return };
     let read = move |roots: &Roots| processes::inspect(&roots.procfs, pid);

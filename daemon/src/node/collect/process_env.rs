@@ -10,7 +10,7 @@ use crate::config::Config;
 use crate::node::facts::process_env::{Container, ProcessEnv, Wrapper};
 use crate::node::facts::{Access, Device, Hardware};
 
-/// Only the control groups' files and the marks of a container are looked for under `roots`.
+/// Reads this process's environment. `roots` is used only for cgroup files and container markers.
 pub fn read(config: &Config, roots: &Roots) -> ProcessEnv {
     let mut reader = TimedReader::new(roots.clone(), config.source_timeout, Heartbeat::default());
     let text = |text: OsString| text.to_string_lossy().into_owned();
@@ -45,7 +45,7 @@ fn container(root: &Root) -> (Option<Container>, Option<Wrapper>) {
     let is_set = |name| std::env::var_os(name).is_some();
     let exists = |path| root.has(path) == Ok(true);
     let is_apptainer = ["APPTAINER_CONTAINER", "SINGULARITY_CONTAINER"].into_iter().any(is_set);
-    // `enroot list` knows its containers by this file: src/runtime.sh.
+    // enroot puts /.lock in each container, and `enroot list` relies on it: src/runtime.sh.
     let is_enroot = exists("/.lock");
     if is_apptainer || is_enroot {
         // Every host has /dev/kmsg, and the minimal /dev of Apptainer and enroot lacks it.

@@ -34,7 +34,7 @@ impl Finder {
         let (memory, fresh) = (self.memory.clone(), options.fresh);
         let init =
             reader.sources().read_part("procfs", "1", |roots| processes::inspect(&roots.procfs, 1));
-        // If the host is itself a container, pid 1 shows which control group to disregard.
+        // The host may itself be a container. Pid 1's cgroup then counts as the host's own.
         let first = init.optional().unwrap_or_default().cloned();
         let found = reader.sources().read("procfs", move |roots| {
             let (watcher, starters) = &mut *memory.lock();
@@ -49,7 +49,7 @@ impl Finder {
                 process.contained = place.is_some();
                 containers.extend(place.map(|place| (process.pid, place)));
             }
-            // A contained process whose privileges are absent has just ended.
+            // Drop the container processes that exited before their privileges could be read.
             let mut named = found.processes;
             named.retain(|it| containers.get(&it.pid).is_none_or(|it| !it.privileges.is_absent()));
             Ok((named, containers, found.unread))
@@ -93,7 +93,7 @@ impl Starters {
         self.0 = of_root().filter_map(|it| known.remove_entry(&key(it))).collect();
         processes.retain(|process| match self.0.get(&key(process)) {
             Some(&uid) => uid == 0,
-            // The starter is unknown. As a weaker sign, most setuid programs keep the user's group.
+            // If the starter is unknown, require gid 0: most setuid programs keep the user's gid.
             None => process.uid != 0 || process.gid.is_none_or(|gid| gid == 0),
         });
     }

@@ -26,7 +26,7 @@ type Summaries = BTreeMap<String, Summary>;
 #[derive(Default)]
 pub struct ResourceUsage {
     listing: Background<Owners>,
-    /// The fewest objects that there have been since their number last doubled.
+    /// The lowest object count since the count last doubled. Twice this triggers a new listing.
     listed_total: u64,
     usage: Background<BTreeMap<u32, Usage>>,
     /// By pid: the process's objects at the last count, and how often their number has risen.
@@ -153,7 +153,7 @@ impl ResourceUsage {
     /// Sets the `usage` of each job for which that is known.
     fn measure(&mut self, reader: &mut TimedReader, fresh: bool, jobs: &mut [Job]) {
         let pids: Vec<u32> = jobs.iter().take(MAX_MEASURED).map(|job| job.process.pid).collect();
-        // Counting a job's mappings blocks its mmap calls, so it gets at most 0.1% of the time.
+        // Counting a job's mappings blocks its mmap calls, so wait longer after a slower count.
         let is_due = |since, took: Duration| since > (took * 1000).min(LISTING_INTERVAL);
         let usage = self.usage.get(reader, "job_usage", fresh, is_due, move |roots| {
             or_ask(reader::usage(roots, &pids), roots, || Request::Usage { pids: pids.clone() })
@@ -163,8 +163,8 @@ impl ResourceUsage {
         }
     }
 
-    /// Sets each job's `rises`. Announced cycles add none: they come in quick succession, and would
-    /// make every job that is starting look like a leak.
+    /// Sets `rises`: how often each job's object count has grown. Extra cycles for kernel events
+    /// (`announced`) add none, as they come in bursts and would make a starting job look leaky.
     fn follow_trends(&mut self, jobs: &mut [Job], announced: bool) {
         let trend = |job: &mut Job| {
             let now: u64 = job.objects.values().sum();

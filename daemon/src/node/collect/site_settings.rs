@@ -48,7 +48,7 @@ pub fn with_ucx_version(
     let version = sources.read_cached("packages", "ucx", changed, |roots, runner| {
         packages::ucx_version(&roots.rootfs, runner)
     });
-    // UCX is often installed outside the package manager, so the rules allow for any version.
+    // An unknown version is no error: UCX is often installed outside the package manager.
     let Reading::Value(version) = version else { return files };
     LibraryFiles { ucx_version: Some(version), ..files }
 }

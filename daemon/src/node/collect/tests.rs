@@ -7,7 +7,7 @@ use crate::node::facts::Hardware;
 use crate::node::launchers::predict::start;
 use crate::report::Limit;
 
-/// For tests that change the record of devices after the host was read.
+/// Chooses the rails anew, for tests that edit `hardware.seen` after the host was read.
 pub fn choose_rails_again(hardware: &mut Hardware) {
     let Hardware { devices, library_files: files, seen, lent, .. } = &*hardware;
     let ports = rails::choose(rails::Inventory { devices, files, seen, lent }, None);
@@ -39,7 +39,7 @@ fn host() -> tempfile::TempDir {
     root
 }
 
-/// What is read from the host's viewpoint and from a job's, each with the sources that it took.
+/// Reads `root` as the daemon does and as a job does. Each result lists the sources read.
 fn read_both(root: &Path, config: &Config) -> [(Observation, Vec<String>); 2] {
     let roots =
         Roots { rootfs: Root::new(root), procfs: root.join("proc"), sysfs: root.join("sys") };
@@ -74,7 +74,7 @@ fn an_unreadable_port_leaves_a_gap_from_both_viewpoints() {
     }
 }
 
-/// The host as it is read while `file` cannot be.
+/// Reads the test host with `file` made unreadable.
 fn without(file: &str, config: &Config) -> Observation {
     let root = host();
     std::fs::remove_file(root.path().join(file)).unwrap();

@@ -26,7 +26,7 @@ pub fn add(
         pkey_index: Some(nccl.pkey_index()),
         partition: ucx.partition(),
     };
-    // Physical functions come first, since they decide which virtual functions matter.
+    // Read physical functions first: if one serves jobs, most virtual functions can be skipped.
     let mut order = Vec::from_iter((0..devices.len()).filter(|&at| !devices[at].management));
     order.sort_by_key(|&at| devices[at].sysfs.virtual_function);
     let (mut has_physical, mut gap) = (false, settings.gap.clone());

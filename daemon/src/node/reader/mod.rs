@@ -27,7 +27,7 @@ pub const LIFETIME: Duration = Duration::from_secs(10 * 60);
 const LIFETIME_OF_A_FAULT: Duration = Duration::from_secs(2 * 60);
 
 type Task = Box<dyn FnOnce() + Send>;
-/// A source and a part of it.
+/// Identifies a read: the source's name, and the part that is read, such as a device's name.
 type Name = (&'static str, String);
 
 struct Cached {
@@ -42,7 +42,7 @@ pub struct TimedReader {
     pub log: SourceLog,
     worker: Option<(Sender<Task>, JoinHandle<()>)>,
     stuck: BTreeMap<Name, JoinHandle<()>>,
-    /// One for each source. A runner starts no new command while an earlier one cannot be killed.
+    /// A command runner per source. It starts no command while an earlier one cannot be killed.
     runners: BTreeMap<&'static str, Runner>,
     cache: BTreeMap<Name, Cached>,
 }

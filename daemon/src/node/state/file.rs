@@ -37,7 +37,7 @@ pub fn lock(file: &Path) -> io::Result<File> {
         created => {
             let lock = created?;
             if rustix::process::geteuid().is_root() {
-                // The service, which owns the directory, must be able to open it too.
+                // Give the lock file to the directory's owner, so that the service can open it too.
                 fchown(&lock, Some(fs::metadata(file.with_file_name("."))?.uid()), None)?;
             }
             lock
@@ -47,7 +47,7 @@ pub fn lock(file: &Path) -> io::Result<File> {
     Ok(lock)
 }
 
-/// The caller holds the file's [`lock`].
+/// Writes `seen` to `file`. The caller must hold the file's [`lock`].
 pub fn store(file: &Path, seen: &Seen) -> io::Result<()> {
     replace(file, &serde_json::to_vec(seen)?)
 }

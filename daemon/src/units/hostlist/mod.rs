@@ -6,11 +6,11 @@ mod fold;
 pub use fold::fold;
 use itertools::Itertools;
 
-/// This is more nodes than the largest cluster has.
+/// The most hosts that a list may expand to. The largest clusters have fewer nodes.
 pub const MAX_HOSTS: u64 = 200_000;
-/// Leaves room for the longest DNS name and a port.
+/// The longest name accepted, which leaves room for the longest DNS name and a port.
 const MAX_NAME_BYTES: usize = 260;
-/// Any number of this length fits a `u64`.
+/// The most digits that a number in a range may have, so that it always fits a `u64`.
 const MAX_DIGITS: usize = 18;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

@@ -113,7 +113,7 @@ fn expansion_and_folding_agree_with_scontrol() {
         output.lines().map(String::from).collect()
     };
     let outcome = TestRunner::new(seeded(150)).run(&slurm_hostlist(), |list| {
-        // With three or more brackets, Slurm expands the names in another order.
+        // Compare sorted: with three or more brackets, Slurm expands the names in another order.
         let (mut ours, mut theirs) = (expand(&list), scontrol(&list));
         ours.sort();
         theirs.sort();

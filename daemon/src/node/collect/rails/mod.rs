@@ -36,7 +36,7 @@ pub struct Ports {
     pub withheld: Vec<String>,
 }
 
-/// `listed` are the rails that the configuration lists, if it lists any.
+/// Sorts the ports into rails and others. `listed` is the configuration's list of rails, if any.
 pub fn choose(inventory: Inventory, listed: Option<&[PortPattern]>) -> Ports {
     choose_with(inventory, |name, number| Some(listed?.iter().any(|it| it.matches(name, number))))
 }
@@ -126,7 +126,7 @@ fn candidate(
     let left_out_by = left_out_by.collect::<Option<Vec<_>>>().filter(|names| !names.is_empty());
     let transport = transport(device, port);
     let mut gids = wiring.into_iter().flat_map(|it| it.gids.iter().flatten());
-    // MANA registers two devices for one PCI function: one for RoCE, and one with raw queues.
+    // MANA registers a raw-queue device beside each RoCE one. That twin lacks RoCE by design.
     let has_twin = || {
         let mut others = inventory.devices.iter().filter(|it| it.name() != name);
         device.pci_address().is_some() && others.any(|it| it.pci_address() == device.pci_address())
@@ -165,7 +165,7 @@ fn candidate(
         netdev_mtu: netdev.and_then(|it| it.mtu),
         has_address: transport == Transport::Roce
             && gids.any(|gid| !gid.address.is_unicast_link_local()),
-        // Older releases stored no `rails` in seen.json, but only every port that was active.
+        // Older releases stored no `rails` in seen.json, so a recorded port now down counts too.
         was_rail: seen_rail.is_some()
             || (!port.is_active() && seen.is_some_and(|it| it.ports.contains_key(&number))),
         is_configured,

@@ -31,7 +31,7 @@ pub fn choose(
             Library::Ucx => (&rail.ucx, &mut rail.nccl),
         };
         *other = None;
-        // A fabric such as EFA is reached through a plug-in, which these settings do not steer.
+        // Keep a rail such as EFA, whose plug-in ignores the library's device list.
         choice.is_none() || libraries.takes(library, &rail.device, rail.port)
     });
 
@@ -50,8 +50,8 @@ pub fn choose(
     ports
 }
 
-/// If a job names its ports and those were read in full, faults in reading other devices do not
-/// matter to it.
+/// Clears the read errors of all devices if the job's settings name its ports and those ports were
+/// read in full, since the job will not use the other devices.
 pub fn without_gaps_elsewhere(
     mut devices: Devices,
     files: &LibraryFiles,
@@ -72,8 +72,8 @@ pub fn without_gaps_elsewhere(
     devices
 }
 
-/// For a job, the part of the daemon's record that is about ports which its library would open.
-/// The record only adds to what a job can tell by itself, so an unreadable one leaves no gap.
+/// For a job, keeps only the ports in seen.json that its library would open. An error in reading
+/// seen.json is dropped, because the job's check can do without that history.
 pub fn relevant_record(mut seen: Partial<Seen>, files: &LibraryFiles) -> Partial<Seen> {
     let Some(library) = files.job_library else { return seen };
     let libraries = Libraries::new(files);

@@ -20,7 +20,7 @@ use record::Record;
 pub use record::{Cycle, Events};
 
 const FILE: &str = "events.json";
-/// Enough for 128 rails with full GID tables.
+/// The size limit of `events.json`, which is enough for 128 rails with full GID tables.
 const MAX_FILE_BYTES: u64 = 8 << 20;
 /// How long a daemon that is stopping waits for each copy to be written.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
@@ -35,7 +35,7 @@ struct Copy {
 
 pub struct Journal {
     reader: TimedReader,
-    /// The copy that outlasts a reboot comes first.
+    /// The files that hold the record. The one that outlasts a reboot comes first.
     copies: Vec<Copy>,
     /// `None` until the files have been read.
     record: Option<Record>,

@@ -13,7 +13,7 @@ use crate::report::{Report, SCHEMA_VERSION};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 pub const KEPT: Retention = Retention { events: 512, old_after: DAY.saturating_mul(30) };
-/// A report carries fewer events, because `cluster` reads the reports of thousands of hosts.
+/// The limit on events in a report. It is low because `cluster` reads thousands of reports.
 pub const REPORTED: Retention = Retention { events: 100, old_after: DAY };
 const MAX_PAUSES: usize = 32;
 
@@ -38,7 +38,6 @@ pub struct Events {
     pub(super) unsaved: Option<String>,
 }
 
-/// What one cycle found.
 #[derive(Clone, Copy)]
 pub struct Cycle<'a> {
     pub report: &'a Report,
@@ -48,7 +47,7 @@ pub struct Cycle<'a> {
 }
 
 impl Record {
-    /// Adds a cycle, which `is_first` after the daemon's start. Returns whether any value changed.
+    /// Adds a cycle, and returns whether anything changed. `is_first` is true at daemon start.
     pub fn advance(&mut self, cycle: Cycle, is_first: bool) -> bool {
         let Cycle { report, config, host } = cycle;
         self.claim_for(host, report);
@@ -71,14 +70,14 @@ impl Record {
         std::mem::replace(&mut self.state, state) != self.state
     }
 
-    /// Discards a record that came from another node with a disk image. A host that was only
-    /// renamed still has its cards. While it shows no devices, the decision is put off.
+    /// Discards the record if it was copied from another node in a disk image: the host name
+    /// differs and no card's GUID matches. While no device is visible, the decision is put off.
     fn claim_for(&mut self, host: Option<&String>, report: &Report) {
         let Some(host) = host.filter(|&host| self.host.as_ref() != Some(host)) else { return };
         if report.devices.is_empty() && self.state.guids().next().is_some() {
             return;
         }
-        // Virtual functions that were given no GUID all have zeros.
+        // Ignore all-zero GUIDs: virtual functions without a GUID show them on every host.
         let guids = report.devices.iter().filter_map(|device| device.node_guid.as_ref());
         let mut guids = guids.filter(|guid| guid.contains(|c| c != '0' && c != ':'));
         if self.host.is_some() && !guids.any(|own| self.state.guids().any(|guid| guid == own)) {
@@ -93,8 +92,8 @@ fn time(text: &str) -> SystemTime {
 }
 
 impl Events {
-    /// Old events leave the record only when a new one comes, and are hidden until then. So a clock
-    /// that is wrong for a while erases none by itself.
+    /// Appends `changes`. Expired events are deleted only here, and are merely hidden until then,
+    /// so a clock that is wrong for a while erases none by itself.
     fn extend(&mut self, changes: Vec<Entry>) {
         if changes.is_empty() {
             return;
@@ -111,7 +110,7 @@ impl Events {
         let now = time(&self.until);
         let stays = retention.choose(&self.entries, now);
         let dropped = self.entries.iter().zip(&stays).filter(|(_, stays)| !**stays);
-        // An event stamped by a clock that ran ahead must not move that time into the future.
+        // Cap at `now`, so that an event stamped by a fast clock cannot put `since` in the future.
         let after = |entry: &Entry| time(&entry.event.time).min(now) + Duration::from_secs(1);
         let since = dropped.map(|it| after(it.0)).fold(time(&self.complete_since), SystemTime::max);
         let kept =

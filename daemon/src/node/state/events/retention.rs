@@ -7,7 +7,7 @@ use super::state::Entry;
 use crate::report::event::EventKind;
 use crate::report::rail::Rail;
 
-/// A counter's rises within this time are one event.
+/// Rises of one counter within this time are merged into one event.
 const MERGED_WITHIN: Duration = Duration::from_secs(15 * 60);
 
 #[derive(Clone, Copy)]

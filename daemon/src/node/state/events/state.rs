@@ -57,7 +57,6 @@ struct Value {
     despite: BTreeSet<String>,
 }
 
-/// An event in the form that is stored.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     pub event: Event,
@@ -73,7 +72,7 @@ pub struct State(Vec<(Key, Value)>);
 #[derive(Default)]
 pub struct Sample {
     values: BTreeMap<Key, Value>,
-    /// Members that could not be read themselves, although their list was.
+    /// Keys whose values could not be read, so their absence does not mean that they are gone.
     doubtful: BTreeSet<Key>,
     /// The flap counters of rails that have not flapped since the last cycle.
     steady: BTreeSet<Key>,
@@ -82,7 +81,7 @@ pub struct Sample {
 }
 
 impl Sample {
-    /// Takes no text that a user can influence, such as a process name or a finding's summary.
+    /// Samples `report`, leaving out text that a user can influence, such as process names.
     pub fn new(report: &Report) -> Self {
         let mut sample = Self::default();
         let faulty = report.sources.iter().filter(|source| source.state.is_fault());
@@ -166,7 +165,7 @@ impl Sample {
         self.faults
             .extend(unread.map(|it| it.launcher.as_deref().unwrap_or(unreadable.as_str()).into()));
         self.set(Key::new(EventKind::Finding, None, None, ""), "", false);
-        // Findings are sorted by severity, so the gravest stands for all with its code and port.
+        // Findings with the same code and port share one key. The gravest comes first, and is kept.
         for finding in &report.findings {
             let (device, port) = (finding.device.as_deref(), finding.port);
             let key = Key::new(EventKind::Finding, device, port, finding.code.as_str());
@@ -182,7 +181,7 @@ impl Sample {
     /// Whether the `last` value must be kept, because this cycle cannot tell what has become of it.
     fn keeps_last(&self, key: &Key, last: &Value) -> bool {
         let now = self.values.get(key);
-        // A finding also disappears when a source that it needs becomes unreadable.
+        // A finding that vanishes while a source is newly unreadable may only be hidden.
         let may_be_hidden = key.kind == EventKind::Finding
             && !["", Code::SourceUnreadable.as_str()].contains(&key.what.as_str())
             && now.is_none_or(|now| now.value == "unknown")
@@ -210,8 +209,8 @@ impl State {
         self.0.binary_search_by(|(other, _)| other.cmp(key)).ok().map(|at| &self.0[at].1)
     }
 
-    /// The state after `sample`, and what has changed. `is_watched` tells a device that the
-    /// configuration leaves out from one that has gone.
+    /// Returns the state after `sample`, and the changes as events. `is_watched` is false for a
+    /// device that the configuration excludes, so that it is not reported as gone.
     pub fn compare(
         &self,
         mut sample: Sample,

@@ -77,7 +77,7 @@ impl Node {
         self.record.events.timeline("")
     }
 
-    /// What the next cycle notices.
+    /// Runs one more cycle, and describes the events that it recorded.
     fn cycle(&mut self) -> Vec<String> {
         self.advance(false);
         let events = self.timeline().events;
@@ -223,7 +223,7 @@ fn noise_displaces_only_itself() {
             let lines: Vec<_> = events.iter().map(Event::describe).collect();
             assert!(quiet.iter().all(|event| lines.contains(event)), "{lines:?}");
             assert_eq!(events.len(), retention.events);
-            // Each cycle of noise made two events, and all since then are there.
+            // Each noisy cycle made two events. None from the time `since` onward may be missing.
             let cycles = (0..=node.seconds).step_by(30).filter(|&at| time(at) >= since).count();
             assert!(cycles > retention.events / 4, "{cycles}");
             assert_eq!(events.iter().filter(|it| it.time >= since).count(), 2 * cycles);

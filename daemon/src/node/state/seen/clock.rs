@@ -32,7 +32,7 @@ impl Time {
     }
 }
 
-/// Moves each time by as much as the wall clock has been set since the record was last noted.
+/// If the wall clock was stepped since the last cycle, moves the times in `seen` by that step.
 pub fn follow(seen: &mut Seen, context: &CycleContext) {
     let Ok(id) = context.host.boot_id.optional() else { return };
     let boot = Boot { id: id.cloned(), at: context.time.booted_at() };

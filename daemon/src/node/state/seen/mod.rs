@@ -25,7 +25,6 @@ pub const FILE: &str = "seen.json";
 /// The packaged service's `StateDirectory` and `RuntimeDirectory`.
 pub const SERVICE_DIRECTORIES: [&str; 2] = ["/var/lib/rdma-health", "/run/rdma-health"];
 
-/// The configuration, host and time of one cycle.
 pub struct CycleContext<'a> {
     pub config: &'a Config,
     pub host: &'a Host,
@@ -33,8 +32,8 @@ pub struct CycleContext<'a> {
 }
 
 impl<'a> CycleContext<'a> {
-    /// The rails that the configuration lists for this host. While the host's class is unknown,
-    /// these are the rails for all hosts, and the rules put each failure in doubt.
+    /// The rails that the configuration lists for this host's `[[class]]`. If the class is unknown,
+    /// the list for all hosts is used, and the rules mark failures as uncertain.
     pub fn listed_rails(&self) -> Option<&'a [PortPattern]> {
         self.config.listed_rails(self.host.class(self.config).unwrap_or_default())
     }
@@ -57,7 +56,7 @@ pub struct SeenStore {
     /// Only the daemon writes. Other commands read what the packaged service has stored.
     is_daemon: bool,
     seen: Partial<Seen>,
-    /// Whether `seen` has all that was ever stored, so that a damaged copy can be written anew.
+    /// Whether the stored history was loaded in full. Only then may a damaged file be rewritten.
     is_whole: bool,
     /// Whether the record seems to be another node's, but cannot be discarded yet.
     is_foreign: bool,
@@ -105,7 +104,7 @@ impl SeenStore {
     /// What is remembered of earlier cycles, under the names that the devices have now.
     pub fn recall(&mut self, context: &CycleContext, devices: &Devices) -> Partial<Seen> {
         self.is_foreign = self.is_another_nodes(context.host, devices);
-        // Without a full list of devices, the record may be this node's under a temporary name.
+        // Discard another node's record only if all devices were read: ours may be an unread one.
         if self.is_foreign && !devices.is_empty() && devices.gap.is_none() {
             self.seen.clear();
             self.is_foreign = false;
@@ -113,7 +112,7 @@ impl SeenStore {
         if !self.is_foreign {
             remember::recognise(&mut self.seen, devices);
         }
-        // A former rail that is down can only be chosen again if it is known to have been a rail.
+        // Include `former_ports`, so that a former rail that is down can be chosen as a rail again.
         self.watched(context.config, |name, device| {
             if devices.named(name).is_some() {
                 device.ports.append(&mut device.former_ports);
@@ -133,8 +132,8 @@ impl SeenStore {
         if !self.is_foreign {
             clock::follow(&mut self.seen, context);
             remember::note(&mut self.seen, context, devices, lent, &rails);
-            // A copy that could not be read may record a loss. Then no copy is written, since the
-            // next start would take an incomplete record for the whole.
+            // Write only if the history was loaded in full. An unreadable file may record a lost
+            // device, which overwriting it would erase.
             if self.is_whole && self.is_daemon {
                 self.copies.iter_mut().for_each(|copy| copy.write(reader, &self.seen));
             }
@@ -151,8 +150,8 @@ impl SeenStore {
         (rails, seen)
     }
 
-    /// The part of the record that the configuration asks about, after `adjust`. The rest stays
-    /// stored, so that a mistaken setting erases no loss.
+    /// A copy of the record with only what the configuration watches, each device edited by
+    /// `adjust`. The rest stays stored, so that a mistaken setting cannot erase a lost device.
     fn watched(&self, config: &Config, adjust: impl Fn(&str, &mut SeenDevice)) -> Partial<Seen> {
         let mut watched = self.seen.clone();
         watched.retain(|key, device| {

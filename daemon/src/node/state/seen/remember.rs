@@ -16,8 +16,8 @@ pub fn is_same_card(old: &SeenDevice, new: &Device) -> bool {
     old.pci_address.as_deref() == new.pci_address() && old.node_guid == new.sysfs.node_guid
 }
 
-/// Ways to recognise a device, the surest first. The last is for a new card in another slot, and
-/// for a virtual machine that gets new addresses at each start.
+/// Tests of whether a recorded device is a present one, the surest first. The last, by name alone,
+/// is for a new card in another slot, or a virtual machine whose addresses change at each start.
 const SIGNS: [fn(&str, &SeenDevice, &Device) -> bool; 4] = [
     |key, old, new| last_name(key) == new.name() && is_same_card(old, new),
     |_, old, new| old.node_guid.is_some() && old.node_guid == new.sysfs.node_guid,
@@ -66,14 +66,14 @@ pub fn note(
     if devices.gap.is_some() {
         return;
     }
-    // A device that a container has taken keeps its old record, so that its loss would still show.
+    // Skip devices that containers have taken, so that their records stay as they were.
     for device in devices.iter().filter(|device| !is_lent(lent, device.name())) {
         note_device(seen, rails, device, context);
     }
     if let Some(name) = context.host.own_name() {
         seen.values_mut().for_each(|device| device.host = Some(name.clone()));
     }
-    // Beside a physical function, virtual ones come and go with guests and containers.
+    // If a physical function serves jobs, forget vanished virtual ones: guests come and go.
     let has_physical = devices.iter().any(|device| device.usable && !device.is_virtual());
     seen.retain(|key, old| {
         let is_transient = has_physical && old.virtual_function && devices.named(key).is_none();
@@ -83,7 +83,7 @@ pub fn note(
 
 fn note_device(seen: &mut Seen, rails: &[Rail], device: &Device, context: &CycleContext) {
     let sysfs = &device.sysfs;
-    // Azure takes the function behind a netvsc interface away while it services the hypervisor.
+    // Do not record a function behind netvsc: Azure removes it during host maintenance.
     let may_go = device.wiring.ports.values().flat_map(|it| &it.netdev).any(|it| it.behind_netvsc);
     if may_go || !(seen.contains_key(device.name()) || device.usable) {
         seen.remove(device.name());
@@ -125,16 +125,16 @@ fn note_device(seen: &mut Seen, rails: &[Rail], device: &Device, context: &Cycle
 }
 
 fn note_address(record: &mut SeenRail, rail: &Rail, context: &CycleContext) {
-    // A GID may belong to a container's interface that is named like one of the host's. Netlink
-    // then gives it no prefix length.
+    // Ignore a GID of a container's interface. Such a GID has no prefix length, since netlink does
+    // not find its address on the host.
     let is_the_hosts = |gid: &&Gid| gid.netdev == rail.netdev || gid.prefix_length.is_some();
     let Some(gid) = rail.routable_gid().filter(is_the_hosts) else { return };
-    // Without the boot id, an address lost in this boot would pass for one that a reboot changed.
+    // The recorded address is kept only within one boot, so record none without the boot id.
     let Ok(boot_id) = context.host.boot_id.optional() else { return };
     let is_of_this_boot = record.boot_id.as_ref() == boot_id && !context.is_booting();
     match record.gid.as_mut().filter(|old| is_of_this_boot && old.is_ipv4()) {
         Some(old) if gid.is_ipv4() => *old = Gid { index: old.index.min(gid.index), ..gid.clone() },
-        // An IPv6 address does not make up for the IPv4 one.
+        // Only an IPv6 address is left. Keep the IPv4 one on record, so that its loss shows.
         Some(_) => {}
         None => (record.gid, record.boot_id) = (Some(gid.clone()), boot_id.cloned()),
     }
@@ -156,7 +156,7 @@ mod tests {
     use crate::node::facts::reading::Reading;
     use crate::node::state::seen::Time;
 
-    /// Each boot is a list of `NAME:ADDRESS`. A virtual function's address begins with v.
+    /// Records `boots` of `NAME:PCI_ADDRESS` devices. A virtual function's address begins with v.
     fn after(boots: &[&str]) -> String {
         let (mut seen, config) = (Seen::new(), Config::default());
         let host = crate::node::rules::tests::bare_host().facts.host;

@@ -16,12 +16,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::report::rail::{Basis, Transport};
 
-/// From this rate on, an Ethernet port is too expensive to be meant for management alone.
+/// An Ethernet port of this rate or more is assumed to be for jobs, not only for management.
 const FAST_GBPS: f64 = 100.0;
 /// This many cards of one model are taken for a fabric, even if all are down.
 const FABRIC_CARDS: usize = 4;
 
-/// What bears on whether one port is a rail.
 #[derive(Clone, Debug, Default)]
 pub struct Candidate {
     /// Why no job can use the port.
@@ -78,8 +77,8 @@ impl Candidate {
         self.netdev_mtu.is_some_and(|mtu| mtu > 1500)
     }
 
-    /// Whether somebody may have meant the port to be up. Ethernet drivers register every port,
-    /// cabled or not.
+    /// Whether the port seems meant for use. An Ethernet port needs an address or jumbo frames to
+    /// show that, since its driver registers it even if it was never cabled.
     fn is_set_up(&self) -> bool {
         let is_unknown = self.netdev_mtu.is_none() && self.transport == Transport::Roce;
         !self.is_ethernet() || self.has_address || self.has_jumbo_frames() || is_unknown
@@ -131,11 +130,11 @@ impl Group<'_> {
     }
 }
 
-/// Decides for each of `ports`. `lost_gbps` is the rate of the rails whose devices are gone, so
-/// that no slower port takes their place.
+/// Decides whether each of `ports` is a rail. `lost_gbps` is the rate of former rails whose devices
+/// have vanished. It keeps slower ports from being chosen in their place.
 pub fn choose(ports: &[Candidate], lost_gbps: Option<f64>) -> Vec<Decision> {
     let is_open = |port: &&Candidate| port.unfit.is_none() && port.passed_over.is_none();
-    // Settings that leave no port at all are a mistake or meant for other nodes, and are ignored.
+    // NCCL or UCX settings that exclude every port are ignored, as a mistake or for other nodes.
     let heeds_settings = ports.iter().any(|port| {
         port.unfit.is_none() && port.named_by.is_some()
             || is_open(&port) && port.left_out_by.is_none()
@@ -158,7 +157,7 @@ pub fn choose(ports: &[Candidate], lost_gbps: Option<f64>) -> Vec<Decision> {
         _ => live.or(dead),
     };
     let main = main.filter(|group| !is_slower_than_lost(group));
-    // A dead InfiniBand card beside a fast Ethernet card may be a spare or the broken fabric.
+    // A down InfiniBand card beside Ethernet rails may be the real fabric, so it gets flagged.
     let rival = dead.filter(|dead| {
         main.is_some_and(|main| {
             let (own, other) = (dead.leader(), main.leader());
@@ -192,8 +191,8 @@ pub fn choose(ports: &[Candidate], lost_gbps: Option<f64>) -> Vec<Decision> {
     ports.iter().zip(decisions).map(or_turned_off).collect()
 }
 
-/// Takes a port without RoCE for a rail, if there is a sign that it should have RoCE. A pattern
-/// such as `mlx5_*` is no such sign: it also matches a management NIC, or a physical function in
+/// Counts a port without RoCE as a rail, if RoCE seems to be off by mistake. Matching a configured
+/// pattern such as `mlx5_*` is not enough: so does a management NIC, or a physical function in
 /// switchdev mode.
 fn turned_off(port: &Candidate, rails: &[&Candidate]) -> Option<Decision> {
     let is_similar = |rail: &&Candidate| {

@@ -1,7 +1,7 @@
 use super::*;
 
-/// `COUNT KIND MODEL RATE STATE`, and then any of `jumbo`, `address`, `was`, `named`, `excluded`
-/// and `paired`, for two ports on each card.
+/// Builds ports from `COUNT TRANSPORT MODEL GBPS STATE` and optional flags: `jumbo`, `address`,
+/// `was` (a rail earlier), `named` or `excluded` (by NCCL_IB_HCA), `paired` (two ports per card).
 fn ports(row: &str) -> Vec<Candidate> {
     let words: Vec<&str> = row.split_whitespace().collect();
     let has = |word| words.contains(&word);
@@ -27,7 +27,7 @@ fn ports(row: &str) -> Vec<Candidate> {
     (0..words[0].parse().unwrap()).map(port).collect()
 }
 
-/// A letter for each row: a Rail, a Guessed one, a port that May be the fabric, or `-` for none.
+/// The decision for each row of `host`: R rail, G guessed rail, M may be the fabric, `-` no rail.
 fn places(host: &str, lost_gbps: Option<f64>) -> String {
     let rows: Vec<_> = host.split(", ").map(ports).collect();
     let (places, mut first) = (choose(&rows.concat(), lost_gbps), 0);
@@ -44,7 +44,7 @@ fn places(host: &str, lost_gbps: Option<f64>) -> String {
 }
 
 const HOSTS: &[(&str, &str)] = &[
-    // A fabric beside a management NIC, up or dead.
+    // The fabric's ports are the rails, whether up or down, and the management NIC is not.
     ("8 ib cx7 400 up, 1 roce bf3 200 up jumbo", "R-"),
     ("8 ib cx7 400 down, 1 roce bf3 200 up jumbo", "R-"),
     ("2 ib cx7 400 init, 1 roce bf3 200 up", "R-"),
@@ -56,7 +56,7 @@ const HOSTS: &[(&str, &str)] = &[
     ("2 roce cx7 400 down jumbo address, 1 roce lx 25 up", "R-"),
     ("1 roce cx7 400 down jumbo was, 2 roce lx 25 up", "R-"),
     ("4 roce cx7 400 up jumbo, 1 roce cx7 25 up", "R-"),
-    // Spare ports.
+    // Unused ports that are down are not rails, but an InfiniBand one may be the fabric.
     ("8 roce cx7 400 up jumbo, 2 ib cx6 200 down", "R-"),
     ("1 roce cx7 400 up jumbo, 2 ib cx6 200 down paired", "RM"),
     ("1 roce cx6 100 up jumbo, 4 roce lx 25 down", "R-"),
@@ -64,7 +64,7 @@ const HOSTS: &[(&str, &str)] = &[
     ("1 ib cx6 200 up, 2 ib cx3 56 down", "R-"),
     ("2 iwarp x722 10 down", "-"),
     ("1 roce e810 25 down", "-"),
-    // Storage, and cards that were replaced.
+    // Storage cards are not rails, but a replacement card of another model can be.
     ("8 roce cx7 400 up jumbo, 2 ib cx7 400 up", "R-"),
     ("4 ib cx7 400 up, 1 ib cx6 200 up", "R-"),
     ("8 ib cx7 400 down, 1 ib cx6 200 up", "R-"),
@@ -74,11 +74,11 @@ const HOSTS: &[(&str, &str)] = &[
     ("7 ib cx7 400 up, 1 ib cx7 10 up", "RR"),
     ("7 roce cx7 400 up jumbo, 1 roce cx7 400 up", "RR"),
     ("7 roce cx7 400 up jumbo, 1 roce cx7 400 down jumbo address", "RR"),
-    // Plain servers, and small RoCE clusters.
+    // Hosts with only slow Ethernet ports: plain servers, and small RoCE clusters.
     ("2 iwarp x722 10 up paired", "G"),
     ("2 roce e810 25 up jumbo", "R"),
     ("4 roce e810 25 up", "R"),
-    // The libraries' settings.
+    // NCCL_IB_HCA overrides the guess, by naming or excluding ports.
     ("8 ib cx7 400 up excluded, 1 roce bf3 200 up named", "-R"),
     ("2 ib cx7 400 up excluded, 1 ib cx7 400 up", "-R"),
     ("1 ib cx7 400 up named, 1 ib cx7 400 down named", "RR"),
