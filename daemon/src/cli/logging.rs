@@ -7,14 +7,14 @@ use log::{Level, LevelFilter, Log, Metadata, Record};
 
 use crate::text::printable;
 
-/// journald splits a line at 48 KiB, and the rest could then start with a forged priority.
+/// Lines are cut: journald splits one at 48 KiB, and its tail could start with a forged priority.
 const MAX_LINE_CHARS: usize = 4096;
 
 struct Logger {
     to_journal: bool,
 }
 
-/// Installs the logger. Panics are logged too, because their messages can hold untrusted text.
+/// Installs the logger, and a panic hook that logs, so that panic messages are sanitised too.
 pub fn start() {
     let logger = Logger { to_journal: stderr_is_journal() };
     if log::set_logger(Box::leak(Box::new(logger))).is_ok() {

@@ -33,7 +33,7 @@ fn write(args: &Args, command: Command) -> std::io::Result<()> {
         (Shell::Zsh, "zsh/site-functions", "_rdma-health"),
         (Shell::Fish, "fish/vendor_completions.d", "rdma-health.fish"),
     ] {
-        // The script for bash completes nothing if the program's name has a hyphen in it.
+        // clap_complete's bash script fails if the program's name has a hyphen, so `_` stands in.
         let program = if shell == Shell::Bash { "rdma_health" } else { "rdma-health" };
         let mut script = Vec::new();
         clap_complete::generate(shell, &mut command.clone(), program, &mut script);

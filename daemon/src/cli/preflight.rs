@@ -64,7 +64,7 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-/// Empties the `--bad-hosts` file of a command line that clap refused, if one can be made out.
+/// Empties the `--bad-hosts` file when clap refuses the arguments, so that no stale list remains.
 pub fn clear_bad_hosts(words: &[OsString]) {
     let own = words.iter().take_while(|word| *word != "--");
     let own: Vec<_> = own.skip_while(|it| *it != "preflight").map(|it| it.as_bytes()).collect();
@@ -86,7 +86,7 @@ pub fn run(args: Args, config: impl Fn() -> Result<Config, Failure>) -> Result<E
         return Ok(decision.status.exit_code().into());
     };
     if !decision.may_start {
-        // The exit status of ok or warn would be mistaken for the command's own.
+        // The command never ran, so do not exit with ok or warn, which would pass for its status.
         let status = if decision.status == Status::Fail { Status::Fail } else { Status::Unknown };
         return Ok(status.exit_code().into());
     }

@@ -21,8 +21,7 @@ pub enum Api {
         host: String,
         port: u16,
     },
-    /// Used outside a pod, because kubectl supports every login method of a kubeconfig. It is used
-    /// only to read.
+    /// Used outside a pod, and only to read, as kubectl supports every login of a kubeconfig.
     Kubectl,
 }
 
@@ -45,8 +44,7 @@ impl Api {
         parsed.map_err(|error| format!("cannot get {path}: {error}"))
     }
 
-    /// Returns false on a conflict, that is, if the object has changed since the version in the
-    /// patch.
+    /// Returns false on a conflict: the object has changed since the patch's `resourceVersion`.
     pub fn patch(&self, path: &str, patch: &serde_json::Value) -> Result<bool, String> {
         let request = Request::patch(path, patch.to_string(), MAX_RESPONSE_BYTES)
             .header(CONTENT_TYPE, "application/strategic-merge-patch+json");

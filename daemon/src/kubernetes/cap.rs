@@ -7,10 +7,10 @@
 use super::node::{Mark, Node};
 use super::review::NodeAccess;
 
-/// How many times a claiming node counts its rivals, while it waits for later names to withdraw.
+/// How often a node recounts the claims, while nodes whose names sort after its own withdraw.
 const MAX_COUNTS: usize = 5;
-/// When too many nodes are tainted, a node whose name is early enough to keep its taint waits this
-/// many rounds for the others to remove theirs. Then it removes its own.
+/// With too many nodes tainted, those whose names sort last should untaint first. Any other node
+/// waits this many rounds for that, and then removes its own taint.
 const MAX_ROUNDS_OVER: usize = 3;
 
 pub struct Cap {
@@ -28,8 +28,7 @@ impl Cap {
         Ok(rivals(access)?.len() < self.max_tainted)
     }
 
-    /// Taints the node if it wins a place. If the claim cannot be withdrawn, the next round removes
-    /// it.
+    /// Taints the node if the cap has room. A claim that an error leaves is removed next round.
     pub fn taint(
         &self,
         access: &mut impl NodeAccess,
@@ -80,7 +79,7 @@ impl Cap {
     }
 }
 
-/// The other nodes that hold or claim a place.
+/// The other nodes that count against the cap: those that are tainted or have claimed a taint.
 fn rivals(access: &mut impl NodeAccess) -> Result<Vec<Node>, String> {
     let mut nodes = access.other_marked_nodes()?;
     nodes.retain(|node| !node.has_abandoned_claim());

@@ -108,7 +108,7 @@ fn nodes_that_fail_together_never_exceed_the_cap_and_then_fill_it() {
             }
         });
         cluster.lock().unwrap().error_rate = 0.0;
-        // The first round clears the claims that were left, and the second finds their places free.
+        // The first round clears leftover claim labels, so the second can fill the cap with taints.
         review_in_turn(cluster);
         review_in_turn(cluster);
         let cluster = cluster.lock().unwrap();

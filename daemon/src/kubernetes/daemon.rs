@@ -11,7 +11,7 @@ use crate::text::printable;
 /// The timeout is long because a request with `fresh=1` waits for the trials.
 const TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_RESPONSE_BYTES: u64 = 32 << 20;
-/// A verdict is cut to this length, so that it fits the 1024 bytes that `drained_for` accepts.
+/// A verdict is cut to this, as it goes back to the daemon in `drained_for` (1024 bytes at most).
 const MAX_REASON_BYTES: usize = 900;
 
 /// The daemon's verdict. The text is its line without the status: `CODE,CODE: summary`.

@@ -20,8 +20,7 @@ use node::{Condition, Mark, Node};
 use review::NodeAccess;
 pub use review::{ALL_CODES, Policy};
 
-/// Removes our condition, taint and label from every node. An error on one node does not stop the
-/// rest.
+/// Removes our condition, taint and label from every node, even if some nodes give an error.
 pub fn remove_all(api: &Api) -> Result<(), String> {
     let clear = |node: &Node| {
         let name = &node.metadata.name;

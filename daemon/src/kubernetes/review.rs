@@ -52,8 +52,7 @@ pub fn review(access: &mut impl NodeAccess, policy: &mut Policy) -> Result<Strin
             Err(format!("the node is broken, and {consequence}: {verdict}"))
         }
         (DaemonVerdict::Works(verdict), _) | (DaemonVerdict::NotTheNodesFault(verdict), None) => {
-            // Remove the taint before the condition, so that a crash leaves no taint without its
-            // reason.
+            // Remove the taint first, so that a crash leaves no taint without its condition.
             if node.our_taint().is_some() {
                 access.set_mark(Mark::None)?;
             }

@@ -91,7 +91,7 @@ impl Fake {
     }
 }
 
-/// Other nodes, each named by a letter. This node is "m".
+/// Makes one node with `mark` for each letter of `names`. The node under test is named "m".
 fn marked(names: &str, mark: Mark) -> Vec<Node> {
     let node = |name| {
         let mut node = Node::default().mark_patch(mark);

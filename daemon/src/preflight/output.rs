@@ -30,8 +30,8 @@ type Writer = fn(&Path, &Run) -> io::Result<()>;
 
 impl Outputs {
     /// Empties the list of bad hosts, so that an earlier run's list is not taken for the result of
-    /// a run that is refused or killed. A list that names `late_host` is kept: rank 0 of this very
-    /// run wrote it, because the rank on that host came too late.
+    /// a run that is refused or killed. A rank that joined too late passes its host as `late_host`:
+    /// a list that names that host came from this run's rank 0, and is kept.
     pub fn clear_bad_hosts(&self, late_host: Option<&str>) {
         // /dev/stdout may lead to the job's log, which must not be truncated.
         let is_stream = |file: &PathBuf| {

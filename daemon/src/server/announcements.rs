@@ -15,7 +15,7 @@ use super::worker::Worker;
 /// How long to wait before a cycle. The kernel announces one change in several messages, and
 /// updates the GID table later still, from a work queue.
 const FIRST_CYCLE_DELAY: Duration = Duration::from_millis(200);
-/// When a second cycle follows, because firmware or a bond can delay a port's new state further.
+/// A second cycle runs after this delay, as firmware or a bond can report a port's new state late.
 const SECOND_CYCLE_DELAY: Duration = Duration::from_millis(1200);
 /// The time between cycles under a steady flood of announcements, once `BURST` cycles have run.
 const FLOOD_INTERVAL: Duration = Duration::from_secs(5);
@@ -56,8 +56,7 @@ impl Pacer {
 
 struct Subscription {
     topic: Topic,
-    /// A netlink socket. Tokio has no type for those, so this type serves to wait until it is
-    /// readable.
+    /// A netlink socket. Tokio has no type for those, and `UnixDatagram` can await readability.
     socket: UnixDatagram,
 }
 
@@ -90,8 +89,7 @@ impl Listener {
     }
 
     async fn follow(mut self, mut watched: Watched, worker: &Worker) -> io::Result<()> {
-        // The first cycle finds the interfaces to watch. Until then, the kernel queues
-        // announcements.
+        // Wait for the first cycle to find the interfaces. The kernel queues messages meanwhile.
         watched.changed().await.map_err(io::Error::other)?;
         let mut pacer = Pacer::new(Instant::now());
         loop {

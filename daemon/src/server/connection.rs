@@ -26,8 +26,7 @@ use super::reply;
 use super::web::WebAuth;
 use crate::text::printable;
 
-// The sum of these limits stays well below the usual 1024 descriptors, since the cycle needs
-// descriptors too.
+// These limits add up to well below the usual 1024 descriptors, leaving some for the checks.
 const TCP_CONNECTIONS: usize = 256;
 const USER_CONNECTIONS: usize = 256;
 const ROOT_CONNECTIONS: usize = 128;
@@ -71,8 +70,7 @@ impl Server {
                 Some(admission) => {
                     drop(tokio::spawn(self.clone().tcp_connection(stream, admission)))
                 }
-                // Close without an answer: sending a 429 would take a TLS handshake, which adds to
-                // the overload.
+                // Just close: sending a 429 would take a TLS handshake, adding to the overload.
                 None if self.auth.uses_tls() => self.warn_rarely("too many connections"),
                 None => self.refuse(stream),
             }

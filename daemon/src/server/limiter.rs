@@ -12,8 +12,7 @@ pub struct Limiter {
     admitted: Arc<Semaphore>,
 }
 
-/// The right to run. The task should own it, because a task can outlast the request that started
-/// it.
+/// The right to run. The task should own it, because a task can outlast its request.
 pub type Permit = [OwnedSemaphorePermit; 2];
 
 impl Limiter {

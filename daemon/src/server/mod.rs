@@ -57,8 +57,7 @@ pub fn run(options: Options, load: Arc<LoadConfig>) -> Result<(), Failure> {
 }
 
 async fn serve(options: Options, load: Arc<LoadConfig>) -> Result<(), Failure> {
-    // This comes first, so that a SIGHUP during a slow start is queued and does not kill the
-    // process.
+    // Handle SIGHUP first, so that one during a slow start is queued and does not kill us.
     let hangup = signal(SignalKind::hangup())?;
     let config = Arc::new(load().map_err(Failure::Usage)?);
     let auth = WebAuth::new(options.web_config).map_err(Failure::Usage)?;

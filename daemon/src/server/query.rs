@@ -21,8 +21,7 @@ const MAX_WAITING_LOOKUPS: usize = 64;
 const MAX_USER_NAME: usize = 256;
 const MAX_REASON: usize = 1024;
 
-/// An empty value counts as an absent parameter, so that a script can pass a variable that is
-/// unset.
+/// An empty value counts as an absent parameter, so that a script can pass an unset variable.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Parameters {

@@ -14,7 +14,7 @@ use crate::config::Config;
 
 /// Limits the threads left behind by reads that hang, as on a file server that is down.
 const MAX_HUNG_READS: usize = 4;
-/// A `source_timeout` that is far too short must not prevent the reload that corrects it.
+/// The least time allowed for a reload, so that a tiny `source_timeout` cannot block its own fix.
 const MIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub type LoadConfig = dyn Fn() -> Result<Config, String> + Send + Sync;
@@ -32,8 +32,7 @@ impl Reloader {
         Self { load, reads: Limiter::new(MAX_HUNG_READS, 0), metric }
     }
 
-    /// Reloads on each SIGHUP. All the signals that arrive during a reload cause one further
-    /// reload.
+    /// Reloads on each SIGHUP. Signals that arrive during a reload cause one further reload.
     pub async fn follow(&self, mut hangup: Signal, worker: &Worker) {
         while hangup.recv().await.is_some() {
             let loaded = self.load(worker).await;

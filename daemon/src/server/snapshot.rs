@@ -27,7 +27,7 @@ pub struct Snapshot {
     pub metrics: Bytes,
 }
 
-/// The report for one question.
+/// The report and the verdict, as computed for one request's parameters.
 pub struct View {
     pub report: Report,
     pub verdict: Verdict,

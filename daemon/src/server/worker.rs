@@ -21,8 +21,8 @@ use crate::report::Status;
 
 /// How many requests with `fresh=1` can wait for the next cycle.
 const MAX_FRESH_CALLERS: usize = 32;
-/// The least time between the starts of two fresh cycles. Each runs the trials, and a flood of
-/// requests must not keep the devices' firmware busy.
+/// The least time between two cycles forced by `fresh=1`. Each creates queues on the devices, and a
+/// flood of requests must not keep their firmware busy.
 const FRESH_GAP: Duration = Duration::from_secs(1);
 
 type Caller = oneshot::Sender<Arc<Snapshot>>;
@@ -229,7 +229,7 @@ impl CycleThread {
     fn adopt_reloaded(&mut self) -> Option<Arc<Config>> {
         let mut state = self.state.lock();
         self.config = state.reloaded.take()?;
-        // The old report is served until this cycle ends, so use the longer of the two thresholds.
+        // Until this cycle ends, the longer of the old and new `stuck_after` limits applies.
         state.stuck_after = state.stuck_after.max(stuck_after(&self.config));
         Some(self.config.clone())
     }

@@ -104,7 +104,7 @@ impl Campaign {
         }
     }
 
-    /// Chooses the hosts that a job should leave out. Only the findings' typed fields decide that.
+    /// Chooses the hosts that a job should leave out. The wording of the findings plays no part.
     ///
     /// A fault that every host has would follow the job to other hosts, so it excludes no host. Two
     /// faults count as the same if they have the same code and resource, whatever their values.

@@ -18,7 +18,7 @@ pub enum Interruption {
     Suspended,
 }
 
-/// Why ranks could not connect to rank 0. None of these says anything about their hosts.
+/// Why ranks could not connect to rank 0. No variant is a reason to blame those ranks' hosts.
 pub enum RendezvousError {
     /// The launcher does not tell where rank 0 is, or rank 0 cannot listen.
     NoPort(String),
@@ -30,7 +30,8 @@ pub enum RendezvousError {
         port: u16,
         wait: Duration,
     },
-    /// Ranks joined after rank 0 had connected to them: all those on other hosts, or `only` these.
+    /// Some ranks joined only when rank 0 connected to them. `only` lists those ranks, or is `None`
+    /// if no other host could reach rank 0's `port`.
     CalledBack {
         port: u16,
         only: Option<Vec<u32>>,
@@ -43,13 +44,13 @@ impl RendezvousError {
     }
 }
 
-/// A run uses the job's own settings, so its findings have the job's scope and can drain no node.
+/// Makes a finding scoped to the job. A run uses the job's own settings, so it must drain no node.
 pub(super) fn finding(code: Code, summary: impl Into<String>, advice: &str) -> Finding {
     Finding::new(code, summary).no_wider_than(Scope::Job).with_fix(Fix::advice(advice))
 }
 
-/// The findings of a run. Ranks share an entry only if its words and all fields that decide the
-/// blame or the status are equal, so sharing shortens the output and changes nothing else.
+/// The findings of a run. Several ranks' findings are merged into one entry only if the text and
+/// all fields that decide blame or status are equal, so merging only shortens the output.
 #[derive(Default)]
 pub(super) struct Findings {
     pub all: Vec<RunFinding>,

@@ -9,8 +9,8 @@ use crate::report::rail::Transport;
 use crate::report::{Code, Severity, Status};
 
 impl Campaign {
-    /// A link is tested at the smaller MTU of its ends. Not every library does the same, so a
-    /// port whose MTU is below its rail's median gets a warning, unless its rank has one already.
+    /// Warns of a port whose MTU is below its rail's median, unless its rank has an MTU warning. We
+    /// test a link at the smaller MTU of its ends, but not every library does so.
     pub(super) fn report_small_mtus(&self, findings: &mut Findings) {
         let mut by_rail = vec![Vec::new(); self.rails.len()];
         self.run.ends.iter().for_each(|end| by_rail[end.rail as usize].extend(end.mtu));
@@ -32,7 +32,7 @@ impl Campaign {
         }
     }
 
-    /// Keeps a run that found no failure from passing as ok for what it did not test.
+    /// Adds findings for what went untested, so that an incomplete run is not reported as ok.
     pub(super) fn report_gaps(&self, findings: &mut Findings) {
         if self.is_reduced {
             let why = format!(

@@ -28,7 +28,7 @@ pub struct Edge {
 }
 
 pub struct Graph {
-    /// The run's number for each port. The other fields refer to ports by their index in this list.
+    /// Each port's index in `Run::ends`. The other fields refer to ports by position in this list.
     pub ports: Vec<u32>,
     pub edges: Vec<Edge>,
     /// The ports of each component, with the largest component first.
@@ -36,7 +36,7 @@ pub struct Graph {
     pub component_of: Vec<usize>,
 }
 
-/// Where a rail's fault lies. Ports and links are given by the run's numbers for them.
+/// Where a rail's fault lies. Ports are indexes into `Run::ends`, and links into `Run::links`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Diagnosis {
     pub blame: Blame,
@@ -81,7 +81,7 @@ impl Graph {
         (a.min(b), a.max(b))
     }
 
-    /// The components with at least an eighth of the ports. Retests pair all others with these.
+    /// The components with at least an eighth of the ports. Retests pair smaller ones with these.
     pub fn big_components(&self) -> &[Vec<usize>] {
         let is_big = |component: &Vec<usize>| {
             component.len() >= 2 && component.len() * 8 >= self.ports.len()
@@ -94,7 +94,7 @@ impl Graph {
         self.big_components().iter().map(Vec::len).sum::<usize>() * 2 < self.ports.len()
     }
 
-    /// Whether all pairs can be tried at once.
+    /// Whether the rail has so few ports that each can hold a link to every other at once.
     pub const fn is_small(&self) -> bool {
         self.ports.len() <= MAX_LINKS + 1
     }

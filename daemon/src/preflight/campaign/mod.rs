@@ -109,7 +109,7 @@ pub struct Campaign {
     scores: Vec<Score>,
     missing_ranks: BTreeMap<u32, RankMissing>,
     port_errors: BTreeMap<u32, PortError>,
-    /// For each link whose last attempt failed: that attempt, and whether the previous one did too.
+    /// For each link that is failing: its last attempt, and whether the attempt before failed too.
     failures: HashMap<u32, (Attempt, bool)>,
     measured_twice: HashSet<u32>,
     busy_hosts: HashSet<String>,
@@ -248,7 +248,7 @@ impl Campaign {
         number
     }
 
-    /// Adds the next [`MAX_LINKS`] rounds at once, so that their dead paths time out together.
+    /// Adds the links of [`MAX_LINKS`] rounds at once, so that dead paths time out in parallel.
     fn planned_links(&mut self) -> Vec<u32> {
         let takes_part = |end: u32| {
             let score = self.scores[end as usize];

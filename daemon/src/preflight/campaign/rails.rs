@@ -13,7 +13,7 @@ use crate::preflight::results::{Endpoint, Examination, JobPort, Route};
 use crate::report::Status;
 use crate::report::rail::Transport;
 
-/// A subnet, and on InfiniBand a partition.
+/// Identifies a port's network: its transport, its subnet and, on InfiniBand, its P_Key.
 type Network = (Transport, IpNet, Option<u16>);
 
 fn network(port: &JobPort) -> Option<Network> {
@@ -25,8 +25,8 @@ fn network(port: &JobPort) -> Option<Network> {
     Some((port.transport, subnet, pkey.map(|key| key.partition())))
 }
 
-/// Returns each host's endpoints. Only one of the ranks that share a port tests it. A rank is
-/// preferred if it can send, then if it has not failed, and then if its GID is doubtful.
+/// Returns each host's endpoints. Of the ranks that share a port, only one tests it. We prefer a
+/// rank that can send, then one that has not failed, then one with a suspect GID, to expose it.
 fn by_host(ranks: &[Option<Examination>]) -> Vec<Vec<Endpoint>> {
     let mut hosts = BTreeMap::<_, BTreeMap<_, _>>::new();
     for (rank, examination) in (0..).zip(ranks) {
@@ -108,7 +108,7 @@ pub fn arrange(ranks: &[Option<Examination>]) -> (Vec<String>, Vec<Endpoint>) {
     let (mut hosts, mut rails) = (by_host(ranks), Rails::default());
     let layout = |ends: &[Endpoint]| ends.iter().map(|it| it.port.name()).collect::<Vec<_>>();
     let counts = hosts.iter().counts_by(|ends| layout(ends));
-    // Hosts with the commonest set of ports are assigned first, so that the rails get their names.
+    // A rail is named after its first port, so hosts with the commonest port names go first.
     let order =
         hosts.iter_mut().sorted_by_cached_key(|it| Reverse((counts[&layout(it)], it.len())));
     order.for_each(|ends| rails.assign(ends));

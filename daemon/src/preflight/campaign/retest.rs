@@ -14,7 +14,7 @@ const PARTNERS_PER_SUSPECT: usize = 4;
 /// How many pairs are considered in the search for a pair that has not been tried.
 const MAX_PAIRS_SEARCHED: usize = 64;
 
-/// The links to repeat and the pairs of endpoints to add, by the run's numbers for them.
+/// Links to repeat (indexes into `Run::links`) and new pairs to test (indexes into `Run::ends`).
 #[derive(Debug, Default)]
 pub struct Retest {
     pub again: Vec<u32>,
@@ -97,7 +97,7 @@ impl Planner<'_> {
         }
     }
 
-    /// Repeats each bad link within a component, and two bad links out of each component.
+    /// Retests each failed link within a component, and up to two that leave each component.
     fn repeat_failures(&mut self) {
         let graph = self.graph;
         let mut repeated = vec![0; graph.components.len()];

@@ -6,17 +6,17 @@ use crate::preflight::results::{Link, Run};
 use crate::report::Severity;
 use crate::report::rail::Transport;
 
-/// A card with half its PCIe lanes has half the speed, and must fall below this share.
+/// A link is slow below this share of its peers' speed. 0.6 catches a card with half its lanes.
 const MIN_SHARE_OF_BASELINE: f32 = 0.6;
-/// The speed of a software device, such as soft-RoCE, varies widely with the load on its host.
+/// The share below which a software link, as of soft-RoCE, is slow. Host load makes it vary widely.
 const MIN_SHARE_IN_SOFTWARE: f32 = 0.25;
-/// This is below a half, because cards are sold for PCIe slots that carry only half of their rate.
+/// A link is slow below this share of its nominal rate. Some cards get only half, by PCIe design.
 const MIN_SHARE_OF_RATE: f32 = 0.4;
 /// A link below this share of its baseline fails the run. Any other slow link only warns.
 const FAILING_SHARE: f32 = 0.2;
 
-/// The usual Gb/s of the links of each transport and nominal rate. It is their upper quartile, so
-/// that it holds even where every other link is slow.
+/// The usual Gb/s of the links of each transport and nominal rate. It is their upper quartile,
+/// which is still a healthy speed when half of the links are slow.
 pub struct Baselines(HashMap<LinkClass, f32>);
 
 type LinkClass = (Transport, Option<u32>);

@@ -1,4 +1,4 @@
-//! The one trial that a job runs as itself.
+//! Runs a trial (creating queues and registering memory) under the job's own user and limits.
 
 use std::time::Duration;
 

@@ -77,8 +77,8 @@ pub async fn run(
     Ok(decision)
 }
 
-/// Starts to listen. Returns the port, or why the other ranks cannot join. A port that another
-/// program holds is fatal instead, since the other ranks find that program there and start nothing.
+/// Starts to listen. Returns the port, or why the other ranks cannot join. It is fatal if another
+/// program holds the port, as the other ranks reach that program and then refuse to start the job.
 fn open_port(
     listener: &Arc<Listener>,
     rendezvous: &Rendezvous,
@@ -115,7 +115,7 @@ impl Leader<'_> {
         if !is_written && !options.has_command {
             status = status.worst(Status::Unknown);
         }
-        // The ranks are asked last, since one may have been stopped while the result was written.
+        // Check readiness last, since a rank may have been stopped while the result was written.
         if may_start && options.has_command {
             let unready = interruptions.unless_terminated(self.unready_rank()).await;
             if let Some((rank, why)) = unready.unwrap_or(Some((0, "was told to stop"))) {
@@ -146,7 +146,7 @@ impl Leader<'_> {
                 sleep(Duration::from_millis(10)).await;
             }
         }
-        // This is judged before the traffic, because ranks that have not joined give up about now.
+        // Check for missing ranks before the traffic test, as they stop trying to join about now.
         let error = self.rendezvous_error();
         let mut interruption = None;
         if !is_gathered
@@ -169,7 +169,7 @@ impl Leader<'_> {
             missing.into_iter().for_each(|(rank, how)| campaign.record_missing_rank(rank, how));
         }
         let run = campaign.conclude(&self.rendezvous.expected_hosts, interruption, error);
-        // Ranks that cannot reach rank 0 start the command, so all others must start it too.
+        // Ranks cut off from rank 0 start the job's command on their own, so the rest must too.
         let may_start = interruption.is_none() && (is_cut_off || run.status != Status::Fail);
         (Run { started_at, seconds: start.elapsed().as_secs_f64(), ..run }, may_start)
     }

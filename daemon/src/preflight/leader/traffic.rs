@@ -8,7 +8,7 @@ use super::show_progress;
 use crate::preflight::campaign::{Attempt, Campaign, PortError, Wave, into_rounds};
 use crate::preflight::protocol::{Command, CommandResult, Coordinator};
 
-/// How long each step of a link's test may take. A dead path costs a run each of these waits once.
+/// The timeout for one step of a link's test. Dead links wait in parallel, not one after another.
 const STEP_TIMEOUT_MS: u16 = 1200;
 const RETEST_STEP_TIMEOUT_MS: u16 = 2000;
 
@@ -201,7 +201,7 @@ mod tests {
 
     const DEAD_PORT: u16 = 21;
 
-    /// A port whose LID is ten times its rank plus its index. Its queues name their port and link.
+    /// A fake port whose LID is 10 * rank + port index. Its queues identify their port and link.
     #[derive(Default)]
     struct FakePort {
         peers: Vec<u16>,

@@ -19,7 +19,7 @@ const MAGIC: [u8; 8] = *b"rdmahlth";
 const TAG_BYTES: usize = 32;
 /// The first frame from each side must be small, because its sender is not yet authenticated.
 const MAX_FIRST_FRAME_BYTES: usize = 512;
-/// A command for 32 ports with 16 links each takes about 100 KiB.
+/// The size limit for later frames. A command for 32 ports with 16 links each is about 100 KiB.
 const MAX_FRAME_BYTES: usize = 512 << 10;
 
 #[derive(Debug, thiserror::Error)]

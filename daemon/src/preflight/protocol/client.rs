@@ -14,11 +14,11 @@ use super::channel::{Channel, Error, Side};
 use super::{Hello, HelloReply, Request, Response, RunKey, coordinator, listen};
 use crate::preflight::rendezvous::Rendezvous;
 
-/// Rank 0 nearly always listens on the first port, so the other ports are tried only after this.
+/// Rank 0 nearly always listens on the first port, so the others are tried only after this delay.
 const OTHER_PORTS_DELAY: Duration = Duration::from_millis(500);
 const MIN_RETRY: Duration = Duration::from_millis(25);
 const MAX_RETRY: Duration = Duration::from_millis(500);
-/// A pod's name resolves only once the pod runs, and its address may change later.
+/// How often rank 0's name is looked up again: a pod's name appears late and may change address.
 const RESOLVE_INTERVAL: Duration = Duration::from_secs(15);
 /// Extra time for a response after the timeout. When a suspended process resumes, its timers fire
 /// before it reads what has arrived meanwhile.
@@ -46,8 +46,8 @@ enum ConnectFailure {
     NoAnswer,
     NameLookup,
     Connection,
-    /// TCP connected. Rank 0 will therefore take its port for open, and fail the run for a missing
-    /// rank. The same holds for `WrongPeer`.
+    /// TCP connected, but no greeting came. As with `WrongPeer`, rank 0 may have seen the
+    /// connection, and then fails the run for a missing rank instead of suspecting a firewall.
     NoGreeting,
     WrongPeer,
     /// Rank 0 has heard that this rank lacks the MUNGE secret, and lets the other ranks start.
@@ -72,13 +72,13 @@ pub struct Client {
     timeout: Duration,
 }
 
-/// A finished handshake, with the address that was connected to, unless rank 0 called back.
+/// Rank 0's address (`None` if rank 0 connected to us), the channel, and the reply to our hello.
 type Handshake = (Option<SocketAddr>, Channel<TcpStream>, HelloReply);
 
 impl Connector {
     async fn connect(&self, address: SocketAddr) -> Result<Handshake, Error> {
         let stream = TcpStream::connect(address).await?;
-        // TCP connects a socket to itself if it happens to be given the port that it asks for.
+        // Reject a TCP self-connection, which occurs if our ephemeral port equals the target port.
         if stream.local_addr()? == address {
             return Err(Error::Io(ErrorKind::ConnectionRefused.into()));
         }
@@ -170,8 +170,8 @@ impl Connector {
         let answer = |stream: TcpStream| {
             let this = self.clone();
             async move {
-                // A peer that does not greet is another run's rank, in search of its own rank 0.
-                // It is dropped early, before it concludes that its rank 0 is here and silent.
+                // Our rank 0 speaks first. Hang up on silent callers, or another run's rank would
+                // mistake us for its rank 0.
                 timeout(this.heartbeat, stream.readable()).await.ok()?.ok()?;
                 this.say_hello(stream, None).await.ok()
             }

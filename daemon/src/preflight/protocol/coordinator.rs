@@ -53,7 +53,7 @@ struct State {
 
 pub struct Coordinator {
     state: Mutex<State>,
-    /// For each rank, wakes its held request when there is a message for it.
+    /// One per rank. It wakes the rank's pending long poll when there is a message for the rank.
     wakers: Vec<Notify>,
     all_answered: Notify,
     started: Instant,

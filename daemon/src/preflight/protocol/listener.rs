@@ -26,7 +26,7 @@ const RESERVED_DESCRIPTORS: u64 = 192;
 const MAX_TRANSIENT: u64 = 128;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 const HANDSHAKE_TIMEOUT_WHEN_FULL: Duration = Duration::from_millis(500);
-/// Idle ranks without a kept connection are paced so that together they poll at this rate.
+/// Ranks that must reconnect for each poll are paced so that all together poll at this rate.
 const POLLS_PER_SECOND: u32 = 4000;
 const MIN_PAUSE: Duration = Duration::from_millis(20);
 const MAX_PARALLEL_CALLBACKS: usize = 32;
@@ -37,7 +37,7 @@ pub struct Listener {
     coordinator: Arc<Coordinator>,
     key: RunKey,
     transient_slots: Arc<Semaphore>,
-    /// How often every transient slot was found taken.
+    /// How many times the accept loop found all `MAX_TRANSIENT` connection slots in use.
     times_full: AtomicU64,
     kept_slots: Arc<Semaphore>,
     max_kept: AtomicU32,
@@ -104,7 +104,7 @@ impl Listener {
     }
 
     pub async fn serve(self: Arc<Self>, socket: TcpListener) {
-        // No firewall can separate ranks that meet on loopback, so any connection proves the port.
+        // On loopback there is no firewall, so even a local connection shows that the port is open.
         let is_on_loopback = socket.local_addr().is_ok_and(|it| it.ip().is_loopback());
         loop {
             if self.transient_slots.available_permits() == 0 {
@@ -123,7 +123,7 @@ impl Listener {
         }
     }
 
-    /// `full` is the value of `times_full` when the connection was accepted.
+    /// Serves one connection. `full` is `times_full` at its accept, to detect a later overload.
     async fn handle(self: Arc<Self>, stream: TcpStream, arrival: Arrival, slot: Permit, full: u64) {
         // When the slots run out, unauthenticated connections are dropped early. Real ranks
         // reconnect, so a flood of other connections can only delay them.
@@ -194,7 +194,7 @@ impl Listener {
 
     async fn call(&self, address: SocketAddr) -> Option<(Session, Permit)> {
         let stream = timeout(CALLBACK_CONNECT_TIMEOUT, TcpStream::connect(address)).await.ok()?;
-        // A rank that was called back cannot reconnect, so its connection must be a kept one.
+        // A rank that we had to call cannot reconnect to us, so its connection must stay open.
         let kept_slot = self.kept_slots.clone().try_acquire_owned().ok()?;
         let admission = self.admit(stream.ok()?, Arrival::CalledBack);
         Some((timeout(self.coordinator.heartbeat() * 2, admission).await.ok()?.ok()?, kept_slot))

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use rdma_health_probes::child::Runner;
 use rdma_health_probes::munge;
 
-/// A rank may meet another run's rank 0 on each port that it tries, which are fewer than this.
+/// Bounds the cache of decoded credentials. A rank needs one for each port that it tries.
 const MAX_CACHED_CREDENTIALS: usize = 64;
 
 pub struct RunKey {
@@ -44,7 +44,7 @@ impl RunKey {
         Self { base: base.into(), munge: seal() }
     }
 
-    /// Returns rank 0's credential, which is empty without MUNGE, and its key.
+    /// Returns the MUNGE credential that rank 0 sends (empty without MUNGE), and the signing key.
     pub fn for_server(&self) -> (&str, Vec<u8>) {
         let Some(munge) = &self.munge else { return ("", self.base.clone()) };
         (&munge.credential, [&self.base, munge.secret.as_bytes()].concat())

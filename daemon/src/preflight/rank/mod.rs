@@ -42,7 +42,7 @@ impl RankWork {
 
     async fn examination(&mut self) -> &Examination {
         if let Some(examining) = &mut self.examining {
-            // A panic in the examination has been logged. The default's status is unknown.
+            // If the examination panicked, that was logged. The default has status unknown.
             self.examination = examining.await.unwrap_or_default();
             self.examining = None;
         }
@@ -123,7 +123,7 @@ pub async fn follow(
         Some(Err(disconnect)) if !interruptions.is_terminated().await => disconnect,
         _ => return Ok(Decision { status: Status::Unknown, may_start: false }),
     };
-    // A rank that was suspended while it waited cannot assume that no other rank connected.
+    // An unreachable rank 0 lets the job start, unless we were suspended and may have missed it.
     let may_start = matches!(disconnect, Disconnect::Unreachable(_) | Disconnect::NoRendezvous(_))
         && !interruptions.was_suspended(rendezvous.timeout);
     let Examination { host, findings, .. } = work.examination().await;

@@ -10,7 +10,7 @@ pub(super) fn detect(process: &Process) -> Option<Launcher> {
     let identity = Identity::Reusable(Vec::from_iter(first_pod(process).or_else(|_| job(process))));
     let hosts: FindHosts = |process, _| Ok(vec![first_pod(process)?]);
     Some(Launcher {
-        // An init container has the variable too, and should examine only its own pod.
+        // Run alone by default: init containers get JOB_COMPLETION_INDEX too, and have no peers.
         counts_ranks: false,
         timeout: POD_TIMEOUT,
         expected_hosts: |process, ranks| {
@@ -31,8 +31,8 @@ fn job(process: &Process) -> Result<String, String> {
     job.map(Into::into).ok_or_else(|| format!("the host's name, {own}, does not end in {INDEX}"))
 }
 
-/// The kubelet writes the pod's full name into /etc/hosts if it has a subdomain
-/// (`managedHostsFileContent` in kubelet_pods.go).
+/// Builds pod 0's DNS name from this pod's full name, which the kubelet writes into /etc/hosts if
+/// the pod has a subdomain (`managedHostsFileContent` in kubelet_pods.go).
 fn first_pod(process: &Process) -> Result<String, String> {
     let (job, own) = (job(process)?, own_name(process) + ".");
     let file = process.host.read("/etc/hosts")?;

@@ -9,16 +9,16 @@ const UPSTREAM: &str = "HYDRA_BSTRAP_UPSTREAM_FD";
 
 pub(super) fn detect(process: &Process) -> Option<Launcher> {
     let Launcher { rank, ranks, .. } = process.get(UPSTREAM).and_then(|_| pmi::detect(process))?;
-    // The UUID holds mpiexec's pid and the microsecond of its start, and is in no command line.
+    // The UUID is mpiexec's pid and start time in µs. Other users cannot see it in a command line.
     let identity = Identity::Unique(process.values(&["I_MPI_HYDRA_UUID"]));
-    // Ranks further down the tree know only this host, so its first rank gives them rank 0's.
+    // Ranks under child proxies know only this host, so its first rank tells them rank 0's address.
     let has_children = process.has("HYDRA_BSTRAP_DOWNSTREAM_HOSTS");
     let redirects = has_children && process.get("MPI_LOCALRANKID") == Some("0");
     Some(Launcher { redirects, ..Launcher::new(rank, ranks, identity, leader_hosts) })
 }
 
-/// Rank 0 is sought on mpiexec's host and on the first node of Slurm's allocation. If it runs
-/// elsewhere, it reports that itself.
+/// Returns where to look for rank 0: the parent proxy's host and the first node of Slurm's
+/// allocation. A rank 0 that runs on neither gets an error.
 fn leader_hosts(process: &Process, position: Position) -> Result<Vec<String>, String> {
     if process.count("MPI_LOCALNRANKS") == Ok(position.ranks) {
         return Ok(vec![LOOPBACK.into()]);
@@ -29,7 +29,7 @@ fn leader_hosts(process: &Process, position: Position) -> Result<Vec<String>, St
     hosts.extend(slurm::first_node_of_job(process));
     match position.rank {
         1.. => Ok(hosts),
-        // Rank 0's parent may be on loopback, where the other ranks could not connect.
+        // Rank 0 uses its host name, as its parent's address may be loopback, useless to others.
         0 if hosts.iter().any(|host| process.host.is_own(host)) => Ok(vec![process.host.name()]),
         0 => Err(process.misplaced_by("mpiexec")),
     }

@@ -18,8 +18,7 @@ pub fn derive(
     ranks: u32,
 ) -> (Vec<u8>, u16) {
     let secret = process.get(VARIABLE);
-    // One user can have different uids on two hosts, so the uid counts only where nothing else
-    // tells users apart.
+    // Mix in the uid only if nothing else tells users apart, as it can differ between hosts.
     let (values, uid) = match identity {
         Identity::Reusable(values) if secret.is_none() => (values, process.host.uid().to_string()),
         Identity::Reusable(values) | Identity::Unique(values) => (values, String::new()),
@@ -37,8 +36,9 @@ pub fn derive(
     (digest(secret.unwrap_or(""), &uid), digest("", "")[0].into())
 }
 
-/// Returns rank 0's ports and the callback port. They must differ, or a rank could reach itself:
-/// an address of rank 0's, such as that of Docker's bridge, may exist on every host.
+/// Returns rank 0's candidate ports, and the port on which other ranks await its call. These
+/// differ, or a rank could dial itself: rank 0's address (say, Docker's bridge) may exist on every
+/// host.
 pub fn ports(
     offset: u16,
     leader: Option<&HostPort>,

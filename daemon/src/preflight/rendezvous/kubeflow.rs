@@ -9,7 +9,7 @@ const NODES: &str = "PET_NNODES";
 const MASTER: &str = "PET_MASTER_ADDR";
 
 pub(super) fn detect(process: &Process) -> Option<Launcher> {
-    // A launcher inside the pod numbers its workers anew.
+    // With RANK and LOCAL_RANK set we are a torchrun worker, and the pod's rank is not ours.
     let is_worker = process.has("RANK") && process.has("LOCAL_RANK");
     let nodes = process.get(NODES).filter(|_| process.has("PET_NODE_RANK") && !is_worker)?;
     // An elastic job gives `LEAST:MOST`, and starts with as many pods as there are.

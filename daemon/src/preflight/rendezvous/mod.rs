@@ -67,8 +67,8 @@ pub struct Rendezvous {
     pub error: Option<String>,
 }
 
-/// What a launcher tells this process. An error counts only if no flag overrides that value. It
-/// says what is wrong, and the caller adds the flag that helps.
+/// What a launcher tells this process. A field's error is ignored if a flag overrides that field.
+/// The error text says only what is wrong, and the caller appends which flag would help.
 struct Launcher {
     rank: Number,
     ranks: Number,
@@ -133,7 +133,7 @@ fn find_for(
     given: &Overrides,
     on_rank_0: impl FnOnce(),
 ) -> Result<Rendezvous, String> {
-    // Ranks that are numbered by hand may each come from a different job or shell.
+    // With rank, size and rendezvous all given as flags, the ranks may come from unrelated jobs.
     let by_hand = given.rank.is_some() && given.ranks.is_some() && given.leader.is_some();
     let has_peers = given.ranks.is_some_and(|it| it > 1) || given.leader.is_some();
     let launcher =

@@ -12,7 +12,7 @@ pub(super) fn detect(process: &Process) -> Option<Launcher> {
     process.get("OMPI_COMM_WORLD_RANK")?;
     let rank = process.index("OMPI_COMM_WORLD_RANK");
     let ranks = process.count("OMPI_COMM_WORLD_SIZE");
-    // Version 4 puts 128 random bits in the first variable. The second has mpirun's host and pid.
+    // Open MPI 4 puts 128 random bits in the first variable. The second has mpirun's host and pid.
     let values = process.values(&["OMPI_MCA_orte_precondition_transports", "PMIX_NAMESPACE"]);
     let identity = Identity::Unique(values);
     Some(Launcher { expected_hosts, ..Launcher::new(rank, ranks, identity, leader_hosts) })
@@ -33,7 +33,7 @@ fn expected_hosts(process: &Process, ranks: u32) -> Option<Vec<String>> {
     if is_on_one_host(process) {
         return Some(vec![process.host.name(); ranks as usize]);
     }
-    // PMIx is not asked anew: if only rank 0 asked it, mpirun would take the others for crashed.
+    // Use only a cached answer: once one rank calls PMIx, mpirun treats those that don't as failed.
     process.pmix_hosts.get().cloned()
 }
 
@@ -54,8 +54,8 @@ fn ask_pmix(process: &Process, count: u32) -> Result<Vec<String>, String> {
     checked.ok_or_else(|| "PMIx gives an invalid host name".into())
 }
 
-/// mpirun is daemon 0. It puts rank 0 on its own host, or on daemon 1's if its own runs no rank.
-/// If a rank file or a mapping option puts rank 0 elsewhere, rank 0 reports that itself.
+/// Returns where to look for rank 0: mpirun (daemon 0) puts it on its own host, or else on daemon
+/// 1's. If a rank file or a mapping option puts it elsewhere, rank 0 gets an error.
 fn first_daemons(process: &Process, position: Position) -> Result<Vec<String>, String> {
     let own_daemon = daemon_number(process.required(OWN_DAEMON)?)
         .ok_or_else(|| process.invalid(OWN_DAEMON, "a daemon's address"))?;
@@ -93,8 +93,8 @@ fn addresses(uri: &str) -> Vec<String> {
     all.filter(is_remote).map(Into::into).collect()
 }
 
-/// Each daemon's host and number, from `head,n[2:1-3,7]-ib@0(5)` (`nidmap_create` in regx_fwd.c).
-/// A bracket begins with the width of its numbers. After the `@` come runs of daemons' numbers.
+/// Parses `head,n[2:1-3,7]-ib@0(5)` into hosts and daemon numbers (`nidmap_create` in regx_fwd.c).
+/// `2:` pads the host numbers to two digits, and `@0(5)` means five daemons numbered from 0.
 fn daemons(list: &str) -> Option<Vec<(String, u32)>> {
     const NO_DAEMON: u32 = u32::MAX;
     let (names, runs) = list.split_once('@')?;

@@ -17,7 +17,7 @@ pub(super) fn detect(process: &Process) -> Option<Launcher> {
     Some(Launcher::new(rank, ranks, identity, leader_hosts))
 }
 
-/// Only mpiexec's host is known to all ranks. If rank 0 runs elsewhere, it reports that itself.
+/// Rank 0 is sought on mpiexec's host, the only one all ranks know. Elsewhere it gets an error.
 fn leader_hosts(process: &Process, position: Position) -> Result<Vec<String>, String> {
     if process.count("MPI_LOCALNRANKS") == Ok(position.ranks) {
         return Ok(vec![LOOPBACK.into()]);

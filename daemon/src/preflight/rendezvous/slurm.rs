@@ -30,9 +30,9 @@ pub fn is_in_step(process: &Process) -> bool {
         && !is_left_from_another_job(process)
 }
 
-/// Task 0 can be on any node: in a heterogeneous step, with `-m arbitrary`, and from 26.05
-/// wherever there is a topology (`_task_layout_topo`). No variable says on which. So ranks are
-/// counted along the node list, which gives `SLURM_PROCID` in a plain block distribution.
+/// Numbers the ranks along the node list, so that rank 0 is on the first node. Slurm's task 0 can
+/// be on any node, and no variable says which: in a heterogeneous step, with `-m arbitrary`, and
+/// from Slurm 26.05 wherever there is a topology (`_task_layout_topo`).
 fn rank(process: &Process) -> Result<u32, String> {
     let task = process.index("SLURM_PROCID")?;
     let can_count = process.has(TASKS_PER_NODE) && process.has("SLURM_LOCALID");
@@ -56,7 +56,7 @@ fn leader_hosts(process: &Process, position: Position) -> Result<Vec<String>, St
     if position.rank == 0 || process.host.resolves(&first) {
         return Ok(vec![first]);
     }
-    // A NodeName need not be a host name. slurmctld is asked last, since every rank would ask it.
+    // Slurm's node name did not resolve. Ask slurmctld only now, to spare it a query per rank.
     let shown = process.host.output("scontrol", &["--oneliner", "show", "node", &first]);
     let shown = shown.unwrap_or_default();
     let field =
@@ -67,9 +67,9 @@ fn leader_hosts(process: &Process, position: Position) -> Result<Vec<String>, St
 
 fn identity(process: &Process) -> Identity {
     let ids = ["SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"];
-    // With --mpi=cray_shasta, srun makes up a random secret.
+    // With --mpi=cray_shasta, srun gives all tasks a random secret, which strengthens the key.
     let secret = ["PMI_SHARED_SECRET"];
-    // In a heterogeneous step, srun has a different port for each component.
+    // Leave srun's port out in a heterogeneous step, where it differs between the components.
     let port: &[_] = if is_heterogeneous(process) { &[] } else { &["SLURM_SRUN_COMM_PORT"] };
     Identity::Unique(process.values(&[&ids[..], &secret, port].concat()))
 }
@@ -86,28 +86,28 @@ pub fn first_node_of_job(process: &Process) -> Option<String> {
     address::host(&Hostlist::parse(process.get("SLURM_JOB_NODELIST")?).ok()?.iter().next()?)
 }
 
-/// Whether this step spans several nodes, so that a launcher inside it has no rank outside it.
+/// Whether we run in a multi-node Slurm step. A nested torchrun then has all its ranks in the step.
 pub fn spans_nodes(process: &Process) -> bool {
     is_in_step(process) && nodes(process).is_ok_and(|it| it.len() > 1)
 }
 
-/// With auth/slurm, slurmd listens on sack.socket (sack.c), and any munged may have a different key
-/// on each node. In a heterogeneous step, some components may run in containers that lack MUNGE.
+/// Whether all ranks can use MUNGE. Not with auth/slurm, shown by sack.socket (sack.c), where MUNGE
+/// keys may differ by node. Nor in a heterogeneous step, whose containers may lack MUNGE.
 pub fn uses_munge(process: &Process) -> bool {
     !process.host.exists("/run/slurm/sack.socket")
         && process.has("SLURM_JOB_UID")
         && !process.has("SLURM_HET_SIZE")
 }
 
-/// In `srun --pty bash`, the other tasks are shells that nobody types in. The tasks of an srun
-/// that is typed in such a shell inherit SLURM_PTY_PORT, but not the terminal.
+/// Whether a user typed this command in `srun --pty bash`, so that no other task runs it. The tasks
+/// of an srun typed in that shell also inherit SLURM_PTY_PORT, but have no terminal.
 fn is_typed_at_a_terminal(process: &Process) -> bool {
     process.has("SLURM_PTY_PORT")
         && process.host.has_terminal()
         && process.get("SLURM_TASK_PID") != Some(&process.host.pid().to_string())
 }
 
-/// sbatch, when called from a step, hands that step's variables to the new job's script.
+/// Whether the step variables are stale: sbatch, run within a step, passes them on to the new job.
 fn is_left_from_another_job(process: &Process) -> bool {
     let (Some(own), Ok(layout)) = (process.get("SLURMD_NODENAME"), layout(process)) else {
         return false;

@@ -106,7 +106,7 @@ fn each_launcher_gives_a_position() {
         (format!("{SRUN} SLURM_PROCID=4 SLURM_DISTRIBUTION=cyclic"), "4 of 5 at n1"),
         (format!("{SRUN} SLURM_STEP_NODELIST=alias1,n[2-3]"), "3 of 5 at 192.0.2.1,real1,alias1"),
         (format!("{SRUN} --rendezvous=n1-eth"), "3 of 5 at n1-eth"),
-        // A batch script, salloc's shell and `srun --pty bash` are alone.
+        // A batch script, salloc's shell and `srun --pty bash` each run as a single rank.
         ("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=5".into(), "0 of 1 at "),
         (format!("{SRUN} SLURM_STEP_ID=4294967290"), "0 of 1 at "),
         (format!("{SRUN} SLURM_PTY_PORT=9 SLURM_TASK_PID=49"), "0 of 1 at "),
@@ -127,7 +127,7 @@ fn each_launcher_gives_a_position() {
         (format!("{POD} JOB_COMPLETION_INDEX=1"), "1 of 2 at job-master-0"),
         (format!("{POD} PET_NNODES=2:2"), "1 of 2 at job-master-0"),
         (format!("{POD} {TORCH} LOCAL_RANK=1"), "9 of 16 at gpu1"),
-        // An elastic job's pod and an indexed Job's init container are alone.
+        // An elastic job's pod and an indexed Job's init container each run as a single rank.
         (format!("{POD} {TORCH} PET_NNODES=1:4"), "0 of 1 at "),
         ("PET_NNODES=1:4 PET_RDZV_ENDPOINT=job-worker-0:23456".into(), "0 of 1 at "),
         ("JOB_COMPLETION_INDEX=2".into(), "0 of 1 at "),

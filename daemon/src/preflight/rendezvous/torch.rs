@@ -17,8 +17,8 @@ pub(super) fn detect(process: &Process) -> Option<Launcher> {
     })
 }
 
-/// RANK may be a script's copy of `outer`'s rank, or be left over from outside `outer`. It counts
-/// only if torchrun set it, or a launcher that made more ranks than `outer`, as DeepSpeed's does.
+/// Whether torch's launcher runs inside `outer`. RANK alone may be a script's copy or inherited, so
+/// this needs torchrun's run id, or more ranks than `outer` has, as with DeepSpeed's launcher.
 pub(super) fn is_inside(process: &Process, torch: &Launcher, outer: &Launcher) -> bool {
     let has_more = matches!((&torch.ranks, &outer.ranks), (Ok(inner), Ok(outer)) if inner > outer);
     process.has("TORCHELASTIC_RUN_ID") || (process.has("LOCAL_RANK") && has_more)

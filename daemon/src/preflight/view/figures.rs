@@ -48,7 +48,7 @@ impl Tally {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Spread {
-    /// Of two middle values this is the better, so that one bad partner does not mark a port down.
+    /// With an even count, the better middle value, so that one bad partner cannot skew it.
     pub median: f32,
     pub worst: f32,
 }

@@ -20,7 +20,7 @@ pub fn size(run: &Run, tally: &Tally) -> String {
     format!("{ranks}, {rails}, {} in {:.1} s", count(tally.links(), "link"), run.seconds)
 }
 
-/// The status `warn` outranks `unknown`, so the heading says if something is unknown as well.
+/// A suffix for the heading when the run's status `warn` would hide that something is unknown.
 pub fn hidden_unknown(run: &Run) -> Option<&'static str> {
     let is_unknown = |found: &RunFinding| found.finding.status() == Status::Unknown;
     let has_unknown = run.findings.iter().any(is_unknown)
@@ -180,8 +180,8 @@ pub fn exclude(run: &Run) -> Option<String> {
         .then(|| format!("--exclude={}", shell_word(&hostlist::fold(&bad))))
 }
 
-/// At most `most` findings, in their order, and a sentence on the rest. The choice goes round
-/// the codes, so that many findings with one code do not hide a finding with another.
+/// Picks at most `most` findings, in their order, and a sentence that counts the rest. It takes one
+/// of each code in turn, so that many findings with one code do not hide another code.
 pub fn choose<'a>(
     findings: &[&'a RunFinding],
     most: usize,

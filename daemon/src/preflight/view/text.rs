@@ -60,7 +60,7 @@ fn describe(found: &RunFinding, last_fix: &str) -> String {
         let peers = sentences::short_list(&found.peers);
         out += &paragraph("  ", "    ", &format!("The other side: {peers}"));
     }
-    // Beside advice, only evidence that contradicts an expectation is worth its lines.
+    // If there is advice, print only the evidence that has an expected value, to save lines.
     let evidence = finding.evidence.iter().filter(|it| it.expected.is_some() || fix.is_empty());
     for it in evidence.take(MAX_EVIDENCE) {
         let expected = it.expected.as_ref().map(|it| format!(" (expected: {it})"));

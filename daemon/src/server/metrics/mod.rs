@@ -1,5 +1,4 @@
-//! The report as Prometheus metrics. An unlimited value is `+Inf`, and an unknown value has no
-//! series.
+//! The report as Prometheus metrics. Unlimited is `+Inf`, and an unknown value has no series.
 
 mod rails;
 
@@ -142,8 +141,7 @@ fn launcher(series: &mut Series, launcher: &Launcher) {
     let labels = [("launcher", name)];
     if launcher.in_verdict {
         series.status("launcher_status", &labels, launcher.status);
-        // If part of the verdict is unknown, jobs might fail, so only a certain failure has a
-        // series.
+        // Omit the series if part of the verdict is unknown, unless jobs are certain to fail.
         if launcher.status == Status::Fail || !launcher.has_unknown {
             series.flag("launcher_ready", &labels, launcher.status != Status::Fail);
         }
@@ -174,7 +172,7 @@ fn trial(series: &mut Series, launcher: &str, trial: &Trial) {
     let has_failed = trial.result == TrialResult::Fail;
     for &step in Step::VARIANTS {
         let stopped_here = trial.step.as_deref() == Some(step.name());
-        // Not every device gets as far as RTR, so that step shows only where a trial stopped there.
+        // Not every device's trial includes RTR, so that step has a series only if it failed.
         let is_shown = if stopped_here { has_failed } else { step != Step::Rtr };
         if is_shown {
             series.flag("trial_success", &[launcher, device, ("step", step.name())], !stopped_here);

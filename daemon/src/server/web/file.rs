@@ -45,8 +45,7 @@ pub struct WebConfig {
     pub(super) users: BTreeMap<String, String>,
     pub(in crate::server) headers: HeaderMap,
     pub(super) rate_limit: Option<RateLimit>,
-    /// Warnings about settings that the toolkit accepts, but that have less effect than they seem
-    /// to.
+    /// Warnings about settings that are accepted, but have less effect than they seem to.
     pub(super) warnings: Vec<String>,
 }
 

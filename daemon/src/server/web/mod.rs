@@ -22,7 +22,7 @@ use file::RateLimit;
 pub use file::WebConfig;
 use password::Passwords;
 
-/// A request has the files read again if they were last read at least this long ago.
+/// A request triggers a reload of the TLS and password files if the last one is at least this old.
 const RELOAD_AFTER: Duration = Duration::from_secs(1);
 /// How long a request waits for the files to be read. They may be on a file server that is down.
 const RELOAD_TIMEOUT: Duration = Duration::from_secs(1);

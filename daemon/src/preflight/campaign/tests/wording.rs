@@ -7,8 +7,8 @@ use crate::preflight::campaign::{Attempt, Campaign, PortError, RankMissing};
 use crate::preflight::results::{Pairs, Run};
 use crate::report::{Code, Finding, Severity, Status};
 
-/// Makes a run in which every rank uses the same words, and one in which each has its own. Returns
-/// the statuses of the ranks and the bad hosts, on which both must agree.
+/// Calls `run` twice: with one text for all ranks' findings, and with a different text per rank.
+/// Asserts that both give the same rank statuses and bad hosts, and returns those two lists.
 fn decided(run: impl Fn(&dyn Fn(u32) -> String) -> Run) -> (Vec<Status>, Vec<String>) {
     let [same, different] =
         [run(&|_| "64 KiB".into()), run(&|rank| format!("{rank} KiB"))].map(|run| {
@@ -76,7 +76,7 @@ fn refusals_outvote_another_error_whatever_their_reasons() {
 
 #[test]
 fn speeds_that_round_to_one_figure_keep_their_own_grades() {
-    // A link fails below a fifth of 400 Gb/s, and both speeds are printed as 80.0.
+    // A link fails below 80 Gb/s, a fifth of 400. Both 79.99 and 80.01 are printed as 80.0.
     let mut campaign = Campaign::new(World::new(20, 1).ranks, Pairs::Ring, true);
     while let Some(wave) = campaign.next_wave() {
         for number in wave.links {

@@ -20,7 +20,7 @@ pub struct World {
     pub ranks: Vec<Option<Examination>>,
     pub pairs: Pairs,
     pub with_bandwidth: bool,
-    /// Where each broken port's traffic stops.
+    /// For each broken port, the stage of the link test at which it fails.
     pub broken: HashMap<Port, Stage>,
     /// Ports that reach only each other.
     pub cut_off: HashSet<Port>,
@@ -117,7 +117,7 @@ impl World {
                     load[end as usize] += 1;
                     assert!(load[end as usize] <= MAX_LINKS && campaign.is_live(end));
                 }
-                // The fabric knows a port by its address, whatever its host calls it.
+                // The simulated fabric identifies a device by a byte of its GID, not by its name.
                 let ports = ends.map(|end| {
                     let end = campaign.end(end);
                     (end.rank, end.port.route.as_ref().unwrap().gid.address.octets()[13].into())

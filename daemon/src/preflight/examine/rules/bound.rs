@@ -17,7 +17,7 @@ pub fn fit(mut examination: Examination) -> Examination {
     for finding in &mut examination.findings {
         cut(&mut finding.summary, MAX_SENTENCE_BYTES);
         cut(&mut finding.fix.summary, MAX_SENTENCE_BYTES);
-        // The last evidence is kept, because the last step of a chain decides the limit.
+        // Keep the last entries: evidence lists a limit's settings in order, and the last wins.
         finding.evidence.drain(..finding.evidence.len().saturating_sub(MAX_EVIDENCE));
         for evidence in &mut finding.evidence {
             cut(&mut evidence.source, MAX_NAME_BYTES);
@@ -34,8 +34,8 @@ pub fn fit(mut examination: Examination) -> Examination {
     examination
 }
 
-/// Cuts out the middle of a long text. That is where a setting's value stands, between its name and
-/// its effect.
+/// Shortens a text by cutting out its middle, which usually holds a setting's long value, so that
+/// the setting's name at the start and its effect at the end survive.
 fn cut(text: &mut String, most: usize) {
     if text.len() > most {
         let before = (0..=most / 2).rfind(|&at| text.is_char_boundary(at)).unwrap_or(0);

@@ -13,10 +13,10 @@ use crate::preflight::results::{Examination, Library};
 use crate::report::{Code, Finding, PerResource, Prediction, Severity};
 use crate::units::hostlist;
 
-/// The faults that the settings of the untested library can cause.
+/// The codes that `with_other_library` reports: faults that NCCL's or UCX's settings can cause.
 const OF_SETTINGS: [Code; 3] = [Code::GidIndexWrong, Code::PkeyUnusable, Code::LinkLayersMixed];
 
-/// `predicted` is what the node's daemon says that this job's launcher gives it.
+/// Builds this rank's result. `predicted` holds the limits the daemon expects under its launcher.
 pub fn examine(
     observation: &Observation,
     daemon_findings: &[Finding],
@@ -67,8 +67,8 @@ pub fn with_other_library(
     bound::fit(tested)
 }
 
-/// Only root can read a bridge's ACS settings, so the daemon's findings about the job's devices are
-/// copied.
+/// Copies the daemon's findings on PCIe ACS redirection for the job's devices, because only root
+/// can read a bridge's ACS settings.
 fn unseen_redirects(hardware: &Hardware, of_daemon: &[Finding]) -> impl Iterator<Item = Finding> {
     let unread =
         hardware.usable().filter(|device| device.has_unread_bridge && device.redirect.is_none());

@@ -8,7 +8,7 @@ use crate::preflight::results::{JobPort, Library, Route};
 use crate::report::rail::{Choice, Rail, Transport};
 use crate::report::{Code, Finding, Severity, Status};
 
-/// Twice as many ports as NCCL opens at most.
+/// The most ports that a rank reports. It is twice as many as NCCL opens at most.
 const MAX_PORTS: usize = 64;
 /// A failure with one of these codes leaves an active port without an address to connect with.
 const NO_ADDRESS: [Code; 3] = [Code::RoceGidMissing, Code::GidIndexWrong, Code::PkeyUnusable];
@@ -96,8 +96,7 @@ fn route(facts: &Facts, library: Library, rail: &Rail) -> Option<Route> {
         gid,
         pkey: choice.pkey,
         mtu: choice.mtu,
-        // Both libraries store these values in a byte, and a packet has four bits for the service
-        // level.
+        // NCCL and UCX truncate both values to a byte, and a packet has 4 service level bits.
         traffic_class: choice.traffic_class.unwrap_or(0) as u8,
         service_level: service_level as u8 & 0xf,
     })

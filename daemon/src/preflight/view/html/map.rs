@@ -20,7 +20,7 @@ use crate::preflight::view::sentences;
 use crate::report::Status;
 use crate::text::printable;
 
-/// A larger ring would leave a matrix nearly empty, so it gets a tile for each port.
+/// A ring test of more ports is drawn as one tile per port, as its matrix would be nearly empty.
 const MAX_RING_PORTS_IN_MATRIX: usize = 12;
 /// With more links than this, speeds are stored coarsely, since their noise does not compress.
 const MAX_EXACT_LINKS: usize = 20_000;
@@ -97,7 +97,7 @@ impl Outcome {
     }
 }
 
-/// Code 0 stands for no value, and others for `median * 2^((code - median_code) / steps)`.
+/// Stores a speed as an integer: 0 for none, else `median * 2^((code - median_code) / steps)`.
 #[derive(Clone, Copy, Serialize)]
 struct Scale {
     median: f32,

@@ -21,9 +21,9 @@ use crate::units::hostlist;
 
 const SCRIPT: &str = concat!(include_str!("unpack.js"), include_str!("draw.js"));
 const MAX_FINDINGS: usize = 200;
-/// Further findings are collapsed, so that the maps stay near the top of the page.
+/// Findings beyond this many are collapsed, so that the heat maps stay near the top of the page.
 const FIRST_FINDINGS: usize = 6;
-/// The map of a larger rail fills a screen, so it starts collapsed unless it shows a fault.
+/// The heat map of a rail with more ports fills a screen, so it starts collapsed unless faulty.
 const MAX_PORTS_UNFOLDED: usize = 32;
 /// Two maps with at most this many ports fit side by side.
 const MAX_PORTS_NARROW: usize = 8;
