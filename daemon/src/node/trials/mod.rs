@@ -10,11 +10,11 @@ use rdma_health_probes::verbs::{self, Load, Outcome, Request, Results, Target};
 
 use crate::config::{Config, Trials};
 use crate::node::collect::CycleOptions;
-use crate::node::reader::SourceLog;
 use crate::node::facts::{Access, Device, Hardware};
 use crate::node::launchers::Observation;
 use crate::node::launchers::predict::{self, Job, Node};
 use crate::node::libraries::Libraries;
+use crate::node::reader::SourceLog;
 use crate::report::rail::Transport;
 use paths::Paths;
 use schedule::{CycleInputs, Schedule};
