@@ -67,7 +67,7 @@ pub fn psm_node_mode(roots: &Roots, device: &str) -> Reading<Option<u32>> {
     Ok(Some(metadata.map_err(|error| Fault::io(&path, &error))?.mode() & 0o777))
 }
 
-/// Checks that this process may open a device node, without opening it. The device cgroup counts.
+/// Checks that permissions and the device cgroup let this process open a node, without opening it.
 pub fn may_open(path: &str) -> Reading<()> {
     use rustix::fs::Access;
     let allowed = rustix::fs::access(path, Access::READ_OK | Access::WRITE_OK);

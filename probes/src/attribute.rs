@@ -7,7 +7,7 @@ use crate::recorder::touched;
 use crate::root::{read_bytes, read_text};
 use crate::{Fault, Optional, Reading};
 
-/// A sysfs attribute has at most one page, and the values that we read are far shorter.
+/// The most bytes read from one file. A sysfs attribute is at most one page long.
 const MAX_VALUE_BYTES: usize = 4096;
 
 pub fn text(path: &Path) -> Reading<String> {

@@ -35,7 +35,7 @@ impl Runner {
         Self { timeout, unkillable: Arc::default() }
     }
 
-    /// A runner with another timeout, which still waits for this runner's unkillable child.
+    /// Copies the runner with a new timeout. Neither copy starts a child while a stuck one lives.
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         Self { timeout, unkillable: self.unkillable.clone() }
@@ -148,7 +148,7 @@ fn drain(pipes: [Option<OwnedFd>; 2], deadline: Instant) -> [Vec<u8>; 2] {
     outputs
 }
 
-/// Waits for the child by polling, because RHEL 8's kernel has no pidfd. The wait is usually short.
+/// Waits for the child by polling, because RHEL 8's kernel has no pidfd.
 fn wait(child: &mut Child, deadline: Instant) -> Option<ExitStatus> {
     let mut pause = Duration::from_micros(200);
     loop {

@@ -60,8 +60,8 @@ impl Container {
         Some(Self { runtime, id: Some(id.into()), pod_uid })
     }
 
-    /// Finds the runtime from a monitor process among the ancestors. This serves `ctr`, and Podman
-    /// without control groups.
+    /// Finds the runtime from a monitor, such as containerd-shim, among a process's ancestors. This
+    /// detects containers started by `ctr`, or by Podman without control groups.
     pub fn by_descent(ancestors: &[Process]) -> Option<Self> {
         let runtime = ancestors.iter().find_map(|ancestor| match ancestor.name.as_str() {
             "containerd-shim" => Some(Runtime::Containerd),
@@ -91,8 +91,8 @@ fn is_hexadecimal(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// Parses one part of a cgroup path. A monitor's group, like `libpod-conmon-ID.scope`, gives
-/// `None`.
+/// Parses one part of a cgroup path into a runtime and a container id. The group of a container's
+/// monitor process, such as `libpod-conmon-ID.scope`, gives `None`.
 fn runtime_and_id(part: &str) -> Option<(Option<Runtime>, &str)> {
     let part = part.strip_suffix(".scope").unwrap_or(part);
     let prefixes = PREFIXES.iter().map(|&(prefix, runtime)| (prefix, Some(runtime)));
@@ -147,8 +147,8 @@ mod tests {
 
     const UID: &str = "0f1e2d3c-4b5a-6978-8796-a5b4c3d2e1f0";
 
-    /// `ID` and `OTHER` stand for containers' ids, and `UID` and `U_ID` for a pod's in both
-    /// spellings.
+    /// Makes a process in `cgroup`, where `ID` and `OTHER` stand for two container ids, `UID` for a
+    /// pod's UID, and `U_ID` for that UID with underscores in place of dashes.
     fn process(cgroup: &str) -> Process {
         let cgroup = cgroup.replace("U_ID", &UID.replace('-', "_")).replace("UID", UID);
         let cgroup = cgroup.replace("ID", &"a".repeat(64)).replace("OTHER", &"b".repeat(64));

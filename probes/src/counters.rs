@@ -1,4 +1,4 @@
-//! The few counters that indicate a bad link. On mlx5 each read is a call to firmware.
+//! Reads only the few counters that indicate a bad link, since on mlx5 each read calls firmware.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -17,7 +17,7 @@ pub const INFINIBAND_ERRORS: [&str; 5] = [
 pub const CRC_ERRORS: &str = "rx_crc_errors";
 /// Counters of how often the link went down. A driver may have either, or neither.
 pub const FLAPS: [&str; 2] = ["counters/link_downed", "hw_counters/link_downed"];
-/// This counter also rises when the MTU, rings or channels are changed while the link stays up:
+/// Counts losses of carrier, but also changes of MTU, rings or channels on a link that stays up:
 /// mlx5e_switch_priv_channels in mlx5/core/en_main.c, and bnxt_tx_disable in bnxt/bnxt.c.
 pub const CARRIER_DROPS: &str = "carrier_down_count";
 
@@ -38,7 +38,7 @@ pub fn read(
             _ if FLAPS.contains(&name) => port.join(name),
             _ => port.join("counters").join(name),
         };
-        // A port without a performance agent reads "N/A (no PMA)".
+        // A port without a performance agent reads "N/A (no PMA)", so its counter is left out.
         Some((name, attribute::lines(&file).ok()?.trim().parse().ok()?))
     };
     names.iter().filter_map(value).collect()

@@ -13,7 +13,7 @@ const MELLANOX: &str = "0x15b3";
 /// With these drivers a port is down whenever its interface has no carrier. Reading the port's
 /// state or rate then logs "speed is unknown" (ib_get_eth_speed in core/verbs.c), so we avoid it.
 const CARRIER_BOUND_DRIVERS: [&str; 6] = ["ice", "i40e", "idpf", "bnxt_en", "rdma_rxe", "siw"];
-/// Up to Linux 6.5, ib_get_eth_speed reports this rate for every speed above 40 Gb/s.
+/// A rate not to trust: up to Linux 6.5, ib_get_eth_speed reports it for any speed above 40 Gb/s.
 const ROUNDED_GBPS: f64 = 100.0;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -32,7 +32,7 @@ pub struct Device {
     /// The size of the memory translation table of mlx4 or mthca, if module parameters fix it.
     pub translation_table: Option<TranslationTable>,
     pub ports: Vec<Port>,
-    /// The first fault among the files that a verdict depends on. Their fields are left empty.
+    /// The first failed read of a file that a health check needs. Unread fields are left empty.
     pub unread: Option<Fault>,
 }
 
@@ -125,15 +125,15 @@ pub fn read(sysfs: &Path, name: &str) -> Reading<Device> {
     let directory = directory(sysfs, name);
     let mut reader = SysfsReader::default();
     let device = reader.device(sysfs, &directory, name);
-    // This is checked last, so that a device removed meanwhile does not seem to have lost its
-    // ports.
+    // Check last that the device exists, so that one removed during the reads is reported as gone
+    // rather than as having lost its ports.
     if !attribute::exists(&directory)? {
         return Err(FaultKind::Absent.because(format!("{name} has gone")));
     }
     Ok(Device { unread: reader.0, ..device })
 }
 
-/// Reads a device's files, and keeps the first fault among those that a verdict depends on.
+/// Reads a device's files, and remembers the first failed read of one that a health check needs.
 #[derive(Default)]
 struct SysfsReader(Option<Fault>);
 
@@ -172,8 +172,8 @@ impl SysfsReader {
                 .or_else(|| label("parent").map(|_| if iwarp { "siw" } else { "rdma_rxe" }.into())),
             ..Device::default()
         };
-        // Mellanox's drivers get a port's rate from firmware. For other cards we use the
-        // interface's.
+        // Mellanox's drivers get a port's rate from firmware. Other cards may report a rounded
+        // rate, so for their Ethernet ports we prefer the speed of the network interface.
         let is_other_card = device.pci.as_ref().is_some_and(|pci| !pci.mellanox);
         let follows_carrier =
             device.driver.as_deref().is_some_and(|driver| CARRIER_BOUND_DRIVERS.contains(&driver));
@@ -193,7 +193,7 @@ impl SysfsReader {
         device
     }
 
-    /// The known values are those of state_show and link_layer_show in core/sysfs.c.
+    /// Reads a port. Its known states and link layers: state_show, link_layer_show in core/sysfs.c.
     fn port(&mut self, device: &Path, number: u32, is_unplugged: bool) -> Port {
         const STATES: [&str; 6] = ["nop", "down", "init", "armed", "active", "active_defer"];
         let directory = device.join(format!("ports/{number}"));
@@ -240,7 +240,7 @@ impl SysfsReader {
         let parameters = sysfs.join(format!("module/{module}/parameters"));
         let mut parameter =
             |name: &str| self.keep(attribute::number::<u32>(&parameters.join(name)));
-        // If the parameter is absent or 0, the driver sizes the table for twice the RAM.
+        // If the size parameter is absent or 0, the table covers twice the RAM, so we give `None`.
         let segments = match module {
             "mlx4_core" => power_of_two(parameter("log_num_mtt").filter(|&log| log > 0)?),
             _ => parameter("num_mtt")
@@ -280,7 +280,7 @@ fn port_numbers(device: &Path) -> Reading<Vec<u32>> {
     Ok(numbers)
 }
 
-/// Whether the device's product data mark it as managing an NVLink switch. Only root may read them.
+/// Whether the device's PCI VPD, which only root may read, marks it as managing an NVLink switch.
 pub fn manages_switch(sysfs: &Path, name: &str) -> Reading<bool> {
     let file = directory(sysfs, name).join("device/vpd");
     let data = match read_text(&file) {
@@ -291,7 +291,7 @@ pub fn manages_switch(sysfs: &Path, name: &str) -> Reading<bool> {
         }
         Err(error) => return Err(Fault::io(file.display(), &error)),
     };
-    // Complete product data begin with the tag 0x82, which is not UTF-8, and have the checksum RV.
+    // VPD was cut short if it is empty or starts with tag 0x82 (not UTF-8), yet has no RV checksum.
     let is_begun = data.chars().next().is_none_or(|first| first == char::REPLACEMENT_CHARACTER);
     match data.contains("SMDL=SW_MNG") {
         false if is_begun && !data.contains("RV") => Err(attribute::cut_short(&file)),

@@ -30,7 +30,7 @@ pub fn memory_bytes(roots: &Roots) -> Reading<u64> {
     bytes.ok_or_else(|| Fault::malformed(file.display(), "no MemTotal"))
 }
 
-/// `fs.nr_open`, the ceiling of any nofile limit.
+/// The sysctl `fs.nr_open`, which is the highest that any limit on open files can be set.
 pub fn nr_open(roots: &Roots) -> Reading<u64> {
     attribute::number(&roots.procfs.join("sys/fs/nr_open"))
 }

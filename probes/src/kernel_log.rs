@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Fault, Reading, Roots, host};
 
 const PATH: &str = "/dev/kmsg";
-/// A refusal older than this no longer says anything about the device.
+/// Firmware refusals older than this are dropped, since the shortage may have passed.
 pub const WINDOW_SECONDS: u64 = 30 * 60;
 const MAX_KEPT: usize = 1024;
 
@@ -38,7 +38,7 @@ pub struct KernelLog {
 }
 
 impl KernelLog {
-    /// The refusals within the window, one entry for each device, command and status.
+    /// The refusals of the last [`WINDOW_SECONDS`], one entry for each device, command and status.
     pub fn refusals(&mut self, roots: &Roots) -> Reading<Vec<Refusal>> {
         self.read_new_records(roots).map_err(|error| {
             *self = Self::default();
@@ -65,7 +65,7 @@ impl KernelLog {
             None => {
                 let path = roots.rootfs.resolve(PATH);
                 let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-                // A read gives one record, and fails if the buffer cannot hold it.
+                // Each read of /dev/kmsg gives one record, and fails if the buffer is too small.
                 self.file.insert(BufReader::with_capacity(8192, file))
             }
         };

@@ -56,7 +56,7 @@ impl Line {
         Self { name: name.into(), value: value.into(), at, quirk, is_conditional: false }
     }
 
-    /// An environment variable, which in both libraries overrides every file.
+    /// Makes a setting from an environment variable, which in NCCL and UCX overrides every file.
     pub fn exported(name: &str, value: &str) -> Self {
         Self::new(name, value, Location { file: "the environment".into(), line: 0 }, None)
     }

@@ -126,7 +126,7 @@ pub enum Resource {
 impl Resource {
     pub const ALL: [Self; 5] = [Self::Memlock, Self::Nofile, Self::Stack, Self::As, Self::Nproc];
 
-    /// The name in reports and in limits.conf.
+    /// The resource's name in reports and in limits.conf, such as `memlock`.
     pub fn name(self) -> &'static str {
         self.into()
     }

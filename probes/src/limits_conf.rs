@@ -12,7 +12,7 @@ pub const DIRECTORY: &str = "/etc/security/limits.d";
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     pub at: Location,
-    /// The domain as written, since it can match a user's name before it is parsed as a [`Domain`].
+    /// The line's first word, kept as text because pam_limits first compares it with the user name.
     pub domain: String,
     pub action: Action,
 }
@@ -60,7 +60,7 @@ impl Setting {
 }
 
 impl Entry {
-    /// The line, with single spaces and with `domain` in place of its own.
+    /// Formats this entry as a limits.conf line, with `domain` as the line's first word.
     pub fn text_with(&self, domain: &str) -> String {
         match &self.action {
             Action::Exempt => format!("{domain} -"),
@@ -77,7 +77,7 @@ impl Entry {
     }
 }
 
-/// The users that a domain selects. A domain equal to a user's name always selects that user.
+/// The users that a limits.conf line applies to. An exact match of a user's name always applies.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Domain<'a> {
     Everyone,
@@ -97,7 +97,7 @@ impl<'a> Domain<'a> {
             let other = if text == "*" { Self::Everyone } else { Self::Name };
             return Some(group.map_or(other, Self::Group));
         };
-        // pam_limits reads a long and keeps its low bits.
+        // pam_limits parses a uid or gid as a C long and truncates it to 32 bits, so we do too.
         let id = |digits: &str| digits.parse::<i64>().ok().map(|id| id as u32);
         let range = match (min, max) {
             ("", one) if group.is_some() => return id(one).map(Self::GroupId),

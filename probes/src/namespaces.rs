@@ -13,8 +13,8 @@ pub struct Registered {
     pub virtual_function: bool,
 }
 
-/// Lists the devices with a uverbs node that are not in `known`, from `infiniband_verbs`, which is
-/// the same in every namespace. PCI functions would mislead: they stay bound when a device fails.
+/// Lists the devices in `infiniband_verbs`, which every network namespace sees whole, that are not
+/// in `known`. A scan of PCI functions would mistake a failed device for one that was moved.
 pub fn other_devices(sysfs: &Path, known: &[String]) -> Reading<Vec<Registered>> {
     let class = sysfs.join("class/infiniband_verbs");
     let mut found = Vec::new();

@@ -11,7 +11,7 @@ use crate::{Optional, Reading, attribute};
 pub struct Netdev {
     pub name: String,
     pub mtu: Option<u32>,
-    /// Whether this interface only accelerates a Hyper-V guest's synthetic interface.
+    /// Whether this is a virtual function that backs a Hyper-V guest's netvsc interface.
     pub behind_netvsc: bool,
     pub bond: Option<Bond>,
 }
@@ -103,7 +103,7 @@ fn word(file: &Path) -> Reading<Option<String>> {
     Ok(text.and_then(|text| text.split_whitespace().next().map(Into::into)))
 }
 
-/// The result is absent if the interface is not a bond.
+/// Reads the bond called `name`. An interface that is not a bond gives an `Absent` fault.
 fn bond(sysfs: &Path, name: &str) -> Reading<Bond> {
     let files = directory(sysfs, name).join("bonding");
     let names = attribute::text(&files.join("slaves"))?;

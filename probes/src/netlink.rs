@@ -36,7 +36,7 @@ pub struct Kind {
     table: u16,
 }
 
-/// The kinds that are cheap to list, and that every user of a device has. Linux 5.14 added `ctx`.
+/// The object kinds that are cheap to list and that every verbs user holds. `ctx` needs Linux 5.14.
 pub const CHEAP_KINDS: [Kind; 2] =
     [Kind { name: "ctx", command: 22, table: 86 }, Kind { name: "pd", command: 14, table: 46 }];
 pub const COSTLY_KINDS: [Kind; 3] = [

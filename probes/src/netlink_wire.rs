@@ -9,7 +9,7 @@ use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFla
 pub const ERROR: u16 = 2;
 pub const DONE: u16 = 3;
 pub const HEADER_BYTES: usize = 16;
-/// The kernel makes no message of a dump larger than this.
+/// The size of the receive buffer. The kernel sends no larger datagram in a dump.
 pub const DATAGRAM_BYTES: usize = 32 << 10;
 
 const REQUEST: u16 = 1;
@@ -31,7 +31,7 @@ pub struct Request<'a> {
 #[derive(Clone, Copy, PartialEq)]
 pub enum ReplyEnd {
     Whole,
-    /// The list changed while it was sent, so an entry may be missing.
+    /// The kernel's table changed during the dump, so an entry may be missing.
     Inconsistent,
     /// The caller stopped reading. The rest of the reply is still queued in the socket.
     Abandoned,
@@ -102,7 +102,7 @@ pub fn messages(datagram: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
 }
 
 pub fn attributes(body: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
-    // The top two bits of the type are flags.
+    // The top two bits of an attribute's type are flags, and are masked off.
     records(body, 4, |h| {
         (u16::from_ne_bytes([h[0], h[1]]).into(), u16::from_ne_bytes([h[2], h[3]]) & 0x3fff)
     })

@@ -67,7 +67,7 @@ pub fn pam_build(root: &Root) -> Reading<PamBuild> {
     let number =
         Version::parse(field("VERSION_ID")).or_else(|| Version::parse(debian_version.as_deref()?));
     let debian = is("debian") || debian_version.is_some();
-    // Without a package database, the release tells which PAM it shipped.
+    // Without a package database, infer PAM's version from the distribution's release number.
     let shipped = number.and_then(|Version(major, minor, _)| match major {
         ..=21 if is("ubuntu") => Some(Version(1, 3, 1)),
         22 if is("ubuntu") && minor < 10 => Some(Version(1, 4, 0)),

@@ -14,7 +14,7 @@ pub struct Session {
     pub limits: Vec<LimitsCall>,
     /// Whether pam_systemd moves the session to the user's slice.
     pub systemd: bool,
-    /// Whether the service's file or `other` has any session line.
+    /// Whether the service's PAM file, or the fallback file `other`, has any session line.
     pub is_configured: bool,
     /// The place of a pam_deny that every session reaches, so that no session can open.
     pub denied_at: Option<Location>,
@@ -106,7 +106,7 @@ fn session_line(line: &str) -> Option<(String, Vec<&str>)> {
 }
 
 impl Module {
-    /// How many of the following items this module can skip, and whether it certainly skips them.
+    /// How many following PAM stack entries this module can skip, and whether it always does.
     fn skips(&self) -> (usize, bool) {
         let pairs = || self.control.split_whitespace();
         let action =

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::root::list;
 use crate::{Fault, FaultKind, Optional, Reading, Roots, attribute, devices};
 
-/// The bits of the ACS control register, as in Linux's include/uapi/linux/pci_regs.h.
+/// The ACS control bits for P2P request and completion redirect, from Linux's pci_regs.h.
 pub const ACS_REDIRECT: u16 = 0x0004 | 0x0008;
 const ACS_DIRECT_TRANSLATED: u16 = 0x0040;
 const ACS_CAPABILITY: u32 = 0x000d;
@@ -41,10 +41,10 @@ fn address(function: &Path) -> String {
     function.file_name().unwrap_or_default().to_string_lossy().into()
 }
 
-/// The PCI addresses from the root port to an RDMA device, and the readable links above its own.
+/// The PCI addresses from the root port to an RDMA card, and the PCIe links upstream of its slot.
 pub fn above(sysfs: &Path, device: &str) -> Reading<(Vec<String>, Vec<Link>)> {
     let route = route_from_root(&devices::directory(sysfs, device).join("device"))?;
-    // Inside a PCIe switch there is no link, so the route consists of pairs of link ends.
+    // A switch has no link inside it, so each successive pair of functions is one link's two ends.
     let link = |ends: &[PathBuf]| {
         let [above, below] = ends else { return None };
         let number = |end: &Path, file: &str| attribute::number::<f64>(&end.join(file)).ok();

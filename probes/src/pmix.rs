@@ -14,7 +14,7 @@ use crate::{Fault, FaultKind, Reading};
 
 /// The hidden command that calls [`answer`].
 pub const CHILD_COMMAND: &str = "ask-pmix";
-/// This prefix marks the child's own lines, since libpmix may print too.
+/// Marks the child's output lines that name a host, since libpmix may print lines too.
 const MARK: &str = "host ";
 const SONAME: &str = "libpmix.so.2";
 
@@ -22,7 +22,7 @@ const SONAME: &str = "libpmix.so.2";
 const HOSTNAME: &CStr = c"pmix.hname";
 const STRING: u16 = 3;
 
-/// `pmix_proc_t`.
+/// PMIx's `pmix_proc_t`, which identifies a process by its job's namespace and its rank.
 #[repr(C)]
 struct Proc {
     namespace: [c_char; 256],

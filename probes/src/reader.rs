@@ -51,8 +51,8 @@ pub enum Request {
     UnitVariables { unit: String },
 }
 
-/// Returns `own`, unless that read was denied: then the reader service is asked. If the service
-/// cannot be reached, the result stays denied.
+/// Returns `own`, the result of the caller's own read, unless that read was denied: then the reader
+/// service is asked. If the service cannot be reached, the result stays denied.
 pub fn or_ask<T: DeserializeOwned>(
     own: Reading<T>,
     roots: &Roots,
@@ -89,7 +89,7 @@ pub fn usage(roots: &Roots, pids: &[u32]) -> Reading<BTreeMap<u32, Usage>> {
         match count_usage(&directory).map_err(|error| Fault::io(directory.display(), &error)) {
             Ok(used) => drop(usage.insert(pid, used)),
             Err(fault) if fault.is_absent() => {}
-            // An exiting process's files belong to root, so a fault counts only if it still runs.
+            // /proc denies access to an exiting process, so ignore the fault once it is gone.
             Err(_) if processes::inspect(&roots.procfs, pid).optional()?.is_none() => {}
             Err(fault) => return Err(fault),
         }
@@ -106,8 +106,8 @@ fn count_usage(process: &Path) -> io::Result<Usage> {
     Ok(Usage { open_files: fs::read_dir(process.join("fd"))?.count() as u64, mappings })
 }
 
-/// A unit's variables can hold secrets. So only slurmd's and sshd's units, which some sites keep
-/// private, are answered, and only with `SLURM_CONF` and the variables that `ExecStart` uses.
+/// Returns only `SLURM_CONF` and the variables that `ExecStart` uses, since others can hold
+/// secrets. Only slurmd's and sshd's units are served, whose files some sites let only root read.
 fn unit_variables(root: &Root, unit: &str) -> Reading<Variables> {
     if !["slurmd.service", "ssh.service", "sshd.service"].contains(&unit) {
         let why = format!("only root can read the variables of {unit}");

@@ -16,7 +16,7 @@ const MAX_LINKS: u32 = 40;
 /// Each path as the caller gave it, with the file's content if the file was read.
 type Notes = BTreeMap<PathBuf, Option<Vec<u8>>>;
 
-/// This is global because reads run on several threads, far below the code that starts recording.
+/// The directory being recorded and the reads so far. It is global because several threads read.
 static RECORDING: Mutex<Option<(PathBuf, Notes)>> = Mutex::new(None);
 
 fn recording() -> MutexGuard<'static, Option<(PathBuf, Notes)>> {

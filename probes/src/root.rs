@@ -157,7 +157,7 @@ impl Root {
         Ok(paths)
     }
 
-    /// Lists `*.conf` in all `directories`, sorted by file name. For equal names, the first wins.
+    /// Lists `*.conf` in `directories` by file name. An earlier directory shadows a later one.
     pub fn drop_ins(&self, directories: &[impl AsRef<str>]) -> Reading<Vec<String>> {
         let mut by_name = std::collections::BTreeMap::new();
         for directory in directories {

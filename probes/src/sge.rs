@@ -54,7 +54,7 @@ pub fn parse_value(text: &str) -> Option<Limit> {
     if text.eq_ignore_ascii_case("infinity") {
         return Some(Limit::Unlimited);
     }
-    // Rust's `from_str_radix` would accept a plus sign, even after the `0` or `0x`.
+    // Reject a plus sign, as `from_str_radix` would accept one even after `0` or `0x`.
     if text.contains('+') {
         return None;
     }
@@ -76,8 +76,8 @@ pub fn parse_value(text: &str) -> Option<Limit> {
     Some(Limit::from_raw((number * unit) as u64))
 }
 
-/// Finds the cell, looking in `named`, then in sge_execd's prefix, then in the usual places. If no
-/// `cell` is given, the cell `default` is taken, or else the only cell in that place.
+/// Finds the Grid Engine cell, under the directory `named`, sge_execd's prefix or the usual roots,
+/// in that order. Without `cell`, it takes the cell `default`, or else the root's only cell.
 pub fn search(
     root: &Root,
     execd: Option<&Process>,

@@ -14,7 +14,7 @@ static IGNORED: [(c_int, AtomicBool); 3] = [
     (SIGCHLD, AtomicBool::new(false)),
 ];
 
-/// Rust's runtime ignores SIGPIPE before `main`, so the loader has to call this earlier.
+/// Makes the loader record the ignored signals before Rust's runtime sets SIGPIPE to be ignored.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static RECORD: extern "C" fn() = record;
@@ -50,7 +50,7 @@ pub fn restore_sigterm() {
     set(SIGTERM, is_sigterm_ignored());
 }
 
-/// While SIGCHLD is ignored, the kernel discards the exit status of each child.
+/// Stops ignoring SIGCHLD, since the kernel would otherwise discard our children's exit statuses.
 pub fn keep_exit_statuses() {
     set(SIGCHLD, false);
 }

@@ -11,7 +11,7 @@ use crate::{Fault, FaultKind, Location, Optional, Reading, Root};
 
 /// In configless mode, slurmd links the slurm.conf that it fetched from the controller here.
 pub const CONFIGLESS: &str = "/run/slurm/conf/slurm.conf";
-/// The built-in paths of the usual builds.
+/// The default paths of slurm.conf that are compiled into common builds of Slurm.
 pub const BUILT_IN: [&str; 3] =
     ["/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/usr/local/etc/slurm.conf"];
 /// slurmd's options that take no value.
@@ -151,7 +151,7 @@ impl Parser<'_> {
         let cluster = self.conf.cluster_name.as_deref().unwrap_or_default();
         let name = name.split_whitespace().next().unwrap_or_default().replace("%c", cluster);
         if name.contains('*') {
-            // Slurm has no globs: it logs an error and goes on.
+            // Slurm does not expand a glob in an `Include`. It logs an error and skips the line.
             return Ok(());
         }
         let file = Path::new(&self.conf.file).with_file_name(name).to_string_lossy().into_owned();
@@ -160,7 +160,7 @@ impl Parser<'_> {
         self.file(&file, &text.ok_or_else(missing)?)
     }
 
-    /// The last value of a key wins.
+    /// Records one setting of slurm.conf. As in Slurm, a later value replaces an earlier one.
     fn set(&mut self, key: &str, text: &str, at: impl Fn() -> Location) -> Reading<()> {
         let conf = &mut self.conf;
         let value = || Some(Value { text: text.into(), at: at() });

@@ -17,7 +17,7 @@ pub struct Settings {
     pub pam_service: Option<String>,
 }
 
-/// Whether a process is sshd's listener. The processes of a login have the same name.
+/// Whether a process is sshd's listener, rather than one of the per-login processes named sshd.
 pub fn is_listener(process: &Process) -> bool {
     let has = |word: &str| process.words.iter().any(|own| own == word);
     let retitled = process.words.first().is_some_and(|first| first.ends_with(':'));

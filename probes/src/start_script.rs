@@ -45,7 +45,7 @@ pub(crate) fn of_command(root: &Root, words: &[String], at: &Location) -> Readin
     Ok(scanner.script)
 }
 
-/// Scans a program that a launcher wraps jobs in. Anything but a shell script is marked opaque.
+/// Scans a launcher's wrapper for jobs. If it is no shell script, its effect is marked unknown.
 pub fn of_program(root: &Root, path: &str) -> Reading<Script> {
     let mut scanner = Scanner::new(root);
     if root.has(path)? && is_script(root, path)? {
@@ -63,7 +63,7 @@ pub fn profiles(root: &Root) -> Reading<Script> {
     let last = ["/etc/bash.bashrc", "/etc/bashrc"].map(String::from);
     for file in first.into_iter().chain(root.glob("/etc/profile.d/*.sh")?).chain(last) {
         match scanner.file(&file) {
-            // If we may not read a file, the users' shells may not read it either.
+            // Skip a profile that we may not read, since users' shells cannot read it either.
             Err(fault) if fault.kind == FaultKind::Denied => {}
             scanned => scanned?,
         }

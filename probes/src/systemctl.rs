@@ -24,7 +24,7 @@ pub struct LoadedUnit {
     /// Whether the unit's files have changed since systemd loaded them.
     pub needs_reload: bool,
     pub main_pid: u32,
-    /// For a socket: whether each connection gets an instance of a template.
+    /// For a socket unit, `Accept=`: whether each connection starts its own service instance.
     pub accepts: bool,
     pub limits: Limits,
 }
@@ -81,7 +81,7 @@ fn property<'a>(text: &'a str, name: &str) -> &'a str {
 
 fn unit(text: &str) -> LoadedUnit {
     let masked = property(text, "LoadState") == "masked";
-    // A unit made from an init script is "generated" whether or not it starts at boot.
+    // A SysV script's unit is always in the state "generated", so also check if a target wants it.
     let enabled = property(text, "UnitFileState").starts_with("enabled")
         || property(text, "WantedBy").contains(".target");
     LoadedUnit {
@@ -95,7 +95,7 @@ fn unit(text: &str) -> LoadedUnit {
     }
 }
 
-/// The property without a suffix is the hard limit.
+/// Parses limits from properties such as `LimitMEMLOCK` (the hard one) and `LimitMEMLOCKSoft`.
 fn limits(text: &str, prefix: &str) -> Limits {
     Limits::from_fn(|resource| {
         let name = format!("{prefix}{}", resource.constant());

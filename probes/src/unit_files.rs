@@ -27,7 +27,7 @@ pub struct LimitSetting {
     pub at: Location,
 }
 
-/// What a unit's files say. Its environment files and start script can be unreadable on their own.
+/// A service as its unit files define it. `environment` and `script` can each fail to be read.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Service {
     /// The `Limit...=` settings, in the order in which systemd applies them.
@@ -39,8 +39,8 @@ pub struct Service {
     pub script: Reading<Script>,
     /// Where `PrivateDevices` is turned on, which hides `/dev/infiniband`.
     pub private_devices: Option<Location>,
-    /// The line that restricts access to devices, unless the uverbs devices are among those
-    /// allowed.
+    /// The line of the unit that restricts access to devices, if `DeviceAllow` does not exempt the
+    /// uverbs devices from the restriction.
     pub closed_to_uverbs: Option<Location>,
     /// Whether a boot target wants the unit, so that it starts at boot.
     pub wanted: bool,

@@ -62,7 +62,7 @@ pub fn names(root: &Root, runner: &Runner, uids: &[u32]) -> Reading<BTreeMap<u32
     Ok(wanted.map(|(name, uid, _)| (uid, name.into())).collect())
 }
 
-/// The name, id and fourth field of each line of passwd or group.
+/// Parses passwd or group lines into the name, the id, and the user's gid or the group's members.
 fn records(text: &str) -> impl Iterator<Item = (&str, u32, &str)> {
     text.lines().filter_map(|line| {
         let mut fields = line.split(':');

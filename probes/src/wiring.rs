@@ -12,9 +12,9 @@ use crate::netdev::{self, Netdev};
 use crate::root::read_text;
 use crate::{Fault, Optional, Reading, access, attribute};
 
-/// The kernel gives a new address the lowest free GID entry, so we stop after this many empty ones.
+/// A RoCE GID scan stops after this many empty entries in a row, as Linux fills low ones first.
 const ROCE_GID_GAP: u32 = 16;
-/// Subnet managers fill GID and P_Key tables from the start, and each P_Key read calls firmware.
+/// An InfiniBand GID or P_Key scan stops after this many empty entries, as P_Key reads are slow.
 const INFINIBAND_GAP: u32 = 4;
 const MAX_ENTRIES: u32 = 2048;
 const GID_CHARACTERS: usize = 39;
@@ -24,7 +24,7 @@ pub struct Wiring {
     /// `enum rdma_node_type`: 4 is iWARP, 5 and 6 are usNIC, and 7 is EFA's.
     pub node_type: Option<u32>,
     pub subfunction: bool,
-    /// Whether this is a sub-device: user space is offered another device of its function instead.
+    /// Whether this device has no uverbs node while another device of its PCI function has one.
     pub sub_device: bool,
     /// The total number of user contexts, which only hfi1 and qib report.
     pub user_contexts: Option<u64>,
@@ -54,7 +54,7 @@ pub struct Gid {
     pub netdev: Option<String>,
 }
 
-/// The table entries that the libraries' settings name. These are read even beyond a long gap.
+/// The GID and P_Key entries that NCCL or UCX settings name, which are read even past empty ones.
 #[derive(Clone, Debug, Default)]
 pub struct Wanted {
     pub gid_indexes: Vec<u32>,
@@ -63,7 +63,7 @@ pub struct Wanted {
     pub partition: Option<u16>,
 }
 
-/// Must not be called for a device that manages a switch, whose firmware refuses and logs queries.
+/// Must not be called for a card that manages an NVLink switch, as its firmware rejects the reads.
 pub fn read(sysfs: &Path, device: &Device, wanted: &Wanted) -> Reading<Wiring> {
     let directory = devices::directory(sysfs, &device.name);
     let port = |port: &Port| Ok((port.number, read_port(sysfs, device, port, wanted)?));
@@ -78,7 +78,7 @@ pub fn read(sysfs: &Path, device: &Device, wanted: &Wanted) -> Reading<Wiring> {
     })
 }
 
-/// ib_uverbs skips a sub-device for subnet management: ib_uverbs_add_one in uverbs_main.c.
+/// Detects a subnet-management sub-device, which ib_uverbs_add_one (uverbs_main.c) gives no node.
 fn is_sub_device(directory: &Path, name: &str) -> Reading<bool> {
     let offered = access::uverbs_entries(&directory.join("device/infiniband_verbs"))?;
     Ok(!offered.is_empty() && offered.iter().all(|(_, device)| device != name))
@@ -243,7 +243,7 @@ mod tests {
     const LINK_LOCAL: &str = "fe80:0000:0000:0000:0000:0000:0000:0001\n";
     const ADDRESS: &str = "0000:0000:0000:0000:0000:ffff:0a00:0001\n";
 
-    /// The port of a device whose `table` has 100 entries, with `set` among the `empty` ones.
+    /// Reads a mock port whose `table` has 100 entries: those in `set`, and `empty` for the rest.
     fn port(
         layer: &str,
         table: &str,

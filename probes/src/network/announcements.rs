@@ -18,7 +18,7 @@ const KERNELS_UEVENTS: u32 = 1;
 const QUEUE_BYTES: usize = 1 << 20;
 const ANNOUNCEMENT_BYTES: usize = 8192;
 
-/// One stream of announcements.
+/// The kind of kernel notifications that one socket subscribes to.
 pub enum Topic {
     Interfaces(ChangeFilter),
     Devices,
@@ -80,7 +80,7 @@ impl ChangeFilter {
     }
 
     fn link(&mut self, link: Link, exists: bool, watched: &BTreeSet<u32>) -> bool {
-        // An InfiniBand port names no interface, but the carrier of IPoIB follows the port's state.
+        // Every IPoIB interface matters, because its carrier follows an InfiniBand port's state.
         let matters = link.is_infiniband
             || watched.contains(&link.index)
             || link.parent.is_some_and(|parent| watched.contains(&parent));

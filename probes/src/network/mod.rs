@@ -15,7 +15,7 @@ use crate::netlink_wire::{DATAGRAM_BYTES, ReplyEnd, Request, socket};
 use crate::root::list;
 use crate::{FaultKind, Optional, Reading, attribute, netdev};
 
-/// The most networks that are kept for one interface.
+/// The most routed networks kept for one interface. With more, its routes count as unknown.
 pub const MAX_ROUTES: usize = 64;
 /// A dump stops after this many entries, so that a full routing table does not slow every cycle.
 const MAX_ENTRIES: usize = 100_000;
@@ -25,8 +25,8 @@ const ATTEMPTS: usize = 3;
 pub struct Interface {
     /// The interface's addresses, each with its prefix length.
     pub addresses: BTreeMap<IpAddr, u8>,
-    /// The addresses that the kernel resolves without asking a neighbour. This excludes addresses
-    /// in a VRF, and IPv6 addresses that have not passed duplicate detection.
+    /// The interface's addresses that the kernel resolves locally, without ARP or NDP. This
+    /// excludes addresses in a VRF, and IPv6 addresses that have not passed duplicate detection.
     pub local: BTreeSet<IpAddr>,
     /// The networks that any routing table reaches through this interface. `None` if there are too
     /// many, or if some route does not name its interface.

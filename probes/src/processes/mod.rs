@@ -105,7 +105,7 @@ fn inspect_once(procfs: &Path, id: u32) -> Reading<Process> {
         |key: &str| status.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
     let first = |key: &str| field(key)?.split_whitespace().next();
     let number = |key: &str| first(key)?.parse::<u32>().ok();
-    // Only a kernel thread, or a process that is exiting, has threads and no memory.
+    // A status with `Threads` but no `VmSize` belongs to a kernel thread or an exiting process.
     let lacks_memory = field("Threads").is_some() && field("VmSize").is_none();
     if lacks_memory || matches!(first("State"), Some("Z" | "X")) {
         return Err(FaultKind::Absent.because(format!("process {id} has exited")));

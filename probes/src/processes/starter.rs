@@ -10,8 +10,8 @@ use crate::{Optional, Reading, attribute};
 const AT_UID: u64 = 11;
 const MAX_VECTOR_BYTES: usize = 4096;
 
-/// The starting uid of each of `pids` that still runs. Only root can read this for root's
-/// processes.
+/// Maps each of `pids` that still runs to the real uid that it had at its exec. Only root can read
+/// this uid for root's processes.
 pub fn uids(procfs: &Path, pids: &[u32]) -> Reading<BTreeMap<u32, u64>> {
     let mut uids = BTreeMap::new();
     for &pid in pids {

@@ -17,7 +17,7 @@ use crate::{Fault, FaultKind, Reading, attribute};
 const FLAGS: OFlags = OFlags::RDONLY.union(OFlags::CLOEXEC);
 /// A periodic full search finds old processes that have since changed their name or program.
 const FULL_SEARCH_EVERY: Duration = Duration::from_secs(3600);
-/// After this many forks the pids may have wrapped around. It is half the smallest usual `pid_max`.
+/// After this many forks, half the smallest usual `pid_max`, assume that pids have wrapped around.
 const FORKS_BEFORE_WRAP: u64 = 16_384;
 /// With more new pids than this, listing /proc is cheaper than trying each pid.
 const MAX_PIDS_TRIED: u32 = 2048;
@@ -60,7 +60,7 @@ struct LastSearch {
     /// gets its name only some time after the fork.
     counters: [ForkCounters; 2],
     found: Vec<u32>,
-    /// Root's newest other processes, since a start script may wait long before it execs a daemon.
+    /// Root's newest unmatched pids. They are rechecked, as a start script may exec a daemon late.
     root_processes: VecDeque<u32>,
 }
 
@@ -171,7 +171,7 @@ impl Search<'_> {
         let name = comm.strip_suffix(b"\n").unwrap_or(comm);
         if self.names.iter().any(|wanted| same_name(name, wanted)) {
             match inspect(self.procfs, pid) {
-                // A thread's id also opens in /proc, and its name may differ from its process's.
+                // /proc also answers for thread ids, so keep the entry only if it is a process.
                 Ok(process) if process.pid == pid => self.found.processes.push(process),
                 Err(fault) if !fault.is_absent() => self.found.unread = Some(fault),
                 _ => {}

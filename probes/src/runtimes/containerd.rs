@@ -53,8 +53,8 @@ fn named_file(daemon: &Process) -> Option<&str> {
     option(&daemon.words, &["c", "config"]).last().or(is_of_k3s(daemon).then_some(K3S_FILE))
 }
 
-/// containerd's socket. The command line overrides the files, where from version 4 of their format
-/// the server's address is in a plugin's section.
+/// The path of containerd's socket. The command line overrides the configuration files, which from
+/// format version 4 give the address in a plugin's section instead of in `grpc`.
 fn address<'a>(daemon: &'a Process, configs: &'a [Value]) -> &'a str {
     let servers = configs.iter().rev().flat_map(|config| {
         [plugin(config, "io.containerd.server.v1.grpc"), field(config, &["grpc"])]

@@ -38,7 +38,7 @@ pub struct Settings {
     pub refusal: Option<String>,
     /// A note on the containers to which these settings do not apply.
     pub caveat: Option<String>,
-    /// The socket of the lower runtime to which this program hands its containers, if it names one.
+    /// The socket of the runtime that this program delegates to, as kubelet does to containerd.
     pub socket: Option<String>,
     /// The socket on which this runtime listens.
     pub listens_on: Option<String>,
@@ -139,7 +139,7 @@ pub fn read(roots: &Roots, program: Program, daemon: &Process) -> Reading<Settin
     Ok(settings)
 }
 
-/// For the reader service, which takes only a pid from its client and verifies the process itself.
+/// Reads a runtime's settings for the reader service, whose client supplies only the daemon's pid.
 pub(crate) fn read_by_pid(roots: &Roots, program: Program, pid: Option<u32>) -> Reading<Settings> {
     let Some(pid) = pid else { return read(roots, program, &Process::default()) };
     let daemon = processes::inspect(&roots.procfs, pid).map_err(Fault::required)?;
@@ -151,8 +151,8 @@ pub(crate) fn read_by_pid(roots: &Roots, program: Program, pid: Option<u32>) -> 
     read(roots, program, &daemon)
 }
 
-/// When the daemon started, plus two seconds, since the kernel gives the boot time in whole
-/// seconds.
+/// When the daemon started, plus a margin of two seconds. The kernel rounds the boot time down, so
+/// a file written just before the start could otherwise seem to have changed after it.
 fn start_time(roots: &Roots, daemon: &Process) -> Reading<Option<SystemTime>> {
     const TICKS_PER_SECOND: u64 = 100;
     let Some(ticks) = daemon.started else { return Ok(None) };

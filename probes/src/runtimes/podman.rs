@@ -15,7 +15,7 @@ const NEWER_FILES: [&str; 2] = [
     "/etc/containers/containers.root*.conf.d/*.conf",
 ];
 
-/// A list replaces the lists of earlier files, unless it or an earlier list has `{append = true}`.
+/// A containers.conf list. Each file replaces it, unless it or an earlier one set `append = true`.
 #[derive(Default)]
 struct MergedList {
     /// Each item, with the file that it comes from.

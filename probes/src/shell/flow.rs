@@ -24,7 +24,7 @@ pub struct Flow {
     cases: Vec<Case>,
     /// The open blocks, each with a flag that is true if its body may not run.
     blocks: Vec<(Block, bool)>,
-    /// Set between a function's name and its brace. It is true if the function may never be called.
+    /// Set between a function's name and its `{`. True means that the function may never be called.
     function: Option<bool>,
     /// The word that ends the here-document that is being skipped.
     document_end: Option<String>,

@@ -46,8 +46,8 @@ pub(crate) struct Scanner<'a> {
     pub script: Script,
     /// The script's first argument, such as `start` for an init script.
     pub argument: Option<&'a str>,
-    /// Set while a sourced file is scanned: true if it is certainly sourced. Files that a sourced
-    /// file sources in turn are not read.
+    /// `Some` while a sourced file is scanned, and true if the `source` command is certain to run.
+    /// Files that a sourced file sources in turn are not read.
     sourced: Option<bool>,
 }
 
@@ -212,8 +212,8 @@ fn is_name_character(c: char) -> bool {
 
 /// Replaces `$NAME` and `${NAME}` where the variable is known.
 pub(crate) fn expand(text: &str, variables: &Variables) -> String {
-    /// This exceeds any real search path. Without a limit, lines like `A=$A$A` would exhaust
-    /// memory.
+    /// The cap on an expanded text, which exceeds any real search path. Without a cap, lines like
+    /// `A=$A$A` would exhaust memory.
     const MAX_BYTES: usize = 16 << 10;
     let mut parts = text.split('$');
     let mut expanded = parts.next().unwrap_or_default().to_owned();

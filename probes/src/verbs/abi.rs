@@ -1,4 +1,4 @@
-//! The part of libibverbs' ABI (IBVERBS_1.1) that a trial needs.
+//! The part of libibverbs' ABI (IBVERBS_1.1) needed to allocate and connect QPs as a test.
 
 use std::ffi::{c_int, c_uint, c_void};
 

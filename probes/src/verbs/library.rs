@@ -43,7 +43,7 @@ impl Qp {
     }
 }
 
-/// Address space that takes memory only where it is registered.
+/// An anonymous mapping whose pages use no RAM until they are registered with a device.
 pub struct Buffer {
     pub(super) start: Raw,
     pub(super) length: usize,
@@ -82,7 +82,7 @@ pub struct Verbs {
     reg_mr: unsafe extern "C" fn(Raw, Raw, usize, c_int) -> Raw,
     /// verbs.h uses this call for optional access flags. Libraries older than those flags lack it.
     reg_mr_iova2: Option<unsafe extern "C" fn(Raw, Raw, usize, u64, c_uint) -> Raw>,
-    /// This call exists from rdma-core 34.
+    /// `ibv_reg_dmabuf_mr`, which is `None` before rdma-core 34.
     reg_dmabuf_mr: Option<unsafe extern "C" fn(Raw, u64, usize, u64, c_int, c_int) -> Raw>,
 }
 

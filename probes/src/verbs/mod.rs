@@ -32,7 +32,7 @@ pub struct Request {
     pub devices: Vec<Target>,
     /// The user that the child becomes if it starts as root. The default is nobody.
     pub user: Option<User>,
-    /// Without a load, the devices are only opened and asked for their caps.
+    /// The limits and memory size to test. With `None`, devices are only opened and queried.
     pub load: Option<Load>,
     /// The paths with which to take a QP to RTR, by device. Each device that has an entry, even an
     /// empty one, is also asked whether it supports dma-buf.
@@ -68,7 +68,7 @@ pub struct Results {
     pub connections: BTreeMap<String, Connections>,
 }
 
-/// What a device that passed its allocations answered about paths, MTUs and dma-buf.
+/// The results of the RTR, MTU and dma-buf tests on a device whose allocations all succeeded.
 #[derive(Clone, Debug, Default)]
 pub struct Connections {
     /// Each path that could be tried, with the errno if it was refused.

@@ -27,7 +27,7 @@ pub enum Step {
     Qp,
     Map,
     Mr,
-    /// Only a hang or a crash ends a trial here. A refused path is in [`super::Connections`].
+    /// Taking a QP to RTR. An error here goes into [`super::Connections`] and the trial continues.
     Rtr,
 }
 

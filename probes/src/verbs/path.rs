@@ -40,9 +40,9 @@ impl Path {
         (1..=5).contains(&code).then(|| 128 << code)
     }
 
-    /// The address of a peer, as seen from this path. It always has the global header: RoCE and
-    /// some virtual functions demand that, and it makes a port with that LID on another fabric drop
-    /// the packet.
+    /// Builds a peer's address, always with a GRH. RoCE and some virtual functions demand one, and
+    /// if the packet reaches a port with the same LID on another fabric, that port sees the wrong
+    /// GID and drops the packet.
     pub(super) fn address_of(&self, gid: Ipv6Addr, dlid: u16, hop_limit: u8) -> AddressAttr {
         let (dgid, sgid_index) = (abi::Gid(gid.octets()), self.gid_index);
         let grh = GlobalRoute { dgid, sgid_index, hop_limit, ..GlobalRoute::default() };

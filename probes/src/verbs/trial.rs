@@ -11,7 +11,7 @@ use super::{Caps, Event, Failure, Load, Path, Request, Step, Target, outcome};
 use crate::limit::Resource;
 use crate::{Fault, FaultKind, Reading, process, processes};
 
-/// UCX asks for this many entries in a CQ.
+/// The size of the test's CQ, which is the size that UCX asks for.
 const CQ_ENTRIES: i32 = 4096;
 const SEND_DEPTH: u32 = 16;
 
@@ -135,7 +135,7 @@ impl Rank {
         let device = device?;
         self.begin(target, Step::Open);
         if let Some(node) = &target.node {
-            // Test the node first: libibverbs would wait five seconds for it, and lose the errno.
+            // Open the uverbs node first: on failure libibverbs would wait 5 s and lose the errno.
             let opened = File::options().read(true).write(true).open(node);
             opened.map_err(|error| Errno::from_raw(error.raw_os_error().unwrap_or(0)))?;
         }
@@ -178,8 +178,8 @@ impl Rank {
     }
 }
 
-/// The size of each registration. The kernel charges the same pages again for each, so many small
-/// registrations test a limit with little memory. At most a quarter of the device's MRs are used.
+/// The size of each MR. The kernel charges a page to the memlock limit each time it is registered,
+/// so small MRs over one chunk test the limit with little RAM. At most `max_mr` / 4 MRs are needed.
 fn chunk_bytes(total: u64, caps: &Caps, page: u64) -> u64 {
     let cap = |name: &str| caps.get(name).copied().filter(|&cap| cap > 0).unwrap_or(u64::MAX);
     let small = (total / 64).clamp(1 << 20, 2 << 20);

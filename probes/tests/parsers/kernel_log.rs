@@ -3,7 +3,7 @@ use proptest::sample::{Index, select};
 use rdma_health_probes::kernel_log::{Refusal, parse};
 
 prop_compose! {
-    /// A failed command as mlx5 or mlx4 logs it, and its refusal if resources were lacking.
+    /// Generates an mlx5 or mlx4 log record of a failed command, and any `Refusal` it implies.
     fn record()(
         microseconds: u64,
         flags in select(&["-", "c", "-,caller=T7"][..]),

@@ -1,4 +1,4 @@
-//! The ways to write a line that pam_limits, Slurm and sshd all take alike.
+//! Generates variations of spacing and comments that pam_limits, Slurm and sshd all ignore.
 
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -47,7 +47,7 @@ impl Layout {
     }
 }
 
-/// The words of a format in any order, among characters that parsers stumble on.
+/// Generates text that mixes `words` at random with characters that tend to break parsers.
 pub fn jumble(words: &'static [&'static str]) -> impl Strategy<Value = String> {
     let piece = prop_oneof![
         4 => select(words).prop_map(String::from),

@@ -5,7 +5,7 @@ use rdma_health_probes::netlink::{
     CHEAP_KINDS, COSTLY_KINDS, Counts, Summary, messages, owners, summary,
 };
 
-/// The attribute that holds each kind's table. Its entries have the next number.
+/// The netlink attribute type of each object kind's table. Its entries have that type plus one.
 const TABLES: &[(&str, u16)] = &[("ctx", 86), ("pd", 46), ("cq", 35), ("qp", 19), ("mr", 40)];
 const NESTED: u16 = 0x8000;
 

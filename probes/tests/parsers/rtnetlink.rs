@@ -106,8 +106,8 @@ proptest! {
     fn pods_are_no_news(pods in vec((3..99_u32, prefix(), any::<u32>(), 0..2_u16), 0..20)) {
         let mut filter = ChangeFilter::default();
         for (index, own, flags, deleted) in pods {
-            // A veth names its peer by its index in the pod, which may equal a rail's index on the
-            // host.
+            // A veth's peer index belongs to the pod's namespace, so it may by chance equal `RAIL`,
+            // the index of the watched host interface.
             let veth = link(index, ETHERNET, flags, &[number(5, RAIL), number(37, 0)].concat());
             let addressed = framed(NEW_ADDRESS + deleted, &address(index, own, 2, &[]));
             let datagram = [framed(NEW_LINK + deleted, &veth), addressed].concat();

@@ -16,7 +16,7 @@ fn read(main: &str, included: &str) -> Reading<Settings> {
 }
 
 prop_compose! {
-    /// The keyword, the value, and the line that gives them.
+    /// Generates a keyword, its value, the sshd_config line that sets it, and that line's layout.
     fn setting()(
         (keyword, value) in select(&[
             ("UsePAM", "yes"),

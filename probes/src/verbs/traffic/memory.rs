@@ -9,7 +9,7 @@ use super::abi::{Mr, Sge};
 use super::{MAX_LINKS, Stage};
 use crate::verbs::library::{Buffer, Pd, Verbs};
 
-/// The size of a bandwidth test's messages, as in `ib_write_bw`. Each buffer starts with one.
+/// The bandwidth test's message size, as in `ib_write_bw`. Each buffer starts with room for one.
 pub const BULK_BYTES: usize = 64 << 10;
 /// A slot holds the largest packet together with a datagram's header.
 pub const SLOT_BYTES: usize = 4096 + 64;

@@ -16,7 +16,7 @@ use crate::verbs::path::{UNICAST_LIDS, mtu_code};
 pub const QKEY: u32 = 0x1079_2000;
 /// The timeout is 4.096 µs times 2 to this power, so a lost packet is resent after half a second.
 const ACK_TIMEOUT: u8 = 17;
-/// The highest count that is safe, since soft-RoCE retries for ever if the count is 7.
+/// The QP's retry count. It stays below 7, at which soft-RoCE would retry for ever.
 const RETRIES: u8 = 6;
 
 pub struct Port {
@@ -110,7 +110,7 @@ impl Port {
         Ok(self.links.iter().map(|link| link.own).collect())
     }
 
-    /// Connects each link in its own thread, as the kernel waits a second for a silent neighbour.
+    /// Connects the links in parallel, as the kernel waits a second for each unanswered ARP lookup.
     pub fn connect(&mut self, peers: &[Option<(Address, Queue)>]) -> Vec<Option<StageError>> {
         let (device, own, setup) = (&self.device, self.address, &self.setup);
         let is_routed_by_lid = self.is_routed_by_lid;

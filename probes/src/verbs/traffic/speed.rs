@@ -11,7 +11,7 @@ use super::exchange::Purpose;
 use super::memory::BULK_BYTES;
 use super::port::Port;
 
-/// Batches grow until one takes this long. Starting small keeps a slow link's queue short.
+/// Batches of writes start small, to spare a slow link, and grow until one takes this long.
 const BATCH: Duration = Duration::from_millis(150);
 /// A batch is given up after this long.
 const MAX_BATCH: Duration = Duration::from_secs(3);
