@@ -1,4 +1,4 @@
-//! What qconf printed comes out as one line, and each number in it can be written back.
+//! Grid Engine's `execd_params` unwraps to one line, and each limit in it parses back once printed.
 
 #![no_main]
 

@@ -1,4 +1,4 @@
-//! Folding the names of a list gives a list of the same names.
+//! Compressing host names into ranges such as `n[1-3]` and expanding them gives the same names.
 
 #![no_main]
 

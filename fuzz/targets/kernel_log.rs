@@ -1,4 +1,4 @@
-//! A refusal names a device and a command, in the words of its record.
+//! The device and the refused command parsed from a kernel log record both occur in that record.
 
 #![no_main]
 

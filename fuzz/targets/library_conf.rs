@@ -5,7 +5,7 @@
 use rdma_health_fuzz::with_crlf;
 use rdma_health_probes::library_conf::{parse_nccl, parse_ucx};
 
-/// In longer lines, adding a carriage return moves the place where UCX cuts the line.
+/// UCX cuts long lines. CRLF is compared only for lines up to this length, which stay whole.
 const UNCUT_BYTES: usize = 197;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

@@ -1,4 +1,4 @@
-//! The parsed data is no larger than the message, and a repeated announcement counts only once.
+//! The parsed data is no larger than the message, and a repeated notification is not a new change.
 
 #![no_main]
 

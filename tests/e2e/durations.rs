@@ -1,4 +1,4 @@
-//! The longest times that can be typed, wherever one is asked for.
+//! Options and settings that take a duration, given the largest possible values.
 
 use crate::host::Host;
 

@@ -3,7 +3,7 @@
 use crate::host::Host;
 
 impl Host {
-    /// A compute node with so many RoCE rails, each behind a root port of its own.
+    /// A compute node with `count` RoCE rails, each behind its own PCIe root port.
     pub fn with_rails(count: u32) -> Self {
         let host = Self::new();
         host.write("config.toml", "roles = ['compute']\njob_launchers = ['ssh']\n");
@@ -61,14 +61,14 @@ impl Host {
         format!("/sys/{pci}")
     }
 
-    /// The port stays active, and its GID table has no room.
+    /// Empties the GID table of card `number`, as disabling RoCE does. The port stays active.
     pub fn turn_roce_off(&self, number: u32) {
         let table = self.path(&format!("root/sys/class/infiniband/mlx5_{number}/ports/1/gids"));
         std::fs::rename(&table, self.path(&format!("gids{number}"))).unwrap();
         std::fs::create_dir(table).unwrap();
     }
 
-    /// A command that looks at this host, as `check` does.
+    /// Builds an rdma-health command that reads this fake host's files and configuration.
     pub fn looking(&self, arguments: &[&str]) -> std::process::Command {
         let paths = ["--path.rootfs=root", "--path.procfs=root/proc", "--path.sysfs=root/sys"];
         self.program(&[arguments, &["--config=config.toml"], &paths].concat())

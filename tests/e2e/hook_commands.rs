@@ -20,7 +20,7 @@ fn node(daemon: &str) -> Host {
     host
 }
 
-/// The exit status, and the commands that it says are missing.
+/// Runs `check-config`, and returns its exit status and the commands that it reports missing.
 fn check(host: &Host, settings: &str) -> (i32, Vec<String>) {
     host.write("hooks.conf", settings);
     let paths = ["--path.rootfs=root", "--path.procfs=root/proc", "--path.sysfs=root/sys"];

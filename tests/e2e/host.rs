@@ -7,7 +7,7 @@ use std::process::{Command, Output};
 use serde_json::Value;
 use tempfile::TempDir;
 
-/// It has no launcher and no device until a test writes some.
+/// A fake host. It has no launcher and no device until a test adds them.
 pub struct Host(TempDir);
 
 impl Host {
@@ -31,7 +31,7 @@ impl Host {
         fs::rename(partial, path).unwrap();
     }
 
-    /// A file by the host's own name for it.
+    /// Writes a file at the absolute `path` within the fake host's root.
     pub fn file(&self, path: &str, content: &str) {
         self.write(&format!("root{path}"), content);
     }
@@ -42,7 +42,7 @@ impl Host {
         std::os::unix::fs::symlink(target, path).unwrap();
     }
 
-    /// One of root's. `memlock` is one value, or the soft and the hard one.
+    /// Adds a root process. `memlock` is one value for both limits, or `"SOFT HARD"`.
     pub fn process(&self, pid: u32, name: &str, memlock: &str) {
         let write = |file: &str, text: &str| self.file(&format!("/proc/{pid}/{file}"), text);
         let both =

@@ -4,7 +4,7 @@ use std::path::Path;
 
 const PAGES: [&str; 5] = ["*.md", "docs/*.md", "examples/*.md", "fuzz/*.md", "tests/*/*.md"];
 
-/// As GitHub makes one of a heading.
+/// The link anchor that GitHub derives from a Markdown heading.
 fn anchor(heading: &str) -> String {
     let words = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
     words.chars().filter(|&c| c.is_alphanumeric() || "-_".contains(c)).collect()

@@ -100,7 +100,7 @@ impl SurveyBuilder {
         let on_rails = on_rails.iter().map(|(cluster, index)| (cluster, names.one(*index)));
         let unlike_peers = in_settings.chain(on_rails).collect::<HashSet<_>>().len();
         let has_gaps = !self.unread.is_empty() || (max_age.is_some() && !old.is_empty());
-        // Each host's own status counts as it is, and the comparison can only make it graver.
+        // Comparing the hosts can make the status graver than any host's own, but never milder.
         let status = (groups.iter().map(|group| group.status).chain([propagated]))
             .chain((unlike_peers > 0).then_some(Status::Warn))
             .chain((has_gaps || groups.is_empty()).then_some(Status::Unknown))

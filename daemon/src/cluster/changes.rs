@@ -8,9 +8,9 @@ use super::view::{Change, ChangeLog};
 use crate::report::Report;
 use crate::report::event::{Event, EventKind};
 
-/// Hosts notice the same change up to a cycle apart, and their clocks differ a little.
+/// Events this close can be one change: hosts poll at different times, and their clocks differ.
 const SAME_TIME: Duration = Duration::from_secs(60);
-/// The earliest events are kept, so that a later `--since` shows the rest.
+/// Beyond this many events the latest are dropped. A later `--since` shows those.
 const EVENTS_KEPT: usize = 100_000;
 const CHANGES_LISTED: usize = 1000;
 
@@ -33,7 +33,7 @@ struct HostEvent {
 /// The output lines of the events that have the same [`change_key`].
 #[derive(Default)]
 struct LinesOfKey {
-    /// Their positions in the list of all lines, the earliest first.
+    /// Indices into the list of all output lines, the earliest first.
     lines: Vec<usize>,
     /// For each target, the first line that it can still join. A host's second flap is a new line.
     next_line: HashMap<usize, usize>,

@@ -13,7 +13,7 @@ use super::{Options, folder};
 use crate::http::{self, Endpoint, Request, tls};
 use crate::report::{Report, parse};
 
-/// A host with 128 devices has a report of about a tenth of this size.
+/// This is about ten times the size of the report of a host with 128 devices.
 const MAX_REPORT_BYTES: u64 = 2 << 20;
 
 pub struct Client {

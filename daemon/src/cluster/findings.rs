@@ -46,8 +46,8 @@ impl Identity {
     }
 }
 
-/// Where a fix is run, its commands and its restart commands. No host may be offered the commands
-/// of another, where a pid, a line number or a device name means something else.
+/// Where a fix is run, its commands and its restart commands. Hosts are merged only if all three
+/// match, because a pid, line number or device name in a command may be wrong on another host.
 type Commands = (FixHost, Vec<String>, Vec<String>);
 
 fn commands(Finding { fix, .. }: &Finding) -> Commands {
@@ -56,7 +56,7 @@ fn commands(Finding { fix, .. }: &Finding) -> Commands {
 
 /// Hosts that have the same fault, commands and advice.
 struct Merged {
-    /// The finding of the lowest target index, so that the order of the answers does not matter.
+    /// The lowest target index among the hosts, that host's finding, and its memlock limit.
     example: (usize, Finding, Option<Limit>),
     /// Whether some host's summary or evidence differs from the example's.
     details_differ: bool,
@@ -72,13 +72,13 @@ impl Findings {
         let mut earlier = BTreeMap::<Identity, Vec<Commands>>::new();
         for finding in &report.findings {
             let limit = limit_at_fault(finding, report);
-            // A node's warning about an eighth of its RAM is the same whatever the RAM. But what a
-            // submit host sends is later compared with what the nodes need.
+            // Warnings merge whatever their limit, which often just follows the host's RAM size. A
+            // submit host's limit is kept apart, to be compared with what the nodes need.
             let value_matters =
                 finding.severity == Severity::Fail || finding.scope == Scope::Submit;
             let shown = limit.filter(|_| value_matters).map(|it| units::limit(it.0, Some(it.1)));
             let mut identity = Identity { limit: shown, ..Identity::of(finding, &report.cluster) };
-            // A host may have dozens of findings about running jobs, which are better merged.
+            // Findings about running jobs get no `repeat` number, so that dozens merge into one.
             if !finding.is_about_other_jobs() {
                 let (earlier, own) =
                     (earlier.entry(identity.clone()).or_default(), commands(finding));
@@ -145,7 +145,7 @@ fn merge_advice(
     ClusterFinding { hosts, example_host: example.hosts.0.first().cloned(), by_advice, ..example }
 }
 
-/// The fix only breaks ties between findings of one host, so that each run prints the same.
+/// Sorts findings with more hosts first. The host name and the fix make the order repeatable.
 fn commonest_first(ClusterFinding { hosts, finding, .. }: &ClusterFinding) -> impl Ord + use<> {
     let fix = finding.fix.clone();
     (Reverse(hosts.0.len()), hosts.0.first().cloned(), fix.commands, fix.restart, fix.summary)

@@ -55,8 +55,8 @@ fn sort_key(group: &Group) -> impl Ord {
 
 /// Compares each setting with its commonest value. In a tie, the earlier, healthier group wins.
 fn find_differences(peers: &mut [Group]) {
-    // A report without rails counts every port in its inventory, and one with rails counts only
-    // those. So the two kinds of report vote on the inventory separately.
+    // A report that lists rails counts only rails as its devices and ports, while other reports
+    // count all. So these counts are compared only among reports of the same kind.
     let poll = |setting: &str, has_rails: bool| {
         (setting.to_owned(), has_rails && settings::INVENTORY.contains(&setting))
     };

@@ -24,7 +24,7 @@ pub use view::Survey;
 
 use crate::report::Report;
 
-/// Whether the daemon's cycle is stuck. It then serves what it last saw, which proves nothing.
+/// Whether the daemon's polling loop is stuck, so that its report may be out of date.
 fn is_stale(report: &Report) -> bool {
     report.sources.iter().any(|source| source.name == "cycle" && source.state.is_fault())
 }

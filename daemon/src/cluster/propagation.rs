@@ -14,8 +14,8 @@ pub struct Propagation(BTreeMap<(Option<String>, String), Scheduler>);
 
 struct Scheduler {
     terms: &'static Propagating,
-    /// The submit hosts that have no finding about the limit that they send, by that limit as it
-    /// is printed. Each entry also has the lowest of their exact limits.
+    /// The submit hosts that raised no finding about the memlock limit that they send. The key is
+    /// that limit as printed. The value is the lowest exact limit and the hosts' target indices.
     silent_senders: BTreeMap<String, (u64, Vec<usize>)>,
     /// The compute nodes that take the submitter's limit, by the bytes that their jobs need and
     /// then by their hard limit.
@@ -41,8 +41,8 @@ impl Propagation {
                 let by_hard = scheduler.receivers.entry(required).or_default();
                 by_hard.entry(hard).or_default().push(index);
             }
-            // A host that sends less than its own requirement would say so, unless the site has
-            // turned the finding off. That choice is respected.
+            // A host that sends less than its own requirement, yet has no finding, must have had
+            // that finding silenced by the site. It is skipped, so the finding stays silent.
             if let Some(sent) = launcher.sent_memlock().and_then(Limit::finite)
                 && report.required_memlock.is_none_or(|required| sent >= required)
                 && !report.findings.iter().any(|it| scheduler.is_about_sent_memlock(it))
@@ -101,7 +101,7 @@ impl Scheduler {
     fn join(&self, senders: &mut ClusterFinding, names: &HostNames) {
         senders.by_advice.iter_mut().for_each(|some| self.join(some, names));
         let own = &senders.finding;
-        // One user's limit is not the host's fault, and what the host left unknown stays unknown.
+        // Findings about a single user's limit, or about an unknown limit, are not rewritten.
         let is_hosts_fault = own.scope == Scope::Submit && !own.leaves_unknown;
         let Some(Limit::Finite(sent)) = senders.memlock.filter(|_| is_hosts_fault) else { return };
         // A node whose hard limit is no higher than `sent` is left out, as the fault is its own.
@@ -112,7 +112,7 @@ impl Scheduler {
         });
         let (starved, served): (Vec<_>, Vec<_>) = limited.partition(|&(need, _)| sent < need);
         let (is_low, says_low) = (!starved.is_empty(), own.code == self.terms.low_memlock);
-        // A submit host that calls its limit too low may know of nodes that were not asked.
+        // If the host calls its limit too low, nodes that need less must not soften that finding.
         let nodes = if is_low || says_low { starved } else { served };
         let (Some((least, _)), Some((most, _))) = (nodes.first(), nodes.last()) else { return };
         let mut needed = units::bytes(*least);
@@ -126,7 +126,7 @@ impl Scheduler {
                 format!("{jobs_get}, where they need at least {needed} and may want more.");
             Finding::new(self.terms.limited_memlock, summary).at_most(own.severity)
         } else if says_low && own.status() != Status::Fail {
-            // The submit host saw the fault and only warned, because it knows who is spared.
+            // The submit host only warned, as some jobs escape the low limit. Keep its severity.
             let summary = format!("some {jobs_get}, where they need {needed}. {}", own.summary);
             Finding::new(self.terms.low_memlock, summary).at_most(own.severity)
         } else {

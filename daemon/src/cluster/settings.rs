@@ -20,7 +20,7 @@ type RailPorts<'a> = BTreeSet<(&'a str, u32)>;
 /// The settings that count devices and ports.
 pub const INVENTORY: [&str; 2] = ["devices", "active ports"];
 
-/// Knows only the built-in launchers, because a report may come from a host configured otherwise.
+/// The kind of a built-in launcher. Custom ones give `None`, as each host may define its own.
 fn kind(launcher: &Launcher) -> Option<Kind> {
     static KINDS: LazyLock<Vec<(&str, Kind)>> =
         LazyLock::new(|| launchers::built_in().map(|it| (it.name, it.kind)).collect());
@@ -114,7 +114,7 @@ fn bounds_text(resource: Resource, bounds: Bounds, memory: Option<u64>) -> Optio
     Some(if soft == hard { soft } else { format!("{soft}/{hard}") })
 }
 
-/// A limit that is derived from the RAM is shown as its rule, so peers with other RAM still agree.
+/// Formats a limit. One derived from RAM is shown as its formula, so RAM sizes cause no difference.
 fn limit_text(resource: Resource, limit: Option<Limit>, memory: Option<u64>) -> String {
     let limit = limit.map(|it| it.finite().map_or(it, |raw| Limit::from_raw(as_double(raw))));
     match (resource, limit.and_then(Limit::finite).zip(memory)) {

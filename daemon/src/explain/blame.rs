@@ -12,8 +12,8 @@ use crate::node::launchers;
 use crate::report::{Code, Finding, Resource, Scope, Severity};
 use crate::units;
 
-/// Looks for a finding of any cause that `entry` leaves open, or just of the cause `only`.
-/// `read` has the short names of the hosts that gave a report.
+/// Finds a finding whose cause is one of `entry.suspects`, and is `only` if that is given. `read`
+/// has the short names of the hosts that gave a report.
 pub fn finding(
     entry: &Match,
     only: Option<Cause>,

@@ -19,7 +19,7 @@ const ESCAPES: [(&str, &str); 27] = [
     ("#012", "\n"),
     ("#011", "\t"),
     ("^[", "\x1b"),
-    // These are quoted-printable. Codes like `=20` are kept, as `length=2097152` is far commoner.
+    // These are quoted-printable. `=20` is not decoded, since that would corrupt `length=2097152`.
     ("=3D", "="),
     ("=1B", "\x1b"),
     ("=0A", "\n"),

@@ -55,7 +55,7 @@ pub fn conclude(scan: Scan, reports: Option<Reports>) -> Explanation {
     let (status, lines, mut matches) = (scan.status(), scan.lines, scan.matches);
     let hosts = reports.iter().flat_map(|it| &it.survey.groups).flat_map(|it| &it.hosts.0);
     let read: HashSet<_> = hosts.map(|host| short_name(host)).collect();
-    // Of the gravest entries, those that are nearest to the root cause lead, in log order.
+    // The leading entries are the gravest ones that are nearest to the root cause, in log order.
     let leading = matches.iter().min_set_by_key(|entry| (entry.level, distance(entry)));
     let conclusion = leading.first().map(|first| {
         let proof = proof(&leading, &matches);
@@ -84,8 +84,8 @@ pub fn conclude(scan: Scan, reports: Option<Reports>) -> Explanation {
 pub enum Distance {
     /// The process reports a failure of its own.
     Root,
-    /// The message may be a consequence. The peers of a rank that died of anything see a timeout,
-    /// and a library says only that it did not start after a lower library has said why.
+    /// The message may be a consequence of another failure: a timeout because a peer died, or a
+    /// vague "failed to start" from a library whose lower layer has already logged the reason.
     MayFollow,
     Follows,
 }
@@ -161,8 +161,8 @@ fn with_reports(
     by_log
 }
 
-/// Blames an event on an endpoint of a failed connection. That is certain only if a link or device
-/// was lost that the job surely used, and the times of the line and of the event are both known.
+/// Blames a port or device event at either end of a failed connection. The blame is certain only if
+/// the job surely used the lost link or device, and both log line and event have exact times.
 fn from_events(subjects: &[&Match], reports: &Reports) -> Option<Conclusion> {
     let faults = subjects.iter().flat_map(|entry| {
         let fits = |cause| {
@@ -177,7 +177,7 @@ fn from_events(subjects: &[&Match], reports: &Reports) -> Option<Conclusion> {
         let is_loss = matches!(cause, Cause::Link | Cause::NoDevice);
         let is_timed = !connection.time_is_assumed && event.earliest.is_none();
         let certain = is_loss && endpoint.device_is_certain && is_timed;
-        // A state change is preferred, as a counter's event has only the time of the next cycle.
+        // Counter events rank last, because they are dated only by the poll that noticed them.
         let rank = (!certain, !is_loss, event.kind == EventKind::Counter);
         (rank, connection.line, cause, endpoint, event)
     });

@@ -14,7 +14,7 @@ const MAX_CONNECTIONS: usize = 1024;
 
 #[derive(Debug, PartialEq)]
 pub struct LoggedConnection {
-    /// The first line of the entry into which the message was folded.
+    /// The `Match::line` of the entry that groups this message with its repeats.
     pub entry_line: u64,
     pub line: u64,
     pub time: Option<Stamp>,

@@ -19,14 +19,14 @@ use crate::report::rail::Rail;
 
 /// An event may precede its message by this much, because a library retries before it gives up.
 const SECONDS_BEFORE: i64 = 300;
-/// An event may follow its message by this much, because it has the time of the next cycle.
+/// An event may follow its message by this much, as it is dated when the daemon next polls.
 const SECONDS_AFTER: i64 = 60;
 const MAX_EVENTS: usize = 4;
 
 /// A failed connection, with what the reports say about its endpoints.
 #[derive(Debug, Serialize)]
 pub struct Connection {
-    /// The first line of the entry into which the message was folded.
+    /// The `Match::line` of the entry that groups this message with its repeats.
     #[serde(skip)]
     pub entry_line: u64,
     pub line: u64,
@@ -118,7 +118,7 @@ fn keys(end: &LoggedEndpoint) -> impl Iterator<Item = Key> {
 
 #[derive(Default)]
 struct Lookup {
-    /// The index of each connection that has the key, and whether the key is its peer's.
+    /// For each endpoint with this key: its connection's index, and whether it is the peer's end.
     ends: Vec<(usize, bool)>,
     /// One endpoint for each of `ends`, from the first report that has the key.
     endpoints: Vec<Endpoint>,
@@ -160,7 +160,7 @@ impl<'a> Join<'a> {
     fn resolve(&mut self, key: &Key, rail: Option<&Rail>, report: &Report) {
         let Some(lookup) = self.lookups.get_mut(key) else { return };
         if let Some(first) = lookup.endpoints.first() {
-            // The same host may match again, because RoCE lists an address once for each version.
+            // Only another host makes a key ambiguous: a host lists an address per RoCE version.
             lookup.is_ambiguous |= first.host != report.host;
             return;
         }
@@ -207,7 +207,7 @@ impl<'a> Join<'a> {
     }
 }
 
-/// Picks the events of `device` or, if that is unknown, of all but the ports that are no rails.
+/// Picks the events of `device`. If it is `None`, only events of non-rail ports are left out.
 fn pick_events(
     report: &Report,
     device: Option<&String>,

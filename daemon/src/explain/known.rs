@@ -392,7 +392,7 @@ pub const ALL: &[Message] = {
         phrase(Libibverbs, List, "no userspace device-specific driver found").says(NO_PROVIDER).warning(),
         phrase(Libibverbs, List, "does not support the kernel ABI").says(NO_PROVIDER).warning(),
         phrase(Libibverbs, List, "Warning: couldn't open config directory").says(NO_PROVIDER).warning(),
-        // The driver may well be for a device that the host does not have.
+        // This is only a note, because the driver may be for a device that the host does not have.
         phrase(Libibverbs, List, "Warning: couldn't load driver").says(NO_PROVIDER).context(),
         phrase(Libibverbs, List, "libibverbs.so.1: cannot open shared object").says(NO_PROVIDER).warning(),
         phrase(Libibverbs, List, "Fatal: kernel ABI version").says(NO_PROVIDER),

@@ -56,7 +56,7 @@ pub fn for_each(
     let mut attachment = Attachment::default();
     let bare = &Envelope::default();
     let (mut piece, mut text) = (Vec::new(), Vec::new());
-    // `text` holds the start of a line whose end has not come yet. It began at `number`.
+    // `text` holds the start of an unfinished line, and `number` is that line's number.
     let (mut number, mut was_cut) = (0, false);
     loop {
         piece.clear();

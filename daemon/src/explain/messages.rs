@@ -102,7 +102,7 @@ pub enum Role {
     Ordinary,
     /// The message only follows from another failure.
     Consequence,
-    /// A port was down from the start. The job never used it, so it left no peer without an answer.
+    /// A port was down from the start. The job never used it, so it cannot explain a timeout.
     UnusedPort,
 }
 
@@ -115,8 +115,8 @@ impl Meaning {
         Self { role, ..self }
     }
 
-    /// A suspect is proved if it is the only one. `Network` is also proved if it comes first, as
-    /// it covers the suspects after it. A last suspect `Undetermined` stands for unnamed causes.
+    /// The cause that the message proves: its only suspect, or a leading `Network`, which includes
+    /// the suspects after it. A trailing `Undetermined` in the list means "or some other cause".
     pub const fn cause(&self) -> Cause {
         match self.suspects {
             [only] => *only,

@@ -6,8 +6,8 @@ use super::recognise::Sighting;
 use crate::report::Limit;
 use crate::units;
 
-/// A process may have pinned this much before the call that failed: UCX takes 48 MiB a device,
-/// and NCCL and MPI buffers come on top. A limit with more room than this is only a suspect.
+/// A process may have pinned this much before the failed call: 48 MiB per device for UCX, plus NCCL
+/// and MPI buffers. If the limit leaves more room than this, memlock is not proved at fault.
 const START_UP_BYTES: u64 = 512 << 20;
 
 pub fn about(sighting: &Sighting) -> Meaning {

@@ -13,9 +13,9 @@ use super::stamp::Stamp;
 use super::{endpoint, known, statuses};
 use crate::report::Limit;
 
-/// How far a message's prefix and its details can be from its needle.
+/// How far a message's prefix and details can be from its needle, the text that is searched for.
 const REACH_BYTES: usize = 400;
-/// Only this many needles are tried on a line. A line with more is a listing, and no message.
+/// At most this many matches are tried per line. A line with more is a listing, not an error.
 const NEEDLES_PER_LINE: usize = 8;
 
 /// Each error's name, its number on Linux, and glibc's description.
@@ -68,8 +68,8 @@ pub fn has_needle(bytes: &[u8]) -> bool {
     NEEDLES.is_match(bytes)
 }
 
-/// `rejoined_at` is given for lines that were joined on a guess. The needle must then begin at that
-/// offset or later.
+/// If `line` was joined from lines that seemed wrapped, `rejoined_at` is the offset of the line
+/// being examined. Matches that begin before that offset are ignored.
 pub fn recognise(line: &Line, rejoined_at: Option<usize>) -> Option<Sighting> {
     let (start, is_rejoined) = (rejoined_at.unwrap_or(0), rejoined_at.is_some());
     let hits = NEEDLES.find_overlapping_iter(line.bytes);

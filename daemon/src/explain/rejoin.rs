@@ -13,7 +13,7 @@ use super::stamp::Stamp;
 /// Text is assumed to be wrapped at a width between these two.
 const NARROWEST: usize = 40;
 const WIDEST: usize = 300;
-/// How many lines the longest wrapped message can have before its needle, and after it.
+/// How many lines a wrapped message can have before and after the phrase that identifies it.
 const LINES_BEHIND: usize = 3;
 const LINES_AHEAD: usize = 6;
 const LONGEST_NEEDLE: usize = 64;
@@ -101,7 +101,7 @@ impl Rejoiner {
             return None;
         }
         let mut best = held.has_needle.then(|| recognise(&held.line(), None)).flatten();
-        // A line that is a message by itself counts as wrapped only if no line has been wider.
+        // A line that already matches alone is taken as wrapped only if it fills the widest width.
         let width = if best.is_some() { self.widest_seen } else { 0 };
         let lacks_host = best.as_ref().is_none_or(|alone| alone.host.is_none());
         let details = |Sighting { errno, memlock, host, .. }: &Sighting| {
@@ -123,7 +123,7 @@ impl Rejoiner {
         best
     }
 
-    /// Whether a needle may begin in `held` and end in a later line.
+    /// Whether the phrase of a known message may begin in `held` and end in a later line.
     fn starts_a_needle(&self, held: &BufferedLine) -> bool {
         let next = self.waiting.front().filter(|next| !matches!(next.bytes[0], b'[' | b'#'));
         let Some(next) = next else { return false };

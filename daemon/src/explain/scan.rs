@@ -26,7 +26,7 @@ pub struct Scan {
     pub lines: u64,
     /// Sorted by where they first appear.
     pub matches: Vec<Match>,
-    /// From which line on a part of the log could not be searched, and why.
+    /// A note that says from which line on the log could not be searched, and why.
     pub unsearched: Option<String>,
     pub connections: Vec<LoggedConnection>,
 }
@@ -94,7 +94,7 @@ pub fn scan(log: impl BufRead, keep_connections: bool) -> io::Result<Scan> {
     rejoiner.finish(&mut visit);
     folded.add(help);
     let mut matches = folded.entries;
-    // A help text is added only at its end, which may be after later messages.
+    // An Open MPI help text is added only once it ends, so the entries may be out of order.
     matches.sort_by_key(|entry| entry.line);
     if folded.has_device {
         excuse_unused_devices(&mut matches);
@@ -106,8 +106,8 @@ pub fn scan(log: impl BufRead, keep_connections: bool) -> io::Result<Scan> {
     Ok(Scan { lines, matches, unsearched, connections })
 }
 
-/// libibverbs warns of each device that it cannot drive, whether the job wants that one or not.
-/// The warning stands if some process of the job found no device.
+/// libibverbs warns of each device that it has no driver for, even one that the job does not use.
+/// Such warnings are demoted to notes, unless some process of the job found no device at all.
 fn excuse_unused_devices(matches: &mut [Match]) {
     let is_of_one_device = |entry: &Match| {
         (entry.stack, entry.cause) == (Stack::Libibverbs, Cause::Provider)
@@ -126,8 +126,8 @@ fn excuse_unused_devices(matches: &mut [Match]) {
     }
 }
 
-/// What messages must share to be one entry, besides their limit. Each part has few possible
-/// values, so no log can create many entries.
+/// The key that groups messages, besides their limit: search text, library, step, level, errno and
+/// suspected causes. Each part has few possible values, so no log can create many entries.
 type Kind = (&'static str, Stack, Step, Level, Option<&'static str>, &'static [Cause]);
 
 #[derive(Default)]

@@ -1,4 +1,4 @@
-//! What the status of a failed work request means, and what an asynchronous event does.
+//! The meanings of work completion statuses and of asynchronous events.
 //!
 //! Programs print a status or an event as a number, by its name in verbs.h, or in the words of
 //! libibverbs' enum_strs.c. UCX and the EFA provider have words of their own.
@@ -98,7 +98,7 @@ pub fn completion(message: Message, text: &str, start: usize) -> Option<Message>
     let said = said.to_ascii_lowercase();
     let named = STATUSES.iter().find(|(_, words, _)| words.iter().any(|it| said.contains(it)));
     let status = named.or_else(|| {
-        // Messages that have a meaning of their own print libfabric's codes, not those of verbs.
+        // A message with a fixed `meaning` prints libfabric's numbers, so they are not looked up.
         let keys = if message.meaning.is_some() { &[][..] } else { &KEYS };
         let stated = keys.iter().find_map(|key| number_after(&said, key))?;
         STATUSES.iter().find(|(number, ..)| *number == stated)

@@ -7,7 +7,7 @@ const PRIVILEGED: &str = "000001ffffffffff";
 const DOCKERS_DEFAULT: &str = "00000000a80425fb";
 const POD: &str = "/kubepods.slice/kubepods-pod0f1e2d3c_4b5a_6978_8796_a5b4c3d2e1f0.slice";
 
-/// Root's process with 64 KiB, in a container that shares the host's pids.
+/// Adds a root process with 64 KiB of memlock, in a container that shares the host's PID namespace.
 fn contained(host: &Host, pid: u32, name: &str, parent_group: &str, capabilities: &str) {
     host.process(pid, name, "65536");
     let masks = format!("CapEff:\t{capabilities}\nCapBnd:\t{capabilities}\n");
@@ -47,7 +47,7 @@ fn a_slurmd_in_a_privileged_pod_is_the_nodes() {
     let host = debian();
     host.file("/lib/systemd/system/slurmd.service", "[Service]\nLimitMEMLOCK=infinity\n");
     contained(&host, 2000, "slurmd", POD, PRIVILEGED);
-    // The pod's name is the node's in Slurm, and not the host's.
+    // Slurm knows this node by the pod's name, worker-0, and not by the host's name, n004.
     let conf =
         "ClusterName=inside\nNodeName=worker-0\nNodeName=n004\nPartitionName=a Nodes=worker-0\n";
     host.file("/proc/2000/root/etc/slurm/slurm.conf", conf);

@@ -92,7 +92,7 @@ fn a_translation_table_warns_only_where_it_is_set_too_small() {
     host.file("/sys/module/mlx4_core/parameters/log_num_mtt", "16");
     let report = host.report(&[]);
     assert_eq!(verdict(&report), "warn, warn translation_table_small node");
-    // Twice 256 GiB, in segments of eight pages.
+    // The table must cover twice the 256 GiB of RAM (2^39 bytes), in segments of 2^3 pages.
     let log = 39 - 3 - rustix::param::page_size().ilog2();
     assert!(
         commands(&report, "translation_table_small")[0].contains(&format!("log_num_mtt={log}"))

@@ -35,7 +35,7 @@ fn an_immutable_system_is_mended_through_its_own_settings() {
 const ARGS: &str = "/var/snap/microk8s/7000/args";
 const UNIT: &str = "snap.microk8s.daemon-containerd.service";
 
-/// Beside Docker's containerd. Its own began a minute before it wrote its configuration.
+/// A node with two containerds. MicroK8s's one started a minute before its config was written.
 fn microk8s() -> Host {
     let host = kubernetes_node();
     let socket = "/var/snap/microk8s/common/run/containerd.sock";

@@ -1,4 +1,4 @@
-//! What real drivers and libraries do, where soft-RoCE does otherwise.
+//! Behaviour of real drivers and libraries that soft-RoCE cannot reproduce.
 
 use std::fs;
 
@@ -34,7 +34,7 @@ fn with_amd(rails: u32) -> Host {
     host
 }
 
-/// The severity and code of what `preflight` finds, but for the limits of whoever runs the tests.
+/// The severity and code of `preflight`'s findings, without notes and the test runner's own limits.
 fn preflight(host: &Host, variables: &[(&str, &str)]) -> String {
     let mut command = host.looking(&["preflight", "--json"]);
     let output = command.envs(variables.iter().copied()).output().unwrap();
@@ -45,7 +45,7 @@ fn preflight(host: &Host, variables: &[(&str, &str)]) -> String {
     Vec::from_iter(lines.filter(counts)).join(", ")
 }
 
-/// Makes the card one of another vendor's. `rate` is the port's in Gb/s, and `speed` its interface's.
+/// Gives a card another driver. `rate` is the port's Gb/s, and `speed` the interface's Mb/s.
 fn rebrand(host: &Host, number: u32, driver: &str, id: &str, rate: u32, speed: Option<i32>) {
     let pci = of_card(number, "device");
     host.file(&format!("{pci}/vendor"), "0x14e4\n");
@@ -98,7 +98,7 @@ fn a_port_whose_driver_would_log_is_not_asked_while_it_has_no_carrier() {
         ("bnxt_en", "0\n", true, true),
         ("ionic", "0\n", false, true),
     ] {
-        // The port's own files say that it is active, so its state shows whether they were read.
+        // The port's sysfs files say "active", so "down" shows that `check` did not read them.
         let host = Host::with_rails(1);
         rebrand(&host, 0, driver, "0x159b", 25, None);
         host.file("/sys/class/net/eth0/carrier", carrier);
@@ -290,7 +290,7 @@ fn a_job_learns_of_acs_by_itself_or_else_from_the_daemon() {
 
     let daemon = host.serve();
     let host = &daemon.host;
-    // To any user but root, the file ends after the header.
+    // For users other than root, the kernel gives only the first 64 bytes of PCI config space.
     for bridge in ["0000:02:00.0", "0000:02:01.0"] {
         host.file(&format!("/sys/bus/pci/devices/{bridge}/config"), &"\0".repeat(64));
     }

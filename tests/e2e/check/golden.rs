@@ -1,4 +1,4 @@
-//! Whole outputs beside the files in `golden/`. `UPDATE_GOLDEN=1 cargo test` rewrites those.
+//! Compares whole outputs with the files in `golden/`. `UPDATE_GOLDEN=1 cargo test` rewrites them.
 
 use std::path::Path;
 
@@ -14,7 +14,7 @@ fn host() -> Host {
     host
 }
 
-/// Times, durations and the version differ between runs.
+/// Compares `text` with a golden file, ignoring times, durations and the version, which vary.
 fn assert_golden(name: &str, text: &str) {
     let varies = [
         "\"collected_at\"",

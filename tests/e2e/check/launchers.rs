@@ -1,4 +1,4 @@
-//! Predictions, and how much each launcher weighs.
+//! The limits predicted for each launcher's jobs, and how each launcher affects the status.
 
 use std::process::Command;
 

@@ -10,7 +10,7 @@ const UNLIMITED: &str = "unlimited/unlimited";
 const SENDS_TOO_LITTLE: &str = "fail, fail slurm_propagates_low_memlock submit";
 const STALE: &str = "ClusterName=old\nPropagateResourceLimitsExcept=MEMLOCK\n";
 
-/// It has no card, and its logins get 64 KiB.
+/// A head node that has no RDMA card, and whose logins get 64 KiB of memlock.
 fn head() -> Host {
     let host = debian();
     std::fs::remove_dir_all(host.path("root/sys/class/infiniband")).unwrap();

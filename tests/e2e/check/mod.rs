@@ -1,4 +1,4 @@
-//! `rdma-health check` on made-up hosts: what a lab of one distribution and soft-RoCE cannot be.
+//! `rdma-health check` on fake hosts, for setups that the soft-RoCE test lab cannot reproduce.
 
 mod containers;
 mod devices;

@@ -1,4 +1,4 @@
-//! Processes of root's that have a daemon's name, and are none.
+//! Root processes that merely have the same name as a scheduler's daemon.
 
 use serde_json::json;
 
@@ -22,7 +22,7 @@ fn a_name_alone_neither_fails_a_host_nor_makes_it_a_compute_node() {
         assert_eq!(report["roles"], json!([]), "{name}");
         assert!(report["findings"][0]["summary"].to_string().contains("job_launchers"));
 
-        // Its own hook, the site's word and its files each show that it is real.
+        // `--launcher`, `job_launchers` or the scheduler's config file each prove the daemon real.
         assert!(verdict(&host.report(&["--launcher", launcher])).starts_with(FAILS), "{name}");
         for (config, file) in [(&*format!("job_launchers = ['{launcher}']"), "/other"), ("", file)]
         {
@@ -38,7 +38,7 @@ fn a_name_alone_neither_fails_a_host_nor_makes_it_a_compute_node() {
     }
 }
 
-/// The start of the kernel's auxiliary vector, with the real and the effective uid at the exec.
+/// Writes the process's auxiliary vector, with `uid` as AT_UID and root as AT_EUID.
 fn started_by(host: &Host, pid: u32, uid: u64) {
     let vector = [6, 4096, 11, uid, 12, 0, 0, 0].map(u64::to_ne_bytes).concat();
     std::fs::write(host.path(&format!("root/proc/{pid}/auxv")), vector).unwrap();

@@ -1,4 +1,4 @@
-//! Rails on hardware that the lab lacks, and the libraries' files beside them.
+//! Rails on hardware that the test lab lacks, and the NCCL and UCX config files that refer to them.
 
 use std::net::Ipv6Addr;
 use std::process::Command;
@@ -12,7 +12,7 @@ fn class(name: &str, file: &str) -> String {
     format!("/sys/class/infiniband/{name}/{file}")
 }
 
-/// A card for RoCE with jumbo frames. After its link-local GIDs come those of each address, and "" is a hole.
+/// Adds a RoCE card whose GIDs are the link-local ones and then `addresses`. `""` leaves a gap.
 fn roce(host: &Host, number: u32, addresses: &[&str]) -> String {
     let (name, netdev) = (format!("mlx5_{number}"), format!("eth{number}"));
     host.file(&format!("/sys/class/net/{netdev}/mtu"), "9000\n");
@@ -38,7 +38,7 @@ fn roce(host: &Host, number: u32, addresses: &[&str]) -> String {
     name
 }
 
-/// With a GPU and three RoCE rails, of which the last has these addresses.
+/// A host with a GPU and three RoCE rails. The third rail has the addresses in `last`.
 fn gpu_host(last: &[&str]) -> Host {
     let host = debian();
     host.file("/sys/module/nvidia/version", "580\n");
@@ -80,7 +80,7 @@ fn each_wrong_setting_is_named_and_its_printed_fix_cures_it() {
         host.file(file, text);
         let mut report = host.report(&[]);
         assert!(verdict(&report).contains(expected), "{text}: {}", verdict(&report));
-        // A line that is read as it was meant may turn out to name what is not there.
+        // The `$` case needs two fixes: once its line parses, it names a device that is missing.
         for _ in 0..1 + usize::from(text.contains('$')) {
             let script =
                 commands(&report, report["findings"][0]["code"].as_str().unwrap()).join(" && ");
@@ -249,7 +249,7 @@ const BRIDGES: [&str; 4] = [
     "0000:00:01.0/0000:01:00.0/0000:02:01.0",
 ];
 
-/// With the ACS control word of each bridge, and the width of the switch's uplink.
+/// Reports on a card behind a PCIe switch, given each bridge's ACS bits and the uplink's width.
 fn switched(acs: [u8; 4], uplink: u32, flags: &str) -> Value {
     let host = debian();
     host.file("/proc/cpuinfo", &format!("flags\t\t: fpu {flags}\n"));

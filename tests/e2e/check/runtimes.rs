@@ -21,7 +21,7 @@ pub(super) fn daemon(host: &Host, pid: u32, command: &str, unit: &str) {
     host.file(&format!("/proc/{pid}/cmdline"), &format!("{}\0", command.replace(' ', "\0")));
 }
 
-/// Of a site whose pods are not root.
+/// A Kubernetes node whose configuration says that pods do not run as root.
 pub(super) fn kubernetes_node() -> Host {
     let host = debian();
     host.write("config.toml", NOT_ROOT);
@@ -83,7 +83,7 @@ fn a_low_limit_fails_the_node_only_where_the_site_says_that_its_pods_are_not_roo
     as_in_the_chart.env("RDMA_HEALTH_KUBERNETES__NON_ROOT_PODS", "true");
     assert_eq!(as_in_the_chart.output().unwrap().status.code(), Some(2));
 
-    // No capability starts a pod that the runtime refuses.
+    // The runtime cannot set an unlimited NOFILE, so no pod starts, whatever its capabilities.
     with_spec(&host, &[("MEMLOCK", "18446744073709551615"), ("NOFILE", "18446744073709551615")]);
     assert_eq!(verdict(&host.report(&[])), "fail, fail session_denied node");
 }

@@ -16,7 +16,7 @@ fn enable(host: &Host, unit: &str, settings: &str) {
     host.link(&format!("/etc/systemd/system/multi-user.target.wants/{unit}"), "x");
 }
 
-/// The launchers beside ssh and systemd.
+/// The names of the report's launchers other than ssh and systemd.
 fn schedulers(report: &Value) -> String {
     let names = report["launchers"].as_array().unwrap().iter().map(|it| it["name"].as_str());
     Vec::from_iter(names.flatten().filter(|it| !["ssh", "systemd"].contains(it))).join(" ")
@@ -96,7 +96,7 @@ fn htcondor_makes_a_compute_node_only_with_a_startd() {
         let host = debian();
         enable(&host, "condor.service", "");
         host.process(800, "condor_master", "8388608");
-        // A user's glidein.
+        // An ordinary user runs this condor_startd (a glidein), so it is not the host's daemon.
         host.process(801, "condor_startd", "65536");
         host.file("/proc/801/status", "State:\tS\nPPid:\t1\nUid:\t1000\t1000\t1000\t1000\n");
         host.file(CONDOR_CONFIG, conf);
@@ -144,7 +144,7 @@ fn a_wrapper_that_cannot_be_followed_hides_no_low_limit_and_proves_no_good_one()
     }
 }
 
-/// With a unit of the shape of upstream's, and the broker of a user's own instance.
+/// A Flux node with a systemd unit like upstream's, and a broker process with 64 KiB of memlock.
 fn flux_node(conf: &str) -> Host {
     let host = debian();
     let start = "ExecStart=/bin/bash -c '\\\n A=/run/user/$UID \\\n /usr/bin/flux broker \\\n \

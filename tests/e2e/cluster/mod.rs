@@ -26,7 +26,7 @@ fn summary(args: &[&str]) -> Value {
     summary
 }
 
-/// A healthy node's report, from a later version that knows more.
+/// A healthy node's report, with unknown fields and values as a later release might add.
 fn report(host: &str) -> String {
     let launcher = json!({"name": "flux", "status": "ok", "novel": [1]});
     json!({"schema": 1, "host": host, "status": "ok", "roles": ["compute", "storage"],
@@ -58,7 +58,7 @@ fn answering(answer: String) -> String {
     })
 }
 
-/// Says this much, and then nothing until the client leaves.
+/// Starts a host that sends `start` and then stalls until the client leaves. Returns its address.
 fn stalling(start: &'static str) -> String {
     host(move |mut stream| {
         read_request(&mut stream);
@@ -69,7 +69,7 @@ fn stalling(start: &'static str) -> String {
 
 #[test]
 fn a_bad_answer_costs_only_its_own_host() {
-    // A port that is taken, by a socket that does not listen.
+    // A client socket's port refuses connections, and no other test can take it meanwhile.
     let peer = TcpListener::bind("127.0.0.1:0").unwrap();
     let closed = TcpStream::connect(peer.local_addr().unwrap()).unwrap();
     let ok = |body: &str| answering(response("200 OK", body));
@@ -149,7 +149,7 @@ fn wrong_usage_is_refused_before_any_host_is_asked() {
 #[test]
 fn a_password_file_may_come_from_windows() {
     let address = host(|mut stream| {
-        // admin:secret
+        // The header's value is `admin:secret` in base64.
         let is_right = read_request(&mut stream).contains("Basic YWRtaW46c2VjcmV0\n");
         let status = if is_right { "200 OK" } else { "401 Unauthorized" };
         stream.write_all(response(status, &report("n1")).as_bytes()).unwrap();

@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use super::{report, summary};
 
-/// Holds `reports/`, with a healthy host's report in it.
+/// A temporary folder whose `reports/` holds one healthy host's report.
 fn workspace() -> TempDir {
     let root = tempfile::tempdir().unwrap();
     save(&root, "n1.json", report("n1"));
@@ -114,7 +114,7 @@ fn rails_and_events_are_read_from_saved_reports_and_an_old_report_is_unknown() {
     let root = workspace();
     for (host, mtu, second) in [("n2", 4096, 11), ("n3", 4096, 30), ("n4", 1024, 12)] {
         let mut report: Value = serde_json::from_str(&report(host)).unwrap();
-        // The MTU as a tool that keeps doubles writes it.
+        // The MTU is written as a float, as some JSON tools rewrite integers.
         report["rails"] = json!([{"device": "mlx5_3", "port": 1, "transport": "roce",
             "active": true, "mtu": f64::from(mtu)}]);
         report["events"] = json!([{"time": format!("2001-01-01T03:02:{second}Z"), "kind": "port",

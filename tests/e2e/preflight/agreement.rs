@@ -55,7 +55,7 @@ fn a_file_that_hangs_delays_all_ranks_and_stops_none() {
 
 #[test]
 fn rank_0_that_was_suspended_neither_starts_alone_nor_blames() {
-    // The other rank either was admitted before the suspension, or finds only a silent port.
+    // Rank 1 joins either before rank 0 is suspended, or afterwards, when it gets no answer.
     for was_admitted in [true, false] {
         let job = Job::new(3);
         let options = with_command(&["--timeout=6s", "--bad-hosts=bad"]);

@@ -1,4 +1,4 @@
-//! Real ranks that meet on loopback. Their devices are made up, so traffic is left to the lab.
+//! Runs real `preflight` ranks over loopback. Their devices are fake, so no RDMA traffic is tested.
 
 mod agreement;
 mod files;
@@ -50,7 +50,7 @@ fn after(script: &str, command: &Command) -> Command {
 
 impl Job {
     fn new(ranks: u32) -> Self {
-        // Another test's connection could take a free port of 127.0.0.1 before rank 0 does.
+        // A random loopback address is used, as another test could take a free port of 127.0.0.1.
         let address = Ipv4Addr::new(127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255));
         let place = TcpListener::bind((address, 0)).unwrap().local_addr().unwrap().to_string();
         Self { host: modest_host(2), ranks, place }

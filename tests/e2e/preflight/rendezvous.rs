@@ -9,7 +9,7 @@ fn unused_address() -> String {
     Job::new(1).place.split_once(':').unwrap().0.into()
 }
 
-/// The variables of a step with one task on each of two hosts.
+/// Exports the variables of a Slurm job step that has one task on each of two hosts.
 fn step(task: usize) -> String {
     format!(
         "export SLURM_JOB_ID={} SLURM_JOB_UID=1 SLURM_STEP_NUM_TASKS=2 SLURM_PROCID={task} \

@@ -47,7 +47,7 @@ fn answer(daemon: &Daemon) -> String {
     daemon.local("/v1/check").body.trim().into()
 }
 
-/// Asserts that the node fails for the loss of mlx5_1, with the port count that resuming needs.
+/// Asserts that the node fails because mlx5_1 is gone, and that the reason counts its former ports.
 fn assert_gone(daemon: &Daemon) {
     let line = answer(daemon);
     assert!(line.starts_with("fail device_gone: ") && line.contains("mlx5_1"), "{line}");

@@ -1,4 +1,4 @@
-//! The routes, on a compute node whose slurmd's limit a test chooses.
+//! The daemon's HTTP routes, on a compute node where each test sets slurmd's memlock limit.
 
 use super::daemon::{Host, eventually, exchange, get, is_root};
 

@@ -1,4 +1,4 @@
-//! `--web.config.file`.
+//! The daemon's TLS and authentication settings, which `--web.config.file` gives.
 
 use std::io;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use super::daemon::{Daemon, Host, Reply, eventually, get};
 const TLS: &str = "tls_server_config:\n  cert_file: tls/cert.pem\n  key_file: tls/key.pem\n";
 
 struct Authority(CertifiedIssuer<'static, KeyPair>);
-/// A chain, the client's own certificate first.
+/// A client's certificate chain, leaf first, and its private key.
 type Identity = (Vec<CertificateDer<'static>>, KeyPair);
 type Change = fn(&mut CertificateParams);
 
@@ -99,7 +99,7 @@ impl Authority {
             Some((chain, key)) => {
                 let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
                 let key = rustls::crypto::ring::sign::any_supported_type(&key).unwrap();
-                // Unlike `with_client_auth_cert`, this also takes a key that does not fit.
+                // Unlike `with_client_auth_cert`, this accepts a key of another certificate.
                 let identity = SingleCertAndKey::from(CertifiedKey::new(chain.clone(), key));
                 builder.with_client_cert_resolver(Arc::new(identity))
             }
@@ -257,8 +257,8 @@ fn each_client_auth_type_lets_in_whom_go_does() {
 
 #[test]
 fn a_certificate_in_the_ca_file_is_held_to_its_own_dates_and_uses() {
-    // Whether each client is accepted: this certificate, one that it issued, and one that it issued
-    // through an intermediate.
+    // Each case has a name, a change to the CA certificate, and whether a client is accepted with
+    // that certificate itself, with one that it issued, and with one issued via an intermediate.
     let cases: [(&str, Change, [bool; 3]); 8] = [
         ("plain", |_| {}, [true; 3]),
         ("until 2049", |it| it.not_after = date_time_ymd(2049, 12, 31), [true; 3]),

@@ -19,8 +19,8 @@ pub fn faults<'a>(mut rails: PeerRails<'a>, names: &HostNames) -> Vec<RailFault<
     let mut faults = take_odd(&mut rails, transport, Mismatch::Transport);
     let partition = |it: &RailConfig| it.ucx_pkey.map(|pkey| pkey.partition());
     faults.extend(take_odd(&mut rails, partition, Mismatch::UcxPartition));
-    // A GID of the wrong network is often just at the wrong index, for which there are commands.
-    // So such a rail stays in `rails`, and its index is compared below.
+    // A rail that seems to be on the wrong network often just has its GID at the wrong index. So it
+    // stays in `rails` for the comparison of GID indices, which can offer a fix.
     let mut same_network = rails.clone();
     faults.extend(take_odd(&mut same_network, |it| it.network, Mismatch::Network));
     faults.extend(limited_members(&same_network));

@@ -80,7 +80,7 @@ impl HostRail {
         let mut partitions: Option<Vec<_>> = (rail.pkeys.as_ref().filter(|_| has_partitions(rail)))
             .map(|all| all.iter().map(|it| (it.index, it.partition())).collect());
         partitions.iter_mut().for_each(|all| all.sort_unstable());
-        // An MTU that the host itself reports as wrong already has a fix, and must not win a vote.
+        // An MTU that the host already reports as wrong is left out of the comparison with peers.
         let has_wrong_mtu = findings.iter().any(|it| {
             it.code == Code::MtuDiffers
                 && (it.device.as_ref(), it.port) == (Some(&rail.device), Some(rail.port))

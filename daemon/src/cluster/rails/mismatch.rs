@@ -17,7 +17,7 @@ pub enum Mismatch {
     Transport(rail::Transport, rail::Transport),
     UcxPartition(u16, u16),
     Network(network::Network, network::Network),
-    /// UCX uses this P_Key of a limited member, and so do some peers.
+    /// The P_Key that UCX uses. It gives only limited membership, here and on some peers.
     LimitedMember(u16),
     /// To how many peers the rail has no route, and how many peers have no route to the rail.
     NoRoute(usize, usize),
@@ -55,7 +55,7 @@ impl<'a> RailFault<'a> {
         Self { rail, mismatch, peers, evidence: None, commands: Vec::new() }
     }
 
-    /// What hosts must share to have the same fault. They may lack routes to more or fewer peers.
+    /// The rail's name and mismatch, by which hosts are merged. Peer counts are cut to 0 or 1.
     pub fn identity(&self) -> (String, Mismatch) {
         match self.mismatch {
             NoRoute(to, from) => (self.rail_name(), NoRoute(to.min(1), from.min(1))),
@@ -109,7 +109,7 @@ impl<'a> RailFault<'a> {
         }
     }
 
-    /// Returns sentences one by one, so that those which several rails share are printed once.
+    /// Returns the advice as separate sentences, so that one shared by several rails prints once.
     fn advice(&self) -> &'static [&'static str] {
         const OWN_CLASS: &str = "If these hosts never share a job, give them a class of their own.";
         const PERSIST: &str = "Change the network's configuration too.";

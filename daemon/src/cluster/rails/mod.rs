@@ -36,7 +36,7 @@ struct Class {
     unknown: Vec<usize>,
 }
 
-/// One rail, on all the peers on which it is active.
+/// The same rail on every peer on which that rail is active.
 type PeerRails<'a> = Vec<&'a HostRail>;
 
 impl Rails {

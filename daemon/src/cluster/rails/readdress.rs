@@ -17,7 +17,7 @@ pub struct GidTable(Box<[Entry]>);
 struct Entry {
     index: u32,
     address: IpAddr,
-    /// `None` if the address is on another interface or its length is unknown. It cannot be moved.
+    /// `None` if the address cannot be moved: it is on another interface, or its prefix is unknown.
     prefix_length: Option<u8>,
 }
 

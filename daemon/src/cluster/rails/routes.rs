@@ -13,7 +13,7 @@ use crate::cluster::vote::Majority;
 use crate::report::Evidence;
 use crate::report::network::Network;
 
-/// In the last round, every rail that still lacks a route is blamed.
+/// The most rounds that `faults` runs. The last one blames every rail that still lacks a route.
 const ROUNDS: usize = 8;
 
 /// A missing route is the fault of a pair. Each round blames and removes the rails that are in the
@@ -56,7 +56,7 @@ fn reached(rails: &PeerRails, at: usize) -> Option<Vec<Range<usize>>> {
 /// For each rail: to how many peers it has no route, and how many peers have no route to it.
 fn missing_routes(rails: &PeerRails) -> Vec<(usize, usize)> {
     let mut missing = vec![(0, 0); rails.len()];
-    // How many more rails have a route to each position than to the position before it.
+    // A difference array: the sum of `steps[..=i]` is how many rails have a route to rail `i`.
     let mut steps = vec![0_isize; rails.len() + 1];
     let mut with_known_routes = 0;
     for (at, (to, _)) in missing.iter_mut().enumerate() {

@@ -102,7 +102,7 @@ pub struct ClusterFinding {
     pub memlock: Option<Limit>,
     /// The host whose summary, evidence and advice are given, if those of the others differ.
     pub example_host: Option<String>,
-    /// If the hosts' fixes have different summaries: this finding, split by those.
+    /// This finding split into one part per fix summary. It is empty if all hosts have the same.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub by_advice: Vec<ClusterFinding>,
 }

@@ -268,7 +268,7 @@ fn a_wrapped_message_is_found_at_any_width() {
             let by_words =
                 textwrap::fill(line, options.word_splitter(textwrap::WordSplitter::NoHyphenation));
             let logs = [by_words, folded(line, width, "\n")];
-            // A line that ends with `=` is taken for quoted-printable.
+            // Logs with a line that ends in `=` are skipped: they are read as quoted-printable.
             let plain = logs.into_iter().filter(|log| !log.contains("=\n"));
             missed.extend(plain.filter(|log| matches(log).is_empty()));
         }

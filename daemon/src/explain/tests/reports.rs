@@ -12,7 +12,7 @@ use crate::report::event::{Event, EventKind};
 use crate::report::rail::{Gid, Rail};
 use crate::report::{Code, Finding, Report, Scope, Severity};
 
-/// The reports are of 12:00 on this day.
+/// The test reports are dated 12:00 on this day.
 const DAY: &str = "2030-06-01";
 /// A timeout between n1's mlx5_1 and n2's mlx5_1, which are named by their GIDs.
 const BY_GID: &str = "n1:7:9 [0] NCCL WARN NET/IB: Got completion from peer 10.9.9.2<4000> with \
@@ -20,7 +20,7 @@ const BY_GID: &str = "n1:7:9 [0] NCCL WARN NET/IB: Got completion from peer 10.9
 
 type Host = Report;
 
-/// Host `nH` has 10.0.R.H and LID 10 H + R on `mlx5_R`.
+/// Builds host number H. Its rail `mlx5_R` has the address 10.0.R.H and the LID 10 * H + R.
 fn host(number: u32) -> Host {
     let rail = |rail| {
         let gid = |version: u8| Gid {
