@@ -2,32 +2,19 @@
 
 #![forbid(unsafe_code)]
 
-// A module imports only from those below it in this list. `tests/e2e/layers.rs` checks that.
 mod cli;
-
-mod server;
-
-mod explain;
-
-mod preflight;
-
 mod cluster;
-
-mod kubernetes;
-
-mod node;
-
 mod config;
-
-mod report;
-
-mod http;
-
-mod units;
-
-mod text;
-
 mod error;
+mod explain;
+mod http;
+mod kubernetes;
+mod node;
+mod preflight;
+mod report;
+mod server;
+mod text;
+mod units;
 
 pub use cli::main;
 pub use units::hostlist;
