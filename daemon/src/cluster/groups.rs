@@ -8,7 +8,7 @@ use super::view::{Difference, Group, Hosts, Peers};
 use super::{settings, vote};
 use crate::report::{Report, Role, Status};
 
-/// The target indices of each group. A key's `hosts` and `differences` are filled in at the end.
+/// Each group's hosts, by their position among the hosts asked. `finish` completes the groups.
 #[derive(Default)]
 pub struct Groups(HashMap<Group, Vec<usize>>);
 

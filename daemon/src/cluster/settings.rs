@@ -63,7 +63,7 @@ pub fn devices_known(report: &Report) -> bool {
     !report.sources.iter().any(|source| source.name == "sysfs" && source.state.is_fault())
 }
 
-/// The lines of the table's MEMLOCK column: the limit that the host sends, or that its jobs get.
+/// The MEMLOCK column: the limit that jobs submitted here take along, and that jobs run here get.
 pub fn memlock_column(report: &Report) -> Vec<String> {
     let shown = |limit| limit_text(Resource::Memlock, limit, report.memory_bytes);
     let job = |launcher: &Launcher| match &launcher.job.memlock {

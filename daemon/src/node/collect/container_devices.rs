@@ -98,8 +98,8 @@ fn elsewhere(roots: &Roots, here: &[String], missing: &Seen) -> Result<Vec<Lent>
         };
         lent.push(Lent { device, evidence: REGISTERED, virtual_function: found.virtual_function });
     }
-    // A missing soft-RoCE device is lent if its interface is in another namespace, since the kernel
-    // deletes the device when the interface moves: rxe_net.c, rxe_notify.
+    // The kernel deletes a soft-RoCE device when its interface moves to another namespace
+    // (rxe_net.c, rxe_notify). If the interface is found there, a container has the device.
     for (key, seen) in missing.iter().filter(|(_, seen)| seen.pci_address.is_none()) {
         if let Some(guid) = &seen.node_guid
             && lent.iter().all(|it| it.device != *key)

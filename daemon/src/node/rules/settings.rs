@@ -19,7 +19,9 @@ pub fn oddities(case: &Case, forecast: &Forecast) -> Vec<Finding> {
         let place = oddity.at.as_ref().map_or(String::new(), |at| format!(" ({at})"));
         let does = if oddity.code == Code::SettingMisread { "is misread" } else { "has no effect" };
         let summary = format!("`{}`{place} {does}: {}.", oddity.text, oddity.why);
-        let shared = ordinary.oddities.contains(oddity) && ordinary.bounds() == chain.bounds();
+        let is_same =
+            |it: &Oddity| (it.code, &it.text, &it.at) == (oddity.code, &oddity.text, &oddity.at);
+        let shared = ordinary.oddities.iter().any(is_same) && ordinary.bounds() == chain.bounds();
         let scope = if shared { Scope::Node } else { Scope::Job };
         let (severity, fix) = match harmless {
             true => {

@@ -36,8 +36,7 @@ impl Campaign {
                     None => {
                         let ranks = diagnosis.ports.iter().map(|&end| self.end(end).rank);
                         let added = findings.add(self.on_port(finding, first), Some(blame), ranks);
-                        added.peers =
-                            diagnosis.peers.iter().map(|&it| self.host(it).into()).collect();
+                        added.peers.extend(diagnosis.peers.iter().map(|&it| self.host(it).into()));
                     }
                 }
             }

@@ -57,7 +57,7 @@ pub(super) struct Findings {
     indexes: HashMap<Identity, usize>,
 }
 
-type Identity = (FindingCode, Status, Option<Blame>, [Option<String>; 2], [String; 2]);
+type Identity = (FindingCode, Status, Option<Blame>, Option<u32>, [Option<String>; 2], [String; 2]);
 
 impl Findings {
     pub fn add(
@@ -68,7 +68,8 @@ impl Findings {
     ) -> &mut RunFinding {
         let subject = [finding.device.clone(), finding.resource.clone()];
         let words = [finding.summary.clone(), finding.fix.summary.clone()];
-        let identity = (finding.code.clone(), finding.status(), blame, subject, words);
+        let identity =
+            (finding.code.clone(), finding.status(), blame, finding.port, subject, words);
         let index = *self.indexes.entry(identity).or_insert(self.all.len());
         if index == self.all.len() {
             self.all.push(RunFinding { finding, blame, ..RunFinding::default() });
