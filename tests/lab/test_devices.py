@@ -243,16 +243,18 @@ def test_a_running_slurm_job_is_described(lab):
     assert not alarms(report)
 
 
-def resident_kib(node):
+def peak_private_kib(node):
+    """The daemon's peak memory without its code, of which a first job makes it load more."""
     pid = "$(systemctl show --value -p MainPID rdma-health)"
-    return int(node.out(f"awk '/^VmHWM/ {{ print $2 }}' /proc/{pid}/status"))
+    peak, code = node.out(f"awk '/^(VmHWM|RssFile)/ {{ print $2 }}' /proc/{pid}/status").split()
+    return int(peak) - int(code)
 
 
 def test_a_process_that_leaks_qps_is_named_and_does_not_swell_the_service(lab):
     count = 30_000  # Two mappings each: about what one process can hold.
     lab.node.run("systemctl restart rdma-health")
     lab.node.report()
-    before = resident_kib(lab.node)
+    before = peak_private_kib(lab.node)
     job = hold(lab.node, f"--pin 4096 --qps {count}")
 
     report = lab.node.report()
@@ -263,5 +265,5 @@ def test_a_process_that_leaks_qps_is_named_and_does_not_swell_the_service(lab):
     assert not findings(report, scope="node", severity="fail")
     assert not [source for source in report["sources"] if source["state"] == "timeout"]
     # The kernel's list of these QPs alone is over 3 MiB.
-    assert resident_kib(lab.node) - before < 1024
+    assert peak_private_kib(lab.node) - before < 1024
     print({source["name"]: source["seconds"] for source in report["sources"]})
