@@ -75,10 +75,11 @@ pub struct Verbs {
     modify_qp: unsafe extern "C" fn(*mut QpHead, *mut QpAttr, c_int) -> c_int,
     query_port: unsafe extern "C" fn(Raw, u8, *mut PortAttr) -> c_int,
     query_gid: unsafe extern "C" fn(Raw, u8, c_int, *mut Gid) -> c_int,
-    create_ah: unsafe extern "C" fn(Raw, *mut AddressAttr) -> Raw,
-    destroy_ah: unsafe extern "C" fn(Raw) -> c_int,
-    destroy_qp: unsafe extern "C" fn(*mut QpHead) -> c_int,
-    wc_status_str: unsafe extern "C" fn(c_uint) -> *const c_char,
+    // Only traffic needs the next four calls, so a trial does not depend on them.
+    create_ah: Option<unsafe extern "C" fn(Raw, *mut AddressAttr) -> Raw>,
+    destroy_ah: Option<unsafe extern "C" fn(Raw) -> c_int>,
+    destroy_qp: Option<unsafe extern "C" fn(*mut QpHead) -> c_int>,
+    wc_status_str: Option<unsafe extern "C" fn(c_uint) -> *const c_char>,
     reg_mr: unsafe extern "C" fn(Raw, Raw, usize, c_int) -> Raw,
     /// verbs.h uses this call for optional access flags. Libraries older than those flags lack it.
     reg_mr_iova2: Option<unsafe extern "C" fn(Raw, Raw, usize, u64, c_uint) -> Raw>,
@@ -120,10 +121,10 @@ impl Verbs {
                     modify_qp: *library.get(c"ibv_modify_qp")?,
                     query_port: *library.get(c"ibv_query_port")?,
                     query_gid: *library.get(c"ibv_query_gid")?,
-                    create_ah: *library.get(c"ibv_create_ah")?,
-                    destroy_ah: *library.get(c"ibv_destroy_ah")?,
-                    destroy_qp: *library.get(c"ibv_destroy_qp")?,
-                    wc_status_str: *library.get(c"ibv_wc_status_str")?,
+                    create_ah: library.get(c"ibv_create_ah").ok().map(|it| *it),
+                    destroy_ah: library.get(c"ibv_destroy_ah").ok().map(|it| *it),
+                    destroy_qp: library.get(c"ibv_destroy_qp").ok().map(|it| *it),
+                    wc_status_str: library.get(c"ibv_wc_status_str").ok().map(|it| *it),
                     reg_mr: *library.get(c"ibv_reg_mr")?,
                     reg_mr_iova2: library.get(c"ibv_reg_mr_iova2").ok().map(|symbol| *symbol),
                     reg_dmabuf_mr: library.get(c"ibv_reg_dmabuf_mr").ok().map(|symbol| *symbol),
@@ -195,22 +196,26 @@ impl Verbs {
     }
 
     pub fn create_ah(&self, pd: &Pd, address: &mut AddressAttr) -> Result<AddressHandle, Errno> {
+        let create_ah = self.create_ah.ok_or(Errno::ENOSYS)?;
         // SAFETY: the PD is alive, and the structure has the library's layout.
-        checked(|| unsafe { (self.create_ah)(pd.0.as_ptr(), address) }).map(AddressHandle)
+        checked(|| unsafe { create_ah(pd.0.as_ptr(), address) }).map(AddressHandle)
     }
 
     /// Destroys a QP, and then the address handle that only this QP has used.
     pub fn destroy(&self, qp: Qp, handle: Option<AddressHandle>) -> Result<(), Errno> {
+        let destroy_qp = self.destroy_qp.ok_or(Errno::ENOSYS)?;
         // SAFETY: the QP is alive, and this call consumes the only handle to it.
-        succeeded(unsafe { (self.destroy_qp)(qp.head.as_ptr()) })?;
+        succeeded(unsafe { destroy_qp(qp.head.as_ptr()) })?;
+        let destroy_ah = self.destroy_ah.ok_or(Errno::ENOSYS)?;
         // SAFETY: the address handle is alive and consumed here, and the one QP that used it is
         // gone.
-        handle.map_or(Ok(()), |it| succeeded(unsafe { (self.destroy_ah)(it.0.as_ptr()) }))
+        handle.map_or(Ok(()), |it| succeeded(unsafe { destroy_ah(it.0.as_ptr()) }))
     }
 
     pub fn describe_status(&self, status: c_uint) -> String {
+        let Some(status_str) = self.wc_status_str else { return format!("status {status}") };
         // SAFETY: the function gives a static C string for any number.
-        let name = unsafe { CStr::from_ptr((self.wc_status_str)(status)) };
+        let name = unsafe { CStr::from_ptr(status_str(status)) };
         format!("{} (status {status})", name.to_string_lossy())
     }
 
