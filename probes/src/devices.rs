@@ -55,6 +55,7 @@ pub struct Pci {
     /// For a virtual function, the address of its physical function.
     pub physical_function: Option<String>,
     pub mellanox: bool,
+    pub numa_node: Option<u32>,
     pub width: Option<u32>,
     /// The lower of the maximum widths of the card and of the PCIe port above it.
     pub max_width: Option<u32>,
@@ -227,6 +228,8 @@ impl SysfsReader {
             physical_function: self.keep(attribute::link_name(&parent.join("physfn"))).flatten(),
             mellanox: self.keep(word(&parent.join("vendor"), &[MELLANOX])).as_deref()
                 == Some(MELLANOX),
+            // The kernel gives -1 if the firmware names no node.
+            numa_node: attribute::number(&parent.join("numa_node")).ok(),
             width: attribute::number(&parent.join("current_link_width")).ok().filter(is_real),
             max_width: lower(parent, "max_link_width").filter(is_real),
             speed: attribute::number(&parent.join("current_link_speed")).ok(),

@@ -76,6 +76,10 @@ pub struct JobPort {
     pub netdev_mtu: Option<u32>,
     /// `None` for a software device such as soft-RoCE, whose stated rate says nothing of its speed.
     pub rate_gbps: Option<f32>,
+    /// The address of the device's PCI function. A software device has none.
+    pub pci_address: Option<String>,
+    /// The NUMA node of the device, if the host's firmware names one.
+    pub numa_node: Option<u32>,
     /// `None` if the port can send no traffic. A finding then says why, except for iWARP.
     pub route: Option<Route>,
 }
@@ -98,7 +102,31 @@ pub struct Route {
     /// The library's own limit on the MTU. The port's MTU is used if it is smaller.
     pub mtu: Option<u32>,
     pub traffic_class: u8,
+    /// See [`TrafficClass::setting`].
+    pub class_setting: Option<String>,
     pub service_level: u8,
+    /// The classes in which the library sends besides that of its data, each different from it.
+    pub other_classes: Vec<TrafficClass>,
+}
+
+impl Route {
+    /// Every class in which the library sends on this port, beginning with that of its data.
+    #[allow(dead_code)] // Remove this line with the first use.
+    pub fn classes(&self) -> impl Iterator<Item = TrafficClass> {
+        let Self { traffic_class: value, service_level, .. } = *self;
+        let data = TrafficClass { value, service_level, setting: self.class_setting.clone() };
+        std::iter::once(data).chain(self.other_classes.iter().cloned())
+    }
+}
+
+/// A traffic class and service level in which a library sends.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TrafficClass {
+    pub value: u8,
+    pub service_level: u8,
+    /// The variable that chooses the class, such as `NCCL_IB_FIFO_TC`. It is `None` if the driver
+    /// forces the class, so that no variable can change it.
+    pub setting: Option<String>,
 }
 
 /// One port of one rank, which can be an end of links.

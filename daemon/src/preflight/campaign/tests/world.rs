@@ -47,6 +47,8 @@ pub fn port(rank: u32, number: u32) -> JobPort {
         mtu: None,
         traffic_class: 0,
         service_level: 0,
+        class_setting: Some("NCCL_IB_TC".into()),
+        other_classes: Vec::new(),
     };
     JobPort {
         device: format!("mlx5_{number}"),

@@ -32,6 +32,7 @@ pub fn ports(facts: &Facts, library: Library, findings: &mut Vec<Finding>) -> Ve
             findings.push(Finding::new(Code::SourceUnreadable, summary).for_rail(rail));
         }
         let sysfs = hardware.port_of(rail);
+        let pci = sysfs.and_then(|(device, _)| device.sysfs.pci.as_ref());
         let sysfs = sysfs.filter(|(device, _)| !device.sysfs.is_software());
         let rate = sysfs.and_then(|(_, port)| port.rate_gbps).filter(|_| rail.active);
         ports.extend(u8::try_from(rail.port).map(|port| JobPort {
@@ -42,6 +43,8 @@ pub fn ports(facts: &Facts, library: Library, findings: &mut Vec<Finding>) -> Ve
             netdev: rail.netdev.clone(),
             netdev_mtu: rail.netdev_mtu,
             rate_gbps: rate.map(|it| it as f32),
+            pci_address: pci.map(|it| it.address.clone()),
+            numa_node: pci.and_then(|it| it.numa_node),
             route,
         }));
     }
@@ -99,5 +102,10 @@ fn route(facts: &Facts, library: Library, rail: &Rail) -> Option<Route> {
         // NCCL and UCX truncate both values to a byte, and a packet has 4 service level bits.
         traffic_class: choice.traffic_class.unwrap_or(0) as u8,
         service_level: service_level as u8 & 0xf,
+        class_setting: Some(match library {
+            Library::Nccl => "NCCL_IB_TC".into(),
+            Library::Ucx => "UCX_IB_TRAFFIC_CLASS".into(),
+        }),
+        other_classes: Vec::new(),
     })
 }
