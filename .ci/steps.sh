@@ -23,7 +23,7 @@ step_tools() {
         apache2-utils curl e2fsprogs gcc jq libclang-14-dev libibverbs-dev libpam0g-dev \
         librdmacm-dev mmdebstrap openssh-client openssl pkg-config prometheus \
         prometheus-node-exporter prometheus-process-exporter python3-jsonschema python3-pytest \
-        python3-venv python3-yaml qemu-system-x86 rpm shellcheck slurm-client >/dev/null
+        python3-pip python3-venv python3-yaml qemu-system-x86 rpm shellcheck slurm-client >/dev/null
     /usr/bin/python3 -m venv --system-site-packages "$python_tools"
     "$python_tools/bin/pip" install --quiet --requirement .ci/requirements.txt
     command -v npm >/dev/null || apt-get -qq install --no-install-recommends npm >/dev/null
@@ -35,6 +35,7 @@ step_tools() {
 
 step_images() {
     tests/lab/run --release all image
+    tests/lab/run --fabric image
     tests/lab/run --runtimes image
 }
 
