@@ -1,18 +1,26 @@
 #!/usr/bin/python3
 """`preflight` beside perftest on the fabric, in interleaved runs. See docs/performance.md."""
 
+import argparse
 import contextlib
 import io
 import itertools
+import json
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from statistics import median
 
 from harness import faults, guests, install, perftest, preflight
 from harness.fabric import HOSTS, RAILS, Fabric
 
 PAIR = ["n002", "n003"]
+# As many as `preflight` measures with: MAX_QPS in probes/src/verbs/traffic/speed.rs.
+QPS = 8
+EARLIER = "/usr/local/bin/rdma-health-earlier"
 
 
 def interleaved(times: int, *measures: Callable[[], float]) -> list[float]:
@@ -35,10 +43,11 @@ def bandwidth(fabric: Fabric) -> bool:
         return next(link["gbps"] for link in links if link["rail"] == RAILS[0].name)
 
     def theirs() -> float:
-        return perftest.bandwidth(fabric, *PAIR, RAILS[0], 500) * 8 / 1e9
+        return perftest.bandwidth(fabric, *PAIR, RAILS[0], 512 // QPS, QPS) * 8 / 1e9
 
     own, reference = interleaved(7, ours, theirs)
-    print(f"bandwidth: {own:.3f} Gb/s, ib_write_bw {reference:.3f}: {own / reference:.2f} (>= 0.9)")
+    print(f"bandwidth: {own:.3f} Gb/s, ib_write_bw -q {QPS} {reference:.3f}", end=": ")
+    print(f"{own / reference:.2f} (>= 0.9)")
     return own >= 0.9 * reference
 
 
@@ -73,11 +82,54 @@ def dead_path(fabric: Fabric) -> bool:
     return dead - healthy <= 5
 
 
+def default_run(fabric: Fabric, earlier: Path) -> bool:
+    """A healthy run beside that of an earlier build, with its launch and by its own clock."""
+
+    def times(program: str) -> tuple[float, float]:
+        start = time.monotonic()
+        done = preflight.launch(fabric, "srun", f"{program} preflight --json")
+        if done.returncode != 0:
+            sys.exit(f"a run of {program} was not ok: {done.stdout}{done.stderr}")
+        return time.monotonic() - start, json.loads(done.stdout)["seconds"]
+
+    # The installed build is stripped too, and a smaller file loads faster.
+    with tempfile.NamedTemporaryFile() as stripped:
+        subprocess.run(["strip", "-o", stripped.name, earlier], check=True)
+        program = Path(stripped.name).read_bytes()
+    try:
+        fabric.each(lambda node: node.write(EARLIER, program, mode=0o755))
+        rows = [(*times("rdma-health"), *times(EARLIER)) for _ in range(10)]
+    finally:
+        fabric.each(lambda node: node.restore())
+    # The first pair of runs only fills the caches.
+    medians = [median(column) for column in zip(*rows[1:])]
+    pairs = list(zip(("with its launch", "by its own clock"), medians[:2], medians[2:]))
+    for name, own, reference in pairs:
+        print(f"a default run, {name}: {own:.2f} s, earlier {reference:.2f}", end=": ")
+        print(f"{own / reference:.2f} (<= 2)")
+    return all(own <= 2 * reference for _, own, reference in pairs)
+
+
 def main() -> int:
+    measures: dict[str, Callable[[Fabric], bool]] = {
+        "bandwidth": bandwidth,
+        "all_pairs": all_pairs,
+        "dead_path": dead_path,
+        "default_run": lambda fabric: default_run(fabric, arguments.earlier),
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="MEASURE", help=", ".join(measures))
+    parser.add_argument("--earlier", type=Path, metavar="BINARY", help="for default_run")
+    arguments = parser.parse_args()
+    names = arguments.names or [it for it in measures if arguments.earlier or it != "default_run"]
+    if unknown := set(names) - set(measures):
+        parser.error(f"no such measure: {', '.join(sorted(unknown))}")
+    if "default_run" in names and not (arguments.earlier and arguments.earlier.is_file()):
+        parser.error("default_run needs --earlier, with a binary of the same build profile")
     with guests.locked():
         fabric = Fabric.running() or sys.exit("the lab is not up: tests/lab/run --fabric up")
         install.install(fabric)
-        met = [measure(fabric) for measure in (bandwidth, all_pairs, dead_path)]
+        met = [measures[name](fabric) for name in names]
     return 0 if all(met) else 1
 
 

@@ -26,6 +26,9 @@ pub struct Args {
     /// Also measure latency and bandwidth, and name what is slow
     #[arg(long)]
     bandwidth: bool,
+    /// Fail a link that carries less than this many Gb/s; implies --bandwidth
+    #[arg(long, value_name = "N", value_parser = gbps, allow_negative_numbers = true)]
+    min_gbps: Option<f32>,
     /// Choose devices, GID and P_Key as this library does [default: the library that has settings]
     #[arg(long, value_enum)]
     library: Option<Library>,
@@ -64,6 +67,11 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
+fn gbps(text: &str) -> Result<f32, &'static str> {
+    let number = text.parse().ok().filter(|it: &f32| it.is_finite() && *it > 0.0);
+    number.ok_or("it must be a number of Gb/s above 0, such as 360")
+}
+
 /// Empties the `--bad-hosts` file when clap refuses the arguments, so that no stale list remains.
 pub fn clear_bad_hosts(words: &[OsString]) {
     let own = words.iter().take_while(|word| *word != "--");
@@ -75,12 +83,12 @@ pub fn clear_bad_hosts(words: &[OsString]) {
 }
 
 pub fn run(args: Args, config: impl Fn() -> Result<Config, Failure>) -> Result<ExitCode, Failure> {
-    let Args { pairs, bandwidth, library, json, html, bad_hosts, metrics, .. } = args;
+    let Args { pairs, bandwidth, min_gbps, library, json, html, bad_hosts, metrics, .. } = args;
     let Args { rank, ranks, rendezvous, run_id, timeout, .. } = args;
     let outputs = output::Outputs { json, html, bad_hosts, metrics };
     let overrides = Overrides { rank, ranks, leader: rendezvous, run_id, timeout };
     let has_command = !args.command.is_empty();
-    let options = Options { pairs, bandwidth, library, outputs, overrides, has_command };
+    let options = Options { pairs, bandwidth, min_gbps, library, outputs, overrides, has_command };
     let decision = preflight::run(&options, || Ok((config()?, args.paths.roots()?)))?;
     let Some((program, arguments)) = args.command.split_first() else {
         return Ok(decision.status.exit_code().into());

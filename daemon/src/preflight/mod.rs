@@ -6,6 +6,7 @@
 //! writes the [`results`] through a [`view`].
 
 mod campaign;
+mod card;
 pub mod examine;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
@@ -30,6 +31,8 @@ use crate::error::Failure;
 pub struct Options {
     pub pairs: Pairs,
     pub bandwidth: bool,
+    /// The speed in Gb/s below which a link fails. It implies `bandwidth`.
+    pub min_gbps: Option<f32>,
     pub library: Option<Library>,
     pub outputs: output::Outputs,
     pub overrides: rendezvous::Overrides,

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize, Serializer};
 
+pub use super::card::Card;
 use crate::cluster::view::Hosts;
 pub use crate::node::libraries::Library;
 use crate::report::rail::{Gid, PKey, Transport};
@@ -15,6 +16,8 @@ pub struct Run {
     pub seconds: f64,
     pub pairs: Pairs,
     pub with_bandwidth: bool,
+    /// The speed in Gb/s below which a link fails.
+    pub min_gbps: Option<f32>,
     /// How many rounds of disjoint pairs were planned. Retests of failed links do not count.
     pub rounds: u32,
     pub ranks: Vec<Rank>,
@@ -80,6 +83,11 @@ pub struct JobPort {
     pub pci_address: Option<String>,
     /// The NUMA node of the device, if the host's firmware names one.
     pub numa_node: Option<u32>,
+    #[serde(default)]
+    pub card: Card,
+    /// Whether the library's settings forbid relaxed ordering on PCIe.
+    #[serde(default)]
+    pub is_strictly_ordered: bool,
     /// `None` if the port can send no traffic. A finding then says why, except for iWARP.
     pub route: Option<Route>,
 }
@@ -106,6 +114,7 @@ pub struct Route {
     pub class_setting: Option<String>,
     pub service_level: u8,
     /// The classes in which the library sends besides that of its data, each different from it.
+    #[serde(default)]
     pub other_classes: Vec<TrafficClass>,
 }
 
@@ -140,6 +149,8 @@ pub struct Endpoint {
     pub port_index: u8,
     /// The port has no reliable connections, as on EFA, so no remote memory was tested.
     pub sends_datagrams: bool,
+    /// The port's speed was measured without the CPUs or the memory of its card's NUMA node.
+    pub is_away_from_card: bool,
     /// The port's MTU in bytes, known once the port has been opened.
     pub mtu: Option<u16>,
 }
@@ -184,6 +195,8 @@ pub enum LinkError {
     WrongBytes,
     /// The link seemed slow, but one of its hosts had no CPU to spare.
     HostBusy,
+    /// The link seemed slow, but one of its ends was kept away from its card's NUMA node.
+    AwayFromCard,
     /// One of the link's ends could not take part.
     NotTested,
 }

@@ -261,18 +261,28 @@ impl Verbs {
         length: usize,
         access: c_int,
     ) -> Result<NonNull<c_void>, Errno> {
-        let (pd, start, length) = (pd.0.as_ptr(), buffer.start, length.min(buffer.length));
+        let (start, length) = (buffer.start, length.min(buffer.length));
         // SAFETY: the PD is alive, the range lies in a mapping that is never removed, and no Rust
         // value lives there.
-        let ordered = checked(|| unsafe { (self.reg_mr)(pd, start, length, access) });
-        match (ordered, self.reg_mr_iova2) {
-            (Err(Errno::EOPNOTSUPP), Some(register)) => {
-                let access = (access | ACCESS_RELAXED_ORDERING) as c_uint;
-                // SAFETY: the PD and the range are valid as for `reg_mr` above. The iova is the
-                // region's own address, which is what `reg_mr` uses.
-                checked(|| unsafe { register(pd, start, length, start as u64, access) })
-            }
-            _ => ordered,
+        match checked(|| unsafe { (self.reg_mr)(pd.0.as_ptr(), start, length, access) }) {
+            Err(Errno::EOPNOTSUPP) => self.register_relaxed(pd, buffer, length, access),
+            ordered => ordered,
         }
+    }
+
+    /// Registers with relaxed ordering. A library that is too old for it gives EOPNOTSUPP.
+    pub fn register_relaxed(
+        &self,
+        pd: &Pd,
+        buffer: &Buffer,
+        length: usize,
+        access: c_int,
+    ) -> Result<NonNull<c_void>, Errno> {
+        let register = self.reg_mr_iova2.ok_or(Errno::EOPNOTSUPP)?;
+        let (start, length) = (buffer.start, length.min(buffer.length));
+        let access = (access | ACCESS_RELAXED_ORDERING) as c_uint;
+        // SAFETY: the PD and the range are valid as in `register`. The iova is the region's own
+        // address, which is what `reg_mr` uses.
+        checked(|| unsafe { register(pd.0.as_ptr(), start, length, start as u64, access) })
     }
 }

@@ -11,6 +11,10 @@ fn no_way_to_end_leaves_an_earlier_list_of_bad_hosts() {
         ("export RDMA_HEALTH_NO_SUCH_KEY=1", &["--bad-hosts=bad"][..], 64),
         (":", &["--bad-hosts=bad", "--rank=1"], 64),
         (":", &["--timeout=soon", "--bad-hosts", "bad"], 64),
+        (":", &["--min-gbps=0", "--bad-hosts=bad"], 64),
+        (":", &["--min-gbps", "-5", "--bad-hosts=bad"], 64),
+        (":", &["--min-gbps=NaN", "--bad-hosts=bad"], 64),
+        (":", &["--min-gbps=inf", "--bad-hosts=bad"], 64),
         (":", &["--no-such-flag", "--bad-hosts=link"], 64),
     ] {
         let job = Job::new(1);

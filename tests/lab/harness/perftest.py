@@ -75,6 +75,8 @@ def hangs(fabric: Fabric, client: str, server: str, rail: Network) -> bool:
     return transfer(fabric, client, server, rail, patience=HUNG_SECONDS).fate == "hung"
 
 
-def bandwidth(fabric: Fabric, client: str, server: str, rail: Network, messages: int) -> float:
-    """In bytes a second, with perftest's own size of message."""
-    return transfer(fabric, client, server, rail, f"-n {messages}").bytes_per_second
+def bandwidth(
+    fabric: Fabric, client: str, server: str, rail: Network, messages: int, qps: int = 1
+) -> float:
+    """In bytes a second, with perftest's own size of message. Each QP sends `messages`."""
+    return transfer(fabric, client, server, rail, f"-n {messages} -q {qps}").bytes_per_second

@@ -1,6 +1,7 @@
 //! What NCCL and UCX will choose under the site's settings. Nothing here reads the host.
 
 mod nccl;
+mod ordering;
 mod ucx;
 
 use ipnet::IpNet;

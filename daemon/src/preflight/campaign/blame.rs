@@ -8,7 +8,7 @@ use itertools::Itertools;
 use super::conclude::Findings;
 use super::wording::Describer;
 use super::{Aspect, Campaign, RankMissing};
-use crate::preflight::results::{Blame, LinkError, LinkResult};
+use crate::preflight::results::{Blame, Link, LinkError, LinkResult};
 use crate::report::{Code, Finding, Severity};
 
 /// The endpoints and links whose faults a diagnosis accounts for.
@@ -16,6 +16,12 @@ use crate::report::{Code, Finding, Severity};
 struct Explained {
     ends: HashSet<u32>,
     links: HashSet<u32>,
+}
+
+impl Explained {
+    fn covers(&self, number: u32, link: &Link) -> bool {
+        self.links.contains(&number) || [link.from, link.to].iter().any(|it| self.ends.contains(it))
+    }
 }
 
 impl Campaign {
@@ -67,40 +73,27 @@ impl Campaign {
         }
     }
 
-    /// Marks the slow links. A failed or slow link that no diagnosis accounts for becomes unknown.
-    fn settle_links(&mut self, explained: &[Explained; 2], findings: &mut Findings) {
-        const BUSY: &str =
-            "its links were slow while it had no core to spare, so their speed is not known.";
-        const UNCONFIRMED: &str =
-            "a link failed or was slow, and could not be tried often enough to blame anything.";
+    /// A failed or slow link that no diagnosis accounts for becomes unknown.
+    fn settle_links(&mut self, [reach, speed]: &[Explained; 2], findings: &mut Findings) {
         for number in 0..self.run.links.len() as u32 {
             let mut link = *self.link(number);
-            let aspect = match link.result {
-                LinkResult::Fail => Aspect::Reach,
-                LinkResult::Ok if self.shortfall(number).is_some() => Aspect::Speed,
-                _ => continue,
-            };
-            let (ends, explained) = ([link.from, link.to], &explained[aspect as usize]);
-            let is_speed = aspect == Aspect::Speed;
-            let is_busy = |end: &u32| is_speed && self.busy_hosts.contains(self.host(*end));
-            let rank = |end| self.end(end).rank;
-            if explained.links.contains(&number)
-                || ends.iter().any(|it| explained.ends.contains(it))
-            {
-                link.slow = is_speed;
-            } else if ends.iter().any(is_busy) {
-                let busy = ends.into_iter().filter(is_busy).map(rank);
-                findings.untested(BUSY, "Measure again when the host is idle.", busy);
-                (link.result, link.error) = (LinkResult::Unknown, Some(LinkError::HostBusy));
-            } else {
-                if ends.iter().all(|&end| self.is_live(end)) {
-                    findings.untested(UNCONFIRMED, "Run it again.", ends.map(rank));
-                }
-                (link.result, link.step) = (LinkResult::Unknown, None);
-                link.error = Some(LinkError::NotTested);
+            if link.result == LinkResult::Fail && !reach.covers(number, &link) {
+                self.leave_unconfirmed(&mut link, findings);
+                self.run.links[number as usize] = link;
             }
-            self.run.links[number as usize] = link;
         }
+        self.settle_slow_links(|number, link| speed.covers(number, link), findings);
+    }
+
+    pub(super) fn leave_unconfirmed(&self, link: &mut Link, findings: &mut Findings) {
+        const UNCONFIRMED: &str =
+            "a link failed or was slow, and could not be tried often enough to blame anything.";
+        let ends = [link.from, link.to];
+        if ends.iter().all(|&end| self.is_live(end)) {
+            findings.untested(UNCONFIRMED, "Run it again.", ends.map(|end| self.end(end).rank));
+        }
+        (link.result, link.step) = (LinkResult::Unknown, None);
+        link.error = Some(LinkError::NotTested);
     }
 
     /// Chooses the hosts that a job should leave out. The wording of the findings plays no part.

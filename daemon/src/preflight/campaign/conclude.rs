@@ -109,6 +109,7 @@ impl Campaign {
         self.report_port_errors(&mut findings);
         self.blame(&mut findings);
         self.report_small_mtus(&mut findings);
+        self.report_lagging_rails(&mut findings);
         const TERMINATED: &str = "the run was told to stop before it had tested everything.";
         const SUSPENDED: &str =
             "rank 0 was suspended for so long that other ranks stopped waiting.";

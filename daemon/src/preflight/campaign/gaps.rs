@@ -34,6 +34,7 @@ impl Campaign {
 
     /// Adds findings for what went untested, so that an incomplete run is not reported as ok.
     pub(super) fn report_gaps(&self, findings: &mut Findings) {
+        self.report_unmeasured(findings);
         if self.is_reduced {
             let why = format!(
                 "a ring was tested, as all pairs take {MAX_HOSTS_FOR_ALL_PAIRS} hosts at most."

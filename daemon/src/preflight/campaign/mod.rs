@@ -7,6 +7,7 @@ mod blame;
 mod conclude;
 mod gaps;
 mod graph;
+mod measurements;
 mod rails;
 mod retest;
 mod schedule;
@@ -22,8 +23,8 @@ use rdma_health_probes::verbs::traffic::{Address, MAX_LINKS, Stage, StageError, 
 
 pub use self::conclude::{Interruption, RendezvousError};
 use self::graph::{Edge, EdgeState, Graph};
+use self::measurements::Measurements;
 pub use self::schedule::into_rounds;
-use self::speed::{Baselines, Shortfall};
 use super::results::{Endpoint, Examination, Link, LinkError, LinkResult, Pairs, Run, Step};
 
 /// With more hosts than this, testing all pairs would take hours and gigabytes.
@@ -31,8 +32,6 @@ const MAX_HOSTS_FOR_ALL_PAIRS: usize = 2500;
 const MAX_RETESTS: u8 = 5;
 /// A port that has failed with this many partners, and passed with none, sits out further rounds.
 const MAX_FAILURES: u32 = 8;
-/// A host counts as busy if a spinning thread gets less than this share of a core.
-const MIN_CPU_SHARE: f32 = 0.7;
 
 /// Links that are tested at the same time. No endpoint is in more than [`MAX_LINKS`] of them.
 pub struct Wave {
@@ -111,9 +110,7 @@ pub struct Campaign {
     port_errors: BTreeMap<u32, PortError>,
     /// For each link that is failing: its last attempt, and whether the attempt before failed too.
     failures: HashMap<u32, (Attempt, bool)>,
-    measured_twice: HashSet<u32>,
-    busy_hosts: HashSet<String>,
-    baselines: Option<Baselines>,
+    measurements: Measurements,
 }
 
 impl Campaign {
@@ -201,22 +198,6 @@ impl Campaign {
         has_passed
     }
 
-    /// Keeps a link's best measurement, since noise only ever slows a link down.
-    pub fn record_speed(&mut self, number: u32, latency: Option<f32>, gbps: [f32; 2]) {
-        let link = &mut self.run.links[number as usize];
-        self.measured_twice.extend(link.gbps.map(|_| number));
-        for (best, now) in [&mut link.gbps, &mut link.gbps_back].into_iter().zip(gbps) {
-            *best = Some(best.unwrap_or(0.0).max(now));
-        }
-        link.latency_seconds = latency.into_iter().chain(link.latency_seconds).reduce(f32::min);
-    }
-
-    pub fn record_cpu_share(&mut self, end: u32, share: f32) {
-        if share < MIN_CPU_SHARE {
-            self.busy_hosts.insert(self.host(end).into());
-        }
-    }
-
     pub fn next_wave(&mut self) -> Option<Wave> {
         if self.next_round == 0 {
             for end in Vec::from_iter(self.live_ends()) {
@@ -234,7 +215,7 @@ impl Campaign {
         }
         let mut links = self.retest_links(Aspect::Reach);
         if links.is_empty() && self.run.with_bandwidth {
-            self.baselines.get_or_insert_with(|| Baselines::of(&self.run));
+            self.fix_baselines();
             links = self.retest_links(Aspect::Speed);
         }
         (!links.is_empty()).then_some(Wave { links, is_retest: true })
@@ -283,11 +264,12 @@ impl Campaign {
         let RailPlan { ends, links, .. } = &self.rails[rail];
         let ports: Vec<u32> = match aspect {
             Aspect::Reach => ends.iter().copied().filter(|&end| self.is_live(end)).collect(),
-            // Speed is compared only among ports that reach each other and have CPU to spare.
+            // Speed is compared only among ports that reach each other and are not hindered.
             Aspect::Speed if links.iter().any(|&link| self.link(link).gbps.is_some()) => {
                 let Graph { ports, components, .. } = self.graph(rail, Aspect::Reach);
                 let sound = components.first().into_iter().flatten().map(|&port| ports[port]);
-                sound.filter(|&end| !self.busy_hosts.contains(self.host(end))).collect()
+                let hindered = self.hindered_ends(links.iter().copied());
+                sound.filter(|end| !hindered.contains_key(end)).collect()
             }
             Aspect::Speed => Vec::new(),
         };
@@ -300,20 +282,13 @@ impl Campaign {
         Graph::new(ports, edges)
     }
 
-    fn shortfall(&self, link: u32) -> Option<Shortfall> {
-        self.baselines.as_ref()?.shortfall(self.link(link), &self.run)
-    }
-
     fn edge_state(&self, number: u32, aspect: Aspect) -> EdgeState {
         let link = self.link(number);
         let bad = |is_repeated| if is_repeated { EdgeState::BadTwice } else { EdgeState::BadOnce };
         match (aspect, link.result) {
             (Aspect::Reach, LinkResult::Ok) => EdgeState::Good,
             (Aspect::Reach, LinkResult::Fail) => bad(self.failures[&number].1),
-            (Aspect::Speed, LinkResult::Ok) if self.shortfall(number).is_some() => {
-                bad(self.measured_twice.contains(&number))
-            }
-            (Aspect::Speed, LinkResult::Ok) if link.gbps.is_some() => EdgeState::Good,
+            (Aspect::Speed, _) => self.speed_state(number),
             _ => EdgeState::Unknown,
         }
     }

@@ -1,10 +1,9 @@
-//! Judges whether a link is slow, compared with similar links and with its ports' nominal rate.
+//! Judges whether a link is slow: against the job's floor, the links of its rail, and its rate.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use crate::preflight::results::{Link, Run};
 use crate::report::Severity;
-use crate::report::rail::Transport;
 
 /// A link is slow below this share of its peers' speed. 0.6 catches a card with half its lanes.
 const MIN_SHARE_OF_BASELINE: f32 = 0.6;
@@ -12,28 +11,75 @@ const MIN_SHARE_OF_BASELINE: f32 = 0.6;
 const MIN_SHARE_IN_SOFTWARE: f32 = 0.25;
 /// A link is slow below this share of its nominal rate. Some cards get only half, by PCIe design.
 const MIN_SHARE_OF_RATE: f32 = 0.4;
-/// A link below this share of its baseline fails the run. Any other slow link only warns.
+/// A link below this share of its baseline fails the run.
 const FAILING_SHARE: f32 = 0.2;
 
-/// The usual Gb/s of the links of each transport and nominal rate. It is their upper quartile,
-/// which is still a healthy speed when half of the links are slow.
-pub struct Baselines(HashMap<LinkClass, f32>);
+/// The usual Gb/s of the links of each rail and nominal rate. It is their upper quartile, which is
+/// still a healthy speed when half of the links are slow. Rails are kept apart, because they may
+/// differ by design in their slots and switches.
+pub struct Baselines(BTreeMap<LinkClass, Baseline>);
 
-type LinkClass = (Transport, Option<u32>);
+/// A rail, and the bits of a nominal rate.
+type LinkClass = (u32, Option<u32>);
+
+#[derive(Clone, Copy)]
+pub struct Baseline {
+    pub gbps: f32,
+    /// One of the links that it is made from.
+    pub link: Link,
+}
+
+/// What a link falls short of.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reference {
+    /// The value of `--min-gbps`.
+    Floor,
+    Baseline,
+    Rate,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Shortfall {
     pub gbps: f32,
     pub expected: f32,
-    /// Whether `expected` is the link's baseline. Otherwise it is the link's nominal rate.
-    pub is_of_baseline: bool,
+    pub reference: Reference,
 }
 
 impl Shortfall {
     pub fn severity(self) -> Severity {
-        let fails = self.is_of_baseline && self.gbps < FAILING_SHARE * self.expected;
-        if fails { Severity::Fail } else { Severity::Warn }
+        match self.reference {
+            Reference::Floor => Severity::Fail,
+            Reference::Baseline if self.gbps < FAILING_SHARE * self.expected => Severity::Fail,
+            Reference::Baseline | Reference::Rate => Severity::Warn,
+        }
     }
+
+    /// A verb phrase that follows the name of a port or rail.
+    pub fn describe(self) -> String {
+        let (gbps, expected) = (three_digits(self.gbps), three_digits(self.expected));
+        match self.reference {
+            Reference::Floor => {
+                // Rounding must not lift the figure to the floor that it misses.
+                let is_lifted = gbps.parse().is_ok_and(|it: f32| it >= self.expected);
+                let gbps = if is_lifted { self.gbps.to_string() } else { gbps };
+                format!("carries only {gbps} Gb/s where --min-gbps asks for {}", self.expected)
+            }
+            Reference::Baseline => {
+                format!("carries at most {gbps} Gb/s where similar links carry {expected}")
+            }
+            Reference::Rate => format!("carries at most {gbps} Gb/s where its rate is {expected}"),
+        }
+    }
+}
+
+pub fn three_digits(gbps: f32) -> String {
+    let decimals = (2.0 - gbps.max(1e-4).log10().floor()).max(0.0) as usize;
+    format!("{gbps:.decimals$}")
+}
+
+/// The speed of the slower direction. A port's link to itself never leaves the card, and has none.
+pub fn gbps(link: &Link) -> Option<f32> {
+    Some(link.gbps.filter(|_| link.from != link.to)?.min(link.gbps_back?))
 }
 
 fn rate(link: &Link, run: &Run) -> Option<f32> {
@@ -42,32 +88,52 @@ fn rate(link: &Link, run: &Run) -> Option<f32> {
 }
 
 fn class(link: &Link, run: &Run) -> LinkClass {
-    (run.ends_of(link)[0].port.transport, rate(link, run).map(f32::to_bits))
+    (run.ends_of(link)[0].rail, rate(link, run).map(f32::to_bits))
+}
+
+fn min_share_of_baseline(link: &Link, run: &Run) -> f32 {
+    if rate(link, run).is_some() { MIN_SHARE_OF_BASELINE } else { MIN_SHARE_IN_SOFTWARE }
 }
 
 impl Baselines {
     pub fn of(run: &Run) -> Self {
-        let mut measured = HashMap::<LinkClass, Vec<f32>>::new();
-        for link in run.links.iter().filter(|link| link.gbps.is_some() && link.from != link.to) {
-            let both_ways = link.gbps.into_iter().chain(link.gbps_back);
-            measured.entry(class(link, run)).or_default().extend(both_ways);
+        let mut measured = BTreeMap::<LinkClass, (Link, Vec<f32>)>::new();
+        for link in run.links.iter().filter(|link| gbps(link).is_some()) {
+            let (_, all) = measured.entry(class(link, run)).or_insert((*link, Vec::new()));
+            all.extend(link.gbps.into_iter().chain(link.gbps_back));
         }
-        let upper_quartile = |(class, mut all): (LinkClass, Vec<f32>)| {
+        let upper_quartile = |(class, (link, mut all)): (LinkClass, (Link, Vec<f32>))| {
             let index = all.len() * 3 / 4;
-            (class, *all.select_nth_unstable_by(index, f32::total_cmp).1)
+            (class, Baseline { gbps: *all.select_nth_unstable_by(index, f32::total_cmp).1, link })
         };
         Self(measured.into_iter().map(upper_quartile).collect())
     }
 
-    /// Judges the slower direction. A port's link to itself never leaves the card, and is skipped.
-    pub fn shortfall(&self, link: &Link, run: &Run) -> Option<Shortfall> {
-        let gbps = link.gbps.filter(|_| link.from != link.to)?.min(link.gbps_back?);
-        let (baseline, rate) = (self.0.get(&class(link, run)).copied(), rate(link, run));
-        let share = if rate.is_some() { MIN_SHARE_OF_BASELINE } else { MIN_SHARE_IN_SOFTWARE };
-        let below = |expected: Option<f32>, share: f32, is_of_baseline| {
+    /// Judges `gbps` as the speed of `link`.
+    pub fn shortfall(&self, gbps: f32, link: &Link, run: &Run) -> Option<Shortfall> {
+        let baseline = self.0.get(&class(link, run)).map(|it| it.gbps);
+        let below = |expected: Option<f32>, share: f32, reference| {
             let expected = expected.filter(|expected| gbps < share * expected)?;
-            Some(Shortfall { gbps, expected, is_of_baseline })
+            Some(Shortfall { gbps, expected, reference })
         };
-        below(baseline, share, true).or_else(|| below(rate, MIN_SHARE_OF_RATE, false))
+        below(run.min_gbps, 1.0, Reference::Floor)
+            .or_else(|| below(baseline, min_share_of_baseline(link, run), Reference::Baseline))
+            .or_else(|| below(rate(link, run), MIN_SHARE_OF_RATE, Reference::Rate))
+    }
+
+    /// Pairs each rail that is far slower than another of its transport, rate and model of card
+    /// with the fastest such rail.
+    pub fn lagging_rails(&self, run: &Run) -> Vec<[Baseline; 2]> {
+        let design = |Baseline { link, .. }: &Baseline| {
+            let port = &run.ends_of(link)[0].port;
+            (port.transport, rate(link, run), &port.card.model)
+        };
+        let with_fastest = |own: &Baseline| {
+            let like = self.0.values().filter(|other| design(other) == design(own));
+            let fastest = like.max_by(|a, b| a.gbps.total_cmp(&b.gbps))?;
+            let lags = own.gbps < min_share_of_baseline(&own.link, run) * fastest.gbps;
+            lags.then_some([*own, *fastest])
+        };
+        self.0.values().filter_map(with_fastest).collect()
     }
 }

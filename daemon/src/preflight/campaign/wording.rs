@@ -46,8 +46,7 @@ impl Describer<'_> {
     fn symptom(&self) -> Option<Symptom> {
         use TransferError::{Refused, Silence, WrongBytes};
         if self.aspect == Aspect::Speed {
-            let all = self.diagnosis.links.iter().filter_map(|&it| self.campaign.shortfall(it));
-            return all.max_by(|a, b| a.gbps.total_cmp(&b.gbps)).map(slowness);
+            return self.campaign.shortfall_of_all(&self.diagnosis.links).map(slowness);
         }
         let errors = self.attempts().filter_map(|(_, it)| Some((it.first_error()?, it.mtu)));
         let errors = errors.sorted_unstable().collect_vec();
@@ -207,12 +206,7 @@ impl Describer<'_> {
 }
 
 fn slowness(shortfall: Shortfall) -> Symptom {
-    let [gbps, expected] = [shortfall.gbps, shortfall.expected].map(|gbps| {
-        let decimals_for_three_digits = (2.0 - gbps.max(1e-4).log10().floor()).max(0.0) as usize;
-        format!("{gbps:.decimals_for_three_digits$}")
-    });
-    let reference = if shortfall.is_of_baseline { "similar links carry" } else { "its rate is" };
-    let does = format!("carries at most {gbps} Gb/s where {reference} {expected}");
+    let does = shortfall.describe();
     Symptom { code: Code::LinkSlow, severity: shortfall.severity(), does, evidence: None }
 }
 

@@ -139,7 +139,8 @@ impl Leader<'_> {
         let is_gathered = interruptions.unless_terminated(self.gather()).await.is_some();
         let examination = |rank| coordinator.take_result(rank)?.try_as_examined();
         let examinations = ranks.clone().map(examination).collect();
-        let mut campaign = Campaign::new(examinations, self.options.pairs, self.options.bandwidth);
+        let mut campaign = Campaign::new(examinations, self.options.pairs, self.options.bandwidth)
+            .with_floor(self.options.min_gbps);
         if interruptions.was_suspended(coordinator.timeout) {
             // Connections from ranks that gave up meanwhile are still queued. Each takes the
             // runtime several turns to accept, so one long sleep would not do.

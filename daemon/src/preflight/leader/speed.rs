@@ -1,16 +1,29 @@
 //! Has the ports measure the speed of the links that they have open.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use rdma_health_probes::verbs::traffic::{Outcome, Task};
+use rdma_health_probes::verbs::traffic::{BulkBuffer, Outcome, Task};
 
 use super::show_progress;
 use super::traffic::{LinkEnd, OpenLink, Traffic};
 use crate::preflight::campaign::into_rounds;
 
+/// The buffer for measurements of each endpoint that has one.
+type Buffers = HashMap<u32, BulkBuffer>;
+
+fn to_each_end<'a>(links: impl Iterator<Item = &'a OpenLink>, task: &Task) -> Vec<(u32, Task)> {
+    let ends: BTreeSet<_> = links.flat_map(|(_, ends)| ends).map(|it| it.end).collect();
+    ends.into_iter().map(|end| (end, task.clone())).collect()
+}
+
 impl Traffic<'_> {
     /// Measures one rail at a time, since a host's rails may share a PCIe switch or a core.
-    pub async fn measure_wave(&mut self, links: Vec<OpenLink>, with_cpu_share: bool) {
+    pub async fn measure_wave(&mut self, mut links: Vec<OpenLink>) {
+        if links.is_empty() {
+            return;
+        }
+        let buffers = self.register_buffers(&links).await;
+        links.retain(|(_, ends)| ends.iter().all(|it| buffers.contains_key(&it.end)));
         let mut by_rail = BTreeMap::<u32, Vec<OpenLink>>::new();
         for link @ (_, [from, _]) in links {
             by_rail.entry(self.campaign.end(from.end).rail).or_default().push(link);
@@ -20,20 +33,32 @@ impl Traffic<'_> {
             for (number, round) in (1..).zip(&rounds) {
                 let rail = &self.campaign.run().rails[rail as usize];
                 show_progress(&format!("Measuring {rail}: {number} of {}", rounds.len()));
-                self.measure_round(round, with_cpu_share).await;
+                self.measure_round(round, &buffers).await;
+                self.gauge_slow_links(round).await;
             }
         }
     }
 
+    async fn register_buffers(&mut self, links: &[OpenLink]) -> Buffers {
+        let tasks = to_each_end(links.iter(), &Task::RegisterBulk);
+        let mut buffers = Buffers::new();
+        for (end, (buffer, is_away)) in self.ask(tasks, registered).await {
+            self.campaign.record_placement(end, is_away);
+            match buffer {
+                Ok(buffer) => drop(buffers.insert(end, buffer)),
+                Err(why) => self.campaign.record_unmeasurable(end, &why),
+            }
+        }
+        buffers
+    }
+
     /// Measures links that have no endpoint in common, first one way and then the other.
-    async fn measure_round(&mut self, links: &[OpenLink], with_cpu_share: bool) {
-        let measured = |outcome| match outcome {
-            Outcome::Measured { latency_seconds, gbps } => Some((latency_seconds, gbps)),
-            _ => None,
-        };
+    async fn measure_round(&mut self, links: &[OpenLink], buffers: &Buffers) {
         let from_side = |side: usize| {
-            let task = |it: LinkEnd| (it.end, Task::Measure { link: it.index });
-            links.iter().map(|(_, ends)| task(ends[side])).collect()
+            let task = |own: LinkEnd, peer: LinkEnd| {
+                (own.end, Task::Measure { link: own.index, peer: buffers[&peer.end] })
+            };
+            links.iter().map(|(_, ends)| task(ends[side], ends[1 - side])).collect()
         };
         let there = self.ask(from_side(0), measured).await;
         let back = self.ask(from_side(1), measured).await;
@@ -42,12 +67,25 @@ impl Traffic<'_> {
                 self.campaign.record_speed(link, there.0, [there.1, back.1]);
             }
         }
-        if with_cpu_share {
-            let ends = links.iter().flat_map(|(_, ends)| ends);
-            let tasks: BTreeMap<_, _> = ends.map(|it| (it.end, Task::Gauge)).collect();
-            for (end, share) in self.ask(Vec::from_iter(tasks), Outcome::try_as_cpu_share).await {
-                self.campaign.record_cpu_share(end, share);
-            }
+    }
+
+    /// Asks the ends of slow links whether they have CPU to spare. The run sends nothing meanwhile,
+    /// so that its own traffic makes no host look busy.
+    async fn gauge_slow_links(&mut self, links: &[OpenLink]) {
+        let slow = links.iter().filter(|(link, _)| self.campaign.is_slow(*link));
+        let tasks = to_each_end(slow, &Task::Gauge);
+        for (end, share) in self.ask(tasks, Outcome::try_as_cpu_share).await {
+            self.campaign.record_cpu_share(end, share);
         }
     }
+}
+
+fn registered(outcome: Outcome) -> Option<(Result<BulkBuffer, String>, bool)> {
+    let Outcome::Bulk { buffer, is_away_from_card } = outcome else { return None };
+    Some((buffer, is_away_from_card))
+}
+
+fn measured(outcome: Outcome) -> Option<(Option<f32>, f32)> {
+    let Outcome::Measured { latency_seconds, gbps } = outcome else { return None };
+    (gbps.is_finite() && gbps >= 0.0).then_some((latency_seconds, gbps))
 }

@@ -43,7 +43,15 @@ fn setup(port: &JobPort) -> Option<Setup> {
     let path =
         Path { port: port.port, gid_index, gid: route.gid.address, pkey_index, mtu: route.mtu };
     let (traffic_class, service_level) = (route.traffic_class, route.service_level);
-    Some(Setup { device: port.device.clone(), path, traffic_class, service_level })
+    let JobPort { numa_node, is_strictly_ordered, .. } = *port;
+    Some(Setup {
+        device: port.device.clone(),
+        path,
+        numa_node,
+        is_strictly_ordered,
+        traffic_class,
+        service_level,
+    })
 }
 
 impl Worker {
@@ -128,7 +136,10 @@ impl PortWorkers {
             Task::Exchange { patience_ms, .. } => Duration::from_millis((*patience_ms).into()),
             Task::Connect { .. } => Duration::from_secs(1),
             Task::Measure { .. } => Duration::from_secs(6),
-            Task::Describe | Task::Open { .. } | Task::Inspect | Task::Gauge => Duration::ZERO,
+            Task::Gauge => Duration::from_secs(1),
+            Task::Describe | Task::Open { .. } | Task::Inspect | Task::RegisterBulk => {
+                Duration::ZERO
+            }
         };
         let worker = self.running.get_mut(&index).expect("`send` has started the worker");
         let result = timeout_at(started + expected + self.driver_timeout, worker.outcome()).await;

@@ -1,4 +1,4 @@
-//! A run as JSON, with one rank, link or finding on each line. It is streamed, as it can be huge.
+//! A run as JSON, with one rank, port, link or finding on each line. It is streamed, as it can be huge.
 
 use std::io::{self, BufWriter, Write};
 use std::time::{Duration, UNIX_EPOCH};
@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::figures::host;
 use crate::cluster::view::Hosts;
-use crate::preflight::results::{Endpoint, Link, Run};
+use crate::preflight::results::{Card, Endpoint, Link, Run};
 
 const SCHEMA: u32 = 1;
 
@@ -19,11 +19,13 @@ pub fn json(run: &Run, out: impl Write) -> io::Result<()> {
     field(out, "seconds", run.seconds)?;
     field(out, "pairs", run.pairs)?;
     field(out, "bandwidth", run.with_bandwidth)?;
+    field(out, "min_gbps", run.min_gbps)?;
     field(out, "rounds", run.rounds)?;
     field(out, "rails", &run.rails)?;
     field(out, "bad_hosts", Hosts(run.bad_hosts.clone()))?;
     list(out, "findings", run.findings.iter())?;
     list(out, "ranks", run.ranks.iter())?;
+    list(out, "ports", run.ends.iter().map(|end| port_row(run, end)))?;
     list(out, "links", run.links.iter().map(|link| link_row(run, link)))?;
     out.write_all(b"\n}\n")?;
     out.flush()
@@ -58,6 +60,31 @@ struct EndRow<'a> {
     port: u8,
 }
 
+fn end_row<'a>(run: &'a Run, end: &'a Endpoint) -> EndRow<'a> {
+    EndRow { rank: end.rank, host: host(run, end), device: &end.port.device, port: end.port.port }
+}
+
+#[derive(Serialize)]
+struct PortRow<'a> {
+    rail: &'a str,
+    #[serde(flatten)]
+    end: EndRow<'a>,
+    #[serde(flatten)]
+    card: &'a Card,
+    numa_node: Option<u32>,
+    away_from_card: bool,
+}
+
+fn port_row<'a>(run: &'a Run, end: &'a Endpoint) -> PortRow<'a> {
+    PortRow {
+        rail: &run.rails[end.rail as usize],
+        end: end_row(run, end),
+        card: &end.port.card,
+        numa_node: end.port.numa_node,
+        away_from_card: end.is_away_from_card,
+    }
+}
+
 #[derive(Serialize)]
 struct LinkRow<'a> {
     rail: &'a str,
@@ -69,11 +96,6 @@ struct LinkRow<'a> {
 
 fn link_row<'a>(run: &'a Run, link: &'a Link) -> LinkRow<'a> {
     let ends = run.ends_of(link);
-    let [from, to] = ends.map(|end @ Endpoint { rank, port, .. }| EndRow {
-        rank: *rank,
-        host: host(run, end),
-        device: &port.device,
-        port: port.port,
-    });
+    let [from, to] = ends.map(|end| end_row(run, end));
     LinkRow { rail: &run.rails[ends[0].rail as usize], from, to, link }
 }

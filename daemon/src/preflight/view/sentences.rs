@@ -56,6 +56,9 @@ pub fn coverage(run: &Run, tally: &Tally) -> Vec<String> {
     if tally.alone > 0 {
         sentences.push(alone(run, tally));
     }
+    if let Some(floor) = run.min_gbps.filter(|_| run.status == Status::Ok && tally.ok > 0) {
+        sentences.push(format!("Each link carried at least {floor} Gb/s both ways."));
+    }
     if tally.slow > 0 {
         sentences.push(format!("{} passed, but slowly.", count(tally.slow, "link")));
     }
@@ -124,6 +127,7 @@ pub const fn link_error(error: Option<LinkError>) -> &'static str {
         Some(LinkError::Refused) => "refused",
         Some(LinkError::WrongBytes) => "wrong bytes",
         Some(LinkError::HostBusy) => "a host was too busy to judge its speed",
+        Some(LinkError::AwayFromCard) => "an end was too far from its card to judge its speed",
         Some(LinkError::NotTested) => "an end could not take part",
         None => "no reason given",
     }

@@ -33,7 +33,8 @@ fn run_task(port: &mut Port, task: Task) -> Result<Outcome, String> {
             Outcome::Setbacks(port.exchange(&chosen, Duration::from_millis(patience_ms.into()))?)
         }
         Task::Inspect => Outcome::Setbacks(port.inspect()?),
-        Task::Measure { link } => port.measure(link)?,
+        Task::RegisterBulk => port.register_bulk(),
+        Task::Measure { link, peer } => port.measure(link, peer)?,
         Task::Gauge => Outcome::CpuShare(speed::cpu_share()),
     })
 }

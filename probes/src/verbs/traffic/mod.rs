@@ -6,6 +6,7 @@ mod child;
 mod device;
 mod exchange;
 mod memory;
+mod placement;
 mod port;
 mod speed;
 
@@ -27,6 +28,10 @@ pub const SMALL_BYTES: usize = 64;
 pub struct Setup {
     pub device: String,
     pub path: Path,
+    /// The card's NUMA node, to which the child moves.
+    pub numa_node: Option<u32>,
+    /// Whether the job's settings forbid relaxed ordering on PCIe.
+    pub is_strictly_ordered: bool,
     pub traffic_class: u8,
     pub service_level: u8,
 }
@@ -50,8 +55,11 @@ pub enum Task {
     },
     /// Checks what the peers have sent and written.
     Inspect,
+    /// Registers the buffer that `Measure` needs at both ends of a link.
+    RegisterBulk,
     Measure {
         link: usize,
+        peer: BulkBuffer,
     },
     /// Measures which share of a CPU core is free, since a busy host makes links look slow.
     Gauge,
@@ -63,6 +71,12 @@ pub enum Outcome {
     Opened(Vec<Queue>),
     /// The error on each link, if any, from `Connect`, `Exchange` or `Inspect`.
     Setbacks(Vec<Option<StageError>>),
+    Bulk {
+        /// The buffer, or why there is none.
+        buffer: Result<BulkBuffer, String>,
+        /// Whether the child could not move to the CPUs and the memory of its card's NUMA node.
+        is_away_from_card: bool,
+    },
     Measured {
         latency_seconds: Option<f32>,
         gbps: f32,
@@ -81,6 +95,13 @@ pub struct Address {
     pub mtu: u16,
     /// Whether the port uses RC queue pairs. Otherwise it uses UD.
     pub is_reliable: bool,
+}
+
+/// The memory into which peers write to measure their bandwidth to a port.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct BulkBuffer {
+    pub address: u64,
+    pub key: u32,
 }
 
 /// One end of a link.

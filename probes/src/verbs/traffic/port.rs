@@ -7,6 +7,7 @@ use nix::errno::Errno;
 use super::abi::{ACCESS_REMOTE, QPS_RTS, RC_TO_RTS, UD_TO_RTS};
 use super::device::{Device, failed};
 use super::memory::{Private, Region, SLOT_BYTES, Shared, pattern};
+use super::speed::Meter;
 use super::{Address, MAX_LINKS, Queue, Setup, Stage, StageError, TransferError};
 use crate::verbs::abi::{self, ACCESS_LOCAL_WRITE, AddressAttr, QpAttr};
 use crate::verbs::library::{AddressHandle, Qp};
@@ -23,8 +24,9 @@ pub struct Port {
     pub device: Device,
     pub address: Address,
     pub private: Region,
-    /// The only memory that allows remote access, and the only region whose key peers are given.
+    /// Besides the meter's buffer, this is the only memory to which peers have access.
     pub shared: Region,
+    pub meter: Meter,
     pub links: Vec<Link>,
     /// Counts the `Open` tasks, so that late completions of closed links can be ignored.
     pub generation: u32,
@@ -45,6 +47,7 @@ pub struct Link {
 
 impl Port {
     pub fn new(setup: Setup) -> Result<Self, String> {
+        let meter = Meter::new(&setup);
         let device = Device::open(&setup.device)?;
         let now = setup.path.current_port(&device.verbs, &device.context);
         let now = now.ok_or("its port is no longer active, or its GID has changed")?;
@@ -63,6 +66,7 @@ impl Port {
             is_routed_by_lid: now.link_layer == abi::LINK_INFINIBAND,
             links: Vec::new(),
             generation: 0,
+            meter,
             device,
             setup,
         })
@@ -208,7 +212,14 @@ fn only_an_address_of_one_port_is_sent_to() {
         |gid: &str, lid| Address { gid: gid.parse().unwrap(), lid, mtu: 4096, is_reliable: true };
     let own = address("fe80::1", 1);
     let path = crate::verbs::Path { port: 1, gid_index: 0, gid: own.gid, pkey_index: 0, mtu: None };
-    let setup = Setup { device: "mlx5_0".into(), path, traffic_class: 0, service_level: 0 };
+    let setup = Setup {
+        device: "mlx5_0".into(),
+        path,
+        numa_node: None,
+        is_strictly_ordered: false,
+        traffic_class: 0,
+        service_level: 0,
+    };
     for (gid, lid, is_routed_by_lid, expected) in [
         ("::ffff:192.0.2.2", 0, false, Ok(0)),
         ("2001:db8:0:5::2", 0, false, Ok(0)),

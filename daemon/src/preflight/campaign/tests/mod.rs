@@ -1,3 +1,4 @@
+mod speed;
 mod wording;
 pub mod world;
 

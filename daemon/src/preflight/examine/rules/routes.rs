@@ -4,7 +4,7 @@ use crate::node::facts::seen::last_name;
 use crate::node::facts::trial::Trial;
 use crate::node::facts::{Access, Facts};
 use crate::node::libraries::Libraries;
-use crate::preflight::results::{JobPort, Library, Route};
+use crate::preflight::results::{Card, JobPort, Library, Route};
 use crate::report::rail::{Choice, Rail, Transport};
 use crate::report::{Code, Finding, Severity, Status};
 
@@ -16,6 +16,8 @@ const NO_ADDRESS: [Code; 3] = [Code::RoceGidMissing, Code::GidIndexWrong, Code::
 /// The job's ports. If a port cannot be tested and no finding says why, one is added to `findings`.
 pub fn ports(facts: &Facts, library: Library, findings: &mut Vec<Finding>) -> Vec<JobPort> {
     let hardware = &facts.hardware;
+    let is_strictly_ordered =
+        Libraries::new(&hardware.library_files).forbids_relaxed_ordering(library);
     let mut ports = Vec::new();
     for rail in &hardware.rails {
         let route = route(facts, library, rail).filter(|_| !lacks_address(rail, findings));
@@ -32,6 +34,7 @@ pub fn ports(facts: &Facts, library: Library, findings: &mut Vec<Finding>) -> Ve
             findings.push(Finding::new(Code::SourceUnreadable, summary).for_rail(rail));
         }
         let sysfs = hardware.port_of(rail);
+        let card = sysfs.map(|(device, _)| Card::of(&device.sysfs)).unwrap_or_default();
         let pci = sysfs.and_then(|(device, _)| device.sysfs.pci.as_ref());
         let sysfs = sysfs.filter(|(device, _)| !device.sysfs.is_software());
         let rate = sysfs.and_then(|(_, port)| port.rate_gbps).filter(|_| rail.active);
@@ -45,6 +48,8 @@ pub fn ports(facts: &Facts, library: Library, findings: &mut Vec<Finding>) -> Ve
             rate_gbps: rate.map(|it| it as f32),
             pci_address: pci.map(|it| it.address.clone()),
             numa_node: pci.and_then(|it| it.numa_node),
+            card,
+            is_strictly_ordered,
             route,
         }));
     }

@@ -50,7 +50,7 @@ pub async fn run(coordinator: &Coordinator, campaign: &mut Campaign) {
             false => format!("Round {begun} of {rounds}"),
         });
         let measurable = traffic.test_wave(&wave).await;
-        traffic.measure_wave(measurable, wave.is_retest).await;
+        traffic.measure_wave(measurable).await;
     }
     // Every rank is pinged, because a rank that had no traffic task may have died unnoticed.
     (0..coordinator.ranks()).for_each(|rank| coordinator.send(rank, Command::Work(Vec::new())));

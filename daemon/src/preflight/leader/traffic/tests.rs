@@ -4,7 +4,7 @@ use std::net::Ipv6Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rdma_health_probes::verbs::traffic::{Queue, Stage, TransferError};
+use rdma_health_probes::verbs::traffic::{BulkBuffer, Queue, Stage, TransferError};
 
 use super::*;
 use crate::preflight::campaign::tests::world::World;
@@ -50,10 +50,17 @@ impl FakePort {
             Task::Exchange { .. } | Task::Inspect => {
                 Outcome::Setbacks(self.peers.iter().map(silence).collect())
             }
-            Task::Measure { link } => Outcome::Measured {
-                latency_seconds: None,
-                gbps: 300.0 + f32::from(self.peers[link]),
+            Task::RegisterBulk => Outcome::Bulk {
+                buffer: Ok(BulkBuffer { address: 0, key: lid.into() }),
+                is_away_from_card: false,
             },
+            Task::Measure { link, peer } => {
+                assert_eq!(peer.key, u32::from(self.peers[link]));
+                Outcome::Measured {
+                    latency_seconds: None,
+                    gbps: 300.0 + f32::from(self.peers[link]),
+                }
+            }
             Task::Gauge => Outcome::CpuShare(1.0),
         }
     }

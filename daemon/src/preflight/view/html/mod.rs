@@ -1,6 +1,7 @@
 //! A run as one page that needs no network. `maud` escapes every value, and the script that draws
 //! the maps puts names only on a canvas or in `textContent`, so no name can inject markup.
 
+mod cards;
 mod map;
 
 use base64::Engine;
@@ -54,6 +55,7 @@ pub fn html(run: &Run) -> String {
                 h2 { "Rails" }
                 (rail_table(run, &rails))
                 (maps(run, &rails))
+                (cards::cards(run))
             }
         }
         footer.quiet { "rdma-health " (crate::report::VERSION) }

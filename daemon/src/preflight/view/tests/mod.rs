@@ -6,7 +6,7 @@ use std::path::Path;
 
 use self::runs::{faulty, healthy, split};
 use super::{html, json, metrics, text};
-use crate::preflight::results::{Pairs, Run};
+use crate::preflight::results::{Card, Pairs, Run};
 
 fn assert_golden(name: &str, text: &str) {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/preflight/view/tests/golden");
@@ -54,11 +54,24 @@ fn write_pages() {
 }
 
 #[test]
+fn the_page_lists_every_card_and_stays_small() {
+    let run = healthy(1000, 8, Pairs::Ring, true);
+    let page = html(&run);
+    assert_eq!(page.matches("  a088:c203:").count(), 8000);
+    assert!(page.contains("n1000  mlx5_7  a088:c203:03e7:0007"));
+    let (usual, odd) = page.split_once("board MT_0000000838, firmware 28.36.1010").unwrap();
+    assert!(usual.contains("7,999 ports") && odd.contains("1 port: mlx5_1 on n003"));
+    assert!(page.len() < 500_000, "{} bytes", page.len());
+}
+
+#[test]
 fn what_a_rank_says_stays_text_in_every_view() {
     const HOSTILE: &str = "</script><img src=x>\"\x1b[2J\n$(id)";
     let mut run = faulty(4, 2, Pairs::All, true);
     run.ranks[1].host = Some(HOSTILE.into());
     (run.rails[0], run.bad_hosts) = (HOSTILE.into(), vec![HOSTILE.into()]);
+    let [model, board_id, firmware, node_guid] = [(); 4].map(|()| Some(HOSTILE.into()));
+    run.ends[1].port.card = Card { model, board_id, firmware, node_guid };
     let first = &mut run.findings[0];
     (first.hosts, first.finding.summary) = (vec![HOSTILE.into()], HOSTILE.into());
     (first.finding.device, first.finding.fix.summary) = (Some(HOSTILE.into()), HOSTILE.into());

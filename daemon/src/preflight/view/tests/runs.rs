@@ -1,12 +1,21 @@
 //! Made-up runs, with planted faults.
 
 use crate::preflight::results::{
-    Blame, Endpoint, JobPort, Link, LinkError, LinkResult, Pairs, Rank, Run, RunFinding, Step,
+    Blame, Card, Endpoint, JobPort, Link, LinkError, LinkResult, Pairs, Rank, Run, RunFinding, Step,
 };
 use crate::report::{Evidence, Finding, Fix, Severity, Status};
 
 pub fn name(rank: u32) -> String {
     format!("n{:03}", rank + 1)
+}
+
+fn card(rank: u32, rail: u32) -> Card {
+    Card {
+        model: Some("MT4129".into()),
+        board_id: Some("MT_0000000838".into()),
+        firmware: Some(if (rank, rail) == (2, 1) { "28.36.1010" } else { "28.39.1002" }.into()),
+        node_guid: Some(format!("a088:c203:{rank:04x}:{rail:04x}")),
+    }
 }
 
 /// A run with one rank on each host, in which every link passes.
@@ -32,7 +41,7 @@ pub fn healthy(hosts: u32, rails: u32, pairs: Pairs, with_bandwidth: bool) -> Ru
         run.ends.extend((0..hosts).map(|rank| Endpoint {
             rank,
             rail,
-            port: port.clone(),
+            port: JobPort { card: card(rank, rail), ..port.clone() },
             ..Endpoint::default()
         }));
         for from in 0..hosts {
