@@ -225,6 +225,7 @@ codes! {
     LinkSlow:                      Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       None;
     RankMissing:                   Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       None;
     RendezvousUnreachable:         Traffic,   Unknown, Job,    NotNeeded,      AskAdmin,       None;
+    VersionDiffers:                Traffic,   Unknown, Job,    NotNeeded,      AskAdmin,       None;
     RailMissing:                   Traffic,   Warn,    Job,    NotNeeded,      AskAdmin,       None;
     TrafficUntested:               Traffic,   Unknown, Job,    NotNeeded,      AskAdmin,       None;
 }

@@ -102,6 +102,7 @@ impl Campaign {
             };
             self.run.ranks.push(Rank { rank, host: host.cloned(), status });
         }
+        self.report_other_versions(&mut findings);
         if interruption != Some(Interruption::Suspended) {
             self.report_missing_ranks(&mut findings);
         }
@@ -131,7 +132,7 @@ impl Campaign {
             let (summary, advice) = match how {
                 RankMissing::NeverJoined(wait) => (
                     format!("its rank did not join within {}.", format_duration(wait)),
-                    "It was not started, cannot reach rank 0's TCP port, or has another release of rdma-health or another RDMA_HEALTH_RUN_KEY: see its own output. If it is only slow to start, raise --timeout.",
+                    "It was not started, cannot reach rank 0's TCP port, or has another RDMA_HEALTH_RUN_KEY: see its own output. If it is only slow to start, raise --timeout.",
                 ),
                 RankMissing::Silent(wait) => (
                     format!("its rank did not respond for {}.", format_duration(wait)),

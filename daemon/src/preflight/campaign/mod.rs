@@ -14,6 +14,7 @@ mod schedule;
 mod speed;
 #[cfg(test)]
 pub mod tests;
+mod versions;
 mod wording;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -25,6 +26,7 @@ pub use self::conclude::{Interruption, RendezvousError};
 use self::graph::{Edge, EdgeState, Graph};
 use self::measurements::Measurements;
 pub use self::schedule::into_rounds;
+pub use self::versions::{OtherVersion, version_differs};
 use super::results::{Endpoint, Examination, Link, LinkError, LinkResult, Pairs, Run, Step};
 
 /// With more hosts than this, testing all pairs would take hours and gigabytes.
@@ -107,6 +109,7 @@ pub struct Campaign {
     next_round: usize,
     scores: Vec<Score>,
     missing_ranks: BTreeMap<u32, RankMissing>,
+    other_versions: BTreeMap<u32, OtherVersion>,
     port_errors: BTreeMap<u32, PortError>,
     /// For each link that is failing: its last attempt, and whether the attempt before failed too.
     failures: HashMap<u32, (Attempt, bool)>,

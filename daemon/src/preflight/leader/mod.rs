@@ -12,10 +12,10 @@ use itertools::Itertools;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::campaign::{Campaign, Interruption, RankMissing, RendezvousError};
+use super::campaign::{Campaign, Interruption, OtherVersion, RankMissing, RendezvousError};
 use super::protocol::{
     Arrival, Command, CommandResult, Coordinator, Decision, Hello, Listener, Response, RunKey,
-    listen,
+    VERSION, listen,
 };
 use super::rank::{Interruptions, LINGER, RankWork, run_commands};
 use super::rendezvous::Rendezvous;
@@ -49,7 +49,7 @@ pub async fn run(
     work: &mut RankWork,
 ) -> Result<Decision, Failure> {
     let coordinator = &Arc::new(Coordinator::new(rendezvous.ranks, rendezvous.timeout));
-    coordinator.admit(Hello::new(0)?, Arrival::FromThisHost);
+    coordinator.admit(Hello::new(0)?, VERSION, Arrival::FromThisHost);
     let nofile = getrlimit(Resource::Nofile);
     let listener = &Listener::new(coordinator.clone(), key, nofile.current.unwrap_or(u64::MAX));
     let (port, interruptions) = (open_port(listener, rendezvous)?, work.interruptions.clone());
@@ -98,6 +98,9 @@ fn open_port(
     };
     let port = socket.local_addr()?.port();
     tokio::spawn(listener.clone().serve(socket));
+    if let Ok(socket) = listen(rendezvous.listen_on, rendezvous.keyed_port.as_slice(), false) {
+        tokio::spawn(listener.clone().serve(socket));
+    }
     if let Some(port) = rendezvous.callback_port {
         tokio::spawn(listener.clone().call_back(rendezvous.expected_hosts.clone(), port));
     }
@@ -138,9 +141,16 @@ impl Leader<'_> {
         let (start, ranks) = (Instant::now(), 0..coordinator.ranks());
         let is_gathered = interruptions.unless_terminated(self.gather()).await.is_some();
         let examination = |rank| coordinator.take_result(rank)?.try_as_examined();
-        let examinations = ranks.clone().map(examination).collect();
+        let mut examinations: Vec<_> = ranks.clone().map(examination).collect();
+        let other_version = |rank: u32| {
+            let version = coordinator.presence(rank).other_version?;
+            let host = examinations[rank as usize].take().map(|it| it.host);
+            Some((rank, OtherVersion { version, host }))
+        };
+        let other_versions = ranks.clone().filter_map(other_version).collect();
         let mut campaign = Campaign::new(examinations, self.options.pairs, self.options.bandwidth)
             .with_floor(self.options.min_gbps);
+        campaign.record_other_versions(other_versions);
         if interruptions.was_suspended(coordinator.timeout) {
             // Connections from ranks that gave up meanwhile are still queued. Each takes the
             // runtime several turns to accept, so one long sleep would not do.
@@ -163,6 +173,7 @@ impl Leader<'_> {
         show_progress("");
         let is_cut_off = error.as_ref().is_some_and(RendezvousError::leaves_ranks_out);
         let missing = ranks.filter(|&rank| !(is_cut_off && self.never_joined(rank)));
+        let missing = missing.filter(|&rank| self.has_our_version(rank));
         let how = |rank| Some((rank, coordinator.presence(rank).missing?));
         let missing = missing.filter_map(how).collect_vec();
         if !missing.is_empty() && interruptions.was_suspended(coordinator.timeout) {
@@ -186,6 +197,10 @@ impl Leader<'_> {
         while timeout(PROGRESS_INTERVAL, coordinator.wait_for_results()).await.is_err() {
             show_progress(&format!("Waiting for {} of {ranks} ranks", coordinator.awaited()));
         }
+    }
+
+    fn has_our_version(&self, rank: u32) -> bool {
+        self.coordinator.has_version(rank, VERSION)
     }
 
     fn never_joined(&self, rank: u32) -> bool {
@@ -221,7 +236,8 @@ impl Leader<'_> {
     /// Asks each rank whether it can start the command. Returns the first that cannot, and why.
     async fn unready_rank(&self) -> Option<(u32, &'static str)> {
         let coordinator = self.coordinator;
-        let joined = (0..coordinator.ranks()).filter(|&it| !self.never_joined(it)).collect_vec();
+        let joined = (0..coordinator.ranks()).filter(|&it| !self.never_joined(it));
+        let joined = joined.filter(|&it| self.has_our_version(it)).collect_vec();
         joined.iter().for_each(|&rank| coordinator.send(rank, Command::Prepare));
         coordinator.wait_for_results().await;
         joined.into_iter().find_map(|rank| match coordinator.take_result(rank) {

@@ -1,9 +1,9 @@
 //! A connection whose messages are signed with the run's key.
 //!
-//! Rank 0 greets first, with the magic, the version, a nonce and its MUNGE credential. The other
-//! rank answers with the magic, the version and its own nonce. Then they take turns with frames: a
-//! length, that much JSON, and an HMAC tag. The tag covers both nonces, the frame's number and its
-//! direction, so a frame cannot be replayed.
+//! Rank 0 greets first, with the magic and a nonce that holds its version, and the other rank
+//! answers in kind. Rank 0 then sends its MUNGE credential. After that they take turns with frames:
+//! a length, that much JSON, and an HMAC tag. The tag covers both nonces, the frame's number and
+//! its direction, so a frame cannot be replayed.
 
 use std::io;
 
@@ -13,9 +13,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::{Hello, HelloReply, RunKey, VERSION};
+use super::version::{CommonRequest, marked_nonce, version_in};
+use super::{FIRST_VERSION, Hello, HelloReply, Request, RunKey, VERSION};
 
 const MAGIC: [u8; 8] = *b"rdmahlth";
+/// Follows the magic, and stands for the form of the greeting and the frames.
+const FRAMING: u16 = 1;
 const TAG_BYTES: usize = 32;
 /// The first frame from each side must be small, because its sender is not yet authenticated.
 const MAX_FIRST_FRAME_BYTES: usize = 512;
@@ -28,8 +31,8 @@ pub enum Error {
     Io(#[from] io::Error),
     #[error("another program listens there")]
     OtherProgram,
-    #[error("it runs another release of rdma-health, with protocol version {0}, not {VERSION}")]
-    Version(u16),
+    #[error("it runs another version of rdma-health, whose greeting has the unknown form {0}")]
+    Framing(u16),
     #[error("it belongs to another run, or has another RDMA_HEALTH_RUN_KEY")]
     OtherRun,
     #[error("{0}")]
@@ -56,6 +59,7 @@ pub struct Channel<S> {
     fallback_key: hmac::Key,
     /// Why this client could not get rank 0's MUNGE secret.
     pub secret_error: Option<String>,
+    pub peer_version: u16,
     side: Side,
     /// How many frames have passed, in both directions together.
     frames: u64,
@@ -70,36 +74,53 @@ pub fn random<const N: usize>() -> io::Result<[u8; N]> {
 impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
     /// Exchanges greetings. A client sends nothing to a program that has not greeted it correctly.
     pub async fn greet(mut stream: S, run_key: &RunKey, side: Side) -> Result<Self, Error> {
-        let (own, mut theirs, mut magic) = (random::<16>()?, [0; 16], [0; 8]);
-        let greeting = [&MAGIC[..], &VERSION.to_be_bytes(), &own].concat();
-        let (credential, secret) = run_key.for_server();
+        let (own, mut theirs, mut magic) = (marked_nonce(random()?), [0; 16], [0; 8]);
+        let greeting = [&MAGIC[..], &FRAMING.to_be_bytes(), &own].concat();
         if side == Side::Server {
-            let length = (credential.len() as u16).to_be_bytes();
-            stream.write_all(&[&greeting, &length[..], credential.as_bytes()].concat()).await?;
+            stream.write_all(&greeting).await?;
         }
         stream.read_exact(&mut magic).await?;
         if magic != MAGIC {
             return Err(Error::OtherProgram);
         }
         match stream.read_u16().await? {
-            VERSION => stream.read_exact(&mut theirs).await?,
-            other => return Err(Error::Version(other)),
+            FRAMING => stream.read_exact(&mut theirs).await?,
+            other => return Err(Error::Framing(other)),
         };
-        let (mut secret, mut nonces) = (Ok(secret), [own, theirs]);
         if side == Side::Client {
-            let mut credential = vec![0; stream.read_u16().await?.into()];
-            stream.read_exact(&mut credential).await?;
             stream.write_all(&greeting).await?;
-            secret = run_key.for_client(String::from_utf8_lossy(&credential).into()).await;
-            nonces.reverse();
         }
+        let peer_version = version_in(&theirs);
+        let secret = match side {
+            _ if peer_version == FIRST_VERSION => Ok(run_key.base().to_vec()),
+            Side::Server => {
+                let (credential, secret) = run_key.for_server();
+                let length = (credential.len() as u16).to_be_bytes();
+                stream.write_all(&[&length[..], credential.as_bytes()].concat()).await?;
+                Ok(secret)
+            }
+            Side::Client => {
+                let mut credential = vec![0; stream.read_u16().await?.into()];
+                stream.read_exact(&mut credential).await?;
+                run_key.for_client(String::from_utf8_lossy(&credential).into()).await
+            }
+        };
+        let nonces = if side == Side::Server { [own, theirs] } else { [theirs, own] };
         let derive = |secret: &[u8]| {
             let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), nonces.as_flattened());
             hmac::Key::new(hmac::HMAC_SHA256, tag.as_ref())
         };
         let fallback_key = derive(&run_key.without_secret());
         let key = secret.as_deref().map_or_else(|_| fallback_key.clone(), derive);
-        Ok(Self { stream, key, fallback_key, secret_error: secret.err(), side, frames: 0 })
+        Ok(Self {
+            stream,
+            key,
+            fallback_key,
+            secret_error: secret.err(),
+            peer_version,
+            side,
+            frames: 0,
+        })
     }
 
     /// Counts a frame, and returns the bytes that its tag covers.
@@ -126,6 +147,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
         let (json, signed, tag) = self.read_frame().await?;
         hmac::verify(&self.key, &signed, &tag).map_err(|_| Error::OtherRun)?;
         Ok(serde_json::from_slice(&json)?)
+    }
+
+    pub async fn receive_request(&mut self) -> Result<Request, Error> {
+        match self.peer_version {
+            VERSION => self.receive().await,
+            _ => Ok(self.receive::<CommonRequest>().await?.into()),
+        }
     }
 
     /// Receives a client's hello. A client that lacks the MUNGE secret is refused here.
@@ -168,7 +196,15 @@ pub async fn receive_every_way(bytes: &[u8]) -> Vec<super::Request> {
     fn channel(input: &[u8], side: Side) -> Channel<Join<&[u8], Sink>> {
         let [key, fallback_key] = [b"key"; 2].map(|it| hmac::Key::new(hmac::HMAC_SHA256, it));
         let stream = join(input, sink());
-        Channel { stream, key, fallback_key, secret_error: None, side, frames: 2 }
+        Channel {
+            stream,
+            key,
+            fallback_key,
+            secret_error: None,
+            peer_version: VERSION,
+            side,
+            frames: 2,
+        }
     }
     let (key, mut requests) = (RunKey::plain(b"key"), Vec::new());
     for side in [Side::Server, Side::Client] {
@@ -181,6 +217,7 @@ pub async fn receive_every_way(bytes: &[u8]) -> Vec<super::Request> {
         let _ = channel(&frame, Side::Server).receive::<Hello>().await;
         let _ = channel(&frame, Side::Server).receive::<HelloReply>().await;
         let _ = channel(&frame, Side::Server).receive::<super::Response>().await;
+        let _ = channel(&frame, Side::Server).receive::<CommonRequest>().await;
         requests.extend(channel(&frame, Side::Server).receive::<super::Request>().await);
     }
     requests
@@ -226,7 +263,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_client_says_nothing_to_another_program_or_version() {
+    async fn a_client_says_nothing_to_another_program_or_framing() {
         let greet = async |greeting: &[u8]| {
             let (mut said, key) = (Vec::new(), RunKey::plain(b"key"));
             let stream = tokio::io::join(greeting, &mut said);
@@ -235,6 +272,6 @@ mod tests {
             error
         };
         assert!(matches!(greet(b"SSH-2.0-OpenSSH").await, Some(Error::OtherProgram)));
-        assert!(matches!(greet(b"rdmahlth\0\x09").await, Some(Error::Version(9))));
+        assert!(matches!(greet(b"rdmahlth\0\x09").await, Some(Error::Framing(9))));
     }
 }

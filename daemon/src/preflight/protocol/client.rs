@@ -11,11 +11,14 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::channel::{Channel, Error, Side};
-use super::{Hello, HelloReply, Request, Response, RunKey, coordinator, listen};
+use super::{FIRST_VERSION, Hello, HelloReply, Request, Response, RunKey, coordinator, listen};
 use crate::preflight::rendezvous::Rendezvous;
 
 /// Rank 0 nearly always listens on the first port, so the others are tried only after this delay.
 const OTHER_PORTS_DELAY: Duration = Duration::from_millis(500);
+/// Another user can forge a rank 0 of release 0.1.0, which lacks the MUNGE secret. A rank looks
+/// this much longer for a rank 0 that has the secret, before it follows one that lacks it.
+const UNPROVEN_LEADER_DELAY: Duration = Duration::from_millis(1500);
 const MIN_RETRY: Duration = Duration::from_millis(25);
 const MAX_RETRY: Duration = Duration::from_millis(500);
 /// How often rank 0's name is looked up again: a pod's name appears late and may change address.
@@ -50,6 +53,8 @@ enum ConnectFailure {
     /// connection, and then fails the run for a missing rank instead of suspecting a firewall.
     NoGreeting,
     WrongPeer,
+    /// A release with which no message is shared has answered, which is no reason to stop a job.
+    Framing,
     /// Rank 0 has heard that this rank lacks the MUNGE secret, and lets the other ranks start.
     Credential,
 }
@@ -68,6 +73,7 @@ pub struct Client {
     /// Rank 0's address, or `None` if rank 0 called back.
     address: Option<SocketAddr>,
     channel: Option<Channel<TcpStream>>,
+    pub leader_version: u16,
     pub heartbeat: Duration,
     timeout: Duration,
 }
@@ -115,10 +121,18 @@ impl Connector {
             if let Ok((.., HelloReply::Elsewhere(address))) = attempt {
                 attempt = self.connect(address).await;
             }
+            if self.key.has_munge()
+                && attempt.as_ref().is_ok_and(|it| it.1.peer_version == FIRST_VERSION)
+            {
+                drop(attempt);
+                sleep(UNPROVEN_LEADER_DELAY.min(self.heartbeat)).await;
+                attempt = self.connect(address).await;
+            }
             let (failure, error) = match attempt {
                 Ok(handshake) => return handshake,
                 Err(error @ Error::Io(_)) => (ConnectFailure::Connection, error),
                 Err(error @ Error::Credential(_)) => (ConnectFailure::Credential, error),
+                Err(error @ Error::Framing(_)) => (ConnectFailure::Framing, error),
                 Err(error) => (ConnectFailure::WrongPeer, error),
             };
             self.note(failure, format!("at {address}, {error}"));
@@ -173,7 +187,9 @@ impl Connector {
                 // Our rank 0 speaks first. Hang up on silent callers, or another run's rank would
                 // mistake us for its rank 0.
                 timeout(this.heartbeat, stream.readable()).await.ok()?.ok()?;
-                this.say_hello(stream, None).await.ok()
+                let handshake = this.say_hello(stream, None).await.ok();
+                // Release 0.1.0 calls nobody back, so a caller that claims to be it is forged.
+                handshake.filter(|it| it.1.peer_version != FIRST_VERSION)
             }
         };
         accept_until(socket, self.heartbeat * 3, answer).await
@@ -214,7 +230,8 @@ impl Client {
         let failure = Mutex::new((ConnectFailure::NoAnswer, silence));
         let heartbeat = coordinator::heartbeat(rendezvous.timeout);
         let connector = Arc::new(Connector { key, hello, heartbeat, failure });
-        let search = |host: &String| connector.clone().search(host.clone(), ports.clone());
+        let tried: Vec<u16> = ports.iter().copied().chain(rendezvous.keyed_port).collect();
+        let search = |host: &String| connector.clone().search(host.clone(), tried.clone());
         let mut searches: JoinSet<Handshake> = hosts.iter().map(search).collect();
         if let Some(port) = rendezvous.callback_port {
             let is_on_loopback = rendezvous.listen_on.is_some_and(|it| it.is_loopback());
@@ -230,7 +247,8 @@ impl Client {
                 let heartbeat = Duration::from_millis(heartbeat_ms.into());
                 // Rank 0 may have been given a longer timeout, and so hold a request for longer.
                 let timeout = rendezvous.timeout.max(heartbeat * 2);
-                Ok(Self { connector, address, channel: Some(channel), heartbeat, timeout })
+                let (leader_version, channel) = (channel.peer_version, Some(channel));
+                Ok(Self { connector, address, channel, leader_version, heartbeat, timeout })
             }
             Ok(Some(Ok((.., HelloReply::Refused(why))))) => Err(Disconnect::Refused(why)),
             _ => Err(match connector.failure.lock().clone() {
@@ -262,7 +280,10 @@ impl Client {
             }
             match self.connector.connect(self.address.ok_or(Disconnect::Ended)?).await {
                 Ok((.., HelloReply::Refused(why))) => return Err(Disconnect::Refused(why)),
-                Ok((_, channel, _)) => self.channel = Some(channel),
+                Ok((_, channel, _)) if channel.peer_version == self.leader_version => {
+                    self.channel = Some(channel);
+                }
+                Ok(_) => return Err(Disconnect::Ended),
                 Err(Error::Io(error)) if error.kind() == ErrorKind::ConnectionRefused => {
                     return Err(Disconnect::Ended);
                 }

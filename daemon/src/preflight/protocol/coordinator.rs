@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{Command, CommandResult, Decision, Hello, HelloReply, Request, ServerMessage};
+use super::{Command, CommandResult, Decision, Hello, HelloReply, Request, ServerMessage, VERSION};
 use crate::preflight::campaign::RankMissing;
 
 const SILENCE_CHECK_INTERVAL: Duration = Duration::from_millis(100);
@@ -28,6 +28,8 @@ pub struct Presence {
     /// A process with this rank said that it lacks the MUNGE secret. Another user can forge that
     /// notice, so it counts only if the rank never joins.
     pub lacks_secret: bool,
+    /// The rank's protocol version, if it is not ours. Such a rank only tells its host's name.
+    pub other_version: Option<u16>,
 }
 
 #[derive(Default)]
@@ -106,11 +108,23 @@ impl Coordinator {
         value
     }
 
-    pub fn admit(&self, Hello { rank, process }: Hello, arrival: Arrival) -> HelloReply {
+    pub fn admit(
+        &self,
+        Hello { rank, process }: Hello,
+        version: u16,
+        arrival: Arrival,
+    ) -> HelloReply {
         if rank >= self.ranks() {
             return HelloReply::Refused(format!("the run has only {} ranks", self.ranks()));
         }
         self.update(rank, |rank, _| {
+            // Another user may be able to forge a rank of release 0.1.0, which lacks the MUNGE
+            // secret. A rank of our own version therefore takes its place, and is examined anew.
+            if version == VERSION && rank.presence.other_version.is_some() {
+                let (command, command_number) = (Some(Command::Examine), rank.command_number);
+                *rank =
+                    RankState { command, command_number, is_awaited: true, ..Default::default() };
+            }
             if rank.presence.missing.is_some() {
                 return HelloReply::Refused("the run has gone on without it".into());
             }
@@ -119,8 +133,14 @@ impl Coordinator {
             }
             rank.last_heard = self.started.elapsed();
             rank.presence.arrival.get_or_insert(arrival);
+            rank.presence.other_version = (version != VERSION).then_some(version);
             HelloReply::Admitted { heartbeat_ms: self.heartbeat().as_millis() as u32 }
         })
+    }
+
+    /// Whether a connection of the given version still speaks for `rank`.
+    pub fn has_version(&self, rank: u32, version: u16) -> bool {
+        self.presence(rank).other_version.unwrap_or(VERSION) == version
     }
 
     pub fn note_missing_secret(&self, rank: u32) {
@@ -170,8 +190,12 @@ impl Coordinator {
         });
     }
 
+    /// A rank of another version is sent no command but `Examine`, as it would not understand it.
     pub fn send(&self, rank: u32, command: Command) {
         self.update(rank, |rank, _| {
+            if rank.presence.other_version.is_some() && command != Command::Examine {
+                return;
+            }
             rank.command_number += 1;
             (rank.command, rank.result, rank.is_awaited) = (Some(command), None, true);
         });
@@ -214,5 +238,29 @@ impl Coordinator {
             waker.notify_one();
         }
         self.wait_for_results().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::preflight::protocol::FIRST_VERSION;
+
+    #[tokio::test]
+    async fn a_rank_of_our_version_takes_the_place_of_another_version_and_not_the_reverse() {
+        let coordinator = Coordinator::new(2, Duration::from_secs(60));
+        let is_admitted = |process, version| {
+            let hello = Hello { rank: 1, process };
+            let reply = coordinator.admit(hello, version, Arrival::FromAnotherHost);
+            matches!(reply, HelloReply::Admitted { .. })
+        };
+        coordinator.send(1, Command::Examine);
+        assert!(is_admitted(7, FIRST_VERSION));
+        coordinator.disconnect(1);
+        assert!(is_admitted(8, VERSION));
+        assert!(coordinator.presence(1).missing.is_none() && coordinator.awaited() == 1);
+        let message = coordinator.respond(1, Request::default(), false).await;
+        assert_eq!(message, ServerMessage::Command(1, Command::Examine));
+        assert!(!is_admitted(7, FIRST_VERSION) && coordinator.has_version(1, VERSION));
     }
 }

@@ -213,17 +213,22 @@ impl Listener {
             }
             _ => {}
         })?;
-        let reply = self.coordinator.admit(hello, arrival);
+        let reply = self.coordinator.admit(hello, channel.peer_version, arrival);
         channel.send(&reply).await?;
         if let HelloReply::Refused(_) = reply {
             return Err(Error::OtherRun);
         }
-        let request = channel.receive().await?;
-        Ok((hello.rank, channel, request))
+        let request = channel.receive_request().await?;
+        match self.coordinator.has_version(hello.rank, channel.peer_version) {
+            true => Ok((hello.rank, channel, request)),
+            false => Err(Error::OtherRun),
+        }
     }
 
     /// Answers a rank's requests until the run ends or the connection breaks.
     async fn serve_kept(self: Arc<Self>, (rank, mut channel, mut request): Session, _slot: Permit) {
+        let version = channel.peer_version;
+        let is_current = || self.coordinator.has_version(rank, version);
         loop {
             let response = tokio::select! {
                 biased;
@@ -236,9 +241,13 @@ impl Listener {
             if !is_sent || matches!(response.message, ServerMessage::End(_)) {
                 break;
             }
-            let Ok(next) = channel.receive().await else { break };
-            request = next;
+            match channel.receive_request().await {
+                Ok(next) if is_current() => request = next,
+                _ => break,
+            }
         }
-        self.coordinator.disconnect(rank);
+        if is_current() {
+            self.coordinator.disconnect(rank);
+        }
     }
 }

@@ -2,13 +2,14 @@
 //!
 //! A rank's [`Client`] connects to rank 0's [`Listener`], and sends a [`Hello`] over a signed
 //! [`channel`]. From then on it polls: each [`Request`] gets one [`Response`], which may carry a
-//! [`Command`] from the [`Coordinator`]. The serialized names are part of the protocol's version.
+//! [`Command`] from the [`Coordinator`]. A change to any message needs a new [`version`].
 
 mod channel;
 mod client;
 mod coordinator;
 mod listener;
 mod run_key;
+mod version;
 
 use rdma_health_probes::verbs::traffic::{Outcome, Task};
 use serde::{Deserialize, Serialize};
@@ -19,12 +20,10 @@ pub use self::client::{Client, Disconnect};
 pub use self::coordinator::{Arrival, Coordinator};
 pub use self::listener::{Listener, listen};
 pub use self::run_key::RunKey;
+pub use self::version::{FIRST_VERSION, VERSION};
 use super::campaign::PortError;
 use super::results::Examination;
 use crate::report::Status;
-
-/// Must change whenever a message changes. All ranks of a run need the same version.
-const VERSION: u16 = 3;
 
 /// The first frame of each connection.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -44,6 +44,15 @@ impl RunKey {
         Self { base: base.into(), munge: seal() }
     }
 
+    /// The key without MUNGE's secret, which is all that a rank of release 0.1.0 has.
+    pub fn base(&self) -> &[u8] {
+        &self.base
+    }
+
+    pub const fn has_munge(&self) -> bool {
+        self.munge.is_some()
+    }
+
     /// Returns the MUNGE credential that rank 0 sends (empty without MUNGE), and the signing key.
     pub fn for_server(&self) -> (&str, Vec<u8>) {
         let Some(munge) = &self.munge else { return ("", self.base.clone()) };

@@ -12,12 +12,13 @@ use tokio::time::{Instant, sleep, timeout};
 
 pub use self::interruption::Interruptions;
 pub use self::port_workers::PortWorkers;
+use super::campaign::version_differs;
 use super::protocol::{
-    Client, Command, CommandResult, Decision, Disconnect, Hello, Request, Response, RunKey,
-    ServerMessage,
+    Client, Command, CommandResult, Decision, Disconnect, FIRST_VERSION, Hello, Request, Response,
+    RunKey, ServerMessage, VERSION,
 };
 use super::rendezvous::Rendezvous;
-use super::results::Examination;
+use super::results::{Examination, JobPort};
 use super::{Options, output};
 use crate::error::Failure;
 use crate::report::{Code, Status};
@@ -105,6 +106,14 @@ pub async fn run_commands(
     }
 }
 
+/// A rank 0 of release 0.1.0 does not notice another version, so this rank reports that itself. Its
+/// ports are listed without routes, so that rank 0 neither tests them nor misses them.
+fn for_first_version(own: Examination) -> Examination {
+    let ports = own.ports.into_iter().map(|port| JobPort { route: None, ..port }).collect();
+    let findings = vec![version_differs(VERSION, FIRST_VERSION)];
+    Examination { status: Status::Unknown, findings, ports, ..own }
+}
+
 /// Takes part as a rank other than 0. A rank that has no connection to rank 0 decides for itself.
 pub async fn follow(
     options: &Options,
@@ -115,8 +124,15 @@ pub async fn follow(
     let (hello, interruptions) = (Hello::new(rendezvous.rank)?, work.interruptions.clone());
     let following = async {
         let mut client = Client::join(rendezvous, key, hello).await?;
-        let (heartbeat, send) = (client.heartbeat, async |request| client.send(request).await);
-        run_commands(heartbeat, send, async |command| work.run(command).await).await
+        let (heartbeat, leader_version) = (client.heartbeat, client.leader_version);
+        let send = async |request| client.send(request).await;
+        let run = async |command| match (work.run(command).await, leader_version) {
+            (CommandResult::Examined(own), FIRST_VERSION) => {
+                CommandResult::Examined(for_first_version(own))
+            }
+            (result, _) => result,
+        };
+        run_commands(heartbeat, send, run).await
     };
     let disconnect = match interruptions.until_terminated(LINGER, following).await {
         Some(Ok(decision)) => return Ok(decision),

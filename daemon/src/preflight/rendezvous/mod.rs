@@ -49,6 +49,9 @@ pub struct Rendezvous {
     pub hosts: Vec<String>,
     /// Rank 0 listens on the first of these ports that is free. The other ranks try each.
     pub ports: Vec<u16>,
+    /// The port on which ranks of release 0.1.0 meet first, if it is not the first of `ports`.
+    /// Rank 0 listens there too, and the other ranks try it.
+    pub keyed_port: Option<u16>,
     /// Where a rank that cannot reach rank 0 waits for a callback. `None` if a port was given.
     pub callback_port: Option<u16>,
     /// The only address on which rank 0 listens. With `None`, it listens on all addresses.
@@ -158,6 +161,8 @@ fn find_for(
     let (key, port_offset) =
         key::derive(process, launcher.identity, given.run_id.as_deref(), ranks);
     let (ports, callback_port) = key::ports(port_offset, given.leader.as_ref(), launcher.job_port)?;
+    let (keyed_ports, _) = key::ports(key[0].into(), given.leader.as_ref(), launcher.job_port)?;
+    let keyed_port = Some(keyed_ports[0]).filter(|&port| port != ports[0]);
     let listen_on = match &given.leader {
         Some(leader) => leader.host.parse().ok(),
         None => LOOPBACK.parse().ok().filter(|_| hosts == [LOOPBACK]),
@@ -170,7 +175,8 @@ fn find_for(
         ranks,
         hosts,
         ports,
-        callback_port,
+        keyed_port,
+        callback_port: callback_port.filter(|&port| Some(port) != keyed_port),
         listen_on,
         key,
         expected_hosts: expected_hosts.filter(|it| it.len() == ranks as usize).unwrap_or_default(),
