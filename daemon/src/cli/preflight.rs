@@ -13,7 +13,7 @@ use super::paths::PathArgs;
 use crate::config::Config;
 use crate::error::Failure;
 use crate::preflight::rendezvous::{HostPort, MAX_RANKS, Overrides};
-use crate::preflight::results::{Library, Pairs};
+use crate::preflight::results::{CrossRail, Library, Pairs};
 use crate::preflight::{self, Options, output};
 use crate::report::Status;
 
@@ -23,6 +23,9 @@ pub struct Args {
     /// Which ports of each rail pass traffic
     #[arg(long, value_enum, default_value_t)]
     pairs: Pairs,
+    /// Whether the job needs each rail to reach the others
+    #[arg(long, value_enum, default_value_t)]
+    cross_rail: CrossRail,
     /// Also measure latency and bandwidth, and name what is slow
     #[arg(long)]
     bandwidth: bool,
@@ -88,7 +91,16 @@ pub fn run(args: Args, config: impl Fn() -> Result<Config, Failure>) -> Result<E
     let outputs = output::Outputs { json, html, bad_hosts, metrics };
     let overrides = Overrides { rank, ranks, leader: rendezvous, run_id, timeout };
     let has_command = !args.command.is_empty();
-    let options = Options { pairs, bandwidth, min_gbps, library, outputs, overrides, has_command };
+    let options = Options {
+        pairs,
+        cross_rail: args.cross_rail,
+        bandwidth,
+        min_gbps,
+        library,
+        outputs,
+        overrides,
+        has_command,
+    };
     let decision = preflight::run(&options, || Ok((config()?, args.paths.roots()?)))?;
     let Some((program, arguments)) = args.command.split_first() else {
         return Ok(decision.status.exit_code().into());

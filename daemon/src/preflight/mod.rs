@@ -24,12 +24,13 @@ use rdma_health_probes::{Roots, signals};
 
 use self::protocol::{Decision, RunKey};
 use self::rank::{PortWorkers, RankWork};
-use self::results::{Library, Pairs};
+use self::results::{CrossRail, Library, Pairs};
 use crate::config::Config;
 use crate::error::Failure;
 
 pub struct Options {
     pub pairs: Pairs,
+    pub cross_rail: CrossRail,
     pub bandwidth: bool,
     /// The speed in Gb/s below which a link fails. It implies `bandwidth`.
     pub min_gbps: Option<f32>,

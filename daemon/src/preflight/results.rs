@@ -1,10 +1,12 @@
 //! What a run of `preflight` found: its ranks, the links between their ports, and who is to blame.
 
+use std::net::IpAddr;
+
 use serde::{Deserialize, Serialize, Serializer};
 
 pub use super::card::Card;
 use crate::cluster::view::Hosts;
-pub use crate::node::libraries::Library;
+pub use crate::node::libraries::{Library, Pairing};
 use crate::report::rail::{Gid, PKey, Transport};
 use crate::report::{Finding, Status, words};
 
@@ -25,6 +27,7 @@ pub struct Run {
     pub rails: Vec<String>,
     pub ends: Vec<Endpoint>,
     pub links: Vec<Link>,
+    pub crossings: Crossings,
     /// The findings, with the gravest first.
     pub findings: Vec<RunFinding>,
     /// The hosts without which the run would not have failed.
@@ -45,6 +48,24 @@ pub enum Pairs {
     Ring,
     /// Each port with every other on its rail
     All,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
+pub enum CrossRail {
+    /// As the settings of the job's library say
+    #[default]
+    Auto,
+    /// Test traffic between rails, and fail if it does not pass
+    Yes,
+    /// Test nothing between rails
+    No,
+}
+
+/// How many links between different rails were tested. They are not among [`Run::links`].
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Crossings {
+    pub passed: usize,
+    pub failed: usize,
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
@@ -75,6 +96,13 @@ pub struct JobPort {
     pub transport: Transport,
     /// The library whose rules chose `route`.
     pub library: Library,
+    #[serde(default)]
+    pub pairing: Pairing,
+    /// The kernel's number for the device, which orders the devices that have no PCI address.
+    pub kernel_index: Option<u32>,
+    /// On RoCE, the networks that are routed through the port, each with its prefix length. `None`
+    /// if they are unknown, or too many to send.
+    pub routes: Option<Vec<(IpAddr, u8)>>,
     pub netdev: Option<String>,
     pub netdev_mtu: Option<u32>,
     /// `None` for a software device such as soft-RoCE, whose stated rate says nothing of its speed.

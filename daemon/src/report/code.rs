@@ -227,6 +227,7 @@ codes! {
     RendezvousUnreachable:         Traffic,   Unknown, Job,    NotNeeded,      AskAdmin,       None;
     VersionDiffers:                Traffic,   Unknown, Job,    NotNeeded,      AskAdmin,       None;
     RailMissing:                   Traffic,   Warn,    Job,    NotNeeded,      AskAdmin,       None;
+    RailsIsolated:                 Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       Some(Cause::Path);
     TrafficUntested:               Traffic,   Unknown, Job,    NotNeeded,      AskAdmin,       None;
 }
 

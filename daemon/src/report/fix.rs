@@ -74,6 +74,8 @@ pub enum SettingEdit {
     SelectRails { name: &'static str, value: String },
     /// Remove this setting, and so leave the path MTU to the library.
     UnsetPathMtu(&'static str),
+    /// Keep the library from connecting one rail to another.
+    StayOnRails { name: &'static str, value: &'static str },
     /// Replace a malformed line with this one.
     Replace(String),
     /// Correct a line of this file whose intent is unclear.
@@ -94,6 +96,7 @@ impl SettingEdit {
                 format!("Select this host's rails: {name}={value}.")
             }
             Self::UnsetPathMtu(_) => "Take the setting out, or raise the port's MTU.".into(),
+            Self::StayOnRails { name, value } => format!("Set {name}={value}."),
             Self::Replace(line) => format!("Write `{line}`."),
             Self::CorrectFile(file) => format!("Correct or remove the line in {file}."),
             Self::CorrectVariable => "Correct or remove the variable.".into(),
@@ -106,6 +109,9 @@ impl SettingEdit {
         match self {
             Self::SetPartition { name, value } => {
                 format!("Export {name}={value}, if that is the jobs' partition.")
+            }
+            Self::StayOnRails { name, value } => {
+                format!("Export {name}={value} to keep the job on its rails.")
             }
             Self::UnsetPathMtu(name) => format!("Export {name}=default."),
             _ => format!(

@@ -20,7 +20,8 @@ def hog(node):
 @pytest.mark.slice
 def test_a_healthy_fabric_passes_on_all_pairs(fabric):
     result = preflight.run(fabric, options="--pairs all")
-    assert (result["status"], result["findings"], result["rounds"]) == ("ok", [], 3)
+    notes = [finding["code"] for finding in result["findings"]]
+    assert (result["status"], notes, result["rounds"]) == ("ok", ["rails_isolated"], 3)
     assert [link["result"] for link in result["links"]] == ["ok"] * 12
     assert not preflight.leftovers(fabric)
 
@@ -89,7 +90,7 @@ def test_a_driver_that_misbehaves_leaves_its_host_unknown(fabric, action, code):
     fabric["n002"].write("/run/faulty-verbs", f"destroy_qp {action}")
     result = preflight.run(fabric, options="--timeout 12s", before={"n002": FAULTY})
     assert [rank["status"] for rank in result["ranks"]] == ["ok", "unknown", "ok", "ok"]
-    assert {finding["code"] for finding in result["findings"]} == {code}
+    assert {finding["code"] for finding in result["findings"]} - {"rails_isolated"} == {code}
     assert not preflight.leftovers(fabric)
 
 

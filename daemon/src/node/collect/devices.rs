@@ -6,6 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rdma_health_probes::devices::{self, Port, card};
 use rdma_health_probes::kernel_log::{KernelLog, Refusal};
+use rdma_health_probes::netlink::Netlink;
 use rdma_health_probes::reader::{Request, or_ask};
 use rdma_health_probes::{Fault, Roots, access};
 
@@ -107,6 +108,18 @@ pub fn confirmed_by(seen: &Seen, mut all: Devices) -> Devices {
     for device in all.known.iter_mut().filter(|_| all.gap.is_none()) {
         if seen.get(device.name()).is_some_and(|record| !record.unconfirmed) {
             device.doubt = None;
+        }
+    }
+    all
+}
+
+/// Sets each device's `kernel_index`, if it takes that to order them: if several have no PCI parent.
+pub fn with_indexes(reader: &mut TimedReader, mut all: Devices) -> Devices {
+    if all.iter().filter(|it| it.sysfs.pci.is_none()).count() > 1 && reader.roots.sysfs_is_live() {
+        let read = reader.sources().read("netlink", |_| Netlink::open()?.summaries());
+        if let Reading::Value(summaries) = read {
+            all.iter_mut()
+                .for_each(|it| it.kernel_index = summaries.get(it.name()).map(|it| it.index));
         }
     }
     all

@@ -52,6 +52,7 @@ impl HardwareReader {
         };
         let devices = self.switch_managers.mark(reader, devices, is_asked, is_host);
         let devices = devices::with_access(reader, devices);
+        let devices = if is_host { devices } else { devices::with_indexes(reader, devices) };
         let refusals = if is_host { self.refusals.read(reader, &devices) } else { Vec::new() };
         let settings = match viewpoint {
             Viewpoint::Host => site_settings::read(reader, host, &devices),

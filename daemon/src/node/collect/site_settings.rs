@@ -23,7 +23,8 @@ pub fn read(reader: &mut TimedReader, host: &Host, devices: &Devices) -> Partial
 }
 
 /// Learning the version takes the package database or a command, so it is read only where it can
-/// matter. Versions differ in the GID that they take on RoCE, and in how they parse a device list.
+/// matter. Versions differ in the GID and the peers that they take on RoCE, and in how they parse a
+/// device list.
 pub fn with_ucx_version(
     reader: &mut TimedReader,
     files: LibraryFiles,
@@ -31,13 +32,14 @@ pub fn with_ucx_version(
 ) -> LibraryFiles {
     let can_matter = devices.ports().any(|(_, port)| port.is_ethernet())
         || files.ucx.iter().any(|line| line.name == Ucx::DEVICES);
-    // A job has to wait for this read, so for a job the version is read only if its settings or
-    // its IPv6 addresses mean different things to different versions.
+    // A job has to wait for this read, so for a job the version is read only if its settings, its
+    // IPv6 addresses or its choice among several RoCE ports differ from version to version.
     let matters_to_job = |library| {
         let ports = devices.iter().flat_map(|device| device.wiring.ports.values());
         let mut gids = ports.flat_map(|port| port.gids.iter().flatten()).map(|gid| gid.address);
         library == Library::Ucx
             && (!Ucx::new(&files.ucx, None).suit_all_versions()
+                || devices.ports().filter(|(_, it)| it.is_ethernet() && it.is_active()).count() > 1
                 || gids.any(|it| !it.is_unicast_link_local() && it.to_ipv4_mapped().is_none()))
     };
     if !can_matter || !files.job_library.is_none_or(matters_to_job) {

@@ -298,6 +298,8 @@ pub struct Redirect {
 #[derive(Clone, Debug, Default)]
 pub struct Device {
     pub sysfs: devices::Device,
+    /// The kernel's number for the device, by which libibverbs orders its list. Only a job reads it.
+    pub kernel_index: Option<u32>,
     /// Not read for a device that manages an NVLink switch, or a virtual function meant for a VM.
     pub wiring: Wiring,
     /// The PCIe links above the card's own link, up to the processor.

@@ -2,6 +2,7 @@
 
 mod nccl;
 mod ordering;
+mod pairing;
 mod ucx;
 
 use ipnet::IpNet;
@@ -12,6 +13,7 @@ use crate::node::facts::chain::Oddity;
 use crate::node::facts::{Device, LibraryFiles};
 use crate::report::rail::{Gid, Rail, Setting};
 pub use nccl::Nccl;
+pub use pairing::Pairing;
 pub use ucx::Ucx;
 
 pub struct Libraries<'a> {

@@ -47,7 +47,7 @@ impl<'a> Ucx<'a> {
         Self { conf, selection: listed.map(selection), version }
     }
 
-    fn is_at_least(&self, version: Version) -> bool {
+    pub(super) fn is_at_least(&self, version: Version) -> bool {
         self.version.is_none_or(|own| own >= version)
     }
 
@@ -116,7 +116,8 @@ impl<'a> Ucx<'a> {
                 && !it.line.value.contains('[')
                 && it.entries.iter().all(|it| it.port.is_some())
         };
-        self.conf.get(SUBNETS).is_none() && self.selection.as_ref().is_none_or(is_plain)
+        [SUBNETS, Self::REACHABILITY].iter().all(|name| self.conf.get(name).is_none())
+            && self.selection.as_ref().is_none_or(is_plain)
     }
 
     pub fn takes(&self, device: &str, port: u32) -> bool {

@@ -109,6 +109,8 @@ impl Campaign {
         rendezvous_error.iter().for_each(|error| report_rendezvous_error(error, &mut findings));
         self.report_port_errors(&mut findings);
         self.blame(&mut findings);
+        self.report_crossings(&mut findings);
+        self.report_confined_ucx(&mut findings);
         self.report_small_mtus(&mut findings);
         self.report_lagging_rails(&mut findings);
         const TERMINATED: &str = "the run was told to stop before it had tested everything.";

@@ -5,6 +5,7 @@
 
 mod blame;
 mod conclude;
+mod crossing;
 mod gaps;
 mod graph;
 mod measurements;
@@ -12,6 +13,7 @@ mod rails;
 mod retest;
 mod schedule;
 mod speed;
+mod subnets;
 #[cfg(test)]
 pub mod tests;
 mod versions;
@@ -104,6 +106,7 @@ pub struct Campaign {
     run: Run,
     examinations: Vec<Option<Examination>>,
     rails: Vec<RailPlan>,
+    crossing: crossing::Crossing,
     /// All pairs were asked for, but there are so many hosts that a ring is tested instead.
     is_reduced: bool,
     next_round: usize,

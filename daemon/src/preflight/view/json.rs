@@ -20,6 +20,7 @@ pub fn json(run: &Run, out: impl Write) -> io::Result<()> {
     field(out, "pairs", run.pairs)?;
     field(out, "bandwidth", run.with_bandwidth)?;
     field(out, "min_gbps", run.min_gbps)?;
+    field(out, "cross_rail", run.crossings)?;
     field(out, "rounds", run.rounds)?;
     field(out, "rails", &run.rails)?;
     field(out, "bad_hosts", Hosts(run.bad_hosts.clone()))?;

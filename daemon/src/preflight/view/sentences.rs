@@ -53,6 +53,10 @@ pub fn coverage(run: &Run, tally: &Tally) -> Vec<String> {
     if tally.ok == tally.within_host && tally.fail == 0 {
         sentences.push("The fabric was not tested: no traffic went between two hosts.".into());
     }
+    if run.crossings.passed > 0 {
+        let counts = [(run.crossings.passed, "passed"), (run.crossings.failed, "failed")];
+        sentences.push(format!("Links across rails: {}.", list_counts(&counts)));
+    }
     if tally.alone > 0 {
         sentences.push(alone(run, tally));
     }

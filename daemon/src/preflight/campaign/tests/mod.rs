@@ -147,7 +147,7 @@ fn a_fabric_that_is_slow_throughout_is_judged_by_its_rate() {
 }
 
 #[test]
-fn ports_are_paired_by_their_subnet_where_a_host_names_them_differently() {
+fn ports_are_paired_by_their_order_where_a_host_names_them_differently() {
     let mut world = World::new(6, 3);
     for (port, name) in world.ports(2).iter_mut().zip(["mlx5_2", "mlx5_0", "roce9"]) {
         port.device = name.into();
@@ -157,7 +157,7 @@ fn ports_are_paired_by_their_subnet_where_a_host_names_them_differently() {
 }
 
 #[test]
-fn ports_with_a_subnet_each_are_paired_by_name() {
+fn ports_with_a_subnet_each_are_paired_by_their_order() {
     let mut world = World::new(6, 2);
     for rank in 0..6 {
         let routes = world.ports(rank).iter_mut().flat_map(|port| &mut port.route);

@@ -53,6 +53,7 @@ pub fn port(rank: u32, number: u32) -> JobPort {
     JobPort {
         device: format!("mlx5_{number}"),
         port: 1,
+        pci_address: Some(format!("0000:{number:02x}:00.0")),
         transport: Transport::Roce,
         rate_gbps: Some(400.0),
         route: Some(route),

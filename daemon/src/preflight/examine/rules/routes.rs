@@ -1,5 +1,9 @@
 //! How a job's library would connect on each of its ports.
 
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
 use crate::node::facts::seen::last_name;
 use crate::node::facts::trial::Trial;
 use crate::node::facts::{Access, Facts};
@@ -10,14 +14,17 @@ use crate::report::{Code, Finding, Severity, Status};
 
 /// The most ports that a rank reports. It is twice as many as NCCL opens at most.
 const MAX_PORTS: usize = 64;
+/// The most routed networks that a rank reports, for all of its ports together.
+const MAX_NETWORKS: usize = 192;
 /// A failure with one of these codes leaves an active port without an address to connect with.
 const NO_ADDRESS: [Code; 3] = [Code::RoceGidMissing, Code::GidIndexWrong, Code::PkeyUnusable];
 
 /// The job's ports. If a port cannot be tested and no finding says why, one is added to `findings`.
 pub fn ports(facts: &Facts, library: Library, findings: &mut Vec<Finding>) -> Vec<JobPort> {
     let hardware = &facts.hardware;
-    let is_strictly_ordered =
-        Libraries::new(&hardware.library_files).forbids_relaxed_ordering(library);
+    let libraries = Libraries::new(&hardware.library_files);
+    let is_strictly_ordered = libraries.forbids_relaxed_ordering(library);
+    let pairing = |transport| libraries.pairing(library, transport);
     let mut ports = Vec::new();
     for rail in &hardware.rails {
         let route = route(facts, library, rail).filter(|_| !lacks_address(rail, findings));
@@ -43,6 +50,9 @@ pub fn ports(facts: &Facts, library: Library, findings: &mut Vec<Finding>) -> Ve
             port,
             transport: rail.transport,
             library,
+            pairing: pairing(rail.transport),
+            kernel_index: hardware.device(&rail.device).and_then(|it| it.kernel_index),
+            routes: networks(rail).filter(|it| it.len() * hardware.rails.len() <= MAX_NETWORKS),
             netdev: rail.netdev.clone(),
             netdev_mtu: rail.netdev_mtu,
             rate_gbps: rate.map(|it| it as f32),
@@ -60,7 +70,16 @@ pub fn ports(facts: &Facts, library: Library, findings: &mut Vec<Finding>) -> Ve
         ports.extend(seen.ports.iter().filter_map(|(&port, &is_infiniband)| {
             let transport = if is_infiniband { Transport::Infiniband } else { Transport::Roce };
             let (device, port) = (last_name(key).into(), port.try_into().ok()?);
-            Some(JobPort { device, port, transport, library, ..JobPort::default() })
+            let (pairing, pci_address) = (pairing(transport), seen.pci_address.clone());
+            Some(JobPort {
+                device,
+                port,
+                transport,
+                library,
+                pairing,
+                pci_address,
+                ..JobPort::default()
+            })
         }));
     }
     if ports.len() > MAX_PORTS {
@@ -70,6 +89,12 @@ pub fn ports(facts: &Facts, library: Library, findings: &mut Vec<Finding>) -> Ve
         ports.truncate(MAX_PORTS);
     }
     ports
+}
+
+/// The networks that are routed through the rail, with adjacent ones merged.
+fn networks(rail: &Rail) -> Option<Vec<(IpAddr, u8)>> {
+    let all = rail.routes.as_ref()?.iter().map(|it| it.parse().ok()).collect::<Option<_>>()?;
+    Some(IpNet::aggregate(&all).iter().map(|it| (it.addr(), it.prefix_len())).collect())
 }
 
 fn lacks_address(rail: &Rail, findings: &[Finding]) -> bool {

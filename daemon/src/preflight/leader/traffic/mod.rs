@@ -1,5 +1,7 @@
 //! Turns each of the campaign's waves into tasks for the ranks' ports, and records their outcomes.
 
+mod crossing;
+
 use std::collections::{BTreeMap, HashMap};
 
 use rdma_health_probes::verbs::traffic::{Address, Outcome, Task};
@@ -52,6 +54,7 @@ pub async fn run(coordinator: &Coordinator, campaign: &mut Campaign) {
         let measurable = traffic.test_wave(&wave).await;
         traffic.measure_wave(measurable).await;
     }
+    traffic.cross_rails().await;
     // Every rank is pinged, because a rank that had no traffic task may have died unnoticed.
     (0..coordinator.ranks()).for_each(|rank| coordinator.send(rank, Command::Work(Vec::new())));
     coordinator.wait_for_results().await;
