@@ -14,6 +14,7 @@ use crate::config::Config;
 use crate::error::Failure;
 use crate::preflight::rendezvous::{HostPort, MAX_RANKS, Overrides};
 use crate::preflight::results::{CrossRail, Library, Pairs};
+use crate::preflight::switches::SwitchNames;
 use crate::preflight::{self, Options, output};
 use crate::report::Status;
 
@@ -39,6 +40,10 @@ pub struct Args {
     /// [default: 60s]
     #[arg(long, value_name = "TIME", value_parser = crate::units::duration::second_to_day)]
     timeout: Option<Duration>,
+    /// The switches that this rank's host is behind, widest first, such as spine1,leaf4
+    /// [default: from Slurm]
+    #[arg(long, value_name = "NAMES")]
+    switches: Option<SwitchNames>,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -97,6 +102,7 @@ pub fn run(args: Args, config: impl Fn() -> Result<Config, Failure>) -> Result<E
         bandwidth,
         min_gbps,
         library,
+        switches: args.switches,
         outputs,
         overrides,
         has_command,

@@ -16,6 +16,7 @@ mod protocol;
 mod rank;
 pub mod rendezvous;
 pub mod results;
+pub mod switches;
 mod view;
 
 use std::sync::Arc;
@@ -35,6 +36,8 @@ pub struct Options {
     /// The speed in Gb/s below which a link fails. It implies `bandwidth`.
     pub min_gbps: Option<f32>,
     pub library: Option<Library>,
+    /// This rank's switches, if they were given.
+    pub switches: Option<switches::SwitchNames>,
     pub outputs: output::Outputs,
     pub overrides: rendezvous::Overrides,
     /// Whether the caller will go on to start the job's command, if the decision allows.
@@ -64,7 +67,9 @@ pub fn run(
     let workers = PortWorkers::new(config.trial_timeout, roots.sysfs_is_live());
     let (library, config) = (options.library, Arc::new(config));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let examining = runtime.spawn_blocking(move || examine::examine(&config, roots, library));
+    let switches = options.switches.clone();
+    let examining =
+        runtime.spawn_blocking(move || examine::examine(&config, roots, library).behind(switches));
     let decision = runtime.block_on(async {
         let mut work = RankWork::new(examining, workers)?;
         let decision = match rendezvous.rank {

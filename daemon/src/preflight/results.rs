@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize, Serializer};
 
 pub use super::card::Card;
+use super::switches::SwitchNames;
 use crate::cluster::view::Hosts;
 pub use crate::node::libraries::{Library, Pairing};
 use crate::report::rail::{Gid, PKey, Transport};
@@ -35,6 +36,12 @@ pub struct Run {
 }
 
 impl Run {
+    /// Whether the ranks named at least two leaves.
+    pub fn has_switches(&self) -> bool {
+        let mut named = self.ranks.iter().map(|it| &it.switches).filter(|it| !it.is_empty());
+        named.next().is_some_and(|first| named.any(|it| it != first))
+    }
+
     pub fn ends_of(&self, link: &Link) -> [&Endpoint; 2] {
         [link.from, link.to].map(|index| &self.ends[index as usize])
     }
@@ -43,7 +50,7 @@ impl Run {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Pairs {
-    /// Each port with its two neighbours
+    /// Each port with its two neighbours, and with a port behind another switch
     #[default]
     Ring,
     /// Each port with every other on its rail
@@ -74,6 +81,8 @@ pub struct Rank {
     /// `None` for a rank that never joined, unless the launcher said where it was to run.
     pub host: Option<String>,
     pub status: Status,
+    #[serde(skip_serializing_if = "SwitchNames::is_empty")]
+    pub switches: SwitchNames,
 }
 
 /// What one rank finds when it examines itself, and sends to rank 0.
@@ -81,12 +90,22 @@ pub struct Rank {
 pub struct Examination {
     /// The host's name as the scheduler knows it.
     pub host: String,
+    #[serde(default)]
+    pub switches: SwitchNames,
     pub status: Status,
     /// The findings that bear on this job, with the gravest first. They name no host and no pid, so
     /// that the result can show the same fault of many ranks once.
     pub findings: Vec<Finding>,
     /// The ports that the job's library would open, including rails that are down.
     pub ports: Vec<JobPort>,
+}
+
+impl Examination {
+    /// Puts the switches that were given, if any, in place of those that the scheduler names.
+    pub fn behind(mut self, given: Option<SwitchNames>) -> Self {
+        self.switches = given.unwrap_or(self.switches);
+        self
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -242,9 +261,34 @@ pub struct RunFinding {
     pub ranks: Vec<u32>,
     /// `None` unless the finding is about traffic between ports.
     pub blame: Option<Blame>,
-    /// The hosts on the other side of a partition.
+    /// The hosts on the other side of a partition, or of a bad way between two switches.
     #[serde(serialize_with = "as_hostlist")]
     pub peers: Vec<String>,
+    /// `None` unless the blame is [`Blame::Switch`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub switch: Option<BlamedSwitch>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct BlamedSwitch {
+    /// For [`Suspect::Between`], the names of the switches as a hostlist.
+    pub name: String,
+    /// A name may stand for one switch on each rail, so only this rail's is blamed.
+    pub rail: String,
+    pub suspect: Suspect,
+    /// Whether some of the rail's hosts are behind no bad switch.
+    #[serde(skip)]
+    pub is_avoidable: bool,
+}
+
+/// The part of a blamed switch in which the fault lies.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Suspect {
+    Switch,
+    Uplinks,
+    /// The way between several switches, none of which is shown to be at fault alone.
+    Between,
 }
 
 fn as_hostlist<S: Serializer>(hosts: &[String], serializer: S) -> Result<S::Ok, S::Error> {
@@ -260,6 +304,8 @@ words! {
         /// Two ports that each reach other ports do not reach each other.
         Path = "path",
         Partition = "partition",
+        /// A switch or its uplinks. The finding stands for all the hosts behind it.
+        Switch = "switch",
         /// Most links of the rail have the fault.
         Rail = "rail",
         _ =>

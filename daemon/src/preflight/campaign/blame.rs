@@ -1,5 +1,5 @@
-//! Turns each rail's diagnoses into findings on ports, nodes, paths and partitions, and names
-//! the bad hosts.
+//! Turns each rail's diagnoses into findings on ports, nodes, switches, paths and partitions, and
+//! names the bad hosts.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -29,8 +29,9 @@ impl Campaign {
         let mut bad_ports = Vec::new();
         let explained = [Aspect::Reach, Aspect::Speed].map(|aspect| {
             let mut explained = Explained::default();
-            for diagnosis in (0..self.rails.len()).flat_map(|it| self.graph(it, aspect).diagnose())
-            {
+            let diagnoses =
+                (0..self.rails.len()).flat_map(|it| self.diagnose(it, aspect, findings));
+            for diagnosis in diagnoses.collect_vec() {
                 let describer = Describer { campaign: self, diagnosis: &diagnosis, aspect };
                 let Some(finding) = describer.finding() else { continue };
                 let (blame, first) = (diagnosis.blame, diagnosis.ports[0]);
@@ -38,7 +39,11 @@ impl Campaign {
                 explained.ends.extend(diagnosis.ports.iter().filter(|_| blame != Blame::Path));
                 match describer.mismatched_gid() {
                     Some(bad_port) => bad_ports.push(bad_port),
-                    None if blame == Blame::Port => bad_ports.push((first, finding)),
+                    None if blame == Blame::Port => {
+                        bad_ports.push((first, self.with_lone_leaf(finding, first)));
+                    }
+                    // `diagnose` has added the finding of a switch.
+                    None if blame == Blame::Switch => {}
                     None => {
                         let ranks = diagnosis.ports.iter().map(|&end| self.end(end).rank);
                         let added = findings.add(self.on_port(finding, first), Some(blame), ranks);
@@ -108,7 +113,10 @@ impl Campaign {
         for found in self.run.findings.iter().filter(|it| it.finding.severity == Severity::Fail) {
             match found.blame {
                 Some(Blame::Port | Blame::Node | Blame::Partition) => bad.extend(&found.hosts),
-                Some(Blame::Path | Blame::Rail | Blame::Undecided) => {}
+                Some(Blame::Switch) if found.switch.as_ref().is_some_and(|it| it.is_avoidable) => {
+                    bad.extend(&found.hosts);
+                }
+                Some(Blame::Switch | Blame::Path | Blame::Rail | Blame::Undecided) => {}
                 None => {
                     let (code, resource) = (&found.finding.code, &found.finding.resource);
                     for rank in &found.ranks {

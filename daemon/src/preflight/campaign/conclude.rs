@@ -96,11 +96,12 @@ impl Campaign {
             for finding in examination.iter_mut().flat_map(|it| it.findings.drain(..)) {
                 findings.add(finding, None, [rank]);
             }
-            let (host, status) = match examination {
-                Some(Examination { host, status, .. }) => (Some(&*host), *status),
+            let (host, status) = match &*examination {
+                Some(Examination { host, status, .. }) => (Some(host), *status),
                 None => (expected_hosts.get(rank as usize), Status::Unknown),
             };
-            self.run.ranks.push(Rank { rank, host: host.cloned(), status });
+            let switches = examination.as_ref().map(|it| it.switches.clone()).unwrap_or_default();
+            self.run.ranks.push(Rank { rank, host: host.cloned(), status, switches });
         }
         self.report_other_versions(&mut findings);
         if interruption != Some(Interruption::Suspended) {

@@ -20,6 +20,12 @@ pub enum EdgeState {
     Unknown,
 }
 
+impl EdgeState {
+    pub const fn is_bad(self) -> bool {
+        matches!(self, Self::BadOnce | Self::BadTwice)
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Edge {
     pub ends: [usize; 2],
@@ -72,7 +78,7 @@ impl Graph {
     }
 
     pub fn bad_edges(&self) -> impl Iterator<Item = &Edge> {
-        self.edges.iter().filter(|it| matches!(it.state, EdgeState::BadOnce | EdgeState::BadTwice))
+        self.edges.iter().filter(|it| it.state.is_bad())
     }
 
     /// The indexes of the components that an edge connects, with the larger component first.

@@ -61,7 +61,10 @@ impl Campaign {
     }
 
     pub(super) fn fix_baselines(&mut self) {
-        self.measurements.baselines.get_or_insert_with(|| Baselines::of(&self.run));
+        if self.measurements.baselines.is_none() {
+            self.measurements.baselines = Some(Baselines::of(&self.run));
+            self.note_sharing();
+        }
     }
 
     pub fn is_slow(&self, link: u32) -> bool {
@@ -69,13 +72,13 @@ impl Campaign {
     }
 
     /// Judges a link as if it carried `share` of its measured speed.
-    fn shortfall_at(&self, number: u32, share: f32) -> Option<Shortfall> {
+    pub(super) fn shortfall_at(&self, number: u32, share: f32) -> Option<Shortfall> {
         let (link, baselines) = (self.link(number), self.measurements.baselines.as_ref()?);
         baselines.shortfall(share * speed::gbps(link)?, link, &self.run)
     }
 
     fn shortfall(&self, link: u32) -> Option<Shortfall> {
-        self.shortfall_at(link, 1.0)
+        self.allow_for_sharing(link, self.shortfall_at(link, 1.0)?)
     }
 
     fn is_below_floor(&self, link: u32) -> bool {

@@ -14,6 +14,7 @@ mod retest;
 mod schedule;
 mod speed;
 mod subnets;
+mod switches;
 #[cfg(test)]
 pub mod tests;
 mod versions;
@@ -92,6 +93,25 @@ struct RailPlan {
     links: Vec<u32>,
     /// How many retests the rail has had for each [`Aspect`].
     retests: [u8; 2],
+    switches: Option<switches::Switches>,
+}
+
+impl RailPlan {
+    fn rounds_by_switch(&self) -> Option<&Vec<Vec<(u32, u32)>>> {
+        self.switches.as_ref()?.rounds.as_ref()
+    }
+
+    fn rounds(&self, pairs: Pairs) -> usize {
+        self.rounds_by_switch().map_or(schedule::rounds(pairs, self.ends.len()), Vec::len)
+    }
+
+    fn round(&self, pairs: Pairs, round: usize) -> Vec<(u32, u32)> {
+        if let Some(rounds) = self.rounds_by_switch() {
+            return rounds.get(round).cloned().unwrap_or_default();
+        }
+        let all = schedule::round(pairs, self.ends.len(), round);
+        all.into_iter().map(|(a, b)| (self.ends[a], self.ends[b])).collect()
+    }
 }
 
 /// How many of an endpoint's attempts passed and failed.
@@ -209,8 +229,8 @@ impl Campaign {
             for end in Vec::from_iter(self.live_ends()) {
                 self.rails[self.run.ends[end as usize].rail as usize].ends.push(end);
             }
-            let rounds =
-                self.rails.iter().map(|it| schedule::rounds(self.run.pairs, it.ends.len()));
+            self.arrange_switches();
+            let rounds = self.rails.iter().map(|it| it.rounds(self.run.pairs));
             self.run.rounds = rounds.max().unwrap_or(0) as u32;
         }
         while self.next_round < self.run.rounds as usize {
@@ -242,10 +262,9 @@ impl Campaign {
             self.is_live(end) && (score.passed > 0 || score.failed < MAX_FAILURES)
         };
         let mut pairs = Vec::new();
-        for RailPlan { ends, .. } in &self.rails {
+        for rail in &self.rails {
             let rounds = self.next_round..self.next_round + MAX_LINKS;
-            let all = rounds.flat_map(|round| schedule::round(self.run.pairs, ends.len(), round));
-            let all = all.map(|(a, b)| (ends[a], ends[b]));
+            let all = rounds.flat_map(|round| rail.round(self.run.pairs, round));
             pairs.extend(all.filter(|&(a, b)| takes_part(a) && takes_part(b)));
         }
         self.next_round += MAX_LINKS;
@@ -257,7 +276,7 @@ impl Campaign {
         for rail in 0..self.rails.len() {
             let earlier = self.rails[rail].retests[aspect as usize];
             if earlier < MAX_RETESTS {
-                let retest = retest::plan(&self.graph(rail, aspect), earlier);
+                let retest = self.plan_retest(rail, aspect, earlier);
                 self.rails[rail].retests[aspect as usize] += u8::from(!retest.is_empty());
                 links.extend(retest.again);
                 links.extend(retest.new.into_iter().map(|pair| self.add_link(pair)));
@@ -284,7 +303,10 @@ impl Campaign {
             let ends = [ports.binary_search(&link.from).ok()?, ports.binary_search(&link.to).ok()?];
             Some(Edge { ends, state: self.edge_state(number, aspect), link: number })
         };
-        let edges = links.iter().filter_map(edge).collect();
+        let mut edges = Vec::from_iter(links.iter().filter_map(edge));
+        if aspect == Aspect::Speed && self.rails[rail].switches.is_some() {
+            self.discount_shared(ports.len(), &mut edges);
+        }
         Graph::new(ports, edges)
     }
 

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use itertools::Itertools;
 use rdma_health_probes::verbs::traffic::MAX_LINKS;
 
-use super::graph::{EdgeState, Graph};
+use super::graph::{Edge, EdgeState, Graph};
 
 /// With how many partners a component must fail before it counts as cut off.
 const PARTNERS_TO_CONFIRM: usize = 3;
@@ -27,7 +27,8 @@ impl Retest {
     }
 }
 
-struct Planner<'a> {
+/// Collects a retest in which no pair is new twice, and no port has more than [`MAX_LINKS`] links.
+pub struct Planner<'a> {
     graph: &'a Graph,
     retest: Retest,
     /// How many links each port has in this retest.
@@ -43,13 +44,7 @@ pub fn plan(graph: &Graph, earlier: u8) -> Retest {
     if is_sound || (earlier > 0 && !has_good_link) {
         return Retest::default();
     }
-    let mut planner = Planner {
-        graph,
-        retest: Retest::default(),
-        load: vec![0; graph.ports.len()],
-        paired: graph.edges.iter().map(|edge| sorted(edge.ends)).collect(),
-        random: fastrand::Rng::with_seed(earlier.into()),
-    };
+    let mut planner = Planner::new(graph, earlier);
     planner.repeat_failures();
     if graph.is_small() && graph.is_fragmented() {
         planner.pair_all_components();
@@ -71,14 +66,49 @@ fn sorted([a, b]: [usize; 2]) -> [usize; 2] {
     [a.min(b), a.max(b)]
 }
 
-impl Planner<'_> {
+impl<'a> Planner<'a> {
+    pub fn new(graph: &'a Graph, earlier: u8) -> Self {
+        Self {
+            graph,
+            retest: Retest::default(),
+            load: vec![0; graph.ports.len()],
+            paired: graph.edges.iter().map(|edge| sorted(edge.ends)).collect(),
+            random: fastrand::Rng::with_seed(earlier.into()),
+        }
+    }
+
+    /// Takes over the retest that was planned for a part of the graph.
+    pub fn adopt(&mut self, Retest { again, new }: Retest) {
+        let Graph { edges, ports, .. } = self.graph;
+        for link in again {
+            let at = edges.binary_search_by_key(&link, |edge| edge.link);
+            at.into_iter().for_each(|at| self.repeat(&edges[at]));
+        }
+        for (from, to) in new {
+            if let (Ok(from), Ok(to)) = (ports.binary_search(&from), ports.binary_search(&to)) {
+                self.add(from, to);
+            }
+        }
+    }
+
+    pub fn repeat(&mut self, edge: &Edge) {
+        if self.reserve(edge.ends) {
+            self.retest.again.push(edge.link);
+        }
+    }
+
+    pub fn finish(self) -> Retest {
+        // A link between two dead leaves is repeated for each of them.
+        Retest { again: self.retest.again.into_iter().unique().collect(), ..self.retest }
+    }
+
     fn reserve(&mut self, ends: [usize; 2]) -> bool {
         let has_room = ends.iter().all(|&end| self.load[end] < MAX_LINKS);
         ends.iter().for_each(|&end| self.load[end] += usize::from(has_room));
         has_room
     }
 
-    fn add(&mut self, a: usize, b: usize) -> bool {
+    pub fn add(&mut self, a: usize, b: usize) -> bool {
         let is_added = a != b && !self.paired.contains(&sorted([a, b])) && self.reserve([a, b]);
         if is_added {
             self.paired.insert(sorted([a, b]));

@@ -91,7 +91,7 @@ fn class(link: &Link, run: &Run) -> LinkClass {
     (run.ends_of(link)[0].rail, rate(link, run).map(f32::to_bits))
 }
 
-fn min_share_of_baseline(link: &Link, run: &Run) -> f32 {
+pub fn min_share_of_baseline(link: &Link, run: &Run) -> f32 {
     if rate(link, run).is_some() { MIN_SHARE_OF_BASELINE } else { MIN_SHARE_IN_SOFTWARE }
 }
 

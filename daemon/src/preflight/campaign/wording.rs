@@ -19,12 +19,12 @@ const MAX_PATHS_NAMED: usize = 5;
 const MAX_PEERS_NAMED: usize = 64;
 
 /// How most of a diagnosis's links fail.
-struct Symptom {
-    code: Code,
-    severity: Severity,
+pub struct Symptom {
+    pub code: Code,
+    pub severity: Severity,
     /// A verb phrase that follows the name of a port or rail, such as "cannot connect".
-    does: String,
-    evidence: Option<Evidence>,
+    pub does: String,
+    pub evidence: Option<Evidence>,
 }
 
 pub struct Describer<'a> {
@@ -43,7 +43,7 @@ impl Describer<'_> {
         self.diagnosis.links.iter().filter_map(attempt)
     }
 
-    fn symptom(&self) -> Option<Symptom> {
+    pub fn symptom(&self) -> Option<Symptom> {
         use TransferError::{Refused, Silence, WrongBytes};
         if self.aspect == Aspect::Speed {
             return self.campaign.shortfall_of_all(&self.diagnosis.links).map(slowness);

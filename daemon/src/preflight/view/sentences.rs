@@ -84,6 +84,7 @@ pub fn coverage(run: &Run, tally: &Tally) -> Vec<String> {
 fn proved(run: &Run, tally: &Tally) -> String {
     let who = match run.pairs {
         _ if tally.alone > 0 || run.status != Status::Ok => "Each link that was tried",
+        Pairs::Ring if run.has_switches() => "Each link, inside the switches and between them,",
         Pairs::Ring => "Each port and its neighbours on the rail",
         Pairs::All => "All pairs of ports on each rail",
     };
@@ -158,8 +159,11 @@ pub fn short_list(names: impl IntoIterator<Item: Into<String>>) -> String {
     format!("{start} and {} more", grouped(names.len() - NAMED))
 }
 
-/// A finding's hosts, or its ranks where those are not known.
+/// A finding's switch, or else its hosts, or its ranks where those are not known.
 pub fn place(found: &RunFinding) -> Option<String> {
+    if let Some(switch) = &found.switch {
+        return Some(format!("{}, rail {}", switch.name, switch.rail));
+    }
     if !found.hosts.is_empty() {
         return Some(short_list(&found.hosts));
     }

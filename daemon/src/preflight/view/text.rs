@@ -56,6 +56,9 @@ fn describe(found: &RunFinding, last_fix: &str) -> String {
     if finding.status() == Status::Ok {
         return out;
     }
+    if found.switch.is_some() {
+        out += &paragraph("  ", "    ", &format!("Hosts: {}", sentences::short_list(&found.hosts)));
+    }
     if !found.peers.is_empty() {
         let peers = sentences::short_list(&found.peers);
         out += &paragraph("  ", "    ", &format!("The other side: {peers}"));

@@ -1,4 +1,6 @@
+mod fabric;
 mod speed;
+mod switches;
 mod wording;
 pub mod world;
 

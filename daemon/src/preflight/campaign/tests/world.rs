@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 
 use rdma_health_probes::verbs::traffic::{Address, MAX_LINKS, Stage, TransferError};
 
+use super::fabric::Fabric;
 use crate::preflight::campaign::{Attempt, Campaign, RankMissing};
 use crate::preflight::results::{Blame, Examination, JobPort, Pairs, Route, Run};
 use crate::report::rail::{Gid, Transport};
@@ -34,6 +35,7 @@ pub struct World {
     pub dying: Vec<u32>,
     /// The share of first tries that fail for no reason.
     pub flakiness: f32,
+    pub fabric: Fabric,
 }
 
 pub fn port(rank: u32, number: u32) -> JobPort {
@@ -84,8 +86,8 @@ impl World {
         let examination = |rank| Examination {
             host: format!("n{rank:05}"),
             status: Status::Ok,
-            findings: Vec::new(),
             ports: (0..rails).map(|number| port(rank, number)).collect(),
+            ..Examination::default()
         };
         Self { ranks: (0..hosts).map(examination).map(Some).collect(), ..Self::default() }
     }
@@ -99,7 +101,7 @@ impl World {
             || self.cut_off.contains(&a) != self.cut_off.contains(&b)
             || self.dead_paths.contains(&[a.min(b), a.max(b)]);
         let broken = [a, b].into_iter().filter_map(|port| self.broken.get(&port).copied());
-        broken.chain(is_apart.then_some(Stage::Small)).min()
+        broken.chain(is_apart.then_some(Stage::Small)).chain(self.fabric.stop([a, b])).min()
     }
 
     /// Returns the run and the number of its waves.
@@ -133,7 +135,7 @@ impl World {
                     let share = ports
                         .iter()
                         .filter_map(|port| self.slow.get(port))
-                        .fold(1.0, |a, b| b.min(a));
+                        .fold(self.fabric.share(ports), |a, b| b.min(a));
                     let gbps = [(); 2].map(|()| share * (330.0 + 60.0 * random.f32()));
                     campaign.record_speed(number, Some(2e-6), gbps);
                     for (end, (rank, _)) in ends.into_iter().zip(ports).filter(|_| wave.is_retest) {

@@ -10,6 +10,7 @@ use crate::node::launchers::{Observation, measured};
 use crate::node::libraries::Libraries;
 use crate::node::rules::{MeasuredJob, Verdict};
 use crate::preflight::results::{Examination, Library};
+use crate::preflight::switches::SwitchNames;
 use crate::report::{Code, Finding, PerResource, Prediction, Severity};
 use crate::units::hostlist;
 
@@ -40,6 +41,7 @@ pub fn examine(
     bound::fit(Examination {
         host: host.unwrap_or(crate::node::rules::describe::NAMELESS).into(),
         status: Verdict::of(&Vec::from_iter(&findings)).status,
+        switches: host.map(|host| SwitchNames::from_slurm(own, host)).unwrap_or_default(),
         findings,
         ports,
     })

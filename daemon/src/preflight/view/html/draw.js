@@ -102,15 +102,36 @@ function labelled(rail, first, count, pitch, room) {
   return chosen;
 }
 
+// Draws a line between the leaves of a matrix, and names each leaf to the right of its rows.
+/** @type {(pen: Pen, rail: Rail, zoom: Zoom, x: number, y: number, pitch: number) => void} */
+function drawLeaves(pen, { leaves, ports }, { top, left, count }, x, y, pitch) {
+  const side = pitch * count;
+  // Lines that are only a few pixels apart would hide the cells.
+  for (const { first } of (pitch * ports.length) / leaves.length >= 8 ? leaves : []) {
+    if (first > top && first < top + count) pen.box(pen.colours.quiet, x, Math.round(y + (first - top) * pitch), side + 6, 1);
+    if (first > left && first < left + count) pen.box(pen.colours.quiet, Math.round(x + (first - left) * pitch), y, 1, side);
+  }
+  /** @type {number[]} */
+  const taken = [];
+  for (const leaf of [...leaves.filter((it) => it.is_flagged), ...leaves]) {
+    const [from, to] = [Math.max(top, leaf.first), Math.min(top + count, leaf.first + leaf.count)];
+    const middle = y + ((from + to) / 2 - top) * pitch;
+    if (from >= to || taken.some((other) => Math.abs(other - middle) < LINE)) continue;
+    taken.push(middle);
+    pen.write(leaf.label, x + side + 8, middle, { isBold: leaf.is_flagged });
+  }
+}
+
 /** @type {(pen: Pen, rail: Rail, width: number, zoom: Zoom) => View} */
 function drawMatrix(pen, rail, width, zoom) {
   const { top, left, count } = zoom ?? { top: 0, left: 0, count: rail.ports.length };
   const margin = rail.ports.reduce((most, port) => Math.max(most, pen.width(port.label)), 0) + 12;
-  const exact = Math.min(56, (Math.min(width, 900) - margin - 4) / count);
+  const right = rail.leaves.reduce((most, leaf) => Math.max(most, pen.width(leaf.label) + 10), 4);
+  const exact = Math.min(56, (Math.min(width, 900) - margin - right) / count);
   const pitch = exact >= 3 ? Math.floor(exact) : exact;
   const [side, isVertical] = [pitch * count, margin - 6 > pitch];
   const head = isVertical ? margin : LINE + 10;
-  pen.resize(margin + side + 4, head + side + LINE / 2);
+  pen.resize(margin + side + right, head + side + LINE / 2);
 
   /** @type {{row: number, column: number, kind: Kind}[]} */
   const faults = [];
@@ -151,6 +172,7 @@ function drawMatrix(pen, rail, width, zoom) {
     pen.box(pen.colours.page, margin + at * pitch, head, 1, side);
     pen.box(pen.colours.page, margin, head + at * pitch, side, 1);
   }
+  drawLeaves(pen, rail, { top, left, count }, margin, head, pitch);
   for (let at = 0; pitch >= LINE && at < count * count; at++) {
     const [row, column] = [Math.floor(at / count), at % count];
     const link = rail.find(top + row, left + column);
@@ -205,6 +227,31 @@ function drawMatrix(pen, rail, width, zoom) {
   };
 }
 
+/** @typedef {{first: number, count: number, x: number, leaf?: Leaf}} Strip */
+
+// Breaks the ports into lines of at most `across` tiles. Each leaf begins a new strip of tiles, which
+// is at least as wide as the leaf's name, and which shares a line only if it fits there whole.
+/** @type {(pen: Pen, rail: Rail, across: number, pitch: number) => Strip[][]} */
+function tileLines(pen, { leaves, ports }, across, pitch) {
+  /** @type {Strip[][]} */
+  const lines = [];
+  let x = Infinity;
+  for (const leaf of leaves.length ? leaves : [undefined]) {
+    const [start, end] = leaf ? [leaf.first, leaf.first + leaf.count] : [0, ports.length];
+    for (let first = start; first < end; first += across) {
+      const [count, named] = [Math.min(across, end - first), first === start ? leaf : undefined];
+      const width = Math.max(count * pitch, named ? pen.width(named.label) + 6 : 0);
+      if (x + width > across * pitch) {
+        lines.push([]);
+        x = 0;
+      }
+      lines.at(-1).push({ first, count, x, leaf: named });
+      x += width + LINE;
+    }
+  }
+  return lines;
+}
+
 /** @type {(pen: Pen, rail: Rail, width: number) => View} */
 function drawTiles(pen, rail, width) {
   const { ports } = rail;
@@ -216,32 +263,35 @@ function drawTiles(pen, rail, width) {
   }
   const label = ports.reduce((most, port) => Math.max(most, pen.width(port.label)), 0) + 8;
   const labelsAll = ports.length <= 64;
-  const margin = labelsAll ? 2 : label;
-  const fitting = Math.max(1, Math.floor((width - margin - 2) / (labelsAll ? Math.max(label, 44) : ports.length > 2000 ? 8 : 16)));
-  const across = labelsAll ? fitting : [100, 50, 40, 20, 10, 1].find((count) => count <= fitting);
+  const hasMargin = !labelsAll && !rail.leaves.length;
+  const margin = hasMargin ? label : 2;
+  const fitting = Math.max(1, Math.floor((width - margin - 2) / (labelsAll ? Math.max(label, 44) : ports.length > 2000 ? 8 : hasMargin ? 16 : 13)));
+  const across = !hasMargin ? fitting : [100, 50, 40, 20, 10, 1].find((count) => count <= fitting);
   const pitch = Math.floor((width - margin - 2) / across);
   const height = labelsAll ? 24 : Math.min(pitch, 18) - 2;
-  // Lays out the rows of tiles. A row that has labels gets extra space above it.
-  /** @type {{first: number, count: number, labels: number[], y: number}[]} */
+  /** @param {number} port */
+  const isWanted = (port) => labelsAll || (ports[port].is_flagged && !(ports[port - 1]?.is_flagged && ports[port + 1]?.is_flagged));
+  // Lays out the strips of tiles. A line gets extra space above it for the names of leaves and ports.
+  /** @type {(Strip & {labels: number[], top: number, y: number})[]} */
   const rows = [];
   let bottom = 2;
-  for (let first = 0; first < ports.length; first += across) {
-    const count = Math.min(across, ports.length - first);
-    /** @param {number} at */
-    const isWanted = (at) => labelsAll || (ports[first + at].is_flagged &&
-      !(ports[first + at - 1]?.is_flagged && ports[first + at + 1]?.is_flagged));
-    const labels = labelled(rail, first, count, pitch, label).filter(isWanted);
-    const y = bottom + (labels.length ? LINE + 4 : 0);
-    rows.push({ first, count, labels, y });
+  for (const line of tileLines(pen, rail, across, pitch)) {
+    const labels = line.map(({ first, count }) => labelled(rail, first, count, pitch, label).filter((at) => isWanted(first + at)));
+    const y = bottom + (line.some((it) => it.leaf) ? LINE + 12 : 0) + (labels.flat().length ? LINE + 4 : 0);
+    line.forEach((strip, at) => rows.push({ ...strip, x: margin + strip.x, labels: labels[at], top: bottom, y }));
     bottom = y + height + 2;
   }
   pen.resize(width, bottom + 2);
-  for (const { first, count, labels, y } of rows) {
-    if (!labelsAll && (height >= LINE - 2 || first % (5 * across) === 0)) {
+  for (const { first, count, labels, leaf, top, x: start, y } of rows) {
+    if (leaf) {
+      pen.write(leaf.label, start, top + 14, { isBold: leaf.is_flagged, colour: pen.colours.text });
+      pen.box(pen.colours.quiet, start, top + LINE + 8, count * pitch - (labelsAll ? 6 : 2), 1);
+    }
+    if (hasMargin && (height >= LINE - 2 || first % (5 * across) === 0)) {
       pen.write(ports[first].label, margin - 6, y + height / 2, { align: "right" });
     }
     for (let at = 0; at < count; at++) {
-      const [x, links, inner] = [margin + at * pitch, partners[first + at], pitch - (labelsAll ? 6 : 2)];
+      const [x, links, inner] = [start + at * pitch, partners[first + at], pitch - (labelsAll ? 6 : 2)];
       if (ports[first + at].is_flagged) pen.box(pen.colours.text, x - 2, y - 2, inner + 4, height + 4);
       pen.box(pen.colours.untried, x, y, inner, height);
       links.forEach(({ link, port }, stripe) => {
@@ -253,16 +303,16 @@ function drawTiles(pen, rail, width) {
       });
     }
     for (const at of labels) {
-      const x = Math.min(margin + at * pitch, width - label);
+      const x = Math.min(start + at * pitch, width - label);
       pen.write(ports[first + at].label, x, y - 9, { isBold: ports[first + at].is_flagged });
     }
   }
   return {
     hint: "",
     describe(x, y) {
-      const [row, at] = [rows.find((it) => y >= it.y - 1 && y <= it.y + height + 1), Math.floor((x - margin) / pitch)];
-      if (!row || at < 0 || at >= row.count) return "";
-      const from = row.first + at;
+      const row = rows.find((it) => y >= it.y - 1 && y <= it.y + height + 1 && x >= it.x && x < it.x + it.count * pitch);
+      if (!row) return "";
+      const from = row.first + Math.floor((x - row.x) / pitch);
       /** @param {{port: number}} partner */
       const line = ({ port }) => `→ ${port === from ? "itself" : ports[port].label}: ${rail.result(from, port)}`;
       const [lines, more] = [partners[from].slice(0, 12).map(line), partners[from].length - 12];

@@ -48,6 +48,9 @@ struct Port {
     host: String,
     rank: u32,
     device: String,
+    /// On the first port of each leaf, the leaf's name. It is empty for the ports without a leaf.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    leaf: Option<String>,
     is_flagged: bool,
 }
 
@@ -141,18 +144,30 @@ pub fn flagged_ends(run: &Run) -> Vec<bool> {
 impl Map {
     pub fn of(run: &Run, rail: &Rail, flagged: &[bool]) -> Self {
         let ends = run.ends.iter().positions(|end| end.rail == rail.index);
-        let ends: Vec<_> = ends.sorted_by_key(|&at| run.ends[at].rank).collect();
-        let port = |&at: &usize| {
+        let has_switches = run.has_switches();
+        let switches = |at: usize| {
+            let rank = run.ranks.get(run.ends[at].rank as usize).filter(|_| has_switches);
+            rank.map_or(&[][..], |rank| rank.switches.names())
+        };
+        // Shorter names sort first, so that leaf9 comes before leaf10.
+        let key = |&at: &usize| {
+            (switches(at).iter().map(|name| (name.len(), name)).collect_vec(), run.ends[at].rank)
+        };
+        let ends: Vec<_> = ends.sorted_by_cached_key(key).collect();
+        let port = |(place, &at): (usize, &usize)| {
+            let is_first = place == 0 || switches(ends[place - 1]) != switches(at);
+            let leaf = switches(at).last().map_or("", String::as_str);
+            let leaf = (has_switches && is_first).then(|| printable(leaf).into_owned());
             let end = &run.ends[at];
             let names = [host_or_rank(run, end), end.port.name()];
             let [host, device] = names.map(|it| printable(&it).into_owned());
-            Port { host, rank: end.rank, device, is_flagged: flagged[at] }
+            Port { host, rank: end.rank, device, leaf, is_flagged: flagged[at] }
         };
         let is_exact = rail.links.len() <= MAX_EXACT_LINKS;
         let mut head = Head {
             is_matrix: run.pairs == Pairs::All || ends.len() <= MAX_RING_PORTS_IN_MATRIX,
             is_exact,
-            ports: ends.iter().map(port).collect(),
+            ports: ends.iter().enumerate().map(port).collect(),
             links: 0,
             outcomes: Vec::new(),
             gbps: Scale::new(rail.gbps, if is_exact { 4096.0 } else { 6.0 }),

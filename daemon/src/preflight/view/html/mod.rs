@@ -120,6 +120,7 @@ const fn blamed(blame: Blame) -> &'static str {
         Blame::Node => "the node is to blame",
         Blame::Path => "the path between them is to blame",
         Blame::Partition => "the fabric is split",
+        Blame::Switch => "a switch or its uplinks are to blame",
         Blame::Rail => "the whole rail is to blame",
         Blame::Undecided => "too few hosts to tell which is to blame",
     }

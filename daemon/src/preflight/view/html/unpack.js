@@ -1,7 +1,8 @@
 "use strict";
 /** @typedef {"failed" | "slow" | "open" | "retried" | "passed"} Kind */
 /** @typedef {{median: number, steps: number, median_code: number}} Scale */
-/** @typedef {{host: string, rank: number, device: string, is_flagged: boolean, label: string}} Port */
+/** @typedef {{host: string, rank: number, device: string, leaf?: string, is_flagged: boolean, label: string}} Port */
+/** @typedef {{first: number, count: number, name: string, label: string, is_flagged: boolean}} Leaf */
 
 // One rail's links, as map.rs packs them. A link is an index into the columns.
 class Rail {
@@ -45,9 +46,16 @@ class Rail {
     // If any host has several ports on the rail, every label also shows the rank.
     const hosts = new Set(this.ports.map((port) => port.host));
     for (const port of this.ports) {
-      const host = port.host.length > 24 ? port.host.slice(0, 23) + "…" : port.host;
-      port.label = hosts.size < this.ports.length ? `${host}/${port.rank}` : host;
+      port.label = shortened(port.host) + (hosts.size < this.ports.length ? `/${port.rank}` : "");
     }
+    // The ports of a leaf are next to each other. A leaf is flagged if all its ports are.
+    /** @type {Leaf[]} */
+    this.leaves = [];
+    this.ports.forEach(({ leaf: name, is_flagged }, first) => {
+      if (name !== undefined) this.leaves.push({ first, count: 0, name, label: shortened(name) || "no switch", is_flagged });
+      const leaf = this.leaves.at(-1);
+      if (leaf) [leaf.count, leaf.is_flagged] = [leaf.count + 1, leaf.is_flagged && is_flagged];
+    });
   }
 
   /** @param {number} link */
@@ -81,7 +89,8 @@ class Rail {
   /** @param {number} port */
   name(port) {
     const { host, device, rank } = this.ports[port];
-    return `${host} ${device} (rank ${rank})`;
+    const leaf = this.leaves.find(({ first, count }) => port < first + count)?.name;
+    return `${host} ${device} (rank ${rank}${leaf ? ", on " + leaf : ""})`;
   }
 
   /** @param {number} from @param {number} to @param {number} link */
@@ -98,6 +107,11 @@ class Rail {
     const link = this.find(from, to);
     return link < 0 ? "Not tried" : this.outcome(link).text + this.speeds(from, to, link);
   }
+}
+
+/** @param {string} name */
+function shortened(name) {
+  return name.length > 24 ? name.slice(0, 23) + "…" : name;
 }
 
 /** @param {number} value */

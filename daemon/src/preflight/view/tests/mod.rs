@@ -4,7 +4,7 @@ mod runs;
 
 use std::path::Path;
 
-use self::runs::{faulty, healthy, split};
+use self::runs::{faulty, healthy, split, with_leaves};
 use super::{html, json, metrics, text};
 use crate::preflight::results::{Card, Pairs, Run};
 
@@ -46,6 +46,10 @@ fn write_pages() {
         ("all-40", faulty(40, 2, Pairs::All, true)),
         ("ring-1000", faulty(1000, 8, Pairs::Ring, true)),
         ("all-1000", faulty(1000, 8, Pairs::All, true)),
+        ("leaves-ring-12", with_leaves(12, 4, Pairs::Ring)),
+        ("leaves-ring-40", with_leaves(40, 6, Pairs::Ring)),
+        ("leaves-ring-1000", with_leaves(1000, 32, Pairs::Ring)),
+        ("leaves-all-1000", with_leaves(1000, 32, Pairs::All)),
         ("split-ring-1000", split(1000, Pairs::Ring)),
         ("split-all-1000", split(1000, Pairs::All)),
     ] {
@@ -62,6 +66,20 @@ fn the_page_lists_every_card_and_stays_small() {
     let (usual, odd) = page.split_once("board MT_0000000838, firmware 28.36.1010").unwrap();
     assert!(usual.contains("7,999 ports") && odd.contains("1 port: mlx5_1 on n003"));
     assert!(page.len() < 500_000, "{} bytes", page.len());
+}
+
+#[test]
+fn a_blamed_switch_is_named_with_its_rail_and_its_name_stays_text() {
+    let mut run = with_leaves(12, 4, Pairs::Ring);
+    let lines = "FAIL path_dead on leaf2, rail mlx5_0: the way out of leaf2 passes nothing, on 2\n    of 2 links.\n  Hosts: n[005-008]\n";
+    assert!(text(&run).contains(lines), "{}", text(&run));
+    assert!(metrics(&run).contains(r#"blame="switch",switch="leaf2"} 1"#));
+    let data = r#""switch":{"name":"leaf2","rail":"mlx5_0","suspect":"uplinks"}"#;
+    assert!(json_text(&run).contains(data) && json_text(&run).contains(r#"["spine1","leaf3"]"#));
+
+    run.findings[0].switch.as_mut().unwrap().name = "<img>\"\x1b[2J\n".into();
+    assert!(!html(&run).contains("<img") && !text(&run).contains('\x1b'));
+    assert!(metrics(&run).lines().all(|it| it.starts_with("rdma_health_") || it.starts_with("# ")));
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! Made-up runs, with planted faults.
 
 use crate::preflight::results::{
-    Blame, Card, Endpoint, JobPort, Link, LinkError, LinkResult, Pairs, Rank, Run, RunFinding, Step,
+    Blame, BlamedSwitch, Card, Endpoint, JobPort, Link, LinkError, LinkResult, Pairs, Rank, Run,
+    RunFinding, Step, Suspect,
 };
 use crate::report::{Evidence, Finding, Fix, Severity, Status};
 
@@ -20,7 +21,7 @@ fn card(rank: u32, rail: u32) -> Card {
 
 /// A run with one rank on each host, in which every link passes.
 pub fn healthy(hosts: u32, rails: u32, pairs: Pairs, with_bandwidth: bool) -> Run {
-    let rank = |rank| Rank { rank, host: Some(name(rank)), status: Status::Ok };
+    let rank = |rank| Rank { rank, host: Some(name(rank)), status: Status::Ok, ..Rank::default() };
     let mut run = Run {
         status: Status::Ok,
         started_at: 1_800_000_000,
@@ -100,7 +101,13 @@ pub fn find(run: &mut Run, finding: Finding, ranks: &[u32], blame: Option<Blame>
         }
         run.bad_hosts.extend(hosts.iter().filter(|_| finding.status() == Status::Fail).cloned());
     }
-    run.findings.push(RunFinding { finding, hosts, ranks: ranks.into(), blame, peers: Vec::new() });
+    run.findings.push(RunFinding {
+        finding,
+        hosts,
+        ranks: ranks.into(),
+        blame,
+        ..RunFinding::default()
+    });
 }
 
 /// A port that drops full frames, a dead path, a low limit, a slow port and a link that needed a
@@ -147,6 +154,28 @@ pub fn faulty(hosts: u32, rails: u32, pairs: Pairs, with_bandwidth: bool) -> Run
         find(&mut run, found.for_device("mlx5_1"), &[slow], Some(Blame::Port));
     }
     change(&mut run, 0, |a, b| (a, b) == (hosts - 1, 0), |link| link.tries = 2);
+    run
+}
+
+/// A faulty run with `size` hosts on each leaf, in which the uplinks of the second leaf are dead.
+pub fn with_leaves(hosts: u32, size: u32, pairs: Pairs) -> Run {
+    let mut run = faulty(hosts, 2, pairs, false);
+    for rank in &mut run.ranks {
+        rank.switches = vec!["spine1".into(), format!("leaf{}", rank.rank / size + 1)].into();
+    }
+    let dead = stop(LinkResult::Fail, Some(Step::Small), LinkError::NoAnswer);
+    change(&mut run, 0, |a, b| a / size == 1 && b / size != 1, dead);
+    let summary = "the way out of leaf2 passes nothing, on 2 of 2 links.";
+    let found = finding("path_dead", Severity::Fail, summary, "An uplink is the suspect.");
+    find(
+        &mut run,
+        found.for_device("mlx5_0"),
+        &Vec::from_iter(size..2 * size),
+        Some(Blame::Switch),
+    );
+    let (name, rail, suspect) = ("leaf2".into(), "mlx5_0".into(), Suspect::Uplinks);
+    run.findings.rotate_right(1);
+    run.findings[0].switch = Some(BlamedSwitch { name, rail, suspect, is_avoidable: true });
     run
 }
 
