@@ -11,6 +11,8 @@ pub mod counters;
 pub mod devices;
 mod fault;
 pub mod host;
+#[allow(unsafe_code)]
+pub mod ifaddrs;
 pub mod kernel_log;
 pub mod library_conf;
 pub mod limit;

@@ -16,6 +16,7 @@ mod protocol;
 mod rank;
 pub mod rendezvous;
 pub mod results;
+mod sockets;
 pub mod switches;
 mod view;
 

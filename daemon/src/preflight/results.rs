@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize, Serializer};
 
 pub use super::card::Card;
+use super::sockets::{Plan, Socket};
 use super::switches::SwitchNames;
 use crate::cluster::view::Hosts;
 pub use crate::node::libraries::{Library, Pairing};
@@ -29,6 +30,8 @@ pub struct Run {
     pub ends: Vec<Endpoint>,
     pub links: Vec<Link>,
     pub crossings: Crossings,
+    /// Where each rank would listen for the TCP connections of NCCL and Gloo.
+    pub sockets: Vec<Socket>,
     /// The findings, with the gravest first.
     pub findings: Vec<RunFinding>,
     /// The hosts without which the run would not have failed.
@@ -98,6 +101,8 @@ pub struct Examination {
     pub findings: Vec<Finding>,
     /// The ports that the job's library would open, including rails that are down.
     pub ports: Vec<JobPort>,
+    #[serde(default)]
+    pub sockets: Plan,
 }
 
 impl Examination {

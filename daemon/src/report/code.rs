@@ -223,6 +223,7 @@ codes! {
     PathMtu:                       Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       Some(Cause::Mtu);
     TransferFailed:                Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       None;
     LinkSlow:                      Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       None;
+    SocketUnreachable:             Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       None;
     RankMissing:                   Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       None;
     RendezvousUnreachable:         Traffic,   Unknown, Job,    NotNeeded,      AskAdmin,       None;
     VersionDiffers:                Traffic,   Unknown, Job,    NotNeeded,      AskAdmin,       None;

@@ -4,6 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::words;
+use crate::text::shell_word;
 
 /// `commands` and then `restart`, run by root on the host that `where` names, cure the finding.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -72,6 +73,8 @@ pub enum SettingEdit {
     SetPartition { name: &'static str, value: String },
     /// Select the host's rails, which `value` lists.
     SelectRails { name: &'static str, value: String },
+    /// Give these variables these values, in every rank of the job.
+    Export(Vec<(&'static str, String)>),
     /// Remove this setting, and so leave the path MTU to the library.
     UnsetPathMtu(&'static str),
     /// Keep the library from connecting one rail to another.
@@ -95,6 +98,7 @@ impl SettingEdit {
             Self::SelectRails { name, value } => {
                 format!("Select this host's rails: {name}={value}.")
             }
+            Self::Export(variables) => format!("Set {}.", assignments(variables)),
             Self::UnsetPathMtu(_) => "Take the setting out, or raise the port's MTU.".into(),
             Self::StayOnRails { name, value } => format!("Set {name}={value}."),
             Self::Replace(line) => format!("Write `{line}`."),
@@ -113,6 +117,7 @@ impl SettingEdit {
             Self::StayOnRails { name, value } => {
                 format!("Export {name}={value} to keep the job on its rails.")
             }
+            Self::Export(variables) => format!("Export {} for all ranks.", assignments(variables)),
             Self::UnsetPathMtu(name) => format!("Export {name}=default."),
             _ => format!(
                 "{} If that is the site's file, export the right value, which overrides it.",
@@ -120,4 +125,9 @@ impl SettingEdit {
             ),
         }
     }
+}
+
+fn assignments(variables: &[(&str, String)]) -> String {
+    let words = variables.iter().map(|(name, value)| format!("{name}={}", shell_word(value)));
+    Vec::from_iter(words).join(" ")
 }

@@ -5,6 +5,7 @@ import socket
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from .debian import DEFAULT_RELEASE
 from .guests import SLURMCTLD_UNIT, SLURMD_UNIT, SSHD_UNIT, Cluster, await_boot, boot
@@ -48,6 +49,8 @@ MANAGEMENT = Network("management", 0)
 RAILS = (Network("rxe0", 1), Network("rxe1", 2))
 NETWORKS = (MANAGEMENT, *RAILS)
 
+# By itself NCCL takes eth0, to which QEMU gives one address on all guests.
+NCCL_CONF = f"NCCL_SOCKET_IFNAME={MANAGEMENT.netdev}\n"
 HOSTS_FILE = "127.0.0.1 localhost\n" + "".join(f"{MANAGEMENT.address(h)} {h}\n" for h in HOSTS)
 # Takes alice's private key as its input.
 SETUP = f"""
@@ -84,6 +87,7 @@ class Fabric(Cluster):
     NAMES = HOSTS
     OPTION = "with --fabric"
     ONLY_RELEASE = DEFAULT_RELEASE
+    SITE_FILES: ClassVar = {"/etc/nccl.conf": NCCL_CONF.encode()}
 
     @property
     def head(self) -> Node:

@@ -37,6 +37,7 @@ class Cluster(ABC):
     """What selects it on the command line."""
     ONLY_RELEASE: ClassVar[int | None] = None
     MORE_PACKAGES: ClassVar[str] = ""
+    SITE_FILES: ClassVar[dict[str, bytes]] = {}
 
     nodes: list[Node]
     release: int

@@ -84,7 +84,7 @@ def archive(files: dict[str, bytes]) -> bytes:
 def install(lab: Cluster, *, force: bool = False, with_product: bool = True) -> None:
     """Brings all guests to the baseline with this checkout's files, unless they have them."""
     files, script = product() if with_product else ({}, "")
-    files = dict(files)
+    files = files | lab.SITE_FILES
     compiled = functools.partial(compile_program, lab.release, more_packages=lab.MORE_PACKAGES)
     files["/var/lib/lab/config.toml"] = (LAB / "guest/config.toml").read_bytes()
     files["/usr/local/bin/verbs-job"] = compiled("verbs-job.c", "-libverbs")

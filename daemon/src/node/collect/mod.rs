@@ -12,6 +12,7 @@ mod devices;
 mod hardware;
 mod holders;
 mod job_settings;
+pub mod job_sockets;
 mod links;
 mod network;
 mod pcie;

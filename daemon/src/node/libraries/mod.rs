@@ -3,6 +3,7 @@
 mod nccl;
 mod ordering;
 mod pairing;
+pub mod sockets;
 mod ucx;
 
 use ipnet::IpNet;

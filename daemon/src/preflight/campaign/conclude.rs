@@ -8,6 +8,7 @@ use itertools::Itertools;
 
 use super::{Campaign, PortError, RankMissing};
 use crate::preflight::results::{Blame, Examination, Rank, Run, RunFinding};
+use crate::preflight::sockets::Socket;
 use crate::report::{Code, Finding, FindingCode, Fix, Scope, Status};
 
 /// Why a run ended before it had tested everything.
@@ -84,6 +85,11 @@ impl Findings {
 }
 
 impl Campaign {
+    pub fn record_sockets(&mut self, (findings, sockets): (Vec<RunFinding>, Vec<Socket>)) {
+        self.run.findings.extend(findings);
+        self.run.sockets = sockets;
+    }
+
     /// `expected_hosts` gives the hosts of ranks that never joined, where the launcher tells them.
     pub fn conclude(
         mut self,
@@ -108,6 +114,7 @@ impl Campaign {
             self.report_missing_ranks(&mut findings);
         }
         rendezvous_error.iter().for_each(|error| report_rendezvous_error(error, &mut findings));
+        findings.all.append(&mut self.run.findings);
         self.report_port_errors(&mut findings);
         self.blame(&mut findings);
         self.report_crossings(&mut findings);

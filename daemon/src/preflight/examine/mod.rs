@@ -7,9 +7,12 @@ mod trial;
 use rdma_health_probes::Roots;
 
 use crate::config::Config;
-use crate::node::collect::{CycleOptions, Observer, Viewpoint, other_library, process_env};
+use crate::node::collect::{
+    CycleOptions, Observer, Viewpoint, job_sockets, other_library, process_env,
+};
 use crate::node::launchers::measured;
 use crate::preflight::results::{Examination, Library};
+use crate::preflight::sockets::plan;
 
 /// Changes nothing in this process, which may go on to become the job's command.
 pub fn examine(config: &Config, roots: Roots, library: Option<Library>) -> Examination {
@@ -33,6 +36,18 @@ pub fn examine(config: &Config, roots: Roots, library: Option<Library>) -> Exami
         && let Some(predicted) = report.launcher(launcher.name)
     {
         tested = rules::examine(&observation, &of_daemon, config, env, Some(&predicted.job));
+    }
+
+    // The interfaces of this machine say nothing about a host whose sysfs was saved.
+    if roots.sysfs_is_live() {
+        let job = plan::Job {
+            env,
+            asked: library,
+            tested: hardware.library_files.job_library.unwrap_or_default(),
+            has_gpu: observation.facts.host.gpu().is_true(),
+        };
+        tested.sockets =
+            plan::make(job, &job_sockets::read(config, &roots, env, &observation.facts));
     }
 
     let guessed = hardware.library_files.job_library.filter(|_| library.is_none());

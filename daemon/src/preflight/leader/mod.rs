@@ -1,6 +1,7 @@
 //! Rank 0's part: it gathers the ranks, has them pass traffic, writes the result, and decides for
 //! all ranks whether the job's command starts.
 
+mod sockets;
 mod speed;
 mod traffic;
 
@@ -20,6 +21,7 @@ use super::protocol::{
 use super::rank::{Interruptions, LINGER, RankWork, run_commands};
 use super::rendezvous::Rendezvous;
 use super::results::Run;
+use super::sockets::Survey;
 use super::{Options, output};
 use crate::error::Failure;
 use crate::report::Status;
@@ -148,6 +150,7 @@ impl Leader<'_> {
             Some((rank, OtherVersion { version, host }))
         };
         let other_versions = ranks.clone().filter_map(other_version).collect();
+        let mut survey = Survey::new(&examinations);
         let mut campaign = Campaign::new(examinations, self.options.pairs, self.options.bandwidth)
             .with_floor(self.options.min_gbps);
         campaign.record_other_versions(other_versions);
@@ -163,6 +166,10 @@ impl Leader<'_> {
         let error = self.rendezvous_error();
         let mut interruption = None;
         if !is_gathered
+            || interruptions
+                .unless_terminated(sockets::run(coordinator, &mut survey))
+                .await
+                .is_none()
             || interruptions
                 .unless_terminated(traffic::run(coordinator, &mut campaign))
                 .await
@@ -182,6 +189,8 @@ impl Leader<'_> {
         } else {
             missing.into_iter().for_each(|(rank, how)| campaign.record_missing_rank(rank, how));
         }
+        survey.forget(|rank| coordinator.presence(rank).missing.is_some());
+        campaign.record_sockets(survey.conclude());
         let run = campaign.conclude(&self.rendezvous.expected_hosts, interruption, error);
         // Ranks cut off from rank 0 start the job's command on their own, so the rest must too.
         let may_start = interruption.is_none() && (is_cut_off || run.status != Status::Fail);

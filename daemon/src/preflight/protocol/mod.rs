@@ -23,6 +23,7 @@ pub use self::run_key::RunKey;
 pub use self::version::{FIRST_VERSION, VERSION};
 use super::campaign::PortError;
 use super::results::Examination;
+use super::sockets;
 use crate::report::Status;
 
 /// The first frame of each connection.
@@ -90,6 +91,7 @@ pub struct Decision {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Command {
     Examine,
+    Sockets(sockets::Task),
     /// At most one task for each port, by the port's index in the rank's examination.
     Work(Vec<(u8, Task)>),
     /// Asks the rank to stop its port workers, and to say whether it can start the job's command.
@@ -99,6 +101,7 @@ pub enum Command {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, strum::EnumTryAs)]
 pub enum CommandResult {
     Examined(Examination),
+    Sockets(sockets::Answer),
     /// The outcome of each task, in the order of the tasks.
     Done(Vec<Result<Outcome, PortError>>),
     /// Whether the rank will start the job's command if it is told to.

@@ -19,6 +19,7 @@ use super::protocol::{
 };
 use super::rendezvous::Rendezvous;
 use super::results::{Examination, JobPort};
+use super::sockets::Listeners;
 use super::{Options, output};
 use crate::error::Failure;
 use crate::report::{Code, Status};
@@ -32,13 +33,15 @@ pub struct RankWork {
     examining: Option<JoinHandle<Examination>>,
     examination: Examination,
     workers: PortWorkers,
+    listeners: Listeners,
     pub interruptions: Interruptions,
 }
 
 impl RankWork {
     pub fn new(examining: JoinHandle<Examination>, workers: PortWorkers) -> std::io::Result<Self> {
         let (examination, interruptions) = (Examination::default(), Interruptions::watch()?);
-        Ok(Self { examining: Some(examining), examination, workers, interruptions })
+        let listeners = Listeners::default();
+        Ok(Self { examining: Some(examining), examination, workers, listeners, interruptions })
     }
 
     async fn examination(&mut self) -> &Examination {
@@ -52,7 +55,14 @@ impl RankWork {
 
     pub async fn run(&mut self, command: Command) -> CommandResult {
         match command {
-            Command::Examine => CommandResult::Examined(self.examination().await.clone()),
+            Command::Examine => {
+                self.examination().await;
+                self.listeners.open(&mut self.examination.sockets);
+                CommandResult::Examined(self.examination.clone())
+            }
+            Command::Sockets(task) => {
+                CommandResult::Sockets(self.listeners.run(&self.examination.sockets, task).await)
+            }
             Command::Work(tasks) => {
                 CommandResult::Done(self.workers.run(&self.examination.ports, &tasks).await)
             }
@@ -67,6 +77,7 @@ impl RankWork {
     /// come, since the job's command must not start after a signal that was meant to end it.
     pub async fn finish(mut self) -> bool {
         self.workers.stop().await;
+        self.listeners.close().await;
         signals::restore_sigterm();
         self.interruptions.is_terminated().await
     }

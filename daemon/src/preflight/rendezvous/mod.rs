@@ -5,6 +5,7 @@
 mod address;
 mod indexed_job;
 mod intel_mpi;
+mod job_kind;
 mod key;
 mod kubeflow;
 mod open_mpi;
@@ -22,6 +23,7 @@ use std::time::Duration;
 use rdma_health_probes::child::Runner;
 
 pub use self::address::HostPort;
+pub use self::job_kind::JobKind;
 use self::process::{LiveHost, Process};
 
 pub const MAX_RANKS: u32 = 200_000;

@@ -1,5 +1,6 @@
 //! A run as JSON, with one rank, port, link or finding on each line. It is streamed, as it can be huge.
 
+use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -7,7 +8,8 @@ use serde::Serialize;
 
 use super::figures::host;
 use crate::cluster::view::Hosts;
-use crate::preflight::results::{Card, Endpoint, Link, Run};
+use crate::preflight::results::{Card, Endpoint, Link, Run, RunFinding};
+use crate::report::SettingEdit;
 
 const SCHEMA: u32 = 1;
 
@@ -24,7 +26,10 @@ pub fn json(run: &Run, out: impl Write) -> io::Result<()> {
     field(out, "rounds", run.rounds)?;
     field(out, "rails", &run.rails)?;
     field(out, "bad_hosts", Hosts(run.bad_hosts.clone()))?;
-    list(out, "findings", run.findings.iter())?;
+    list(out, "findings", run.findings.iter().map(finding_row))?;
+    if !run.sockets.is_empty() {
+        list(out, "sockets", run.sockets.iter())?;
+    }
     list(out, "ranks", run.ranks.iter())?;
     list(out, "ports", run.ends.iter().map(|end| port_row(run, end)))?;
     list(out, "links", run.links.iter().map(|link| link_row(run, link)))?;
@@ -51,6 +56,23 @@ fn list(out: &mut impl Write, name: &str, items: impl Iterator<Item: Serialize>)
         is_empty = false;
     }
     out.write_all(if is_empty { b"]" } else { b"\n  ]" })
+}
+
+#[derive(Serialize)]
+struct FindingRow<'a> {
+    #[serde(flatten)]
+    found: &'a RunFinding,
+    /// The variables that cure the finding, so that a script need not read the fix's summary.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    export: BTreeMap<&'a str, &'a str>,
+}
+
+fn finding_row(found: &RunFinding) -> FindingRow<'_> {
+    let export = match &found.finding.fix.edit {
+        Some(SettingEdit::Export(all)) => all.iter().map(|it| (it.0, it.1.as_str())).collect(),
+        _ => BTreeMap::new(),
+    };
+    FindingRow { found, export }
 }
 
 #[derive(Serialize)]

@@ -12,6 +12,7 @@ mod text;
 pub use self::html::html;
 pub use self::json::json;
 pub use self::metrics::metrics;
+pub use self::sentences::short_list;
 pub use self::text::text;
 
 #[cfg(test)]

@@ -57,6 +57,7 @@ pub fn coverage(run: &Run, tally: &Tally) -> Vec<String> {
         let counts = [(run.crossings.passed, "passed"), (run.crossings.failed, "failed")];
         sentences.push(format!("Links across rails: {}.", list_counts(&counts)));
     }
+    sentences.extend(sockets(run));
     if tally.alone > 0 {
         sentences.push(alone(run, tally));
     }
@@ -99,6 +100,14 @@ fn proved(run: &Run, tally: &Tally) -> String {
         "{who} passed small and full-MTU messages{memory}, with every byte intact. Ports and GIDs were chosen as {} would choose them.",
         libraries.iter().join(" or ")
     )
+}
+
+/// Says on which interfaces the libraries' sockets connected, if they did on every rank.
+fn sockets(run: &Run) -> Option<String> {
+    let has_passed = run.sockets.iter().all(|it| it.reached && it.status == Status::Ok);
+    let interfaces = short_list(run.sockets.iter().flat_map(|it| &it.interface));
+    (has_passed && !run.sockets.is_empty())
+        .then(|| format!("The job's TCP sockets connected between neighbours, on {interfaces}."))
 }
 
 fn alone(run: &Run, tally: &Tally) -> String {

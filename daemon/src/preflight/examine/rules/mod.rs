@@ -44,6 +44,7 @@ pub fn examine(
         switches: host.map(|host| SwitchNames::from_slurm(own, host)).unwrap_or_default(),
         findings,
         ports,
+        sockets: Default::default(),
     })
 }
 

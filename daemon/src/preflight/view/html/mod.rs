@@ -14,8 +14,8 @@ use super::figures::{self, Rail, Tally, count, grouped, rounded};
 use super::json::started_at;
 use super::sentences;
 use crate::preflight::results::{Blame, Pairs, Run, RunFinding};
-use crate::report::Status;
 use crate::report::view::evidence::evidence_table;
+use crate::report::{Code, Status};
 use crate::text::html::{badge, document, prose, table};
 use crate::text::printable;
 use crate::units::hostlist;
@@ -99,7 +99,7 @@ fn finding(found: &RunFinding, is_open: bool) -> Markup {
                 span.about.quiet {
                     code { (printable(finding.code.as_str())) }
                     @if let Some(device) = &finding.device { " · " (printable(device)) }
-                    @if let Some(blame) = found.blame { " · " (blamed(blame)) }
+                    @if let Some(blame) = shown_blame(found) { " · " (blamed(blame)) }
                 }
             }
             @if !hosts.is_empty() && place.as_ref() != Some(&hosts) {
@@ -112,6 +112,11 @@ fn finding(found: &RunFinding, is_open: bool) -> Markup {
             @if !finding.fix.summary.is_empty() { p { (prose(&finding.fix.summary)) } }
         }
     }
+}
+
+/// A fault of all hosts' sockets has the blame `rail`, though it lies on no rail.
+fn shown_blame(found: &RunFinding) -> Option<Blame> {
+    found.blame.filter(|&it| it != Blame::Rail || found.finding.code != Code::SocketUnreachable)
 }
 
 const fn blamed(blame: Blame) -> &'static str {
