@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, SystemTime};
 
+use super::addressing::Holders;
 use super::age;
 use super::changes::Changes;
 use super::findings::Findings;
@@ -37,6 +38,7 @@ pub struct SurveyBuilder {
     findings: Findings,
     propagation: Propagation,
     rails: Rails,
+    holders: Holders,
     changes: Option<Changes>,
     versions: BTreeMap<Option<String>, Vec<usize>>,
     unread: BTreeMap<String, Vec<usize>>,
@@ -52,6 +54,7 @@ impl SurveyBuilder {
         self.dates.push((humantime::parse_rfc3339_weak(&report.collected_at).ok(), index));
         self.groups.add(index, &report);
         self.rails.add(index, &report);
+        self.holders.add(index, &report);
         if let Some(changes) = &mut self.changes {
             changes.add(index, &report);
         }
@@ -84,7 +87,8 @@ impl SurveyBuilder {
         let names = HostNames(self.names);
 
         let groups = self.groups.finish(&names);
-        let (on_rails, libraries) = self.rails.finish(&names, &mut self.findings);
+        let (mut on_rails, libraries) = self.rails.finish(&names, &mut self.findings);
+        on_rails.extend(self.holders.finish(&names, &mut self.findings));
         let mut faults = self.findings.finish(&names);
         let propagated = self.propagation.join(&names, &mut faults);
         faults.sort_by_cached_key(|fault| {

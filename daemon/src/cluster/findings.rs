@@ -5,6 +5,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
 
 use super::builder::HostNames;
 use super::rails::mismatch::{self, Mismatch, RailFault};
@@ -23,6 +24,8 @@ struct Identity {
     port: Option<u32>,
     /// For a finding that `cluster` raises itself: the name of each rail, and how it differs.
     rails: Vec<(String, Mismatch)>,
+    /// The address that several hosts have.
+    address: Option<IpAddr>,
     /// The limit at fault, rounded as it is printed.
     limit: Option<String>,
     /// How many earlier findings of the same report have these fields and the same commands.
@@ -40,6 +43,7 @@ impl Identity {
             subject: [launcher, resource, device, step].map(Clone::clone),
             port: finding.port,
             rails: Vec::new(),
+            address: None,
             limit: None,
             repeat: 0,
         }
@@ -95,6 +99,16 @@ impl Findings {
         let rails = faults.iter().map(RailFault::identity).collect();
         let identity = Identity { rails, ..Identity::of(&finding, &peers.cluster) };
         self.add(identity, index, &finding, None);
+    }
+
+    pub fn add_of_comparison(
+        &mut self,
+        index: usize,
+        cluster: &Option<String>,
+        address: Option<IpAddr>,
+        finding: &Finding,
+    ) {
+        self.add(Identity { address, ..Identity::of(finding, cluster) }, index, finding, None);
     }
 
     fn add(&mut self, identity: Identity, index: usize, finding: &Finding, memlock: Option<Limit>) {

@@ -4,6 +4,7 @@
 //! it. Each report is reduced as it arrives and then dropped, so memory grows with the number of
 //! distinct groups and findings. Only the name, date and rail addresses are kept for every host.
 
+pub mod addressing;
 mod age;
 mod builder;
 mod changes;

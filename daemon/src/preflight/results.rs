@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize, Serializer};
 
+use super::campaign::addressing::Addressing;
 pub use super::card::Card;
 use super::sockets::{Plan, Socket};
 use super::switches::SwitchNames;
@@ -103,6 +104,8 @@ pub struct Examination {
     pub ports: Vec<JobPort>,
     #[serde(default)]
     pub sockets: Plan,
+    #[serde(default)]
+    pub addressing: Box<Addressing>,
 }
 
 impl Examination {

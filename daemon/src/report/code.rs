@@ -12,7 +12,7 @@ pub enum Subject {
     Host,
     /// Other users or running jobs on one host. Such a finding does not affect a new job.
     OtherJobs,
-    /// A difference between hosts, which only `cluster` sees.
+    /// A difference between hosts, which no host sees by itself.
     Peers,
     /// The traffic between ranks, which only `preflight` sees.
     Traffic,
@@ -197,6 +197,7 @@ codes! {
     MtuDiffers:                    Host,      Warn,    Node,   NotNeeded,      EditSetting,    Some(Cause::Mtu);
     GidIndexWrong:                 Host,      Fail,    Node,   Addresses,      SetGid,         Some(Cause::Gid);
     GidIndexMoved:                 Host,      Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Gid);
+    ArpAmbiguous:                  Host,      Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Path);
     PkeyUnusable:                  Host,      Fail,    Node,   Addresses,      EditSetting,    Some(Cause::Pkey);
     SelectedDeviceMissing:         Host,      Warn,    Node,   NotNeeded,      FindPorts,      Some(Cause::DeviceSelection);
     LinkLayersMixed:               Host,      Warn,    Node,   NotNeeded,      NameRails,      Some(Cause::DeviceSelection);
@@ -218,6 +219,8 @@ codes! {
     MtuUnlikePeers:                Peers,     Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Mtu);
     GidIndexUnlikePeers:           Peers,     Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Gid);
     PkeyUnlikePeers:               Peers,     Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Pkey);
+    AddressDuplicate:              Peers,     Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Path);
+    RailsSwapped:                  Peers,     Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Path);
     // Traffic between the ranks of a job
     PathDead:                      Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       Some(Cause::Path);
     PathMtu:                       Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       Some(Cause::Mtu);

@@ -52,6 +52,12 @@ impl Finding {
         Self { scope: self.scope.max(scope), ..self }
     }
 
+    /// Makes the finding a failure of one job, because the job's own traffic has died of the fault.
+    /// This is the only way above a code's row in the table, and it cannot drain a node.
+    pub fn proved_by_traffic(self) -> Self {
+        Self { severity: Severity::Fail, scope: Scope::Job, ..self }
+    }
+
     /// Makes the finding unknown, which is neither a failure nor a pass.
     pub fn undecided(self) -> Self {
         Self { severity: Severity::Info, leaves_unknown: true, ..self }

@@ -61,6 +61,10 @@ pub struct Rail {
     /// On RoCE, the networks that any routing table reaches through the rail's interfaces, such as
     /// `10.0.0.0/16`. `null` if there are more than 64.
     pub routes: Option<Vec<String>>,
+    /// The IPv4 addresses in the rail's subnets that the host has on interfaces of no rail. Left
+    /// out if there is none.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub other_addresses: Vec<OtherAddress>,
     pub nccl: Option<Choice>,
     pub ucx: Option<Choice>,
     /// The kernel's totals for the counters that are watched. `link_downed` counts link flaps.
@@ -72,6 +76,13 @@ pub struct Rail {
     /// How often the link went down since the last cycle.
     #[serde(skip)]
     pub new_flaps: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct OtherAddress {
+    pub address: IpAddr,
+    pub prefix_length: Option<u8>,
+    pub netdev: String,
 }
 
 impl Rail {

@@ -1,19 +1,23 @@
 //! Parses rtnetlink(7) messages and kernel uevents. The constants are from `linux/rtnetlink.h`.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
+use super::arp;
 use crate::netlink_wire::{find, number, records, text};
 
 pub(super) const NEW_LINK: u16 = 16;
 pub(super) const DELETED_LINK: u16 = 17;
+pub(super) const GET_LINK: u16 = 18;
 pub(super) const NEW_ADDRESS: u16 = 20;
 pub(super) const DELETED_ADDRESS: u16 = 21;
 pub(super) const GET_ADDRESSES: u16 = 22;
 pub(super) const GET_ROUTES: u16 = 26;
+pub(super) const GET_NEIGHBOURS: u16 = 30;
 
-const LINK_HEADER_BYTES: usize = 16;
+pub(super) const LINK_HEADER_BYTES: usize = 16;
 pub(super) const ADDRESS_HEADER_BYTES: usize = 8;
 pub(super) const ROUTE_HEADER_BYTES: usize = 12;
+pub(super) const NEIGHBOUR_HEADER_BYTES: usize = 12;
 const HOP_HEADER_BYTES: usize = 8;
 
 const IPV4: u8 = 2;
@@ -22,6 +26,10 @@ const IPV6: u8 = 10;
 const HARDWARE_INFINIBAND: u16 = 32;
 /// IFF_UP, IFF_RUNNING and IFF_LOWER_UP. Other flags, such as IFF_PROMISC, do not affect a port.
 const STATE_FLAGS: u32 = 0x1_0041;
+const FLAG_LOWER_UP: u32 = 0x1_0000;
+/// IFF_LOOPBACK and IFF_NOARP.
+const FLAGS_WITHOUT_ARP: u32 = 0x88;
+const LINK_ADDRESS: u16 = 1;
 const LINK_NAME: u16 = 3;
 const LINK_MTU: u16 = 4;
 const LINK_PARENT: u16 = 5;
@@ -32,12 +40,17 @@ const ADDRESS_OR_PEER: u16 = 1;
 const ADDRESS_LOCAL: u16 = 2;
 
 const ROUTE_DESTINATION: u16 = 1;
+const ROUTE_SOURCE: u16 = 2;
 const ROUTE_INTERFACE: u16 = 4;
 const ROUTE_HOPS: u16 = 9;
 const TYPE_UNICAST: u8 = 1;
 const TYPE_LOCAL: u8 = 2;
 const TABLE_LOCAL: u8 = 255;
 const FLAG_CACHED: u32 = 0x200;
+const FLAG_WHOLE_ROUTE: u32 = 0x2000;
+
+const NEIGHBOUR_DESTINATION: u16 = 1;
+const NEIGHBOUR_ADDRESS: u16 = 2;
 
 /// The properties of an interface that can affect an RDMA port.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -100,6 +113,35 @@ pub fn link(message: &[u8]) -> Option<Link> {
     })
 }
 
+pub(super) fn link_request(index: u32) -> Vec<u8> {
+    [[0; 4], index.to_ne_bytes(), [0; 4], [0; 4]].concat()
+}
+
+pub(super) fn arp_interface(message: &[u8]) -> Option<arp::Interface> {
+    let (Link { name, master, .. }, flags) = (link(message)?, word(message, 8));
+    let mac = find(&message[LINK_HEADER_BYTES..], LINK_ADDRESS).and_then(|it| it.try_into().ok());
+    let does_arp = flags & (FLAG_LOWER_UP | FLAGS_WITHOUT_ARP) == FLAG_LOWER_UP;
+    Some(arp::Interface { name: name?, mac, does_arp, master, settings: Default::default() })
+}
+
+/// Asks what `ip route get fibmatch TO from FROM` asks, so that the answer has every next hop.
+pub(super) fn route_request(from: Ipv4Addr, to: Ipv4Addr, vrf: Option<u32>) -> Vec<u8> {
+    let mut request = [[IPV4, 32, 32, 0], [0; 4], FLAG_WHOLE_ROUTE.to_ne_bytes()].concat();
+    let addresses = [(ROUTE_DESTINATION, to.octets()), (ROUTE_SOURCE, from.octets())];
+    let vrf = vrf.map(|index| (ROUTE_INTERFACE, index.to_ne_bytes()));
+    for (kind, value) in addresses.into_iter().chain(vrf) {
+        request.extend([&8_u16.to_ne_bytes()[..], &kind.to_ne_bytes(), &value].concat());
+    }
+    request
+}
+
+/// Parses a neighbour's interface, IP address and MAC. The kernel gives a MAC only once it is valid.
+pub fn neighbour(message: &[u8]) -> Option<((u32, IpAddr), [u8; 6])> {
+    let (header, attributes) = message.split_at_checked(NEIGHBOUR_HEADER_BYTES)?;
+    let ip = network(header[0], Some(find(attributes, NEIGHBOUR_DESTINATION)?), 0)?;
+    Some(((word(header, 4), ip), find(attributes, NEIGHBOUR_ADDRESS)?.try_into().ok()?))
+}
+
 pub fn address(message: &[u8]) -> Option<Address> {
     let (header, attributes) = message.split_at_checked(ADDRESS_HEADER_BYTES)?;
     let own = find(attributes, ADDRESS_LOCAL).or_else(|| find(attributes, ADDRESS_OR_PEER))?;
@@ -146,6 +188,16 @@ fn numbers_agree_with_the_kernels_headers() {
             ("RTM_DELADDR", DELETED_ADDRESS.into()),
             ("RTM_GETADDR", GET_ADDRESSES.into()),
             ("RTM_GETROUTE", GET_ROUTES.into()),
+            ("RTM_GETLINK", GET_LINK.into()),
+            ("RTM_GETNEIGH", GET_NEIGHBOURS.into()),
+            ("sizeof(struct ndmsg)", NEIGHBOUR_HEADER_BYTES as u32),
+            ("NDA_DST", NEIGHBOUR_DESTINATION.into()),
+            ("NDA_LLADDR", NEIGHBOUR_ADDRESS.into()),
+            ("IFF_LOWER_UP", FLAG_LOWER_UP),
+            ("(IFF_LOOPBACK | IFF_NOARP)", FLAGS_WITHOUT_ARP),
+            ("IFLA_ADDRESS", LINK_ADDRESS.into()),
+            ("RTA_SRC", ROUTE_SOURCE.into()),
+            ("RTM_F_FIB_MATCH", FLAG_WHOLE_ROUTE),
             ("sizeof(struct ifinfomsg)", LINK_HEADER_BYTES as u32),
             ("sizeof(struct ifaddrmsg)", ADDRESS_HEADER_BYTES as u32),
             ("sizeof(struct rtmsg)", ROUTE_HEADER_BYTES as u32),

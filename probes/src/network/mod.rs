@@ -1,7 +1,10 @@
 //! The addresses and routes of network interfaces, over rtnetlink, which needs no privilege.
 
 pub mod announcements;
+pub mod arp;
 pub mod message;
+#[allow(unsafe_code)]
+pub mod neighbours;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -19,6 +22,8 @@ use crate::{FaultKind, Optional, Reading, attribute, netdev};
 pub const MAX_ROUTES: usize = 64;
 /// A dump stops after this many entries, so that a full routing table does not slow every cycle.
 const MAX_ENTRIES: usize = 100_000;
+/// The most addresses of other interfaces that are kept for one interface.
+const MAX_SHARED: usize = 64;
 const ATTEMPTS: usize = 3;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -31,6 +36,9 @@ pub struct Interface {
     /// The networks that any routing table reaches through this interface. `None` if there are too
     /// many, or if some route does not name its interface.
     pub routes: Option<BTreeSet<(IpAddr, u8)>>,
+    /// Each IPv4 address of this interface in whose subnet another interface has an address, and
+    /// those other addresses.
+    pub shared: BTreeSet<message::Address>,
 }
 
 /// The index of each named interface and of each one stacked on it, such as a VLAN or a bond.
@@ -64,12 +72,19 @@ pub fn interfaces(indexes: &BTreeSet<u32>) -> Reading<BTreeMap<u32, Interface>> 
 fn read(indexes: &BTreeSet<u32>) -> io::Result<Option<BTreeMap<u32, Interface>>> {
     let empty = Interface { routes: Some(BTreeSet::new()), ..Interface::default() };
     let mut all: BTreeMap<_, _> = indexes.iter().map(|&index| (index, empty.clone())).collect();
+    let mut ipv4 = Vec::new();
     let addresses = dump(message::GET_ADDRESSES, message::ADDRESS_HEADER_BYTES, |body| {
         let Some(address) = message::address(body) else { return };
         if let Some(interface) = all.get_mut(&address.interface) {
             interface.addresses.entry(address.ip).or_insert(address.prefix_length);
         }
+        ipv4.extend(address.ip.is_ipv4().then_some(address));
     })?;
+    for own in &ipv4 {
+        let Some(interface) = all.get_mut(&own.interface) else { continue };
+        let others = ipv4.iter().filter(|it| it.interface != own.interface && covers(own, it.ip));
+        interface.shared.extend(others.take(MAX_SHARED).flat_map(|other| [*own, *other]));
+    }
     let mut has_hidden_hops = false;
     let routes = dump(message::GET_ROUTES, message::ROUTE_HEADER_BYTES, |body| {
         let Some(route) = message::route(body) else { return };
@@ -82,6 +97,11 @@ fn read(indexes: &BTreeSet<u32>) -> io::Result<Option<BTreeMap<u32, Interface>>>
         all.values_mut().for_each(|interface| interface.routes = None);
     }
     Ok((![addresses, routes].contains(&ReplyEnd::Inconsistent)).then_some(all))
+}
+
+fn covers(subnet: &message::Address, ip: IpAddr) -> bool {
+    let (IpAddr::V4(own), IpAddr::V4(ip)) = (subnet.ip, ip) else { return false };
+    (own.to_bits() ^ ip.to_bits()).leading_zeros() >= subnet.prefix_length.into()
 }
 
 impl Interface {

@@ -7,6 +7,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::rc::Rc;
 
 use ipnet::IpNet;
+use itertools::Itertools;
 
 use super::readdress::GidTable;
 use crate::report::network::{Network, has_partitions, job_gid};
@@ -37,6 +38,9 @@ pub struct RailConfig {
     pub netdevs: Vec<String>,
     pub job_gid: JobGid,
     pub network: Option<Network>,
+    /// The prefix length of the address that UCX uses.
+    pub prefix_length: Option<u8>,
+    pub has_one_ipv4: bool,
     pub ucx_pkey: Option<PKey>,
     pub nccl_partition: Option<u16>,
     /// The index and the partition of each P_Key, sorted.
@@ -86,6 +90,7 @@ impl HostRail {
                 && (it.device.as_ref(), it.port) == (Some(&rail.device), Some(rail.port))
         });
         let has_whole_table = |all: &Vec<Gid>| all.iter().all(|gid| gid.roce_version.is_some());
+        let mut ipv4 = rail.gids.iter().flatten().map(Gid::ip).filter(IpAddr::is_ipv4);
         let config = RailConfig {
             device: rail.device.clone(),
             port: rail.port,
@@ -100,6 +105,8 @@ impl HostRail {
                 _ => JobGid::Unknown,
             },
             network: Network::of(rail),
+            prefix_length: ucx_gid.and_then(|gid| gid.prefix_length),
+            has_one_ipv4: ipv4.all_equal_value().is_ok(),
             ucx_pkey: pkey(&rail.ucx),
             nccl_partition: pkey(&rail.nccl).map(PKey::partition),
             partitions,

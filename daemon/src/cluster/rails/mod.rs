@@ -8,9 +8,10 @@ mod host_rail;
 pub mod mismatch;
 mod readdress;
 mod routes;
+mod swapped;
 mod variables;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use itertools::Itertools;
 
@@ -20,7 +21,7 @@ use super::builder::HostNames;
 use super::findings::Findings;
 use super::view::{Libraries, Peers};
 use super::vote;
-use crate::report::{Report, Role};
+use crate::report::{Report, Role, Severity};
 
 #[derive(Default)]
 pub struct Rails {
@@ -64,8 +65,19 @@ impl Rails {
     ) -> (Vec<(Option<String>, usize)>, Vec<Libraries>) {
         let (mut unlike_peers, mut libraries) = (Vec::new(), Vec::new());
         for (peers, class) in self.by_peers {
-            let mut faults: Vec<_> =
-                class.match_rails().flat_map(|rails| compare::faults(rails, names)).collect();
+            // A rail that is cut off by a swap would differ from its peers in other ways too.
+            let mut left_out = HashSet::new();
+            for swapped::Swapped { host, rails, finding } in swapped::find(&class) {
+                findings.add_of_comparison(host, &peers.cluster, None, &finding);
+                if finding.severity != Severity::Info {
+                    left_out.extend(rails.iter().map(|rail| (host, rail.name())));
+                    unlike_peers.push((peers.cluster.clone(), host));
+                }
+            }
+            let compared = class.match_rails().update(|rails| {
+                rails.retain(|rail| !left_out.contains(&(rail.host, rail.name())));
+            });
+            let mut faults: Vec<_> = compared.flat_map(|it| compare::faults(it, names)).collect();
             let key = |it: &mismatch::RailFault| (it.rail.host, it.mismatch.code());
             faults.sort_by_key(key);
             for faults in faults.chunk_by(|a, b| key(a) == key(b)) {

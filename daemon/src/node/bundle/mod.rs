@@ -14,6 +14,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use itertools::Itertools;
 use rdma_health_probes::Roots;
+use rdma_health_probes::network::arp;
 use rdma_health_probes::recorder::{self, Node};
 use tar::{EntryType, Header};
 
@@ -28,9 +29,10 @@ use crate::text::shell_word;
 use crate::text::wrap::paragraph;
 
 const FOLDER: &str = "rdma-health-bundle";
-pub const CONTENTS: &str = "It holds the host's name, its IP addresses, routes and interface names, \
-    GUIDs, LIDs and P_Keys, the cards' serial numbers and firmware, the machine's make, and the \
-    times of events. It holds nothing from /etc, and no user's or process's name.";
+pub const CONTENTS: &str = "It holds the host's name, its IP and MAC addresses, routes, ARP settings \
+    and interface names, GUIDs, LIDs and P_Keys, the cards' serial numbers and firmware, the \
+    machine's make, and the times of events. It holds nothing from /etc, and no user's \
+    or process's name.";
 
 pub struct Packed {
     pub files: usize,
@@ -49,6 +51,11 @@ pub fn create(file: &Path, roots: Roots, config: Config) -> Result<Packed, Failu
     // would look like a damaged device when the bundle is replayed.
     for name in &observation.facts.hardware.left_out {
         tree.remove(&Path::new("class/infiniband").join(name));
+    }
+    let shared = &observation.facts.hardware.interfaces.shared;
+    if !shared.addresses.is_empty() {
+        let json = serde_json::to_vec_pretty(&shared.known).map_err(io::Error::from)?;
+        tree.insert(arp::SAVED_FILE.into(), Node::File(json));
     }
     let Judgement { mut report, .. } = rules::evaluate(&observation, &config, &question);
     if is_live && let Some(events) = Journal::of_service(config.source_timeout) {

@@ -35,6 +35,7 @@ pub fn report(report: Report) -> Report {
         gids: it.gids,
         pkeys: it.pkeys,
         routes: it.routes,
+        other_addresses: it.other_addresses,
         counters: it.counters,
         recent: it.recent,
         ..Rail::default()

@@ -16,6 +16,7 @@ use rdma_health_probes::cgroup::RdmaLimit;
 use rdma_health_probes::kernel_log::Refusal;
 use rdma_health_probes::library_conf::{Flavour, Line};
 use rdma_health_probes::netlink::Counts;
+use rdma_health_probes::network::arp::Subnets;
 use rdma_health_probes::packages::{PamBuild, Version};
 use rdma_health_probes::processes::Process;
 use rdma_health_probes::reader::Usage;
@@ -199,6 +200,8 @@ pub struct Interfaces {
     pub indexes: BTreeSet<u32>,
     /// Interface and IP address pairs whose MAC the kernel can find without sending a packet.
     pub local_addresses: BTreeSet<(String, IpAddr)>,
+    /// The rails' IPv4 subnets that are on other interfaces too.
+    pub shared: Partial<Subnets>,
 }
 
 impl Hardware {

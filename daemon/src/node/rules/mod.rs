@@ -8,6 +8,7 @@
 mod access;
 mod addresses;
 mod advice;
+pub mod arp;
 mod capacity;
 mod case;
 mod class;
@@ -72,6 +73,7 @@ const RULES: &[Rule] = &[
     Host(ports::required, IfRdma, IfAllRails),
     Host(addresses::of_rails, IfRdma, Vital),
     Host(addresses::moved_gids, IfRdma, Skipped),
+    Host(arp::shared_subnets, IfRdma, Applies),
     Host(links::of_rails, IfRdma, Applies),
     Host(class::hardware, IfRdma, Skipped),
     Host(library_settings::of_files, IfRdma, Vital),

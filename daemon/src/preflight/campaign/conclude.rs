@@ -1,6 +1,6 @@
 //! Turns a campaign's results into the run's findings and status.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use humantime::format_duration;
@@ -79,6 +79,21 @@ impl Findings {
         &mut self.all[index]
     }
 
+    /// Takes the findings of a code that do not fail from these ranks, which have its failure.
+    pub fn withdraw_milder(&mut self, code: Code, ranks: &HashSet<u32>) {
+        let mut numbers = Vec::new();
+        let mut kept = 0;
+        self.all.retain_mut(|it| {
+            let is_milder = it.finding.code == code && it.finding.status() != Status::Fail;
+            it.ranks.retain(|rank| !(is_milder && ranks.contains(rank)));
+            let stays = !(is_milder && it.ranks.is_empty());
+            numbers.push(stays.then_some(kept));
+            kept += usize::from(stays);
+            stays
+        });
+        self.indexes.retain(|_, index| numbers[*index].inspect(|&new| *index = new).is_some());
+    }
+
     pub fn untested(&mut self, why: &str, advice: &str, ranks: impl IntoIterator<Item = u32>) {
         self.add(finding(Code::TrafficUntested, why, advice), None, ranks);
     }
@@ -116,7 +131,7 @@ impl Campaign {
         rendezvous_error.iter().for_each(|error| report_rendezvous_error(error, &mut findings));
         findings.all.append(&mut self.run.findings);
         self.report_port_errors(&mut findings);
-        self.blame(&mut findings);
+        self.blame_addressing_then(&mut findings, Self::blame);
         self.report_crossings(&mut findings);
         self.report_confined_ucx(&mut findings);
         self.report_small_mtus(&mut findings);

@@ -3,6 +3,7 @@
 //! A [`Campaign`] hands out waves of links, and is told how each link went. The planned rounds come
 //! first, then retests around the links that failed, and then retests around the slow links.
 
+pub mod addressing;
 mod blame;
 mod conclude;
 mod crossing;
@@ -137,6 +138,7 @@ pub struct Campaign {
     /// For each link that is failing: its last attempt, and whether the attempt before failed too.
     failures: HashMap<u32, (Attempt, bool)>,
     measurements: Measurements,
+    addressing: addressing::Evidence,
 }
 
 impl Campaign {

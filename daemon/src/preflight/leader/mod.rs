@@ -1,6 +1,7 @@
 //! Rank 0's part: it gathers the ranks, has them pass traffic, writes the result, and decides for
 //! all ranks whether the job's command starts.
 
+mod addressing;
 mod sockets;
 mod speed;
 mod traffic;

@@ -11,6 +11,7 @@ mod listener;
 mod run_key;
 mod version;
 
+use rdma_health_probes::network::neighbours::{Query, Table};
 use rdma_health_probes::verbs::traffic::{Outcome, Task};
 use serde::{Deserialize, Serialize};
 
@@ -94,6 +95,7 @@ pub enum Command {
     Sockets(sockets::Task),
     /// At most one task for each port, by the port's index in the rank's examination.
     Work(Vec<(u8, Task)>),
+    Neighbours(Vec<Query>),
     /// Asks the rank to stop its port workers, and to say whether it can start the job's command.
     Prepare,
 }
@@ -104,6 +106,8 @@ pub enum CommandResult {
     Sockets(sockets::Answer),
     /// The outcome of each task, in the order of the tasks.
     Done(Vec<Result<Outcome, PortError>>),
+    /// Empty if the neighbour table could not be read.
+    Neighbours(Table),
     /// Whether the rank will start the job's command if it is told to.
     Prepared(bool),
 }

@@ -6,8 +6,9 @@ mod port_workers;
 use std::pin::pin;
 use std::time::Duration;
 
+use rdma_health_probes::network::neighbours;
 use rdma_health_probes::signals;
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout};
 
 pub use self::interruption::Interruptions;
@@ -65,6 +66,10 @@ impl RankWork {
             }
             Command::Work(tasks) => {
                 CommandResult::Done(self.workers.run(&self.examination.ports, &tasks).await)
+            }
+            Command::Neighbours(queries) => {
+                let table = spawn_blocking(move || neighbours::look_up(&queries)).await;
+                CommandResult::Neighbours(table.ok().and_then(Result::ok).unwrap_or_default())
             }
             Command::Prepare => {
                 self.workers.stop().await;

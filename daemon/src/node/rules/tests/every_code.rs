@@ -207,6 +207,7 @@ fn case(code: Code) -> (Rig, &'static str) {
             };
             (healthy().with(differ), "warn node")
         }
+        Code::ArpAmbiguous => (super::arp::rig(&super::arp::strict()), "warn node"),
         Code::ClassMismatch => (of_class("link_layer = 'ethernet'"), "fail node"),
         Code::AcsRedirect => {
             let redirect =

@@ -391,6 +391,13 @@ fn no_fault_of_a_read_drains_a_healthy_host() {
             "a booting node",
             Host::good_slurm().device(0, DOWN, "InfiniBand").file("/proc/uptime", "20.00 1.00\n"),
         ),
+        (
+            "rails in one subnet",
+            super::arp::files(&super::arp::strict()).iter().fold(
+                Host::good_slurm().device(1, "4: ACTIVE", "Ethernet"),
+                |host, (name, text)| host.file(name, text),
+            ),
+        ),
         ("an uncabled head", Host::head().device(0, DOWN, "InfiniBand")),
         ("Docker", Host::docker(-1)),
         ("Kubernetes", Host::kubernetes(false)),

@@ -2,6 +2,7 @@
 //! objects and running jobs cannot be faked by files, so they are put into the observation
 //! afterwards.
 
+mod arp;
 mod containers;
 mod every_code;
 mod faults;

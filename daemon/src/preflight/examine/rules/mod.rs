@@ -1,5 +1,6 @@
 //! Turns the findings about this very process into a rank's examination.
 
+mod addressing;
 mod bound;
 mod routes;
 
@@ -43,6 +44,7 @@ pub fn examine(
         status: Verdict::of(&Vec::from_iter(&findings)).status,
         switches: host.map(|host| SwitchNames::from_slurm(own, host)).unwrap_or_default(),
         findings,
+        addressing: addressing::of(facts, &ports).into(),
         ports,
         sockets: Default::default(),
     })

@@ -54,6 +54,7 @@ pub async fn run(coordinator: &Coordinator, campaign: &mut Campaign) {
         let measurable = traffic.test_wave(&wave).await;
         traffic.measure_wave(measurable).await;
     }
+    traffic.examine_addressing().await;
     traffic.cross_rails().await;
     // Every rank is pinged, because a rank that had no traffic task may have died unnoticed.
     (0..coordinator.ranks()).for_each(|rank| coordinator.send(rank, Command::Work(Vec::new())));

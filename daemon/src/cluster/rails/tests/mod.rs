@@ -1,5 +1,7 @@
 //! Tests of what `cluster` says about the rails of peers.
 
+mod addressing;
+
 use std::collections::BTreeSet;
 
 use proptest::prelude::*;
@@ -325,7 +327,8 @@ fn a_gid_index_comes_with_commands_only_where_they_restore_everything() {
 
 #[test]
 fn an_index_that_differs_between_rails_alike_on_all_hosts_only_rules_out_the_variable() {
-    let rails = |n| vec![flat(n).remove(0), roce(1, &["", "10.1.0.1/16"], &["10.1.0.0/16"])];
+    let rails =
+        |n| vec![flat(n).remove(0), roce(1, &["", &format!("10.1.0.{n}/16")], &["10.1.0.0/16"])];
     let survey = compare([rails(1), rails(2)]);
     assert_eq!(said(&survey), NOTHING);
     assert_eq!(survey.libraries[0].variables["NCCL_IB_GID_INDEX"].value, None);
@@ -394,7 +397,8 @@ proptest! {
             let routes = routes.as_ref().map(|routes| routes.iter().map(route).collect());
             vec![Rail { routes, ..roce(0, &[&format!("10.0.0.{address}/32")], &[]) }]
         }));
-        let named = survey.faults.iter().flatten().flat_map(|it| &it.hosts.0);
+        let named = survey.faults.iter().flatten().filter(|it| it.finding.code == Code::RailsUnreachable);
+        let named = named.flat_map(|it| &it.hosts.0);
         let named: BTreeSet<usize> = named.map(|it| it[1..].parse::<usize>().unwrap() - 1).collect();
         for one in 0..hosts.len() {
             let mut broken = (0..hosts.len()).filter(|&it| !reaches(one, it) || !reaches(it, one));
