@@ -59,8 +59,10 @@ pub struct Gid {
 pub struct Wanted {
     pub gid_indexes: Vec<u32>,
     pub pkey_index: Option<u32>,
-    /// The low 15 bits of a P_Key.
+    /// The low 15 bits of the P_Key that UCX is told to use.
     pub partition: Option<u16>,
+    /// The same for NCCL.
+    pub nccl_partition: Option<u16>,
 }
 
 /// Must not be called for a card that manages an NVLink switch, as its firmware rejects the reads.
@@ -222,8 +224,12 @@ fn pkeys(directory: &Path, wanted: &Wanted) -> Reading<Option<Vec<(u32, u16)>>> 
     let suffices = |&(_, key): &(u32, u16)| {
         wanted.partition.map_or(key & 0x8000 != 0, |partition| key & 0x7fff == partition)
     };
+    let suffices_for_nccl =
+        |&(_, key): &(u32, u16)| wanted.nccl_partition.is_none_or(|it| key & 0x7fff == it);
+    let lacks_any =
+        |keys: &[(u32, u16)]| !keys.iter().any(suffices) || !keys.iter().any(suffices_for_nccl);
     match &first {
-        Some(keys) if !keys.iter().any(suffices) => table(MAX_ENTRIES, &[], read),
+        Some(keys) if lacks_any(keys) => table(MAX_ENTRIES, &[], read),
         _ => Ok(first),
     }
 }

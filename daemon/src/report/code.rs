@@ -222,6 +222,7 @@ codes! {
     AddressDuplicate:              Peers,     Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Path);
     RailsSwapped:                  Peers,     Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Path);
     // Traffic between the ranks of a job
+    SettingRefused:                Traffic,   Fail,    Job,    NotNeeded,      EditSetting,    None;
     PathDead:                      Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       Some(Cause::Path);
     PathMtu:                       Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       Some(Cause::Mtu);
     TransferFailed:                Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       None;

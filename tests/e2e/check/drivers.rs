@@ -257,6 +257,29 @@ fn only_the_network_of_sockets_keeps_a_job_off_the_rails() {
     }
 }
 
+#[test]
+fn a_job_fails_only_for_a_value_that_the_current_nccl_fails_with() {
+    let host = with_nvidia(1);
+    for (name, value, expected) in [
+        ("NCCL_IB_GID_INDEX", "3 # IPv4", ""),
+        ("NCCL_IB_GID_INDEX", "7 # IPv4", "warn setting_misread"),
+        ("NCCL_IB_PKEY_VALUE", "0xffff", ""),
+        ("NCCL_IB_PKEY_VALUE", "0x8001", "fail setting_refused"),
+        ("NCCL_IB_TIMEOUT", "32", ""),
+        ("NCCL_NET", "'IB'", "fail setting_refused, warn setting_misread"),
+    ] {
+        assert_eq!(preflight(&host, &[(name, value)]), expected, "{name}={value}");
+    }
+}
+
+#[test]
+fn the_class_that_the_driver_forces_replaces_nccls() {
+    let host = with_nvidia(1);
+    host.file(NCCL, "NCCL_IB_TC=160\n");
+    host.file(&of_card(0, "tc/1/traffic_class"), "Global tclass=106\n");
+    assert_eq!(host.report(&[])["rails"][0]["nccl"]["traffic_class"], 106);
+}
+
 /// An AMD GPU and the card `mlx5_1` under one PCIe switch, whose ports have ACS redirect on.
 fn amd_behind_a_switch() -> Host {
     const SWITCH: &str = "0000:00:01.0/0000:01:00.0";

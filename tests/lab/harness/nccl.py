@@ -99,6 +99,10 @@ class Connection:
     gid: ipaddress.IPv6Address
     mtu: int
 
+    @classmethod
+    def of(cls, gid_index: int, gid: str | bytes, mtu: int) -> "Connection":
+        return cls(gid_index, ipaddress.IPv6Address(gid), mtu)
+
 
 @dataclass
 class Rank:
@@ -129,8 +133,8 @@ class Rank:
 
         logged = re.findall(r"IbDev (\d+) Port .* mtu (\d) GID (\d+) \((\w+)/(\w+)\)", self.log)
         return {
-            self.devices[int(device)]: Connection(
-                int(index), ipaddress.IPv6Address(half(prefix) + half(rest)), 128 << int(mtu)
+            self.devices[int(device)]: Connection.of(
+                int(index), half(prefix) + half(rest), 128 << int(mtu)
             )
             for device, mtu, index, prefix, rest in logged
         }

@@ -25,6 +25,7 @@ pub fn add(
         gid_indexes: gid_indexes.into_iter().flatten().collect(),
         pkey_index: Some(nccl.pkey_index()),
         partition: ucx.partition(),
+        nccl_partition: nccl.partition(),
     };
     // Read physical functions first: if one serves jobs, most virtual functions can be skipped.
     let mut order = Vec::from_iter((0..devices.len()).filter(|&at| !devices[at].management));

@@ -1,6 +1,7 @@
 //! What NCCL and UCX will choose under the site's settings. Nothing here reads the host.
 
 mod nccl;
+pub mod nccl_numbers;
 mod ordering;
 mod pairing;
 pub mod sockets;
@@ -12,7 +13,7 @@ use rdma_health_probes::library_conf::{Line, Quirk};
 pub use crate::node::facts::Library;
 use crate::node::facts::chain::Oddity;
 use crate::node::facts::{Device, LibraryFiles};
-use crate::report::rail::{Gid, Rail, Setting};
+use crate::report::rail::{Choice, Gid, Rail, Setting};
 pub use nccl::Nccl;
 pub use pairing::Pairing;
 pub use ucx::Ucx;
@@ -34,7 +35,10 @@ impl<'a> Libraries<'a> {
     pub fn predict(&self, rail: &mut Rail, device: &Device) {
         let forced_class = device.port_wiring(rail.port).and_then(|it| it.traffic_class);
         rail.ucx = self.ucx.choose(rail, device.sysfs.model.as_deref(), forced_class);
-        rail.nccl = self.nccl.choose(rail);
+        rail.nccl = self.nccl.choose(rail).map(|choice| Choice {
+            traffic_class: choice.traffic_class.map(|asked| forced_class.unwrap_or(asked)),
+            ..choice
+        });
     }
 
     /// The library's setting that says which ports it opens, if that is set.

@@ -1,21 +1,25 @@
-//! NCCL's own InfiniBand transport, as in src/transport/net_ib of NCCL 2.30. RCCL has the same
-//! code.
+//! NCCL's own InfiniBand transport, as in src/transport/net_ib of NCCL 2.30 and as NCCL 2.32
+//! behaves. A job's release is not known, so where they differ the newer one is predicted. RCCL
+//! has the same code.
 
 use ipnet::IpNet;
 use rdma_health_probes::library_conf::{Flavour, Line, Quirk};
 
+use super::nccl_numbers::{self as numbers, PKEY_INDEX, TRAFFIC_CLASS};
 use super::{Conf, Entry, Mistake, Selection, has_floating_lid, leading_number, network, unquoted};
 use crate::report::rail::{Choice, Gid, Rail, Transport};
 
 const FAMILY: &str = "NCCL_IB_ADDR_FAMILY";
 const RANGE: &str = "NCCL_IB_ADDR_RANGE";
-const VERSION: &str = "NCCL_IB_ROCE_VERSION_NUM";
-const FLID_INDEX: &str = "NCCL_IB_ROUTABLE_FLID_GID_INDEX";
-const TRAFFIC_CLASS: &str = "NCCL_IB_TC";
-const SERVICE_LEVEL: &str = "NCCL_IB_SL";
-const NUMBERS: [&str; 6] =
-    [Nccl::DISABLE, Nccl::GID_INDEX, Nccl::PKEY, VERSION, FLID_INDEX, TRAFFIC_CLASS];
-const ALL: [&str; 10] = [
+const VERSION: &str = numbers::ROCE_VERSION.name;
+const FLID_INDEX: &str = numbers::FLID_INDEX.name;
+const CONTROL_CLASS: &str = numbers::CONTROL_CLASS.name;
+const SERVICE_LEVEL: &str = numbers::SERVICE_LEVEL.name;
+/// The class of GPU-initiated traffic.
+const GIN_CLASS: &str = "NCCL_GIN_IB_TC";
+/// The numbers that every release reads with ncclLoadParam.
+const LOOSE_NUMBERS: [&str; 3] = [Nccl::DISABLE, Nccl::PKEY_VALUE, GIN_CLASS];
+const ALL: [&str; 15] = [
     Nccl::NET,
     Nccl::DISABLE,
     Nccl::HCA,
@@ -25,7 +29,12 @@ const ALL: [&str; 10] = [
     VERSION,
     FLID_INDEX,
     Nccl::PKEY,
-    TRAFFIC_CLASS,
+    Nccl::PKEY_VALUE,
+    TRAFFIC_CLASS.name,
+    CONTROL_CLASS,
+    GIN_CLASS,
+    SERVICE_LEVEL,
+    numbers::QUEUE_PAIRS.name,
 ];
 /// The names of NCCL's built-in networks, as values of `NCCL_NET`.
 const SOCKET: &str = "Socket";
@@ -42,23 +51,25 @@ impl<'a> Nccl<'a> {
     pub const DISABLE: &'static str = "NCCL_IB_DISABLE";
     pub const NET: &'static str = "NCCL_NET";
     pub const HCA: &'static str = "NCCL_IB_HCA";
-    pub const GID_INDEX: &'static str = "NCCL_IB_GID_INDEX";
+    pub const GID_INDEX: &'static str = numbers::GID_INDEX.name;
     pub const FAMILY: &'static str = FAMILY;
-    pub const PKEY: &'static str = "NCCL_IB_PKEY";
+    pub const PKEY: &'static str = PKEY_INDEX.name;
+    pub const PKEY_VALUE: &'static str = "NCCL_IB_PKEY_VALUE";
+    pub const BY_SUBNET: &'static str = "NCCL_IB_SUBNET_AWARE_ROUTING";
+    pub const PREFIX_LENGTH: &'static str = "NCCL_IB_SUBNET_PREFIX_LEN";
 
     pub fn new(lines: &'a [Line], flavour: Flavour) -> Self {
         let conf = Conf { lines, first_wins: true, site_file: flavour.site_file() };
         Self { conf, selection: conf.get(Self::HCA).map(selection) }
     }
 
-    /// As in ncclLoadParam, a value that is not a number counts as 0, and an empty one as unset.
-    fn number(&self, name: &str) -> Option<i64> {
-        let line = self.conf.get(name).filter(|line| !line.value.is_empty())?;
-        Some(leading_number(&line.value, 0).unwrap_or(0))
+    /// As in ncclLoadParam of NCCL 2.32, which ignores a value that does not begin with a number.
+    pub fn number(&self, name: &str) -> Option<i64> {
+        leading_number(&self.conf.get(name)?.value, 0)
     }
 
-    fn index(&self, name: &str) -> Option<u32> {
-        self.number(name)?.try_into().ok()
+    fn index(&self, number: &numbers::Number) -> Option<u32> {
+        number.current(self.conf).try_into().ok()
     }
 
     /// The line that turns NCCL's RDMA off. `NCCL_NET` picks one network by name, ignoring case
@@ -71,24 +82,43 @@ impl<'a> Nccl<'a> {
 
     /// The value of `NCCL_IB_GID_INDEX`, which NCCL applies only to RoCE ports.
     pub fn gid_index(&self) -> Option<u32> {
-        self.index(Self::GID_INDEX)
+        self.index(&numbers::GID_INDEX)
     }
 
     pub fn flid_gid_index(&self) -> u32 {
-        self.index(FLID_INDEX).unwrap_or(1)
+        self.index(&numbers::FLID_INDEX).unwrap_or(1)
     }
 
     pub fn pkey_index(&self) -> u32 {
-        self.index(Self::PKEY).unwrap_or(0)
+        self.index(&PKEY_INDEX).unwrap_or(0)
+    }
+
+    /// The index of the P_Key that NCCL 2.30 and older take.
+    pub fn older_pkey_index(&self) -> i64 {
+        PKEY_INDEX.older(self.conf)
+    }
+
+    /// The partition that `NCCL_IB_PKEY_VALUE` names, which overrides the index. NCCL 2.32 takes the
+    /// first P_Key of that partition, whatever its membership. NCCL 2.30 ignores the setting.
+    pub fn partition(&self) -> Option<u16> {
+        self.number(Self::PKEY_VALUE).filter(|&key| key >= 0).map(|key| key as u16 & 0x7fff)
     }
 
     pub fn service_level(&self) -> u32 {
-        self.index(SERVICE_LEVEL).unwrap_or(0)
+        self.index(&numbers::SERVICE_LEVEL).unwrap_or(0)
+    }
+
+    /// The classes that are set for control messages and for GPU-initiated traffic on RoCE, each
+    /// with its setting. Without a setting, either travels in the class of the data.
+    pub fn other_classes(&self) -> impl Iterator<Item = (&'static str, u32)> + use<> {
+        let gin = self.number(GIN_CLASS).and_then(|class| class.try_into().ok());
+        let classes = [(CONTROL_CLASS, self.index(&numbers::CONTROL_CLASS)), (GIN_CLASS, gin)];
+        classes.into_iter().filter_map(|(name, class)| Some((name, class?)))
     }
 
     /// Whether a setting of this name affects which ports NCCL opens, or how it connects.
     pub fn heeds(name: &str) -> bool {
-        ALL.contains(&name) || name == SERVICE_LEVEL
+        ALL.contains(&name)
     }
 
     pub fn wants_ipv6(&self) -> bool {
@@ -96,7 +126,7 @@ impl<'a> Nccl<'a> {
     }
 
     pub fn wants_version(&self) -> i64 {
-        self.number(VERSION).unwrap_or(2)
+        numbers::ROCE_VERSION.current(self.conf)
     }
 
     fn range(&self) -> Option<IpNet> {
@@ -115,15 +145,18 @@ impl<'a> Nccl<'a> {
         let names: &[&str] = match rail.transport {
             Transport::Roce => {
                 choice.gid_index = self.gid_index().or_else(|| self.roce_gid_index(rail));
-                choice.traffic_class = Some(self.index(TRAFFIC_CLASS).unwrap_or(0));
-                &[Self::GID_INDEX, FAMILY, RANGE, VERSION, TRAFFIC_CLASS]
+                choice.traffic_class = Some(self.index(&TRAFFIC_CLASS).unwrap_or(0));
+                &[Self::GID_INDEX, FAMILY, RANGE, VERSION, TRAFFIC_CLASS.name, CONTROL_CLASS]
             }
             Transport::Infiniband | Transport::OmniPath => {
                 let floating = rail.gid(self.flid_gid_index()).filter(|it| has_floating_lid(it));
                 choice.gid_index = rail.gids.as_ref().map(|_| floating.map_or(0, |it| it.index));
                 let mut keys = rail.pkeys.iter().flatten().copied();
-                choice.pkey = keys.find(|key| key.index == self.pkey_index());
-                &[FLID_INDEX, Self::PKEY]
+                choice.pkey = match self.partition() {
+                    Some(partition) => keys.find(|key| key.partition() == partition),
+                    None => keys.find(|key| key.index == self.pkey_index()),
+                };
+                &[FLID_INDEX, Self::PKEY, Self::PKEY_VALUE]
             }
             _ => return None,
         };
@@ -133,6 +166,33 @@ impl<'a> Nccl<'a> {
             chain: self.conf.chain(&[&[Self::NET, Self::DISABLE, Self::HCA], names].concat()),
             ..choice
         })
+    }
+
+    /// Whether NCCL would find a routable GID on this RoCE rail if no index were set.
+    pub fn finds_gid_by_itself(&self, rail: &Rail) -> bool {
+        self.roce_gid_index(rail).and_then(|index| rail.gid(index)).is_some_and(Gid::is_routable)
+    }
+
+    /// Whether a misread number changes nothing on these rails, whichever release reads it.
+    pub fn is_harmless(&self, line: &Line, rails: &[Rail]) -> bool {
+        let is_roce = |rail: &&Rail| rail.transport == Transport::Roce;
+        let mut roce = rails.iter().filter(is_roce).peekable();
+        match line.name.as_str() {
+            Self::GID_INDEX => {
+                let older = u32::try_from(numbers::GID_INDEX.older(self.conf)).ok();
+                let current = |rail| self.gid_index().or_else(|| self.roce_gid_index(rail));
+                roce.all(|rail| current(rail) == older)
+            }
+            Self::PKEY | FLID_INDEX => roce.count() == rails.len(),
+            VERSION | CONTROL_CLASS => roce.peek().is_none(),
+            name => name == TRAFFIC_CLASS.name && roce.peek().is_none(),
+        }
+    }
+
+    /// A line that names a built-in network amid quotes, blanks or a comment, and that name.
+    pub fn misspelt_network(&self) -> Option<(&'a Line, String)> {
+        let line = self.conf.get(Self::NET).filter(|line| !is_built_in(&line.value))?;
+        Some((line, unquoted(&line.value))).filter(|(_, name)| is_built_in(name))
     }
 
     /// As in ncclIbGetGidIndex and ncclUpdateGidIndex. NCCL keeps index 0 if no other GID suits.
@@ -170,15 +230,18 @@ impl<'a> Nccl<'a> {
 
     fn of_value(&self, line: &'a Line) -> Option<Mistake<'a>> {
         let (name, value) = (line.name.as_str(), &line.value);
+        if let Some(number) = numbers::VITAL.iter().find(|number| number.name == name) {
+            return number.mistake(line);
+        }
         let why = match name {
             _ if value.is_empty() => return None,
-            _ if NUMBERS.contains(&name) && leading_number(value, 0).is_none() => {
-                "NCCL reads what does not begin with a digit as 0"
+            _ if LOOSE_NUMBERS.contains(&name) && leading_number(value, 0).is_none() => {
+                "NCCL ignores what does not begin with a digit, or reads it as 0"
             }
             Self::HCA if selects_otherwise(line, unquoted(value)) => {
                 "NCCL takes quotes, blanks and comments for a part of a device's name"
             }
-            Self::NET if !is_built_in(value) && is_built_in(&unquoted(value)) => {
+            Self::NET if self.misspelt_network().is_some() => {
                 "NCCL takes quotes, blanks and comments for a part of the name, and finds no such network"
             }
             FAMILY if !["AF_INET", "AF_INET6"].contains(&value.as_str()) => {

@@ -1,7 +1,7 @@
 use rdma_health_probes::library_conf::{parse_nccl, parse_ucx};
 
 use super::*;
-use crate::report::rail::{Choice, PKey, Rail, Transport};
+use crate::report::rail::{PKey, Transport};
 
 const LINK_LOCAL: &str = "fe80::1";
 const IPV4: &str = "::ffff:10.0.0.4";
@@ -49,8 +49,10 @@ fn each_library_finds_its_gid_by_its_own_rule() {
         (two_networks, "NCCL_IB_ADDR_RANGE=10.9.0.0", [Some(3), Some(3)]),
         (two_networks, "UCX_IB_ROCE_SUBNETS=^10.0.0.0/16", [Some(3), Some(5)]),
         (two_networks, "UCX_IB_ROCE_SUBNETS=192.0.2.0/24", [Some(3), None]),
-        (two_networks, "NCCL_IB_GID_INDEX=010\nUCX_IB_GID_INDEX=010", [Some(8), Some(10)]),
-        (two_networks, "NCCL_IB_GID_INDEX=\"5\"\nUCX_IB_GID_INDEX=\"5\"", [Some(0), None]),
+        (two_networks, "NCCL_IB_GID_INDEX=010\nUCX_IB_GID_INDEX=010", [Some(10), Some(10)]),
+        (two_networks, "NCCL_IB_GID_INDEX=\"5\"\nUCX_IB_GID_INDEX=\"5\"", [Some(3), None]),
+        (two_networks, "NCCL_IB_GID_INDEX=5 # storage", [Some(3), Some(3)]),
+        (two_networks, "NCCL_IB_GID_INDEX= +5", [Some(5), Some(3)]),
         (two_networks, "NCCL_IB_GID_INDEX = 5\nUCX_IB_GID_INDEX = 5 ; why", [Some(3), Some(5)]),
         (two_networks, "NCCL_IB_GID_INDEX=\nUCX_IB_GID_INDEX=AUTO", [Some(3), Some(3)]),
         (two_networks, "NCCL_IB_GID_INDEX=5\nNCCL_IB_GID_INDEX=2", [Some(5), Some(3)]),
@@ -71,7 +73,11 @@ fn nccl_takes_a_pkey_by_its_index_and_ucx_by_its_value() {
     for (text, expected) in [
         ("", [Some(0x7fff), Some(0x8123)]),
         ("NCCL_IB_PKEY=1\nUCX_IB_PKEY=0x456", [Some(0x8123), Some(0x0456)]),
-        ("NCCL_IB_PKEY=0x8123\nUCX_IB_PKEY=0x8123", [None, None]),
+        ("NCCL_IB_PKEY=33059\nUCX_IB_PKEY=0x8123", [None, None]),
+        ("NCCL_IB_PKEY=0x8123", [Some(0x7fff), Some(0x8123)]),
+        ("NCCL_IB_PKEY=1\nNCCL_IB_PKEY_VALUE=0x8456", [Some(0x0456), Some(0x8123)]),
+        ("NCCL_IB_PKEY=1\nNCCL_IB_PKEY_VALUE=-1", [Some(0x8123), Some(0x8123)]),
+        ("NCCL_IB_PKEY_VALUE=1", [None, Some(0x8123)]),
         ("UCX_IB_PKEY=1", [Some(0x7fff), None]),
     ] {
         assert_eq!(choices(&rail, text).map(|it| it.pkey.map(|it| it.key)), expected, "{text}");
@@ -152,7 +158,15 @@ fn a_line_that_is_not_read_as_meant_is_named_with_the_one_that_would_be() {
         ("UCX_IB_PATH_MTU=9000", Some("")),
         ("UCX_IB_PKEY=0x8001", Some("")),
         (&long, Some("")),
-        ("NCCL_IB_GID_INDEX=3 # IPv4\r\n  # NCCL_IB_TC=1\nNCCL_IB_GID_INDEX=3 # IPv4", None),
+        ("NCCL_IB_TC=106 # lossless", Some("NCCL_IB_TC=106")),
+        ("NCCL_IB_FIFO_TC=0x68", Some("NCCL_IB_FIFO_TC=104")),
+        ("NCCL_IB_GID_INDEX=auto", Some("NCCL_IB_GID_INDEX=-1")),
+        ("NCCL_IB_GID_INDEX=010", Some("NCCL_IB_GID_INDEX=10")),
+        ("NCCL_IB_QPS_PER_CONNECTION=0", Some("NCCL_IB_QPS_PER_CONNECTION=1")),
+        ("NCCL_IB_SL=16", Some("")),
+        ("NCCL_IB_TC=auto\nNCCL_IB_SL=0 # default\nNCCL_IB_GID_INDEX=-2", None),
+        ("NCCL_IB_RETRY_CNT=13\nNCCL_IB_TIMEOUT=22 # long", None),
+        ("NCCL_IB_GID_INDEX=3\r\n  # NCCL_IB_TC=1\nNCCL_IB_GID_INDEX=3", None),
         ("NCCL_IB_HCA=mlx5_0:1 # rails ", None),
         ("\u{feff}; ours\r\n\tUCX_IB_PKEY : 0x7FFF ; all\r\n", None),
     ] {

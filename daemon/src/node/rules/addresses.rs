@@ -252,24 +252,34 @@ fn partition(case: &Case, rail: &Rail, libraries: &Libraries) -> Vec<Finding> {
         return vec![finding(summary, Severity::Warn, Fix::advice(advice))];
     };
     let of_library = |&library: &Library| {
-        let chosen = library.choice(rail).filter(|it| it.used)?.pkey;
-        let (name, asked, better) = match library {
-            Library::Nccl => {
-                // People often set the key itself where NCCL expects its index.
-                let index = libraries.nccl.pkey_index();
-                let is_meant = |it: &&PKey| u32::from(it.partition()) == index & 0x7fff;
+        let mut chosen = library.choice(rail).filter(|it| it.used)?.pkey;
+        let (nccl, mut who, mut gravest) = (&libraries.nccl, library.to_string(), Severity::Fail);
+        let (name, asked, better) = match (library, nccl.partition()) {
+            (Library::Nccl, Some(partition)) => {
+                let asked = format!("the P_Key {partition:#06x}");
+                (Nccl::PKEY_VALUE, asked, format!("{:#06x}", full.partition()))
+            }
+            (Library::Nccl, None) => {
+                // People often set the key itself where NCCL expects its index. NCCL 2.32 ignores
+                // that if it is written in hex, and older releases fail.
+                let (mut index, older) = (i64::from(nccl.pkey_index()), nccl.older_pkey_index());
+                if chosen.is_some() && keys.iter().all(|it| i64::from(it.index) != older) {
+                    (index, chosen, gravest) = (older, None, Severity::Warn);
+                    who = "Up to 2.30, NCCL".into();
+                }
+                let is_meant = |it: &&PKey| i64::from(it.partition()) == index & 0x7fff;
                 let meant = keys.iter().filter(is_meant).find(|it| it.is_full_member());
                 let asked = format!("the P_Key at index {index}");
                 (Nccl::PKEY, asked, meant.unwrap_or(full).index.to_string())
             }
-            Library::Ucx => {
+            (Library::Ucx, _) => {
                 let asked = format!("the P_Key {:#06x}", libraries.ucx.partition()?);
                 (Ucx::PKEY, asked, format!("{:#06x}", full.partition()))
             }
         };
         let limited = "is a limited member's key, which reaches no other limited member";
         let (severity, problem) = match chosen {
-            None => (Severity::Fail, "the port has none".into()),
+            None => (gravest, "the port has none".into()),
             Some(key) if key.is_full_member() => return None,
             Some(key) => (Severity::Warn, format!("{:#06x} {limited}", key.key)),
         };
@@ -277,7 +287,7 @@ fn partition(case: &Case, rail: &Rail, libraries: &Libraries) -> Vec<Finding> {
         let cause = conf
             .get(name)
             .map_or("by default".into(), |line| format!("because of {}", setting(line)));
-        let summary = format!("{library} takes {asked} of {} {cause}, and {problem}.", rail.device);
+        let summary = format!("{who} takes {asked} of {} {cause}, and {problem}.", rail.device);
         let fix = SettingEdit::SetPartition { name, value: better.clone() }.for_admin();
         let fix = rewrite(fix, conf, name, Some(&better));
         Some(library.weigh(case, finding(summary, severity, fix)))

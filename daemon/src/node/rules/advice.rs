@@ -145,21 +145,45 @@ impl MeasuredJob<'_> {
     /// index is set.
     fn gid_index(&self) -> String {
         let hardware = &self.node.facts.hardware;
-        let (name, automatic) = match hardware.active_rails().any(|rail| rail.nccl.is_some()) {
-            true => (Nccl::GID_INDEX, "-1 lets NCCL, from 2.21 on,"),
-            false => (Ucx::GID_INDEX, "auto lets UCX"),
-        };
         let best = |rail: &Rail| match rail.transport {
             Transport::Roce => rail.routable_gid().map(|gid| (gid.index, gid.is_ipv4())),
             _ => Some((0, true)),
         };
         let good: Vec<_> = hardware.active_rails().filter_map(best).dedup().collect();
-        let by_itself = format!("{name}={automatic} find each port's GID by itself.");
+        if good.is_empty() {
+            return format!("No port has a GID that would do. {ADMIN}");
+        }
+        if hardware.active_rails().any(|rail| rail.nccl.is_some()) {
+            return self.nccl_gid_index(&good);
+        }
+        let name = Ucx::GID_INDEX;
+        let by_itself = format!("{name}=auto lets UCX find each port's GID by itself.");
         match good[..] {
-            [] => format!("No port has a GID that would do. {ADMIN}"),
             [(index, true)] => format!("Export {name}={index}. Or {by_itself}"),
             [(index, false)] => format!("Export {name}={index}."),
             _ => format!("No one index suits every port. Exporting {by_itself}"),
+        }
+    }
+
+    /// `good` has the indexes of the routable GIDs, each with whether it is IPv4. A job exports one
+    /// value to all of its hosts, whose indexes may differ, so NCCL's own search is advised first.
+    fn nccl_gid_index(&self, good: &[(u32, bool)]) -> String {
+        let hardware = &self.node.facts.hardware;
+        let (nccl, name) = (Libraries::new(&hardware.library_files).nccl, Nccl::GID_INDEX);
+        let mut roce = hardware.active_rails().filter(|rail| rail.transport == Transport::Roce);
+        let finds = "so that NCCL, from 2.21 on, finds each port's GID by itself";
+        let filters =
+            "Correct or unset NCCL_IB_ADDR_FAMILY, NCCL_IB_ADDR_RANGE and NCCL_IB_ROCE_VERSION_NUM";
+        let advice = if roce.all(|rail| nccl.finds_gid_by_itself(rail)) {
+            format!("Export {name}=-1, {finds}.")
+        } else if good.iter().all(|&(_, is_ipv4)| !is_ipv4) && !nccl.wants_ipv6() {
+            format!("Export {}=AF_INET6 and {name}=-1, {finds}.", Nccl::FAMILY)
+        } else {
+            format!("{filters}, and leave {name} unset, {finds}.")
+        };
+        match good {
+            [(index, _)] => format!("{advice} On this host, {name}={index} would do too."),
+            _ => advice,
         }
     }
 
@@ -187,10 +211,17 @@ impl MeasuredJob<'_> {
         }
         let ports = hardware.devices.ports();
         let active = ports.filter(|(it, port)| port.is_active() && !it.management);
-        let active = active.map(|(it, port)| format!("{}:{}", it.name(), port.number)).join(", ");
+        let active = active.collect_vec();
+        let is_one_layer = active.iter().map(|(_, port)| &port.link_layer).all_equal();
+        let mut names = active.iter().map(|(it, port)| format!("{}:{}", it.name(), port.number));
         if active.is_empty() {
             return format!("Run on other nodes. {ADMIN}");
         }
+        if is_one_layer {
+            let value = shell_word(&format!("{exact}{}", names.join(",")));
+            return format!("Export {name}={value}, or only those of these ports that are meant.");
+        }
+        let active = names.join(", ");
         format!("Export {name} with the ports that are meant. These are active: {active}.")
     }
 }

@@ -91,7 +91,12 @@ pub fn of_files(case: &Case) -> Vec<Finding> {
         // time.
         let list_is_valid =
             selection.is_none_or(|list| mistakes.iter().all(|it| it.line != list.line));
-        let mut findings = mistakes.into_iter().take(MAX_FINDINGS).map(mistake).collect_vec();
+        let graded = |it: Mistake| {
+            let is_harmless = it.oddity.code == Code::SettingMisread
+                && libraries.nccl.is_harmless(it.line, &case.hardware.rails);
+            mistake(it).at_most(Severity::warn_if(!is_harmless))
+        };
+        let mut findings = mistakes.into_iter().take(MAX_FINDINGS).map(graded).collect_vec();
         if let Some(selection) = selection.filter(|_| list_is_valid) {
             findings.extend(selected(case, library, selection, &libraries));
         }
@@ -163,7 +168,8 @@ fn of_nccl(case: &Case, libraries: &Libraries, list_is_valid: bool) -> Vec<Findi
         );
         let fix =
             SettingEdit::UseUnixLineEnds.for_admin().run(edit(line, Some(&libraries::text(line))));
-        Finding::new(Code::SettingMisread, summary).at_most(Severity::Info).with_fix(fix)
+        let severity = Severity::warn_if(case.inside_job);
+        Finding::new(Code::SettingMisread, summary).at_most(severity).with_fix(fix)
     };
     let mut findings: Vec<Finding> = nccl.with_carriage_return().map(older).collect();
     if let Some(line) = nccl.disabled_by() {

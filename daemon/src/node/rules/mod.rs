@@ -24,6 +24,7 @@ mod library_settings;
 mod limits;
 mod links;
 mod measured_job;
+mod nccl_refusals;
 mod omni_path;
 mod pcie;
 mod ports;
@@ -77,6 +78,7 @@ const RULES: &[Rule] = &[
     Host(links::of_rails, IfRdma, Applies),
     Host(class::hardware, IfRdma, Skipped),
     Host(library_settings::of_files, IfRdma, Vital),
+    Host(nccl_refusals::of_settings, IfRdma, Vital),
     Host(omni_path::contexts, IfRdma, Vital),
     Host(omni_path::device_nodes, IfRdma, Vital),
     Host(pcie::links, IfRdma, Skipped),

@@ -18,6 +18,7 @@ mod subnets;
 mod switches;
 #[cfg(test)]
 pub mod tests;
+mod unaddressed;
 mod versions;
 mod wording;
 
@@ -143,7 +144,12 @@ pub struct Campaign {
 
 impl Campaign {
     /// `examinations` has an entry for each rank, which is `None` if the rank sent none.
-    pub fn new(examinations: Vec<Option<Examination>>, pairs: Pairs, with_bandwidth: bool) -> Self {
+    pub fn new(
+        mut examinations: Vec<Option<Examination>>,
+        pairs: Pairs,
+        with_bandwidth: bool,
+    ) -> Self {
+        unaddressed::settle(&mut examinations);
         let (names, ends) = rails::arrange(&examinations);
         let hosts: HashSet<_> = examinations.iter().flatten().map(|it| &it.host).collect();
         let is_reduced = pairs == Pairs::All && hosts.len() > MAX_HOSTS_FOR_ALL_PAIRS;

@@ -29,6 +29,11 @@ pub fn prove(observation: &mut Observation, config: &Config, env: &ProcessEnv) {
     let runner = Runner::new(config.trial_timeout);
     let results = verbs::run(&runner, &Request { as_caller: true, ..request });
 
+    for device in facts.hardware.devices.iter_mut() {
+        // The size of a CQ bounds how many queue pairs NCCL can have for each connection.
+        let entries = results.caps.get(device.name()).and_then(|it| it.get_key_value("max_cqe"));
+        device.caps.extend(entries.map(|(name, &count)| (name.clone(), count)));
+    }
     for (device, outcome) in results.outcomes {
         let mut trial = Trial {
             load,

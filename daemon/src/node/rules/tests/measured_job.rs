@@ -3,7 +3,7 @@
 use super::*;
 use crate::node::facts::process_env::ProcessEnv;
 use crate::node::rules::{MeasuredJob, of_caller};
-use crate::report::{Code, Finding, Scope};
+use crate::report::{Code, Finding, Scope, Severity};
 
 pub fn unlimited_process() -> ProcessEnv {
     ProcessEnv {
@@ -50,6 +50,26 @@ fn a_silence_hides_no_failure_of_a_vital_rule() {
         rig.fill(1000);
         rig.record().flaps = vec![0; 5];
         assert_eq!(codes(&inside(&rig, &unlimited_process())), expected);
+    }
+}
+
+#[test]
+fn nccls_partition_is_found_by_its_value_or_by_its_index() {
+    let entry = |index| format!("/sys/class/infiniband/mlx5_1/ports/1/pkeys/{index}");
+    let keys = ["0xffff", "0x8123", "0", "0", "0", "0", "0", "0", "0x8456"];
+    let files = Vec::from_iter((0..).zip(keys).map(|(at, key)| (entry(at), format!("{key}\n"))));
+    for (line, expected) in [
+        ("NCCL_IB_PKEY_VALUE=0x456", None),
+        ("NCCL_IB_PKEY_VALUE=0x12", Some((Severity::Fail, "NCCL_IB_PKEY_VALUE=0x7fff"))),
+        ("NCCL_IB_PKEY=33059", Some((Severity::Fail, "NCCL_IB_PKEY=1,"))),
+        ("NCCL_IB_PKEY=0x8123", Some((Severity::Warn, "NCCL_IB_PKEY=1,"))),
+    ] {
+        let mut all = Vec::from_iter(files.iter().map(|(name, key)| (name.as_str(), key.as_str())));
+        all.push(("/etc/nccl.conf", line));
+        let findings = inside(&Rig::new(&all, ""), &unlimited_process());
+        let found = findings.iter().find(|it| it.code == Code::PkeyUnusable);
+        assert_eq!(found.map(|it| it.severity), expected.map(|it| it.0), "{line}");
+        assert!(found.zip(expected).is_none_or(|(it, (_, fix))| it.fix.summary.contains(fix)));
     }
 }
 

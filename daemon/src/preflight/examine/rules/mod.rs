@@ -2,6 +2,7 @@
 
 mod addressing;
 mod bound;
+mod classes;
 mod routes;
 
 use crate::config::Config;
@@ -16,7 +17,8 @@ use crate::report::{Code, Finding, PerResource, Prediction, Severity};
 use crate::units::hostlist;
 
 /// The codes that `with_other_library` reports: faults that NCCL's or UCX's settings can cause.
-const OF_SETTINGS: [Code; 3] = [Code::GidIndexWrong, Code::PkeyUnusable, Code::LinkLayersMixed];
+const OF_SETTINGS: [Code; 4] =
+    [Code::GidIndexWrong, Code::PkeyUnusable, Code::LinkLayersMixed, Code::SettingRefused];
 
 /// Builds this rank's result. `predicted` holds the limits the daemon expects under its launcher.
 pub fn examine(

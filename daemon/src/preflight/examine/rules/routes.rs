@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use super::classes;
 use crate::node::facts::seen::last_name;
 use crate::node::facts::trial::Trial;
 use crate::node::facts::{Access, Facts};
@@ -99,7 +100,9 @@ fn networks(rail: &Rail) -> Option<Vec<(IpAddr, u8)>> {
 
 fn lacks_address(rail: &Rail, findings: &[Finding]) -> bool {
     findings.iter().any(|it| {
-        (it.severity == Severity::Fail || it.leaves_unknown)
+        // Whether a port that lacks its IP address is tested depends on its peers, so rank 0 decides.
+        let is_final = it.severity == Severity::Fail && it.code != Code::RoceGidMissing;
+        (is_final || it.leaves_unknown)
             && NO_ADDRESS.iter().any(|code| it.code == *code)
             && (it.device.as_ref(), it.port) == (Some(&rail.device), Some(rail.port))
     })
@@ -119,23 +122,18 @@ fn route(facts: &Facts, library: Library, rail: &Rail) -> Option<Route> {
     let has_partitions = matches!(rail.transport, Transport::Infiniband | Transport::OmniPath);
     let gid = choice.gid.clone().filter(|_| choice.pkey.is_some() || !has_partitions)?;
     let libraries = Libraries::new(&facts.hardware.library_files);
-    let service_level = match library {
-        _ if rail.transport == Transport::Efa => 0,
-        Library::Nccl => libraries.nccl.service_level(),
-        Library::Ucx => libraries.ucx.service_level(),
-    };
+    let wiring = facts.hardware.device(&rail.device)?.port_wiring(rail.port);
+    let forced = wiring.and_then(|it| it.traffic_class);
+    let (data, other_classes) =
+        classes::of_port(&libraries, library, rail.transport, choice, forced);
     Some(Route {
         better_gid_index: rail.routable_gid().map(|it| it.index).filter(|&it| it != gid.index),
         gid,
         pkey: choice.pkey,
         mtu: choice.mtu,
-        // NCCL and UCX truncate both values to a byte, and a packet has 4 service level bits.
-        traffic_class: choice.traffic_class.unwrap_or(0) as u8,
-        service_level: service_level as u8 & 0xf,
-        class_setting: Some(match library {
-            Library::Nccl => "NCCL_IB_TC".into(),
-            Library::Ucx => "UCX_IB_TRAFFIC_CLASS".into(),
-        }),
-        other_classes: Vec::new(),
+        traffic_class: data.value,
+        service_level: data.service_level,
+        class_setting: data.setting,
+        other_classes,
     })
 }
