@@ -11,6 +11,7 @@ pub mod examine;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 mod leader;
+mod link_flows;
 pub mod output;
 mod protocol;
 mod rank;

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::campaign::addressing::Addressing;
 pub use super::card::Card;
+use super::link_flows::{FirstFailure, Flows, Packets};
 use super::sockets::{Plan, Socket};
 use super::switches::SwitchNames;
 use crate::cluster::view::Hosts;
@@ -175,7 +176,6 @@ pub struct Route {
 
 impl Route {
     /// Every class in which the library sends on this port, beginning with that of its data.
-    #[allow(dead_code)] // Remove this line with the first use.
     pub fn classes(&self) -> impl Iterator<Item = TrafficClass> {
         let Self { traffic_class: value, service_level, .. } = *self;
         let data = TrafficClass { value, service_level, setting: self.class_setting.clone() };
@@ -206,6 +206,8 @@ pub struct Endpoint {
     pub sends_datagrams: bool,
     /// The port's speed was measured without the CPUs or the memory of its card's NUMA node.
     pub is_away_from_card: bool,
+    /// The driver is known to derive the UDP source port from the flow label.
+    pub follows_labels: bool,
     /// The port's MTU in bytes, known once the port has been opened.
     pub mtu: Option<u16>,
 }
@@ -224,6 +226,13 @@ pub struct Link {
     #[serde(rename = "trouble")]
     pub error: Option<LinkError>,
     pub tries: u8,
+    /// Why the link failed at first, if it passed when it was tried again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retried: Option<FirstFailure>,
+    #[serde(flatten)]
+    pub flows: Flows,
+    #[serde(flatten)]
+    pub packets: Packets,
     pub latency_seconds: Option<f32>,
     /// The bandwidth in the direction from `from` to `to`.
     pub gbps: Option<f32>,
@@ -248,6 +257,10 @@ pub enum LinkError {
     /// The driver or the other end returned an error.
     Refused,
     WrongBytes,
+    /// Some of the link's flows pass, and others do not.
+    DeadFlows,
+    /// One traffic class passes, and one of the job's does not.
+    ClassDropped,
     /// The link seemed slow, but one of its hosts had no CPU to spare.
     HostBusy,
     /// The link seemed slow, but one of its ends was kept away from its card's NUMA node.

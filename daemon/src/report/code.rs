@@ -225,6 +225,7 @@ codes! {
     SettingRefused:                Traffic,   Fail,    Job,    NotNeeded,      EditSetting,    None;
     PathDead:                      Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       Some(Cause::Path);
     PathMtu:                       Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       Some(Cause::Mtu);
+    PathLossy:                     Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       Some(Cause::Path);
     TransferFailed:                Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       None;
     LinkSlow:                      Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       None;
     SocketUnreachable:             Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       None;

@@ -1,5 +1,7 @@
 //! How to cure a finding.
 
+use std::fmt::Display;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -75,6 +77,8 @@ pub enum SettingEdit {
     SelectRails { name: &'static str, value: String },
     /// Give these variables these values, in every rank of the job.
     Export(Vec<(&'static str, String)>),
+    /// Send in a class that passes, by giving each of these variables its value.
+    SetClass(Vec<(String, u8)>),
     /// Remove this setting, and so leave the path MTU to the library.
     UnsetPathMtu(&'static str),
     /// Keep the library from connecting one rail to another.
@@ -89,6 +93,11 @@ pub enum SettingEdit {
     UseUnixLineEnds,
 }
 
+fn assignments(values: &[(impl Display, impl Display)]) -> String {
+    let words = values.iter().map(|(name, it)| format!("{name}={}", shell_word(&it.to_string())));
+    Vec::from_iter(words).join(" ")
+}
+
 impl SettingEdit {
     pub fn for_admin(self) -> Fix {
         let summary = match &self {
@@ -99,6 +108,7 @@ impl SettingEdit {
                 format!("Select this host's rails: {name}={value}.")
             }
             Self::Export(variables) => format!("Set {}.", assignments(variables)),
+            Self::SetClass(values) => format!("Set {}.", assignments(values)),
             Self::UnsetPathMtu(_) => "Take the setting out, or raise the port's MTU.".into(),
             Self::StayOnRails { name, value } => format!("Set {name}={value}."),
             Self::Replace(line) => format!("Write `{line}`."),
@@ -118,6 +128,7 @@ impl SettingEdit {
                 format!("Export {name}={value} to keep the job on its rails.")
             }
             Self::Export(variables) => format!("Export {} for all ranks.", assignments(variables)),
+            Self::SetClass(values) => format!("Export {}.", assignments(values)),
             Self::UnsetPathMtu(name) => format!("Export {name}=default."),
             _ => format!(
                 "{} If that is the site's file, export the right value, which overrides it.",
@@ -125,9 +136,4 @@ impl SettingEdit {
             ),
         }
     }
-}
-
-fn assignments(variables: &[(&str, String)]) -> String {
-    let words = variables.iter().map(|(name, value)| format!("{name}={}", shell_word(value)));
-    Vec::from_iter(words).join(" ")
 }

@@ -1,6 +1,6 @@
 //! libibverbs, loaded at run time so that the program also starts where it is not installed.
 //!
-//! No handle here can dangle: only [`Verbs::destroy`] frees anything, and it consumes its handles.
+//! No handle here can dangle: the two calls that free anything consume their handles.
 //! The kernel reclaims all else, including the library, when the child exits.
 
 use std::collections::BTreeMap;
@@ -75,9 +75,10 @@ pub struct Verbs {
     modify_qp: unsafe extern "C" fn(*mut QpHead, *mut QpAttr, c_int) -> c_int,
     query_port: unsafe extern "C" fn(Raw, u8, *mut PortAttr) -> c_int,
     query_gid: unsafe extern "C" fn(Raw, u8, c_int, *mut Gid) -> c_int,
-    // Only traffic needs the next four calls, so a trial does not depend on them.
+    // Only traffic needs the next five calls, so a trial does not depend on them.
     create_ah: Option<unsafe extern "C" fn(Raw, *mut AddressAttr) -> Raw>,
     destroy_ah: Option<unsafe extern "C" fn(Raw) -> c_int>,
+    destroy_cq: Option<unsafe extern "C" fn(Raw) -> c_int>,
     destroy_qp: Option<unsafe extern "C" fn(*mut QpHead) -> c_int>,
     wc_status_str: Option<unsafe extern "C" fn(c_uint) -> *const c_char>,
     reg_mr: unsafe extern "C" fn(Raw, Raw, usize, c_int) -> Raw,
@@ -123,6 +124,7 @@ impl Verbs {
                     query_gid: *library.get(c"ibv_query_gid")?,
                     create_ah: library.get(c"ibv_create_ah").ok().map(|it| *it),
                     destroy_ah: library.get(c"ibv_destroy_ah").ok().map(|it| *it),
+                    destroy_cq: library.get(c"ibv_destroy_cq").ok().map(|it| *it),
                     destroy_qp: library.get(c"ibv_destroy_qp").ok().map(|it| *it),
                     wc_status_str: library.get(c"ibv_wc_status_str").ok().map(|it| *it),
                     reg_mr: *library.get(c"ibv_reg_mr")?,
@@ -176,9 +178,21 @@ impl Verbs {
     }
 
     pub fn create_qp(&self, pd: &Pd, cq: &Cq, qp_type: c_uint, depth: u32) -> Result<Qp, Errno> {
+        self.create_deep_qp(pd, cq, qp_type, depth, 16)
+    }
+
+    /// Creates a QP whose receive queue holds `receives` requests.
+    pub fn create_deep_qp(
+        &self,
+        pd: &Pd,
+        cq: &Cq,
+        qp_type: c_uint,
+        depth: u32,
+        receives: u32,
+    ) -> Result<Qp, Errno> {
         let cap = QpCap {
             max_send_wr: depth,
-            max_recv_wr: 16,
+            max_recv_wr: receives,
             max_send_sge: 1,
             max_recv_sge: 1,
             max_inline_data: 0,
@@ -201,15 +215,26 @@ impl Verbs {
         checked(|| unsafe { create_ah(pd.0.as_ptr(), address) }).map(AddressHandle)
     }
 
-    /// Destroys a QP, and then the address handle that only this QP has used.
-    pub fn destroy(&self, qp: Qp, handle: Option<AddressHandle>) -> Result<(), Errno> {
+    /// Destroys a QP, and then the address handles that only this QP has used.
+    pub fn destroy(
+        &self,
+        qp: Qp,
+        handles: impl IntoIterator<Item = AddressHandle>,
+    ) -> Result<(), Errno> {
         let destroy_qp = self.destroy_qp.ok_or(Errno::ENOSYS)?;
         // SAFETY: the QP is alive, and this call consumes the only handle to it.
         succeeded(unsafe { destroy_qp(qp.head.as_ptr()) })?;
         let destroy_ah = self.destroy_ah.ok_or(Errno::ENOSYS)?;
-        // SAFETY: the address handle is alive and consumed here, and the one QP that used it is
+        // SAFETY: each address handle is alive and consumed here, and the one QP that used it is
         // gone.
-        handle.map_or(Ok(()), |it| succeeded(unsafe { destroy_ah(it.0.as_ptr()) }))
+        handles.into_iter().try_for_each(|it| succeeded(unsafe { destroy_ah(it.0.as_ptr()) }))
+    }
+
+    pub fn destroy_cq(&self, cq: Cq) -> Result<(), Errno> {
+        let destroy_cq = self.destroy_cq.ok_or(Errno::ENOSYS)?;
+        // SAFETY: the CQ is alive, and this call consumes the only handle to it. The kernel refuses
+        // the call while a QP uses the CQ.
+        succeeded(unsafe { destroy_cq(cq.0.as_ptr()) })
     }
 
     pub fn describe_status(&self, status: c_uint) -> String {

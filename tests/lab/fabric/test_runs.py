@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import faults, preflight
+from harness import faults, flow_faults, preflight
 from harness.fabric import HOSTS, RAILS
 from harness.install import FAULTY_VERBS_DIRECTORY
 from harness.preflight import LAUNCHERS, PREFLIGHT, blamed
@@ -22,7 +22,8 @@ def test_a_healthy_fabric_passes_on_all_pairs(fabric):
     result = preflight.run(fabric, options="--pairs all")
     notes = [finding["code"] for finding in result["findings"]]
     assert (result["status"], notes, result["rounds"]) == ("ok", ["rails_isolated"], 3)
-    assert [link["result"] for link in result["links"]] == ["ok"] * 12
+    assert [(link["result"], link["flows"]) for link in result["links"]] == [("ok", 16)] * 12
+    assert [link["lost_packets"] for link in result["links"]] == [[0, 0]] * 12
     assert not preflight.leftovers(fabric)
 
 
@@ -36,11 +37,13 @@ def test_several_ranks_on_a_host_share_its_ports(fabric, launcher):
 def test_fifty_healthy_runs_blame_nobody(fabric):
     options = ["", "--pairs all", "", "--pairs all", "--bandwidth"]
     for number in range(50):
+        if number == 25:
+            flow_faults.start_other_job(fabric, "n001", "n003", RAILS[0])
         if number == 35:
             hog(fabric["n002"])
         result = preflight.run(fabric, LAUNCHERS[number % 2], options[number % 5])
         assert not blamed(result), number
-        assert result["status"] == "ok" or (number >= 35 and result["bandwidth"]), number
+        assert result["status"] == "ok" or (number >= 25 and result["bandwidth"]), number
         assert not preflight.leftovers(fabric), number
 
 

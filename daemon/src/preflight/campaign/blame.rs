@@ -27,10 +27,11 @@ impl Explained {
 impl Campaign {
     pub(super) fn blame(&mut self, findings: &mut Findings) {
         let mut bad_ports = Vec::new();
-        let explained = [Aspect::Reach, Aspect::Speed].map(|aspect| {
+        let explained = [Aspect::Reach, Aspect::Speed, Aspect::Loss].map(|aspect| {
             let mut explained = Explained::default();
-            let diagnoses =
-                (0..self.rails.len()).flat_map(|it| self.diagnose(it, aspect, findings));
+            let diagnoses = (0..self.rails.len()).flat_map(|it| {
+                self.without_bad_luck(it, aspect, self.diagnose(it, aspect, findings))
+            });
             for diagnosis in diagnoses.collect_vec() {
                 let describer = Describer { campaign: self, diagnosis: &diagnosis, aspect };
                 let Some(finding) = describer.finding() else { continue };
@@ -55,6 +56,8 @@ impl Campaign {
         });
         self.blame_ports_or_nodes(bad_ports, findings);
         self.settle_links(&explained, findings);
+        let Explained { ends, links } = &explained[Aspect::Loss as usize];
+        self.report_flows(ends, links, findings);
     }
 
     /// A host with several ports that all have the same fault gets one finding, on the whole node.
@@ -79,7 +82,7 @@ impl Campaign {
     }
 
     /// A failed or slow link that no diagnosis accounts for becomes unknown.
-    fn settle_links(&mut self, [reach, speed]: &[Explained; 2], findings: &mut Findings) {
+    fn settle_links(&mut self, [reach, speed, _]: &[Explained; 3], findings: &mut Findings) {
         for number in 0..self.run.links.len() as u32 {
             let mut link = *self.link(number);
             if link.result == LinkResult::Fail && !reach.covers(number, &link) {

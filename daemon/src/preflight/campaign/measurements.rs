@@ -74,7 +74,8 @@ impl Campaign {
     /// Judges a link as if it carried `share` of its measured speed.
     pub(super) fn shortfall_at(&self, number: u32, share: f32) -> Option<Shortfall> {
         let (link, baselines) = (self.link(number), self.measurements.baselines.as_ref()?);
-        baselines.shortfall(share * speed::gbps(link)?, link, &self.run)
+        let gbps = speed::gbps(link).filter(|_| !self.is_slowed_by_loss(link))?;
+        baselines.shortfall(share * gbps, link, &self.run)
     }
 
     fn shortfall(&self, link: u32) -> Option<Shortfall> {
@@ -209,6 +210,8 @@ impl Campaign {
                 _ if ends.iter().any(|it| !self.is_live(*it) || unmeasurable.contains_key(it)) => {
                     continue;
                 }
+                // The link was only added to locate lost packets.
+                _ if link.packets.is_long() => continue,
                 true => "it had no partner",
                 false => "it has no reliable connections",
             };

@@ -1,14 +1,19 @@
 //! Decides which links a run tests, and whom it blames. This module is pure: it sends nothing.
 //!
 //! A [`Campaign`] hands out waves of links, and is told how each link went. The planned rounds come
-//! first, then retests around the links that failed, and then retests around the slow links.
+//! first, then retests around the links that failed, around those that lose packets, and around the
+//! slow ones.
 
 pub mod addressing;
 mod blame;
+mod chance;
 mod conclude;
 mod crossing;
+mod flow_wording;
+mod flows;
 mod gaps;
 mod graph;
+mod loss;
 mod measurements;
 mod rails;
 mod retest;
@@ -25,10 +30,12 @@ mod wording;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
-use rdma_health_probes::verbs::traffic::{Address, MAX_LINKS, Stage, StageError, TransferError};
+use rdma_health_probes::verbs::traffic::{Address, MAX_LINKS, Stage, StageError};
 
 pub use self::conclude::{Interruption, RendezvousError};
+pub use self::flows::{FlowResults, LinkPlan, Purpose};
 use self::graph::{Edge, EdgeState, Graph};
+use self::loss::Losses;
 use self::measurements::Measurements;
 pub use self::schedule::into_rounds;
 pub use self::versions::{OtherVersion, version_differs};
@@ -49,11 +56,12 @@ pub struct Wave {
 /// How one test of a link went. In each array, the link's `from` comes before its `to`.
 #[derive(Clone, Debug, Default)]
 pub struct Attempt {
-    /// The error that each end met while it connected or sent.
+    /// The error that each end met while it connected or sent, on the flow that got furthest.
     pub sending: [Option<StageError>; 2],
     /// What each end found missing or wrong in the data that it should have received.
     pub receiving: [Option<StageError>; 2],
     pub mtu: u16,
+    pub flows: FlowResults,
 }
 
 impl Attempt {
@@ -81,11 +89,12 @@ pub enum PortError {
     NoWorker(String),
 }
 
-/// What a link is judged on: whether traffic arrives, or how fast.
+/// What a link is judged on: whether traffic arrives, how fast, or whether packets are lost.
 #[derive(Clone, Copy, PartialEq)]
 enum Aspect {
     Reach,
     Speed,
+    Loss,
 }
 
 #[derive(Default)]
@@ -94,7 +103,7 @@ struct RailPlan {
     ends: Vec<u32>,
     links: Vec<u32>,
     /// How many retests the rail has had for each [`Aspect`].
-    retests: [u8; 2],
+    retests: [u8; 3],
     switches: Option<switches::Switches>,
 }
 
@@ -138,6 +147,7 @@ pub struct Campaign {
     port_errors: BTreeMap<u32, PortError>,
     /// For each link that is failing: its last attempt, and whether the attempt before failed too.
     failures: HashMap<u32, (Attempt, bool)>,
+    losses: Losses,
     measurements: Measurements,
     addressing: addressing::Evidence,
 }
@@ -195,6 +205,7 @@ impl Campaign {
     pub fn record_address(&mut self, end: u32, address: &Address) {
         let end = &mut self.run.ends[end as usize];
         (end.sends_datagrams, end.mtu) = (!address.is_reliable, Some(address.mtu));
+        end.follows_labels = address.follows_labels;
     }
 
     pub fn record_missing_rank(&mut self, rank: u32, how: RankMissing) {
@@ -207,7 +218,9 @@ impl Campaign {
 
     /// Returns whether the link passed.
     pub fn record_attempt(&mut self, number: u32, attempt: Attempt) -> bool {
-        let (link, error) = (&mut self.run.links[number as usize], attempt.first_error());
+        let before = self.failures.remove(&number);
+        let failed_before = self.record_flows(number, &attempt, before.as_ref().map(|it| &it.0));
+        let (link, error) = (&mut self.run.links[number as usize], attempt.failure());
         let has_passed = error.is_none();
         link.tries += 1;
         link.result = if has_passed { LinkResult::Ok } else { LinkResult::Fail };
@@ -218,16 +231,11 @@ impl Campaign {
             Stage::Write => Step::Write,
             Stage::Read => Step::Read,
         });
-        link.error = error.map(|(_, error)| match error {
-            TransferError::Silence => LinkError::NoAnswer,
-            TransferError::WrongBytes => LinkError::WrongBytes,
-            TransferError::Refused(_) => LinkError::Refused,
-        });
+        link.error = error.map(|(_, error)| error);
         for end in [link.from, link.to] {
             let score = &mut self.scores[end as usize];
             *(if has_passed { &mut score.passed } else { &mut score.failed }) += 1;
         }
-        let failed_before = self.failures.remove(&number).is_some();
         self.failures.extend((!has_passed).then_some((number, (attempt, failed_before))));
         has_passed
     }
@@ -247,7 +255,8 @@ impl Campaign {
                 return Some(Wave { links, is_retest: false });
             }
         }
-        let mut links = self.retest_links(Aspect::Reach);
+        let links = self.retest_links(Aspect::Reach);
+        let mut links = self.or_recounts(links);
         if links.is_empty() && self.run.with_bandwidth {
             self.fix_baselines();
             links = self.retest_links(Aspect::Speed);
@@ -302,9 +311,12 @@ impl Campaign {
                 let Graph { ports, components, .. } = self.graph(rail, Aspect::Reach);
                 let sound = components.first().into_iter().flatten().map(|&port| ports[port]);
                 let hindered = self.hindered_ends(links.iter().copied());
-                sound.filter(|end| !hindered.contains_key(end)).collect()
+                sound
+                    .filter(|end| !hindered.contains_key(end) && !self.is_loss_suspect(*end))
+                    .collect()
             }
             Aspect::Speed => Vec::new(),
+            Aspect::Loss => self.counted_ports(rail),
         };
         let edge = |&number: &u32| {
             let link = self.link(number);
@@ -324,6 +336,8 @@ impl Campaign {
         match (aspect, link.result) {
             (Aspect::Reach, LinkResult::Ok) => EdgeState::Good,
             (Aspect::Reach, LinkResult::Fail) => bad(self.failures[&number].1),
+            (Aspect::Loss, LinkResult::Ok) => self.loss_state(link),
+            (Aspect::Speed, _) if link.packets.is_lossy() => EdgeState::Unknown,
             (Aspect::Speed, _) => self.speed_state(number),
             _ => EdgeState::Unknown,
         }

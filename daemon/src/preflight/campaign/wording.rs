@@ -11,7 +11,7 @@ use super::speed::Shortfall;
 use super::{Aspect, Attempt, Campaign};
 use crate::preflight::results::{Blame, JobPort, Library};
 use crate::report::rail::{Gid, Transport};
-use crate::report::{Code, Evidence, Finding, Severity};
+use crate::report::{Code, Evidence, Finding, Fix, Severity};
 use crate::text::count;
 use crate::units::hostlist;
 
@@ -24,7 +24,17 @@ pub struct Symptom {
     pub severity: Severity,
     /// A verb phrase that follows the name of a port or rail, such as "cannot connect".
     pub does: String,
-    pub evidence: Option<Evidence>,
+    /// Whole sentences that end the summary.
+    pub detail: String,
+    pub evidence: Vec<Evidence>,
+    /// Takes the place of the usual advice for the code.
+    pub fix: Option<Fix>,
+}
+
+impl Symptom {
+    pub const fn new(code: Code, severity: Severity, does: String) -> Self {
+        Self { code, severity, does, detail: String::new(), evidence: Vec::new(), fix: None }
+    }
 }
 
 pub struct Describer<'a> {
@@ -45,6 +55,9 @@ impl Describer<'_> {
 
     pub fn symptom(&self) -> Option<Symptom> {
         use TransferError::{Refused, Silence, WrongBytes};
+        if let Some(symptom) = self.partial_symptom() {
+            return Some(symptom);
+        }
         if self.aspect == Aspect::Speed {
             return self.campaign.shortfall_of_all(&self.diagnosis.links).map(slowness);
         }
@@ -70,8 +83,8 @@ impl Describer<'_> {
             (_, Refused(_)) => (Code::TransferFailed, format!("is refused when {doing}")),
         };
         let evidence =
-            if let Refused(why) = error { Some(Evidence::new(doing, why)) } else { None };
-        Some(Symptom { code, severity: Severity::Fail, does, evidence })
+            if let Refused(why) = error { vec![Evidence::new(doing, why)] } else { Vec::new() };
+        Some(Symptom { evidence, ..Symptom::new(code, Severity::Fail, does) })
     }
 
     /// Says which way a blamed port's packets still pass, if that is the same with every partner.
@@ -113,7 +126,7 @@ impl Describer<'_> {
 
     pub fn finding(&self) -> Option<Finding> {
         let (campaign, Diagnosis { blame, ports, peers, links }) = (self.campaign, self.diagnosis);
-        let Symptom { code, severity, does, evidence } = self.symptom()?;
+        let Symptom { code, severity, does, detail, evidence, fix } = self.symptom()?;
         let others = peers.len();
         let place = match blame {
             Blame::Port if others == 0 => ", even to itself".into(),
@@ -145,7 +158,9 @@ impl Describer<'_> {
             Blame::Port => self.port(ports[0]).name(),
             _ => campaign.run.rails[campaign.end(ports[0]).rail as usize].clone(),
         };
-        let finding = finding(code, format!("{subject} {does}{place}."), &self.advice(code));
+        let summary = format!("{subject} {does}{place}. {detail}");
+        let fix = fix.unwrap_or_else(|| Fix::advice(self.advice(code)));
+        let finding = finding(code, summary.trim_end(), "").with_fix(fix);
         Some(finding.at_most(severity).with_evidence(evidence))
     }
 
@@ -206,8 +221,7 @@ impl Describer<'_> {
 }
 
 fn slowness(shortfall: Shortfall) -> Symptom {
-    let does = shortfall.describe();
-    Symptom { code: Code::LinkSlow, severity: shortfall.severity(), does, evidence: None }
+    Symptom::new(Code::LinkSlow, shortfall.severity(), shortfall.describe())
 }
 
 const fn gid_variable(port: &JobPort) -> &'static str {

@@ -135,7 +135,7 @@ impl PortWorkers {
         let expected = match task {
             Task::Exchange { patience_ms, .. } => Duration::from_millis((*patience_ms).into()),
             Task::Connect { .. } => Duration::from_secs(1),
-            Task::Measure { .. } => Duration::from_secs(6),
+            Task::Measure { .. } | Task::Burst { .. } => Duration::from_secs(6),
             Task::Gauge => Duration::from_secs(1),
             Task::Describe | Task::Open { .. } | Task::Inspect | Task::RegisterBulk => {
                 Duration::ZERO

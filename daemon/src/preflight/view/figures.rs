@@ -9,6 +9,8 @@ pub struct Tally {
     pub fail: usize,
     pub unknown: usize,
     pub slow: usize,
+    /// How many of the `ok` links lose packets.
+    pub lossy: usize,
     /// How many of the `ok` links failed at first.
     pub retried: usize,
     /// How many of the `ok` links have both ends on one host, and so may have crossed no switch.
@@ -33,7 +35,8 @@ impl Tally {
                     let [from, to] = run.ends_of(link).map(|end| host(run, end));
                     tally.ok += 1;
                     tally.slow += usize::from(link.slow);
-                    tally.retried += usize::from(link.tries > 1);
+                    tally.lossy += usize::from(link.packets.is_lossy());
+                    tally.retried += usize::from(link.retried.is_some());
                     tally.within_host += usize::from(from == to);
                 }
             }

@@ -64,11 +64,15 @@ pub fn coverage(run: &Run, tally: &Tally) -> Vec<String> {
     if let Some(floor) = run.min_gbps.filter(|_| run.status == Status::Ok && tally.ok > 0) {
         sentences.push(format!("Each link carried at least {floor} Gb/s both ways."));
     }
+    sentences.extend(flows(run));
+    if tally.lossy > 0 {
+        sentences.push(format!("{} passed, but lost packets.", count(tally.lossy, "link")));
+    }
     if tally.slow > 0 {
         sentences.push(format!("{} passed, but slowly.", count(tally.slow, "link")));
     }
     if tally.retried > 0 {
-        let which = examples(run, |link| link.result == LinkResult::Ok && link.tries > 1);
+        let which = examples(run, |link| link.result == LinkResult::Ok && link.retried.is_some());
         let links = count(tally.retried, "link");
         sentences.push(format!("{links} passed only when tried again: {which}."));
     }
@@ -80,6 +84,24 @@ pub fn coverage(run: &Run, tally: &Tally) -> Vec<String> {
         sentences.push(format!("{} unknown ({why}): {which}.", count(number, "link")));
     }
     sentences
+}
+
+/// Says how many flows the links that passed had, and how many of their packets were lost.
+fn flows(run: &Run) -> Option<String> {
+    let links = run.links.iter().filter(|it| it.result == LinkResult::Ok && it.from != it.to);
+    let links = links.filter(|it| it.flows.tried > 0 && !run.ends_of(it)[0].sends_datagrams);
+    let flows = match links.clone().map(|it| usize::from(it.flows.tried)).minmax().into_option()? {
+        (least, most) if least == most => count(most, "flow"),
+        (least, most) => format!("{least} to {most} flows"),
+    };
+    let sum =
+        |of: fn(&Link) -> [u16; 2]| grouped(links.clone().flat_map(of).map(usize::from).sum());
+    let (lost, sent) = (sum(|it| it.packets.lost), sum(|it| it.packets.sent));
+    let uncounted = match links.clone().filter(|it| it.packets.sent.contains(&0)).count() {
+        0 => String::new(),
+        some => format!(" On {}, they could not be counted both ways.", count(some, "link")),
+    };
+    Some(format!("Links passed on {flows} each, and lost {lost} of {sent} packets.{uncounted}"))
 }
 
 fn proved(run: &Run, tally: &Tally) -> String {
@@ -140,6 +162,8 @@ pub const fn link_error(error: Option<LinkError>) -> &'static str {
         Some(LinkError::NoAnswer) => "no answer",
         Some(LinkError::Refused) => "refused",
         Some(LinkError::WrongBytes) => "wrong bytes",
+        Some(LinkError::DeadFlows) => "some flows are dead",
+        Some(LinkError::ClassDropped) => "a traffic class is dropped",
         Some(LinkError::HostBusy) => "a host was too busy to judge its speed",
         Some(LinkError::AwayFromCard) => "an end was too far from its card to judge its speed",
         Some(LinkError::NotTested) => "an end could not take part",

@@ -27,12 +27,13 @@ pub fn perform(setup: &str) {
 fn run_task(port: &mut Port, task: Task) -> Result<Outcome, String> {
     Ok(match task {
         Task::Describe => Outcome::Described(port.address),
-        Task::Open { links } => Outcome::Opened(port.open(links)?),
-        Task::Connect { peers } => Outcome::Setbacks(port.connect(&peers)),
-        Task::Exchange { chosen, patience_ms } => {
-            Outcome::Setbacks(port.exchange(&chosen, Duration::from_millis(patience_ms.into()))?)
+        Task::Open { links, with_counters } => Outcome::Opened(port.open(&links, with_counters)?),
+        Task::Connect { peers } => Outcome::Connected(port.connect(&peers)),
+        Task::Exchange { flows, patience_ms } => {
+            Outcome::Exchanged(port.exchange(&flows, Duration::from_millis(patience_ms.into()))?)
         }
-        Task::Inspect => Outcome::Setbacks(port.inspect()?),
+        Task::Burst { chosen } => Outcome::BurstSent(port.send_bursts(&chosen)?),
+        Task::Inspect => Outcome::Inspected(port.inspect()?, port.counter_rises()),
         Task::RegisterBulk => port.register_bulk(),
         Task::Measure { link, peer } => port.measure(link, peer)?,
         Task::Gauge => Outcome::CpuShare(speed::cpu_share()),

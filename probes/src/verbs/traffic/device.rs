@@ -69,26 +69,50 @@ impl Device {
         span: Sge,
         target: Target,
     ) -> Result<(), Errno> {
-        let (target, key_or_qpn, qkey) = match target {
-            Target::Peer => (0, 0, 0),
-            Target::Memory { address, key } => (address, key, 0),
-            Target::Datagram { handle, number, qkey } => (handle.0.as_ptr() as u64, number, qkey),
+        self.send_chain(qp, id, opcode, &span, [target])
+    }
+
+    /// Posts a request for each target in one call. Only the last completes, unless one fails.
+    pub fn send_chain<'a>(
+        &self,
+        qp: &Qp,
+        id: u64,
+        opcode: c_uint,
+        span: &Sge,
+        targets: impl IntoIterator<Item = Target<'a>>,
+    ) -> Result<(), Errno> {
+        let request = |target| {
+            let (target, key_or_qpn, qkey) = match target {
+                Target::Peer => (0, 0, 0),
+                Target::Memory { address, key } => (address, key, 0),
+                Target::Datagram { handle, number, qkey } => {
+                    (handle.0.as_ptr() as u64, number, qkey)
+                }
+            };
+            let (wr_id, sg_list) = (id, std::ptr::from_ref(span) as usize);
+            SendWr {
+                wr_id,
+                sg_list,
+                num_sge: 1,
+                opcode,
+                target,
+                key_or_qpn,
+                qkey,
+                ..SendWr::default()
+            }
         };
-        let mut request = SendWr {
-            wr_id: id,
-            sg_list: &raw const span as usize,
-            num_sge: 1,
-            opcode,
-            send_flags: SEND_SIGNALED,
-            target,
-            key_or_qpn,
-            qkey,
-            ..SendWr::default()
-        };
+        let mut requests: Vec<SendWr> = targets.into_iter().map(request).collect();
+        let Some((last, others)) = requests.split_last_mut() else { return Ok(()) };
+        last.send_flags = SEND_SIGNALED;
+        let mut next = last;
+        for request in others.iter_mut().rev() {
+            request.next = std::ptr::from_mut(next) as usize;
+            next = request;
+        }
         let post = self.calls().post_send;
-        // SAFETY: the QP is alive, and the request is copied before the call returns. The device
-        // reaches only registered memory, where no Rust value lives.
-        succeeded(unsafe { post(qp.head.as_ptr(), &mut request, &mut null_mut()) })
+        // SAFETY: the QP is alive, and the chain of requests is copied before the call returns. The
+        // device reaches only registered memory, where no Rust value lives.
+        succeeded(unsafe { post(qp.head.as_ptr(), next, &mut null_mut()) })
     }
 
     pub fn receive(&self, qp: &Qp, id: u64, mut span: Sge) -> Result<(), Errno> {
@@ -101,11 +125,15 @@ impl Device {
 
     /// Polls the CQ once, and returns as many completions as fit into `completions`.
     pub fn poll<'a>(&self, completions: &'a mut [Wc]) -> Result<&'a [Wc], String> {
+        self.poll_on(&self.cq, completions)
+    }
+
+    /// Polls a CQ of this device that is not the shared one.
+    pub fn poll_on<'a>(&self, cq: &Cq, completions: &'a mut [Wc]) -> Result<&'a [Wc], String> {
         let poll = self.calls().poll_cq;
         // SAFETY: the CQ is alive, and the call writes no more entries than it is told there are.
-        let count = unsafe {
-            poll(self.cq.0.as_ptr(), completions.len() as c_int, completions.as_mut_ptr())
-        };
+        let count =
+            unsafe { poll(cq.0.as_ptr(), completions.len() as c_int, completions.as_mut_ptr()) };
         let filled = usize::try_from(count).ok().and_then(|count| completions.get(..count));
         filled.ok_or_else(|| format!("polling the CQ gave {count}"))
     }

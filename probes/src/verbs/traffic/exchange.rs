@@ -1,16 +1,20 @@
-//! Sends two messages, an RDMA write and an RDMA read on each link, and checks what has arrived.
+//! Sends two messages, an RDMA write and an RDMA read on each link's first flow, probes its other
+//! flows, and checks what has arrived.
 
 use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
 
 use super::abi::{GRH_BYTES, WC_RETRY_EXCEEDED, WC_SUCCESS, WR_READ, WR_SEND, WR_WRITE, Wc};
 use super::device::{Target, failed};
 use super::memory::{Private, SLOT_BYTES, Shared, pattern};
 use super::port::{Port, QKEY};
-use super::{Queue, SMALL_BYTES, Stage, StageError, TransferError};
+use super::{Queue, Received, SMALL_BYTES, Sent, Stage, StageError, TransferError};
 
 /// Datagrams are not acknowledged, so ours are sent again until the peer's have arrived.
 const RESEND_AFTER: Duration = Duration::from_millis(200);
-const POLL_PAUSE: Duration = Duration::from_micros(500);
+/// Polling more often would take the CPU from a software device.
+pub const POLL_PAUSE: Duration = Duration::from_millis(3);
 
 /// The purpose of a work request, which is encoded in the low byte of its id.
 #[derive(Clone, Copy, PartialEq)]
@@ -25,13 +29,17 @@ pub enum Purpose {
 type LinkErrors = Vec<Option<StageError>>;
 
 enum Progress {
-    Awaiting(Stage, Instant),
+    Awaiting(Stage),
     Ended(Option<StageError>),
 }
 
 impl Port {
     pub fn id(&self, link: usize, purpose: Purpose) -> u64 {
-        u64::from(self.generation) << 32 | (link as u64) << 8 | purpose as u64
+        self.flow_id(link, 0, purpose)
+    }
+
+    pub fn flow_id(&self, link: usize, flow: usize, purpose: Purpose) -> u64 {
+        u64::from(self.generation) << 32 | (flow as u64) << 16 | (link as u64) << 8 | purpose as u64
     }
 
     pub fn post_receive(&self, link: usize, which: usize) -> Result<(), String> {
@@ -40,37 +48,45 @@ impl Port {
         self.device.receive(&self.links[link].qp, id, span).map_err(failed("posting a receive"))
     }
 
-    pub fn exchange(&mut self, chosen: &[bool], timeout: Duration) -> Result<LinkErrors, String> {
-        let is_chosen =
-            |link: usize| chosen.get(link) == Some(&true) && self.links[link].peer.is_some();
-        let chosen: Vec<bool> = (0..self.links.len()).map(is_chosen).collect();
-        if !self.address.is_reliable {
-            return self.exchange_datagrams(&chosen, timeout);
-        }
-        let begin = |(link, &is_chosen)| match is_chosen {
-            true => self.begin(link, Stage::Small),
-            false => Progress::Ended(None),
+    /// Tests the first `flows` flows of each link. The timeout runs from the port's last completion,
+    /// since the flows of a slow port wait for each other.
+    pub fn exchange(&mut self, flows: &[u8], timeout: Duration) -> Result<Vec<Sent>, String> {
+        let count = |index: usize| {
+            self.links[index].connected.min(flows.get(index).copied().unwrap_or(0).into())
         };
-        let mut progress: Vec<Progress> = chosen.iter().enumerate().map(begin).collect();
-        while progress.iter().any(|it| matches!(it, Progress::Awaiting(..))) {
+        let counts: Vec<usize> = (0..self.links.len()).map(count).collect();
+        if !self.address.is_reliable {
+            let chosen: Vec<bool> = counts.iter().map(|&count| count > 0).collect();
+            let errors = self.exchange_datagrams(&chosen, timeout)?;
+            return Ok(errors.into_iter().map(|error| Sent { error, ..Sent::default() }).collect());
+        }
+        let begin = |link, flow| match flow {
+            0 => self.begin(link, Stage::Small),
+            _ => Progress::after_posting(Stage::Small, self.probe_flow(link, flow)),
+        };
+        let begin_all = |(link, &count)| (0..count).map(|flow| begin(link, flow)).collect();
+        let mut progress: Vec<Vec<Progress>> = counts.iter().enumerate().map(begin_all).collect();
+        let mut last_news = Instant::now();
+        while progress.iter().flatten().any(|it| matches!(it, Progress::Awaiting(_))) {
             std::thread::sleep(POLL_PAUSE);
             // Take the time before polling, so that a pause of this process times out no link.
             let now = Instant::now();
-            for (link, status) in self.collect()? {
-                if let Progress::Awaiting(stage, _) = progress[link] {
-                    progress[link] = self.advance(link, stage, status);
+            for (link, flow, status) in self.collect()? {
+                if let Some(&Progress::Awaiting(stage)) = progress[link].get(flow) {
+                    progress[link][flow] = self.advance(link, flow, stage, status);
+                    last_news = Instant::now();
                 }
             }
-            for link in &mut progress {
-                if let Progress::Awaiting(stage, since) = *link
-                    && now.duration_since(since) > timeout
-                {
-                    *link = Progress::Ended(Some((stage, TransferError::Silence)));
-                }
+            if now.duration_since(last_news) > timeout {
+                break;
             }
         }
-        let error = |link| if let Progress::Ended(error) = link { error } else { None };
-        Ok(progress.into_iter().map(error).collect())
+        let sent: Vec<Sent> = progress.into_iter().map(sum_up).collect();
+        for (link, sent) in self.links.iter_mut().zip(&sent) {
+            let is_first_silent = matches!(sent.error, Some((_, TransferError::Silence)));
+            link.unanswered = sent.no_small | sent.no_full | u32::from(is_first_silent);
+        }
+        Ok(sent)
     }
 
     fn exchange_datagrams(
@@ -93,7 +109,7 @@ impl Port {
                 }
             }
             std::thread::sleep(POLL_PAUSE);
-            for (link, status) in self.collect()?.into_iter().filter(|it| it.1 != WC_SUCCESS) {
+            for (link, _, status) in self.collect()?.into_iter().filter(|it| it.2 != WC_SUCCESS) {
                 let refusal = TransferError::Refused(self.device.verbs.describe_status(status));
                 errors[link].get_or_insert((Stage::Small, refusal));
             }
@@ -121,17 +137,14 @@ impl Port {
             }
         };
         let (id, span) = (self.id(index, Purpose::Exchange), self.private.span(offset, length));
-        match self.device.send(&link.qp, id, opcode, span, target) {
-            Ok(()) => Progress::Awaiting(stage, Instant::now()),
-            Err(errno) => {
-                Progress::Ended(Some((stage, TransferError::Refused(format!("{errno:?}")))))
-            }
-        }
+        Progress::after_posting(stage, self.device.send(&link.qp, id, opcode, span, target))
     }
 
-    /// Handles the completion of `stage` on a link: begins the next stage, or ends the exchange.
-    fn advance(&self, index: usize, stage: Stage, status: u32) -> Progress {
+    /// Handles the completion of `stage` on a flow: begins the next stage, or ends the exchange.
+    fn advance(&self, index: usize, flow: usize, stage: Stage, status: u32) -> Progress {
         let error = match (status, stage) {
+            (WC_SUCCESS, Stage::Small) if flow > 0 => return Progress::Awaiting(Stage::Full),
+            (WC_SUCCESS, _) if flow > 0 => None,
             (WC_SUCCESS, Stage::Small) => return self.begin(index, Stage::Full),
             (WC_SUCCESS, Stage::Full) => return self.begin(index, Stage::Write),
             (WC_SUCCESS, Stage::Write) => return self.begin(index, Stage::Read),
@@ -148,9 +161,9 @@ impl Port {
         Progress::Ended(error.map(|error| (stage, error)))
     }
 
-    /// Records the messages that have arrived, and returns the link and status of each completed
-    /// send, write or read.
-    fn collect(&mut self) -> Result<Vec<(usize, u32)>, String> {
+    /// Records the messages that have arrived, and returns the link, flow and status of each
+    /// completed send, write or read.
+    pub fn collect(&mut self) -> Result<Vec<(usize, usize, u32)>, String> {
         let (mut completed, mut completions) = (Vec::new(), [Wc::default(); 16]);
         loop {
             let polled = self.device.poll(&mut completions)?;
@@ -158,10 +171,17 @@ impl Port {
                 return Ok(completed);
             }
             for completion in polled {
-                let link = (completion.wr_id >> 8 & 0xff) as usize;
+                let [link, flow] = [8, 16].map(|shift| (completion.wr_id >> shift & 0xff) as usize);
                 let purposes = [Purpose::FirstReceive, Purpose::SecondReceive, Purpose::Exchange];
-                match purposes.into_iter().find(|&it| self.id(link, it) == completion.wr_id) {
-                    Some(Purpose::Exchange) => completed.push((link, completion.status)),
+                match purposes
+                    .into_iter()
+                    .find(|&it| self.flow_id(link, flow, it) == completion.wr_id)
+                {
+                    Some(Purpose::Exchange) => {
+                        self.links[link].unanswered &=
+                            !(u32::from(completion.status == WC_SUCCESS) << flow);
+                        completed.push((link, flow, completion.status));
+                    }
                     Some(receive) if completion.status == WC_SUCCESS => {
                         self.note_arrival(link, receive as usize, completion.byte_len as usize)?;
                     }
@@ -185,7 +205,8 @@ impl Port {
         if self.address.is_reliable { Ok(()) } else { self.post_receive(index, which) }
     }
 
-    pub fn inspect(&mut self) -> Result<LinkErrors, String> {
+    pub fn inspect(&mut self) -> Result<Vec<Received>, String> {
+        let counts = self.count_bursts()?;
         self.collect()?;
         let first_missing = |index: usize| {
             let link = &self.links[index];
@@ -201,8 +222,43 @@ impl Port {
                 None => Some((stage, TransferError::Silence)),
             })
         };
-        Ok((0..self.links.len()).map(first_missing).collect())
+        let received = |(index, datagrams): (usize, _)| Received {
+            error: first_missing(index),
+            datagrams,
+            has_unanswered: self.links[index].unanswered != 0,
+        };
+        Ok(counts.into_iter().enumerate().map(received).collect())
     }
+}
+
+impl Progress {
+    fn after_posting(stage: Stage, posted: Result<(), Errno>) -> Self {
+        match posted {
+            Ok(()) => Self::Awaiting(stage),
+            Err(errno) => Self::Ended(Some((stage, TransferError::Refused(format!("{errno:?}"))))),
+        }
+    }
+}
+
+/// Sums up the flows of a link. A flow that still awaits a completion has met silence.
+fn sum_up(flows: Vec<Progress>) -> Sent {
+    let mut sent = Sent::default();
+    for (flow, progress) in flows.into_iter().enumerate() {
+        let error = match progress {
+            Progress::Awaiting(stage) => (stage, TransferError::Silence),
+            Progress::Ended(Some(error)) => error,
+            Progress::Ended(None) => continue,
+        };
+        match error {
+            (Stage::Small, TransferError::Silence) => sent.no_small |= 1 << flow,
+            (Stage::Full, TransferError::Silence) => sent.no_full |= 1 << flow,
+            _ => {}
+        }
+        if flow == 0 || error.1 != TransferError::Silence {
+            sent.error.get_or_insert(error);
+        }
+    }
+    sent
 }
 
 const fn memory_of(peer: Queue, place: Shared) -> Target<'static> {

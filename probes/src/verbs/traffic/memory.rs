@@ -15,6 +15,9 @@ pub const BULK_BYTES: usize = 64 << 10;
 /// A slot holds the largest packet together with a datagram's header.
 pub const SLOT_BYTES: usize = 4096 + 64;
 
+/// The size of the spare area at the end of each buffer, whose bytes nobody reads.
+pub const SPARE_BYTES: usize = 4 * 4096;
+
 /// A link's slots in the private buffer, to which peers have no access.
 #[derive(Clone, Copy)]
 pub enum Private {
@@ -32,7 +35,9 @@ pub enum Shared {
 }
 
 impl Private {
-    pub const BYTES: usize = BULK_BYTES + MAX_LINKS * 6 * SLOT_BYTES;
+    /// The offset of the spare area, which receives all counted datagrams.
+    pub const SPARE: usize = BULK_BYTES + MAX_LINKS * 6 * SLOT_BYTES;
+    pub const BYTES: usize = Self::SPARE + SPARE_BYTES;
 
     pub const fn offset(self, link: usize) -> usize {
         let slot = match self {
@@ -45,7 +50,9 @@ impl Private {
 }
 
 impl Shared {
-    pub const BYTES: usize = BULK_BYTES + MAX_LINKS * 2 * SLOT_BYTES;
+    /// The offset of the spare area, for the writes that only need to be acknowledged.
+    pub const SPARE: usize = BULK_BYTES + MAX_LINKS * 2 * SLOT_BYTES;
+    pub const BYTES: usize = Self::SPARE + SPARE_BYTES;
 
     pub const fn offset(self, link: usize) -> usize {
         BULK_BYTES + (link * 2 + self as usize) * SLOT_BYTES
@@ -123,6 +130,6 @@ fn no_two_places_overlap_and_all_lie_in_their_buffer() {
     };
     let shared = |link| [Shared::Written, Shared::ToRead].map(|place| place.offset(link));
     let every_slot = |end| (BULK_BYTES..end).step_by(SLOT_BYTES);
-    assert!((0..MAX_LINKS).flat_map(private).eq(every_slot(Private::BYTES)));
-    assert!((0..MAX_LINKS).flat_map(shared).eq(every_slot(Shared::BYTES)));
+    assert!((0..MAX_LINKS).flat_map(private).eq(every_slot(Private::SPARE)));
+    assert!((0..MAX_LINKS).flat_map(shared).eq(every_slot(Shared::SPARE)));
 }

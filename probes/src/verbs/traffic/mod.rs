@@ -2,9 +2,11 @@
 //! each port. The child reads one [`Task`] per line of input, and prints an [`Outcome`] for each.
 
 mod abi;
+mod burst;
 mod child;
 mod device;
 mod exchange;
+mod flows;
 mod memory;
 mod placement;
 mod port;
@@ -15,7 +17,11 @@ use std::net::Ipv6Addr;
 use serde::{Deserialize, Serialize};
 
 use super::Path;
+pub use burst::{CounterRises, LOSS_COUNTERS, MAX_BURST};
 pub use child::perform;
+pub use flows::{
+    Class, FlowPlan, MAX_CLASSES, MAX_FLOWS, MAX_LABELS, place_of_flow, udp_source_port,
+};
 
 /// The hidden command that calls [`perform`].
 pub const CHILD_COMMAND: &str = "pass-traffic";
@@ -40,18 +46,25 @@ pub struct Setup {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Task {
     Describe,
-    /// Closes all earlier links, and creates a QP for each new link.
+    /// Closes all earlier links, and creates the QPs of each new link, as far as there is room.
     Open {
-        links: usize,
+        links: Vec<LinkSize>,
+        /// Whether `Inspect` is to say how far the device's loss counters rose meanwhile.
+        with_counters: bool,
     },
     /// Connects each link to its peer. A link without a peer stays unconnected.
     Connect {
-        peers: Vec<Option<(Address, Queue)>>,
+        peers: Vec<Option<Peer>>,
     },
-    /// Sends, writes and reads on the chosen links at once. Each step may take `patience_ms`.
+    /// Tests this many flows of each link, all at once. It ends when nothing has completed for
+    /// `patience_ms`.
     Exchange {
-        chosen: Vec<bool>,
+        flows: Vec<u8>,
         patience_ms: u16,
+    },
+    /// Sends a burst of datagrams on each chosen link.
+    Burst {
+        chosen: Vec<bool>,
     },
     /// Checks what the peers have sent and written.
     Inspect,
@@ -68,9 +81,13 @@ pub enum Task {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, strum::EnumTryAs)]
 pub enum Outcome {
     Described(Address),
-    Opened(Vec<Queue>),
-    /// The error on each link, if any, from `Connect`, `Exchange` or `Inspect`.
-    Setbacks(Vec<Option<StageError>>),
+    Opened(Vec<OpenEnd>),
+    /// How many flows of each link are connected.
+    Connected(Vec<Result<u8, StageError>>),
+    Exchanged(Vec<Sent>),
+    /// Whether each link's whole burst was sent.
+    BurstSent(Vec<bool>),
+    Inspected(Vec<Received>, Option<CounterRises>),
     Bulk {
         /// The buffer, or why there is none.
         buffer: Result<BulkBuffer, String>,
@@ -95,6 +112,56 @@ pub struct Address {
     pub mtu: u16,
     /// Whether the port uses RC queue pairs. Otherwise it uses UD.
     pub is_reliable: bool,
+    /// Whether the driver is known to send from the [`udp_source_port`] of a flow's label.
+    pub follows_labels: bool,
+}
+
+/// How many flows a link is to have, and how many datagrams each of its ends sends in a burst.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct LinkSize {
+    pub flows: u8,
+    pub burst: u16,
+}
+
+/// The QPs that a port has opened for one link.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct OpenEnd {
+    /// The first flow.
+    pub queue: Queue,
+    /// The QP numbers of the other flows.
+    pub flows: Vec<u32>,
+    /// The number of the QP that counts datagrams.
+    pub burst: Option<u32>,
+}
+
+/// The far end of a link, and how this end is to address it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Peer {
+    pub address: Address,
+    pub end: OpenEnd,
+    pub plan: FlowPlan,
+}
+
+/// How one end's part of an exchange went.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sent {
+    /// The first flow's error, or else a refusal on another flow.
+    pub error: Option<StageError>,
+    /// A bit for each flow on which not even a small message was acknowledged.
+    pub no_small: u32,
+    /// A bit for each flow that passed a small message, and then fell silent.
+    pub no_full: u32,
+}
+
+/// What one end has received.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Received {
+    /// What is missing or wrong on the first flow.
+    pub error: Option<StageError>,
+    /// How many datagrams of the burst arrived, if they were counted.
+    pub datagrams: Option<u16>,
+    /// Whether a request that timed out in this end's exchange has still not completed.
+    pub has_unanswered: bool,
 }
 
 /// The memory into which peers write to measure their bandwidth to a port.

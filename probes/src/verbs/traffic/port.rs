@@ -5,10 +5,14 @@ use std::net::IpAddr;
 use nix::errno::Errno;
 
 use super::abi::{ACCESS_REMOTE, QPS_RTS, RC_TO_RTS, UD_TO_RTS};
+use super::burst::{BurstQp, CounterValues};
 use super::device::{Device, failed};
+use super::flows::{MAX_FLOWS, driver, follows_labels};
 use super::memory::{Private, Region, SLOT_BYTES, Shared, pattern};
 use super::speed::Meter;
-use super::{Address, MAX_LINKS, Queue, Setup, Stage, StageError, TransferError};
+use super::{
+    Address, LinkSize, MAX_LINKS, OpenEnd, Peer, Queue, Setup, Stage, StageError, TransferError,
+};
 use crate::verbs::abi::{self, ACCESS_LOCAL_WRITE, AddressAttr, QpAttr};
 use crate::verbs::library::{AddressHandle, Qp};
 use crate::verbs::path::{UNICAST_LIDS, mtu_code};
@@ -30,12 +34,21 @@ pub struct Port {
     pub links: Vec<Link>,
     /// Counts the `Open` tasks, so that late completions of closed links can be ignored.
     pub generation: u32,
-    setup: Setup,
+    pub counters_at_open: Option<CounterValues>,
+    pub driver: Option<String>,
+    pub setup: Setup,
     is_routed_by_lid: bool,
 }
 
 pub struct Link {
+    /// The QP of the first flow.
     pub qp: Qp,
+    other_qps: Vec<Qp>,
+    /// How many flows are connected.
+    pub connected: usize,
+    /// A bit for each flow whose request timed out, and has not completed since.
+    pub unanswered: u32,
+    pub burst: Option<BurstQp>,
     pub own: Queue,
     /// The other end of the link, once the link is connected.
     pub peer: Option<Queue>,
@@ -57,42 +70,47 @@ impl Port {
             Region::new(&device.verbs, &device.pd, length, access)
                 .map_err(failed("registering an MR"))
         };
+        let driver = driver(&setup.device);
         let remote = if is_reliable { ACCESS_REMOTE } else { 0 };
         let mtu = setup.path.mtu.map_or(5, mtu_code).min(now.active_mtu).max(1);
         Ok(Self {
-            address: Address { gid: setup.path.gid, lid: now.lid, mtu: 128 << mtu, is_reliable },
+            address: Address {
+                gid: setup.path.gid,
+                lid: now.lid,
+                mtu: 128 << mtu,
+                is_reliable,
+                follows_labels: driver.as_deref().is_some_and(follows_labels),
+            },
             private: region(Private::BYTES, ACCESS_LOCAL_WRITE)?,
             shared: region(Shared::BYTES, ACCESS_LOCAL_WRITE | remote)?,
             is_routed_by_lid: now.link_layer == abi::LINK_INFINIBAND,
             links: Vec::new(),
             generation: 0,
             meter,
+            counters_at_open: None,
+            driver,
             device,
             setup,
         })
     }
 
-    pub fn open(&mut self, count: usize) -> Result<Vec<Queue>, String> {
+    /// Only the first QP of the first link is a must. If the device, a cgroup or the memlock limit
+    /// has no room for the rest, the port opens fewer links, and links with fewer flows.
+    pub fn open(
+        &mut self,
+        sizes: &[LinkSize],
+        with_counters: bool,
+    ) -> Result<Vec<OpenEnd>, String> {
         for link in self.links.drain(..) {
-            self.device.verbs.destroy(link.qp, link.handle).map_err(failed("destroying a QP"))?;
+            link.destroy(&self.device).map_err(failed("destroying a QP"))?;
         }
         self.generation += 1;
-        let (kind, mask, access) = match self.address.is_reliable {
-            true => (abi::QPT_RC, abi::RC_TO_INIT, ACCESS_REMOTE),
-            false => (abi::QPT_UD, abi::UD_TO_INIT, 0),
-        };
-        for index in 0..count.min(MAX_LINKS) {
-            let qp = self.device.create_qp(kind).map_err(failed("creating a QP"))?;
-            let mut attributes = QpAttr {
-                qp_state: abi::QPS_INIT,
-                port_num: self.setup.path.port,
-                pkey_index: self.setup.path.pkey_index,
-                qp_access_flags: access as u32,
-                qkey: QKEY,
-                ..QpAttr::default()
+        self.counters_at_open = with_counters.then(|| self.read_loss_counters());
+        for index in 0..sizes.len().min(MAX_LINKS) {
+            let qp = match self.open_qp() {
+                Err(_) if index > 0 => break,
+                opened => opened?,
             };
-            let modified = self.device.verbs.modify_qp(&qp, &mut attributes, mask);
-            modified.map_err(failed("taking a QP to INIT"))?;
             let own = Queue {
                 number: qp.number(),
                 seed: fastrand::u32(..),
@@ -103,6 +121,10 @@ impl Port {
             self.shared.write(Shared::Written.offset(index), &[0; SLOT_BYTES]);
             self.links.push(Link {
                 qp,
+                other_qps: Vec::new(),
+                connected: 0,
+                unanswered: 0,
+                burst: None,
                 own,
                 peer: None,
                 handle: None,
@@ -111,23 +133,61 @@ impl Port {
             });
             (0..2).try_for_each(|which| self.post_receive(index, which))?;
         }
-        Ok(self.links.iter().map(|link| link.own).collect())
+        if self.address.is_reliable {
+            self.open_other_qps(&sizes[..self.links.len()]);
+        }
+        let end = |link: &Link| OpenEnd {
+            queue: link.own,
+            flows: link.other_qps.iter().map(Qp::number).collect(),
+            burst: link.burst.as_ref().map(BurstQp::number),
+        };
+        Ok(self.links.iter().map(end).collect())
+    }
+
+    /// Gives each link one QP in turn, so that the links share a shortage.
+    fn open_other_qps(&mut self, sizes: &[LinkSize]) {
+        for (index, size) in sizes.iter().enumerate().filter(|(_, size)| size.burst > 0) {
+            self.links[index].burst = self.open_burst(self.links[index].own, size.burst);
+        }
+        for flow in 1..MAX_FLOWS {
+            for index in (0..sizes.len()).filter(|&index| flow < sizes[index].flows.into()) {
+                let Ok(qp) = self.open_qp() else { return };
+                self.links[index].other_qps.push(qp);
+            }
+        }
+    }
+
+    pub fn initial_attributes(&self) -> QpAttr {
+        let (port_num, pkey_index) = (self.setup.path.port, self.setup.path.pkey_index);
+        QpAttr { qp_state: abi::QPS_INIT, port_num, pkey_index, qkey: QKEY, ..QpAttr::default() }
+    }
+
+    fn open_qp(&self) -> Result<Qp, String> {
+        let (kind, mask, access) = match self.address.is_reliable {
+            true => (abi::QPT_RC, abi::RC_TO_INIT, ACCESS_REMOTE),
+            false => (abi::QPT_UD, abi::UD_TO_INIT, 0),
+        };
+        let qp = self.device.create_qp(kind).map_err(failed("creating a QP"))?;
+        let mut attributes = QpAttr { qp_access_flags: access as u32, ..self.initial_attributes() };
+        let modified = self.device.verbs.modify_qp(&qp, &mut attributes, mask);
+        modified.map_err(failed("taking a QP to INIT")).map(|()| qp)
     }
 
     /// Connects the links in parallel, as the kernel waits a second for each unanswered ARP lookup.
-    pub fn connect(&mut self, peers: &[Option<(Address, Queue)>]) -> Vec<Option<StageError>> {
+    /// Returns how many flows of each link are connected.
+    pub fn connect(&mut self, peers: &[Option<Peer>]) -> Vec<Result<u8, StageError>> {
         let (device, own, setup) = (&self.device, self.address, &self.setup);
         let is_routed_by_lid = self.is_routed_by_lid;
-        let connect = |link: &mut Link, (address, queue): (Address, Queue)| {
-            let route = route_to(&address, &own, setup, is_routed_by_lid)?;
-            link.mtu = own.mtu.min(address.mtu).max(256).into();
-            link.connect(device, route, queue, own.is_reliable)
+        let connect = |link: &mut Link, peer: &Peer| {
+            let route = route_to(&peer.address, &own, setup, is_routed_by_lid)?;
+            link.mtu = own.mtu.min(peer.address.mtu).max(256).into();
+            link.connect(device, route, peer, own.is_reliable)
         };
-        let mut errors = vec![None; self.links.len()];
+        let mut results = vec![Ok(()); self.links.len()];
         std::thread::scope(|scope| {
-            for ((link, peer), error) in self.links.iter_mut().zip(peers).zip(&mut errors) {
-                if let Some(peer) = *peer {
-                    scope.spawn(move || *error = connect(link, peer).err());
+            for ((link, peer), result) in self.links.iter_mut().zip(peers).zip(&mut results) {
+                if let Some(peer) = peer {
+                    scope.spawn(move || *result = connect(link, peer));
                 }
             }
         });
@@ -135,48 +195,71 @@ impl Port {
             let to_read = pattern(link.own.seed, Stage::Read, link.mtu);
             self.shared.write(Shared::ToRead.offset(index), &to_read);
         }
-        let stage_error = |errno| match errno {
-            Errno::ETIMEDOUT => (Stage::Connect, TransferError::Silence),
-            _ => (Stage::Connect, TransferError::Refused(format!("{errno:?}"))),
+        let outcome = |(link, result): (&Link, Result<(), Errno>)| match result {
+            Ok(()) => Ok(link.connected as u8),
+            Err(Errno::ETIMEDOUT) => Err((Stage::Connect, TransferError::Silence)),
+            Err(errno) => Err((Stage::Connect, TransferError::Refused(format!("{errno:?}")))),
         };
-        errors.into_iter().map(|error| error.map(stage_error)).collect()
+        self.links.iter().zip(results).map(outcome).collect()
     }
 }
 
 impl Link {
+    /// The QPs of the connected flows, beginning with the first flow's.
+    pub fn qps(&self) -> impl Iterator<Item = &Qp> {
+        std::iter::once(&self.qp).chain(&self.other_qps).take(self.connected)
+    }
+
+    fn destroy(self, device: &Device) -> Result<(), Errno> {
+        device.verbs.destroy(self.qp, self.handle)?;
+        self.other_qps.into_iter().try_for_each(|qp| device.verbs.destroy(qp, None))?;
+        self.burst.map_or(Ok(()), |burst| burst.destroy(device))
+    }
+
+    /// Only the first flow must connect. Another flow that does not is left out, with those after it.
     fn connect(
         &mut self,
         device: &Device,
         route: AddressAttr,
-        peer: Queue,
+        Peer { end, plan, .. }: &Peer,
         is_reliable: bool,
     ) -> Result<(), Errno> {
         const PSN_MASK: u32 = 0xff_ffff;
-        let mut attributes = QpAttr {
-            path_mtu: mtu_code(self.mtu as u32),
-            dest_qp_num: peer.number,
-            rq_psn: peer.seed & PSN_MASK,
-            sq_psn: self.own.seed & PSN_MASK,
-            ah_attr: route,
-            max_dest_rd_atomic: 1,
-            max_rd_atomic: 1,
-            min_rnr_timer: 12,
-            timeout: ACK_TIMEOUT,
-            retry_cnt: RETRIES,
-            rnr_retry: RETRIES,
-            ..QpAttr::default()
-        };
-        let masks = if is_reliable {
-            [abi::RC_TO_RTR, RC_TO_RTS]
-        } else {
-            self.handle = Some(device.verbs.create_ah(&device.pd, &mut attributes.ah_attr)?);
-            [abi::UD_TO_RTR, UD_TO_RTS]
-        };
-        for (state, mask) in [abi::QPS_RTR, QPS_RTS].into_iter().zip(masks) {
-            attributes.qp_state = state;
-            device.verbs.modify_qp(&self.qp, &mut attributes, mask)?;
+        let route = |flow| plan.route(flow, &route);
+        if !is_reliable {
+            self.handle = Some(device.verbs.create_ah(&device.pd, &mut route(0))?);
         }
-        self.peer = Some(peer);
+        let connect = |flow, qp: &Qp, dest_qp_num| {
+            let mut attributes = QpAttr {
+                path_mtu: mtu_code(self.mtu as u32),
+                dest_qp_num,
+                rq_psn: end.queue.seed & PSN_MASK,
+                sq_psn: self.own.seed & PSN_MASK,
+                ah_attr: route(flow),
+                max_dest_rd_atomic: 1,
+                max_rd_atomic: 1,
+                min_rnr_timer: 12,
+                timeout: ACK_TIMEOUT,
+                retry_cnt: RETRIES,
+                rnr_retry: RETRIES,
+                ..QpAttr::default()
+            };
+            let masks =
+                if is_reliable { [abi::RC_TO_RTR, RC_TO_RTS] } else { [abi::UD_TO_RTR, UD_TO_RTS] };
+            [abi::QPS_RTR, QPS_RTS].into_iter().zip(masks).try_for_each(|(state, mask)| {
+                attributes.qp_state = state;
+                device.verbs.modify_qp(qp, &mut attributes, mask)
+            })
+        };
+        connect(0, &self.qp, end.queue.number)?;
+        let others = (1..).zip(self.other_qps.iter().zip(&end.flows));
+        let connected =
+            1 + others.take_while(|&(flow, (qp, &peer))| connect(flow, qp, peer).is_ok()).count();
+        (self.peer, self.connected) = (Some(end.queue), connected);
+        if let (Some(burst), Some(peer)) = (&mut self.burst, end.burst) {
+            let in_first_class = std::iter::once(0).chain(plan.classes.len().max(1)..connected);
+            burst.connect(device, peer, in_first_class.map(route).collect());
+        }
         Ok(())
     }
 }
@@ -208,8 +291,13 @@ fn route_to(
 
 #[test]
 fn only_an_address_of_one_port_is_sent_to() {
-    let address =
-        |gid: &str, lid| Address { gid: gid.parse().unwrap(), lid, mtu: 4096, is_reliable: true };
+    let address = |gid: &str, lid| Address {
+        gid: gid.parse().unwrap(),
+        lid,
+        mtu: 4096,
+        is_reliable: true,
+        follows_labels: false,
+    };
     let own = address("fe80::1", 1);
     let path = crate::verbs::Path { port: 1, gid_index: 0, gid: own.gid, pkey_index: 0, mtu: None };
     let setup = Setup {

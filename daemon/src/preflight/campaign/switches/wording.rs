@@ -5,7 +5,7 @@ use super::tree::Tree;
 use crate::preflight::campaign::conclude::finding;
 use crate::preflight::campaign::wording::Symptom;
 use crate::preflight::results::{BlamedSwitch, Suspect};
-use crate::report::{Code, Finding};
+use crate::report::{Code, Finding, Fix};
 use crate::text::count;
 use crate::units::hostlist;
 
@@ -24,7 +24,7 @@ pub fn blamed(tree: &Tree, place: Place) -> (String, Suspect) {
 }
 
 pub fn describe(tree: &Tree, fault: &Fault, blamed: &BlamedSwitch, symptom: Symptom) -> Finding {
-    let Symptom { code, severity, does, evidence, .. } = symptom;
+    let Symptom { code, severity, does, detail, evidence, fix } = symptom;
     let (name, switch) = (&blamed.name, fault.place.switch());
     let links = format!("{} of {}", fault.bad.len(), count(fault.tried, "link"));
     let (summary, verdict) = match fault.place {
@@ -69,5 +69,10 @@ pub fn describe(tree: &Tree, fault: &Fault, blamed: &BlamedSwitch, symptom: Symp
         false => " Every host is behind such a fault, so none is left out.",
     };
     let advice = format!("{verdict} {remedy}{unavoidable}");
-    finding(code, summary, &advice).at_most(severity).with_evidence(evidence)
+    // A dropped class can be avoided by a setting, whichever switch drops it.
+    let fix = fix.filter(|fix| fix.edit.is_some()).unwrap_or_default().and(Fix::advice(advice));
+    finding(code, format!("{summary} {detail}").trim_end(), "")
+        .with_fix(fix)
+        .at_most(severity)
+        .with_evidence(evidence)
 }

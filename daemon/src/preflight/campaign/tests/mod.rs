@@ -1,4 +1,5 @@
 mod fabric;
+mod flows;
 mod speed;
 mod switches;
 mod wording;

@@ -33,7 +33,7 @@ pub struct World {
     pub busy: HashSet<u32>,
     /// Ranks that die after the first wave.
     pub dying: Vec<u32>,
-    /// The share of first tries that fail for no reason.
+    /// The share of first tries in which an ARP reply is late.
     pub flakiness: f32,
     pub fabric: Fabric,
 }
@@ -110,7 +110,10 @@ impl World {
         for end in 0..campaign.run().ends.len() as u32 {
             let mtu = if self.small_mtu.contains(&campaign.end(end).rank) { 1024 } else { 4096 };
             let gid = Ipv4Addr::LOCALHOST.to_ipv6_mapped();
-            campaign.record_address(end, &Address { gid, lid: 0, mtu, is_reliable: true });
+            campaign.record_address(
+                end,
+                &Address { gid, lid: 0, mtu, is_reliable: true, follows_labels: true },
+            );
         }
         let (mut random, mut waves) = (fastrand::Rng::with_seed(7), 0);
         while let Some(wave) = campaign.next_wave() {
@@ -128,9 +131,14 @@ impl World {
                     (end.rank, end.port.route.as_ref().unwrap().gid.address.octets()[13].into())
                 });
                 let is_flake = link.tries == 0 && random.f32() < self.flakiness;
-                let stop = self.stop(ports).or(is_flake.then_some(Stage::Small));
+                let stop = self.stop(ports).or(is_flake.then_some(Stage::Connect));
                 let errors = [(); 2].map(|()| stop.map(|stage| (stage, TransferError::Silence)));
-                let attempt = Attempt { receiving: errors.clone(), sending: errors, mtu: 4096 };
+                let attempt = Attempt {
+                    receiving: errors.clone(),
+                    sending: errors,
+                    mtu: 4096,
+                    ..Attempt::default()
+                };
                 if campaign.record_attempt(number, attempt) && self.with_bandwidth {
                     let share = ports
                         .iter()

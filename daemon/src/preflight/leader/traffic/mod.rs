@@ -1,13 +1,14 @@
 //! Turns each of the campaign's waves into tasks for the ranks' ports, and records their outcomes.
 
 mod crossing;
+mod links;
 
 use std::collections::{BTreeMap, HashMap};
 
 use rdma_health_probes::verbs::traffic::{Address, Outcome, Task};
 
 use super::show_progress;
-use crate::preflight::campaign::{Attempt, Campaign, PortError, Wave};
+use crate::preflight::campaign::{Attempt, Campaign, PortError, Purpose, Wave};
 use crate::preflight::protocol::{Command, CommandResult, Coordinator};
 
 /// The timeout for one step of a link's test. Dead links wait in parallel, not one after another.
@@ -104,11 +105,18 @@ impl Traffic<'_> {
         let links = wave.links.iter().map(|&number| self.campaign.link(number));
         let pairs: Vec<_> = links.map(|link| (link.from, link.to)).collect();
         let timeout_ms = if wave.is_retest { RETEST_STEP_TIMEOUT_MS } else { STEP_TIMEOUT_MS };
-        let attempts = self.try_pairs(&pairs, timeout_ms).await;
+        let purpose = if wave.is_retest { Purpose::Retest } else { Purpose::FirstTest };
+        let mut plans =
+            Vec::from_iter(pairs.iter().map(|&it| self.campaign.plan_link(it, purpose)));
+        for (plan, length) in plans.iter_mut().zip(self.campaign.burst_lengths(&wave.links)) {
+            plan.size.burst = length;
+        }
+        let attempts = self.test_links(&pairs, &plans, timeout_ms).await;
         let mut measurable = Vec::new();
         for ((&number, ends), attempt) in wave.links.iter().zip(link_ends(&pairs)).zip(attempts) {
             if attempt.is_some_and(|it| self.campaign.record_attempt(number, it))
                 && self.campaign.run().with_bandwidth
+                && !self.campaign.is_recounting()
                 && self.addresses[&ends[0].end].is_reliable
             {
                 measurable.push((number, ends));
@@ -119,50 +127,16 @@ impl Traffic<'_> {
 
     /// Opens, connects and tests a link between each pair of endpoints, and records none of them.
     /// No endpoint may be in more than `MAX_LINKS` pairs. A pair has no attempt if one of its ends
-    /// has dropped out. The links stay open until the next call.
+    /// has dropped out. The links stay open until the next call. Each has a few flows in the class
+    /// of the job's data, and its attempt has an error only if all of them fail.
     pub async fn try_pairs(
         &mut self,
         pairs: &[(u32, u32)],
         timeout_ms: u16,
     ) -> Vec<Option<Attempt>> {
-        // For each endpoint, the far end of each of its links.
-        let mut partners = BTreeMap::<u32, Vec<LinkEnd>>::new();
-        let links = link_ends(pairs);
-        for &[from, to] in &links {
-            partners.entry(from.end).or_default().push(to);
-            partners.entry(to.end).or_default().extend((from != to).then_some(from));
-        }
-        let for_each_end = |task: &dyn Fn(u32, &[LinkEnd]) -> Task| {
-            partners.iter().map(|(&end, partners)| (end, task(end, partners))).collect()
-        };
-        let tasks = for_each_end(&|_, partners| Task::Open { links: partners.len() });
-        let queues = self.ask(tasks, Outcome::try_as_opened).await;
-
-        let addresses = self.addresses.clone();
-        let peer = |end: u32, partner: LinkEnd| {
-            let (own, theirs) = (addresses.get(&end)?, *addresses.get(&partner.end)?);
-            (own.is_reliable == theirs.is_reliable).then_some((theirs, partner.answer(&queues)?))
-        };
-        let tasks = for_each_end(&|end, partners| Task::Connect {
-            peers: partners.iter().map(|&partner| peer(end, partner)).collect(),
-        });
-        let connected = self.ask(tasks, Outcome::try_as_setbacks).await;
-
-        let tasks = for_each_end(&|_, partners| Task::Exchange {
-            chosen: partners.iter().map(|it| it.answer(&connected) == Some(None)).collect(),
-            patience_ms: timeout_ms,
-        });
-        let sent = self.ask(tasks, Outcome::try_as_setbacks).await;
-        let tasks = for_each_end(&|_, _| Task::Inspect);
-        let received = self.ask(tasks, Outcome::try_as_setbacks).await;
-
-        let attempt = |[from, to]: [LinkEnd; 2]| {
-            let sending = |end: LinkEnd| Some(end.answer(&connected)?.or(end.answer(&sent)?));
-            let mtu = peer(from.end, to)?.0.mtu.min(peer(to.end, from)?.0.mtu);
-            let receiving = [from.answer(&received)?, to.answer(&received)?];
-            Some(Attempt { sending: [sending(from)?, sending(to)?], receiving, mtu })
-        };
-        links.into_iter().map(attempt).collect()
+        let plan = |&pair| self.campaign.plan_link(pair, Purpose::Probe);
+        let plans: Vec<_> = pairs.iter().map(plan).collect();
+        self.test_links(pairs, &plans, timeout_ms).await
     }
 }
 

@@ -4,7 +4,9 @@ use std::net::Ipv6Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rdma_health_probes::verbs::traffic::{BulkBuffer, Queue, Stage, TransferError};
+use rdma_health_probes::verbs::traffic::{
+    BulkBuffer, OpenEnd, Peer, Queue, Received, Sent, Stage, TransferError,
+};
 
 use super::*;
 use crate::preflight::campaign::tests::world::World;
@@ -31,24 +33,32 @@ impl FakePort {
                 lid,
                 mtu: 4096,
                 is_reliable: true,
+                follows_labels: true,
             }),
-            Task::Open { links } => {
+            Task::Open { links, .. } => {
                 let queue = |link| Queue { number: lid.into(), link, ..Queue::default() };
-                Outcome::Opened((0..links as u8).map(queue).collect())
+                let end = |link| OpenEnd { queue: queue(link), ..OpenEnd::default() };
+                Outcome::Opened((0..links.len() as u8).map(end).collect())
             }
             Task::Connect { peers } => {
                 let peers = peers.into_iter().map(Option::unwrap);
-                let check = |(address, queue): &(Address, Queue)| {
+                let check = |Peer { address, end: OpenEnd { queue, .. }, .. }: &Peer| {
                     assert_eq!(
                         (u32::from(address.lid), address.lid % 10),
                         (queue.number, lid % 10)
                     );
                 };
-                self.peers = peers.inspect(check).map(|(address, _)| address.lid).collect();
-                Outcome::Setbacks(vec![None; self.peers.len()])
+                self.peers = peers.inspect(check).map(|peer| peer.address.lid).collect();
+                Outcome::Connected(vec![Ok(1); self.peers.len()])
             }
-            Task::Exchange { .. } | Task::Inspect => {
-                Outcome::Setbacks(self.peers.iter().map(silence).collect())
+            Task::Exchange { .. } => {
+                let sent = |peer| Sent { error: silence(peer), ..Sent::default() };
+                Outcome::Exchanged(self.peers.iter().map(sent).collect())
+            }
+            Task::Burst { chosen } => Outcome::BurstSent(chosen),
+            Task::Inspect => {
+                let received = |peer| Received { error: silence(peer), ..Received::default() };
+                Outcome::Inspected(self.peers.iter().map(received).collect(), None)
             }
             Task::RegisterBulk => Outcome::Bulk {
                 buffer: Ok(BulkBuffer { address: 0, key: lid.into() }),

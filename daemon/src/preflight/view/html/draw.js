@@ -1,6 +1,6 @@
 // Draws each rail on its canvas, as a matrix of pairs or as a tile for each port.
-const MARKS = { failed: "✕", slow: "▼", open: "?", retried: "↻", passed: "✓" };
-const MILDEST_FIRST = ["retried", "open", "slow", "failed"];
+const MARKS = { failed: "✕", lossy: "%", slow: "▼", open: "?", retried: "↻", passed: "✓" };
+const MILDEST_FIRST = ["retried", "open", "slow", "lossy", "failed"];
 const LINE = 14;
 const ZOOMED_PORTS = 40;
 const SHADES = 16;

@@ -14,6 +14,7 @@ use flate2::write::ZlibEncoder;
 use itertools::Itertools;
 use serde::Serialize;
 
+use crate::preflight::link_flows::FirstFailure;
 use crate::preflight::results::{Blame, Endpoint, Link, LinkResult, Pairs, Run};
 use crate::preflight::view::figures::{Rail, Spread, host_or_rank, measured};
 use crate::preflight::view::sentences;
@@ -65,6 +66,7 @@ struct Outcome {
 #[serde(rename_all = "snake_case")]
 enum Kind {
     Failed,
+    Lossy,
     Slow,
     /// The link's result is unknown.
     Open,
@@ -73,12 +75,13 @@ enum Kind {
 }
 
 impl Kind {
-    const fn of(link: &Link) -> Self {
+    fn of(link: &Link) -> Self {
         match link.result {
             LinkResult::Fail => Self::Failed,
             LinkResult::Unknown => Self::Open,
+            LinkResult::Ok if link.packets.is_lossy() => Self::Lossy,
             LinkResult::Ok if link.slow => Self::Slow,
-            LinkResult::Ok if link.tries > 1 => Self::Retried,
+            LinkResult::Ok if link.retried.is_some() => Self::Retried,
             LinkResult::Ok => Self::Passed,
         }
     }
@@ -93,7 +96,13 @@ impl Outcome {
             Kind::Failed => format!("Failed{at}: {why}"),
             Kind::Open => format!("Unknown: {why}"),
             Kind::Slow => "Slow".into(),
-            Kind::Retried => format!("Passed on try {}", link.tries),
+            Kind::Lossy => "Loses packets".into(),
+            Kind::Retried => {
+                format!(
+                    "Passed when tried again: at first, {}",
+                    link.retried.map_or("", FirstFailure::describe)
+                )
+            }
             Kind::Passed => "Passed".into(),
         };
         Self { kind, text }
@@ -213,7 +222,7 @@ fn columns(head: &mut Head, cells: &[Cell]) -> [Vec<u8>; 5] {
     let mut outcomes = HashMap::new();
     let mut last = 0;
     for &Cell { number, link, is_reversed } in cells {
-        let key = (Kind::of(link), link.step, link.error, link.tries);
+        let key = (Kind::of(link), link.step, link.error, link.retried);
         let outcome = *outcomes.entry(key).or_insert_with(|| {
             head.outcomes.push(Outcome::of(link));
             head.outcomes.len() as u64 - 1

@@ -178,8 +178,8 @@ fn maps(run: &Run, rails: &[Rail]) -> Markup {
 }
 
 fn rail_map(rail: &Rail, map: &Map) -> Markup {
-    let Tally { fail, unknown, slow, retried, .. } = rail.tally;
-    let is_notable = fail + unknown + slow + retried > 0 || !map.flagged_hosts.is_empty();
+    let Tally { fail, unknown, slow, lossy, retried, .. } = rail.tally;
+    let is_notable = fail + unknown + slow + lossy + retried > 0 || !map.flagged_hosts.is_empty();
     let is_open = is_notable || rail.index == 0 || map.ports <= MAX_PORTS_UNFOLDED;
     let key = |kind: &str, meaning: &str| html! { span { i class=(kind) {} (meaning) } };
     html! {
@@ -199,6 +199,7 @@ fn rail_map(rail: &Rail, map: &Map) -> Markup {
                     span { "passed, at " (rounded(gbps.median / 2.0)) " " i.ramp {} (rounded(gbps.median)) " Gb/s" }
                 } @else { (key("passed", "passed")) }
                 @if retried > 0 { (key("retried", "↻ passed when tried again")) }
+                @if lossy > 0 { (key("lossy", "% loses packets")) }
                 @if slow > 0 { (key("slow", "▼ slow")) }
                 @if fail > 0 { (key("failed", "✕ failed")) }
                 @if unknown > 0 { (key("open", "? unknown")) }

@@ -1,5 +1,5 @@
 "use strict";
-/** @typedef {"failed" | "slow" | "open" | "retried" | "passed"} Kind */
+/** @typedef {"failed" | "lossy" | "slow" | "open" | "retried" | "passed"} Kind */
 /** @typedef {{median: number, steps: number, median_code: number}} Scale */
 /** @typedef {{host: string, rank: number, device: string, leaf?: string, is_flagged: boolean, label: string}} Port */
 /** @typedef {{first: number, count: number, name: string, label: string, is_flagged: boolean}} Leaf */

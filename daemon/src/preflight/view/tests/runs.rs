@@ -1,5 +1,6 @@
 //! Made-up runs, with planted faults.
 
+use crate::preflight::link_flows::FirstFailure;
 use crate::preflight::results::{
     Blame, BlamedSwitch, Card, Endpoint, JobPort, Link, LinkError, LinkResult, Pairs, Rank, Run,
     RunFinding, Step, Suspect,
@@ -153,7 +154,12 @@ pub fn faulty(hosts: u32, rails: u32, pairs: Pairs, with_bandwidth: bool) -> Run
         let found = finding("link_slow", Severity::Warn, summary, "Check its cable and PCIe link.");
         find(&mut run, found.for_device("mlx5_1"), &[slow], Some(Blame::Port));
     }
-    change(&mut run, 0, |a, b| (a, b) == (hosts - 1, 0), |link| link.tries = 2);
+    change(
+        &mut run,
+        0,
+        |a, b| (a, b) == (hosts - 1, 0),
+        |link| (link.tries, link.retried) = (2, Some(FirstFailure::Late)),
+    );
     run
 }
 
