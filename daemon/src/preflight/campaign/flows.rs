@@ -137,7 +137,7 @@ impl Campaign {
             link.packets = now.flows.packets;
         }
         let Some(before) = before else { return false };
-        if now.failure().is_none() {
+        if now.has_passed() {
             link.retried = link.retried.max(Some(before.first_failure(is_hardware)));
         }
         // Without known source ports, a new QP may take another path under the same label.
@@ -190,6 +190,10 @@ impl Attempt {
                 Some((if *is_only_mtu { Stage::Full } else { Stage::Small }, LinkError::DeadFlows))
             }
         }
+    }
+
+    pub fn has_passed(&self) -> bool {
+        self.failure().is_none()
     }
 
     fn has_only_dead_flows(&self) -> bool {

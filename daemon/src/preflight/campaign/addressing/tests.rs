@@ -85,7 +85,7 @@ impl Fabric {
         let stages = stages.chain(is_unresolved.then_some(Stage::Connect));
         let stage = stages.chain(is_misled.then_some(Stage::Small)).min();
         let errors = [(); 2].map(|()| stage.map(|stage| (stage, TransferError::Silence)));
-        Attempt { receiving: errors.clone(), sending: errors, mtu: 4096 }
+        Attempt { receiving: errors.clone(), sending: errors, mtu: 4096, ..Attempt::default() }
     }
 
     fn table(&self, campaign: &Campaign, rank: u32, queries: &[(u32, Query)]) -> Table {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use rdma_health_probes::verbs::traffic::{Outcome, Peer, Sent, Task};
+use rdma_health_probes::verbs::traffic::{Outcome, Peer, Task};
 
 use super::{LinkEnd, Traffic, link_ends};
 use crate::preflight::campaign::{Attempt, LinkPlan};
@@ -74,8 +74,10 @@ impl Traffic<'_> {
 
         // A burst on a link with a dead flow would only show that flow again.
         let has_burst = |link: usize| {
+            let attempt =
+                |sent| Attempt::new(&plans[link], flows(link), 0, sent, Default::default());
             let has_passed =
-                both(links[link], &sent).is_some_and(|it| it == <[Sent; 2]>::default());
+                both(links[link], &sent).map(attempt).is_some_and(|it| it.has_passed());
             plans[link].size.burst > 0 && flows(link) > 0 && has_passed
         };
         let mut bursts = HashMap::new();

@@ -105,7 +105,8 @@ impl Traffic<'_> {
         let links = wave.links.iter().map(|&number| self.campaign.link(number));
         let pairs: Vec<_> = links.map(|link| (link.from, link.to)).collect();
         let timeout_ms = if wave.is_retest { RETEST_STEP_TIMEOUT_MS } else { STEP_TIMEOUT_MS };
-        let purpose = if wave.is_retest { Purpose::Retest } else { Purpose::FirstTest };
+        let is_retest = wave.is_retest && !self.campaign.is_recounting();
+        let purpose = if is_retest { Purpose::Retest } else { Purpose::FirstTest };
         let mut plans =
             Vec::from_iter(pairs.iter().map(|&it| self.campaign.plan_link(it, purpose)));
         for (plan, length) in plans.iter_mut().zip(self.campaign.burst_lengths(&wave.links)) {
