@@ -18,7 +18,7 @@ from harness import faults, guests, install, perftest, preflight
 from harness.fabric import HOSTS, RAILS, Fabric
 
 PAIR = ["n002", "n003"]
-# As many as `preflight` measures with: MAX_QPS in probes/src/verbs/traffic/speed.rs.
+# As many as `preflight` measures with: MEASURED_FLOWS in probes/src/verbs/traffic/speed.rs.
 QPS = 8
 EARLIER = "/usr/local/bin/rdma-health-earlier"
 

@@ -1,15 +1,15 @@
 //! Plans the flows of each link, and tells dead flows from a dropped class and from a dead link.
 
 use rdma_health_probes::verbs::traffic::{
-    Class, FlowPlan, LinkSize, MAX_CLASSES, MAX_LABELS, Received, Sent, Stage, StageError,
-    TransferError, place_of_flow,
+    Class, FlowPlan, LinkSize, MAX_CLASSES, MAX_LABELS, MEASURED_FLOWS, Received, Sent, Stage,
+    StageError, TransferError, place_of_flow,
 };
 
 use super::{Attempt, Campaign};
 use crate::preflight::link_flows::{FirstFailure, Flows, Packets};
 use crate::preflight::results::{LinkError, Route, TrafficClass};
 
-/// How many flows a link has if it is only asked whether it passes at all, or only measured.
+/// How many flows a link has if it is only asked whether it passes at all.
 const FEW_FLOWS: u8 = 4;
 /// A rank's ports from this one on get few flows, so that its tasks fit one frame.
 const MAX_PORTS_WITH_ALL_FLOWS: u8 = 24;
@@ -95,6 +95,9 @@ impl Campaign {
         let labels = match purpose {
             _ if is_plain => 1,
             Purpose::FirstTest | Purpose::Retest if is_udp && !has_many_ports => MAX_LABELS,
+            Purpose::FirstTest | Purpose::Retest if self.run.with_bandwidth && !has_many_ports => {
+                MEASURED_FLOWS
+            }
             _ if is_udp || self.run.with_bandwidth => FEW_FLOWS,
             _ => 1,
         };

@@ -74,8 +74,10 @@ impl Campaign {
     /// Judges a link as if it carried `share` of its measured speed.
     pub(super) fn shortfall_at(&self, number: u32, share: f32) -> Option<Shortfall> {
         let (link, baselines) = (self.link(number), self.measurements.baselines.as_ref()?);
-        let gbps = speed::gbps(link).filter(|_| !self.is_slowed_by_loss(link))?;
-        baselines.shortfall(share * gbps, link, &self.run)
+        let shortfall = baselines.shortfall(share * speed::gbps(link)?, link, &self.run)?;
+        // Lost packets have a finding of their own, but it only warns, so the floor still holds.
+        (shortfall.reference == Reference::Floor || !self.is_slowed_by_loss(link))
+            .then_some(shortfall)
     }
 
     fn shortfall(&self, link: u32) -> Option<Shortfall> {
@@ -84,6 +86,12 @@ impl Campaign {
 
     fn is_below_floor(&self, link: u32) -> bool {
         self.shortfall(link).is_some_and(|it| it.reference == Reference::Floor)
+    }
+
+    pub(super) fn ends_below_floor(&self, links: &[u32]) -> HashSet<u32> {
+        let links =
+            links.iter().filter(|&&it| self.run.min_gbps.is_some() && self.is_below_floor(it));
+        links.flat_map(|&it| [self.link(it).from, self.link(it).to]).collect()
     }
 
     /// The shortfall that stands for a diagnosis's links. It is the mildest, unless one of the links
@@ -103,6 +111,7 @@ impl Campaign {
             _ if link.result != LinkResult::Ok || link.gbps.is_none() => EdgeState::Unknown,
             true if self.measurements.repeated.contains(&number) => EdgeState::BadTwice,
             true => EdgeState::BadOnce,
+            false if link.packets.is_lossy() => EdgeState::Unknown,
             false => EdgeState::Good,
         }
     }
@@ -226,7 +235,7 @@ impl Campaign {
         for [own, fastest] in baselines.lagging_rails(&self.run) {
             let [rail, other] = [own, fastest].map(|it| self.end(it.link.from).rail as usize);
             let is_reported = findings.all.iter().any(|it| {
-                it.finding.code == Code::LinkSlow
+                (it.finding.code == Code::LinkSlow || it.finding.code == Code::PathLossy)
                     && it.finding.status() != Status::Ok
                     && it.finding.device.as_ref() == Some(&self.end(own.link.from).port.device)
             });

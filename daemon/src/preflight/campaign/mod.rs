@@ -311,9 +311,9 @@ impl Campaign {
                 let Graph { ports, components, .. } = self.graph(rail, Aspect::Reach);
                 let sound = components.first().into_iter().flatten().map(|&port| ports[port]);
                 let hindered = self.hindered_ends(links.iter().copied());
-                sound
-                    .filter(|end| !hindered.contains_key(end) && !self.is_loss_suspect(*end))
-                    .collect()
+                let below_floor = self.ends_below_floor(links);
+                let is_excused = |end| self.is_loss_suspect(end) && !below_floor.contains(&end);
+                sound.filter(|&end| !hindered.contains_key(&end) && !is_excused(end)).collect()
             }
             Aspect::Speed => Vec::new(),
             Aspect::Loss => self.counted_ports(rail),
@@ -337,7 +337,6 @@ impl Campaign {
             (Aspect::Reach, LinkResult::Ok) => EdgeState::Good,
             (Aspect::Reach, LinkResult::Fail) => bad(self.failures[&number].1),
             (Aspect::Loss, LinkResult::Ok) => self.loss_state(link),
-            (Aspect::Speed, _) if link.packets.is_lossy() => EdgeState::Unknown,
             (Aspect::Speed, _) => self.speed_state(number),
             _ => EdgeState::Unknown,
         }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use rdma_health_probes::verbs::traffic::{BulkBuffer, Outcome, Task};
 
 use super::show_progress;
-use super::traffic::{LinkEnd, OpenLink, Traffic};
+use super::traffic::{OpenLink, Traffic};
 use crate::preflight::campaign::into_rounds;
 
 /// The buffer for measurements of each endpoint that has one.
@@ -55,13 +55,17 @@ impl Traffic<'_> {
     /// Measures links that have no endpoint in common, first one way and then the other.
     async fn measure_round(&mut self, links: &[OpenLink], buffers: &Buffers) {
         let from_side = |side: usize| {
-            let task = |own: LinkEnd, peer: LinkEnd| {
-                (own.end, Task::Measure { link: own.index, peer: buffers[&peer.end] })
+            let task = |&(number, ends): &OpenLink| {
+                let (own, peer) = (ends[side], buffers[&ends[1 - side].end]);
+                // Only a link without a dead flow is measured.
+                let flows = self.campaign.link(number).flows.tried;
+                (own.end, Task::Measure { link: own.index, flows, peer })
             };
-            links.iter().map(|(_, ends)| task(ends[side], ends[1 - side])).collect()
+            links.iter().map(task).collect()
         };
-        let there = self.ask(from_side(0), measured).await;
-        let back = self.ask(from_side(1), measured).await;
+        let [there, back] = [0, 1].map(from_side);
+        let there = self.ask(there, measured).await;
+        let back = self.ask(back, measured).await;
         for &(link, [from, to]) in links {
             if let (Some(there), Some(back)) = (there.get(&from.end), back.get(&to.end)) {
                 self.campaign.record_speed(link, there.0, [there.1, back.1]);

@@ -61,13 +61,7 @@ pub fn coverage(run: &Run, tally: &Tally) -> Vec<String> {
     if tally.alone > 0 {
         sentences.push(alone(run, tally));
     }
-    if let Some(floor) = run.min_gbps.filter(|_| run.status == Status::Ok && tally.ok > 0) {
-        sentences.push(format!("Each link carried at least {floor} Gb/s both ways."));
-    }
-    sentences.extend(flows(run));
-    if tally.lossy > 0 {
-        sentences.push(format!("{} passed, but lost packets.", count(tally.lossy, "link")));
-    }
+    sentences.extend(floor(run, tally));
     if tally.slow > 0 {
         sentences.push(format!("{} passed, but slowly.", count(tally.slow, "link")));
     }
@@ -130,6 +124,17 @@ fn sockets(run: &Run) -> Option<String> {
     let interfaces = short_list(run.sockets.iter().flat_map(|it| &it.interface));
     (has_passed && !run.sockets.is_empty())
         .then(|| format!("The job's TCP sockets connected between neighbours, on {interfaces}."))
+}
+
+/// Says that the floor was met. In a run that is ok, only shared uplinks excuse a link below it.
+fn floor(run: &Run, tally: &Tally) -> Option<String> {
+    let floor = run.min_gbps.filter(|_| run.status == Status::Ok && tally.ok > 0)?;
+    let is_below = |link: &&Link| link.gbps.into_iter().chain(link.gbps_back).any(|it| it < floor);
+    let except = match run.links.iter().filter(is_below).count() {
+        0 => String::new(),
+        shared => format!(", except for {} that shared uplinks with others", grouped(shared)),
+    };
+    Some(format!("Each measured link carried at least {floor} Gb/s both ways{except}."))
 }
 
 fn alone(run: &Run, tally: &Tally) -> String {

@@ -35,7 +35,7 @@ fn run_task(port: &mut Port, task: Task) -> Result<Outcome, String> {
         Task::Burst { chosen } => Outcome::BurstSent(port.send_bursts(&chosen)?),
         Task::Inspect => Outcome::Inspected(port.inspect()?, port.counter_rises()),
         Task::RegisterBulk => port.register_bulk(),
-        Task::Measure { link, peer } => port.measure(link, peer)?,
+        Task::Measure { link, flows, peer } => port.measure(link, flows, peer)?,
         Task::Gauge => Outcome::CpuShare(speed::cpu_share()),
     })
 }

@@ -10,8 +10,6 @@ use super::abi::{Mr, Sge};
 use super::{MAX_LINKS, Stage};
 use crate::verbs::library::{Buffer, Pd, Verbs};
 
-/// The bandwidth test's message size, as in `ib_write_bw`. Each buffer starts with room for one.
-pub const BULK_BYTES: usize = 64 << 10;
 /// A slot holds the largest packet together with a datagram's header.
 pub const SLOT_BYTES: usize = 4096 + 64;
 
@@ -36,7 +34,7 @@ pub enum Shared {
 
 impl Private {
     /// The offset of the spare area, which receives all counted datagrams.
-    pub const SPARE: usize = BULK_BYTES + MAX_LINKS * 6 * SLOT_BYTES;
+    pub const SPARE: usize = MAX_LINKS * 6 * SLOT_BYTES;
     pub const BYTES: usize = Self::SPARE + SPARE_BYTES;
 
     pub const fn offset(self, link: usize) -> usize {
@@ -45,17 +43,17 @@ impl Private {
             Self::For(stage) => stage as usize - 1,
             Self::Receive(which) => 4 + which % 2,
         };
-        BULK_BYTES + (link * 6 + slot) * SLOT_BYTES
+        (link * 6 + slot) * SLOT_BYTES
     }
 }
 
 impl Shared {
     /// The offset of the spare area, for the writes that only need to be acknowledged.
-    pub const SPARE: usize = BULK_BYTES + MAX_LINKS * 2 * SLOT_BYTES;
+    pub const SPARE: usize = MAX_LINKS * 2 * SLOT_BYTES;
     pub const BYTES: usize = Self::SPARE + SPARE_BYTES;
 
     pub const fn offset(self, link: usize) -> usize {
-        BULK_BYTES + (link * 2 + self as usize) * SLOT_BYTES
+        (link * 2 + self as usize) * SLOT_BYTES
     }
 }
 
@@ -129,7 +127,7 @@ fn no_two_places_overlap_and_all_lie_in_their_buffer() {
         places.map(move |place| place.offset(link))
     };
     let shared = |link| [Shared::Written, Shared::ToRead].map(|place| place.offset(link));
-    let every_slot = |end| (BULK_BYTES..end).step_by(SLOT_BYTES);
+    let every_slot = |end| (0..end).step_by(SLOT_BYTES);
     assert!((0..MAX_LINKS).flat_map(private).eq(every_slot(Private::SPARE)));
     assert!((0..MAX_LINKS).flat_map(shared).eq(every_slot(Shared::SPARE)));
 }

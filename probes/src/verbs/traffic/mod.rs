@@ -22,6 +22,7 @@ pub use child::perform;
 pub use flows::{
     Class, FlowPlan, MAX_CLASSES, MAX_FLOWS, MAX_LABELS, place_of_flow, udp_source_port,
 };
+pub use speed::MEASURED_FLOWS;
 
 /// The hidden command that calls [`perform`].
 pub const CHILD_COMMAND: &str = "pass-traffic";
@@ -72,6 +73,8 @@ pub enum Task {
     RegisterBulk,
     Measure {
         link: usize,
+        /// How many flows in the class of the job's data both ends have connected.
+        flows: u8,
         peer: BulkBuffer,
     },
     /// Measures which share of a CPU core is free, since a busy host makes links look slow.

@@ -46,6 +46,8 @@ pub struct Link {
     other_qps: Vec<Qp>,
     /// How many flows are connected.
     pub connected: usize,
+    /// In how many classes the flows send.
+    classes: usize,
     /// A bit for each flow whose request timed out, and has not completed since.
     pub unanswered: u32,
     pub burst: Option<BurstQp>,
@@ -123,6 +125,7 @@ impl Port {
                 qp,
                 other_qps: Vec::new(),
                 connected: 0,
+                classes: 0,
                 unanswered: 0,
                 burst: None,
                 own,
@@ -210,6 +213,11 @@ impl Link {
         std::iter::once(&self.qp).chain(&self.other_qps).take(self.connected)
     }
 
+    /// The connected flows in the class of the job's data, each of which has another label.
+    pub fn data_flows(&self) -> impl Iterator<Item = usize> + use<> {
+        std::iter::once(0).chain(self.classes.max(1)..self.connected)
+    }
+
     fn destroy(self, device: &Device) -> Result<(), Errno> {
         device.verbs.destroy(self.qp, self.handle)?;
         self.other_qps.into_iter().try_for_each(|qp| device.verbs.destroy(qp, None))?;
@@ -255,10 +263,11 @@ impl Link {
         let others = (1..).zip(self.other_qps.iter().zip(&end.flows));
         let connected =
             1 + others.take_while(|&(flow, (qp, &peer))| connect(flow, qp, peer).is_ok()).count();
-        (self.peer, self.connected) = (Some(end.queue), connected);
+        (self.peer, self.connected, self.classes) =
+            (Some(end.queue), connected, plan.classes.len());
+        let data_flows = self.data_flows();
         if let (Some(burst), Some(peer)) = (&mut self.burst, end.burst) {
-            let in_first_class = std::iter::once(0).chain(plan.classes.len().max(1)..connected);
-            burst.connect(device, peer, in_first_class.map(route).collect());
+            burst.connect(device, peer, data_flows.map(route).collect());
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::abi::{ACCESS_REMOTE, WC_SUCCESS, WR_READ, WR_WRITE, Wc};
-use super::device::{SEND_DEPTH, Target, failed};
+use super::device::{Device, SEND_DEPTH, Target, failed};
 use super::exchange::Purpose;
 use super::memory::Region;
 use super::port::Port;
@@ -13,6 +13,8 @@ use super::{BulkBuffer, Outcome, Setup, placement};
 use crate::verbs::abi::ACCESS_LOCAL_WRITE;
 use crate::verbs::library::Qp;
 
+/// How many flows of a link carry data at once. One QP fills neither a bond nor the fastest cards.
+pub const MEASURED_FLOWS: u8 = 8;
 /// A slow link gets messages of `ib_write_bw`'s size.
 const MIN_MESSAGE_BYTES: u64 = 64 << 10;
 /// At 800 Gb/s, a thread has 10 µs to post such a message and to poll its completion. So each
@@ -48,9 +50,9 @@ impl Meter {
 
 /// The QPs of one link, and the two buffers between which they carry data.
 struct Stream<'a> {
-    port: &'a Port,
-    link: usize,
-    qps: Vec<&'a Qp>,
+    device: &'a Device,
+    /// Each QP, with the id of its requests.
+    qps: Vec<(&'a Qp, u64)>,
     own: &'a Region,
     peer: BulkBuffer,
 }
@@ -86,11 +88,14 @@ impl Port {
         Outcome::Bulk { buffer, is_away_from_card }
     }
 
-    pub fn measure(&self, link: usize, peer: BulkBuffer) -> Result<Outcome, String> {
+    pub fn measure(&self, link: usize, flows: u8, peer: BulkBuffer) -> Result<Outcome, String> {
         let open = self.links.get(link).filter(|it| self.address.is_reliable && it.peer.is_some());
-        let qps = vec![&open.ok_or("it was told to measure a link that is not connected")?.qp];
+        let open = open.ok_or("it was told to measure a link that is not connected")?;
+        let qp = |flow| Some((open.qps().nth(flow)?, self.flow_id(link, flow, Purpose::Measure)));
+        let flows = open.data_flows().take(flows.clamp(1, MEASURED_FLOWS).into());
+        let qps = flows.filter_map(qp).collect();
         let own = self.meter.buffer.as_ref().ok_or("it was told to measure without a buffer")?;
-        let stream = Stream { port: self, link, qps, own, peer };
+        let stream = Stream { device: &self.device, qps, own, peer };
         let latency_seconds = stream.latency()?;
         let gbps = bandwidth(|length, count| stream.batch(WR_WRITE, length, count))?;
         Ok(Outcome::Measured { latency_seconds, gbps })
@@ -134,22 +139,28 @@ impl Stream<'_> {
         Ok(Some(trips[trips.len() / 2].as_secs_f32() / 2.0))
     }
 
-    /// Posts `count` requests and times them. Posting ends early if a request fails.
+    /// Posts `count` requests and times them. Each goes to the QP with the fewest under way, so a
+    /// path that other links share holds back no other. Posting ends early if a request fails.
     fn batch(&self, opcode: u32, length: u64, count: u64) -> Result<Batch, String> {
-        let (device, id) = (&self.port.device, self.port.id(self.link, Purpose::Measure));
-        let (start, mut completions) = (Instant::now(), [Wc::default(); 16]);
+        let (mut loads, mut completions) = (vec![0_u32; self.qps.len()], [Wc::default(); 16]);
         let (mut posted, mut ended, mut completed, mut is_posting) = (0, 0, 0, true);
+        let start = Instant::now();
         while (is_posting || ended < posted) && start.elapsed() < 2 * MAX_POSTING {
             while is_posting && posted < ended + u64::from(SEND_DEPTH) {
+                let idlest = loads.iter_mut().zip(&self.qps).min_by_key(|(load, _)| **load);
+                let (load, &(qp, id)) = idlest.ok_or("it was told to measure without a QP")?;
                 let target = Target::Memory { address: self.peer.address, key: self.peer.key };
                 let span = self.own.span(0, length as usize);
-                let is_posted = device.send(self.qps[0], id, opcode, span, target).is_ok();
-                posted += u64::from(is_posted);
+                let is_posted = self.device.send(qp, id, opcode, span, target).is_ok();
+                (*load, posted) = (*load + u32::from(is_posted), posted + u64::from(is_posted));
                 is_posting = is_posted && posted < count;
             }
-            for completion in device.poll(&mut completions)?.iter().filter(|it| it.wr_id == id) {
-                ended += 1;
-                completed += u64::from(completion.status == WC_SUCCESS);
+            for completion in self.device.poll(&mut completions)? {
+                let qp = self.qps.iter().position(|&(_, id)| id == completion.wr_id);
+                if let Some(qp) = qp.filter(|&qp| loads[qp] > 0) {
+                    (loads[qp], ended) = (loads[qp] - 1, ended + 1);
+                    completed += u64::from(completion.status == WC_SUCCESS);
+                }
             }
             is_posting &= completed == ended && start.elapsed() < MAX_POSTING;
         }

@@ -16,6 +16,7 @@ struct Fabric {
     busy: Vec<u32>,
     away: Vec<u32>,
     unmeasurable: Vec<u32>,
+    lossy: Option<Port>,
 }
 
 impl Fabric {
@@ -28,10 +29,18 @@ impl Fabric {
         let ranks = World::new(self.hosts, 2).ranks;
         let mut campaign = Campaign::new(ranks, Pairs::Ring, true).with_floor(self.min_gbps);
         while let Some(wave) = campaign.next_wave() {
-            for number in wave.links {
+            let bursts = campaign.burst_lengths(&wave.links);
+            for (number, sent) in wave.links.into_iter().zip(bursts) {
                 let ends = [campaign.link(number).from, campaign.link(number).to];
                 let ports = ends.map(|end| (campaign.end(end).rank, campaign.end(end).rail));
-                campaign.record_attempt(number, Attempt::default());
+                let is_lossy = self.lossy.is_some_and(|port| ports.contains(&port));
+                let mut attempt = Attempt::default();
+                attempt.flows.packets.sent = [sent; 2];
+                attempt.flows.packets.lost = [if is_lossy { sent / 100 } else { 0 }; 2];
+                campaign.record_attempt(number, attempt);
+                if campaign.is_recounting() {
+                    continue;
+                }
                 for (end, (rank, _)) in ends.into_iter().zip(ports) {
                     campaign.record_placement(end, self.away.contains(&rank));
                     if self.unmeasurable.contains(&rank) {
@@ -168,6 +177,23 @@ fn a_slow_port_that_is_busy_or_away_from_its_card_is_unknown() {
             assert!(run.links.iter().any(|link| link.error == Some(why)));
             assert_eq!(fabric.run(|_| Some(390.0)).status, Status::Ok);
         }
+    }
+}
+
+#[test]
+fn lost_packets_excuse_a_slow_port_but_not_from_the_floor() {
+    for hosts in [4, 40] {
+        let run = |min_gbps| {
+            let fabric = Fabric { lossy: Some((3, 0)), ..Fabric::new(hosts, min_gbps) };
+            fabric.run(slow_port((3, 0), 50.0))
+        };
+        let [lossy, slow] = ["path_lossy", "link_slow"].map(|it| blamed(it, (3, 0), Blame::Port));
+        for run in [run(None), run(Some(40.0))] {
+            assert_eq!((all_blamed(&run), run.findings.len()), (shown([lossy.clone()]), 1));
+        }
+        let run = run(Some(300.0));
+        assert_eq!((run.status, all_blamed(&run)), (Status::Fail, shown([lossy, slow])));
+        assert_eq!(run.bad_hosts, ["n00003"]);
     }
 }
 

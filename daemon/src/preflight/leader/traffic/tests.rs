@@ -64,7 +64,8 @@ impl FakePort {
                 buffer: Ok(BulkBuffer { address: 0, key: lid.into() }),
                 is_away_from_card: false,
             },
-            Task::Measure { link, peer } => {
+            Task::Measure { link, flows, peer } => {
+                assert_eq!(flows, 1);
                 assert_eq!(peer.key, u32::from(self.peers[link]));
                 Outcome::Measured {
                     latency_seconds: None,

@@ -29,6 +29,9 @@ const MAX_EXACT_LINKS: usize = 20_000;
 pub struct Map {
     pub ports: usize,
     pub is_matrix: bool,
+    /// The kinds of the cells that are drawn.
+    pub kinds: BTreeSet<Kind>,
+    pub has_leaves: bool,
     pub flagged_hosts: BTreeSet<String>,
     pub packed: String,
 }
@@ -63,8 +66,9 @@ struct Outcome {
 
 /// How a link is drawn, ordered with the gravest kind first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[cfg_attr(test, derive(strum::EnumIter))]
 #[serde(rename_all = "snake_case")]
-enum Kind {
+pub enum Kind {
     Failed,
     Lossy,
     Slow,
@@ -187,6 +191,8 @@ impl Map {
         Self {
             ports: ends.len(),
             is_matrix: head.is_matrix,
+            kinds: head.outcomes.iter().map(|outcome| outcome.kind).collect(),
+            has_leaves: has_switches,
             flagged_hosts: flagged_ports.map(|port| port.host.clone()).collect(),
             packed: pack(&head, &columns).expect("a Vec takes every write"),
         }

@@ -2,6 +2,7 @@
 //! the maps puts names only on a canvas or in `textContent`, so no name can inject markup.
 
 mod cards;
+mod legend;
 mod map;
 
 use base64::Engine;
@@ -9,8 +10,8 @@ use base64::engine::general_purpose::STANDARD;
 use maud::{Markup, PreEscaped, html};
 use ring::digest::{SHA256, digest};
 
-use self::map::Map;
-use super::figures::{self, Rail, Tally, count, grouped, rounded};
+use self::map::{Kind, Map};
+use super::figures::{self, Rail, Tally, count, grouped};
 use super::json::started_at;
 use super::sentences;
 use crate::preflight::results::{Blame, Pairs, Run, RunFinding};
@@ -163,6 +164,7 @@ fn maps(run: &Run, rails: &[Rail]) -> Markup {
         p.quiet {
             @if maps.iter().any(|map| map.is_matrix) {
                 "A cell is the link from its row's port to its column's. "
+                @if run.with_bandwidth { "A number in it is its Gb/s. " }
             }
             @if maps.iter().any(|map| !map.is_matrix) {
                 "A tile is a port, with a stripe for each of its links: a bad port is bad all over, "
@@ -178,10 +180,9 @@ fn maps(run: &Run, rails: &[Rail]) -> Markup {
 }
 
 fn rail_map(rail: &Rail, map: &Map) -> Markup {
-    let Tally { fail, unknown, slow, lossy, retried, .. } = rail.tally;
-    let is_notable = fail + unknown + slow + lossy + retried > 0 || !map.flagged_hosts.is_empty();
+    let is_notable =
+        map.kinds.iter().any(|&it| it != Kind::Passed) || !map.flagged_hosts.is_empty();
     let is_open = is_notable || rail.index == 0 || map.ports <= MAX_PORTS_UNFOLDED;
-    let key = |kind: &str, meaning: &str| html! { span { i class=(kind) {} (meaning) } };
     html! {
         details.map.narrow[map.ports <= MAX_PORTS_NARROW] id={ "rail-" (rail.index) } open[is_open] data-map=(map.packed) {
             summary {
@@ -194,18 +195,7 @@ fn rail_map(rail: &Rail, map: &Map) -> Markup {
                     }
                 }
             }
-            p.legend.quiet {
-                @if let Some(gbps) = rail.gbps {
-                    span { "passed, at " (rounded(gbps.median / 2.0)) " " i.ramp {} (rounded(gbps.median)) " Gb/s" }
-                } @else { (key("passed", "passed")) }
-                @if retried > 0 { (key("retried", "↻ passed when tried again")) }
-                @if lossy > 0 { (key("lossy", "% loses packets")) }
-                @if slow > 0 { (key("slow", "▼ slow")) }
-                @if fail > 0 { (key("failed", "✕ failed")) }
-                @if unknown > 0 { (key("open", "? unknown")) }
-                (key("untried", "not tried"))
-                span.zoom {}
-            }
+            (legend::legend(rail, map))
             canvas role="img" aria-label={ "The links of " (printable(rail.name)) } {}
         }
     }

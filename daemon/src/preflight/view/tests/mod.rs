@@ -4,9 +4,11 @@ mod runs;
 
 use std::path::Path;
 
+use rdma_health_probes::verbs::traffic::MAX_BURST;
+
 use self::runs::{faulty, healthy, split, with_leaves};
 use super::{html, json, metrics, text};
-use crate::preflight::results::{Card, Pairs, Run};
+use crate::preflight::results::{Card, LinkResult, Pairs, Run};
 
 fn assert_golden(name: &str, text: &str) {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/preflight/view/tests/golden");
@@ -80,6 +82,28 @@ fn a_blamed_switch_is_named_with_its_rail_and_its_name_stays_text() {
     run.findings[0].switch.as_mut().unwrap().name = "<img>\"\x1b[2J\n".into();
     assert!(!html(&run).contains("<img") && !text(&run).contains('\x1b'));
     assert!(metrics(&run).lines().all(|it| it.starts_with("rdma_health_") || it.starts_with("# ")));
+}
+
+#[test]
+fn a_legend_names_the_kinds_of_its_own_cells() {
+    let legends = |run: &Run| -> Vec<Vec<String>> {
+        let class = |key: &str| key.split('"').next().unwrap().to_owned();
+        let keys = |rest: &str| {
+            rest.split("</p>").next().unwrap().split("<i class=\"").skip(1).map(class).collect()
+        };
+        html(run).split("class=\"legend quiet\"").skip(1).map(keys).collect()
+    };
+    let mut run = faulty(8, 2, Pairs::All, true);
+    let last = run.links.last_mut().unwrap();
+    (last.packets.sent, last.packets.lost) = ([MAX_BURST; 2], [20, 0]);
+    let [first, second] = &legends(&run)[..] else { panic!() };
+    assert_eq!(first.join(" "), "passed retried open failed ramp untried flagged");
+    assert_eq!(second.join(" "), "passed open slow lossy failed ramp untried flagged");
+
+    // A port's link to itself is in no count of links, but is drawn.
+    let mut run = healthy(1, 2, Pairs::Ring, false);
+    run.links[1].result = LinkResult::Fail;
+    assert_eq!(legends(&run), [["passed", "untried"], ["failed", "untried"]]);
 }
 
 #[test]
