@@ -6,6 +6,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use rdma_health_probes::verbs::traffic::Stage;
 
 use super::world::{Port, World};
+use crate::preflight::campaign::flows::FlowResults;
+use crate::preflight::link_flows::{Flows, Packets};
 
 /// A switch's level, counted down from the core at 0 to a leaf at 2, and its number in that level.
 pub type Switch = (usize, u32);
@@ -22,6 +24,10 @@ pub enum Harm {
     Stops(Stage),
     /// One of this many ways is dead. A hash of its two ports decides which way a link takes.
     OneWayOf(u64),
+    /// One of this many ways is dead, and a hash of its ports and label decides for each flow.
+    OneFlowOf(u64),
+    /// Links lose this share of their packets.
+    Loses(f32),
     /// Links carry this share of their rate.
     Slows(f32),
 }
@@ -32,12 +38,19 @@ pub struct Fabric {
     pub places: Vec<[u32; 3]>,
     /// The faults, by their rail and part.
     pub faults: HashMap<(u32, Part), Harm>,
+    pub has_loss: bool,
     /// The share of their rate that all links between leaves carry by design.
     pub oversubscribed: Option<f32>,
 }
 
 pub fn name((level, number): Switch) -> String {
     format!("{}{number}", ["core", "spine", "leaf"][level])
+}
+
+fn takes_dead_way(flow: impl Hash, ways: u64) -> bool {
+    let mut hasher = DefaultHasher::new();
+    flow.hash(&mut hasher);
+    hasher.finish().is_multiple_of(ways)
 }
 
 impl Fabric {
@@ -55,14 +68,33 @@ impl Fabric {
     pub fn stop(&self, ports: [Port; 2]) -> Option<Stage> {
         let stop = |(part, harm): (Part, Harm)| match harm {
             Harm::Stops(stage) => Some(stage),
-            Harm::OneWayOf(ways) => {
-                let mut hasher = DefaultHasher::new();
-                (part, ports).hash(&mut hasher);
-                hasher.finish().is_multiple_of(ways).then_some(Stage::Small)
-            }
-            Harm::Slows(_) => None,
+            Harm::OneWayOf(ways) => takes_dead_way((part, ports), ways).then_some(Stage::Small),
+            _ => None,
         };
         self.harms(ports).into_iter().filter_map(stop).min()
+    }
+
+    /// The dead flows of a link, and what it loses of a burst. Without a fault that loses packets,
+    /// none are counted.
+    pub fn flows(&self, ports: [Port; 2], burst: u16, random: &mut fastrand::Rng) -> FlowResults {
+        let mut flows = Flows { tried: 16, dead: 0, first_label: 16, has_known_ports: true };
+        let mut packets =
+            Packets { sent: [if self.has_loss { burst } else { 0 }; 2], lost: [0; 2] };
+        for (part, harm) in self.harms(ports) {
+            match harm {
+                Harm::OneFlowOf(ways) => {
+                    let dead = (0..16).filter(|flow| takes_dead_way((part, ports, flow), ways));
+                    dead.for_each(|flow| flows.dead |= 1 << flow);
+                }
+                Harm::Loses(share) => {
+                    let lost =
+                        |sent: u16| (0..sent).filter(|_| random.f32() < share).count() as u16;
+                    packets.lost = packets.sent.map(lost);
+                }
+                _ => {}
+            }
+        }
+        FlowResults { flows, packets, ..FlowResults::default() }
     }
 
     pub fn share(&self, ports: [Port; 2]) -> f32 {

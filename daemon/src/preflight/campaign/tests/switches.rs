@@ -74,11 +74,14 @@ impl Case {
         let code = match harm {
             Harm::Stops(Stage::Full) => "path_mtu",
             Harm::Slows(_) => "link_slow",
+            Harm::OneFlowOf(_) | Harm::Loses(_) => "path_lossy",
             _ => "path_dead",
         };
         let ranks = self.world.fabric.behind(behind);
         self.expected.insert(of_switch(code, &format!("mlx5_{rail}"), name, suspect, &ranks));
-        if ranks.len() < self.world.ranks.len() {
+        let only_warns = matches!(harm, Harm::Loses(_));
+        self.world.fabric.has_loss |= only_warns;
+        if ranks.len() < self.world.ranks.len() && !only_warns {
             self.bad.extend(ranks);
         }
     }
@@ -111,8 +114,10 @@ fn among_10_000_ranks_each_planted_port_leaf_uplink_and_spine_is_blamed_and_no_h
     let mut case = Case::new(&full_leaves(10_000), 16, 2);
     case.world.flakiness = 0.001;
     let mut random = fastrand::Rng::with_seed(1);
-    let mut leaves = random.choose_multiple(0..256, 44).into_iter().map(leaf);
-    for harm in [DEAD, Harm::Stops(Stage::Full), Harm::OneWayOf(2), Harm::OneWayOf(4)] {
+    let mut leaves = random.choose_multiple(0..256, 48).into_iter().map(leaf);
+    for harm in
+        [DEAD, Harm::Stops(Stage::Full), Harm::OneWayOf(4), Harm::OneFlowOf(8), Harm::OneFlowOf(64)]
+    {
         for (at, part) in [Part::Switch, Part::Uplinks, Part::Uplinks].into_iter().enumerate() {
             let switch = leaves.next().unwrap();
             case.plant(0, part(switch), harm);
@@ -179,6 +184,39 @@ fn faults_are_blamed_rightly_in_fabrics_of_any_shape() {
         mistakes.extend(mistake.map(|it| format!("seed {seed}, {sizes:?} by {per_spine}: {it}")));
     }
     assert!(mistakes.is_empty(), "{}", mistakes.join("\n"));
+}
+
+#[test]
+fn one_dead_uplink_of_many_is_blamed_with_its_source_ports_though_most_links_miss_it() {
+    let mut mistakes = Vec::new();
+    for seed in 0..60 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let sizes = (0..random.u32(4..12)).map(|_| random.u32(24..33)).collect_vec();
+        let mut case = Case::new(&sizes, 99, 1);
+        let part = if seed % 3 == 0 { Part::Switch(spine(0)) } else { Part::Uplinks(leaf(1)) };
+        case.plant(0, part, Harm::OneFlowOf(random.u64(2..48)));
+        let (run, _) = case.world.run();
+        mistakes.extend(case.mistakes(&run).map(|it| format!("seed {seed}, {sizes:?}: {it}")));
+        assert!(run.findings[0].finding.summary.contains("UDP source port"), "seed {seed}");
+    }
+    assert!(mistakes.is_empty(), "{}", mistakes.join("\n"));
+}
+
+#[test]
+fn a_leaf_or_uplink_that_loses_packets_warns_and_hides_no_dead_port() {
+    for part in [Part::Uplinks(leaf(2)), Part::Switch(leaf(2))] {
+        for size in [3, 4, 16] {
+            let mut case = Case::new(&[size; 5], 9, 1);
+            case.plant(0, part, Harm::Loses(0.01));
+            assert_eq!(case.check().0.status, Status::Warn);
+        }
+        let mut case = Case::new(&[16; 5], 9, 1);
+        case.plant(0, part, Harm::Loses(0.01));
+        let rank = case.host(leaf(2), 5);
+        case.world.broken.insert((rank, 0), Stage::Small);
+        let (run, _) = case.world.run();
+        assert_eq!((run.findings.len(), run.bad_hosts), (2, vec![format!("n{rank:05}")]));
+    }
 }
 
 #[test]

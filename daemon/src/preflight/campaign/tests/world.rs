@@ -118,7 +118,8 @@ impl World {
         let (mut random, mut waves) = (fastrand::Rng::with_seed(7), 0);
         while let Some(wave) = campaign.next_wave() {
             let mut load = vec![0; campaign.run().ends.len()];
-            for number in wave.links {
+            let bursts = self.fabric.has_loss.then(|| campaign.burst_lengths(&wave.links));
+            for (at, number) in wave.links.into_iter().enumerate() {
                 let link = *campaign.link(number);
                 let ends = [link.from, link.to];
                 for end in ends {
@@ -137,7 +138,11 @@ impl World {
                     receiving: errors.clone(),
                     sending: errors,
                     mtu: 4096,
-                    ..Attempt::default()
+                    flows: self.fabric.flows(
+                        ports,
+                        bursts.as_ref().map_or(0, |it| it[at]),
+                        &mut random,
+                    ),
                 };
                 if campaign.record_attempt(number, attempt) && self.with_bandwidth {
                     let share = ports
