@@ -10,6 +10,8 @@ pub mod containers;
 pub mod counters;
 pub mod devices;
 mod fault;
+#[allow(unsafe_code)]
+pub mod gpu;
 pub mod host;
 #[allow(unsafe_code)]
 pub mod ifaddrs;

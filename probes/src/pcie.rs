@@ -26,7 +26,7 @@ pub struct Link {
 }
 
 /// The PCI functions from the root port down to the function at `directory`, inclusive.
-fn route_from_root(directory: &Path) -> Reading<Vec<PathBuf>> {
+pub(crate) fn route_from_root(directory: &Path) -> Reading<Vec<PathBuf>> {
     let real = attribute::real_path(directory)?;
     let is_function = |path: &&Path| {
         let name = path.file_name().and_then(|name| name.to_str());
@@ -37,7 +37,7 @@ fn route_from_root(directory: &Path) -> Reading<Vec<PathBuf>> {
     Ok(route)
 }
 
-fn address(function: &Path) -> String {
+pub(crate) fn address(function: &Path) -> String {
     function.file_name().unwrap_or_default().to_string_lossy().into()
 }
 

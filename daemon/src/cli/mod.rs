@@ -76,6 +76,8 @@ enum Command {
     TryVerbs { request: String },
     #[command(hide = true, name = verbs::traffic::CHILD_COMMAND)]
     PassTraffic { setup: String },
+    #[command(hide = true, name = verbs::traffic::gpu::CHILD_COMMAND)]
+    ReachGpu,
     #[command(hide = true, name = users::CHILD_COMMAND)]
     LookUpUsers { request: String },
     #[command(hide = true, name = pmix::CHILD_COMMAND)]
@@ -104,6 +106,7 @@ fn run(cli: Cli) -> Result<ExitCode, Failure> {
         Command::Reader(args) => reader::run(&args)?,
         Command::TryVerbs { request } => verbs::perform(&request),
         Command::PassTraffic { setup } => verbs::traffic::perform(&setup),
+        Command::ReachGpu => verbs::traffic::gpu::perform(),
         Command::AskPmix { count } => answer(pmix::answer(count))?,
         Command::LookUpUsers { request } => answer(users::answer(&request))?,
     }

@@ -33,6 +33,9 @@ pub struct Args {
     /// Fail a link that carries less than this many Gb/s; implies --bandwidth
     #[arg(long, value_name = "N", value_parser = gbps, allow_negative_numbers = true)]
     min_gbps: Option<f32>,
+    /// Also have a peer write into each GPU's memory, and check the bytes
+    #[arg(long)]
+    gpu: bool,
     /// Choose devices, GID and P_Key as this library does [default: the library that has settings]
     #[arg(long, value_enum)]
     library: Option<Library>,
@@ -101,6 +104,7 @@ pub fn run(args: Args, config: impl Fn() -> Result<Config, Failure>) -> Result<E
         cross_rail: args.cross_rail,
         bandwidth,
         min_gbps,
+        gpu: args.gpu,
         library,
         switches: args.switches,
         outputs,

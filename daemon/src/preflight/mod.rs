@@ -26,7 +26,7 @@ use std::sync::Arc;
 use rdma_health_probes::{Roots, signals};
 
 use self::protocol::{Decision, RunKey};
-use self::rank::{PortWorkers, RankWork};
+use self::rank::{GpuWorkers, PortWorkers, RankWork};
 use self::results::{CrossRail, Library, Pairs};
 use crate::config::Config;
 use crate::error::Failure;
@@ -37,6 +37,7 @@ pub struct Options {
     pub bandwidth: bool,
     /// The speed in Gb/s below which a link fails. It implies `bandwidth`.
     pub min_gbps: Option<f32>,
+    pub gpu: bool,
     pub library: Option<Library>,
     /// This rank's switches, if they were given.
     pub switches: Option<switches::SwitchNames>,
@@ -67,13 +68,14 @@ pub fn run(
         false => RunKey::plain(&rendezvous.key),
     };
     let workers = PortWorkers::new(config.trial_timeout, roots.sysfs_is_live());
+    let gpus = GpuWorkers::new(rendezvous.timeout, roots.sysfs_is_live());
     let (library, config) = (options.library, Arc::new(config));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let switches = options.switches.clone();
     let examining =
         runtime.spawn_blocking(move || examine::examine(&config, roots, library).behind(switches));
     let decision = runtime.block_on(async {
-        let mut work = RankWork::new(examining, workers)?;
+        let mut work = RankWork::new(examining, workers, gpus)?;
         let decision = match rendezvous.rank {
             0 => leader::run(options, &rendezvous, key, &mut work).await,
             _ => rank::follow(options, &rendezvous, key, &mut work).await,

@@ -2,6 +2,8 @@
 
 use std::net::IpAddr;
 
+use rdma_health_probes::verbs::traffic::RemoteAccess;
+use rdma_health_probes::verbs::traffic::gpu::Way;
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::campaign::addressing::Addressing;
@@ -10,6 +12,7 @@ use super::link_flows::{FirstFailure, Flows, Packets};
 use super::sockets::{Plan, Socket};
 use super::switches::SwitchNames;
 use crate::cluster::view::Hosts;
+use crate::node::libraries::gpu_direct::GpuDirectSettings;
 pub use crate::node::libraries::{Library, Pairing};
 use crate::report::rail::{Gid, PKey, Transport};
 use crate::report::{Finding, Status, words};
@@ -34,6 +37,8 @@ pub struct Run {
     pub crossings: Crossings,
     /// Where each rank would listen for the TCP connections of NCCL and Gloo.
     pub sockets: Vec<Socket>,
+    /// `None` without `--gpu`.
+    pub gpus: Option<Vec<GpuTest>>,
     /// The findings, with the gravest first.
     pub findings: Vec<RunFinding>,
     /// The hosts without which the run would not have failed.
@@ -98,6 +103,9 @@ pub struct Examination {
     #[serde(default)]
     pub switches: SwitchNames,
     pub status: Status,
+    /// Only the rank itself needs these settings, so they are not sent.
+    #[serde(skip)]
+    pub gpu_direct: GpuDirectSettings,
     /// The findings that bear on this job, with the gravest first. They name no host and no pid, so
     /// that the result can show the same fault of many ranks once.
     pub findings: Vec<Finding>,
@@ -202,8 +210,10 @@ pub struct Endpoint {
     pub port: JobPort,
     /// The index of `port` in its rank's [`Examination::ports`].
     pub port_index: u8,
-    /// The port has no reliable connections, as on EFA, so no remote memory was tested.
+    /// The port has no reliable connections, as on EFA.
     pub sends_datagrams: bool,
+    /// What the port can do with remote memory, if its datagrams are SRD and not UD.
+    pub srd: Option<RemoteAccess>,
     /// The port's speed was measured without the CPUs or the memory of its card's NUMA node.
     pub is_away_from_card: bool,
     /// The driver is known to derive the UDP source port from the flow label.
@@ -267,6 +277,21 @@ pub enum LinkError {
     AwayFromCard,
     /// One of the link's ends could not take part.
     NotTested,
+}
+
+/// How one GPU's memory was reached.
+#[derive(Clone, Debug, Serialize)]
+pub struct GpuTest {
+    /// The rank that tested the GPU. Other ranks of the host may see it too.
+    pub rank: u32,
+    pub host: String,
+    pub pci_address: String,
+    pub device: Option<String>,
+    pub port: Option<u8>,
+    /// The host that the bytes came from, which is `host` on a loopback connection.
+    pub peer: Option<String>,
+    pub result: LinkResult,
+    pub way: Option<Way>,
 }
 
 /// A finding that one or more ranks share.

@@ -229,6 +229,10 @@ codes! {
     TransferFailed:                Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       None;
     LinkSlow:                      Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       None;
     SocketUnreachable:             Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       None;
+    GpuDirectFailed:               Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       Some(Cause::GpuMemory);
+    GpuDirectUnused:               Traffic,   Info,    Job,    NotNeeded,      AskAdmin,       None;
+    GpuCountDiffers:               Traffic,   Info,    Job,    NotNeeded,      AskAdmin,       None;
+    SrdUnavailable:                Traffic,   Info,    Job,    NotNeeded,      AskAdmin,       None;
     RankMissing:                   Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       None;
     RendezvousUnreachable:         Traffic,   Unknown, Job,    NotNeeded,      AskAdmin,       None;
     VersionDiffers:                Traffic,   Unknown, Job,    NotNeeded,      AskAdmin,       None;

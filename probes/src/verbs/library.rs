@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::os::fd::AsRawFd;
 use std::ptr::{NonNull, null_mut};
 
 use nix::errno::Errno;
@@ -15,6 +16,7 @@ use super::abi::{
     ACCESS_RELAXED_ORDERING, AddressAttr, DeviceAttr, Gid, PortAttr, QpAttr, QpCap, QpHead,
     QpInitAttr,
 };
+use crate::gpu::DmaBuf;
 
 type Raw = *mut c_void;
 
@@ -89,7 +91,7 @@ pub struct Verbs {
 }
 
 /// Wraps a call that reports failure by returning NULL and setting errno.
-fn checked<T>(call: impl FnOnce() -> *mut T) -> Result<NonNull<T>, Errno> {
+pub fn checked<T>(call: impl FnOnce() -> *mut T) -> Result<NonNull<T>, Errno> {
     Errno::clear();
     NonNull::new(call()).ok_or_else(Errno::last)
 }
@@ -274,6 +276,44 @@ impl Verbs {
             Err(Errno::EOPNOTSUPP | Errno::EPROTONOSUPPORT) => Some(false),
             _ => None,
         }
+    }
+
+    /// Registers a dma-buf under the address `start`, and returns the `ibv_mr`.
+    pub fn register_dma_buf(
+        &self,
+        pd: &Pd,
+        buffer: &DmaBuf,
+        start: u64,
+        length: usize,
+        access: c_int,
+    ) -> Result<NonNull<c_void>, Errno> {
+        let register = self.reg_dmabuf_mr.ok_or(Errno::ENOSYS)?;
+        let (pd, descriptor) = (pd.0.as_ptr(), buffer.descriptor.as_raw_fd());
+        // SAFETY: the PD is alive, and the memory is a GPU's, where no Rust value lives.
+        checked(|| unsafe { register(pd, buffer.offset, length, start, descriptor, access) })
+    }
+
+    /// Registers memory that another library has allocated, and returns the `ibv_mr`. Relaxed
+    /// ordering is left out where libibverbs is too old for it.
+    ///
+    /// # Safety
+    ///
+    /// The range must never be freed, and no Rust value may live there.
+    pub unsafe fn register_at(
+        &self,
+        pd: &Pd,
+        start: u64,
+        length: usize,
+        access: c_int,
+    ) -> Result<NonNull<c_void>, Errno> {
+        let (pd, pointer) = (pd.0.as_ptr(), start as Raw);
+        // SAFETY: the PD is alive, and the caller vouches for the range.
+        checked(|| unsafe {
+            match self.reg_mr_iova2 {
+                Some(register) => register(pd, pointer, length, start, access as c_uint),
+                None => (self.reg_mr)(pd, pointer, length, access & !ACCESS_RELAXED_ORDERING),
+            }
+        })
     }
 
     /// Registers the start of a buffer, and returns the `ibv_mr`. Some cards refuse a region

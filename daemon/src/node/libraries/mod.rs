@@ -1,5 +1,6 @@
 //! What NCCL and UCX will choose under the site's settings. Nothing here reads the host.
 
+pub mod gpu_direct;
 mod nccl;
 pub mod nccl_numbers;
 mod ordering;

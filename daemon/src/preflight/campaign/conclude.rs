@@ -136,6 +136,8 @@ impl Campaign {
         self.report_confined_ucx(&mut findings);
         self.report_small_mtus(&mut findings);
         self.report_lagging_rails(&mut findings);
+        self.report_missing_srd(&mut findings);
+        self.report_gpus(&mut findings);
         const TERMINATED: &str = "the run was told to stop before it had tested everything.";
         const SUSPENDED: &str =
             "rank 0 was suspended for so long that other ranks stopped waiting.";

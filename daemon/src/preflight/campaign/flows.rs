@@ -186,6 +186,9 @@ impl Attempt {
         match (self.first_error(), dropped) {
             (Some((stage, TransferError::WrongBytes)), _) => Some((*stage, LinkError::WrongBytes)),
             (Some((stage, TransferError::Refused(_))), _) => Some((*stage, LinkError::Refused)),
+            (Some((stage, TransferError::Efa(error))), _) => {
+                Some((*stage, super::efa::link_error(*error)))
+            }
             (_, Some(dropped)) => Some((dropped.stage, LinkError::ClassDropped)),
             (Some((stage, TransferError::Silence)), _) => Some((*stage, LinkError::NoAnswer)),
             _ if flows.dead == 0 => None,

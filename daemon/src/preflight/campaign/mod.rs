@@ -9,9 +9,11 @@ mod blame;
 mod chance;
 mod conclude;
 mod crossing;
+mod efa;
 mod flow_wording;
 mod flows;
 mod gaps;
+pub mod gpu;
 mod graph;
 mod loss;
 mod measurements;
@@ -142,6 +144,8 @@ pub struct Campaign {
     is_reduced: bool,
     next_round: usize,
     scores: Vec<Score>,
+    /// `None` unless the GPUs have been listed.
+    gpus: Option<gpu::GpuPlan>,
     missing_ranks: BTreeMap<u32, RankMissing>,
     other_versions: BTreeMap<u32, OtherVersion>,
     port_errors: BTreeMap<u32, PortError>,
@@ -205,6 +209,7 @@ impl Campaign {
     pub fn record_address(&mut self, end: u32, address: &Address) {
         let end = &mut self.run.ends[end as usize];
         (end.sends_datagrams, end.mtu) = (!address.is_reliable, Some(address.mtu));
+        end.srd = address.srd;
         end.follows_labels = address.follows_labels;
     }
 

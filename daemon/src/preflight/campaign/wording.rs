@@ -54,7 +54,7 @@ impl Describer<'_> {
     }
 
     pub fn symptom(&self) -> Option<Symptom> {
-        use TransferError::{Refused, Silence, WrongBytes};
+        use TransferError::{Efa, Refused, Silence, WrongBytes};
         if let Some(symptom) = self.partial_symptom() {
             return Some(symptom);
         }
@@ -75,6 +75,7 @@ impl Describer<'_> {
             Stage::Read => "reading remote memory",
         };
         let (code, does) = match (stage, error) {
+            (_, Efa(error)) => return Some(super::efa::symptom(*stage, *error, mtu)),
             (Stage::Connect, Silence) => (Code::PathDead, "cannot resolve a peer's address".into()),
             (Stage::Connect, _) => (Code::PathDead, "cannot connect".into()),
             (Stage::Small, Silence) => (Code::PathDead, self.dead_direction().into()),

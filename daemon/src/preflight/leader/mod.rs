@@ -2,6 +2,7 @@
 //! all ranks whether the job's command starts.
 
 mod addressing;
+mod gpu;
 mod sockets;
 mod speed;
 mod traffic;
@@ -166,16 +167,14 @@ impl Leader<'_> {
         // Check for missing ranks before the traffic test, as they stop trying to join about now.
         let error = self.rendezvous_error();
         let mut interruption = None;
-        if !is_gathered
-            || interruptions
-                .unless_terminated(sockets::run(coordinator, &mut survey))
-                .await
-                .is_none()
-            || interruptions
-                .unless_terminated(traffic::run(coordinator, &mut campaign))
-                .await
-                .is_none()
-        {
+        let mut test = async || {
+            sockets::run(coordinator, &mut survey).await;
+            traffic::run(coordinator, &mut campaign).await;
+            if self.options.gpu {
+                gpu::run(coordinator, &mut campaign).await;
+            }
+        };
+        if !is_gathered || interruptions.unless_terminated(test()).await.is_none() {
             interruption = Some(Interruption::Terminated);
             sleep(DEAD_RANK_WAIT).await;
         }

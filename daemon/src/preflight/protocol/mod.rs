@@ -7,6 +7,7 @@
 mod channel;
 mod client;
 mod coordinator;
+mod gpu;
 mod listener;
 mod run_key;
 mod version;
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 pub use self::channel::receive_every_way;
 pub use self::client::{Client, Disconnect};
 pub use self::coordinator::{Arrival, Coordinator};
+pub use self::gpu::{GpuCommand, GpuReply, GpuTask};
 pub use self::listener::{Listener, listen};
 pub use self::run_key::RunKey;
 pub use self::version::{FIRST_VERSION, VERSION};
@@ -96,6 +98,7 @@ pub enum Command {
     /// At most one task for each port, by the port's index in the rank's examination.
     Work(Vec<(u8, Task)>),
     Neighbours(Vec<Query>),
+    Gpu(GpuCommand),
     /// Asks the rank to stop its port workers, and to say whether it can start the job's command.
     Prepare,
 }
@@ -108,6 +111,7 @@ pub enum CommandResult {
     Done(Vec<Result<Outcome, PortError>>),
     /// Empty if the neighbour table could not be read.
     Neighbours(Table),
+    Gpu(GpuReply),
     /// Whether the rank will start the job's command if it is told to.
     Prepared(bool),
 }

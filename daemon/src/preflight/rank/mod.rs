@@ -1,7 +1,9 @@
 //! What every rank does, rank 0 included: it runs commands until it is told the run's decision.
 
+mod gpu_workers;
 mod interruption;
 mod port_workers;
+mod worker;
 
 use std::pin::pin;
 use std::time::Duration;
@@ -11,6 +13,7 @@ use rdma_health_probes::signals;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout};
 
+pub use self::gpu_workers::GpuWorkers;
 pub use self::interruption::Interruptions;
 pub use self::port_workers::PortWorkers;
 use super::campaign::version_differs;
@@ -35,14 +38,26 @@ pub struct RankWork {
     examination: Examination,
     workers: PortWorkers,
     listeners: Listeners,
+    gpus: GpuWorkers,
     pub interruptions: Interruptions,
 }
 
 impl RankWork {
-    pub fn new(examining: JoinHandle<Examination>, workers: PortWorkers) -> std::io::Result<Self> {
+    pub fn new(
+        examining: JoinHandle<Examination>,
+        workers: PortWorkers,
+        gpus: GpuWorkers,
+    ) -> std::io::Result<Self> {
         let (examination, interruptions) = (Examination::default(), Interruptions::watch()?);
         let listeners = Listeners::default();
-        Ok(Self { examining: Some(examining), examination, workers, listeners, interruptions })
+        Ok(Self {
+            examining: Some(examining),
+            examination,
+            workers,
+            gpus,
+            listeners,
+            interruptions,
+        })
     }
 
     async fn examination(&mut self) -> &Examination {
@@ -71,6 +86,7 @@ impl RankWork {
                 let table = spawn_blocking(move || neighbours::look_up(&queries)).await;
                 CommandResult::Neighbours(table.ok().and_then(Result::ok).unwrap_or_default())
             }
+            Command::Gpu(it) => CommandResult::Gpu(self.gpus.run(&self.examination, it).await),
             Command::Prepare => {
                 self.workers.stop().await;
                 CommandResult::Prepared(!self.interruptions.is_terminated().await)
@@ -83,6 +99,7 @@ impl RankWork {
     pub async fn finish(mut self) -> bool {
         self.workers.stop().await;
         self.listeners.close().await;
+        self.gpus.stop().await;
         signals::restore_sigterm();
         self.interruptions.is_terminated().await
     }

@@ -3,30 +3,16 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::io;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Stdio};
 use std::time::Duration;
 
 use rdma_health_probes::child::Runner;
 use rdma_health_probes::verbs::Path;
 use rdma_health_probes::verbs::traffic::{CHILD_COMMAND, Outcome, Setup, Task};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::unix::pipe;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
+use super::worker::{EXIT_TIMEOUT, Worker};
 use crate::preflight::campaign::PortError;
 use crate::preflight::results::JobPort;
-
-/// How much a worker may print for one task, including the lines that a verbs provider prints.
-const MAX_OUTPUT_BYTES: u64 = 4 << 20;
-/// A killed worker that outlives this is stuck in the kernel's driver, and is not waited for.
-const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
-
-struct Worker {
-    child: Child,
-    tasks: pipe::Sender,
-    outcomes: BufReader<pipe::Receiver>,
-}
 
 pub struct PortWorkers {
     /// The workers by the index of their port. A port's first task starts its worker.
@@ -36,7 +22,7 @@ pub struct PortWorkers {
     is_sysfs_live: bool,
 }
 
-fn setup(port: &JobPort) -> Option<Setup> {
+pub fn setup(port: &JobPort) -> Option<Setup> {
     let route = port.route.as_ref()?;
     let gid_index = route.gid.index.try_into().ok()?;
     let pkey_index = route.pkey.map_or(0, |key| key.index).try_into().ok()?;
@@ -52,41 +38,6 @@ fn setup(port: &JobPort) -> Option<Setup> {
         traffic_class,
         service_level,
     })
-}
-
-impl Worker {
-    fn start(setup: &Setup) -> io::Result<Self> {
-        let ((stdin, tasks), (outcomes, stdout)) = (io::pipe()?, io::pipe()?);
-        let tasks = pipe::Sender::from_owned_fd(tasks.into())?;
-        let outcomes = BufReader::new(pipe::Receiver::from_owned_fd(outcomes.into())?);
-        let mut command = Runner::own_program(CHILD_COMMAND);
-        command.arg(serde_json::to_string(setup)?).process_group(0);
-        let child = command.stdin(stdin).stdout(stdout).stderr(Stdio::null()).spawn()?;
-        Ok(Self { child, tasks, outcomes })
-    }
-
-    async fn outcome(&mut self) -> Result<Outcome, PortError> {
-        let mut lines = (&mut self.outcomes).take(MAX_OUTPUT_BYTES).split(b'\n');
-        while let Ok(Some(line)) = lines.next_segment().await {
-            match serde_json::from_slice(&line) {
-                Ok(Outcome::Broken(why)) => return Err(PortError::Refused(why)),
-                Ok(outcome) => return Ok(outcome),
-                Err(_) => {}
-            }
-        }
-        let status = self.stop(Instant::now() + EXIT_TIMEOUT).await;
-        Err(PortError::Crashed(status.map_or("ended".into(), |it| format!("ended with {it}"))))
-    }
-
-    async fn stop(&mut self, deadline: Instant) -> Option<std::process::ExitStatus> {
-        let _ = self.child.kill();
-        loop {
-            match self.child.try_wait() {
-                Ok(None) if Instant::now() < deadline => sleep(Duration::from_millis(2)).await,
-                status => return status.ok().flatten(),
-            }
-        }
-    }
 }
 
 type TaskResult = Result<Outcome, PortError>;
@@ -122,12 +73,12 @@ impl PortWorkers {
             Entry::Occupied(running) => running.into_mut(),
             Entry::Vacant(free) => {
                 let setup = port.and_then(setup).ok_or(io::Error::other("it has no usable GID"))?;
-                free.insert(Worker::start(&setup)?)
+                let mut command = Runner::own_program(CHILD_COMMAND);
+                command.arg(serde_json::to_string(&setup)?);
+                free.insert(Worker::start(command)?)
             }
         };
-        // A write to a dead worker fails, but the death is reported when its outcome is read.
-        let _ = worker.tasks.write_all((serde_json::to_string(task)? + "\n").as_bytes()).await;
-        Ok(())
+        worker.send(task).await
     }
 
     async fn receive(&mut self, index: u8, task: &Task, started: Instant) -> TaskResult {
@@ -142,20 +93,19 @@ impl PortWorkers {
             }
         };
         let worker = self.running.get_mut(&index).expect("`send` has started the worker");
-        let result = timeout_at(started + expected + self.driver_timeout, worker.outcome()).await;
-        result.unwrap_or_else(|_| {
-            let _ = worker.child.kill();
-            Err(PortError::Stuck(self.driver_timeout))
-        })
+        match timeout_at(started + expected + self.driver_timeout, worker.outcome()).await {
+            Ok(Ok(Outcome::Broken(why))) => Err(PortError::Refused(why)),
+            Ok(outcome) => outcome.map_err(PortError::Crashed),
+            Err(_) => {
+                worker.kill();
+                Err(PortError::Stuck(self.driver_timeout))
+            }
+        }
     }
 
     /// Ends all workers, so that the job's command inherits no child and finds all queues free.
     pub async fn stop(&mut self) {
-        let deadline = Instant::now() + EXIT_TIMEOUT;
-        self.running.values_mut().for_each(|worker| drop(worker.child.kill()));
-        for worker in self.running.values_mut() {
-            worker.stop(deadline).await;
-        }
+        Worker::stop_all(self.running.values_mut(), EXIT_TIMEOUT).await;
         self.running.clear();
     }
 }

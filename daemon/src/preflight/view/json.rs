@@ -32,6 +32,10 @@ pub fn json(run: &Run, out: impl Write) -> io::Result<()> {
     }
     list(out, "ranks", run.ranks.iter())?;
     list(out, "ports", run.ends.iter().map(|end| port_row(run, end)))?;
+    if let Some(gpus) = &run.gpus {
+        field(out, "gpu_counts", super::gpus::Counts::of(gpus))?;
+        list(out, "gpus", gpus.iter())?;
+    }
     list(out, "links", run.links.iter().map(|link| link_row(run, link)))?;
     out.write_all(b"\n}\n")?;
     out.flush()

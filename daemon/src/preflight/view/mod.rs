@@ -3,6 +3,7 @@
 //! The names and sentences in a run come from other ranks, so every view must escape them.
 
 mod figures;
+mod gpus;
 mod html;
 mod json;
 mod metrics;

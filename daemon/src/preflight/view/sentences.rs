@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
+use rdma_health_probes::verbs::traffic::RemoteAccess;
 
 use super::figures::{Tally, count, grouped, host_or_rank};
 use crate::preflight::results::{Link, LinkError, LinkResult, Pairs, Run, RunFinding, Step};
@@ -77,6 +78,7 @@ pub fn coverage(run: &Run, tally: &Tally) -> Vec<String> {
         let why = link_error(error);
         sentences.push(format!("{} unknown ({why}): {which}.", count(number, "link")));
     }
+    sentences.extend(run.gpus.as_deref().and_then(super::gpus::sentence));
     sentences
 }
 
@@ -106,10 +108,18 @@ fn proved(run: &Run, tally: &Tally) -> String {
         Pairs::All => "All pairs of ports on each rail",
     };
     let by_datagram = run.ends.iter().filter(|end| end.sends_datagrams).count();
+    let all_offer = |can_write, can_read| {
+        run.ends.iter().all(|end| end.srd == Some(RemoteAccess { can_write, can_read }))
+    };
     let memory = match by_datagram {
         0 => ", and wrote and read remote memory",
-        _ if by_datagram == run.ends.len() => " as datagrams",
-        _ => " and, where it has connections, wrote and read remote memory",
+        _ if all_offer(true, true) => " over SRD, and wrote and read remote memory",
+        _ if all_offer(false, true) => " over SRD, and read remote memory",
+        _ if all_offer(false, false) => " over SRD",
+        _ if by_datagram == run.ends.len() && run.ends.iter().all(|end| end.srd.is_none()) => {
+            " as datagrams"
+        }
+        _ => " and, where its devices can, wrote and read remote memory",
     };
     let libraries: BTreeSet<_> = run.ends.iter().map(|end| end.port.library.to_string()).collect();
     format!(

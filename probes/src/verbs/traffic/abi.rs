@@ -61,7 +61,7 @@ pub struct Wc {
     pub wr_id: u64,
     pub status: c_uint,
     _opcode: c_uint,
-    _vendor_err: u32,
+    pub vendor_err: u32,
     pub byte_len: u32,
     _rest: [u32; 6],
 }
@@ -106,7 +106,9 @@ fn layouts_and_constants() {
             opcode = "opcode", send_flags = "send_flags", target = "wr.rdma.remote_addr",
             target = "wr.ud.ah", key_or_qpn = "wr.rdma.rkey", key_or_qpn = "wr.ud.remote_qpn",
             qkey = "wr.ud.remote_qkey"))
-        .chain(at!(Wc = "ibv_wc": status = "status", byte_len = "byte_len"))
+        .chain(
+            at!(Wc = "ibv_wc": status = "status", vendor_err = "vendor_err", byte_len = "byte_len"),
+        )
         .chain(at!(ContextHead = "ibv_context": poll_cq = "ops.poll_cq",
             post_send = "ops.post_send", post_recv = "ops.post_recv"));
     crate::netlink_wire::assert_numbers(&["infiniband/verbs.h"], offsets.chain(numbers));

@@ -211,7 +211,7 @@ impl Port {
         let start = Instant::now();
         while left.iter().any(|&batches| batches > 0) && start.elapsed() < STALL {
             std::thread::sleep(POLL_PAUSE);
-            for (index, _, status) in self.collect()? {
+            for (index, _, Wc { status, .. }) in self.collect()? {
                 let goes_on = left[index] > 1 && status == WC_SUCCESS && post(self, index);
                 left[index] = if goes_on { left[index] - 1 } else { 0 };
             }

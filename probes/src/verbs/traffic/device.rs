@@ -16,7 +16,7 @@ pub struct Device {
     pub verbs: Verbs,
     pub context: Context,
     pub pd: Pd,
-    cq: Cq,
+    pub cq: Cq,
 }
 
 // SAFETY: libibverbs is thread-safe, and these handles are only ever passed to it.

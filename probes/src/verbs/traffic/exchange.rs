@@ -9,6 +9,7 @@ use super::abi::{GRH_BYTES, WC_RETRY_EXCEEDED, WC_SUCCESS, WR_READ, WR_SEND, WR_
 use super::device::{Target, failed};
 use super::memory::{Private, SLOT_BYTES, Shared, pattern};
 use super::port::{Port, QKEY};
+use super::srd::{self, Destination, EfaError};
 use super::{Queue, Received, SMALL_BYTES, Sent, Stage, StageError, TransferError};
 
 /// Datagrams are not acknowledged, so ours are sent again until the peer's have arrived.
@@ -55,7 +56,7 @@ impl Port {
             self.links[index].connected.min(flows.get(index).copied().unwrap_or(0).into())
         };
         let counts: Vec<usize> = (0..self.links.len()).map(count).collect();
-        if !self.address.is_reliable {
+        if self.address.uses_ud() {
             let chosen: Vec<bool> = counts.iter().map(|&count| count > 0).collect();
             let errors = self.exchange_datagrams(&chosen, timeout)?;
             return Ok(errors.into_iter().map(|error| Sent { error, ..Sent::default() }).collect());
@@ -71,9 +72,9 @@ impl Port {
             std::thread::sleep(POLL_PAUSE);
             // Take the time before polling, so that a pause of this process times out no link.
             let now = Instant::now();
-            for (link, flow, status) in self.collect()? {
+            for (link, flow, completion) in self.collect()? {
                 if let Some(&Progress::Awaiting(stage)) = progress[link].get(flow) {
-                    progress[link][flow] = self.advance(link, flow, stage, status);
+                    progress[link][flow] = self.advance(link, flow, stage, completion);
                     last_news = Instant::now();
                 }
             }
@@ -109,7 +110,9 @@ impl Port {
                 }
             }
             std::thread::sleep(POLL_PAUSE);
-            for (link, _, status) in self.collect()?.into_iter().filter(|it| it.2 != WC_SUCCESS) {
+            for (link, _, Wc { status, .. }) in
+                self.collect()?.into_iter().filter(|it| it.2.status != WC_SUCCESS)
+            {
                 let refusal = TransferError::Refused(self.device.verbs.describe_status(status));
                 errors[link].get_or_insert((Stage::Small, refusal));
             }
@@ -128,26 +131,43 @@ impl Port {
             _ => pattern(link.own.seed, stage, length),
         };
         self.private.write(offset, &bytes);
-        let (opcode, target) = match (stage, &link.handle) {
-            (Stage::Write, _) => (WR_WRITE, memory_of(peer, Shared::Written)),
-            (Stage::Read, _) => (WR_READ, memory_of(peer, Shared::ToRead)),
-            (_, None) => (WR_SEND, Target::Peer),
-            (_, Some(handle)) => {
-                (WR_SEND, Target::Datagram { handle, number: peer.number, qkey: QKEY })
-            }
+        let (opcode, place) = match stage {
+            Stage::Write => (WR_WRITE, Shared::Written),
+            Stage::Read => (WR_READ, Shared::ToRead),
+            _ => (WR_SEND, Shared::Written),
         };
+        let address = peer.buffer.wrapping_add(place.offset(peer.link as usize) as u64);
         let (id, span) = (self.id(index, Purpose::Exchange), self.private.span(offset, length));
+        let Queue { number, key, .. } = peer;
+        let target = match &link.handle {
+            Some(handle) if self.address.srd.is_some() => {
+                let to = Destination { handle, number, qkey: QKEY };
+                return Progress::after_posting(
+                    stage,
+                    srd::post(&link.qp, id, opcode, span, &to, (address, key)),
+                );
+            }
+            Some(handle) => Target::Datagram { handle, number, qkey: QKEY },
+            None if opcode == WR_SEND => Target::Peer,
+            None => Target::Memory { address, key },
+        };
         Progress::after_posting(stage, self.device.send(&link.qp, id, opcode, span, target))
     }
 
     /// Handles the completion of `stage` on a flow: begins the next stage, or ends the exchange.
-    fn advance(&self, index: usize, flow: usize, stage: Stage, status: u32) -> Progress {
+    fn advance(&self, index: usize, flow: usize, stage: Stage, completion: Wc) -> Progress {
+        let (Wc { status, vendor_err, .. }, access) = (completion, self.links[index].access);
         let error = match (status, stage) {
             (WC_SUCCESS, Stage::Small) if flow > 0 => return Progress::Awaiting(Stage::Full),
             (WC_SUCCESS, _) if flow > 0 => None,
             (WC_SUCCESS, Stage::Small) => return self.begin(index, Stage::Full),
-            (WC_SUCCESS, Stage::Full) => return self.begin(index, Stage::Write),
-            (WC_SUCCESS, Stage::Write) => return self.begin(index, Stage::Read),
+            (WC_SUCCESS, Stage::Full) if access.can_write => {
+                return self.begin(index, Stage::Write);
+            }
+            (WC_SUCCESS, Stage::Full | Stage::Write) if access.can_read => {
+                return self.begin(index, Stage::Read);
+            }
+            (WC_SUCCESS, Stage::Full | Stage::Write) => None,
             (WC_SUCCESS, _) => {
                 let link = &self.links[index];
                 let read = self.private.read(Private::For(stage).offset(index), link.mtu);
@@ -156,14 +176,17 @@ impl Port {
                 (!is_intact).then_some(TransferError::WrongBytes)
             }
             (WC_RETRY_EXCEEDED, _) => Some(TransferError::Silence),
-            _ => Some(TransferError::Refused(self.device.verbs.describe_status(status))),
+            _ => Some(match self.address.srd.and(EfaError::of_vendor_error(vendor_err)) {
+                Some(error) => TransferError::Efa(error),
+                None => TransferError::Refused(self.device.verbs.describe_status(status)),
+            }),
         };
         Progress::Ended(error.map(|error| (stage, error)))
     }
 
-    /// Records the messages that have arrived, and returns the link, flow and status of each
-    /// completed send, write or read.
-    pub fn collect(&mut self) -> Result<Vec<(usize, usize, u32)>, String> {
+    /// Records the messages that have arrived, and returns the link, flow and completion of each
+    /// finished send, write or read.
+    pub fn collect(&mut self) -> Result<Vec<(usize, usize, Wc)>, String> {
         let (mut completed, mut completions) = (Vec::new(), [Wc::default(); 16]);
         loop {
             let polled = self.device.poll(&mut completions)?;
@@ -180,7 +203,7 @@ impl Port {
                     Some(Purpose::Exchange) => {
                         self.links[link].unanswered &=
                             !(u32::from(completion.status == WC_SUCCESS) << flow);
-                        completed.push((link, flow, completion.status));
+                        completed.push((link, flow, *completion));
                     }
                     Some(receive) if completion.status == WC_SUCCESS => {
                         self.note_arrival(link, receive as usize, completion.byte_len as usize)?;
@@ -192,7 +215,7 @@ impl Port {
     }
 
     fn note_arrival(&mut self, index: usize, which: usize, length: usize) -> Result<(), String> {
-        let header = if self.address.is_reliable { 0 } else { GRH_BYTES };
+        let header = if self.address.uses_ud() { GRH_BYTES } else { 0 };
         let length = length.min(SLOT_BYTES).saturating_sub(header);
         let bytes = self.private.read(Private::Receive(which).offset(index) + header, length);
         let link = &mut self.links[index];
@@ -202,7 +225,7 @@ impl Port {
         };
         let is_intact = link.peer.is_some_and(|it| bytes == pattern(it.seed, stage, expected));
         *link.arrivals[place].get_or_insert(true) &= is_intact;
-        if self.address.is_reliable { Ok(()) } else { self.post_receive(index, which) }
+        if self.address.uses_ud() { self.post_receive(index, which) } else { Ok(()) }
     }
 
     pub fn inspect(&mut self) -> Result<Vec<Received>, String> {
@@ -215,7 +238,7 @@ impl Port {
             let is_intact = written == pattern(peer.seed, Stage::Write, link.mtu);
             let written = written.iter().any(|&byte| byte != 0).then_some(is_intact);
             let expected = [(Stage::Small, link.arrivals[0]), (Stage::Full, link.arrivals[1])];
-            let write = self.address.is_reliable.then_some((Stage::Write, written));
+            let write = link.access.can_write.then_some((Stage::Write, written));
             expected.into_iter().chain(write).find_map(|(stage, arrival)| match arrival {
                 Some(true) => None,
                 Some(false) => Some((stage, TransferError::WrongBytes)),
@@ -259,9 +282,4 @@ fn sum_up(flows: Vec<Progress>) -> Sent {
         }
     }
     sent
-}
-
-const fn memory_of(peer: Queue, place: Shared) -> Target<'static> {
-    let address = peer.buffer.wrapping_add(place.offset(peer.link as usize) as u64);
-    Target::Memory { address, key: peer.key }
 }

@@ -2,15 +2,18 @@
 //! each port. The child reads one [`Task`] per line of input, and prints an [`Outcome`] for each.
 
 mod abi;
+mod address;
 mod burst;
 mod child;
 mod device;
 mod exchange;
 mod flows;
+pub mod gpu;
 mod memory;
 mod placement;
 mod port;
 mod speed;
+mod srd;
 
 use std::net::Ipv6Addr;
 
@@ -23,6 +26,7 @@ pub use flows::{
     Class, FlowPlan, MAX_CLASSES, MAX_FLOWS, MAX_LABELS, place_of_flow, udp_source_port,
 };
 pub use speed::MEASURED_FLOWS;
+pub use srd::{EfaError, RemoteAccess};
 
 /// The hidden command that calls [`perform`].
 pub const CHILD_COMMAND: &str = "pass-traffic";
@@ -113,10 +117,28 @@ pub struct Address {
     pub lid: u16,
     /// The path MTU in bytes.
     pub mtu: u16,
-    /// Whether the port uses RC queue pairs. Otherwise it uses UD.
+    /// Whether the port uses RC queue pairs. Otherwise it uses SRD, or else UD.
     pub is_reliable: bool,
+    /// What the port can do with remote memory, if it uses SRD.
+    pub srd: Option<RemoteAccess>,
     /// Whether the driver is known to send from the [`udp_source_port`] of a flow's label.
     pub follows_labels: bool,
+}
+
+impl Address {
+    /// Whether the two ports use the same type of QP.
+    pub const fn fits(&self, other: &Self) -> bool {
+        self.is_reliable == other.is_reliable && self.srd.is_some() == other.srd.is_some()
+    }
+
+    /// What the port's QPs can do with remote memory.
+    pub fn remote_access(&self) -> RemoteAccess {
+        if self.is_reliable { RemoteAccess::ALL } else { self.srd.unwrap_or_default() }
+    }
+
+    const fn uses_ud(&self) -> bool {
+        !self.is_reliable && self.srd.is_none()
+    }
 }
 
 /// How many flows a link is to have, and how many datagrams each of its ends sends in a burst.
@@ -200,6 +222,7 @@ pub enum TransferError {
     WrongBytes,
     /// A call or a work request failed, with this errno or completion status.
     Refused(String),
+    Efa(EfaError),
     Silence,
 }
 

@@ -1,28 +1,28 @@
 //! A port and its links: opening and connecting them.
 
-use std::net::IpAddr;
-
 use nix::errno::Errno;
 
 use super::abi::{ACCESS_REMOTE, QPS_RTS, RC_TO_RTS, UD_TO_RTS};
+use super::address::{describe, route_to};
 use super::burst::{BurstQp, CounterValues};
 use super::device::{Device, failed};
-use super::flows::{MAX_FLOWS, driver, follows_labels};
+use super::flows::{MAX_FLOWS, driver};
 use super::memory::{Private, Region, SLOT_BYTES, Shared, pattern};
 use super::speed::Meter;
+use super::srd::{EfaError, RemoteAccess, Srd};
 use super::{
     Address, LinkSize, MAX_LINKS, OpenEnd, Peer, Queue, Setup, Stage, StageError, TransferError,
 };
 use crate::verbs::abi::{self, ACCESS_LOCAL_WRITE, AddressAttr, QpAttr};
 use crate::verbs::library::{AddressHandle, Qp};
-use crate::verbs::path::{UNICAST_LIDS, mtu_code};
+use crate::verbs::path::mtu_code;
 
 /// The Q_Key can be any value without the top bit, which only a privileged process may set.
 pub const QKEY: u32 = 0x1079_2000;
 /// The timeout is 4.096 µs times 2 to this power, so a lost packet is resent after half a second.
-const ACK_TIMEOUT: u8 = 17;
+pub const ACK_TIMEOUT: u8 = 17;
 /// The QP's retry count. It stays below 7, at which soft-RoCE would retry for ever.
-const RETRIES: u8 = 6;
+pub const RETRIES: u8 = 6;
 
 pub struct Port {
     pub device: Device,
@@ -38,6 +38,7 @@ pub struct Port {
     pub driver: Option<String>,
     pub setup: Setup,
     is_routed_by_lid: bool,
+    srd: Option<Srd>,
 }
 
 pub struct Link {
@@ -56,6 +57,8 @@ pub struct Link {
     pub peer: Option<Queue>,
     pub handle: Option<AddressHandle>,
     pub mtu: usize,
+    /// What both ends can do with remote memory.
+    pub access: RemoteAccess,
     /// Whether the small and the full-size message were intact. `None` means not yet arrived.
     pub arrivals: [Option<bool>; 2],
 }
@@ -64,28 +67,19 @@ impl Port {
     pub fn new(setup: Setup) -> Result<Self, String> {
         let meter = Meter::new(&setup);
         let device = Device::open(&setup.device)?;
-        let now = setup.path.current_port(&device.verbs, &device.context);
-        let now = now.ok_or("its port is no longer active, or its GID has changed")?;
-        let attributes = device.verbs.query(&device.context).map_err(failed("querying it"))?;
-        let is_reliable = !attributes.lacks_rc();
+        let (address, srd, is_routed_by_lid) = describe(&device, &setup)?;
         let region = |length, access| {
             Region::new(&device.verbs, &device.pd, length, access)
                 .map_err(failed("registering an MR"))
         };
         let driver = driver(&setup.device);
-        let remote = if is_reliable { ACCESS_REMOTE } else { 0 };
-        let mtu = setup.path.mtu.map_or(5, mtu_code).min(now.active_mtu).max(1);
+        let remote = address.remote_access().flags();
         Ok(Self {
-            address: Address {
-                gid: setup.path.gid,
-                lid: now.lid,
-                mtu: 128 << mtu,
-                is_reliable,
-                follows_labels: driver.as_deref().is_some_and(follows_labels),
-            },
+            address,
             private: region(Private::BYTES, ACCESS_LOCAL_WRITE)?,
             shared: region(Shared::BYTES, ACCESS_LOCAL_WRITE | remote)?,
-            is_routed_by_lid: now.link_layer == abi::LINK_INFINIBAND,
+            is_routed_by_lid,
+            srd,
             links: Vec::new(),
             generation: 0,
             meter,
@@ -132,6 +126,7 @@ impl Port {
                 peer: None,
                 handle: None,
                 mtu: 0,
+                access: RemoteAccess::default(),
                 arrivals: [None; 2],
             });
             (0..2).try_for_each(|which| self.post_receive(index, which))?;
@@ -166,11 +161,14 @@ impl Port {
     }
 
     fn open_qp(&self) -> Result<Qp, String> {
-        let (kind, mask, access) = match self.address.is_reliable {
-            true => (abi::QPT_RC, abi::RC_TO_INIT, ACCESS_REMOTE),
-            false => (abi::QPT_UD, abi::UD_TO_INIT, 0),
+        let (qp, mask, access) = match &self.srd {
+            _ if self.address.is_reliable => {
+                (self.device.create_qp(abi::QPT_RC), abi::RC_TO_INIT, ACCESS_REMOTE)
+            }
+            Some(srd) => (srd.create_qp(&self.device), abi::UD_TO_INIT, 0),
+            None => (self.device.create_qp(abi::QPT_UD), abi::UD_TO_INIT, 0),
         };
-        let qp = self.device.create_qp(kind).map_err(failed("creating a QP"))?;
+        let qp = qp.map_err(failed("creating a QP"))?;
         let mut attributes = QpAttr { qp_access_flags: access as u32, ..self.initial_attributes() };
         let modified = self.device.verbs.modify_qp(&qp, &mut attributes, mask);
         modified.map_err(failed("taking a QP to INIT")).map(|()| qp)
@@ -184,6 +182,7 @@ impl Port {
         let connect = |link: &mut Link, peer: &Peer| {
             let route = route_to(&peer.address, &own, setup, is_routed_by_lid)?;
             link.mtu = own.mtu.min(peer.address.mtu).max(256).into();
+            link.access = own.remote_access().shared_with(peer.address.remote_access());
             link.connect(device, route, peer, own.is_reliable)
         };
         let mut results = vec![Ok(()); self.links.len()];
@@ -201,6 +200,9 @@ impl Port {
         let outcome = |(link, result): (&Link, Result<(), Errno>)| match result {
             Ok(()) => Ok(link.connected as u8),
             Err(Errno::ETIMEDOUT) => Err((Stage::Connect, TransferError::Silence)),
+            Err(Errno::EINVAL) if !own.is_reliable && link.handle.is_none() => {
+                Err((Stage::Connect, TransferError::Efa(EfaError::AddressRefused)))
+            }
             Err(errno) => Err((Stage::Connect, TransferError::Refused(format!("{errno:?}")))),
         };
         self.links.iter().zip(results).map(outcome).collect()
@@ -270,66 +272,5 @@ impl Link {
             burst.connect(device, peer, data_flows.map(route).collect());
         }
         Ok(())
-    }
-}
-
-/// Builds the route to a peer. Multicast, broadcast and other non-unicast addresses are refused.
-fn route_to(
-    peer: &Address,
-    own: &Address,
-    setup: &Setup,
-    is_routed_by_lid: bool,
-) -> Result<AddressAttr, Errno> {
-    let ip = peer.gid.to_canonical();
-    // In an InfiniBand GID, the third 16-bit group is the LID by which other subnets reach the
-    // port, and the fourth is the subnet's number: ncclIbRtrQp in NCCL.
-    let [_, _, floating_lid, subnet, ..] = peer.gid.segments();
-    let is_same_subnet = !is_routed_by_lid || subnet == own.gid.segments()[3];
-    let lid = if is_same_subnet { peer.lid } else { floating_lid };
-    let is_broadcast = matches!(ip, IpAddr::V4(ip) if ip.is_broadcast());
-    if ip.is_multicast() || ip.is_unspecified() || is_broadcast {
-        return Err(Errno::EADDRNOTAVAIL);
-    }
-    if is_routed_by_lid && !UNICAST_LIDS.contains(&lid) {
-        return Err(Errno::ENETUNREACH);
-    }
-    let mut route = setup.path.address_of(peer.gid, lid, 255);
-    (route.grh.traffic_class, route.sl) = (setup.traffic_class, setup.service_level);
-    Ok(route)
-}
-
-#[test]
-fn only_an_address_of_one_port_is_sent_to() {
-    let address = |gid: &str, lid| Address {
-        gid: gid.parse().unwrap(),
-        lid,
-        mtu: 4096,
-        is_reliable: true,
-        follows_labels: false,
-    };
-    let own = address("fe80::1", 1);
-    let path = crate::verbs::Path { port: 1, gid_index: 0, gid: own.gid, pkey_index: 0, mtu: None };
-    let setup = Setup {
-        device: "mlx5_0".into(),
-        path,
-        numa_node: None,
-        is_strictly_ordered: false,
-        traffic_class: 0,
-        service_level: 0,
-    };
-    for (gid, lid, is_routed_by_lid, expected) in [
-        ("::ffff:192.0.2.2", 0, false, Ok(0)),
-        ("2001:db8:0:5::2", 0, false, Ok(0)),
-        ("::ffff:224.0.0.1", 0, false, Err(Errno::EADDRNOTAVAIL)),
-        ("::ffff:255.255.255.255", 0, false, Err(Errno::EADDRNOTAVAIL)),
-        ("ff02::1", 0, false, Err(Errno::EADDRNOTAVAIL)),
-        ("::", 0, false, Err(Errno::EADDRNOTAVAIL)),
-        ("fe80::2", 7, true, Ok(7)),
-        ("fe80::2", 0xc001, true, Err(Errno::ENETUNREACH)),
-        ("fec0:0:0:5::2", 7, true, Err(Errno::ENETUNREACH)),
-        ("fec0:0:9:5::2", 7, true, Ok(9)),
-    ] {
-        let route = route_to(&address(gid, lid), &own, &setup, is_routed_by_lid);
-        assert_eq!(route.map(|it| it.dlid), expected, "{gid} {lid}");
     }
 }

@@ -40,7 +40,7 @@ fn run(world: &World, faults: &Faults) -> (Run, usize) {
     for end in 0..campaign.run().ends.len() as u32 {
         campaign.record_address(
             end,
-            &Address { gid, lid: 0, mtu: 4096, is_reliable: true, follows_labels },
+            &Address { gid, lid: 0, mtu: 4096, is_reliable: true, srd: None, follows_labels },
         );
     }
     let (mut random, mut waves) = (fastrand::Rng::with_seed(faults.seed), 0);

@@ -112,7 +112,7 @@ impl World {
             let gid = Ipv4Addr::LOCALHOST.to_ipv6_mapped();
             campaign.record_address(
                 end,
-                &Address { gid, lid: 0, mtu, is_reliable: true, follows_labels: true },
+                &Address { gid, lid: 0, mtu, is_reliable: true, srd: None, follows_labels: true },
             );
         }
         let (mut random, mut waves) = (fastrand::Rng::with_seed(7), 0);

@@ -10,6 +10,7 @@ use crate::node::facts::Hardware;
 use crate::node::facts::process_env::ProcessEnv;
 use crate::node::launchers::{Observation, measured};
 use crate::node::libraries::Libraries;
+use crate::node::libraries::gpu_direct::GpuDirectSettings;
 use crate::node::rules::{MeasuredJob, Verdict};
 use crate::preflight::results::{Examination, Library};
 use crate::preflight::switches::SwitchNames;
@@ -42,6 +43,7 @@ pub fn examine(
     findings.sort_by_key(Finding::sort_key);
     let host = measured::host_name(own).or(facts.host.name.for_display().map(String::as_str));
     bound::fit(Examination {
+        gpu_direct: GpuDirectSettings::of(&hardware.library_files),
         host: host.unwrap_or(crate::node::rules::describe::NAMELESS).into(),
         status: Verdict::of(&Vec::from_iter(&findings)).status,
         switches: host.map(|host| SwitchNames::from_slurm(own, host)).unwrap_or_default(),

@@ -52,7 +52,7 @@ impl Traffic<'_> {
 
         let addresses = |link: usize| {
             let [from, to] = links[link].map(|it| self.addresses.get(&it.end).copied());
-            Some([from?, to?]).filter(|[from, to]| from.is_reliable == to.is_reliable)
+            Some([from?, to?]).filter(|[from, to]| from.fits(to))
         };
         let peer = |link: usize, side: usize| {
             let end = links[link][1 - side].answer(&opened)?;

@@ -33,6 +33,7 @@ impl FakePort {
                 lid,
                 mtu: 4096,
                 is_reliable: true,
+                srd: None,
                 follows_labels: true,
             }),
             Task::Open { links, .. } => {
