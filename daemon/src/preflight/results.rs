@@ -177,7 +177,7 @@ pub struct Route {
     /// See [`TrafficClass::setting`].
     pub class_setting: Option<String>,
     pub service_level: u8,
-    /// The classes in which the library sends besides that of its data, each different from it.
+    /// The classes in which the library sends besides that of its data, one for each variable.
     #[serde(default)]
     pub other_classes: Vec<TrafficClass>,
 }

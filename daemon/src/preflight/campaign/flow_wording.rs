@@ -1,17 +1,17 @@
-//! The words for dead flows, dropped classes, lost packets and links that passed only at a retry.
+//! The words for dead flows, lost packets and links that passed only at a retry.
 
 use std::collections::{BTreeMap, HashSet};
 
 use itertools::Itertools;
-use rdma_health_probes::verbs::traffic::{LOSS_COUNTERS, SMALL_BYTES, Stage, udp_source_port};
+use rdma_health_probes::verbs::traffic::{LOSS_COUNTERS, SMALL_BYTES, udp_source_port};
 
 use super::conclude::{Findings, finding};
 use super::graph::Diagnosis;
 use super::wording::{Describer, Symptom};
 use super::{Aspect, Campaign};
 use crate::preflight::link_flows::FirstFailure;
-use crate::preflight::results::{Blame, Library, Link, LinkError, LinkResult, Step, TrafficClass};
-use crate::report::{Code, Evidence, Fix, SettingEdit, Severity};
+use crate::preflight::results::{Blame, Link, LinkError, LinkResult, Step};
+use crate::report::{Code, Evidence, Fix, Severity};
 use crate::text::count;
 
 const MAX_PAIRS_NAMED: usize = 5;
@@ -27,7 +27,7 @@ pub struct DeadFlows {
 }
 
 /// Lists items as in `1, 2 and 3`.
-fn and_list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+pub fn and_list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     let mut items: Vec<String> = items.into_iter().map(|it| it.to_string()).collect();
     let last = items.pop().unwrap_or_default();
     if items.is_empty() { last } else { format!("{} and {last}", items.join(", ")) }
@@ -39,7 +39,7 @@ impl Campaign {
     }
 
     /// Those of `links` that failed with `error`, if they are at least half of them.
-    fn mostly(&self, links: &[u32], error: LinkError) -> Option<Vec<u32>> {
+    pub(super) fn mostly(&self, links: &[u32], error: LinkError) -> Option<Vec<u32>> {
         let alike = links.iter().copied().filter(|&it| self.link(it).error == Some(error));
         Some(alike.collect_vec()).filter(|it| !it.is_empty() && it.len() * 2 >= links.len())
     }
@@ -176,74 +176,6 @@ impl Describer<'_> {
             fix: Some(Fix::advice(advice)),
             ..Symptom::new(code, Severity::Fail, does)
         })
-    }
-
-    fn dropped_class(&self) -> Option<Symptom> {
-        let campaign = self.campaign;
-        let number = campaign.mostly(&self.diagnosis.links, LinkError::ClassDropped)?[0];
-        let (attempt, link) = (&campaign.failures.get(&number)?.0, campaign.link(number));
-        let dropped = attempt.flows.dropped.as_ref()?;
-        let mut ends = [link.from, link.to];
-        ends.sort_by_key(|end| !self.diagnosis.ports.contains(end));
-        // The ends can have different settings. The one whose dropped class differs has the fault.
-        let (end, bad, good) = ends.into_iter().find_map(|end| {
-            let classes = campaign.classes(end);
-            let class = |index: usize| classes.get(index).or(classes.first()).cloned();
-            let good = dropped.passed.and_then(class).unwrap_or_default();
-            let differs = |it: &TrafficClass| {
-                (it.value, it.service_level) != (good.value, good.service_level)
-            };
-            let bad = dropped
-                .classes
-                .iter()
-                .flat_map(|&it| class(it))
-                .filter(differs)
-                .dedup()
-                .collect_vec();
-            (!bad.is_empty()).then_some((end, bad, good))
-        })?;
-        let level_variable = match campaign.end(end).port.library {
-            Library::Nccl => "NCCL_IB_SL",
-            Library::Ucx => "UCX_IB_SL",
-        };
-        let (mut names, mut edits) = (Vec::new(), Vec::new());
-        for class in &bad {
-            if class.value != good.value {
-                // The name comes from another rank, and goes into a line that is meant for a shell.
-                let is_name =
-                    |it: &&str| it.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
-                let setting = class.setting.as_deref().filter(is_name);
-                names.push(format!(
-                    "traffic class {} ({})",
-                    class.value,
-                    setting.unwrap_or("the driver's")
-                ));
-                edits.push(setting.map(|name| (name.to_owned(), good.value)));
-            }
-            if class.service_level != good.service_level {
-                names.push(format!("service level {} ({level_variable})", class.service_level));
-                edits.push(Some((level_variable.to_owned(), good.service_level)));
-            }
-        }
-        let (code, passes) = match dropped.stage {
-            Stage::Full => {
-                (Code::PathMtu, format!("passes {SMALL_BYTES} bytes but not {}", attempt.mtu))
-            }
-            _ => (Code::PathDead, "passes nothing".into()),
-        };
-        const SWITCHES: &str = "The suspects are the switches' queues and filters for that class.";
-        let edits: Option<Vec<_>> = edits.into_iter().unique().collect();
-        let fix = match edits.map(SettingEdit::SetClass) {
-            Some(edit) => Fix {
-                edit: Some(edit.clone()),
-                ..Fix::advice(format!("{} {SWITCHES}", edit.for_user()))
-            },
-            None => Fix::advice(SWITCHES),
-        };
-        let does = format!("{passes} in {}", and_list(names.into_iter().unique()));
-        let detail =
-            format!("Traffic class {} passes at service level {}.", good.value, good.service_level);
-        Some(Symptom { detail, fix: Some(fix), ..Symptom::new(code, Severity::Fail, does) })
     }
 
     fn loss(&self) -> Symptom {

@@ -7,6 +7,7 @@
 pub mod addressing;
 mod blame;
 mod chance;
+mod class_wording;
 mod conclude;
 mod crossing;
 mod efa;

@@ -91,7 +91,8 @@ impl Campaign {
     /// The links on which not even a small message arrived. Addressing causes no other failure.
     fn dead_links(&self) -> BTreeSet<u32> {
         let dead = self.failures.iter().filter(|(_, (attempt, _))| {
-            matches!(attempt.first_error(), Some((Stage::Connect | Stage::Small, _)))
+            attempt.flows.dropped.is_none()
+                && matches!(attempt.first_error(), Some((Stage::Connect | Stage::Small, _)))
         });
         dead.map(|(&number, _)| number).collect()
     }

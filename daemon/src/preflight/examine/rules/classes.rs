@@ -1,7 +1,5 @@
 //! The traffic classes in which a job's library sends on one port.
 
-use itertools::Itertools;
-
 use crate::node::libraries::Libraries;
 use crate::preflight::results::{Library, TrafficClass};
 use crate::report::rail::{Choice, Transport};
@@ -34,10 +32,8 @@ pub fn of_port(
         (Transport::Roce, None) => {
             let data = class(asked, Some(class_setting));
             let named = libraries.nccl.other_classes().filter(|_| library == Library::Nccl);
-            let others = named.map(|(name, value)| class(value, Some(name)));
-            let others = others.filter(|it| it.value != data.value).unique_by(|it| it.value);
-            let others = others.collect();
-            (data, others)
+            // A class is listed for each variable that names it, so that a fix changes them all.
+            (data, named.map(|(name, value)| class(value, Some(name))).collect())
         }
         // Within an InfiniBand subnet, the service level alone chooses a packet's lane.
         _ => (class(asked, Some(level_setting)), Vec::new()),
@@ -46,6 +42,7 @@ pub fn of_port(
 
 #[cfg(test)]
 mod tests {
+    use itertools::Itertools;
     use rdma_health_probes::library_conf::parse_nccl;
 
     use super::*;
@@ -53,7 +50,7 @@ mod tests {
     use crate::report::rail::Rail;
 
     #[test]
-    fn each_class_is_listed_once_with_the_setting_that_can_change_it() {
+    fn each_class_is_listed_with_each_setting_that_can_change_it() {
         use Transport::{Infiniband, Roce};
         let all = "NCCL_IB_TC=104 NCCL_IB_FIFO_TC=192 NCCL_GIN_IB_TC=0x60 NCCL_IB_SL=3";
         for (transport, settings, forced, expected) in [
@@ -71,13 +68,13 @@ mod tests {
                 Roce,
                 "NCCL_IB_TC=104 NCCL_IB_FIFO_TC=-1 NCCL_GIN_IB_TC=104",
                 None,
-                "104/0 NCCL_IB_TC",
+                "104/0 NCCL_IB_TC, 104/0 NCCL_GIN_IB_TC",
             ),
             (
                 Roce,
                 "NCCL_IB_FIFO_TC=8 NCCL_GIN_IB_TC=8",
                 None,
-                "0/0 NCCL_IB_TC, 8/0 NCCL_IB_FIFO_TC",
+                "0/0 NCCL_IB_TC, 8/0 NCCL_IB_FIFO_TC, 8/0 NCCL_GIN_IB_TC",
             ),
             (Roce, "NCCL_IB_TC=360 NCCL_IB_FIFO_TC=AUTO NCCL_IB_SL=19", None, "0/0 NCCL_IB_TC"),
         ] {
