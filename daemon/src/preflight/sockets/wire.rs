@@ -23,7 +23,8 @@ const PORT_DRAWS: usize = 16;
 static PADDING: [u8; 12 << 10] = [0; 12 << 10];
 const BACKLOG: i32 = 128;
 const MAX_TARGETS: usize = 128;
-const SEND_TIMEOUT: Duration = Duration::from_secs(1);
+/// Outlasts the wait for a greeting, so that a busy rank never hangs up on a peer that still waits.
+const SEND_TIMEOUT: Duration = Duration::from_secs(15);
 const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
