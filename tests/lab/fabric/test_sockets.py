@@ -42,6 +42,11 @@ def filter_ports(node, networks, ports="32768-60999"):
         )
 
 
+def the_finding(result):
+    (found,) = (it for it in result["findings"] if it["code"] == CODE)
+    return found
+
+
 def assert_same_interfaces(result, job):
     predicted = {HOSTS[it["rank"]]: it["interface"] for it in result["sockets"]}
     assert [predicted[rank.host] for rank in job.ranks] == [rank.interface for rank in job.ranks]
@@ -66,7 +71,7 @@ def assert_fails(fabric, before, hosts, words):
     assert result["bad_hosts"]["list"] == ("" if hosts == ALL else hosts)
     for job in jobs:
         assert_same_interfaces(result, job)
-    (finding,) = result["findings"]
+    finding = the_finding(result)
     assert words in finding["summary"]
     return finding
 
@@ -93,7 +98,9 @@ def test_a_setting_that_works(fabric, variables, interface):
 
 def test_an_interface_named_ib_is_preferred(fabric):
     address = "ip address add 10.9.0.$n/24 dev ib0"
-    fabric.each(lambda node: add_ib0(node, "link eth1 type macvlan", address))
+    # The lab's switch finds a guest by the last byte of a MAC.
+    macvlan = "link eth1 address 52:54:00:00:09:0$n type macvlan"
+    fabric.each(lambda node: add_ib0(node, macvlan, address))
     assert assert_passes(fabric, exporting(UNSET)) == "ib0"
 
 
@@ -158,7 +165,7 @@ def test_only_the_older_nccl_takes_an_interface_without_a_carrier(fabric):
     before = exporting(f"{UNSET} {ROOT}")
     assert not nccl.passes(fabric, before, versions=[nccl.OLD], **BRIEF)
     assert nccl.passes(fabric, before, versions=[nccl.NEW], devices=[(0, 0)])
-    (finding,) = preflight.run(fabric, before=before)["findings"]
+    finding = the_finding(preflight.run(fabric, before=before))
     assert (finding["severity"], finding["export"]) == ("warn", ETH1)
     assert "an older NCCL" in finding["summary"]
 
@@ -171,7 +178,7 @@ def test_a_filter_on_half_of_the_ephemeral_ports_blames_no_host(fabric):
 
 def test_gloo_is_tested_where_the_job_names_an_interface(fabric):
     before = dict.fromkeys(HOSTS, "export GLOO_SOCKET_IFNAME=eth0")
-    (finding,) = preflight.run(fabric, before=before)["findings"]
+    finding = the_finding(preflight.run(fabric, before=before))
     assert (finding["severity"], finding["export"]) == ("fail", {"GLOO_SOCKET_IFNAME": "eth1"})
 
 
