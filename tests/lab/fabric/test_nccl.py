@@ -99,7 +99,7 @@ DEVICES = [
         "each host takes another rail",
         conf={FIRST: "NCCL_IB_HCA=rxe0", SECOND: "NCCL_IB_HCA=rxe1"},
         fails=BOTH,
-        codes="rails_isolated",
+        codes="path_dead",
     ),
     SetUp(
         "one host leaves out the first rail",
@@ -255,10 +255,13 @@ NUMBERS = [
     ),
 ]
 MTUS = [
-    SetUp("MTUs differ", prepare=on_ports("ip link set $dev mtu 1500", [SECOND])),
+    SetUp(
+        "MTUs differ", prepare=on_ports("ip link set $dev mtu 1500", [SECOND]), codes="mtu_differs"
+    ),
     SetUp(
         "a small MTU on a path without jumbo frames",
         prepare=together(on_ports("ip link set $dev mtu 1500", [SECOND]), drop(JUMBO_FRAMES)),
+        codes="mtu_differs",
     ),
     SetUp(
         "a path without jumbo frames",

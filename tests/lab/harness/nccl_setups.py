@@ -64,8 +64,11 @@ def printed_exports(result: Json) -> dict[str, str]:
 def assert_predicted(fabric: Fabric, jobs: list[nccl.Job]) -> None:
     """The devices, GIDs and MTUs in each host's report are those that the jobs logged."""
     reports = fabric.each(lambda node: node.name in PAIR and node.report())
-    for host, report in zip(PAIR, reports):
-        chosen = {it["device"]: it["nccl"] for it in report["rails"] if it["nccl"]["used"]}
+    choices = {
+        host: {it["device"]: it["nccl"] for it in report["rails"] if it["nccl"]["used"]}
+        for host, report in zip(PAIR, reports)
+    }
+    for host, chosen in choices.items():
         for job in jobs:
             rank = job[host]
             assert list(chosen) == rank.devices, (host, job.version)
@@ -73,8 +76,11 @@ def assert_predicted(fabric: Fabric, jobs: list[nccl.Job]) -> None:
             for device, logged in rank.connections.items():
                 choice = chosen[device]
                 address = choice["gid"]["address"] if choice["gid"] else "::"
-                predicted = nccl.Connection.of(choice["gid_index"], address, choice["mtu"])
-                assert predicted == logged, (host, device, job.version)
+                # NCCL logs the port's own MTU until it has accepted a peer with a smaller one.
+                shared = min(it.get(device, choice)["mtu"] for it in choices.values())
+                mtus = (choice["mtu"], shared)
+                predicted = [nccl.Connection.of(choice["gid_index"], address, it) for it in mtus]
+                assert logged in predicted, (host, device, job.version)
 
 
 def compare(fabric: Fabric, setup: SetUp) -> None:

@@ -9,10 +9,11 @@ use super::conclude::finding;
 use super::graph::Diagnosis;
 use super::speed::Shortfall;
 use super::{Aspect, Attempt, Campaign};
+use crate::node::libraries::{Nccl, Ucx};
 use crate::preflight::results::{Blame, JobPort, Library};
 use crate::report::rail::{Gid, Transport};
 use crate::report::{Code, Evidence, Finding, Fix, Severity};
-use crate::text::count;
+use crate::text::{count, shell_word};
 use crate::units::hostlist;
 
 const MAX_PATHS_NAMED: usize = 5;
@@ -41,6 +42,23 @@ pub struct Describer<'a> {
     pub campaign: &'a Campaign,
     pub diagnosis: &'a Diagnosis,
     pub aspect: Aspect,
+}
+
+impl Campaign {
+    /// Advises to select on every host the ports that the rank of `end` has.
+    pub(super) fn select_alike(&self, end: u32) -> String {
+        let end = self.end(end);
+        let ports = self.examinations[end.rank as usize].iter().flat_map(|it| &it.ports);
+        let list = ports.map(|it| format!("{}:{}", it.device, it.port)).join(",");
+        let (name, value) = match end.port.library {
+            Library::Nccl => (Nccl::HCA, format!("={list}")),
+            Library::Ucx => (Ucx::DEVICES, list),
+        };
+        format!(
+            "If the hosts name their devices alike, export {name}={} on all.",
+            shell_word(&value)
+        )
+    }
 }
 
 impl Describer<'_> {
@@ -177,6 +195,17 @@ impl Describer<'_> {
             ),
             (_, Code::PathDead) if peer.is_some_and(|peer| partition(peer) != partition(port)) => {
                 "Its peers use another partition: compare the P_Key tables and the job's PKEY setting."
+            }
+            (Blame::Undecided, Code::PathDead)
+                if !ports.iter().map(|&end| self.port(end).name()).all_equal() =>
+            {
+                &format!(
+                    "The two use different devices, which may be on different rails. {} Or run it again with a third host.",
+                    self.campaign.select_alike(ports[0])
+                )
+            }
+            (Blame::Undecided, Code::PathMtu) => {
+                "Compare the MTU of the switches with the hosts', or run it again with a third host."
             }
             (Blame::Undecided, _) => "Run it again with a third host.",
             (Blame::Path, _) => {

@@ -204,9 +204,10 @@ impl Campaign {
             port.library,
             port.name()
         );
-        let variable = if port.library == Library::Nccl { Nccl::HCA } else { Ucx::DEVICES };
-        let advice =
-            format!("Run on other hosts, or select the same rails on every host with {variable}.");
+        let advice = format!(
+            "Run on other hosts, or select the same rails on every host. {}",
+            self.select_alike(end)
+        );
         let found = finding(Code::RailsIsolated, summary, &advice).at_most(severity);
         findings.add(found, Some(Blame::Node), [self.end(end).rank]);
     }
