@@ -63,6 +63,10 @@ pub fn coverage(run: &Run, tally: &Tally) -> Vec<String> {
         sentences.push(alone(run, tally));
     }
     sentences.extend(floor(run, tally));
+    sentences.extend(flows(run));
+    if tally.lossy > 0 {
+        sentences.push(format!("{} passed, but lost packets.", count(tally.lossy, "link")));
+    }
     if tally.slow > 0 {
         sentences.push(format!("{} passed, but slowly.", count(tally.slow, "link")));
     }
