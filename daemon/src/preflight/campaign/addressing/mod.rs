@@ -10,7 +10,7 @@ mod swapped;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, Ipv6Addr};
 
 use rdma_health_probes::network::neighbours::{Answer, Mac, Query, Table};
@@ -20,8 +20,9 @@ use serde::{Deserialize, Serialize};
 pub use self::arp::advice as arp_advice;
 use super::conclude::Findings;
 use super::{Attempt, Campaign};
-use crate::preflight::results::LinkResult;
+use crate::preflight::results::{LinkError, LinkResult};
 use crate::report::rail::{Gid, Transport};
+use crate::report::{Code, Severity};
 
 /// Enough for each of eight dead ports to ask about each of eight rails, in two ways.
 const MAX_QUERIES_PER_RANK: usize = 160;
@@ -88,7 +89,7 @@ impl Campaign {
         links.iter().map(|&link| self.ends_of_link(link)).flat_map(|[a, b]| [(a, b), (b, a)])
     }
 
-    /// The links on which not even a small message arrived. Addressing causes no other failure.
+    /// The links on which no flow in any class carried even a small message.
     fn dead_links(&self) -> BTreeSet<u32> {
         let dead = self.failures.iter().filter(|(_, (attempt, _))| {
             attempt.flows.dropped.is_none()
@@ -155,14 +156,37 @@ impl Campaign {
         self.report_swaps(&mut unexplained, findings);
         self.report_arp(&mut unexplained, findings);
         self.report_foreign_holders(&mut unexplained, findings);
-        let set_result = |campaign: &mut Self, result| {
-            for &link in dead.difference(&unexplained) {
-                campaign.run.links[link as usize].result = result;
-            }
+        let mut explained = &dead - &unexplained;
+        explained.extend(self.wavering_links(&explained, findings));
+        let hide = |link: u32| {
+            let result = &mut self.run.links[link as usize].result;
+            (link, std::mem::replace(result, LinkResult::Unknown))
         };
-        set_result(self, LinkResult::Unknown);
+        let results: Vec<_> = explained.into_iter().map(hide).collect();
         blame(self, findings);
-        set_result(self, LinkResult::Fail);
+        for (link, result) in results {
+            self.run.links[link as usize].result = result;
+        }
+    }
+
+    /// The links of the named ports that passed in part, or on a later try. A neighbour entry that
+    /// changes between two answers looks like a path that loses packets.
+    fn wavering_links(&self, explained: &BTreeSet<u32>, findings: &Findings) -> Vec<u32> {
+        let causes = [Code::AddressDuplicate, Code::ArpAmbiguous];
+        let named = findings.all.iter().filter(|it| {
+            it.finding.severity == Severity::Fail
+                && causes.iter().any(|&code| it.finding.code == code)
+        });
+        let ranks: HashSet<u32> = named.flat_map(|it| &it.ranks).copied().collect();
+        let ends = explained.iter().flat_map(|&link| self.ends_of_link(link));
+        let ends: HashSet<u32> = ends.filter(|&end| ranks.contains(&self.end(end).rank)).collect();
+        let wavering = (0..).zip(&self.run.links).filter(|(_, link)| {
+            let has_wavered = link.retried.is_some()
+                || link.packets.is_lossy()
+                || link.error == Some(LinkError::DeadFlows);
+            has_wavered && (ends.contains(&link.from) || ends.contains(&link.to))
+        });
+        wavering.map(|(number, _)| number).collect()
     }
 
     /// The MAC address that `asker` has learnt for `owner`'s address, and `owner`'s true one.

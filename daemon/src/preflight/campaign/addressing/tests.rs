@@ -25,6 +25,8 @@ struct Fabric {
     broken: HashMap<Port, Stage>,
     /// Ports for whose address peers learn another port's MAC.
     misheard: HashMap<Port, Port>,
+    /// A port whose links to its two neighbours fail only at their first try.
+    wavering: Option<Port>,
     /// How many queries and probes the last run made.
     questions: usize,
 }
@@ -107,7 +109,14 @@ impl Fabric {
         let mut campaign = Campaign::new(ranks, Pairs::Ring, false);
         while let Some(wave) = campaign.next_wave() {
             for link in wave.links {
-                campaign.record_attempt(link, self.attempt(&campaign, campaign.ends_of_link(link)));
+                let ends = campaign.ends_of_link(link);
+                let mut attempt = self.attempt(&campaign, ends);
+                let mut ports =
+                    ends.iter().map(|&end| campaign.end(end)).map(|it| (it.rank, it.rail));
+                if !wave.is_retest && ports.any(|it| Some(it) == self.wavering) {
+                    attempt.sending[0] = Some((Stage::Small, TransferError::Silence));
+                }
+                campaign.record_attempt(link, attempt);
             }
         }
         let queries = campaign.neighbour_queries();
@@ -154,6 +163,14 @@ fn both_holders_are_named_and_the_hosts_that_they_misled_are_not() {
     assert_eq!(fabric.said(), "fail address_duplicate n[1,5]; without n[1,5]");
     fabric.broken.insert((3, 0), Stage::Small);
     assert_eq!(fabric.said(), "fail address_duplicate n[1,5]; fail path_dead n3; without n[1,3,5]");
+}
+
+#[test]
+fn a_holder_whose_links_pass_at_the_second_try_is_not_also_called_lossy() {
+    let mut fabric = Fabric { wavering: Some((1, 1)), ..Fabric::new(4, 2) };
+    assert!(fabric.said().contains("path_lossy"));
+    fabric.gid((2, 1)).address = address((1, 1)).to_ipv6_mapped();
+    assert_eq!(fabric.said(), "fail address_duplicate n[1-2]; without n[1-2]");
 }
 
 #[test]
