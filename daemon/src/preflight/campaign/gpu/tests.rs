@@ -2,7 +2,7 @@ use rdma_health_probes::verbs::traffic::gpu::{Refusal, Way};
 
 use super::*;
 use crate::preflight::campaign::tests::world::World;
-use crate::preflight::results::{Link, Pairs, Run};
+use crate::preflight::results::{Library, Link, Pairs, Run};
 use crate::report::Status;
 
 fn gpus(numbers: impl IntoIterator<Item = u8>) -> Listing {
@@ -15,7 +15,9 @@ fn gpus(numbers: impl IntoIterator<Item = u8>) -> Listing {
 
 /// A campaign on two rails whose ring has passed. `hosts` has the host of each rank.
 fn campaign(hosts: &[u32]) -> Campaign {
-    let known = World::new(hosts.iter().max().unwrap() + 1, 2).ranks;
+    let mut known = World::new(hosts.iter().max().unwrap() + 1, 2).ranks;
+    let ports = known.iter_mut().flatten().flat_map(|it| &mut it.ports);
+    ports.for_each(|port| port.library = Library::Nccl);
     let ranks = hosts.iter().map(|&host| known[host as usize].clone()).collect();
     let mut campaign = Campaign::new(ranks, Pairs::Ring, false);
     while let Some(wave) = campaign.next_wave() {
