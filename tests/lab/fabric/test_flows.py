@@ -122,11 +122,12 @@ def test_a_link_that_passes_only_when_tried_again_warns(fabric):
 
 
 def test_a_job_with_room_for_few_qps_gets_fewer_flows(fabric):
+    """The trial takes 51 objects, and three links with all their flows would take 61."""
     group = "/sys/fs/cgroup/few-qps"
     fabric["n002"].change(
         f"""
         echo +rdma >/sys/fs/cgroup/cgroup.subtree_control; mkdir {group}
-        echo 'rxe0 hca_object=24' >{group}/rdma.max
+        echo 'rxe0 hca_object=55' >{group}/rdma.max
         chmod o+w /sys/fs/cgroup/cgroup.procs {group}/cgroup.procs
         """,
         undo=f"""
@@ -134,7 +135,8 @@ def test_a_job_with_room_for_few_qps_gets_fewer_flows(fabric):
         rmdir {group}
         """,
     )
-    result = preflight.run(fabric, before={"n002": f"echo $$ >{group}/cgroup.procs"})
+    confined = {"n002": f"echo $$ >{group}/cgroup.procs"}
+    result = preflight.run(fabric, options="--pairs all", before=confined)
     assert {link["result"] for link in result["links"]} == {"ok"}
     assert 1 <= min(link["flows"] for link in result["links"]) < 16
     assert not any(it["code"].startswith(("path_", "trial_")) for it in result["findings"])

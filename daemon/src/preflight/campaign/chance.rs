@@ -41,8 +41,11 @@ impl Campaign {
         let links = links.map(|&it| self.link(it)).filter(|it| it.result != LinkResult::Unknown);
         let (near, elsewhere): (Vec<&Link>, Vec<&Link>) =
             links.partition(|link| ports.contains(&link.from) || ports.contains(&link.to));
-        let spoilt = elsewhere.iter().filter(|link| is_spoilt(link)).count();
-        let share = spoilt as f64 / elsewhere.len().max(1) as f64;
+        // The links of these ports must count too, as leaving out the unlucky would understate the
+        // share. But if no other link is spoilt, nothing speaks for a bad path.
+        let has_bad_path = elsewhere.iter().any(|link| is_spoilt(link));
+        let spoilt = near.iter().chain(&elsewhere).filter(|link| is_spoilt(link)).count();
+        let all = near.len() + elsewhere.len();
         let tried = near.iter().flat_map(|link| [link.from, link.to]).counts();
         let mut paths = Vec::new();
         for diagnosis in partial {
@@ -50,6 +53,10 @@ impl Campaign {
             let tried = match diagnosis.blame {
                 Blame::Port => tried.get(&diagnosis.ports[0]).map_or(bad, |&it| it.max(bad)),
                 _ => bad,
+            };
+            let share = match has_bad_path {
+                true => spoilt.saturating_sub(bad) as f64 / all.saturating_sub(tried).max(1) as f64,
+                false => 0.0,
             };
             // This is the number of ways to choose the bad links, times the chance of each way.
             let factors =

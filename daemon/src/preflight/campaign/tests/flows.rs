@@ -209,7 +209,7 @@ fn a_host_whose_own_class_is_dropped_is_told_its_own_setting() {
     let stop = &|flow: Flow| flow.classes.contains(&Class(0, 5)).then_some(Stage::Small);
     let (run, _) = run(&world, &Faults { stop, ..NONE });
     assert_eq!(all_blamed(&run), on("path_dead", [3], Blame::Port));
-    let edit = SettingEdit::SetClass(vec![("NCCL_IB_SL".into(), 0)]);
+    let edit = SettingEdit::SetClass(vec![("UCX_IB_SL".into(), 0)]);
     assert_eq!(run.findings[0].finding.fix.edit, Some(edit));
 }
 
