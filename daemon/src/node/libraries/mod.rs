@@ -7,6 +7,7 @@ mod ordering;
 mod pairing;
 pub mod sockets;
 mod ucx;
+mod ucx_wireup;
 
 use ipnet::IpNet;
 use rdma_health_probes::library_conf::{Line, Quirk};

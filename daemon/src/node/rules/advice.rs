@@ -156,6 +156,11 @@ impl MeasuredJob<'_> {
         if hardware.active_rails().any(|rail| rail.nccl.is_some()) {
             return self.nccl_gid_index(&good);
         }
+        // UCX refuses an index beside its list of subnets.
+        let ucx = Libraries::new(&hardware.library_files).ucx;
+        if let Some(line) = ucx.subnets().filter(|_| ucx.gid_index().is_none()) {
+            return format!("Export {}=all, or add the rails' subnets to it.", line.name);
+        }
         let name = Ucx::GID_INDEX;
         let by_itself = format!("{name}=auto lets UCX find each port's GID by itself.");
         match good[..] {
@@ -198,15 +203,20 @@ impl MeasuredJob<'_> {
         if let Some(line) = job_ports::ucx_obstacle(hardware, &libraries.ucx) {
             return format!("Correct or unset {}, {unless}.", line.name);
         }
+        if let Some((_, setting)) = job_ports::ucx_cannot_connect(hardware, &libraries.ucx) {
+            return format!("Export {setting}.");
+        }
         let is_nccl =
             libraries.nccl.selection.is_some() || hardware.rails.iter().any(|it| it.nccl.is_some());
         let (name, exact) = if is_nccl { (Nccl::HCA, "=") } else { (Ucx::DEVICES, "") };
+        let interfaces = libraries.ucx.interfaces(|name| hardware.device(name).is_some());
+        let interfaces = interfaces.iter().flat_map(|name| [",", *name]).collect::<String>();
         let rails = hardware.rails.iter().map(Rail::name).join(",");
         if !hardware.rails.iter().map(|rail| rail.transport).all_equal() {
             return format!("List the ports of one link layer in {name}.");
         }
         if !rails.is_empty() {
-            let value = shell_word(&format!("{exact}{rails}"));
+            let value = shell_word(&format!("{exact}{rails}{interfaces}"));
             return format!("Export {name}={value}, or name the ports that are meant.");
         }
         let ports = hardware.devices.ports();
@@ -218,7 +228,7 @@ impl MeasuredJob<'_> {
             return format!("Run on other nodes. {ADMIN}");
         }
         if is_one_layer {
-            let value = shell_word(&format!("{exact}{}", names.join(",")));
+            let value = shell_word(&format!("{exact}{}{interfaces}", names.join(",")));
             return format!("Export {name}={value}, or only those of these ports that are meant.");
         }
         let active = names.join(", ");

@@ -8,6 +8,7 @@ use super::library_settings::setting;
 use crate::node::facts::Hardware;
 use crate::node::libraries::{Libraries, Ucx};
 use crate::report::{Code, Finding, Severity};
+use crate::text::shell_word;
 
 pub fn none_usable(case: &Case) -> Vec<Finding> {
     let libraries = Libraries::new(&case.hardware.library_files);
@@ -18,7 +19,31 @@ pub fn none_usable(case: &Case) -> Vec<Finding> {
             && line.value.split(',').any(|it| it == "tcp" || it == "^ib");
         Some(Finding::new(Code::NoActivePort, summary).at_most(Severity::fail_if(!is_on_purpose)))
     });
-    Vec::from_iter(finding)
+    let unconnected = || {
+        let (summary, _) = ucx_cannot_connect(case.hardware, &libraries.ucx)?;
+        Some(Finding::new(Code::NoActivePort, summary))
+    };
+    Vec::from_iter(finding.or_else(unconnected))
+}
+
+/// Why UCX opens its ports but connects none of them, and the setting that cures it.
+pub fn ucx_cannot_connect(hardware: &Hardware, ucx: &Ucx) -> Option<(String, String)> {
+    let mut rails = hardware.active_rails().filter(|rail| rail.ucx.is_some()).peekable();
+    rails.peek()?;
+    if let Some((line, better)) = ucx.without_wireup() {
+        let summary = format!(
+            "With {}, UCX has no transport over which to connect its queue pairs.",
+            setting(line)
+        );
+        return Some((summary, format!("{}={}", line.name, shell_word(&better))));
+    }
+    // UCX applies the setting as it is, whatever the port allows: uct_ib_iface_set_path_mtu.
+    let (line, asked) = ucx.conf.get(Ucx::PATH_MTU).zip(ucx.path_mtu())?;
+    rails.all(|rail| rail.mtu.is_some_and(|mtu| mtu < asked)).then(|| {
+        let summary =
+            format!("With {}, UCX's packets are too large for every port.", setting(line));
+        (summary, format!("{}=default", line.name))
+    })
 }
 
 fn no_rail(hardware: &Hardware, libraries: &Libraries) -> Option<Finding> {

@@ -48,7 +48,10 @@ impl Library {
         let list = self.rails(case).map(Rail::name).join(",");
         let (name, value) = match self {
             Self::Nccl => (Nccl::HCA, format!("={list}")),
-            Self::Ucx => (Ucx::DEVICES, list),
+            Self::Ucx => {
+                let interfaces = libraries.ucx.interfaces(|it| case.hardware.device(it).is_some());
+                (Ucx::DEVICES, [vec![list.as_str()], interfaces].concat().join(","))
+            }
         };
         let fix = SettingEdit::SelectRails { name, value: value.clone() }.for_admin();
         rewrite(fix, self.conf(libraries), name, Some(&value))
