@@ -20,7 +20,7 @@ use super::retest::Retest;
 use super::speed::{Reference, Shortfall, min_share_of_baseline};
 use super::wording::Describer;
 use super::{Aspect, Campaign};
-use crate::preflight::results::{Blame, BlamedSwitch, Pairs, RunFinding};
+use crate::preflight::results::{Blame, BlamedSwitch, LinkResult, Pairs, RunFinding};
 use crate::report::Finding;
 
 /// The switches of a rail whose ports are on at least two leaves.
@@ -51,7 +51,17 @@ impl Campaign {
         let graph = self.graph(rail, aspect);
         match &self.rails[rail].switches {
             Some(Switches { tree, .. }) if graph.bad_edges().next().is_some() => {
-                retest::plan(&Survey::new(tree, &graph), earlier)
+                // A lossy uplink makes suspects of the ports behind it. Only a long burst on their
+                // other links can clear them, and with them their leaf.
+                let is_unsure = |edge: &&Edge| {
+                    let link = self.link(edge.link);
+                    aspect == Aspect::Loss
+                        && edge.state == EdgeState::Unknown
+                        && link.result == LinkResult::Ok
+                        && link.packets.is_counted()
+                };
+                let unsure = Vec::from_iter(graph.edges.iter().filter(is_unsure).copied());
+                retest::plan(&Survey::new(tree, &graph), earlier, &unsure)
             }
             _ => super::retest::plan(&graph, earlier),
         }

@@ -19,9 +19,10 @@ const PARTNERS_PER_PORT: usize = 3;
 /// Later retests add no links out of a switch, because a bad link must still be repeated.
 const WIDENING_RETESTS: u8 = 3;
 
-/// `earlier` counts the retests that the rail has had.
-pub fn plan(survey: &Survey, earlier: u8) -> Retest {
+/// `earlier` counts the retests that the rail has had. The links in `unsure` are repeated first.
+pub fn plan(survey: &Survey, earlier: u8, unsure: &[Edge]) -> Retest {
     let mut planner = Planner::new(survey.graph, earlier);
+    unsure.iter().for_each(|edge| planner.repeat(edge));
     let regions = survey.regions();
     regions.iter().for_each(|(_, region)| planner.adopt(retest::plan(region, earlier)));
     for fault in &survey.faults {

@@ -33,7 +33,7 @@ fn of_switch(code: &str, rail: &str, name: &str, suspect: Suspect, ranks: &[u32]
 
 fn found(run: &Run) -> BTreeSet<String> {
     let mut all = BTreeSet::new();
-    for it in &run.findings {
+    for it in run.findings.iter().filter(|it| it.finding.status() != Status::Ok) {
         let (code, device) = (it.finding.code.as_str(), it.finding.device.as_deref().unwrap_or(""));
         match &it.switch {
             Some(at) => all.extend([of_switch(code, &at.rail, &at.name, at.suspect, &it.ranks)]),
