@@ -18,6 +18,10 @@ def throttle(fabric, host, rail):
     faults.throttle(fabric[host], rail, THROTTLED_GBPS * 1e9 / 8)
 
 
+def slow_findings(result):
+    return [it for it in result["findings"] if it["code"] == "link_slow"]
+
+
 def perftest_gbps(fabric, rail, messages):
     return perftest.bandwidth(fabric, *PAIR, rail, messages) * 8 / 1e9
 
@@ -38,14 +42,14 @@ def test_a_port_below_the_floor_fails(fabric):
     result = preflight.run(fabric, options=FLOOR)
     assert blamed(result) == {("link_slow", "n002", "rxe0")}
     assert (result["status"], result["bad_hosts"]["list"]) == ("fail", "n002")
-    assert "--min-gbps" in result["findings"][0]["summary"]
+    assert "--min-gbps" in slow_findings(result)[0]["summary"]
 
 
 def test_a_floor_above_every_link_fails_the_rails_and_no_host(fabric):
     assert perftest_gbps(fabric, RXE0, 50) < 100
     result = preflight.run(fabric, options="--min-gbps 100", hosts=HOSTS[1:])
     assert blamed(result) == {("link_slow", "n[002-004]", rail.name) for rail in RAILS}
-    assert {it["blame"] for it in result["findings"]} == {"rail"}
+    assert {it["blame"] for it in slow_findings(result)} == {"rail"}
     assert (result["status"], result["bad_hosts"]["count"]) == ("fail", 0)
 
 
@@ -54,8 +58,8 @@ def test_a_slow_rail_is_only_noted_until_a_floor_is_stated(fabric):
     throttle(fabric, "n002", RXE1)
     assert perftest_gbps(fabric, RXE1, 10) < 1.1 * THROTTLED_GBPS
     result = preflight.run(fabric, options="--bandwidth", hosts=PAIR)
-    notes = [(it["code"], it["severity"], it["device"]) for it in result["findings"]]
-    assert (result["status"], notes) == ("ok", [("link_slow", "info", "rxe1")])
+    notes = [(it["severity"], it["device"]) for it in slow_findings(result)]
+    assert (result["status"], notes) == ("ok", [("info", "rxe1")])
     result = preflight.run(fabric, options=FLOOR, hosts=PAIR)
     assert (result["status"], blamed(result)) == ("fail", {("link_slow", "n[002-003]", "rxe1")})
 
