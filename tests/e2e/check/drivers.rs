@@ -261,7 +261,7 @@ fn only_the_network_of_sockets_keeps_a_job_off_the_rails() {
 fn a_job_fails_only_for_a_value_that_the_current_nccl_fails_with() {
     let host = with_nvidia(1);
     for (name, value, expected) in [
-        ("NCCL_IB_GID_INDEX", "3 # IPv4", ""),
+        ("NCCL_IB_GID_INDEX", "1 # IPv4", ""),
         ("NCCL_IB_GID_INDEX", "7 # IPv4", "warn setting_misread"),
         ("NCCL_IB_PKEY_VALUE", "0xffff", ""),
         ("NCCL_IB_PKEY_VALUE", "0x8001", "fail setting_refused"),
