@@ -87,12 +87,13 @@ impl NcclSockets {
         if let Some(list) = self.ifname.as_deref().filter(|it| it.len() > 1) {
             return first(list);
         }
-        let lists: &[&str] = match self.release {
-            Release::Older => &["^docker,lo", "docker", "lo"],
-            Release::Newer => &["^docker,lo,virbr", "docker", "lo", "virbr"],
+        // NCCL tries these lists in turn.
+        let lists = match self.release {
+            Release::Older => "^docker,lo docker lo",
+            Release::Newer => "^docker,lo,virbr docker lo virbr",
         };
         let by_root = || self.root.as_ref()?.neighbour(addresses);
-        first("ib").or_else(by_root).or_else(|| lists.iter().copied().find_map(first))
+        first("ib").or_else(by_root).or_else(|| lists.split(' ').find_map(first))
     }
 
     /// As in ncclOsFindInterfaces in src/os/linux.cc. The order of the host's addresses decides,
