@@ -50,19 +50,19 @@ impl Campaign {
         let mut paths = Vec::new();
         for diagnosis in partial {
             let bad = diagnosis.links.len();
-            let tried = match diagnosis.blame {
-                Blame::Port => tried.get(&diagnosis.ports[0]).map_or(bad, |&it| it.max(bad)),
-                _ => bad,
-            };
-            let share = match has_bad_path {
-                true => spoilt.saturating_sub(bad) as f64 / all.saturating_sub(tried).max(1) as f64,
-                false => 0.0,
-            };
+            let tried = tried.get(&diagnosis.ports[0]).map_or(bad, |&it| it.max(bad));
+            let share = spoilt.saturating_sub(bad) as f64 / all.saturating_sub(tried).max(1) as f64;
             // This is the number of ways to choose the bad links, times the chance of each way.
             let factors =
                 (0..bad).map(|chosen| share * (tried - chosen) as f64 / (bad - chosen) as f64);
             let chance = self.rails[rail].ends.len() as f64 * factors.product::<f64>();
-            if diagnosis.blame != Blame::Path && chance < MAX_CHANCE {
+            let stands = match diagnosis.blame {
+                Blame::Port => !has_bad_path || chance < MAX_CHANCE,
+                // Retests pair the unlucky ports with each other, which makes them look cut off.
+                Blame::Partition => !has_bad_path,
+                _ => false,
+            };
+            if stands {
                 kept.push(diagnosis);
             } else {
                 paths.extend(diagnosis.links);
