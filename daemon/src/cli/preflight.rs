@@ -44,7 +44,7 @@ pub struct Args {
     #[arg(long, value_name = "TIME", value_parser = crate::units::duration::second_to_day)]
     timeout: Option<Duration>,
     /// The switches that this rank's host is behind, widest first, such as spine1,leaf4
-    /// [default: from Slurm]
+    /// [default: from the launcher]
     #[arg(long, value_name = "NAMES")]
     switches: Option<SwitchNames>,
     /// Print the result as JSON

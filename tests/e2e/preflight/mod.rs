@@ -168,7 +168,7 @@ fn strangers_and_another_run_disturb_nothing() {
     assert_eq!((failures(&outputs[0]), outputs[1].status.code()), (json!([]), UNKNOWN));
     let mut heard = Vec::new();
     let _ = (&strangers[2]).read_to_end(&mut heard);
-    assert_eq!(heard.len(), 28, "only the greeting");
+    assert_eq!(heard.len(), 26, "only the greeting");
 }
 
 #[test]

@@ -13,6 +13,7 @@ mod pals;
 mod pmi;
 mod process;
 mod slurm;
+mod slurm_topology;
 #[cfg(test)]
 mod tests;
 mod torch;
@@ -25,6 +26,7 @@ use rdma_health_probes::child::Runner;
 pub use self::address::HostPort;
 pub use self::job_kind::JobKind;
 use self::process::{LiveHost, Process};
+pub use self::slurm_topology::launchers_switches;
 
 pub const MAX_RANKS: u32 = 200_000;
 const TIMEOUT: Duration = Duration::from_secs(60);

@@ -12,8 +12,8 @@ use crate::node::launchers::{Observation, measured};
 use crate::node::libraries::Libraries;
 use crate::node::libraries::gpu_direct::GpuDirectSettings;
 use crate::node::rules::{MeasuredJob, Verdict};
+use crate::preflight::rendezvous::launchers_switches;
 use crate::preflight::results::{Examination, Library};
-use crate::preflight::switches::SwitchNames;
 use crate::report::{Code, Finding, PerResource, Prediction, Severity};
 use crate::units::hostlist;
 
@@ -46,7 +46,7 @@ pub fn examine(
         gpu_direct: GpuDirectSettings::of(&hardware.library_files),
         host: host.unwrap_or(crate::node::rules::describe::NAMELESS).into(),
         status: Verdict::of(&Vec::from_iter(&findings)).status,
-        switches: host.map(|host| SwitchNames::from_slurm(own, host)).unwrap_or_default(),
+        switches: host.and_then(|host| launchers_switches(own, host)).unwrap_or_default(),
         findings,
         addressing: addressing::of(facts, &ports).into(),
         ports,
