@@ -3,7 +3,7 @@
 import pytest
 
 from harness import faults, perftest, preflight
-from harness.fabric import HOSTS, RAILS
+from harness.fabric import HOSTS, MANAGEMENT, RAILS
 from harness.install import FAULTY_VERBS_DIRECTORY
 from harness.preflight import blamed
 
@@ -68,15 +68,14 @@ def test_relaxed_ordering_is_asked_for_unless_the_job_forbids_it(fabric):
     """The call that takes the flag crashes here, so its use shows."""
     fabric["n002"].write("/run/faulty-verbs", "reg_mr_iova2 crash\n")
 
-    def codes(options, setting=""):
-        before = {"n002": f"export LD_LIBRARY_PATH={FAULTY_VERBS_DIRECTORY} {setting}"}
-        result = preflight.run(fabric, options=options, hosts=PAIR, before=before)
-        return {code for code, _, _ in blamed(result)}
+    def run(options, settings=""):
+        before = dict.fromkeys(PAIR, f"export LD_LIBRARY_PATH={FAULTY_VERBS_DIRECTORY} {settings}")
+        return preflight.run(fabric, options=options, hosts=PAIR, before=before)
 
-    assert codes("--bandwidth") == {"trial_crashed"}
-    assert not codes("")
-    assert not codes("--bandwidth --library nccl", "NCCL_IB_PCI_RELAXED_ORDERING=0")
-    assert not codes("--bandwidth", "UCX_IB_PCI_RELAXED_ORDERING=no")
+    assert {code for code, _, _ in blamed(run("--bandwidth"))} == {"trial_crashed"}
+    assert run("")["status"] == "ok"
+    nccl = f"NCCL_SOCKET_IFNAME={MANAGEMENT.netdev} NCCL_CROSS_NIC=0 NCCL_IB_PCI_RELAXED_ORDERING=0"
+    for settings in (nccl, "UCX_IB_PCI_RELAXED_ORDERING=no"):
+        assert all(link["gbps"] for link in run("--bandwidth", settings)["links"]), settings
     fabric["n002"].run("echo reg_mr_iova2 22 >/run/faulty-verbs")
-    before = {"n002": f"export LD_LIBRARY_PATH={FAULTY_VERBS_DIRECTORY}"}
-    assert preflight.run(fabric, options=FLOOR, hosts=PAIR, before=before)["status"] == "ok"
+    assert run(FLOOR)["status"] == "ok"
