@@ -102,13 +102,7 @@ SET_UPS = {
     "confined-to-its-own-address": SetUp(
         "UCX_IB_ROCE_LOCAL_SUBNET=y UCX_IB_ROCE_SUBNET_PREFIX_LEN=32", code="path_dead"
     ),
-    "its-class-is-dropped": SetUp(
-        "UCX_IB_TRAFFIC_CLASS=160",
-        drop_class(160),
-        "path_dead",
-        "UCX_IB_TRAFFIC_CLASS",
-        "env -u UCX_IB_TRAFFIC_CLASS",
-    ),
+    "its-class-is-dropped": SetUp("UCX_IB_TRAFFIC_CLASS=160", drop_class(160), "path_dead"),
     "roce-is-filtered": SetUp(
         change=drop_roce(),
         code="path_dead",

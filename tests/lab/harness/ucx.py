@@ -56,4 +56,4 @@ def preflight(lab: Lab, settings: Settings) -> Json:
 
     printed = lab.each(rank)[0]
     print(printed.split('"ranks": [\n')[0])
-    return json.loads(printed)
+    return json.JSONDecoder().raw_decode(printed[printed.index("{") :])[0]
