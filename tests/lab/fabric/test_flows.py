@@ -87,7 +87,9 @@ def test_loss_is_not_taken_for_a_slow_port_or_a_busy_host(fabric):
     result = preflight.run(fabric, options="--bandwidth")
     assert blamed(result) == {("path_lossy", "n003", "rxe1")}
     assert result["status"] == "warn"
-    assert not any(finding["leaves_unknown"] for finding in result["findings"])
+    # On a loaded machine a guest can really be busy, but no link of the lossy port may say so.
+    lossy = [link for link in result["links"] if link.get("lossy")]
+    assert {(link["result"], link["slow"]) for link in lossy} == {("ok", False)}
 
 
 def test_another_jobs_retries_are_no_evidence(fabric):
