@@ -64,19 +64,16 @@ fn findings(series: &mut Series, run: &Run) {
     for found in &run.findings {
         let (finding, blame) = (&found.finding, found.blame.map_or("", |it| it.as_str()));
         let device = finding.device.as_deref().unwrap_or_default();
-        let switch = found.switch.as_ref().map_or("", |it| &it.name);
         let nameless = found.hosts.is_empty().then_some("");
         for host in found.hosts.iter().map(String::as_str).chain(nameless) {
-            let values = [host, device, finding.code.as_str(), finding.grade(), blame, switch]
-                .map(printable);
+            let values =
+                [host, device, finding.code.as_str(), finding.grade(), blame].map(printable);
             *counts.entry(values).or_insert(0.0) += 1.0;
         }
     }
     for (values, count) in counts {
-        let names = ["host", "device", "code", "severity", "blame", "switch"];
-        let mut labels: Vec<(_, &str)> =
-            names.into_iter().zip(values.iter().map(AsRef::as_ref)).collect();
-        labels.pop_if(|(_, switch)| switch.is_empty());
+        let names = ["host", "device", "code", "severity", "blame"];
+        let labels: Vec<_> = names.into_iter().zip(values.iter().map(AsRef::as_ref)).collect();
         series.add("preflight_finding", &labels, count);
     }
 }

@@ -75,7 +75,7 @@ fn a_blamed_switch_is_named_with_its_rail_and_its_name_stays_text() {
     let mut run = with_leaves(12, 4, Pairs::Ring);
     let lines = "FAIL path_dead on leaf2, rail mlx5_0: the way out of leaf2 passes nothing, on 2\n    of 2 links.\n  Hosts: n[005-008]\n";
     assert!(text(&run).contains(lines), "{}", text(&run));
-    assert!(metrics(&run).contains(r#"blame="switch",switch="leaf2"} 1"#));
+    assert!(metrics(&run).contains(r#"blame="switch"} 1"#));
     let data = r#""switch":{"name":"leaf2","rail":"mlx5_0","suspect":"uplinks"}"#;
     assert!(json_text(&run).contains(data) && json_text(&run).contains(r#"["spine1","leaf3"]"#));
 
