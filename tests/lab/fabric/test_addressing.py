@@ -18,10 +18,10 @@ def fails(fabric, client, server, rail):
     return perftest.transfer(fabric, client, server, rail, patience=3).fate != "passed"
 
 
-def assert_named(fabric, code, hosts, bad_hosts, **placement):
+def assert_named(fabric, code, named, bad_hosts, **placement):
     """The default run gives this failure, and no other alarm. Returns the finding."""
     result = preflight.run(fabric, **placement)
-    assert blamed(result) == {(code, hosts, None)}
+    assert blamed(result) == {(code, named, None)}
     assert (result["status"], result["bad_hosts"]["list"]) == ("fail", bad_hosts)
     (finding,) = [it for it in result["findings"] if it["code"] == code]
     return finding

@@ -256,12 +256,18 @@ NUMBERS = [
 ]
 MTUS = [
     SetUp(
-        "MTUs differ", prepare=on_ports("ip link set $dev mtu 1500", [SECOND]), codes="mtu_differs"
+        "MTUs differ",
+        prepare=on_ports("ip link set $dev mtu 1500", [SECOND]),
+        fails=(OLD,),
+        codes="mtu_differs",
+        repair=on_ports("ip link set $dev mtu 9000", [SECOND]),
     ),
     SetUp(
         "a small MTU on a path without jumbo frames",
         prepare=together(on_ports("ip link set $dev mtu 1500", [SECOND]), drop(JUMBO_FRAMES)),
+        fails=(OLD,),
         codes="mtu_differs",
+        repair=on_ports("ip link set $dev mtu 1500", [FIRST]),
     ),
     SetUp(
         "a path without jumbo frames",
