@@ -15,7 +15,7 @@ use crate::error::Failure;
 use crate::preflight::rendezvous::{HostPort, MAX_RANKS, Overrides};
 use crate::preflight::results::{CrossRail, Library, Pairs};
 use crate::preflight::switches::SwitchNames;
-use crate::preflight::{self, Options, output};
+use crate::preflight::{self, Options, Scope, output};
 use crate::report::Status;
 
 #[derive(Debug, clap::Args)]
@@ -100,10 +100,7 @@ pub fn run(args: Args, config: impl Fn() -> Result<Config, Failure>) -> Result<E
     let overrides = Overrides { rank, ranks, leader: rendezvous, run_id, timeout };
     let has_command = !args.command.is_empty();
     let options = Options {
-        pairs,
-        cross_rail: args.cross_rail,
-        bandwidth,
-        min_gbps,
+        scope: Scope { pairs, cross_rail: args.cross_rail, with_bandwidth: bandwidth, min_gbps },
         gpu: args.gpu,
         library,
         switches: args.switches,

@@ -121,7 +121,7 @@ fn change_key(event: &Event) -> impl Eq + std::hash::Hash {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::tests::{node, tally};
+    use crate::cluster::fixtures::{node, tally};
     use crate::cluster::view::Survey;
     use crate::cluster::view::text::text;
 

@@ -1,6 +1,6 @@
 //! The fuzzer's entry point: what a rank sends goes through the protocol, the blame and every view.
 
-use super::campaign::{Attempt, Campaign};
+use super::campaign::{Attempt, Campaign, Scope};
 use super::protocol::{Request, receive_every_way};
 use super::results::Pairs;
 use super::view;
@@ -10,7 +10,10 @@ pub fn receive(bytes: &[u8]) -> usize {
     let runtime = tokio::runtime::Builder::new_current_thread().build().expect("a runtime");
     let examination = |request: Request| request.result?.try_as_examined();
     let examinations = runtime.block_on(receive_every_way(bytes)).into_iter().map(examination);
-    let mut campaign = Campaign::new(examinations.collect(), Pairs::All, true);
+    let mut campaign = Campaign::new(
+        examinations.collect(),
+        Scope { pairs: Pairs::All, with_bandwidth: true, ..Scope::default() },
+    );
     while let Some(wave) = campaign.next_wave() {
         for link in wave.links {
             campaign.record_attempt(link, Attempt::default());

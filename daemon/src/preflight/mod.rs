@@ -25,18 +25,15 @@ use std::sync::Arc;
 
 use rdma_health_probes::{Roots, signals};
 
+pub use self::campaign::Scope;
 use self::protocol::{Decision, RunKey};
 use self::rank::{GpuWorkers, PortWorkers, RankWork};
-use self::results::{CrossRail, Library, Pairs};
+use self::results::Library;
 use crate::config::Config;
 use crate::error::Failure;
 
 pub struct Options {
-    pub pairs: Pairs,
-    pub cross_rail: CrossRail,
-    pub bandwidth: bool,
-    /// The speed in Gb/s below which a link fails. It implies `bandwidth`.
-    pub min_gbps: Option<f32>,
+    pub scope: Scope,
     pub gpu: bool,
     pub library: Option<Library>,
     /// This rank's switches, if they were given.

@@ -16,7 +16,7 @@ use super::abi::{
     ACCESS_RELAXED_ORDERING, AddressAttr, DeviceAttr, Gid, PortAttr, QpAttr, QpCap, QpHead,
     QpInitAttr,
 };
-use crate::gpu::DmaBuf;
+use crate::gpu::{DmaBuf, load_for_good};
 
 type Raw = *mut c_void;
 
@@ -109,10 +109,9 @@ impl Verbs {
     pub fn load() -> Result<Self, String> {
         let load = || -> Result<Self, libloading::Error> {
             // SAFETY: the library's initialisers have no preconditions. The types are those of
-            // verbs.h for the default symbol version, which is the one that dlsym gives. The
-            // library is leaked, so the functions stay mapped.
+            // verbs.h for the default symbol version, which is the one that dlsym gives.
             unsafe {
-                let library = Box::leak(Box::new(libloading::Library::new("libibverbs.so.1")?));
+                let library = load_for_good("libibverbs.so.1")?;
                 Ok(Self {
                     get_device_list: *library.get(c"ibv_get_device_list")?,
                     get_device_name: *library.get(c"ibv_get_device_name")?,
@@ -306,14 +305,12 @@ impl Verbs {
         length: usize,
         access: c_int,
     ) -> Result<NonNull<c_void>, Errno> {
-        let (pd, pointer) = (pd.0.as_ptr(), start as Raw);
-        // SAFETY: the PD is alive, and the caller vouches for the range.
-        checked(|| unsafe {
-            match self.reg_mr_iova2 {
-                Some(register) => register(pd, pointer, length, start, access as c_uint),
-                None => (self.reg_mr)(pd, pointer, length, access & !ACCESS_RELAXED_ORDERING),
-            }
-        })
+        let access = match self.reg_mr_iova2 {
+            Some(_) => access,
+            None => access & !ACCESS_RELAXED_ORDERING,
+        };
+        // SAFETY: the caller vouches for the range.
+        unsafe { self.register_range(pd, start as Raw, length, access) }
     }
 
     /// Registers the start of a buffer, and returns the `ibv_mr`. Some cards refuse a region
@@ -326,28 +323,36 @@ impl Verbs {
         length: usize,
         access: c_int,
     ) -> Result<NonNull<c_void>, Errno> {
-        let (start, length) = (buffer.start, length.min(buffer.length));
-        // SAFETY: the PD is alive, the range lies in a mapping that is never removed, and no Rust
-        // value lives there.
-        match checked(|| unsafe { (self.reg_mr)(pd.0.as_ptr(), start, length, access) }) {
-            Err(Errno::EOPNOTSUPP) => self.register_relaxed(pd, buffer, length, access),
-            ordered => ordered,
+        // SAFETY: the range lies in a mapping that is never removed, and no Rust value lives there.
+        let register = |access| unsafe {
+            self.register_range(pd, buffer.start, length.min(buffer.length), access)
+        };
+        match register(access) {
+            Err(Errno::EOPNOTSUPP) => register(access | ACCESS_RELAXED_ORDERING),
+            answer => answer,
         }
     }
 
-    /// Registers with relaxed ordering. A library that is too old for it gives EOPNOTSUPP.
-    pub fn register_relaxed(
+    /// Chooses the call as verbs.h does. Relaxed ordering on a library that is too old for it gives
+    /// EOPNOTSUPP.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::register_at`].
+    unsafe fn register_range(
         &self,
         pd: &Pd,
-        buffer: &Buffer,
+        start: Raw,
         length: usize,
         access: c_int,
     ) -> Result<NonNull<c_void>, Errno> {
+        let pd = pd.0.as_ptr();
+        if access & ACCESS_RELAXED_ORDERING == 0 {
+            // SAFETY: the PD is alive, and the caller vouches for the range.
+            return checked(|| unsafe { (self.reg_mr)(pd, start, length, access) });
+        }
         let register = self.reg_mr_iova2.ok_or(Errno::EOPNOTSUPP)?;
-        let (start, length) = (buffer.start, length.min(buffer.length));
-        let access = (access | ACCESS_RELAXED_ORDERING) as c_uint;
-        // SAFETY: the PD and the range are valid as in `register`. The iova is the region's own
-        // address, which is what `reg_mr` uses.
-        checked(|| unsafe { register(pd.0.as_ptr(), start, length, start as u64, access) })
+        // SAFETY: as above. The iova is the region's own address, which is what `reg_mr` uses.
+        checked(|| unsafe { register(pd, start, length, start as u64, access as c_uint) })
     }
 }

@@ -12,7 +12,7 @@ use super::conclude::Conclusion;
 use super::messages::{Cause, Level, Stack, Step};
 use super::scan::Match;
 use super::{Reports, conclude, render, scan};
-use crate::cluster::tests::{KIB_64, head, node, starved, summarize};
+use crate::cluster::fixtures::{KIB_64, head, node, starved, summarize};
 use crate::report::{Code, Finding, Limit, Report, Scope, Severity, Status};
 use crate::units::hostlist::tests::seeded;
 

@@ -3,7 +3,7 @@
 use jiff::tz::TimeZone;
 
 use super::fabric::TIMEOUT;
-use crate::cluster::tests::{node, summarize};
+use crate::cluster::fixtures::{node, summarize};
 use crate::explain::conclude::{Explanation, Reports, conclude};
 use crate::explain::join::{EventCoverage, Join};
 use crate::explain::messages::Cause;

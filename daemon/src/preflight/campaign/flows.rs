@@ -117,7 +117,11 @@ impl Campaign {
             classes.iter_mut().for_each(|own| own.push(DEFAULT_CLASS));
         }
         LinkPlan {
-            size: LinkSize { flows: labels + classes[0].len() as u8 - 1, burst: 0 },
+            size: LinkSize {
+                flows: labels + classes[0].len() as u8 - 1,
+                burst: 0,
+                is_measured: self.run.with_bandwidth,
+            },
             ends: classes.map(|classes| FlowPlan { label, classes }),
             job_classes,
             has_known_ports: is_udp && ends.iter().all(|end| end.follows_labels),

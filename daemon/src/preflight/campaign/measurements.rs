@@ -27,13 +27,6 @@ pub struct Measurements {
 }
 
 impl Campaign {
-    /// Fails the links that are slower than `min_gbps`.
-    pub const fn with_floor(mut self, min_gbps: Option<f32>) -> Self {
-        self.run.with_bandwidth |= min_gbps.is_some();
-        self.run.min_gbps = min_gbps;
-        self
-    }
-
     /// Keeps a link's best measurement, since noise only ever slows a link down.
     pub fn record_speed(&mut self, number: u32, latency: Option<f32>, gbps: [f32; 2]) {
         let link = &mut self.run.links[number as usize];

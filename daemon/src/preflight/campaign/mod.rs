@@ -42,13 +42,25 @@ use self::loss::Losses;
 use self::measurements::Measurements;
 pub use self::schedule::into_rounds;
 pub use self::versions::{OtherVersion, version_differs};
-use super::results::{Endpoint, Examination, Link, LinkError, LinkResult, Pairs, Run, Step};
+use super::results::{
+    CrossRail, Endpoint, Examination, Link, LinkError, LinkResult, Pairs, Run, Step,
+};
 
 /// With more hosts than this, testing all pairs would take hours and gigabytes.
 const MAX_HOSTS_FOR_ALL_PAIRS: usize = 2500;
 const MAX_RETESTS: u8 = 5;
 /// A port that has failed with this many partners, and passed with none, sits out further rounds.
 const MAX_FAILURES: u32 = 8;
+
+/// What a run has been asked to test.
+#[derive(Clone, Copy, Default)]
+pub struct Scope {
+    pub pairs: Pairs,
+    pub cross_rail: CrossRail,
+    pub with_bandwidth: bool,
+    /// The speed in Gb/s below which a link fails. It implies `with_bandwidth`.
+    pub min_gbps: Option<f32>,
+}
 
 /// Links that are tested at the same time. No endpoint is in more than [`MAX_LINKS`] of them.
 pub struct Wave {
@@ -159,11 +171,8 @@ pub struct Campaign {
 
 impl Campaign {
     /// `examinations` has an entry for each rank, which is `None` if the rank sent none.
-    pub fn new(
-        mut examinations: Vec<Option<Examination>>,
-        pairs: Pairs,
-        with_bandwidth: bool,
-    ) -> Self {
+    pub fn new(mut examinations: Vec<Option<Examination>>, scope: Scope) -> Self {
+        let Scope { pairs, cross_rail, with_bandwidth, min_gbps } = scope;
         unaddressed::settle(&mut examinations);
         let (names, ends) = rails::arrange(&examinations);
         let hosts: HashSet<_> = examinations.iter().flatten().map(|it| &it.host).collect();
@@ -171,8 +180,10 @@ impl Campaign {
         let pairs = if is_reduced { Pairs::Ring } else { pairs };
         let rails = names.iter().map(|_| RailPlan::default()).collect();
         let scores = vec![Score::default(); ends.len()];
-        let run = Run { pairs, with_bandwidth, rails: names, ends, ..Run::default() };
-        Self { run, examinations, rails, is_reduced, scores, ..Self::default() }
+        let with_bandwidth = with_bandwidth || min_gbps.is_some();
+        let run = Run { pairs, with_bandwidth, min_gbps, rails: names, ends, ..Run::default() };
+        let crossing = crossing::Crossing::new(cross_rail);
+        Self { run, examinations, rails, crossing, is_reduced, scores, ..Self::default() }
     }
 
     pub const fn run(&self) -> &Run {

@@ -153,10 +153,8 @@ impl Leader<'_> {
         };
         let other_versions = ranks.clone().filter_map(other_version).collect();
         let mut survey = Survey::new(&examinations);
-        let mut campaign = Campaign::new(examinations, self.options.pairs, self.options.bandwidth)
-            .with_floor(self.options.min_gbps);
+        let mut campaign = Campaign::new(examinations, self.options.scope);
         campaign.record_other_versions(other_versions);
-        campaign.set_cross_rail(self.options.cross_rail);
         if interruptions.was_suspended(coordinator.timeout) {
             // Connections from ranks that gave up meanwhile are still queued. Each takes the
             // runtime several turns to accept, so one long sleep would not do.

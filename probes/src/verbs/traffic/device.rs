@@ -5,12 +5,21 @@ use std::ptr::null_mut;
 
 use nix::errno::Errno;
 
-use super::abi::{ContextHead, RecvWr, SEND_SIGNALED, SendWr, Sge, Wc};
+use super::abi::{
+    ContextHead, QPS_RTS, RC_TO_RTS, RecvWr, SEND_SIGNALED, SendWr, Sge, UD_TO_RTS, Wc,
+};
+use crate::verbs::abi::{self, AddressAttr, QpAttr};
 use crate::verbs::library::{AddressHandle, Context, Cq, Pd, Qp, Verbs, succeeded};
+use crate::verbs::path::mtu_code;
 
 /// The depth of the send queue, which is the same as in `ib_write_bw`.
 pub const SEND_DEPTH: u32 = 128;
 const CQ_ENTRIES: c_int = 1023;
+/// The timeout is 4.096 µs times 2 to this power, so a lost packet is resent after half a second.
+const ACK_TIMEOUT: u8 = 17;
+/// The QP's retry count. It stays below 7, at which soft-RoCE would retry for ever.
+const RETRIES: u8 = 6;
+const PSN_MASK: u32 = 0xff_ffff;
 
 pub struct Device {
     pub verbs: Verbs,
@@ -37,6 +46,17 @@ pub enum Target<'a> {
     },
 }
 
+/// What a QP must know of its link.
+pub struct Connection {
+    pub route: AddressAttr,
+    /// The path MTU in bytes.
+    pub mtu: u32,
+    pub peer_qp: u32,
+    /// The first packet sequence numbers are taken from the two ends' seeds.
+    pub own_seed: u32,
+    pub peer_seed: u32,
+}
+
 pub fn failed(call: &'static str) -> impl Fn(Errno) -> String {
     move |errno| format!("{call} failed with {errno:?}")
 }
@@ -59,6 +79,32 @@ impl Device {
 
     pub fn create_qp(&self, kind: c_uint) -> Result<Qp, Errno> {
         self.verbs.create_qp(&self.pd, &self.cq, kind, SEND_DEPTH)
+    }
+
+    /// Takes a QP from INIT to RTS.
+    pub fn connect(&self, qp: &Qp, connection: Connection) -> Result<(), Errno> {
+        let mut attributes = QpAttr {
+            path_mtu: mtu_code(connection.mtu),
+            dest_qp_num: connection.peer_qp,
+            rq_psn: connection.peer_seed & PSN_MASK,
+            sq_psn: connection.own_seed & PSN_MASK,
+            ah_attr: connection.route,
+            max_dest_rd_atomic: 1,
+            max_rd_atomic: 1,
+            min_rnr_timer: 12,
+            timeout: ACK_TIMEOUT,
+            retry_cnt: RETRIES,
+            rnr_retry: RETRIES,
+            ..QpAttr::default()
+        };
+        let masks = match qp.kind {
+            abi::QPT_RC => [abi::RC_TO_RTR, RC_TO_RTS],
+            _ => [abi::UD_TO_RTR, UD_TO_RTS],
+        };
+        [abi::QPS_RTR, QPS_RTS].into_iter().zip(masks).try_for_each(|(state, mask)| {
+            attributes.qp_state = state;
+            self.verbs.modify_qp(qp, &mut attributes, mask)
+        })
     }
 
     pub fn send(

@@ -1,13 +1,13 @@
 //! The two registered buffers of a port, and their layout.
 
-use std::ffi::{c_int, c_void};
-use std::ptr::NonNull;
+use std::ffi::c_int;
 use std::sync::atomic::{Ordering, fence};
 
 use nix::errno::Errno;
 
 use super::abi::{Mr, Sge};
 use super::{MAX_LINKS, Stage};
+use crate::verbs::abi::ACCESS_RELAXED_ORDERING;
 use crate::verbs::library::{Buffer, Pd, Verbs};
 
 /// A slot holds the largest packet together with a datagram's header.
@@ -68,21 +68,15 @@ impl Region {
     pub fn new(verbs: &Verbs, pd: &Pd, length: usize, access: c_int) -> Result<Self, Errno> {
         let buffer = Buffer::map(length)?;
         let mr = verbs.register(pd, &buffer, length, access)?;
-        Ok(Self::of(buffer, mr))
+        // SAFETY: the library gave an `ibv_mr`, which is never freed.
+        let mr = unsafe { mr.cast::<Mr>().as_ref() };
+        Ok(Self { buffer, local_key: mr.lkey, remote_key: mr.rkey })
     }
 
     /// A region to which the card may write out of order, where the library supports that.
     pub fn relaxed(verbs: &Verbs, pd: &Pd, length: usize, access: c_int) -> Result<Self, Errno> {
-        let buffer = Buffer::map(length)?;
-        let relaxed = verbs.register_relaxed(pd, &buffer, length, access);
-        let mr = relaxed.or_else(|_| verbs.register(pd, &buffer, length, access))?;
-        Ok(Self::of(buffer, mr))
-    }
-
-    fn of(buffer: Buffer, mr: NonNull<c_void>) -> Self {
-        // SAFETY: the library gave an `ibv_mr`, which is never freed.
-        let mr = unsafe { mr.cast::<Mr>().as_ref() };
-        Self { buffer, local_key: mr.lkey, remote_key: mr.rkey }
+        Self::new(verbs, pd, length, access | ACCESS_RELAXED_ORDERING)
+            .or_else(|_| Self::new(verbs, pd, length, access))
     }
 
     pub fn address(&self) -> u64 {

@@ -146,6 +146,8 @@ impl Address {
 pub struct LinkSize {
     pub flows: u8,
     pub burst: u16,
+    /// Whether the link's speed may be measured, for which each flow needs a deep send queue.
+    pub is_measured: bool,
 }
 
 /// The QPs that a port has opened for one link.

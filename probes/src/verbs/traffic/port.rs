@@ -1,11 +1,13 @@
 //! A port and its links: opening and connecting them.
 
+use std::ffi::c_int;
+
 use nix::errno::Errno;
 
-use super::abi::{ACCESS_REMOTE, QPS_RTS, RC_TO_RTS, UD_TO_RTS};
+use super::abi::ACCESS_REMOTE;
 use super::address::{describe, route_to};
 use super::burst::{BurstQp, CounterValues};
-use super::device::{Device, failed};
+use super::device::{Connection, Device, SEND_DEPTH, failed};
 use super::flows::{MAX_FLOWS, driver};
 use super::memory::{Private, Region, SLOT_BYTES, Shared, pattern};
 use super::speed::Meter;
@@ -15,14 +17,11 @@ use super::{
 };
 use crate::verbs::abi::{self, ACCESS_LOCAL_WRITE, AddressAttr, QpAttr};
 use crate::verbs::library::{AddressHandle, Qp};
-use crate::verbs::path::mtu_code;
 
 /// The Q_Key can be any value without the top bit, which only a privileged process may set.
 pub const QKEY: u32 = 0x1079_2000;
-/// The timeout is 4.096 µs times 2 to this power, so a lost packet is resent after half a second.
-pub const ACK_TIMEOUT: u8 = 17;
-/// The QP's retry count. It stays below 7, at which soft-RoCE would retry for ever.
-pub const RETRIES: u8 = 6;
+/// The send queue's depth on a flow that only has its two probes to carry.
+const PROBE_DEPTH: u32 = 2;
 
 pub struct Port {
     pub device: Device,
@@ -149,7 +148,8 @@ impl Port {
         }
         for flow in 1..MAX_FLOWS {
             for index in (0..sizes.len()).filter(|&index| flow < sizes[index].flows.into()) {
-                let Ok(qp) = self.open_qp() else { return };
+                let depth = if sizes[index].is_measured { SEND_DEPTH } else { PROBE_DEPTH };
+                let Ok(qp) = self.open_other_qp(depth) else { return };
                 self.links[index].other_qps.push(qp);
             }
         }
@@ -168,7 +168,17 @@ impl Port {
             Some(srd) => (srd.create_qp(&self.device), abi::UD_TO_INIT, 0),
             None => (self.device.create_qp(abi::QPT_UD), abi::UD_TO_INIT, 0),
         };
-        let qp = qp.map_err(failed("creating a QP"))?;
+        self.initialise(qp.map_err(failed("creating a QP"))?, mask, access)
+    }
+
+    /// Only writes and reads go over a link's other flows, so their QPs post no receive.
+    fn open_other_qp(&self, depth: u32) -> Result<Qp, String> {
+        let Device { verbs, pd, cq, .. } = &self.device;
+        let qp = verbs.create_deep_qp(pd, cq, abi::QPT_RC, depth, 1);
+        self.initialise(qp.map_err(failed("creating a QP"))?, abi::RC_TO_INIT, ACCESS_REMOTE)
+    }
+
+    fn initialise(&self, qp: Qp, mask: c_int, access: c_int) -> Result<Qp, String> {
         let mut attributes = QpAttr { qp_access_flags: access as u32, ..self.initial_attributes() };
         let modified = self.device.verbs.modify_qp(&qp, &mut attributes, mask);
         modified.map_err(failed("taking a QP to INIT")).map(|()| qp)
@@ -234,32 +244,13 @@ impl Link {
         Peer { end, plan, .. }: &Peer,
         is_reliable: bool,
     ) -> Result<(), Errno> {
-        const PSN_MASK: u32 = 0xff_ffff;
         let route = |flow| plan.route(flow, &route);
         if !is_reliable {
             self.handle = Some(device.verbs.create_ah(&device.pd, &mut route(0))?);
         }
-        let connect = |flow, qp: &Qp, dest_qp_num| {
-            let mut attributes = QpAttr {
-                path_mtu: mtu_code(self.mtu as u32),
-                dest_qp_num,
-                rq_psn: end.queue.seed & PSN_MASK,
-                sq_psn: self.own.seed & PSN_MASK,
-                ah_attr: route(flow),
-                max_dest_rd_atomic: 1,
-                max_rd_atomic: 1,
-                min_rnr_timer: 12,
-                timeout: ACK_TIMEOUT,
-                retry_cnt: RETRIES,
-                rnr_retry: RETRIES,
-                ..QpAttr::default()
-            };
-            let masks =
-                if is_reliable { [abi::RC_TO_RTR, RC_TO_RTS] } else { [abi::UD_TO_RTR, UD_TO_RTS] };
-            [abi::QPS_RTR, QPS_RTS].into_iter().zip(masks).try_for_each(|(state, mask)| {
-                attributes.qp_state = state;
-                device.verbs.modify_qp(qp, &mut attributes, mask)
-            })
+        let connect = |flow, qp: &Qp, peer_qp| {
+            let (mtu, own_seed, peer_seed) = (self.mtu as u32, self.own.seed, end.queue.seed);
+            device.connect(qp, Connection { route: route(flow), mtu, peer_qp, own_seed, peer_seed })
         };
         connect(0, &self.qp, end.queue.number)?;
         let others = (1..).zip(self.other_qps.iter().zip(&end.flows));

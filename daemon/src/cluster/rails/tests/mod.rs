@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::cluster::tests::{all_findings, node, tally};
+use crate::cluster::fixtures::{all_findings, node, tally};
 use crate::cluster::view::Survey;
 use crate::cluster::view::text::text;
 use crate::report::rail::*;

@@ -7,8 +7,9 @@ use itertools::Itertools;
 use rdma_health_probes::verbs::traffic::TransferError;
 
 use super::*;
+use crate::preflight::campaign::Scope;
 use crate::preflight::campaign::tests::world::{Port, World};
-use crate::preflight::results::{Examination, Pairs, Run};
+use crate::preflight::results::{Examination, Run};
 use crate::report::{Code, Finding, Status};
 use crate::units::hostlist;
 
@@ -106,7 +107,7 @@ impl Fabric {
 
     fn run(&mut self) -> Run {
         let ranks = self.hosts.iter().cloned().map(Some).collect();
-        let mut campaign = Campaign::new(ranks, Pairs::Ring, false);
+        let mut campaign = Campaign::new(ranks, Scope::default());
         while let Some(wave) = campaign.next_wave() {
             for link in wave.links {
                 let ends = campaign.ends_of_link(link);

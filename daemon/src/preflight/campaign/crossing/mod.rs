@@ -70,11 +70,13 @@ pub struct CrossingWave {
     pub is_retest: bool,
 }
 
-impl Campaign {
-    pub const fn set_cross_rail(&mut self, asked: CrossRail) {
-        self.crossing.asked = asked;
+impl Crossing {
+    pub(super) fn new(asked: CrossRail) -> Self {
+        Self { asked, ..Self::default() }
     }
+}
 
+impl Campaign {
     /// Hands out a sample, and then retests around the links of it that failed.
     pub fn next_crossing_wave(&mut self) -> Option<CrossingWave> {
         self.crossing.waves += 1;

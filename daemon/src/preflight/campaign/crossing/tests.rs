@@ -4,8 +4,8 @@ use std::net::Ipv4Addr;
 use rdma_health_probes::verbs::traffic::{MAX_LINKS, Stage, TransferError};
 
 use crate::preflight::campaign::tests::world::{Port, World, all_blamed, blamed, shown};
-use crate::preflight::campaign::{Attempt, Campaign};
-use crate::preflight::results::{Blame, CrossRail, JobPort, Library, Pairing, Pairs, Run};
+use crate::preflight::campaign::{Attempt, Campaign, Scope};
+use crate::preflight::results::{Blame, CrossRail, JobPort, Library, Pairing, Run};
 use crate::report::{SettingEdit, Status};
 
 const CODE: &str = "rails_isolated";
@@ -29,8 +29,8 @@ fn run(
     asked: CrossRail,
     mut crosses: impl FnMut([Port; 2]) -> bool,
 ) -> (Run, Vec<usize>) {
-    let mut campaign = Campaign::new(world.ranks.clone(), Pairs::Ring, false);
-    campaign.set_cross_rail(asked);
+    let mut campaign =
+        Campaign::new(world.ranks.clone(), Scope { cross_rail: asked, ..Scope::default() });
     while let Some(wave) = campaign.next_wave() {
         for link in wave.links {
             campaign.record_attempt(link, Attempt::default());

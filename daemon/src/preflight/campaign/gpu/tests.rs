@@ -1,8 +1,9 @@
 use rdma_health_probes::verbs::traffic::gpu::{Refusal, Way};
 
 use super::*;
+use crate::preflight::campaign::Scope;
 use crate::preflight::campaign::tests::world::World;
-use crate::preflight::results::{Library, Link, Pairs, Run};
+use crate::preflight::results::{Library, Link, Run};
 use crate::report::Status;
 
 fn gpus(numbers: impl IntoIterator<Item = u8>) -> Listing {
@@ -19,7 +20,7 @@ fn campaign(hosts: &[u32]) -> Campaign {
     let ports = known.iter_mut().flatten().flat_map(|it| &mut it.ports);
     ports.for_each(|port| port.library = Library::Nccl);
     let ranks = hosts.iter().map(|&host| known[host as usize].clone()).collect();
-    let mut campaign = Campaign::new(ranks, Pairs::Ring, false);
+    let mut campaign = Campaign::new(ranks, Scope::default());
     while let Some(wave) = campaign.next_wave() {
         for number in wave.links {
             campaign.record_attempt(number, Default::default());

@@ -35,7 +35,7 @@ const NONE: Faults = Faults { stop: &|_| None, loss: &|_, _| 0.0, follows_labels
 
 /// Returns the run and the number of its waves. A link that loses packets has a tenth of the speed.
 fn run(world: &World, faults: &Faults) -> (Run, usize) {
-    let mut campaign = Campaign::new(world.ranks.clone(), world.pairs, world.with_bandwidth);
+    let mut campaign = Campaign::new(world.ranks.clone(), world.scope());
     let (gid, follows_labels) = (Ipv6Addr::LOCALHOST, faults.follows_labels);
     for end in 0..campaign.run().ends.len() as u32 {
         campaign.record_address(

@@ -1,8 +1,8 @@
 //! How speeds are judged: within a rail, against a floor, and where they are no evidence.
 
 use super::world::{World, all_blamed, blamed, shown};
-use crate::preflight::campaign::{Attempt, Campaign};
-use crate::preflight::results::{Blame, LinkError, LinkResult, Pairs, Run};
+use crate::preflight::campaign::{Attempt, Campaign, Scope};
+use crate::preflight::results::{Blame, LinkError, LinkResult, Run};
 use crate::report::{Code, Severity, Status};
 
 /// A rank and its rail.
@@ -27,7 +27,10 @@ impl Fabric {
     /// `speed` gives the Gb/s between two ports, or nothing if they cannot measure it.
     fn run(&self, mut speed: impl FnMut([Port; 2]) -> Option<f32>) -> Run {
         let ranks = World::new(self.hosts, 2).ranks;
-        let mut campaign = Campaign::new(ranks, Pairs::Ring, true).with_floor(self.min_gbps);
+        let mut campaign = Campaign::new(
+            ranks,
+            Scope { with_bandwidth: true, min_gbps: self.min_gbps, ..Scope::default() },
+        );
         while let Some(wave) = campaign.next_wave() {
             let bursts = campaign.burst_lengths(&wave.links);
             for (number, sent) in wave.links.into_iter().zip(bursts) {

@@ -3,7 +3,7 @@
 use rdma_health_probes::verbs::traffic::{Stage, TransferError};
 
 use super::world::{World, all_blamed};
-use crate::preflight::campaign::{Attempt, Campaign, PortError, RankMissing};
+use crate::preflight::campaign::{Attempt, Campaign, PortError, RankMissing, Scope};
 use crate::preflight::results::{Pairs, Run};
 use crate::report::{Code, Finding, Severity, Status};
 
@@ -40,7 +40,7 @@ fn a_ranks_own_findings_are_judged_by_their_fields() {
 fn ports_that_are_refused_on_every_host_exclude_none_whatever_each_driver_says() {
     for (refused, bad) in [(0..3, vec![]), (1..3, vec!["n00001", "n00002"])] {
         let (_, bad_hosts) = decided(|words| {
-            let mut campaign = Campaign::new(World::new(3, 1).ranks, Pairs::Ring, false);
+            let mut campaign = Campaign::new(World::new(3, 1).ranks, Scope::default());
             for end in refused.clone() {
                 campaign.record_port_error(end, PortError::Refused(words(end)));
             }
@@ -53,7 +53,8 @@ fn ports_that_are_refused_on_every_host_exclude_none_whatever_each_driver_says()
 #[test]
 fn refusals_outvote_another_error_whatever_their_reasons() {
     let (_, bad_hosts) = decided(|words| {
-        let mut campaign = Campaign::new(World::new(4, 1).ranks, Pairs::All, false);
+        let mut campaign =
+            Campaign::new(World::new(4, 1).ranks, Scope { pairs: Pairs::All, ..Scope::default() });
         while let Some(wave) = campaign.next_wave() {
             for number in wave.links {
                 let error = match (campaign.link(number).from, campaign.link(number).to) {
@@ -77,7 +78,8 @@ fn refusals_outvote_another_error_whatever_their_reasons() {
 #[test]
 fn speeds_that_round_to_one_figure_keep_their_own_grades() {
     // A link fails below 80 Gb/s, a fifth of 400. Both 79.99 and 80.01 are printed as 80.0.
-    let mut campaign = Campaign::new(World::new(20, 1).ranks, Pairs::Ring, true);
+    let mut campaign =
+        Campaign::new(World::new(20, 1).ranks, Scope { with_bandwidth: true, ..Scope::default() });
     while let Some(wave) = campaign.next_wave() {
         for number in wave.links {
             let has = |end| campaign.link(number).from == end || campaign.link(number).to == end;
@@ -104,7 +106,7 @@ fn missing_ranks_exclude_their_hosts_unless_all_hosts_lost_one_or_none_joined() 
     ] {
         let mut ranks = [World::new(2, 1).ranks, World::new(2, 1).ranks].concat();
         missing.iter().filter(|it| it.1 == never).for_each(|it| ranks[it.0 as usize] = None);
-        let mut campaign = Campaign::new(ranks, Pairs::Ring, false);
+        let mut campaign = Campaign::new(ranks, Scope::default());
         missing.iter().for_each(|&(rank, how)| campaign.record_missing_rank(rank, how));
         assert_eq!(campaign.conclude(&hosts, None, None).bad_hosts, bad, "{missing:?}");
     }

@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use rdma_health_probes::verbs::traffic::{Address, MAX_LINKS, Stage, TransferError};
 
 use super::fabric::Fabric;
-use crate::preflight::campaign::{Attempt, Campaign, RankMissing};
+use crate::preflight::campaign::{Attempt, Campaign, RankMissing, Scope};
 use crate::preflight::results::{Blame, Examination, JobPort, Pairs, Route, Run};
 use crate::report::rail::{Gid, Transport};
 use crate::report::{Severity, Status};
@@ -81,6 +81,10 @@ pub fn shown(all_blamed: impl IntoIterator<Item = Blamed>) -> BTreeSet<String> {
 }
 
 impl World {
+    pub fn scope(&self) -> Scope {
+        Scope { pairs: self.pairs, with_bandwidth: self.with_bandwidth, ..Scope::default() }
+    }
+
     /// Each host has one rank. Each rail is a subnet that reaches no other.
     pub fn new(hosts: u32, rails: u32) -> Self {
         let examination = |rank| Examination {
@@ -106,7 +110,7 @@ impl World {
 
     /// Returns the run and the number of its waves.
     pub fn run(&self) -> (Run, usize) {
-        let mut campaign = Campaign::new(self.ranks.clone(), self.pairs, self.with_bandwidth);
+        let mut campaign = Campaign::new(self.ranks.clone(), self.scope());
         for end in 0..campaign.run().ends.len() as u32 {
             let mtu = if self.small_mtu.contains(&campaign.end(end).rank) { 1024 } else { 4096 };
             let gid = Ipv4Addr::LOCALHOST.to_ipv6_mapped();

@@ -28,7 +28,8 @@ pub fn ports(facts: &Facts, library: Library, findings: &mut Vec<Finding>) -> Ve
     let pairing = |transport| libraries.pairing(library, transport);
     let mut ports = Vec::new();
     for rail in &hardware.rails {
-        let route = route(facts, library, rail).filter(|_| !lacks_address(rail, findings));
+        let route =
+            route(facts, &libraries, library, rail).filter(|_| !lacks_address(rail, findings));
         let tells_why = |it: &Finding| {
             let is_its = it.device.as_ref().is_none_or(|device| *device == rail.device);
             is_its && matches!(it.status(), Status::Fail | Status::Unknown)
@@ -108,7 +109,7 @@ fn lacks_address(rail: &Rail, findings: &[Finding]) -> bool {
     })
 }
 
-fn route(facts: &Facts, library: Library, rail: &Rail) -> Option<Route> {
+fn route(facts: &Facts, libraries: &Libraries, library: Library, rail: &Rail) -> Option<Route> {
     let is_checked = facts.hardware.device(&rail.device)?.access != Access::NotChecked;
     let mut trials = facts.proof.trials.iter().filter(|trial| trial.device == rail.device);
     if !rail.active || (is_checked && !trials.any(Trial::passed)) {
@@ -121,11 +122,10 @@ fn route(facts: &Facts, library: Library, rail: &Rail) -> Option<Route> {
     };
     let has_partitions = matches!(rail.transport, Transport::Infiniband | Transport::OmniPath);
     let gid = choice.gid.clone().filter(|_| choice.pkey.is_some() || !has_partitions)?;
-    let libraries = Libraries::new(&facts.hardware.library_files);
     let wiring = facts.hardware.device(&rail.device)?.port_wiring(rail.port);
     let forced = wiring.and_then(|it| it.traffic_class);
     let (data, other_classes) =
-        classes::of_port(&libraries, library, rail.transport, choice, forced);
+        classes::of_port(libraries, library, rail.transport, choice, forced);
     Some(Route {
         better_gid_index: rail.routable_gid().map(|it| it.index).filter(|&it| it != gid.index),
         gid,

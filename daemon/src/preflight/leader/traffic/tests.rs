@@ -9,6 +9,7 @@ use rdma_health_probes::verbs::traffic::{
 };
 
 use super::*;
+use crate::preflight::campaign::Scope;
 use crate::preflight::campaign::tests::world::World;
 use crate::preflight::protocol::Response;
 use crate::preflight::rank::run_commands;
@@ -99,7 +100,10 @@ async fn fake_rank(coordinator: Arc<Coordinator>, rank: u32) {
 #[tokio::test(start_paused = true)]
 async fn each_outcome_is_recorded_for_the_link_that_had_it() {
     let coordinator = Arc::new(Coordinator::new(5, Duration::from_secs(60)));
-    let mut campaign = Campaign::new(World::new(5, 2).ranks, Pairs::All, true);
+    let mut campaign = Campaign::new(
+        World::new(5, 2).ranks,
+        Scope { pairs: Pairs::All, with_bandwidth: true, ..Scope::default() },
+    );
     let ranks = tokio::task::LocalSet::new();
     (0..5).for_each(|rank| drop(ranks.spawn_local(fake_rank(coordinator.clone(), rank))));
     ranks.run_until(run(&coordinator, &mut campaign)).await;

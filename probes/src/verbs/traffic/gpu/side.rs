@@ -10,14 +10,11 @@ use super::{GpuSetup, Registration, Setback, Side};
 use crate::gpu::Obstacle;
 use crate::verbs::abi::{self, ACCESS_LOCAL_WRITE, ACCESS_RELAXED_ORDERING, QpAttr};
 use crate::verbs::library::{AddressHandle, Qp};
-use crate::verbs::path::mtu_code;
-use crate::verbs::traffic::abi::{
-    QPS_RTS, RC_TO_RTS, Sge, UD_TO_RTS, WC_SUCCESS, WR_READ, WR_SEND, WR_WRITE, Wc,
-};
+use crate::verbs::traffic::abi::{Sge, WC_SUCCESS, WR_READ, WR_SEND, WR_WRITE, Wc};
 use crate::verbs::traffic::address::{describe, route_to};
-use crate::verbs::traffic::device::{Device, Target, failed};
+use crate::verbs::traffic::device::{Connection, Device, Target, failed};
 use crate::verbs::traffic::memory::Region;
-use crate::verbs::traffic::port::{ACK_TIMEOUT, QKEY, RETRIES};
+use crate::verbs::traffic::port::QKEY;
 use crate::verbs::traffic::srd::{self, Destination};
 use crate::verbs::traffic::{RemoteAccess, Setup};
 
@@ -106,33 +103,20 @@ impl OpenSide {
     }
 
     fn try_connect(&mut self, peer: Side) -> Result<(), Errno> {
-        const PSN_MASK: u32 = 0xff_ffff;
         let (device, own) = (&self.device, self.own);
-        let mut attributes = QpAttr {
-            path_mtu: mtu_code(own.address.mtu.min(peer.address.mtu).into()),
-            dest_qp_num: peer.qp_number,
-            rq_psn: peer.seed & PSN_MASK,
-            sq_psn: own.seed & PSN_MASK,
-            ah_attr: route_to(&peer.address, &own.address, &self.setup, self.is_routed_by_lid)?,
-            max_dest_rd_atomic: 1,
-            max_rd_atomic: 1,
-            min_rnr_timer: 12,
-            timeout: ACK_TIMEOUT,
-            retry_cnt: RETRIES,
-            rnr_retry: RETRIES,
-            ..QpAttr::default()
-        };
-        let masks = if self.qp.kind == abi::QPT_RC {
-            [abi::RC_TO_RTR, RC_TO_RTS]
-        } else {
+        let mut route = route_to(&peer.address, &own.address, &self.setup, self.is_routed_by_lid)?;
+        if self.qp.kind != abi::QPT_RC {
             // EFA refuses a read or a write from a peer for which this end has no handle.
-            self.handle = Some(device.verbs.create_ah(&device.pd, &mut attributes.ah_attr)?);
-            [abi::UD_TO_RTR, UD_TO_RTS]
-        };
-        for (state, mask) in [abi::QPS_RTR, QPS_RTS].into_iter().zip(masks) {
-            attributes.qp_state = state;
-            device.verbs.modify_qp(&self.qp, &mut attributes, mask)?;
+            self.handle = Some(device.verbs.create_ah(&device.pd, &mut route)?);
         }
+        let connection = Connection {
+            route,
+            mtu: own.address.mtu.min(peer.address.mtu).into(),
+            peer_qp: peer.qp_number,
+            own_seed: own.seed,
+            peer_seed: peer.seed,
+        };
+        device.connect(&self.qp, connection)?;
         self.peer = Some(peer);
         if self.gpu.is_some() && self.method().0 == WR_SEND {
             for leg in [Leg::Host, Leg::Gpu] {
