@@ -12,6 +12,7 @@ mod kubernetes;
 mod node;
 mod preflight;
 mod report;
+mod retest;
 mod server;
 mod text;
 mod units;

@@ -78,6 +78,14 @@ pub(crate) fn is_unplugged(sysfs: &Path, name: &str) -> bool {
     has_no_carrier && attribute::exists(&directory.join("master")) == Ok(false)
 }
 
+/// Whether an interface is known to lack `IFF_UP`, as after `ip link set down`.
+pub(crate) fn is_set_down(sysfs: &Path, name: &str) -> bool {
+    let flags = attribute::text(&directory(sysfs, name).join("flags")).ok();
+    let flags =
+        flags.and_then(|text| u32::from_str_radix(text.trim().strip_prefix("0x")?, 16).ok());
+    flags.is_some_and(|flags| flags & libc::IFF_UP as u32 == 0)
+}
+
 /// An interface's speed. Without a link the file reads -1 or fails, which gives `None`.
 pub(crate) fn gbps(sysfs: &Path, name: &str) -> Option<f64> {
     let mbps: i32 =

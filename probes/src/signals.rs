@@ -1,14 +1,18 @@
-//! Lets a command that replaces this process inherit the signal dispositions that we started with.
+//! The signal dispositions that we started with, which a command that replaces this process gets
+//! back, and the signal that ends a child with its parent.
 
 use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use libc::{SIG_DFL, SIG_IGN, SIGCHLD, SIGPIPE, SIGTERM, c_int};
+use libc::{SIG_DFL, SIG_IGN, SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGTERM, c_int};
+use rustix::process::{Signal, set_parent_process_death_signal};
 
 /// The signals whose handling this program changes, and whether each was ignored at its start.
-static IGNORED: [(c_int, AtomicBool); 3] = [
+static IGNORED: [(c_int, AtomicBool); 5] = [
+    (SIGHUP, AtomicBool::new(false)),
+    (SIGINT, AtomicBool::new(false)),
     (SIGPIPE, AtomicBool::new(false)),
     (SIGTERM, AtomicBool::new(false)),
     (SIGCHLD, AtomicBool::new(false)),
@@ -32,7 +36,7 @@ extern "C" fn record() {
     }
 }
 
-fn was_ignored(signal: c_int) -> bool {
+pub fn was_ignored(signal: c_int) -> bool {
     IGNORED.iter().any(|(it, is_ignored)| *it == signal && is_ignored.load(Ordering::Relaxed))
 }
 
@@ -41,18 +45,26 @@ fn set(signal: c_int, is_ignored: bool) {
     unsafe { libc::signal(signal, if is_ignored { SIG_IGN } else { SIG_DFL }) };
 }
 
-pub fn is_sigterm_ignored() -> bool {
-    was_ignored(SIGTERM)
+/// Children that are started from now on ignore it too.
+pub fn ignore_sigterm() {
+    set(SIGTERM, true);
 }
 
 /// Takes away a handler of SIGTERM, which would swallow a signal that comes just before [`exec`].
 pub fn restore_sigterm() {
-    set(SIGTERM, is_sigterm_ignored());
+    set(SIGTERM, was_ignored(SIGTERM));
 }
 
 /// Stops ignoring SIGCHLD, since the kernel would otherwise discard our children's exit statuses.
 pub fn keep_exit_statuses() {
     set(SIGCHLD, false);
+}
+
+/// Has the kernel kill the command's process when the thread that starts it ends, in whatever way.
+pub fn kill_when_orphaned(command: &mut Command) {
+    let ask = || Ok(set_parent_process_death_signal(Some(Signal::KILL))?);
+    // SAFETY: the hook makes one system call, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(ask) };
 }
 
 /// Replaces this process with `command`. Returns only if that fails.

@@ -35,6 +35,8 @@ pub struct Wiring {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PortWiring {
     pub netdev: Option<Netdev>,
+    /// Whether the port is not active because its interface is not up.
+    pub is_set_down: bool,
     /// The GID table's entries that are set, or `None` if sysfs shows no table.
     pub gids: Option<Vec<Gid>>,
     /// Whether this is an Ethernet port without a GID table, which offers only raw packet queues.
@@ -118,6 +120,8 @@ fn read_port(sysfs: &Path, device: &Device, port: &Port, wanted: &Wanted) -> Rea
         Some(name) => Some(name),
         None => netdev::of_port(&device_directory, device.ports.len(), port.number)?,
     };
+    wiring.is_set_down =
+        !port.is_active() && name.as_ref().is_some_and(|it| netdev::is_set_down(sysfs, it));
     wiring.netdev = name.map(|name| netdev::read(sysfs, name)).transpose()?;
     let forced =
         attribute::text(&device_directory.join(format!("tc/{}/traffic_class", port.number)));

@@ -1,9 +1,9 @@
 //! `rdma-health history`: asks the local daemon what has changed.
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::SystemTime;
 
+use super::paths::SocketArg;
 use crate::error::Failure;
 use crate::report::event::Timeline;
 use crate::report::view::history;
@@ -17,20 +17,27 @@ pub struct Args {
         help = format!("Leave out the events before this time. {SINCE_HELP}"),
     )]
     since: Option<SystemTime>,
+    /// Leave out the events after this time, which is written as for --since
+    #[arg(long, value_name = "TIME", value_parser = parse_since, allow_hyphen_values = true)]
+    until: Option<SystemTime>,
     /// Print JSON, with times in UTC
     #[arg(long)]
     json: bool,
-    /// The daemon's Unix socket
-    #[arg(long = "web.socket", visible_alias = "socket", value_name = "PATH")]
-    #[arg(default_value = crate::http::DEFAULT_SOCKET)]
-    socket: PathBuf,
+    #[command(flatten)]
+    daemon: SocketArg,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode, Failure> {
-    let mut timeline = Timeline::fetch(&args.socket).map_err(Failure::Other)?;
+    if args.since.zip(args.until).is_some_and(|(since, until)| until < since) {
+        return Err(Failure::Usage("--until is before --since".into()));
+    }
+    let mut timeline = Timeline::fetch(&args.daemon.socket).map_err(Failure::Other)?;
     if let Some(since) = args.since {
         timeline.keep_since(since);
     }
-    stdout::print_either(args.json, &timeline, |it| history::text(it, args.since))?;
+    if let Some(until) = args.until {
+        timeline.keep_until(until);
+    }
+    stdout::print_either(args.json, &timeline, |it| history::text(it, args.since, args.until))?;
     Ok(ExitCode::SUCCESS)
 }

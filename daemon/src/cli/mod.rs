@@ -10,10 +10,13 @@ mod forget;
 mod history;
 mod logging;
 mod manual;
+mod mute;
 mod node_condition;
 mod paths;
 mod preflight;
 mod reader;
+mod remote;
+mod retest;
 mod serve;
 
 use std::path::PathBuf;
@@ -50,16 +53,20 @@ enum Command {
     /// Compare hosts: find differences between peers, and low limits sent by submit hosts
     Cluster(cluster::Args),
     /// Run inside a job: test its limits on each node, and send traffic between its nodes
-    Preflight(preflight::Args),
+    Preflight(Box<preflight::Args>),
+    /// Test the hosts that preflight has blamed against healthy peers, over ssh
+    Retest(retest::Args),
     /// Name the cause of a failed job from its log
     Explain(explain::Args),
     /// Ask the local daemon what has changed, and when
     History(history::Args),
+    /// Keep the alerts of this node quiet during maintenance
+    Mute(mute::Args),
     /// Print the [[class]] that describes a known good node, for config.toml
     Class(class::Args),
     /// Pack the hardware's sysfs files and the report into an archive, for a bug report
     Bundle(bundle::Args),
-    /// Accept that a device or its port was removed on purpose
+    /// Accept that a device or its port was removed on purpose, or drop a blame
     Forget(forget::Args),
     /// Keep a Kubernetes node's condition and taint up to date; the Helm chart starts this
     NodeCondition(node_condition::Args),
@@ -72,6 +79,8 @@ enum Command {
     /// Read files for the daemon that only root can read; systemd starts this
     #[command(hide = true)]
     Reader(reader::Args),
+    #[command(hide = true, name = crate::preflight::ssh::rank::COMMAND)]
+    SshRank(remote::RankArgs),
     #[command(hide = true, name = verbs::CHILD_COMMAND)]
     TryVerbs { request: String },
     #[command(hide = true, name = verbs::traffic::CHILD_COMMAND)]
@@ -94,7 +103,10 @@ fn run(cli: Cli) -> Result<ExitCode, Failure> {
         Command::Serve(args) => return serve::run(args, Arc::new(load)),
         Command::Cluster(args) => return config().and_then(|_| cluster::run(args)),
         Command::Explain(args) => return config().and_then(|_| explain::run(args)),
-        Command::Preflight(args) => return preflight::run(args, config),
+        Command::Preflight(args) => return preflight::run(*args, cli.config.as_deref(), config),
+        Command::Retest(args) => return retest::run(args),
+        Command::Mute(args) => return mute::run(args),
+        Command::SshRank(args) => remote::serve_rank(&args, config()?)?,
         Command::History(args) => return history::run(&args),
         Command::Class(args) => return class::run(args, config()?),
         Command::Bundle(args) => return bundle::run(&args, config()?),
@@ -120,7 +132,7 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(help) if !help.use_stderr() => help.exit(),
         Err(error) => {
-            preflight::clear_bad_hosts(&Vec::from_iter(std::env::args_os()));
+            preflight::clear_host_lists(&Vec::from_iter(std::env::args_os()));
             match logging::stderr_is_journal() {
                 true => log::error!("{error}"),
                 false => drop(error.print()),

@@ -1,10 +1,26 @@
-//! The options that say where the host's files are.
+//! The options that say where the host's files and its daemon are.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use rdma_health_probes::{Root, Roots};
 
 use crate::error::Failure;
+use crate::report::notice::Notice;
+
+#[derive(Debug, clap::Args)]
+pub struct SocketArg {
+    /// The daemon's Unix socket
+    #[arg(long = "web.socket", visible_alias = "socket", value_name = "PATH")]
+    #[arg(default_value = crate::http::DEFAULT_SOCKET)]
+    pub socket: PathBuf,
+}
+
+impl SocketArg {
+    pub fn tell(&self, notice: &Notice) -> Result<(), Failure> {
+        notice.send(&self.socket, Duration::from_secs(10)).map(drop).map_err(Failure::Other)
+    }
+}
 
 #[derive(Debug, clap::Args)]
 pub struct PathArgs {
@@ -20,6 +36,17 @@ pub struct PathArgs {
 }
 
 impl PathArgs {
+    /// The options again, as words for another command line. Defaults are left out.
+    pub fn words(&self) -> impl Iterator<Item = String> {
+        let all = [
+            ("rootfs", &self.rootfs, "/"),
+            ("procfs", &self.procfs, "/proc"),
+            ("sysfs", &self.sysfs, "/sys"),
+        ];
+        let given = all.into_iter().filter(|(_, path, default)| path.as_os_str() != *default);
+        given.map(|(option, path, _)| format!("--path.{option}={}", path.display()))
+    }
+
     pub fn roots(&self) -> Result<Roots, Failure> {
         let directory = |option: &str, path: &PathBuf| {
             let found = path.read_dir().and_then(|_| path.canonicalize());

@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
@@ -10,17 +10,23 @@ use clap::value_parser;
 use rdma_health_probes::signals;
 
 use super::paths::PathArgs;
+use super::remote::SshArgs;
 use crate::config::Config;
 use crate::error::Failure;
 use crate::preflight::rendezvous::{HostPort, MAX_RANKS, Overrides};
 use crate::preflight::results::{CrossRail, Library, Pairs};
 use crate::preflight::switches::SwitchNames;
-use crate::preflight::{self, Options, Scope, output};
+use crate::preflight::{self, Options, Scope, output, ssh};
 use crate::report::Status;
+use crate::units::hostlist::Hostlist;
 
 #[derive(Debug, clap::Args)]
 #[group(id = "preflight")]
 pub struct Args {
+    /// Start a rank on each of these hosts over ssh, such as n[001-004], and need no launcher
+    #[arg(long, value_name = "HOSTLIST", value_parser = Hostlist::parse)]
+    #[arg(conflicts_with_all = ["rank", "ranks", "rendezvous", "run_id", "switches", "requeue", "command"])]
+    hosts: Option<Hostlist>,
     /// Which ports of each rail pass traffic
     #[arg(long, value_enum, default_value_t)]
     pairs: Pairs,
@@ -56,6 +62,17 @@ pub struct Args {
     /// Also write the hosts that failed as a hostlist, for --exclude
     #[arg(long, value_name = "FILE")]
     bad_hosts: Option<PathBuf>,
+    /// Also write the hosts on which nothing failed as a hostlist, for a job that took spares
+    #[arg(long, value_name = "FILE")]
+    good_hosts: Option<PathBuf>,
+    /// After a failure, put the batch job back into the queue without the bad hosts. It is started
+    /// at most TRIES times [default: 3]
+    #[arg(long, value_name = "TRIES", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "3", value_parser = value_parser!(u32).range(1..=1000))]
+    requeue: Option<u32>,
+    /// Exit with this status, and not 2, after a failure; also whenever the command is not started
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..))]
+    fail_status: Option<u8>,
     /// Also write metrics, for node_exporter's textfile collector
     #[arg(long, value_name = "FILE")]
     metrics: Option<PathBuf>,
@@ -76,6 +93,8 @@ pub struct Args {
     /// Become this command, unless the run fails. The result then goes to standard error
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
+    #[command(flatten)]
+    ssh: SshArgs,
 }
 
 fn gbps(text: &str) -> Result<f32, &'static str> {
@@ -83,40 +102,48 @@ fn gbps(text: &str) -> Result<f32, &'static str> {
     number.ok_or("it must be a number of Gb/s above 0, such as 360")
 }
 
-/// Empties the `--bad-hosts` file when clap refuses the arguments, so that no stale list remains.
-pub fn clear_bad_hosts(words: &[OsString]) {
+/// Empties the lists of hosts when clap refuses the arguments, so that no stale one remains.
+pub fn clear_host_lists(words: &[OsString]) {
     let own = words.iter().take_while(|word| *word != "--");
     let own: Vec<_> = own.skip_while(|it| *it != "preflight").map(|it| it.as_bytes()).collect();
-    let joined = own.iter().find_map(|word| word.strip_prefix(b"--bad-hosts="));
-    let apart = own.windows(2).find(|it| it[0] == b"--bad-hosts" && !it[1].starts_with(b"-"));
-    let file = joined.or(apart.map(|it| it[1])).map(|it| OsStr::from_bytes(it).into());
-    output::Outputs { bad_hosts: file, ..Default::default() }.clear_bad_hosts(None);
+    let [bad_hosts, good_hosts] = ["--bad-hosts", "--good-hosts"].map(str::as_bytes).map(|name| {
+        let joined = own.iter().find_map(|word| word.strip_prefix(name)?.strip_prefix(b"="));
+        let apart = own.windows(2).find(|it| it[0] == name && !it[1].starts_with(b"-"));
+        joined.or(apart.map(|it| it[1])).map(|it| OsStr::from_bytes(it).into())
+    });
+    output::Outputs { bad_hosts, good_hosts, ..Default::default() }.clear_host_lists(None);
 }
 
-pub fn run(args: Args, config: impl Fn() -> Result<Config, Failure>) -> Result<ExitCode, Failure> {
-    let Args { pairs, bandwidth, min_gbps, library, json, html, bad_hosts, metrics, .. } = args;
+pub fn run(
+    args: Args,
+    config_file: Option<&Path>,
+    config: impl Fn() -> Result<Config, Failure>,
+) -> Result<ExitCode, Failure> {
+    let Args { pairs, cross_rail, bandwidth, min_gbps, gpu, library, switches, requeue, .. } = args;
+    let Args { json, html, bad_hosts, good_hosts, metrics, fail_status, .. } = args;
     let Args { rank, ranks, rendezvous, run_id, timeout, .. } = args;
-    let outputs = output::Outputs { json, html, bad_hosts, metrics };
+    let scope = Scope { pairs, cross_rail, with_bandwidth: bandwidth, min_gbps };
+    let outputs = output::Outputs { json, html, bad_hosts, good_hosts, metrics };
     let overrides = Overrides { rank, ranks, leader: rendezvous, run_id, timeout };
     let has_command = !args.command.is_empty();
-    let options = Options {
-        scope: Scope { pairs, cross_rail: args.cross_rail, with_bandwidth: bandwidth, min_gbps },
-        gpu: args.gpu,
-        library,
-        switches: args.switches,
-        outputs,
-        overrides,
-        has_command,
+    let options =
+        Options { scope, gpu, library, switches, outputs, overrides, has_command, requeue };
+    let decision = match &args.hosts {
+        Some(hosts) => {
+            let config = config_file.map(|file| format!("--config={}", file.display()));
+            let remote = args.ssh.into_remote(args.paths.words().chain(config).collect());
+            ssh::run(&options, hosts, remote)?
+        }
+        None => preflight::run(&options, || Ok((config()?, args.paths.roots()?)))?,
     };
-    let decision = preflight::run(&options, || Ok((config()?, args.paths.roots()?)))?;
-    let Some((program, arguments)) = args.command.split_first() else {
-        return Ok(decision.status.exit_code().into());
-    };
-    if !decision.may_start {
+    let refusal = |status: Status| Ok(fail_status.unwrap_or(status.exit_code()).into());
+    let (program, arguments) = match args.command.split_first() {
+        Some(command) if decision.may_start => command,
+        _ if decision.status == Status::Fail => return refusal(Status::Fail),
         // The command never ran, so do not exit with ok or warn, which would pass for its status.
-        let status = if decision.status == Status::Fail { Status::Fail } else { Status::Unknown };
-        return Ok(status.exit_code().into());
-    }
+        Some(_) => return refusal(Status::Unknown),
+        None => return Ok(decision.status.exit_code().into()),
+    };
     let error = signals::exec(Command::new(program).args(arguments));
     output::print_error(&format!("cannot start {}: {error}", program.display()));
     // A shell exits with 127 for a command that is not found, and 126 for one that cannot run.

@@ -11,7 +11,8 @@ use super::findings::Findings;
 use super::groups::Groups;
 use super::propagation::Propagation;
 use super::rails::Rails;
-use super::view::{Gaps, Hosts, Survey, Unread, Version};
+use super::view::{Gaps, Hosts, Muted, Survey, Unread, Version};
+use crate::report::notice::Mute;
 use crate::report::{Report, SCHEMA_VERSION, Status};
 
 /// The name of each host. Until the survey is finished, a host goes by the index of its target.
@@ -42,6 +43,8 @@ pub struct SurveyBuilder {
     changes: Option<Changes>,
     versions: BTreeMap<Option<String>, Vec<usize>>,
     unread: BTreeMap<String, Vec<usize>>,
+    /// By reason: the latest end of a mute, and the hosts.
+    muted: BTreeMap<String, (String, Vec<usize>)>,
 }
 
 impl SurveyBuilder {
@@ -60,6 +63,11 @@ impl SurveyBuilder {
         }
         self.propagation.add(index, &report);
         self.findings.add_report(index, &report);
+        if let Some(Mute { until, reason }) = report.mute {
+            let (end, hosts) = self.muted.entry(reason).or_default();
+            *end = until.max(std::mem::take(end));
+            hosts.push(index);
+        }
         self.versions.entry(report.version).or_default().push(index);
         self.names[index] = report.host;
     }
@@ -90,6 +98,7 @@ impl SurveyBuilder {
         let (mut on_rails, libraries) = self.rails.finish(&names, &mut self.findings);
         on_rails.extend(self.holders.finish(&names, &mut self.findings));
         let mut faults = self.findings.finish(&names);
+        let lacks_submit_host = self.propagation.lacks_submit_host();
         let propagated = self.propagation.join(&names, &mut faults);
         faults.sort_by_cached_key(|fault| {
             let first = &fault[0].finding;
@@ -115,6 +124,10 @@ impl SurveyBuilder {
         let version = |(version, indices)| Version { version, hosts: names.of(indices) };
         let mut versions: Vec<_> = self.versions.into_iter().map(version).collect();
         versions.sort_by_key(|it| Reverse(it.hosts.0.len()));
+        let muted = |(reason, (until, hosts))| Muted {
+            hosts: names.of(hosts),
+            mute: Mute { until, reason },
+        };
         Survey {
             schema: SCHEMA_VERSION,
             status,
@@ -123,6 +136,8 @@ impl SurveyBuilder {
             gaps: Gaps { unread, old, passed_over: Vec::new() },
             versions,
             libraries,
+            muted: self.muted.into_iter().map(muted).collect(),
+            lacks_submit_host,
             changes: self.changes.map(|changes| changes.finish(&names)),
             unlike_peers,
         }

@@ -35,7 +35,27 @@ pub fn survey(
     options: &Options,
     visit: &mut dyn FnMut(&Report),
 ) -> Result<Survey, Failure> {
-    let client = Arc::new(Client::new(options, &targets).map_err(Failure::Usage)?);
+    let mut builder = SurveyBuilder::new(targets.len(), options.since);
+    fetch(&targets, options, &mut |index, answer| match answer {
+        Ok(report) => {
+            visit(&report);
+            builder.add(index, report);
+        }
+        Err(reason) => builder.add_unread(index, reason),
+    })?;
+    let label = |index: usize| targets[index].label();
+    let mut survey = builder.finish(label, SystemTime::now(), options.max_age);
+    survey.gaps.passed_over = passed_over.iter().map(|file| file.display().to_string()).collect();
+    Ok(survey)
+}
+
+/// Hands each target's index to `take`, with its report or the reason why there is none.
+pub fn fetch(
+    targets: &[Target],
+    options: &Options,
+    take: &mut dyn FnMut(usize, Result<Report, String>),
+) -> Result<(), Failure> {
+    let client = Arc::new(Client::new(options, targets).map_err(Failure::Usage)?);
     let read = |(index, target): (usize, &Target)| {
         let (client, target, timeout) = (Arc::clone(&client), target.clone(), options.timeout);
         async move {
@@ -47,20 +67,14 @@ pub fn survey(
     // for its name lookup, and to connect.
     let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     let at_once = (descriptors.saturating_sub(16) / 2).clamp(1, options.parallel.get() as u64);
-    let mut builder = SurveyBuilder::new(targets.len(), options.since);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let finished = runtime.block_on(async {
         let mut waiting = targets.iter().enumerate().map(read);
         let mut running: JoinSet<_> = waiting.by_ref().take(at_once as usize).collect();
         let mut progress = ProgressBar::new(targets.len());
         while let Some(answer) = running.join_next().await {
-            match answer? {
-                (index, Ok(report)) => {
-                    visit(&report);
-                    builder.add(index, report);
-                }
-                (index, Err(reason)) => builder.add_unread(index, reason),
-            }
+            let (index, answer) = answer?;
+            take(index, answer);
             running.extend(waiting.next());
             progress.iter_mut().for_each(ProgressBar::advance);
         }
@@ -68,11 +82,7 @@ pub fn survey(
     });
     // Dropping the runtime would wait for name lookups that have outlived their deadline.
     runtime.shutdown_background();
-    finished?;
-    let label = |index: usize| targets[index].label();
-    let mut survey = builder.finish(label, SystemTime::now(), options.max_age);
-    survey.gaps.passed_over = passed_over.iter().map(|file| file.display().to_string()).collect();
-    Ok(survey)
+    Ok(finished?)
 }
 
 /// A progress bar on standard error, which is erased when it is dropped.

@@ -13,7 +13,7 @@ pub fn prediction(limit: Limit, from_submitter: bool) -> Prediction {
     Prediction { soft: Some(limit), hard: Some(limit), from_submitter, chain: vec![] }
 }
 
-pub fn host(name: &str, role: Role) -> Report {
+fn host(name: &str, role: Role) -> Report {
     let propagation = Propagation { resources: vec!["memlock".into()], use_pam: false };
     Report {
         schema: SCHEMA_VERSION,

@@ -20,7 +20,7 @@ pub mod target;
 pub mod view;
 mod vote;
 
-pub use fetch::{Options, survey};
+pub use fetch::{Options, fetch, survey};
 pub use view::Survey;
 
 use crate::report::Report;

@@ -14,6 +14,7 @@ pub struct Propagation(BTreeMap<(Option<String>, String), Scheduler>);
 
 struct Scheduler {
     terms: &'static Propagating,
+    has_submit_host: bool,
     /// The submit hosts that raised no finding about the memlock limit that they send. The key is
     /// that limit as printed. The value is the lowest exact limit and the hosts' target indices.
     silent_senders: BTreeMap<String, (u64, Vec<usize>)>,
@@ -27,9 +28,15 @@ impl Propagation {
         for (name, terms) in launchers::propagating().filter(|_| !super::is_stale(report)) {
             let launcher = report.launcher(name).filter(|it| it.propagation.is_some());
             let Some(launcher) = launcher else { continue };
-            let (silent_senders, receivers) = Default::default();
+            let (has_submit_host, silent_senders, receivers) = Default::default();
             let scheduler = self.0.entry((report.cluster.clone(), name.into()));
-            let scheduler = scheduler.or_insert(Scheduler { terms, silent_senders, receivers });
+            let scheduler = scheduler.or_insert(Scheduler {
+                terms,
+                has_submit_host,
+                silent_senders,
+                receivers,
+            });
+            scheduler.has_submit_host |= launcher.submit.is_some();
 
             if let Some(required) = report.required_memlock
                 && launcher.in_verdict
@@ -53,6 +60,10 @@ impl Propagation {
                 senders.push(index);
             }
         }
+    }
+
+    pub fn lacks_submit_host(&self) -> bool {
+        self.0.values().any(|it| !it.has_submit_host && !it.receivers.is_empty())
     }
 
     /// Rewrites the submit hosts' findings to name the nodes that they affect, and adds findings

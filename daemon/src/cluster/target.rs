@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use hyper::Uri;
+use itertools::Itertools;
 
 use super::folder;
 use crate::http::DEFAULT_PORT;
@@ -93,6 +94,19 @@ pub fn parse(words: &[String], tls: bool) -> Result<Targets, String> {
     passed_over.sort_unstable();
     passed_over.dedup();
     Ok(Targets { list, passed_over })
+}
+
+/// Takes every word for a hostlist, even if a file has its name.
+pub fn parse_hostlists(words: &[String], tls: bool) -> Result<Vec<Target>, String> {
+    let mut list = Vec::new();
+    for word in words {
+        let found = hosts(word, tls).map_err(|error| format!("{word:.60}: {error}"))?;
+        list.extend(found.into_iter().map(Target::Daemon));
+        if list.len() as u64 > MAX_HOSTS {
+            return Err(format!("the lists name more than {MAX_HOSTS} hosts"));
+        }
+    }
+    Ok(list.into_iter().unique_by(Target::label).collect())
 }
 
 fn is_spelled_as_path(path: &Path) -> bool {

@@ -1,10 +1,9 @@
 //! Tests that turn reports into a survey, without a network.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
-use super::fixtures::{
-    KIB_64, all_findings, head, host, node, prediction, starved, summarize, survey,
-};
+use super::builder::SurveyBuilder;
+use super::fixtures::{KIB_64, all_findings, head, node, prediction, starved, summarize, survey};
 use super::view::text;
 use super::view::{ClusterFinding, Survey};
 use crate::report::*;

@@ -13,7 +13,14 @@ use crate::text::file::read_at_most;
 
 pub const DEFAULT_FILE: &str = "/etc/rdma-health/config.toml";
 pub const MAX_FILE_MIB: u64 = 1;
-const LISTS: [&str; 5] = ["roles", "rails", "job_launchers", "devices.include", "devices.exclude"];
+const LISTS: [&str; 6] = [
+    "roles",
+    "rails",
+    "job_launchers",
+    "devices.include",
+    "devices.exclude",
+    "preflight.trusted_users",
+];
 
 /// The launchers' part of the configuration. It is passed in because `config` cannot import them.
 pub struct Extension {
@@ -88,6 +95,10 @@ impl Config {
             require(allowed.contains(&value), &format!("{key} must be between 1ms and 24h"))?;
         }
         self.links.check()?;
+        for name in &self.preflight.trusted_users {
+            let is_one = !name.is_empty() && !name.contains([',', ' ']);
+            require(is_one, &format!("trusted_users: {name:?} is not the name of one user"))?;
+        }
         for class in &self.classes {
             check_class(class).map_err(|why| format!("class {:?}: {why}", class.name))?;
         }
@@ -121,7 +132,7 @@ fn check_launcher(AddedLauncher { name, process, unit, .. }: &AddedLauncher) -> 
     require(unit.as_ref().is_none_or(is_service), "unit must be a name that ends in .service")
 }
 
-fn check_silence(Silence { code, launcher, device }: &Silence) -> Result<(), String> {
+fn check_silence(Silence { code, launcher, device, .. }: &Silence) -> Result<(), String> {
     let Some(code) = code else {
         return require(
             launcher.is_some() || device.is_some(),

@@ -6,7 +6,7 @@ mod load;
 mod values;
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -43,6 +43,7 @@ pub struct Config {
     pub devices: Devices,
     rails: Option<Vec<PortPattern>>,
     pub links: Links,
+    pub preflight: Preflight,
     /// The tables that launchers read themselves, such as `[slurm]`, by name.
     #[serde(skip)]
     sections: BTreeMap<String, config::Value>,
@@ -73,6 +74,7 @@ impl Default for Config {
             devices: Devices::default(),
             rails: None,
             links: Links::default(),
+            preflight: Preflight::default(),
             sections: BTreeMap::new(),
             launchers: Vec::new(),
             classes: Vec::new(),
@@ -132,6 +134,13 @@ impl Devices {
     }
 }
 
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Preflight {
+    /// The users besides root whose runs confirm and clear a blame.
+    pub trusted_users: Vec<String>,
+}
+
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct AddedLauncher {
@@ -184,9 +193,18 @@ pub struct Silence {
     pub code: Option<String>,
     pub launcher: Option<String>,
     pub device: Option<Pattern>,
+    #[serde(default, deserialize_with = "values::some_hostlist")]
+    pub hosts: Option<Hostlist>,
+    #[serde(default, deserialize_with = "values::some_date")]
+    pub until: Option<SystemTime>,
 }
 
 impl Silence {
+    pub fn is_in_force(&self, host: Option<&String>, now: SystemTime) -> bool {
+        self.hosts.as_ref().is_none_or(|hosts| host.is_some_and(|host| hosts.contains(host)))
+            && self.until.is_none_or(|until| now < until)
+    }
+
     /// Whether the finding matches every field that is set in this `[[silence]]` entry.
     pub fn covers(&self, finding: &Finding) -> bool {
         self.code.as_ref().is_none_or(|code| code == finding.code.as_str())

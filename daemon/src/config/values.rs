@@ -1,6 +1,7 @@
 //! The values of the configuration that are more than a string or a number.
 
 use std::str::FromStr;
+use std::time::SystemTime;
 
 use rdma_health_probes::packages::Version;
 use serde::de::Error;
@@ -55,6 +56,10 @@ impl Pattern {
     pub fn matches(&self, name: &str) -> bool {
         self.0.matches(name)
     }
+
+    pub fn as_str(&self) -> &str {
+        self.0.as_str()
+    }
 }
 
 impl TryFrom<String> for Pattern {
@@ -102,6 +107,14 @@ pub fn roles<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Vec<Role>>, D
 
 pub fn hostlist<'de, D: Deserializer<'de>>(input: D) -> Result<Hostlist, D::Error> {
     class_hosts(&String::deserialize(input)?).map_err(Error::custom)
+}
+
+pub fn some_hostlist<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Hostlist>, D::Error> {
+    hostlist(input).map(Some)
+}
+
+pub fn some_date<'de, D: Deserializer<'de>>(input: D) -> Result<Option<SystemTime>, D::Error> {
+    units::time::parse_date(&String::deserialize(input)?).map(Some).map_err(Error::custom)
 }
 
 pub fn class_hosts(written: &str) -> Result<Hostlist, String> {

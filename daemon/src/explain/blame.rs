@@ -50,7 +50,8 @@ fn applies_to(
             return true;
         }
         // A fault of one rail does not explain a message about another rail.
-        let is_of_one_rail = matches!(cause, Some(Link | Gid | Mtu | Pkey | Pcie));
+        let is_of_one_rail = matches!(cause, Some(Link | Gid | Mtu | Pkey | Pcie))
+            || shared.finding.code.traffic_test().is_some();
         let device = shared.finding.device.as_ref().filter(|_| is_of_one_rail);
         let devices = &entry.devices;
         let is_named = device.is_none_or(|it| devices.is_empty() || devices.contains(it));
@@ -78,6 +79,7 @@ fn fit(entry: &Match, shared: &ClusterFinding) -> Option<Conclusion> {
     let certain = match entry.memlock {
         // The report gives an ordinary user's limit, which may not be that of the job's user.
         _ if is(Code::MemlockLowForSomeUsers) => false,
+        _ if finding.is_suspicion() => false,
         Some(_) if cause == Cause::Memlock => {
             (shown(entry.memlock) == shown(shared.memlock)).then_some(proved)?
         }

@@ -73,9 +73,14 @@ impl Request {
         Self { requires_ok: true, ..request }
     }
 
-    pub fn patch(path: &str, body: String, max_response_bytes: u64) -> Self {
+    pub fn post(path: &str, body: String, max_response_bytes: u64) -> Self {
         let request = Self::get(path, max_response_bytes);
-        Self { head: request.head.method(Method::PATCH), body: body.into(), ..request }
+        Self { head: request.head.method(Method::POST), body: body.into(), ..request }
+    }
+
+    pub fn patch(path: &str, body: String, max_response_bytes: u64) -> Self {
+        let request = Self::post(path, body, max_response_bytes);
+        Self { head: request.head.method(Method::PATCH), ..request }
     }
 
     pub fn header(self, name: HeaderName, value: &str) -> Self {

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use crate::node::launchers::{self, measured};
-use crate::report::view::{containers, describe_fix, rails};
+use crate::report::view::{containers, describe_fix, maintenance, rails};
 use crate::report::{Device, Finding, Launcher, Report, Resource, Status, Trial, TrialResult};
 use crate::text::table::{self, Cell};
 use crate::text::wrap::paragraph;
@@ -16,6 +16,7 @@ const MOST_DEVICE_ROWS: usize = 16;
 
 pub fn text(report: &Report, named: Option<&str>) -> String {
     let mut out = heading(report, named);
+    out.extend(report.mute.iter().map(|it| paragraph("MUTED ", "  ", &maintenance::mute(it))));
     let caller = measured::caller().name;
     let dooms =
         |it: &Finding| it.status() == Status::Fail && it.launcher.as_deref() == Some(caller);
@@ -37,6 +38,10 @@ pub fn text(report: &Report, named: Option<&str>) -> String {
         out += "\n";
         out += &describe(finding, &printed);
         printed.push(finding);
+    }
+    out.extend((!report.silences.is_empty()).then_some("\n"));
+    for silence in &report.silences {
+        out += &paragraph("SILENCED ", "  ", &maintenance::silence(silence));
     }
     for source in report.sources.iter().filter(|source| source.state.is_fault()) {
         let detail = source.detail.as_deref().unwrap_or(source.state.as_str());

@@ -12,6 +12,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::results::Run;
 use super::view;
+use crate::report::Status;
 use crate::text::printable;
 use crate::units::hostlist::{self, Hostlist};
 
@@ -23,39 +24,45 @@ pub struct Outputs {
     pub json: bool,
     pub html: Option<PathBuf>,
     pub bad_hosts: Option<PathBuf>,
+    pub good_hosts: Option<PathBuf>,
     pub metrics: Option<PathBuf>,
 }
 
 type Writer = fn(&Path, &Run) -> io::Result<()>;
 
 impl Outputs {
-    /// Empties the list of bad hosts, so that an earlier run's list is not taken for the result of
-    /// a run that is refused or killed. A rank that joined too late passes its host as `late_host`:
-    /// a list that names that host came from this run's rank 0, and is kept.
-    pub fn clear_bad_hosts(&self, late_host: Option<&str>) {
+    /// Empties the lists of hosts, so that an earlier run's is not taken for the result of a run
+    /// that is refused or killed. A rank that joined too late passes its host as `late_host`: a
+    /// list of bad hosts that names that host came from this run's rank 0, and is kept, as is a
+    /// list of good hosts that does not.
+    pub fn clear_host_lists(&self, late_host: Option<&str>) {
         // /dev/stdout may lead to the job's log, which must not be truncated.
         let is_stream = |file: &PathBuf| {
             ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|it| file.starts_with(it))
         };
-        let Some(file) = self.bad_hosts.clone().filter(|it| !is_stream(it)) else { return };
-        let late_host = late_host.map(String::from);
-        write_in_thread(move || {
-            let is_listed = |host: String| {
-                let list = std::fs::read_to_string(&file).unwrap_or_default();
-                Hostlist::parse(list.trim()).is_ok_and(|list| list.iter().any(|it| it == host))
-            };
-            if file.is_file() && !late_host.is_some_and(is_listed) {
-                // A file that cannot be written is reported when the run ends.
-                let _ = std::fs::write(&file, "").or_else(|_| std::fs::remove_file(&file));
-            }
-        });
+        for (file, has_bad_hosts) in [(&self.bad_hosts, true), (&self.good_hosts, false)] {
+            let Some(file) = file.clone().filter(|it| !is_stream(it)) else { continue };
+            let late_host = late_host.map(String::from);
+            write_in_thread(move || {
+                let is_of_this_run = |host: String| {
+                    let list = std::fs::read_to_string(&file).unwrap_or_default();
+                    let list = Hostlist::parse(list.trim());
+                    list.is_ok_and(|list| list.iter().any(|it| it == host) == has_bad_hosts)
+                };
+                if file.is_file() && !late_host.is_some_and(is_of_this_run) {
+                    // A file that cannot be written is reported when the run ends.
+                    let _ = std::fs::write(&file, "").or_else(|_| std::fs::remove_file(&file));
+                }
+            });
+        }
     }
 
     /// Returns whether every output was written. One that fails is reported, and stops no other.
     pub(super) async fn write(&self, run: Run, to_stdout: bool, timeout: Duration) -> bool {
         let (run, deadline, json) = (Arc::new(run), Instant::now() + timeout, self.json);
-        let files: [(_, Writer); 3] = [
-            (&self.bad_hosts, write_bad_hosts),
+        let files: [(_, Writer); 4] = [
+            (&self.bad_hosts, |file, run| write_hosts(file, &run.bad_hosts)),
+            (&self.good_hosts, |file, run| write_hosts(file, run.good_hosts())),
             (&self.metrics, |file, run| replace_atomically(file, &view::metrics(run))),
             (&self.html, |file, run| std::fs::write(file, view::html(run))),
         ];
@@ -87,6 +94,9 @@ fn print(run: &Run, as_json: bool, to_stdout: bool) -> io::Result<()> {
     let stream: &mut dyn Write = if to_stdout { &mut io::stdout() } else { &mut io::stderr() };
     let printed = match as_json {
         true => view::json(run, &mut *stream),
+        false if !to_stdout && run.status == Status::Ok => {
+            stream.write_all(view::one_line(run).as_bytes())
+        }
         false => stream.write_all(view::text(run).as_bytes()),
     };
     match printed.and_then(|()| stream.flush()) {
@@ -96,15 +106,20 @@ fn print(run: &Run, as_json: bool, to_stdout: bool) -> io::Result<()> {
     }
 }
 
-fn write_bad_hosts(path: &Path, run: &Run) -> io::Result<()> {
-    let (mut file, list) = (File::create(path)?, hostlist::fold(&run.bad_hosts));
+fn write_hosts<'a>(path: &Path, hosts: impl IntoIterator<Item = &'a String>) -> io::Result<()> {
+    let (mut file, list) = (File::create(path)?, hostlist::fold(hosts));
     let list = if list.is_empty() { list } else { list + "\n" };
     // A list that was written only in part could name other hosts, so it is emptied.
     file.write_all(list.as_bytes()).inspect_err(|_| drop(file.set_len(0)))
 }
 
 pub fn print_error(message: &str) {
-    let line = format!("rdma-health: {}\n", printable(message));
+    print_note(&format!("rdma-health: {message}"));
+}
+
+/// Prints a line to standard error.
+pub fn print_note(note: &str) {
+    let line = format!("{}\n", printable(note));
     write_in_thread(move || drop(io::stderr().write_all(line.as_bytes())));
 }
 

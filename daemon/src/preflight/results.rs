@@ -1,5 +1,6 @@
 //! What a run of `preflight` found: its ranks, the links between their ports, and who is to blame.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use rdma_health_probes::verbs::traffic::RemoteAccess;
@@ -14,8 +15,9 @@ use super::switches::SwitchNames;
 use crate::cluster::view::Hosts;
 use crate::node::libraries::gpu_direct::GpuDirectSettings;
 pub use crate::node::libraries::{Library, Pairing};
+use crate::report::notice::Receipt;
 use crate::report::rail::{Gid, PKey, Transport};
-use crate::report::{Finding, Status, words};
+use crate::report::{Code, Finding, Status, words};
 
 #[derive(Clone, Debug, Default)]
 pub struct Run {
@@ -50,6 +52,16 @@ impl Run {
     pub fn has_switches(&self) -> bool {
         let mut named = self.ranks.iter().map(|it| &it.switches).filter(|it| !it.is_empty());
         named.next().is_some_and(|first| named.any(|it| it != first))
+    }
+
+    /// The hosts that took part in the whole run, and on which nothing failed.
+    pub fn good_hosts(&self) -> BTreeSet<&String> {
+        let is_untested = |it: &&RunFinding| it.finding.code == Code::RankMissing;
+        let missing = self.findings.iter().filter(is_untested).flat_map(|it| &it.hosts);
+        let failed =
+            self.ranks.iter().filter(|it| it.status == Status::Fail).flat_map(|it| &it.host);
+        let left_out: BTreeSet<_> = missing.chain(failed).chain(&self.bad_hosts).collect();
+        self.ranks.iter().flat_map(|it| &it.host).filter(|it| !left_out.contains(it)).collect()
     }
 
     pub fn ends_of(&self, link: &Link) -> [&Endpoint; 2] {
@@ -93,6 +105,9 @@ pub struct Rank {
     pub status: Status,
     #[serde(skip_serializing_if = "SwitchNames::is_empty")]
     pub switches: SwitchNames,
+    /// What the host's daemon answered, if this rank was the one to tell it the outcome.
+    #[serde(skip)]
+    pub receipt: Option<Result<Receipt, String>>,
 }
 
 /// What one rank finds when it examines itself, and sends to rank 0.

@@ -14,7 +14,8 @@ pub enum Subject {
     OtherJobs,
     /// A difference between hosts, which no host sees by itself.
     Peers,
-    /// The traffic between ranks, which only `preflight` sees.
+    /// The traffic between ranks, which only `preflight` sees. A host has such a finding only if
+    /// a run has told it of a blame.
     Traffic,
 }
 
@@ -51,6 +52,18 @@ pub enum Proof {
     Steady,
     /// As many ports are active as before, and the host still belongs to a class.
     Class,
+    /// A trusted run of `preflight` has passed this test on the blamed port.
+    Retest(TrafficTest),
+}
+
+/// The tests of `preflight` whose blame a node remembers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TrafficTest {
+    /// The test of each link, which every run makes.
+    Reach,
+    Speed,
+    Gpu,
 }
 
 /// What a job's owner, who is not root, is told about a finding of `preflight` on their own host.
@@ -128,7 +141,7 @@ macro_rules! codes {
             pub const ALL: &[Self] = &[$(Self::$code,)+];
 
             pub const fn entry(self) -> Entry {
-                use {Advice::*, Grade::*, Proof::*, Resource::*, Scope::*, Subject::*};
+                use {Advice::*, Grade::*, Proof::*, Resource::*, Scope::*, Subject::*, TrafficTest::*};
                 match self {
                     $(Self::$code => Entry {
                         subject: $subject,
@@ -223,13 +236,13 @@ codes! {
     RailsSwapped:                  Peers,     Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Path);
     // Traffic between the ranks of a job
     SettingRefused:                Traffic,   Fail,    Job,    NotNeeded,      EditSetting,    None;
-    PathDead:                      Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       Some(Cause::Path);
-    PathMtu:                       Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       Some(Cause::Mtu);
-    PathLossy:                     Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       Some(Cause::Path);
-    TransferFailed:                Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       None;
-    LinkSlow:                      Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       None;
+    PathDead:                      Traffic,   Fail,    Node,   Retest(Reach),  AskAdmin,       Some(Cause::Path);
+    PathMtu:                       Traffic,   Fail,    Node,   Retest(Reach),  AskAdmin,       Some(Cause::Mtu);
+    PathLossy:                     Traffic,   Fail,    Node,   Retest(Reach),  AskAdmin,       Some(Cause::Path);
+    TransferFailed:                Traffic,   Fail,    Node,   Retest(Reach),  AskAdmin,       None;
+    LinkSlow:                      Traffic,   Fail,    Node,   Retest(Speed),  AskAdmin,       None;
     SocketUnreachable:             Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       None;
-    GpuDirectFailed:               Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       Some(Cause::GpuMemory);
+    GpuDirectFailed:               Traffic,   Fail,    Node,   Retest(Gpu),    AskAdmin,       Some(Cause::GpuMemory);
     GpuDirectUnused:               Traffic,   Info,    Job,    NotNeeded,      AskAdmin,       None;
     GpuCountDiffers:               Traffic,   Info,    Job,    NotNeeded,      AskAdmin,       None;
     SrdUnavailable:                Traffic,   Info,    Job,    NotNeeded,      AskAdmin,       None;
@@ -250,7 +263,12 @@ impl Code {
     pub fn of_hosts() -> impl Iterator<Item = Self> {
         let is_local =
             |code: &Self| matches!(code.entry().subject, Subject::Host | Subject::OtherJobs);
-        Self::ALL.iter().copied().filter(is_local)
+        Self::ALL.iter().copied().filter(is_local).chain(Self::of_blame())
+    }
+
+    /// The codes of `preflight` that a node remembers.
+    pub fn of_blame() -> impl Iterator<Item = Self> {
+        Self::ALL.iter().copied().filter(|code| matches!(code.entry().mended_by, Proof::Retest(_)))
     }
 
     pub fn of_hosts_named(word: &str) -> Option<Self> {
@@ -276,6 +294,14 @@ impl FindingCode {
 
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+
+    /// The test that clears a blame with this code, if a node remembers such a blame.
+    pub fn traffic_test(&self) -> Option<TrafficTest> {
+        match self.known()?.entry().mended_by {
+            Proof::Retest(test) => Some(test),
+            _ => None,
+        }
     }
 }
 

@@ -140,6 +140,11 @@ impl Finding {
         self.code.known().is_some_and(|code| code.entry().subject == Subject::OtherJobs)
     }
 
+    /// In a host's report: whether this is a blame of `preflight` that no trusted run has proved.
+    pub fn is_suspicion(&self) -> bool {
+        self.status() == Status::Ok && self.code.traffic_test().is_some()
+    }
+
     pub fn bears_on(&self, launcher: &str) -> bool {
         self.launcher.as_deref().is_none_or(|name| name == launcher)
     }

@@ -12,8 +12,10 @@ mod fix;
 mod job;
 mod launcher;
 pub mod network;
+pub mod notice;
 pub mod parse;
 pub mod rail;
+pub mod silence;
 pub mod view;
 
 use schemars::JsonSchema;
@@ -101,6 +103,15 @@ pub struct Report {
     /// One entry for each process in `jobs` that runs in a container. Left out if there is none.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub containers: Vec<JobContainer>,
+    /// The ports that runs of `preflight` have blamed. Left out if there is none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub blames: Vec<notice::PortBlame>,
+    /// Left out unless the host is under maintenance.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mute: Option<notice::Mute>,
+    /// The silences that are in force on the host. Left out if there is none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub silences: Vec<silence::Silence>,
 }
 
 impl Report {

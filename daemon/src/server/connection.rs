@@ -193,7 +193,8 @@ impl Server {
     }
 }
 
-/// Turns a panic into a 500 for that request. This is safe because requests only read the report.
+/// Turns a panic into a 500 for that request. This is safe because requests only read the report,
+/// or add a notice to the inbox.
 async fn or_server_error(answer: impl Future<Output = Response>) -> Response {
     let mut answer = pin!(answer);
     std::future::poll_fn(|context| {

@@ -3,8 +3,10 @@
 mod announcements;
 mod bind;
 mod connection;
+mod inbox;
 mod limiter;
 pub mod metrics;
+mod notices;
 pub mod page;
 mod pool;
 mod query;
@@ -34,7 +36,7 @@ pub use reload::LoadConfig;
 use reload::Reloader;
 use web::WebAuth;
 pub use web::WebConfig;
-use worker::Worker;
+use worker::{CycleRequest, Worker};
 
 pub struct Options {
     pub addresses: Vec<ListenAddress>,
@@ -95,9 +97,11 @@ async fn serve(options: Options, load: Arc<LoadConfig>) -> Result<(), Failure> {
             collector.reconfigure(config);
             *user_cache.lock() = collector.user_cache();
         }
-        let observation = collector.cycle(request.fresh, request.announced, &Question::default());
+        let CycleRequest { fresh, announced, deliveries, .. } = request;
+        let (observation, happenings) =
+            collector.cycle(fresh, announced, &Question::default(), deliveries);
         watch.send_replace(observation.facts.hardware.interfaces.indexes.clone());
-        observation
+        (observation, happenings)
     })?;
     if let Some(listener) = listener {
         tokio::spawn(announcements::follow(listener, watched, worker.clone()));

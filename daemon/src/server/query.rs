@@ -109,6 +109,21 @@ impl QueryParser {
         Ok(parsed)
     }
 
+    /// Whether a user is root or is in `trusted_users`. A name that cannot be looked up is nobody's.
+    pub async fn trusts(&self, uid: u32, config: &Config) -> bool {
+        let names = config.preflight.trusted_users.clone();
+        if uid == 0 || names.is_empty() {
+            return uid == 0;
+        }
+        let Ok(permit) = self.user_lookups.enter().await else { return false };
+        let user_cache = self.user_cache.lock().clone();
+        let lookup = tokio::task::spawn_blocking(move || {
+            let _permit = permit;
+            names.iter().any(|name| matches!(user_cache.user(name), Ok(Some(it)) if it.uid == uid))
+        });
+        lookup.await.unwrap_or(false)
+    }
+
     async fn user(&self, name: String, peer: Peer) -> Result<Result<User, String>, Refusal> {
         let not_yours = || forbidden("user, other than the caller,");
         let Peer::Socket { uid: caller } = peer else { return Err(not_yours()) };
@@ -133,10 +148,10 @@ pub fn check_launcher(launcher: Option<&str>, config: &Config) -> Result<(), Ref
     unknown.map_or(Ok(()), |name| Err(bad(format!("launcher: there is none named {name:?}"))))
 }
 
-fn bad(reason: String) -> Refusal {
+pub fn bad(reason: String) -> Refusal {
     Refusal(StatusCode::BAD_REQUEST, reason)
 }
 
-fn forbidden(what: &str) -> Refusal {
+pub fn forbidden(what: &str) -> Refusal {
     Refusal(StatusCode::FORBIDDEN, format!("{what} is allowed only for root on the Unix socket"))
 }

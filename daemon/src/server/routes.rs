@@ -3,23 +3,28 @@
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use axum::Router;
+use axum::body::Body;
 use axum::extract::{FromRequestParts, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{get, post};
+use axum::{Extension, Router};
 use serde::Serialize;
 
 use super::pool::Peer;
 use super::query::{QueryParser, Refusal, check_launcher};
 use super::reload::Reloader;
-use super::reply;
 use super::snapshot::View;
 use super::worker::{Stale, Worker};
+use super::{notices, reply};
 use crate::node::rules::{Judgement, Verdict};
+use crate::report::notice::{NOTICE_PATH, Receipt};
 use crate::report::{Finding, Launcher, Status};
 use crate::server::metrics;
+
+/// How long the sender of a trusted notice waits to see it in the report.
+const NOTICE_WAIT: Duration = Duration::from_secs(8);
 
 struct App {
     worker: Worker,
@@ -36,6 +41,7 @@ pub fn router(worker: Worker, parser: QueryParser, reloader: Arc<Reloader>) -> R
         .route("/metrics", get(metrics))
         .route("/v1/check", get(check))
         .route("/v1/history", get(history))
+        .route(NOTICE_PATH, post(notice))
         .route("/v1/report", get(report))
         .route("/v1/schema", get(schema))
         .fallback(async || reply::error(StatusCode::NOT_FOUND, "no such route; / lists them"))
@@ -129,6 +135,23 @@ async fn history(State(app): Shared, uri: Uri) -> Response {
     };
     let json = reply::json_line(&snapshot.events.timeline(&snapshot.public().report.host));
     with_age(reply::with(StatusCode::OK, reply::JSON, json), Some(snapshot.age()))
+}
+
+/// Only a trusted sender waits for the cycle, so that users cannot tie up connections.
+async fn notice(
+    State(app): Shared,
+    Extension(peer): Extension<Peer>,
+    body: Body,
+) -> Result<Response, Refusal> {
+    let delivery = notices::read(body, peer, &app.parser, &app.worker.config()).await?;
+    let trusted = delivery.is_trusted;
+    if let Some(applied) = app.worker.deliver(delivery)?.filter(|_| trusted)
+        && !matches!(tokio::time::timeout(NOTICE_WAIT, applied).await, Ok(Ok(())))
+    {
+        let why = "the daemon's cycle is slow, so this takes effect only when that has ended";
+        return Err(Refusal(StatusCode::SERVICE_UNAVAILABLE, why.into()));
+    }
+    Ok(reply::with(StatusCode::OK, reply::JSON, reply::json_line(&Receipt { trusted })))
 }
 
 async fn schema() -> Response {

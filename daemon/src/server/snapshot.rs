@@ -12,13 +12,14 @@ use crate::config::Config;
 use crate::node::launchers::Observation;
 use crate::node::rules::{self, Judgement, Question, Verdict};
 use crate::node::state::events::{Cycle, Events, Journal};
+use crate::node::state::marks::change::Happening;
 use crate::report::Report;
 
 /// The launcher that a request names, and whether the names of users and processes are hidden.
 type ViewKey = (Option<String>, bool);
 
 pub struct Snapshot {
-    observation: Observation,
+    pub observation: Observation,
     pub config: Arc<Config>,
     taken: Instant,
     /// A cache, whose size is bounded because a request can only name a known launcher.
@@ -38,6 +39,7 @@ pub struct View {
 impl Snapshot {
     pub fn new(
         observation: Observation,
+        happenings: &[Happening],
         config: Arc<Config>,
         cycles: u64,
         journal: &mut Journal,
@@ -47,7 +49,7 @@ impl Snapshot {
         let public = rules::evaluate(&observation, &config, &question);
         let report = &public.report;
         let host = observation.facts.host.own_name();
-        let events = journal.note(Cycle { report, config: &config, host });
+        let events = journal.note(Cycle { report, config: &config, host, happenings });
         let public = Arc::new(View::new(public, Some(&events)));
         let metrics = metrics::render(&public.report, &config, cycles).into();
         let views = Mutex::new([((None, question.hide_names), public)].into());

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use sd_notify::NotifyState;
 use tokio::sync::oneshot;
 
+use super::inbox::Inbox;
 use super::limiter::Busy;
 use super::snapshot::Snapshot;
 use crate::config::Config;
@@ -17,6 +18,7 @@ use crate::node::launchers::Observation;
 use crate::node::reader::Heartbeat;
 use crate::node::rules::Verdict;
 use crate::node::state::events::Journal;
+use crate::node::state::marks::change::{Delivery, Happening};
 use crate::report::Status;
 
 /// How many requests with `fresh=1` can wait for the next cycle.
@@ -26,14 +28,17 @@ const MAX_FRESH_CALLERS: usize = 32;
 const FRESH_GAP: Duration = Duration::from_secs(1);
 
 type Caller = oneshot::Sender<Arc<Snapshot>>;
+/// What a cycle has read, and the events that its notices gave rise to.
+type Collected = (Observation, Vec<Happening>);
 
 /// What the next cycle is to do.
 pub struct CycleRequest {
     pub fresh: bool,
-    /// Whether the cycle runs early, and only because the kernel has announced a change.
+    /// Whether the cycle runs early, and only because the kernel or a notice has announced a change.
     pub announced: bool,
     /// The configuration to use from this cycle on, if it was reloaded.
     pub reloaded: Option<Arc<Config>>,
+    pub deliveries: Vec<Delivery>,
 }
 
 /// The state that the cycle's thread shares with the request handlers.
@@ -47,6 +52,7 @@ struct State {
     stuck_after: Duration,
     /// Whether a change has been announced since the last cycle began.
     has_announcement: bool,
+    inbox: Inbox,
     journal: Arc<Mutex<Journal>>,
 }
 
@@ -74,7 +80,7 @@ impl Worker {
     pub fn start(
         config: Arc<Config>,
         heartbeat: Heartbeat,
-        collect: impl FnMut(CycleRequest) -> Observation + Send + 'static,
+        collect: impl FnMut(CycleRequest) -> Collected + Send + 'static,
     ) -> io::Result<(Self, oneshot::Receiver<()>)> {
         let (wake, queue) = mpsc::sync_channel(MAX_FRESH_CALLERS);
         let state = State {
@@ -83,6 +89,7 @@ impl Worker {
             config: config.clone(),
             reloaded: None,
             has_announcement: false,
+            inbox: Inbox::default(),
             journal: Arc::new(Mutex::new(Journal::new(heartbeat.clone()))),
         };
         let state = Arc::new(Mutex::new(state));
@@ -115,6 +122,18 @@ impl Worker {
         if !std::mem::replace(&mut self.state.lock().has_announcement, true) {
             let _ = self.wake.try_send(None);
         }
+    }
+
+    /// Hands a notice to the cycle. If it changes the report, a cycle runs at once, and the returned
+    /// receiver completes when that has been published and saved.
+    pub fn deliver(&self, delivery: Delivery) -> Result<Option<oneshot::Receiver<()>>, Busy> {
+        let applied = {
+            let mut state = self.state.lock();
+            let latest = state.latest.clone().ok_or(Busy)?;
+            let facts = &latest.observation.facts;
+            state.inbox.add(delivery, &facts.marks, &facts.hardware.rails)?
+        };
+        Ok(applied.inspect(|_| self.announce()))
     }
 
     /// Saves the events at shutdown, unless the cycle holds their lock for over a second.
@@ -179,8 +198,13 @@ struct CycleThread {
 }
 
 impl CycleThread {
-    fn run(mut self, mut collect: impl FnMut(CycleRequest) -> Observation) {
-        self.publish(collect(CycleRequest { fresh: false, announced: false, reloaded: None }));
+    fn run(mut self, mut collect: impl FnMut(CycleRequest) -> Collected) {
+        self.publish(collect(CycleRequest {
+            fresh: false,
+            announced: false,
+            reloaded: None,
+            deliveries: Vec::new(),
+        }));
         let _ = sd_notify::notify(&[NotifyState::Ready]);
 
         let mut due = self.some_time_in_the_interval();
@@ -201,10 +225,12 @@ impl CycleThread {
             }
             let reloaded = self.adopt_reloaded();
             self.state.lock().has_announcement = false;
+            let Inbox { deliveries, awaited, .. } = std::mem::take(&mut self.state.lock().inbox);
             let fresh = !callers.is_empty();
             let announced = !fresh && reloaded.is_none() && Instant::now() < due;
-            let request = CycleRequest { fresh, announced, reloaded: reloaded.clone() };
+            let request = CycleRequest { fresh, announced, reloaded: reloaded.clone(), deliveries };
             let snapshot = self.publish(collect(request));
+            awaited.into_iter().for_each(|sender| sender.send(()).unwrap_or_default());
             if reloaded.is_some() {
                 log::info!("reloaded the configuration");
                 due = self.some_time_in_the_interval();
@@ -234,11 +260,12 @@ impl CycleThread {
         Some(self.config.clone())
     }
 
-    fn publish(&mut self, observation: Observation) -> Arc<Snapshot> {
+    fn publish(&mut self, (observation, happenings): Collected) -> Arc<Snapshot> {
         self.cycles += 1;
         let journal = self.state.lock().journal.clone();
         let mut journal = journal.lock();
-        let snapshot = Snapshot::new(observation, self.config.clone(), self.cycles, &mut journal);
+        let snapshot =
+            Snapshot::new(observation, &happenings, self.config.clone(), self.cycles, &mut journal);
         let snapshot = Arc::new(snapshot);
         self.heartbeat.beat();
         let _freed_outside_the_lock = {
@@ -289,7 +316,7 @@ mod tests {
         let collect = move |request: CycleRequest| {
             start.send(request.fresh).unwrap();
             finished.recv().expect("the test lets the cycle die");
-            crate::node::rules::tests::bare_host()
+            (crate::node::rules::tests::bare_host(), Vec::new())
         };
         let (worker, died) =
             Worker::start(config(interval), Heartbeat::default(), collect).unwrap();

@@ -17,6 +17,16 @@ pub fn parse_since(text: &str) -> Result<SystemTime, String> {
     Ok(SystemTime::UNIX_EPOCH + Duration::from_secs(time.as_second().max(0).unsigned_abs()))
 }
 
+/// Reads a date with an optional time and zone. Unlike [`parse_since`], it takes nothing whose
+/// meaning depends on when it is read.
+pub fn parse_date(text: &str) -> Result<SystemTime, String> {
+    let has_date = text.trim().get(..10).is_some_and(|it| it.parse::<civil::Date>().is_ok());
+    let time = parse_since(text).ok().filter(|_| has_date);
+    time.ok_or_else(|| {
+        format!("{text:?} is not a date such as \"2027-01-15\" or \"2027-01-15 18:00\"")
+    })
+}
+
 /// Formats a time as `2026-12-26 03:02:11 +01:00` or `2026-12-26 02:02:11 UTC`. [`parse_since`]
 /// reads both forms.
 pub fn local_time(time: SystemTime) -> String {

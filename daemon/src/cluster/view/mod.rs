@@ -9,6 +9,7 @@ use serde::ser::SerializeStruct;
 use serde::{Serialize, Serializer};
 
 use crate::report::event::Event;
+use crate::report::notice::Mute;
 use crate::report::{Finding, Limit, Report, Role, Status};
 use crate::units::hostlist;
 
@@ -27,6 +28,9 @@ pub struct Survey {
     /// The commonest comes first.
     pub versions: Vec<Version>,
     pub libraries: Vec<Libraries>,
+    pub muted: Vec<Muted>,
+    /// Whether nodes take a limit from the hosts that submit jobs, none of which was read.
+    pub lacks_submit_host: bool,
     #[serde(flatten)]
     pub changes: Option<ChangeLog>,
     /// How many hosts differ from their peers, in a setting or on a rail.
@@ -49,6 +53,14 @@ pub type Fault = Vec<ClusterFinding>;
 
 fn flattened<S: Serializer>(faults: &[Fault], serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_seq(faults.iter().flatten())
+}
+
+/// The hosts that are under maintenance for one reason. The mute is the one that ends last.
+#[derive(Debug, Serialize)]
+pub struct Muted {
+    pub hosts: Hosts,
+    #[serde(flatten)]
+    pub mute: Mute,
 }
 
 /// The hosts that run one version of rdma-health.

@@ -1,11 +1,11 @@
 //! The survey as text for 80 columns.
 
 use super::{
-    Change, ChangeLog, ClusterFinding, Difference, Gaps, Group, Libraries, OldReports, Survey,
-    Unread, Version,
+    Change, ChangeLog, ClusterFinding, Difference, Gaps, Group, Libraries, Muted, OldReports,
+    Survey, Unread, Version,
 };
 use crate::report::Status;
-use crate::report::view::describe_fix;
+use crate::report::view::{describe_fix, maintenance};
 use crate::text::count;
 use crate::text::table::{self, Cell};
 use crate::text::wrap::{clipped, paragraph};
@@ -16,13 +16,18 @@ const CHANGES_SHOWN: usize = 100;
 const DIFFERENCES_SHOWN: usize = 8;
 const FIXES_SHOWN: usize = 3;
 const FILES_SHOWN: usize = 5;
+const MUTES_SHOWN: usize = 8;
 const VERSIONS_SHOWN: usize = 8;
+const ADD_A_SUBMIT_HOST: &str = "Jobs on these nodes take the memlock limit of the host that \
+    submits them, and the list has no such host. Add your login nodes to it.";
 
 pub fn text(survey: &Survey) -> String {
     let clusters = survey.groups.chunk_by(|a, b| a.peers.cluster == b.peers.cluster);
     let mut sections = vec![heading(survey)];
     sections.extend(clusters.map(table));
     sections.extend(survey.faults.iter().map(|fault| describe_fault(fault)));
+    sections.extend((!survey.muted.is_empty()).then(|| describe_muted(&survey.muted)));
+    sections.extend(survey.lacks_submit_host.then(|| paragraph("", "", ADD_A_SUBMIT_HOST)));
     sections.extend(survey.libraries.iter().map(describe_libraries));
     sections.extend(survey.changes.iter().map(describe_changes));
     sections.extend((survey.versions.len() > 1).then(|| describe_versions(&survey.versions)));
@@ -64,11 +69,8 @@ fn describe_libraries(Libraries { peers, hosts, unknown, variables }: &Libraries
 
 /// Returns one paragraph for each kind of target that gave no report, or an old one.
 pub fn describe_gaps(Gaps { unread, old, passed_over }: &Gaps) -> Vec<String> {
-    let not_read = |Unread { hosts, reason }: &Unread| {
-        paragraph("NOT READ ", "  ", &format!("{}: {reason}", hosts.folded()))
-    };
     let mut notes: Vec<_> =
-        unread.iter().map(not_read).chain(old.iter().map(describe_old)).collect();
+        unread.iter().map(describe_unread).chain(old.iter().map(describe_old)).collect();
     if !passed_over.is_empty() {
         let (shown, others) = passed_over.split_at(passed_over.len().min(FILES_SHOWN));
         let mut text = shown.join(", ");
@@ -76,6 +78,16 @@ pub fn describe_gaps(Gaps { unread, old, passed_over }: &Gaps) -> Vec<String> {
         notes.push(paragraph("PASSED OVER ", "  ", &format!("{text}: not a report")));
     }
     notes
+}
+
+pub fn describe_unread(Unread { hosts, reason }: &Unread) -> String {
+    paragraph("NOT READ ", "  ", &format!("{}: {reason}", hosts.folded()))
+}
+
+fn describe_muted(all: &[Muted]) -> String {
+    first_of(all, MUTES_SHOWN, "", |Muted { hosts, mute }| {
+        paragraph("MUTED ", "  ", &format!("{} {}", hosts.folded(), maintenance::mute(mute)))
+    })
 }
 
 fn describe_old(old: &OldReports) -> String {

@@ -144,8 +144,9 @@ impl Observer {
                 proof.own_cgroup_limits = cgroups::of_this_process(reader).into();
             }
         }
-        let user_names = BTreeMap::new();
-        let facts = Facts { host, processes, systemd, profiles, hardware, jobs, user_names, proof };
+        let (user_names, marks) = Default::default();
+        let facts =
+            Facts { host, processes, systemd, profiles, hardware, jobs, user_names, proof, marks };
         let collected_at = SystemTime::now();
         let mut observation = Observation { collected_at, facts, launchers, sources: Vec::new() };
 

@@ -3,6 +3,7 @@
 pub mod chain;
 pub mod container;
 pub mod environment;
+pub mod marks;
 pub mod process_env;
 pub mod reading;
 pub mod seen;
@@ -52,6 +53,7 @@ pub struct Facts {
     pub jobs: Partial<Vec<Job>>,
     pub user_names: BTreeMap<u32, String>,
     pub proof: Proof,
+    pub marks: Partial<marks::Marks>,
 }
 
 #[derive(Clone, Debug)]

@@ -1,8 +1,9 @@
 //! What a rule may look at, and the ways of grading that many rules share.
 
 use std::borrow::Cow;
+use std::time::{Duration, UNIX_EPOCH};
 
-use crate::config::Config;
+use crate::config::{Config, Silence};
 use crate::node::facts::environment::Environment;
 use crate::node::facts::reading::Reading;
 use crate::node::facts::trial::Trial;
@@ -153,7 +154,8 @@ impl<'a> Case<'a> {
         self.unless_booting(self.where_jobs_run(finding))
     }
 
-    /// Makes a failure unknown if the host's class is unknown, or if jobs may not use its device.
+    /// Makes a failure unknown if the host's class is unknown, if jobs may not use its device, or if
+    /// a silence may be meant for this host.
     pub fn unless_premises_are_in_doubt(&self, finding: Finding) -> Finding {
         let mut classes = self.config.classes.iter();
         let classes_matter = classes
@@ -162,13 +164,28 @@ impl<'a> Case<'a> {
         let device =
             finding.device.as_ref().and_then(|it| self.hardware.device(it)?.doubt.as_ref());
         let device = device.map(|why| format!("Whether jobs use this device is unknown: {why}."));
+        let may_be_silenced = self.facts.host.own_name().is_none()
+            && self.config.silences.iter().any(|it| it.hosts.is_some() && it.covers(&finding));
         finding
+            .unless_in_doubt(
+                may_be_silenced
+                    .then(|| "A silence may apply, but the host's name is unknown.".into()),
+            )
             .unless_in_doubt(class.map(|why| format!("The host's class is unknown: {why}.")))
             .unless_in_doubt(device)
     }
 
+    /// The silences that are in force on this host now.
+    pub fn silences(&self) -> impl Iterator<Item = &Silence> {
+        let now = UNIX_EPOCH + Duration::from_secs(self.hardware.time);
+        self.config
+            .silences
+            .iter()
+            .filter(move |it| it.is_in_force(self.facts.host.own_name(), now))
+    }
+
     pub fn is_silenced(&self, finding: &Finding) -> bool {
-        self.config.silences.iter().any(|silence| silence.covers(finding))
+        self.silences().any(|silence| silence.covers(finding))
     }
 
     /// Applies `rule` to each device that has an active rail, and names the device in the findings.

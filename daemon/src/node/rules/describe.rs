@@ -7,13 +7,16 @@ use rdma_health_probes::FaultKind;
 use rdma_health_probes::verbs::Step;
 
 use super::{Case, Verdict};
+use crate::config;
 use crate::node::facts::chain::EachChain;
 use crate::node::facts::trial::{self, Outcome};
 use crate::node::facts::{self, Facts, Holding};
 use crate::node::launchers::predict::{Forecast, Weight};
 use crate::node::launchers::{self, Observation};
+use crate::report::silence::Silence;
 use crate::report::{
-    Assumed, Code, Daemon, Device, Job, Launcher, PcieLink, Port, Report, Role, Trial, TrialResult,
+    Assumed, Code, Daemon, Device, Finding, Job, Launcher, PcieLink, Port, Report, Role, Trial,
+    TrialResult,
 };
 use crate::text::count;
 
@@ -55,8 +58,21 @@ pub fn host(observation: &Observation, case: &Case) -> Report {
         other_ports: hardware.other_ports.clone(),
         class_min_firmware: node.class.and_then(|class| class.min_firmware.clone()),
         containers: listed(node.facts).filter_map(container).collect(),
+        blames: super::blame::in_force(case).cloned().collect(),
+        mute: facts.marks.mute.clone(),
         ..Report::of_this_build(name.into())
     }
+}
+
+pub fn silences(case: &Case, silenced: &[Finding]) -> Vec<Silence> {
+    let describe = |silence: &config::Silence| Silence {
+        code: silence.code.clone(),
+        launcher: silence.launcher.clone(),
+        device: silence.device.as_ref().map(|pattern| pattern.as_str().into()),
+        until: silence.until.map(|it| humantime::format_rfc3339_seconds(it).to_string()),
+        hides: silenced.iter().filter(|it| silence.covers(it)).map(|it| it.code.clone()).collect(),
+    };
+    case.silences().map(describe).collect()
 }
 
 /// The summary of an `ok` verdict. It mentions a trial only if one has passed.

@@ -7,8 +7,12 @@ use crate::node::launchers::Kind;
 use crate::node::launchers::predict::{Forecast, Weight};
 use crate::report::{Finding, Scope, Severity};
 
-/// All findings of a host, the gravest first.
-pub struct Diagnosis(Vec<Raised>);
+pub struct Diagnosis {
+    /// The findings of the host, the gravest first.
+    raised: Vec<Raised>,
+    /// The findings that the report would list without its silences.
+    pub silenced: Vec<Finding>,
+}
 
 struct Raised {
     finding: Finding,
@@ -28,10 +32,14 @@ impl Diagnosis {
         });
         let for_host = |finding| Raised { finding, is_shown: true, counts_for_host: true };
         // Among equally grave findings, limits come first, because an admin can fix them at once.
-        let all = (of_launchers.chain(of_host.map(for_host)))
-            .filter(|it| !case.is_silenced(&it.finding))
+        let (silenced, all): (Vec<_>, Vec<_>) =
+            of_launchers.chain(of_host.map(for_host)).partition(|it| case.is_silenced(&it.finding));
+        let all = (all.into_iter())
             .map(|it| Raised { finding: case.unless_premises_are_in_doubt(it.finding), ..it });
-        Self(all.sorted_by_key(|it| it.finding.sort_key()).collect())
+        Self {
+            raised: all.sorted_by_key(|it| it.finding.sort_key()).collect(),
+            silenced: shown(silenced),
+        }
     }
 
     /// The findings that decide the status of one launcher, or else the status of the host.
@@ -48,12 +56,16 @@ impl Diagnosis {
             }
             Some(forecast) => finding.scope != Scope::Submit || forecast.places_no_jobs(),
         };
-        self.0.iter().filter(bears).map(|raised| &raised.finding).collect()
+        self.raised.iter().filter(bears).map(|raised| &raised.finding).collect()
     }
 
     pub fn into_shown(self) -> Vec<Finding> {
-        self.0.into_iter().filter(|raised| raised.is_shown).map(|raised| raised.finding).collect()
+        shown(self.raised)
     }
+}
+
+fn shown(raised: Vec<Raised>) -> Vec<Finding> {
+    raised.into_iter().filter(|it| it.is_shown).map(|it| it.finding).collect()
 }
 
 fn of_launcher(case: &Case, forecast: &Forecast) -> Vec<Raised> {

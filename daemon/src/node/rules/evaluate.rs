@@ -51,6 +51,7 @@ pub fn evaluate(observation: &Observation, config: &Config, question: &Question)
         status: verdict.status,
         has_unknown: verdict.has_unknown,
         launchers: launchers.collect(),
+        silences: describe::silences(&case, &diagnosis.silenced),
         findings: diagnosis.into_shown(),
         ..describe::host(observation, &case)
     };
@@ -74,6 +75,7 @@ impl Judgement {
         report.other_ports.clear();
         report.events.clear();
         report.containers.clear();
+        report.silences.clear();
         report.sources.retain(|known| known.name != source);
         report.sources.push(Source {
             name: source.into(),

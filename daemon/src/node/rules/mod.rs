@@ -9,6 +9,7 @@ mod access;
 mod addresses;
 mod advice;
 pub mod arp;
+mod blame;
 mod capacity;
 mod case;
 mod class;
@@ -76,6 +77,7 @@ const RULES: &[Rule] = &[
     Host(addresses::moved_gids, IfRdma, Skipped),
     Host(arp::shared_subnets, IfRdma, Applies),
     Host(links::of_rails, IfRdma, Applies),
+    Host(blame::remembered, IfRdma, Skipped),
     Host(class::hardware, IfRdma, Skipped),
     Host(library_settings::of_files, IfRdma, Vital),
     Host(nccl_refusals::of_settings, IfRdma, Vital),

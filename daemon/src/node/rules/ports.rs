@@ -24,6 +24,34 @@ fn state(device: &Device, port: &Port) -> Evidence {
     Evidence::new(format!("{} port {}", device.name(), port.number), words).expecting("active")
 }
 
+/// The port's interface, if that has been set down.
+fn set_down<'a>(device: &'a Device, port: &Port) -> Option<&'a str> {
+    let wiring = device.port_wiring(port.number).filter(|wiring| wiring.is_set_down)?;
+    Some(&wiring.netdev.as_ref()?.name)
+}
+
+/// Gives a finding about inactive ports its fix. `otherwise` is a further sentence of advice.
+fn with_link_fix<'a>(
+    finding: Finding,
+    ports: impl IntoIterator<Item = (&'a Device, &'a Port)>,
+    otherwise: &str,
+) -> Finding {
+    let interfaces = ports.into_iter().map(|(device, port)| set_down(device, port)).collect_vec();
+    let down = interfaces.iter().flatten().unique().collect_vec();
+    let (finding, cure) = match down[..] {
+        [] => (finding, ""),
+        [one] => (finding.adding(format!("The interface {one} is set down.")), "Set it up. "),
+        _ => {
+            let names = down.iter().join(", ");
+            (finding.adding(format!("The interfaces {names} are set down.")), "Set them up. ")
+        }
+    };
+    let check = if interfaces.contains(&None) { &format!("{CHECK_LINK} ") } else { "" };
+    let set_up =
+        |fix: Fix, name: &&&str| fix.run(format!("ip link set dev {} up", shell_word(name)));
+    finding.with_fix(down.iter().fold(Fix::advice(format!("{cure}{check}{otherwise}")), set_up))
+}
+
 /// Whether there are rails, and none of them is active or waits for a subnet manager.
 fn has_no_link(hardware: &Hardware) -> bool {
     hardware.devices.gap.is_none()
@@ -52,23 +80,27 @@ fn as_loss(case: &Case, finding: Finding, is_for_jobs: bool) -> Finding {
 }
 
 /// A finding about one inactive port. `fault` continues a sentence that begins with the port.
-fn of_port(code: Code, device: &Device, port: &Port, fault: &str, advice: &str) -> Finding {
+fn of_port(code: Code, device: &Device, port: &Port, fault: &str) -> Finding {
     let finding = Finding::new(code, format!("{} port {} {fault}.", device.name(), port.number));
     let finding = finding.for_device(device.name()).for_port(port.number);
-    finding.with_evidence([state(device, port)]).with_advice(advice)
+    finding.with_evidence([state(device, port)])
 }
 
 fn no_manager(device: &Device, port: &Port) -> Finding {
     let fault = "has a link, but no subnet manager has activated it";
     let advice = "Start a subnet manager on that fabric (opensm, or the switch's own); `sminfo` \
                   shows whether one answers.";
-    of_port(Code::NoSubnetManager, device, port, fault, advice)
+    of_port(Code::NoSubnetManager, device, port, fault).with_advice(advice)
 }
 
 fn rail_down(device: &Device, port: &Port, why_it_matters: &str) -> Finding {
-    let advice =
-        format!("{CHECK_LINK} If jobs do not use it, list the rails in the configuration.");
-    of_port(Code::RailDown, device, port, &format!("is not active. {why_it_matters}"), &advice)
+    let finding =
+        of_port(Code::RailDown, device, port, &format!("is not active. {why_it_matters}"));
+    with_link_fix(
+        finding,
+        [(device, port)],
+        "If jobs do not use it, list the rails in the configuration.",
+    )
 }
 
 /// Findings for inactive ports. If no rail has a link, [`none_active`] reports the rails instead.
@@ -95,8 +127,8 @@ pub fn down(case: &Case) -> Vec<Finding> {
             (true, _) => as_loss(case, no_manager(device, port), seen.is_some()),
             (false, Some(seen)) => {
                 let fault = "was active earlier, and is not now";
-                let advice = format!("{CHECK_LINK} {}", forget_hint(&rail.device));
-                let finding = of_port(Code::PortLost, device, port, fault, &advice);
+                let finding = of_port(Code::PortLost, device, port, fault);
+                let finding = with_link_fix(finding, [(device, port)], &forget_hint(&rail.device));
                 as_loss(case, finding, was_for_jobs(seen, rail.port) || is_configured)
             }
             (false, None) => {
@@ -206,9 +238,7 @@ pub fn none_active(case: &Case) -> Vec<Finding> {
     if !has_no_link(hardware) {
         return Vec::new();
     }
-    let advice = format!(
-        "{CHECK_LINK} If these are not the ports that jobs use, list the rails in the configuration."
-    );
+    let advice = "If these are not the ports that jobs use, list the rails in the configuration.";
     let down = hardware.ports().map(|(device, port)| state(device, port));
     let summary = if hardware.devices.ports().any(|(_, port)| port.is_active()) {
         "No rail is active. The active ports are not for jobs."
@@ -222,7 +252,7 @@ pub fn none_active(case: &Case) -> Vec<Finding> {
     };
     let gravest = Severity::fail_if(!hardware.rails.iter().all(is_unasked));
     let finding = Finding::new(Code::NoActivePort, summary).at_most(gravest).with_evidence(down);
-    vec![case.hardware_fault(finding.with_advice(advice))]
+    vec![case.hardware_fault(with_link_fix(finding, hardware.ports(), advice))]
 }
 
 fn of_class(case: &Case) -> Option<Finding> {

@@ -144,6 +144,9 @@ fn why_unproved(
             };
             on_each_device(&passed, "no trial has passed on")
         }
+        Proof::Retest(_) => (!case.facts.marks.cleared.contains(&code.into())).then(|| {
+            "no trusted run of preflight has cleared its port. Run `rdma-health retest`.".into()
+        }),
         Proof::Class => node.class.is_none().then(|| "the host has no class now.".into()),
         Proof::Steady => remaining.or_else(|| {
             let window = case.config.links.window;

@@ -1,6 +1,7 @@
-//! What the daemon stores across restarts and reboots: `seen.json` and `events.json`.
+//! What the daemon stores across restarts and reboots: `seen.json`, `events.json` and `marks.json`.
 
 pub mod events;
 pub mod file;
 pub mod forget;
+pub mod marks;
 pub mod seen;

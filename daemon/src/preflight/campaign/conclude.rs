@@ -122,7 +122,13 @@ impl Campaign {
                 None => (expected_hosts.get(rank as usize), Status::Unknown),
             };
             let switches = examination.as_ref().map(|it| it.switches.clone()).unwrap_or_default();
-            self.run.ranks.push(Rank { rank, host: host.cloned(), status, switches });
+            self.run.ranks.push(Rank {
+                rank,
+                host: host.cloned(),
+                status,
+                switches,
+                receipt: None,
+            });
         }
         self.report_other_versions(&mut findings);
         if interruption != Some(Interruption::Suspended) {
@@ -161,6 +167,10 @@ impl Campaign {
                     format!("its rank did not join within {}.", format_duration(wait)),
                     "It was not started, cannot reach rank 0's TCP port, or has another RDMA_HEALTH_RUN_KEY: see its own output. If it is only slow to start, raise --timeout.",
                 ),
+                RankMissing::NotStarted(status) => {
+                    findings.add(not_started(status), None, [rank]);
+                    continue;
+                }
                 RankMissing::Silent(wait) => (
                     format!("its rank did not respond for {}.", format_duration(wait)),
                     "It is stopped, or its host hangs or has left the network.",
@@ -203,6 +213,21 @@ impl Campaign {
         let port = &self.end(end).port;
         finding.for_device(&port.device).for_port(port.port.into())
     }
+}
+
+/// A host that cannot be logged in to has not been tested, and so is not blamed.
+fn not_started(status: Option<u8>) -> Finding {
+    const NOT_FOUND: u8 = 127;
+    const SSH_FAILED: u8 = 255;
+    let advice = match status {
+        None => "The host or its login hangs. If it is only slow, allow it more time.",
+        Some(SSH_FAILED) => "See that `ssh HOST true` works and asks nothing, or give --ssh.",
+        Some(NOT_FOUND) => "Install rdma-health there, or give --remote-program.",
+        Some(_) => "Its rdma-health may be too old, or refuse its configuration.",
+    };
+    let how = status.map_or("gave no answer".into(), |it| format!("ended with status {it}"));
+    let summary = format!("its rank was not started, since ssh {how}.");
+    finding(Code::RankMissing, summary, advice).undecided()
 }
 
 fn report_rendezvous_error(error: &RendezvousError, findings: &mut Findings) {

@@ -53,7 +53,7 @@ const MAX_RETESTS: u8 = 5;
 const MAX_FAILURES: u32 = 8;
 
 /// What a run has been asked to test.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Scope {
     pub pairs: Pairs,
     pub cross_rail: CrossRail,
@@ -89,6 +89,8 @@ impl Attempt {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum RankMissing {
     NeverJoined(Duration),
+    /// ssh did not start the rank. It has ssh's exit status, unless ssh hung or was killed.
+    NotStarted(Option<u8>),
     Silent(Duration),
     Ended,
 }

@@ -1,8 +1,11 @@
-//! Rank 0's part: it gathers the ranks, has them pass traffic, writes the result, and decides for
-//! all ranks whether the job's command starts.
+//! The leader's part, which is rank 0's unless the ranks were started over ssh. It gathers the
+//! ranks, has them pass traffic, writes the result, and decides for all of them whether the job's
+//! command starts.
 
 mod addressing;
 mod gpu;
+mod meeting_port;
+mod remember;
 mod sockets;
 mod speed;
 mod traffic;
@@ -13,18 +16,20 @@ use std::time::{Duration, SystemTime};
 
 use itertools::Itertools;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::campaign::{Campaign, Interruption, OtherVersion, RankMissing, RendezvousError};
+use self::meeting_port::MeetingPort;
+use super::campaign::{Campaign, Interruption, OtherVersion, RendezvousError};
 use super::protocol::{
     Arrival, Command, CommandResult, Coordinator, Decision, Hello, Listener, Response, RunKey,
-    VERSION, listen,
+    VERSION,
 };
 use super::rank::{Interruptions, LINGER, RankWork, run_commands};
 use super::rendezvous::Rendezvous;
 use super::results::Run;
 use super::sockets::Survey;
-use super::{Options, output};
+use super::{Options, output, slurm_requeue};
 use crate::error::Failure;
 use crate::report::Status;
 
@@ -35,14 +40,14 @@ const DEAD_RANK_WAIT: Duration = Duration::from_millis(150);
 /// How long rank 0 goes on writing its result after SIGTERM.
 const WRITE_GRACE: Duration = Duration::from_secs(3);
 
-struct Leader<'a> {
-    options: &'a Options,
-    rendezvous: &'a Rendezvous,
-    coordinator: &'a Coordinator,
-    listener: &'a Listener,
-    interruptions: Interruptions,
-    /// The port on which rank 0 listens, or why the other ranks cannot join.
-    port: Result<u16, String>,
+pub struct Leader<'a> {
+    pub options: &'a Options,
+    pub coordinator: &'a Coordinator,
+    pub interruptions: Interruptions,
+    /// The host of each rank, if the launcher tells them.
+    pub hosts: &'a [String],
+    /// `None` if the ranks do not join over TCP.
+    pub port: Option<MeetingPort<'a>>,
 }
 
 /// Leads the run, and meanwhile runs rank 0's own commands like any other rank.
@@ -56,8 +61,9 @@ pub async fn run(
     coordinator.admit(Hello::new(0)?, VERSION, Arrival::FromThisHost);
     let nofile = getrlimit(Resource::Nofile);
     let listener = &Listener::new(coordinator.clone(), key, nofile.current.unwrap_or(u64::MAX));
-    let (port, interruptions) = (open_port(listener, rendezvous)?, work.interruptions.clone());
-    let leader = Leader { options, rendezvous, coordinator, listener, interruptions, port };
+    let port = Some(MeetingPort::open(listener, rendezvous)?);
+    let (hosts, interruptions) = (&rendezvous.expected_hosts, work.interruptions.clone());
+    let leader = Leader { options, coordinator, interruptions, hosts, port };
     let send = async |request| {
         Ok(Response { message: coordinator.respond(0, request, true).await, poll_again_ms: None })
     };
@@ -82,46 +88,27 @@ pub async fn run(
     Ok(decision)
 }
 
-/// Starts to listen. Returns the port, or why the other ranks cannot join. It is fatal if another
-/// program holds the port, as the other ranks reach that program and then refuse to start the job.
-fn open_port(
-    listener: &Arc<Listener>,
-    rendezvous: &Rendezvous,
-) -> Result<Result<u16, String>, Failure> {
-    if rendezvous.error.is_some() || rendezvous.ranks == 1 {
-        return Ok(rendezvous.error.clone().map_or(Ok(0), Err));
-    }
-    let socket = match listen(rendezvous.listen_on, &rendezvous.ports, false) {
-        Ok(socket) => socket,
-        Err(error) => {
-            let ports = rendezvous.ports.iter().join(", ");
-            let why = format!("rank 0 cannot listen on port {ports}: {error}");
-            let is_taken = error.kind() == std::io::ErrorKind::AddrInUse;
-            return if is_taken { Err(Failure::Other(why)) } else { Ok(Err(why)) };
-        }
-    };
-    let port = socket.local_addr()?.port();
-    tokio::spawn(listener.clone().serve(socket));
-    if let Ok(socket) = listen(rendezvous.listen_on, rendezvous.keyed_port.as_slice(), false) {
-        tokio::spawn(listener.clone().serve(socket));
-    }
-    if let Some(port) = rendezvous.callback_port {
-        tokio::spawn(listener.clone().call_back(rendezvous.expected_hosts.clone(), port));
-    }
-    Ok(Ok(port))
-}
-
 impl Leader<'_> {
-    async fn lead(&self) -> Decision {
+    pub async fn lead(&self) -> Decision {
         let Self { options, coordinator, interruptions, .. } = self;
         let (run, mut may_start) = self.test().await;
         let mut status = run.status;
+        let requeue = options.requeue.filter(|_| status == Status::Fail && !may_start);
+        let requeue = requeue.map(|tries| (run.bad_hosts.clone(), tries));
         // The result is written before the other ranks hear the decision, because a launcher may
         // kill all ranks as soon as one has exited.
         let writing = options.outputs.write(run, !options.has_command, coordinator.timeout);
         let is_written = interruptions.until_terminated(WRITE_GRACE, writing).await == Some(true);
         if !is_written && !options.has_command {
             status = status.worst(Status::Unknown);
+        }
+        // This too comes before the decision, since a job that has ended cannot be requeued. A job
+        // that is being cancelled must not come back.
+        if let Some((bad_hosts, tries)) = requeue
+            && !interruptions.is_terminated().await
+        {
+            let requeuing = move || output::print_note(&slurm_requeue::requeue(&bad_hosts, tries));
+            let _ = spawn_blocking(requeuing).await;
         }
         // Check readiness last, since a rank may have been stopped while the result was written.
         if may_start && options.has_command {
@@ -133,13 +120,18 @@ impl Leader<'_> {
             }
         }
         let decision = Decision { status, may_start };
-        let announcing = interruptions.until_terminated(LINGER, coordinator.announce(decision));
-        let _ = timeout(coordinator.timeout, announcing).await;
+        self.announce(decision).await;
         decision
     }
 
+    pub async fn announce(&self, decision: Decision) {
+        let Self { coordinator, interruptions, .. } = self;
+        let announcing = interruptions.until_terminated(LINGER, coordinator.announce(decision));
+        let _ = timeout(coordinator.timeout, announcing).await;
+    }
+
     /// Returns the run's result, and whether that result lets the job's command start.
-    async fn test(&self) -> (Run, bool) {
+    pub async fn test(&self) -> (Run, bool) {
         let Self { coordinator, interruptions, .. } = self;
         let started_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let (start, ranks) = (Instant::now(), 0..coordinator.ranks());
@@ -163,7 +155,7 @@ impl Leader<'_> {
             }
         }
         // Check for missing ranks before the traffic test, as they stop trying to join about now.
-        let error = self.rendezvous_error();
+        let error = self.port.as_ref().and_then(|port| port.error(coordinator, self.hosts));
         let mut interruption = None;
         let mut test = async || {
             sockets::run(coordinator, &mut survey).await;
@@ -189,7 +181,10 @@ impl Leader<'_> {
         }
         survey.forget(|rank| coordinator.presence(rank).missing.is_some());
         campaign.record_sockets(survey.conclude());
-        let run = campaign.conclude(&self.rendezvous.expected_hosts, interruption, error);
+        let mut run = campaign.conclude(self.hosts, interruption, error);
+        if interruption.is_none() {
+            interruptions.unless_terminated(remember::run(coordinator, &mut run)).await;
+        }
         // Ranks cut off from rank 0 start the job's command on their own, so the rest must too.
         let may_start = interruption.is_none() && (is_cut_off || run.status != Status::Fail);
         (Run { started_at, seconds: start.elapsed().as_secs_f64(), ..run }, may_start)
@@ -199,7 +194,7 @@ impl Leader<'_> {
     async fn gather(&self) {
         let (coordinator, ranks) = (self.coordinator, self.coordinator.ranks());
         (0..ranks).for_each(|rank| coordinator.send(rank, Command::Examine));
-        if self.port.is_err() {
+        if self.port.as_ref().is_some_and(MeetingPort::is_closed) {
             coordinator.mark_silent_ranks(Duration::ZERO);
         }
         while timeout(PROGRESS_INTERVAL, coordinator.wait_for_results()).await.is_err() {
@@ -212,33 +207,7 @@ impl Leader<'_> {
     }
 
     fn never_joined(&self, rank: u32) -> bool {
-        matches!(self.coordinator.presence(rank).missing, Some(RankMissing::NeverJoined(_)))
-    }
-
-    /// A rank that never joined is to blame only if a connection from another host has shown that
-    /// rank 0's port is open.
-    fn rendezvous_error(&self) -> Option<RendezvousError> {
-        let port = match &self.port {
-            Ok(port) => *port,
-            Err(why) => return Some(RendezvousError::NoPort(why.clone())),
-        };
-        let (hosts, others) = (&self.rendezvous.expected_hosts, 1..self.coordinator.ranks());
-        let presence = |rank| self.coordinator.presence(rank);
-        if let Some(rank) =
-            others.clone().find(|&it| self.never_joined(it) && presence(it).lacks_secret)
-        {
-            return Some(RendezvousError::Munge { rank, host: hosts.get(rank as usize).cloned() });
-        }
-        let remote = others.filter(|&it| hosts.get(it as usize).is_none_or(|it| *it != hosts[0]));
-        let came = |how| remote.clone().filter(move |&rank| presence(rank).arrival == Some(how));
-        let is_open =
-            self.listener.has_foreign_visitor() || came(Arrival::FromAnotherHost).count() > 0;
-        if !is_open && remote.clone().any(|rank| self.never_joined(rank)) {
-            return Some(RendezvousError::NobodyJoined { port, wait: self.coordinator.timeout });
-        }
-        let ranks: Vec<_> = came(Arrival::CalledBack).collect();
-        let only = is_open.then(|| ranks.clone());
-        (!ranks.is_empty()).then_some(RendezvousError::CalledBack { port, only })
+        self.coordinator.presence(rank).never_joined()
     }
 
     /// Asks each rank whether it can start the command. Returns the first that cannot, and why.

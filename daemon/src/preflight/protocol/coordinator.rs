@@ -32,6 +32,12 @@ pub struct Presence {
     pub other_version: Option<u16>,
 }
 
+impl Presence {
+    pub const fn never_joined(self) -> bool {
+        matches!(self.missing, Some(RankMissing::NeverJoined(_)))
+    }
+}
+
 #[derive(Default)]
 struct RankState {
     presence: Presence,
@@ -60,6 +66,8 @@ pub struct Coordinator {
     all_answered: Notify,
     started: Instant,
     pub timeout: Duration,
+    /// Whether this process has started all the ranks over ssh. Otherwise it is rank 0.
+    is_over_ssh: bool,
 }
 
 /// The longest time for which either side of a connection stays quiet.
@@ -71,7 +79,22 @@ impl Coordinator {
     pub fn new(ranks: u32, timeout: Duration) -> Self {
         let (ranks, wakers) = (0..ranks).map(|_| (RankState::default(), Notify::new())).unzip();
         let state = Mutex::new(State { ranks, ..State::default() });
-        Self { state, wakers, all_answered: Notify::new(), started: Instant::now(), timeout }
+        Self {
+            state,
+            wakers,
+            all_answered: Notify::new(),
+            started: Instant::now(),
+            timeout,
+            is_over_ssh: false,
+        }
+    }
+
+    pub fn for_ssh(ranks: u32, timeout: Duration) -> Self {
+        Self { is_over_ssh: true, ..Self::new(ranks, timeout) }
+    }
+
+    const fn is_this_process(&self, rank: u32) -> bool {
+        rank == 0 && !self.is_over_ssh
     }
 
     pub const fn ranks(&self) -> u32 {
@@ -211,19 +234,24 @@ impl Coordinator {
         }
     }
 
-    /// Marks each rank that has been silent for `wait` as missing. Rank 0 is this process.
+    /// Marks each rank that has been silent for `wait` as missing.
     pub fn mark_silent_ranks(&self, wait: Duration) {
         let now = self.started.elapsed();
-        for rank in 1..self.ranks() {
+        for rank in (0..self.ranks()).filter(|&rank| !self.is_this_process(rank)) {
             self.update(rank, |rank, _| {
                 if now.saturating_sub(rank.last_heard) >= wait {
                     rank.presence.missing.get_or_insert(match rank.process {
                         Some(_) => RankMissing::Silent(wait),
+                        None if self.is_over_ssh => RankMissing::NotStarted(None),
                         None => RankMissing::NeverJoined(wait),
                     });
                 }
             });
         }
+    }
+
+    pub fn mark_missing(&self, rank: u32, how: RankMissing) {
+        self.update(rank, |rank, _| rank.presence.missing = rank.presence.missing.or(Some(how)));
     }
 
     pub fn take_result(&self, rank: u32) -> Option<CommandResult> {
@@ -234,7 +262,8 @@ impl Coordinator {
     pub async fn announce(&self, decision: Decision) {
         self.state.lock().decision = Some(decision);
         for (number, waker) in (0..).zip(&self.wakers) {
-            self.update(number, |rank, _| rank.is_awaited = number > 0 && rank.process.is_some());
+            let is_other = !self.is_this_process(number);
+            self.update(number, |rank, _| rank.is_awaited = is_other && rank.process.is_some());
             waker.notify_one();
         }
         self.wait_for_results().await;

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 #[cfg(any(test, feature = "fuzzing"))]
 pub use self::channel::receive_every_way;
 pub use self::client::{Client, Disconnect};
-pub use self::coordinator::{Arrival, Coordinator};
+pub use self::coordinator::{Arrival, Coordinator, heartbeat};
 pub use self::gpu::{GpuCommand, GpuReply, GpuTask};
 pub use self::listener::{Listener, listen};
 pub use self::run_key::RunKey;
@@ -28,6 +28,7 @@ use super::campaign::PortError;
 use super::results::Examination;
 use super::sockets;
 use crate::report::Status;
+use crate::report::notice::{Receipt, RunOutcome};
 
 /// The first frame of each connection.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -99,6 +100,8 @@ pub enum Command {
     Work(Vec<(u8, Task)>),
     Neighbours(Vec<Query>),
     Gpu(GpuCommand),
+    /// Asks the rank to tell its own daemon what the run has shown about its host.
+    TellDaemon(RunOutcome),
     /// Asks the rank to stop its port workers, and to say whether it can start the job's command.
     Prepare,
 }
@@ -112,6 +115,7 @@ pub enum CommandResult {
     /// Empty if the neighbour table could not be read.
     Neighbours(Table),
     Gpu(GpuReply),
+    Told(Result<Receipt, String>),
     /// Whether the rank will start the job's command if it is told to.
     Prepared(bool),
 }

@@ -24,11 +24,8 @@ impl Interruptions {
     pub fn watch() -> std::io::Result<Self> {
         let ticks = Arc::new(Mutex::new((Instant::now(), Duration::ZERO)));
         let this = Self { is_terminated: watch::Sender::new(false), ticks };
-        let (ticking, flag) = (this.clone(), this.is_terminated.clone());
-        if !signals::is_sigterm_ignored() {
-            let mut sigterm = signal(SignalKind::terminate())?;
-            tokio::spawn(async move { flag.send_replace(sigterm.recv().await.is_some()) });
-        }
+        this.terminate_on(SignalKind::terminate())?;
+        let ticking = this.clone();
         tokio::spawn(async move {
             loop {
                 sleep(TICK).await;
@@ -36,6 +33,20 @@ impl Interruptions {
             }
         });
         Ok(this)
+    }
+
+    /// Takes Ctrl-C and a hang-up as SIGTERM too.
+    pub fn and_the_terminal(self) -> std::io::Result<Self> {
+        self.terminate_on(SignalKind::interrupt())?;
+        self.terminate_on(SignalKind::hangup()).map(|()| self)
+    }
+
+    fn terminate_on(&self, kind: SignalKind) -> std::io::Result<()> {
+        if !signals::was_ignored(kind.as_raw_value()) {
+            let (mut signal, flag) = (signal(kind)?, self.is_terminated.clone());
+            tokio::spawn(async move { flag.send_replace(signal.recv().await.is_some()) });
+        }
+        Ok(())
     }
 
     fn tick(&self) -> Duration {

@@ -5,32 +5,52 @@ mod interruption;
 mod port_workers;
 mod worker;
 
+use std::path::PathBuf;
 use std::pin::pin;
 use std::time::Duration;
 
 use rdma_health_probes::network::neighbours;
-use rdma_health_probes::signals;
+use rdma_health_probes::{Roots, signals};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout};
 
-pub use self::gpu_workers::GpuWorkers;
+use self::gpu_workers::GpuWorkers;
 pub use self::interruption::Interruptions;
-pub use self::port_workers::PortWorkers;
+use self::port_workers::PortWorkers;
 use super::campaign::version_differs;
+use super::examine::examine;
 use super::protocol::{
     Client, Command, CommandResult, Decision, Disconnect, FIRST_VERSION, Hello, Request, Response,
     RunKey, ServerMessage, VERSION,
 };
 use super::rendezvous::Rendezvous;
-use super::results::{Examination, JobPort};
+use super::results::{Examination, JobPort, Library};
 use super::sockets::Listeners;
+use super::switches::SwitchNames;
 use super::{Options, output};
+use crate::config::Config;
 use crate::error::Failure;
+use crate::http::DEFAULT_SOCKET;
+use crate::report::notice::{Notice, RunOutcome};
 use crate::report::{Code, Status};
 
 /// After SIGTERM a rank stays connected for this long, so that rank 0 does not mistake it for the
 /// rank whose death made the launcher stop the job. Open MPI sends SIGKILL after a second.
 pub const LINGER: Duration = Duration::from_millis(700);
+
+/// How long a rank waits for its daemon to take the outcome: while a job waits too, and otherwise.
+const DAEMON_TIMEOUTS: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(10)];
+
+pub struct RankSetup {
+    pub library: Option<Library>,
+    /// This rank's switches, if they were given.
+    pub switches: Option<SwitchNames>,
+    /// How long a rank may be late or silent.
+    pub wait: Duration,
+    /// Whether no other user can pose as a rank of the run.
+    pub is_private: bool,
+    pub has_command: bool,
+}
 
 /// The state with which a rank runs rank 0's commands.
 pub struct RankWork {
@@ -39,24 +59,32 @@ pub struct RankWork {
     workers: PortWorkers,
     listeners: Listeners,
     gpus: GpuWorkers,
+    /// The Unix socket of this host's daemon, and how long to wait for it.
+    daemon: (PathBuf, Duration),
+    is_private: bool,
     pub interruptions: Interruptions,
 }
 
 impl RankWork {
-    pub fn new(
-        examining: JoinHandle<Examination>,
-        workers: PortWorkers,
-        gpus: GpuWorkers,
-    ) -> std::io::Result<Self> {
-        let (examination, interruptions) = (Examination::default(), Interruptions::watch()?);
-        let listeners = Listeners::default();
+    /// Begins the rank's examination of itself.
+    pub fn start(mut config: Config, roots: Roots, setup: RankSetup) -> std::io::Result<Self> {
+        let RankSetup { library, switches, wait, is_private, has_command } = setup;
+        config.trial_timeout = config.trial_timeout.min(wait);
+        config.source_timeout = config.source_timeout.min(wait);
         Ok(Self {
-            examining: Some(examining),
-            examination,
-            workers,
-            gpus,
-            listeners,
-            interruptions,
+            workers: PortWorkers::new(config.trial_timeout, roots.sysfs_is_live()),
+            gpus: GpuWorkers::new(wait, roots.sysfs_is_live()),
+            listeners: Listeners::default(),
+            daemon: (
+                roots.rootfs.resolve(DEFAULT_SOCKET),
+                DAEMON_TIMEOUTS[usize::from(!has_command)],
+            ),
+            is_private,
+            examination: Examination::default(),
+            examining: Some(spawn_blocking(move || {
+                examine(&config, roots, library).behind(switches)
+            })),
+            interruptions: Interruptions::watch()?,
         })
     }
 
@@ -87,6 +115,12 @@ impl RankWork {
                 CommandResult::Neighbours(table.ok().and_then(Result::ok).unwrap_or_default())
             }
             Command::Gpu(it) => CommandResult::Gpu(self.gpus.run(&self.examination, it).await),
+            Command::TellDaemon(outcome) => {
+                let notice = Notice::Run(RunOutcome { is_private: self.is_private, ..outcome });
+                let (socket, wait) = self.daemon.clone();
+                let sent = spawn_blocking(move || notice.send(&socket, wait)).await;
+                CommandResult::Told(sent.unwrap_or_else(|panic| Err(panic.to_string())))
+            }
             Command::Prepare => {
                 self.workers.stop().await;
                 CommandResult::Prepared(!self.interruptions.is_terminated().await)
@@ -158,6 +192,8 @@ pub async fn follow(
     let following = async {
         let mut client = Client::join(rendezvous, key, hello).await?;
         let (heartbeat, leader_version) = (client.heartbeat, client.leader_version);
+        // Another user can pose as a rank 0 of release 0.1.0, which has no MUNGE secret.
+        work.is_private &= leader_version == VERSION;
         let send = async |request| client.send(request).await;
         let run = async |command| match (work.run(command).await, leader_version) {
             (CommandResult::Examined(own), FIRST_VERSION) => {
@@ -177,7 +213,7 @@ pub async fn follow(
         && !interruptions.was_suspended(rendezvous.timeout);
     let Examination { host, findings, .. } = work.examination().await;
     if matches!(disconnect, Disconnect::Unreachable(_) | Disconnect::NotFound(_)) {
-        options.outputs.clear_bad_hosts(Some(host));
+        options.outputs.clear_host_lists(Some(host));
     }
     let time = humantime::format_duration(rendezvous.timeout);
     let at = rendezvous.hosts.first().map_or(String::new(), |host| format!(" on {host}"));

@@ -13,6 +13,7 @@ mod pals;
 mod pmi;
 mod process;
 mod slurm;
+mod slurm_cluster;
 mod slurm_topology;
 #[cfg(test)]
 mod tests;
@@ -23,13 +24,14 @@ use std::time::Duration;
 
 use rdma_health_probes::child::Runner;
 
-pub use self::address::HostPort;
+pub use self::address::{HostPort, host};
 pub use self::job_kind::JobKind;
 use self::process::{LiveHost, Process};
+pub use self::slurm_cluster::{scheduled_nodes, scheduled_switches};
 pub use self::slurm_topology::launchers_switches;
 
 pub const MAX_RANKS: u32 = 200_000;
-const TIMEOUT: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 /// Pods start minutes apart while their images are pulled.
 const POD_TIMEOUT: Duration = Duration::from_secs(300);
 /// Where ranks meet if they all run on one host.
@@ -62,6 +64,8 @@ pub struct Rendezvous {
     pub listen_on: Option<IpAddr>,
     /// All ranks of a run derive the same key, and no other run does. It is never sent.
     pub key: Vec<u8>,
+    /// Whether the key holds a secret that other users cannot learn.
+    pub is_key_secret: bool,
     /// The host of each rank. Only rank 0 has this list, and only if the launcher tells it.
     pub expected_hosts: Vec<String>,
     /// Whether the ranks' hosts can be expected to share a MUNGE key.
@@ -80,6 +84,8 @@ struct Launcher {
     rank: Number,
     ranks: Number,
     identity: Identity,
+    /// Whether `identity` has a random value that only the job knows.
+    has_secret: bool,
     /// Finds the hosts on which to look for rank 0. That can be slow, so it is done only if needed.
     leader_hosts: FindHosts,
     /// Given the number of ranks, finds the host of each rank, if the launcher makes that certain.
@@ -103,6 +109,7 @@ impl Launcher {
             rank,
             ranks,
             identity,
+            has_secret: false,
             leader_hosts,
             expected_hosts: |_, _| None,
             counts_ranks: true,
@@ -183,6 +190,7 @@ fn find_for(
         callback_port: callback_port.filter(|&port| Some(port) != keyed_port),
         listen_on,
         key,
+        is_key_secret: launcher.has_secret || process.has(key::VARIABLE),
         expected_hosts: expected_hosts.filter(|it| it.len() == ranks as usize).unwrap_or_default(),
         has_munge: needs_secret && launcher.is_under_slurm && slurm::uses_munge(process),
         redirects: given.leader.is_none() && launcher.redirects,

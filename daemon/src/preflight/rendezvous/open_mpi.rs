@@ -13,9 +13,13 @@ pub(super) fn detect(process: &Process) -> Option<Launcher> {
     let rank = process.index("OMPI_COMM_WORLD_RANK");
     let ranks = process.count("OMPI_COMM_WORLD_SIZE");
     // Open MPI 4 puts 128 random bits in the first variable. The second has mpirun's host and pid.
-    let values = process.values(&["OMPI_MCA_orte_precondition_transports", "PMIX_NAMESPACE"]);
-    let identity = Identity::Unique(values);
-    Some(Launcher { expected_hosts, ..Launcher::new(rank, ranks, identity, leader_hosts) })
+    let names = ["OMPI_MCA_orte_precondition_transports", "PMIX_NAMESPACE"];
+    let (identity, has_secret) = (Identity::Unique(process.values(&names)), process.has(names[0]));
+    Some(Launcher {
+        expected_hosts,
+        has_secret,
+        ..Launcher::new(rank, ranks, identity, leader_hosts)
+    })
 }
 
 fn leader_hosts(process: &Process, position: Position) -> Result<Vec<String>, String> {

@@ -12,7 +12,8 @@ pub(super) fn detect(process: &Process) -> Option<Launcher> {
     let identity = Identity::Unique(process.values(&["PALS_APID", "PMI_SHARED_SECRET"]));
     let hosts: FindHosts = |process, _| Ok(placement(process)?.into_iter().take(1).collect());
     let launcher = Launcher::new(process.index("PALS_RANKID"), ranks, identity, hosts);
-    Some(Launcher { expected_hosts: |process, _| placement(process).ok(), ..launcher })
+    let has_secret = process.has("PMI_SHARED_SECRET");
+    Some(Launcher { has_secret, expected_hosts: |process, _| placement(process).ok(), ..launcher })
 }
 
 /// Returns the host of each rank. The list is never empty.

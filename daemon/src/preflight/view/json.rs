@@ -26,6 +26,7 @@ pub fn json(run: &Run, out: impl Write) -> io::Result<()> {
     field(out, "rounds", run.rounds)?;
     field(out, "rails", &run.rails)?;
     field(out, "bad_hosts", Hosts(run.bad_hosts.clone()))?;
+    field(out, "good_hosts", Hosts(run.good_hosts().into_iter().cloned().collect()))?;
     list(out, "findings", run.findings.iter().map(finding_row))?;
     if !run.sockets.is_empty() {
         list(out, "sockets", run.sockets.iter())?;

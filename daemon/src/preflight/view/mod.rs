@@ -14,7 +14,7 @@ pub use self::html::html;
 pub use self::json::json;
 pub use self::metrics::metrics;
 pub use self::sentences::short_list;
-pub use self::text::text;
+pub use self::text::{findings as describe_findings, one_line, text};
 
 #[cfg(test)]
 mod tests;

@@ -1,9 +1,12 @@
 //! A run as text for 80 columns.
 
+use itertools::Itertools;
+
 use super::figures::{self, Rail, Spread, Tally, rounded};
 use super::sentences;
 use crate::preflight::results::{Run, RunFinding};
 use crate::report::Status;
+use crate::text::printable;
 use crate::text::table::{self, Cell};
 use crate::text::wrap::paragraph;
 
@@ -14,6 +17,16 @@ const MAX_EVIDENCE: usize = 2;
 /// With more rails than this, one line sums up the speeds of all rails.
 const MAX_RAIL_ROWS: usize = 16;
 
+/// A healthy run in the log of a job, whose owner wants to read the job's own output.
+pub fn one_line(run: &Run) -> String {
+    let tally = Tally::of(run, &run.links);
+    let untested = (tally.ok == tally.within_host).then_some("no traffic between hosts");
+    let codes = run.findings.iter().map(|found| found.finding.code.as_str()).unique();
+    let notes = untested.into_iter().chain(codes).join(", ");
+    let notes = if notes.is_empty() { notes } else { format!(" ({notes})") };
+    format!("preflight: {}: OK{}\n", sentences::size(run, &tally), printable(&notes))
+}
+
 pub fn text(run: &Run) -> String {
     let tally = Tally::of(run, &run.links);
     let status = run.status.as_str().to_uppercase() + sentences::hidden_unknown(run).unwrap_or("");
@@ -21,7 +34,7 @@ pub fn text(run: &Run) -> String {
     let heading = format!("{}: {status}{ranks}", sentences::size(run, &tally));
     let mut parts = vec![
         paragraph("", "  ", &heading),
-        findings(run),
+        findings(&run.findings),
         sentences::coverage(run, &tally).iter().map(|it| paragraph("", "  ", it)).collect(),
     ];
     parts.extend(run.with_bandwidth.then(|| speeds(run)));
@@ -31,9 +44,9 @@ pub fn text(run: &Run) -> String {
     parts.join("\n")
 }
 
-fn findings(run: &Run) -> String {
+pub fn findings(all: &[RunFinding]) -> String {
     let (notes, faults): (Vec<_>, Vec<_>) =
-        run.findings.iter().partition(|found| found.finding.status() == Status::Ok);
+        all.iter().partition(|found| found.finding.status() == Status::Ok);
     let mut out = String::new();
     for (findings, most) in [(faults, MAX_FINDINGS), (notes, MAX_NOTES)] {
         let (shown, rest) = sentences::choose(&findings, most);

@@ -51,6 +51,15 @@ words! {
         /// A finding was raised, cleared or regraded. `what` is its code, and `before` and `after`
         /// are its grades.
         Finding = "finding",
+        /// A run of `preflight` ended. If `what` is `run`, `after` is `passed`, `blamed` or
+        /// `undecided`, for this host. Otherwise `what` is a finding's code, and a port went from
+        /// and to `suspected`, `confirmed`, `cleared` or `forgotten`.
+        Preflight = "preflight",
+        /// A hook drained or resumed the node. `what` is the launcher, and `before` and `after`
+        /// are the codes for which the node is out of service.
+        Drain = "drain",
+        /// A mute began or ended. `what` is its reason, and `before` and `after` are its ends.
+        Mute = "mute",
         _ => Other = "other"
     }
 }
@@ -64,6 +73,11 @@ impl Event {
     /// Whether the event was noticed at `since` or later.
     pub(crate) fn is_since(&self, since: SystemTime) -> bool {
         self.noticed().is_some_and(|noticed| noticed >= since)
+    }
+
+    /// Whether the event only says that a run of `preflight` took place.
+    pub(crate) fn is_run(&self) -> bool {
+        self.kind == EventKind::Preflight && self.what == "run"
     }
 
     /// Describes the event in one escaped line, without the time: `mlx5_3 went down`.
@@ -92,6 +106,18 @@ impl Event {
             (Device, "device", Some(_), None, _) => format!("{place} disappeared"),
             (Finding, code, None, Some(grade), _) => format!("{code} ({grade}) was raised{on}"),
             (Finding, code, Some(grade), None, _) => format!("{code} ({grade}) was cleared{on}"),
+            (Preflight, "run", _, Some("passed"), _) => "preflight passed".into(),
+            (Preflight, "run", _, Some("blamed"), _) => "preflight blamed this host".into(),
+            (Preflight, "run", ..) => {
+                "preflight ran, and neither passed nor blamed this host".into()
+            }
+            (Preflight, code, _, Some(state), _) => format!("{code}{on} was {state}"),
+            (Drain, launcher, _, Some(codes), _) => format!("drained in {launcher} for {codes}"),
+            (Drain, launcher, Some(codes), None, _) => {
+                format!("resumed in {launcher}, after {codes}")
+            }
+            (Mute, reason, _, Some(until), _) => format!("muted until {until}: {reason}"),
+            (Mute, reason, _, None, _) => format!("the mute ended: {reason}"),
             (_, what, ..) => {
                 let subject = match what {
                     "mtu" => "MTU",
@@ -127,6 +153,10 @@ mod tests {
             (Address, 1, "gid 3", "a", "b", "GID index 3 on mlx5_3 changed from a to b"),
             (Device, 1, "device", "present", "", "mlx5_3 disappeared"),
             (Finding, 1, "port_down", "", "fail", "port_down (fail) was raised on mlx5_3"),
+            (Preflight, 1, "path_dead", "", "suspected", "path_dead on mlx5_3 was suspected"),
+            (Drain, 1, "pbs", "", "path_dead", "drained in pbs for path_dead"),
+            (Drain, 1, "pbs", "path_dead", "", "resumed in pbs, after path_dead"),
+            (Mute, 1, "new cable", "noon", "", "the mute ended: new cable"),
             (Other, 1, "a\nb", "", "1", "a\\nb on mlx5_3 changed from none to 1"),
         ] {
             let value = |text: &str| (!text.is_empty()).then(|| text.to_owned());

@@ -49,6 +49,13 @@ impl Timeline {
         }
     }
 
+    /// Drops the events and pauses that began after `until`.
+    pub fn keep_until(&mut self, until: SystemTime) {
+        let has_begun = |time: &String| humantime::parse_rfc3339(time).is_ok_and(|it| it <= until);
+        self.events.retain(|event| has_begun(event.earliest.as_ref().unwrap_or(&event.time)));
+        self.pauses.retain(|pause| has_begun(&pause.from));
+    }
+
     /// Drops the events and pauses that were over before `since`.
     pub fn keep_since(&mut self, since: SystemTime) {
         self.events.retain(|event| event.is_since(since));

@@ -9,11 +9,12 @@ use crate::text::wrap::paragraph;
 use crate::text::{count, printable};
 use crate::units::time::local_time;
 
-/// The caller must already have dropped the events before `since` from `timeline`.
-pub fn text(timeline: &Timeline, since: Option<SystemTime>) -> String {
+/// The caller must already have dropped the events before `since` and after `until`.
+pub fn text(timeline: &Timeline, since: Option<SystemTime>, until: Option<SystemTime>) -> String {
     let parse = |time: &str| humantime::parse_rfc3339(time).ok();
     let show = |time: &str| parse(time).map_or_else(|| printable(time).into(), local_time);
-    let asked = since.map_or(String::new(), |since| format!(" since {}", local_time(since)));
+    let bound = |(word, time): (_, Option<_>)| Some(format!(" {word} {}", local_time(time?)));
+    let asked = [("since", since), ("until", until)].into_iter().filter_map(bound).join("");
     let number = count(timeline.events.len(), "event");
     let mut out = paragraph("", "  ", &format!("{}: {number}{asked}", timeline.host));
 

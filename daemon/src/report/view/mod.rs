@@ -3,6 +3,7 @@
 pub mod containers;
 pub mod evidence;
 pub mod history;
+pub mod maintenance;
 pub mod rails;
 pub mod series;
 

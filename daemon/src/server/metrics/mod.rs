@@ -1,5 +1,6 @@
 //! The report as Prometheus metrics. Unlimited is `+Inf`, and an unknown value has no series.
 
+mod maintenance;
 mod rails;
 
 use std::collections::BTreeMap;
@@ -15,7 +16,7 @@ use crate::report::{
 };
 
 #[rustfmt::skip]
-const HELP: [(&str, &str); 45] = [
+const HELP: [(&str, &str); 48] = [
     ("info", "The version, and the cluster that the host belongs to."),
     ("role", "The host's roles."),
     ("class", "The host's class."),
@@ -26,6 +27,9 @@ const HELP: [(&str, &str); 45] = [
     ("memory_bytes", "The host's RAM."),
     ("required_memlock_bytes", "What a job must be able to pin."),
     ("finding", "How many such findings there are."),
+    ("silenced_findings", "How many findings a silence of the configuration hides."),
+    ("blame_timestamp_seconds", "When a run of preflight suspected the port, or confirmed its fault."),
+    ("mute_end_timestamp_seconds", "When the host's maintenance ends."),
     ("source_up", "1 if the source was read, 0 if it is there and could not be."),
     ("source_duration_seconds", "How long the source took in the last cycle."),
     ("launcher_ready", "1 if a job would start, 0 if it would fail; for launchers in the verdict."),
@@ -77,6 +81,7 @@ pub fn render(report: &Report, config: &Config, cycles: u64) -> String {
     series.count("jobs", &[], report.job_count);
     series.count("jobs_pinned_bytes", &[], report.jobs_pinned_bytes);
     findings(&mut series, report);
+    maintenance::add(&mut series, report);
     let is_there = |state| !matches!(state, SourceState::Absent | SourceState::Skipped);
     for source in report.sources.iter().filter(|source| is_there(source.state)) {
         let labels = [("source", source.name.as_str())];
@@ -113,6 +118,7 @@ fn identity(report: Option<&Report>, config: &Config) -> Series {
     report.roles.iter().for_each(|role| series.flag("role", &[("role", role.as_str())], true));
     report.class.iter().for_each(|class| series.flag("class", &[("class", class)], true));
     series.add("last_collection_timestamp_seconds", &[], seconds_since_epoch(&report.collected_at));
+    maintenance::add_mute(&mut series, report);
     series
 }
 

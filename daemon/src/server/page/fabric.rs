@@ -18,7 +18,7 @@ pub fn rails(report: &Report) -> Markup {
     if taken.is_empty() && passed_over.is_empty() {
         return html! {};
     }
-    let rows = html! { @for one in report.rails() { (rail(one)) } };
+    let rows = html! { @for one in report.rails() { (rail(one, report)) } };
     let each = table(&["Rail", "Link", "Address", "Recent errors"], rows);
     let active = report.rails().iter().filter(|rail| rail.active).count();
     let libraries = rails::libraries(report);
@@ -56,7 +56,16 @@ pub fn rails(report: &Report) -> Markup {
     }
 }
 
-fn rail(rail: &Rail) -> Markup {
+fn rail(rail: &Rail, report: &Report) -> Markup {
+    let is_its = |device: &str, port| (device, port) == (&*rail.device, rail.port);
+    let blames = Vec::from_iter(report.blames.iter().filter(|it| is_its(&it.device, it.port)));
+    let is_fall = |it: &&Event| {
+        it.what == "state"
+            && it.before.as_deref() == Some("active")
+            && it.device.as_deref().zip(it.port).is_some_and(|(device, port)| is_its(device, port))
+    };
+    let fall = report.events.iter().rfind(is_fall);
+    let is_calm = rail.active && blames.is_empty();
     let lid = rail.lid.map(|lid| format!("LID {lid}"));
     let address = rail.routable_gid().map(|gid| gid.ip().to_string()).or(lid);
     let risen: Vec<_> = rail.recent.iter().filter(|(_, rise)| **rise > 0).collect();
@@ -69,7 +78,13 @@ fn rail(rail: &Rail) -> Markup {
             }
             td { (or_dash(address.as_deref())) }
             td {
-                @if risen.is_empty() { span.quiet { @if rail.counters.is_empty() { "–" } @else { "none" } } }
+                @if !rail.active {
+                    div { "down" @if let Some(fall) = fall { " since " (time(&fall.time)) " UTC" } }
+                }
+                @for blame in &blames {
+                    div { (printable(blame.code.as_str())) @if !blame.confirmed { " is suspected" } }
+                }
+                @if is_calm && risen.is_empty() { span.quiet { @if rail.counters.is_empty() { "–" } @else { "none" } } }
                 @for (name, rise) in risen { div { (printable(name)) " +" (rise) } }
             }
         }

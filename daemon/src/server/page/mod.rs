@@ -9,10 +9,11 @@ use maud::{Markup, html};
 
 use crate::node::rules::Verdict;
 use crate::report::view::evidence::evidence_table;
+use crate::report::view::maintenance;
 use crate::report::view::rails::group_by;
 use crate::report::{
-    Bounds, Device, Finding, FixHost, Launcher, PerResource, Prediction, Report, Resource,
-    SourceState, Status, Trial, TrialResult,
+    Bounds, Device, Finding, FindingCode, FixHost, Launcher, PerResource, Prediction, Report,
+    Resource, SourceState, Status, Trial, TrialResult,
 };
 use crate::text::html::{badge, document, prose, table};
 use crate::text::{self, printable};
@@ -37,6 +38,9 @@ pub fn render(report: &Report, verdict: &Verdict, interval: Duration) -> String 
                 }
             }
             p.summary { (headline(report, verdict)) }
+            @if let Some(mute) = &report.mute {
+                p { strong { "Muted " } (printable(&maintenance::mute(mute))) }
+            }
             p.quiet { (printable(&facts.join(" · "))) }
         }
         main {
@@ -44,19 +48,23 @@ pub fn render(report: &Report, verdict: &Verdict, interval: Duration) -> String 
                 h2 { "Findings" }
                 @for one in &report.findings { (finding(one)) }
             }
+            @if !report.silences.is_empty() {
+                h2 { "Silences" }
+                @for one in &report.silences { p { (printable(&maintenance::silence(one))) } }
+            }
             (fabric::rails(report))
             (fabric::events(report))
             @if !report.launchers.is_empty() {
                 h2 { "Launchers" }
-                (launchers(&report.launchers))
+                (launchers(report))
             }
             @if !report.devices.is_empty() {
                 h2 { "Devices" }
-                @if report.devices.len() <= SHOWN_DEVICES { (devices(&report.devices)) }
+                @if report.devices.len() <= SHOWN_DEVICES { (devices(report)) }
                 @else {
                     details {
                         summary { (text::count(report.devices.len(), "device")) }
-                        (devices(&report.devices))
+                        (devices(report))
                     }
                 }
             }
@@ -143,7 +151,19 @@ fn finding(finding: &Finding) -> Markup {
     }
 }
 
-fn launchers(launchers: &[Launcher]) -> Markup {
+/// The codes of the findings that give a launcher its status.
+fn reasons(report: &Report, launcher: &Launcher) -> Vec<FindingCode> {
+    let explains = |it: &&Finding| {
+        launcher.status != Status::Ok
+            && it.status() == launcher.status
+            && it.bears_on(&launcher.name)
+            && !it.is_about_other_jobs()
+    };
+    report.findings.iter().filter(explains).map(|it| it.code.clone()).unique().collect()
+}
+
+fn launchers(report: &Report) -> Markup {
+    let launchers = &report.launchers;
     let memlock = |bounds: Bounds| units::bounds(Resource::Memlock, bounds);
     let headings =
         ["Launcher", "Status", "Daemon's memlock", "Next start", "Job's memlock", "Trial"];
@@ -154,7 +174,12 @@ fn launchers(launchers: &[Launcher]) -> Markup {
             tr {
                 th { (printable(&launcher.name)) }
                 td {
-                    @if launcher.in_verdict { (badge(launcher.status.as_str())) }
+                    @if launcher.in_verdict {
+                        (badge(launcher.status.as_str()))
+                        @for reason in reasons(report, launcher) {
+                            div { code { (printable(reason.as_str())) } }
+                        }
+                    }
                     @else { span.quiet { "only shown" } }
                 }
                 td { (or_dash(daemon.map(memlock).as_deref())) }
@@ -248,10 +273,11 @@ fn outcome(trial: &Trial) -> String {
     words
 }
 
-fn devices(devices: &[Device]) -> Markup {
+fn devices(report: &Report) -> Markup {
+    let has_rail = |device: &Device| report.rails().iter().any(|rail| rail.device == device.name);
     let rows = html! {
-        @for device in devices {
-            tr.quiet[!device.usable] {
+        @for device in &report.devices {
+            tr.quiet[!device.usable && !has_rail(device)] {
                 th { (printable(&device.name)) }
                 td {
                     (or_dash(device.model.as_deref().or(device.driver.as_deref())))
@@ -284,6 +310,7 @@ fn devices(devices: &[Device]) -> Markup {
                 }
                 td {
                     @if device.usable { (or_dash(device.trial.as_ref().map(outcome).as_deref())) }
+                    @else if has_rail(device) { "none, as its rail is down" }
                     @else { "not used for jobs" }
                 }
             }

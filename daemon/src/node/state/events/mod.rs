@@ -3,6 +3,7 @@
 //! The daemon holds the record in memory, and writes a copy named `events.json` beside each
 //! `seen.json`. No verdict rests on the events, so they are not among a report's sources.
 
+mod at_will;
 mod record;
 mod retention;
 mod state;

@@ -3,12 +3,15 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use super::at_will::AtWill;
 use super::retention::{self, Retention};
 use super::state::{Entry, Interval, Sample, State};
 use crate::config::Config;
-use crate::report::event::{Pause, Timeline};
+use crate::node::state::marks::change::Happening;
+use crate::report::event::{Event, Pause, Timeline};
 use crate::report::{Report, SCHEMA_VERSION};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -16,6 +19,7 @@ pub const KEPT: Retention = Retention { events: 512, old_after: DAY.saturating_m
 /// The limit on events in a report. It is low because `cluster` reads thousands of reports.
 pub const REPORTED: Retention = Retention { events: 100, old_after: DAY };
 const MAX_PAUSES: usize = 32;
+const REPORTED_SUSPICIONS: usize = 16;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Record {
@@ -34,6 +38,8 @@ pub struct Events {
     until: String,
     pauses: Arc<Vec<Pause>>,
     entries: Arc<Vec<Entry>>,
+    #[serde(default)]
+    at_will: Arc<AtWill>,
     #[serde(skip)]
     pub(super) unsaved: Option<String>,
 }
@@ -44,12 +50,13 @@ pub struct Cycle<'a> {
     pub config: &'a Config,
     /// The host's name. `None` while that is unknown, or a placeholder such as `localhost`.
     pub host: Option<&'a String>,
+    pub happenings: &'a [Happening],
 }
 
 impl Record {
     /// Adds a cycle, and returns whether anything changed. `is_first` is true at daemon start.
     pub fn advance(&mut self, cycle: Cycle, is_first: bool) -> bool {
-        let Cycle { report, config, host } = cycle;
+        let Cycle { report, config, host, happenings } = cycle;
         self.claim_for(host, report);
         let (events, now) = (&mut self.events, &report.collected_at);
         let from = std::mem::replace(&mut events.until, now.clone());
@@ -66,8 +73,15 @@ impl Record {
             pauses.push(Pause { from, to: now.clone() });
             pauses.drain(..pauses.len().saturating_sub(MAX_PAUSES));
         }
-        events.extend(changes);
-        std::mem::replace(&mut self.state, state) != self.state
+        let mut told = Vec::new();
+        for Happening { event, at_will_of } in happenings.iter().cloned() {
+            match at_will_of {
+                Some(uid) => Arc::make_mut(&mut events.at_will).add(uid, event),
+                None => told.push(Entry { event, is_minor: false }),
+            }
+        }
+        events.extend([told, changes].concat());
+        std::mem::replace(&mut self.state, state) != self.state || !happenings.is_empty()
     }
 
     /// Discards the record if it was copied from another node in a disk image: the host name
@@ -118,10 +132,25 @@ impl Events {
         (kept, humantime::format_rfc3339_seconds(since).to_string())
     }
 
-    /// Gives a report the events that [`REPORTED`] allows.
+    /// Merges the entries with those of the events `at_will` that are not too old.
+    fn merge<'a>(
+        &'a self,
+        entries: impl Iterator<Item = &'a Entry>,
+        at_will: impl Iterator<Item = &'a Event>,
+        retention: Retention,
+    ) -> Vec<Event> {
+        let from = time(&self.until).checked_sub(retention.old_after).unwrap_or(UNIX_EPOCH);
+        let (entries, at_will) =
+            (entries.map(|it| &it.event), at_will.filter(|it| it.is_since(from)));
+        at_will.merge_by(entries, |a, b| a.time <= b.time).cloned().collect()
+    }
+
+    /// Gives a report the events that [`REPORTED`] allows, and the last suspicions. Runs of
+    /// `preflight` are left to the history, since every job may have one.
     pub fn add_to(&self, report: &mut Report) {
         let (kept, complete_since) = self.fit(REPORTED);
-        report.events = kept.map(|entry| entry.event.clone()).collect();
+        let suspicions = self.at_will.iter().filter(|it| !it.is_run()).tail(REPORTED_SUSPICIONS);
+        report.events = self.merge(kept, suspicions, REPORTED);
         report.events_since = Some(complete_since);
     }
 
@@ -135,7 +164,7 @@ impl Events {
             until: self.until.clone(),
             pauses: self.pauses.iter().filter(is_recent).cloned().collect(),
             unsaved: self.unsaved.clone(),
-            events: kept.map(|entry| entry.event.clone()).collect(),
+            events: self.merge(kept, self.at_will.iter(), KEPT),
         }
     }
 }

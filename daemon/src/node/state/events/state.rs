@@ -166,7 +166,8 @@ impl Sample {
             .extend(unread.map(|it| it.launcher.as_deref().unwrap_or(unreadable.as_str()).into()));
         self.set(Key::new(EventKind::Finding, None, None, ""), "", false);
         // Findings with the same code and port share one key. The gravest comes first, and is kept.
-        for finding in &report.findings {
+        // A suspicion has an event of its own, which cannot displace others.
+        for finding in report.findings.iter().filter(|it| !it.is_suspicion()) {
             let (device, port) = (finding.device.as_deref(), finding.port);
             let key = Key::new(EventKind::Finding, device, port, finding.code.as_str());
             self.values.entry(key).or_insert_with(|| Value {

@@ -65,7 +65,7 @@ impl Node {
         let mut report: Report = serde::Deserialize::deserialize(&self.json).unwrap();
         report.rails.iter_mut().flatten().for_each(|rail| rail.new_flaps = self.new_flaps);
         let (config, host) = (&self.config, Some(&report.host));
-        self.record.advance(Cycle { report: &report, config, host }, is_first)
+        self.record.advance(Cycle { report: &report, config, host, happenings: &[] }, is_first)
     }
 
     fn set(&mut self, pointer: &str, value: Value) -> &mut Self {

@@ -64,10 +64,7 @@ pub struct SeenStore {
 
 impl SeenStore {
     pub fn new(is_daemon: bool, sysfs_is_live: bool) -> Self {
-        let directories: Vec<PathBuf> = match is_daemon {
-            true => own_directories(),
-            false => SERVICE_DIRECTORIES.iter().filter(|_| sysfs_is_live).map(Into::into).collect(),
-        };
+        let directories = directories(is_daemon, sysfs_is_live);
         let copies = directories.iter().map(|it| Copy { file: it.join(FILE), last: None });
         Self { copies: copies.collect(), is_daemon, ..Self::default() }
     }
@@ -186,6 +183,14 @@ impl Copy {
         if written.is_true() {
             self.last = Some(seen.clone());
         }
+    }
+}
+
+/// Where the daemon keeps its files, or where another command finds the packaged service's.
+pub(super) fn directories(is_daemon: bool, sysfs_is_live: bool) -> Vec<PathBuf> {
+    match is_daemon {
+        true => own_directories(),
+        false => SERVICE_DIRECTORIES.iter().filter(|_| sysfs_is_live).map(Into::into).collect(),
     }
 }
 
