@@ -76,6 +76,41 @@ groups:
     annotations:
       summary: 'RDMA jobs fail on {{ $values.A.Value }} node(s) of {{ $labels.cluster }}, whatever starts them: {{ $labels.code }}'
       runbook_url: file:///usr/share/doc/rdma-health/monitoring.md#rdmanodefailing
+  - uid: RdmaNodeSuspected
+    title: RdmaNodeSuspected
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: rdma-health-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: |
+          count by (cluster, problem, code) (
+            time() - instance:rdma_health_problem:start_time_seconds{problem="node_suspected"}
+            >= 15 * 60
+          )
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 0
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: $A > 0
+    noDataState: OK
+    execErrState: Error
+    for: 0s
+    labels:
+      severity: info
+    annotations:
+      summary: Jobs have blamed {{ $values.A.Value }} node(s) of {{ $labels.cluster }} for {{ $labels.code }}, and no retest has decided that
+      runbook_url: file:///usr/share/doc/rdma-health/monitoring.md#rdmanodesuspected
   - uid: RdmaSubmitLimitDrift
     title: RdmaSubmitLimitDrift
     condition: B

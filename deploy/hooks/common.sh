@@ -66,6 +66,16 @@ ask() {
     esac
 }
 
+# tell_drain LAUNCHER REASON
+# Tells the daemon for which codes the node is out of service, or with an empty REASON that it is in
+# service. The daemon keeps that for its history, and has the node retested if it has lost a blame.
+tell_drain() {
+    told=$(printf %s "${2%%:*}" | tr -cd 'a-z0-9_,' | sed 's/[^,][^,]*/"&"/g')
+    curl -q --silent --noproxy '*' --max-time "$TIMEOUT" --unix-socket "$SOCKET" \
+        --data "{\"drain\":{\"launcher\":\"$1\",\"codes\":[$told]}}" \
+        http://localhost/v1/notice >/dev/null 2>&1 </dev/null || true
+}
+
 node_is_broken() {
     [ "$http:$status" = 503:fail ]
 }

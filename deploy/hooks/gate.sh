@@ -35,6 +35,7 @@ review() {
         keep_within_cap "$3" take_free_place "$noted"
     fi
     [ "$turn" = "$noted_turn" ] || store "$turn" "$2.turn"
+    [ -z "$blocked_for$noted" ] || tell_drain "$1" "$blocked_for"
     [ "$blocked_for" != "$noted" ] || return 0
     if [ -n "$blocked_for" ]; then
         warn "keeping $1 jobs off $(uname -n): $blocked_for"

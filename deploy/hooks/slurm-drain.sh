@@ -82,14 +82,15 @@ refuse_for_cap() {
 }
 
 set_drain() {
-    slurm scontrol update NodeName="$node" State=DRAIN Reason="$mark $verdict" && return
+    slurm scontrol update NodeName="$node" State=DRAIN Reason="$mark $verdict" &&
+        tell_drain slurm "$verdict" && return
     warn "scontrol failed to drain $node for: $verdict"
     return 1
 }
 
 # RESUME would also bring up a node that is down, and cancel a reboot.
 undrain() {
-    slurm scontrol update NodeName="$node" State=UNDRAIN && return
+    slurm scontrol update NodeName="$node" State=UNDRAIN && tell_drain slurm '' && return
     warn "$node stays drained, as scontrol failed to undrain it"
     return 1
 }

@@ -19,8 +19,13 @@ spec:
   completionMode: Indexed
   completions: 2
   parallelism: 2
-  # A failed pod is not restarted, and its failure does not end the other pods.
-  backoffLimitPerIndex: 0
+  # A run that warns or is unknown, as when a pod starts too late, is repeated once. One that fails
+  # is not, and ends no other pod, so that pod 0's log stays.
+  backoffLimitPerIndex: 1
+  podFailurePolicy:
+    rules:
+      - action: FailIndex
+        onExitCodes: {containerName: preflight, operator: In, values: [86]}
   template:
     spec:
       restartPolicy: Never
@@ -39,7 +44,12 @@ spec:
         - name: preflight
           image: registry.example.org/rdma-health:0.2.0
           # The timeout is long because pods can start minutes apart while images are pulled.
-          args: [preflight, --ranks=2, --rendezvous=rdma-preflight-0.rdma-preflight, --timeout=5m]
+          args:
+            - preflight
+            - --ranks=2
+            - --rendezvous=rdma-preflight-0.rdma-preflight
+            - --timeout=5m
+            - --fail-status=86
           # Without a key, any pod that reaches pod 0 can join as a rank. Set one with:
           #   head -c 16 /dev/urandom | base64 | kubectl create secret generic rdma-preflight --from-file=key=/dev/stdin
           env:

@@ -8,7 +8,7 @@
 %global _buildhost localhost
 %global use_source_date_epoch_as_buildtime 1
 %global clamp_mtime_to_source_date_epoch 1
-%global units rdma-health.service rdma-health-reader.socket rdma-health-reader.service
+%global units rdma-health.service rdma-health-reader.socket rdma-health-reader.service rdma-health-retest.timer
 %global drop_ins /usr/lib/systemd/system/rdma-health.service.d
 
 Name: rdma-health
@@ -58,7 +58,8 @@ fi
 
 %preun
 if [ "$1" -eq 0 ]; then
-    systemctl --no-reload --quiet disable rdma-health.service rdma-health-reader.socket || :
+    systemctl --no-reload --quiet disable rdma-health.service rdma-health-reader.socket \
+        rdma-health-retest.timer || :
     if [ -d /run/systemd/system ]; then
         systemctl stop %{units} || :
     fi

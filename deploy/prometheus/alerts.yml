@@ -19,7 +19,7 @@ groups:
           nodes: &nodes >-
             {{ $match := printf "cluster=%q,problem=%q,launcher=%q,code=%q,step=%q,trait=%q"
             $labels.cluster $labels.problem $labels.launcher $labels.code $labels.step $labels.trait -}}
-            {{ range $i, $node := printf "instance:rdma_health_problem{%s}" $match | query | sortByLabel "instance" -}}
+            {{ range $i, $node := printf "instance:rdma_health_problem:start_time_seconds{%s}" $match | query | sortByLabel "instance" -}}
             {{ if eq $i 10 }} and more{{ else if lt $i 10 }}{{ if $i }}, {{ end }}{{ $node.Labels.instance }}{{ end -}}
             {{ end }}
           runbook_url: file:///usr/share/doc/rdma-health/monitoring.md#rdmalaunchernotready
@@ -37,6 +37,20 @@ groups:
             {{ $labels.code }}
           nodes: *nodes
           runbook_url: file:///usr/share/doc/rdma-health/monitoring.md#rdmanodefailing
+
+      - alert: RdmaNodeSuspected
+        expr: |
+          count by (cluster, problem, code) (
+            time() - instance:rdma_health_problem:start_time_seconds{problem="node_suspected"}
+            >= 15 * 60
+          )
+        labels: {severity: info}
+        annotations:
+          summary: >-
+            Jobs have blamed {{ $value }} node(s) of {{ $labels.cluster }} for {{ $labels.code }},
+            and no retest has decided that
+          nodes: *nodes
+          runbook_url: file:///usr/share/doc/rdma-health/monitoring.md#rdmanodesuspected
 
       - alert: RdmaSubmitLimitDrift
         expr: |

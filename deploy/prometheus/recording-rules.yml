@@ -248,6 +248,11 @@ groups:
             )
           )
       - record: instance:rdma_health_problem
+        labels: {problem: node_suspected}
+        expr: |
+          group by (cluster, instance, code) (rdma_health_blame_timestamp_seconds{state="suspected"})
+          unless on (cluster, instance) instance:rdma_health_problem{problem="node_failing"}
+      - record: instance:rdma_health_problem
         labels: {problem: submit_host_warning}
         expr: |
           group by (cluster, instance, code) (rdma_health_finding{severity!="info", scope="submit"})
@@ -321,13 +326,27 @@ groups:
           group by (cluster, instance) (up{job="rdma-health"})
           unless on (cluster, instance) rdma_health_status
 
+      # The end of each mute. It is carried over while the node does not answer, as in a reboot.
+      - record: instance:rdma_health_mute_end:timestamp_seconds
+        expr: |
+          (
+            max by (cluster, instance, host) (rdma_health_mute_end_timestamp_seconds)
+            or on (cluster, instance) (
+              instance:rdma_health_mute_end:timestamp_seconds
+              unless on (cluster, instance) rdma_health_last_collection_timestamp_seconds
+            )
+          ) > time()
+
       # The time at which each problem began, carried over from the last evaluation. The alerts use
       # this instead of `for`, which would time the whole cluster: among thousands of nodes, some
-      # node is always rebooting.
+      # node is always rebooting. A muted node has no such series, and so no alert.
       - record: instance:rdma_health_problem:start_time_seconds
         expr: |
-          instance:rdma_health_problem:start_time_seconds and instance:rdma_health_problem
-          or instance:rdma_health_problem * time()
+          (
+            instance:rdma_health_problem:start_time_seconds and instance:rdma_health_problem
+            or instance:rdma_health_problem * time()
+          )
+          unless on (cluster, instance) instance:rdma_health_mute_end:timestamp_seconds
 
   # The metrics of a scheduled `preflight --metrics`, served by node_exporter. Rank 0 may be on
   # another host each night and leave an old file behind, so only a cluster's newest run counts.
@@ -350,6 +369,7 @@ groups:
             rdma_health_preflight_finding
             and on (cluster, instance) instance:rdma_health_preflight_newest
           )
+          unless on (cluster, host) instance:rdma_health_mute_end:timestamp_seconds
       # A fault on up to three hosts has one series for each host. A fault on more hosts has a
       # single series, whose value is the number of hosts.
       - record: cause:rdma_health_preflight_hosts

@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 
 /// A module imports only from those after it.
-const FEATURES: [&str; 13] = [
+const FEATURES: [&str; 14] = [
     "cli",
     "server",
     "explain",
+    "retest",
     "preflight",
     "cluster",
     "kubernetes",
@@ -80,7 +81,7 @@ fn the_parts_of_a_node_import_one_way() {
 fn the_command_line_is_short_and_has_no_circle() {
     let files = Vec::from_iter(sources("daemon").into_iter().filter(|it| it.0.starts_with("cli")));
     assert!(files.iter().map(|(_, text)| text.lines().count()).sum::<usize>() <= 2000);
-    let shared = ["cluster", "paths"];
+    let shared = ["cluster", "remote", "paths"];
     let names = files.iter().map(|(file, _)| file.file_stem().unwrap().to_str().unwrap());
     let commands = names.filter(|name| !shared.contains(name));
     assert_one_way("cli", &Vec::from_iter(commands.chain(shared)));

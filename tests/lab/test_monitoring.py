@@ -1,7 +1,6 @@
 """A real Prometheus scrapes both guests, with the shipped rules and their waits cut short."""
 
 import json
-import re
 import sys
 import threading
 from contextlib import suppress
@@ -17,14 +16,9 @@ from harness.paths import CHECKOUT
 from harness.rails import change_rail
 
 sys.path.append(str(CHECKOUT / "tests/monitoring"))
-from prometheus_server import ONLY_IN_TROUBLE, ONLY_WITH_A_BAD_LINK, panel_queries, prometheus
+from prometheus_server import ONLY_IN_TROUBLE, ONLY_WITH_A_BAD_LINK, hurry, panel_queries, prometheus
 
 PANELS = panel_queries(cluster="lab", instance="n001")
-
-
-def hurry(rules):
-    rules = re.sub(r"\b(interval|for): \w+", r"\1: 1s", rules)
-    return re.sub(r">= \d+ \* 60", ">= 2", rules).replace("[3m]", "[10s]")
 
 
 GRAFANA_ALERTS = {

@@ -1,5 +1,6 @@
 """What the hooks run against here: a mock of the daemon's socket, and a stand-in for Slurm."""
 
+import json
 import os
 import resource
 import shutil
@@ -37,6 +38,12 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
+    def do_POST(self):
+        notice = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.site.drains.append(notice["drain"]["codes"])
+        self.send_response(200)
+        self.end_headers()
+
     def log_message(self, *_):
         pass
 
@@ -50,6 +57,8 @@ class Site:
         self.root, self.shell = root, shell
         self.answer = (200, "ok: all is well")
         self.queries = []
+        self.drains = []
+        """The codes of each drain that the daemon was told of."""
         self.closing = threading.Event()
         shutil.copytree(HERE / "stand-ins", root / "bin")
         if curl:

@@ -57,6 +57,12 @@ def panel_queries(*, of_preflight: bool = False, **variables: str) -> dict[str, 
     return queries
 
 
+def hurry(rules: str) -> str:
+    """Cuts the waits of the shipped rules short."""
+    rules = re.sub(r"\b(interval|for): \w+", r"\1: 1s", rules)
+    return re.sub(r">= \d+ \* 60", ">= 2", rules).replace("[3m]", "[10s]")
+
+
 class Prometheus:
     def __init__(self, address: str):
         self.address = address

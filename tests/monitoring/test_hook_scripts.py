@@ -396,3 +396,15 @@ def test_the_load_sensor_lets_go_when_enforcement_is_turned_off(site):
     answers, site.answer = [BROKEN, (429, "")], answer
     _, output = site.run("sge-load-sensor", stdin="\n" * 2)
     assert re.findall(r"rdma_blocked:(.)", output) == list("10")
+
+
+@pytest.mark.parametrize("hook", ["slurm-health-check", "htcondor-cron"])
+def test_the_daemon_is_told_of_a_drain_while_it_lasts_and_of_its_end(site, hook):
+    site.configure("ENFORCE_CODES=path_dead", "MAX_DRAINED=unlimited")
+    arguments = [site.root / "state"] * (hook == "htcondor-cron")
+    told = []
+    broken = (503, 'fail path_dead,port_lost: "mlx5_0", \\ passed no traffic')
+    for site.answer in (broken, (200, "unknown path_dead: not proved"), (200, "ok: well")):
+        site.run(hook, *arguments)
+        told.append(site.drains.pop())
+    assert told == [["path_dead", "port_lost"], ["path_dead", "port_lost"], []]

@@ -354,6 +354,35 @@ def test_every_finding_has_its_alert(alpha, fires, severity, scope, alert):
     fires(*(f"{alert} code={code}" for code in codes if alert))
 
 
+def test_a_suspicion_is_only_noted_and_a_confirmed_blame_pages(alpha, fires):
+    for node, state in zip(alpha.nodes, ["suspected", "confirmed"]):
+        node.set("blame_timestamp_seconds", 1, code="path_dead", state=state, **RAIL)
+    alpha.nodes[0].finding("path_dead", "info", "job")
+    alpha.nodes[1].finding("path_dead", "fail")
+    fires("NodeSuspected code=path_dead", "NodeFailing code=path_dead")
+
+
+@pytest.mark.parametrize(("end", "alerts"), [(MINUTES * 120, ()), (600, C1)])
+def test_a_muted_node_fires_nothing_until_the_mute_ends(alpha, fires, end, alerts):
+    alpha.nodes[0].low_memlock().set("mute_end_timestamp_seconds", end, host="n00", reason="cable")
+    fires(*alerts)
+
+
+@pytest.mark.parametrize("returns_unmuted", [False, True])
+def test_a_mute_outlasts_a_node_that_is_off_but_not_one_that_has_ended_it(
+    alpha, fires, returns_unmuted
+):
+    node = alpha.nodes[0]
+    node.set("mute_end_timestamp_seconds", f"{MINUTES * 120}x2 stale", host="n00", reason="cable")
+    if returns_unmuted:
+        node.low_memlock()
+    else:
+        for key, value in node.series.items():
+            node.series[key] = f"{str(value).split()[0].split('x')[0]} " * 3 + "stale"
+        node.set("up", "1 1 1 " + steady(0, MINUTES - 3), job="rdma-health")
+    fires(*C1 * returns_unmuted)
+
+
 def test_the_codes_that_rules_name_exist():
     named = re.findall(r'\bcode(?:!=|=~|=|: )"?([\w|]+)', RULES[0].read_text())
     assert set() < {code for pattern in named for code in pattern.split("|")} <= set(CODES)

@@ -3,10 +3,9 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use serde_json::{Value, json};
-
 use super::cap::Cap;
 use super::daemon::DaemonVerdict;
+use super::fixtures::patched;
 use super::node::{Condition, Mark, Node};
 use super::review::{NodeAccess, Policy, review};
 
@@ -29,13 +28,6 @@ impl Cluster {
     fn tainted(&self) -> usize {
         self.nodes.iter().filter(|node| node.taint().is_some()).count()
     }
-}
-
-fn patched(number: usize, node: &Node, mark: Mark) -> Node {
-    let mut patch: Value = node.mark_patch(mark);
-    patch["metadata"]["labels"].as_object_mut().unwrap().retain(|_, it| !it.is_null());
-    patch["metadata"]["name"] = json!(format!("n{number:02}"));
-    serde_json::from_value(patch).unwrap()
 }
 
 struct BrokenNode<'a> {

@@ -5,6 +5,8 @@ mod cap;
 #[cfg(test)]
 mod cluster_tests;
 mod daemon;
+#[cfg(test)]
+pub mod fixtures;
 mod node;
 mod review;
 #[cfg(test)]

@@ -146,3 +146,56 @@ impl<'a> Evidence<'a> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rdma_health_probes::verbs::traffic::Stage;
+
+    use super::*;
+    use crate::preflight::campaign::tests::fabric::{Harm, Part};
+    use crate::preflight::campaign::tests::world::World;
+
+    /// For each host, what is said of its second port.
+    fn second_ports(world: &World) -> String {
+        let word = |outcome: RunOutcome| match &outcome.ports[1] {
+            port if !port.faults.is_empty() && port.is_conclusive => "blamed",
+            port if !port.faults.is_empty() => "doubted",
+            port if port.passed.contains(&TrafficTest::Reach) => "ok",
+            _ => "-",
+        };
+        of_hosts(&world.run().0).into_values().map(word).join(" ")
+    }
+
+    fn with_dead_port(mut world: World, rank: u32) -> World {
+        world.broken.insert((rank, 1), Stage::Small);
+        world
+    }
+
+    #[test]
+    fn a_dead_port_is_blamed_and_its_neighbours_pass() {
+        assert_eq!(second_ports(&with_dead_port(World::new(4, 2), 2)), "ok ok blamed ok");
+    }
+
+    #[test]
+    fn nothing_is_proved_without_peers_that_reach_each_other() {
+        assert_eq!(second_ports(&World::new(1, 2)), "-");
+        assert_eq!(second_ports(&with_dead_port(World::new(1, 2), 0)), "doubted");
+        assert_eq!(second_ports(&with_dead_port(World::new(2, 2), 0)), "- -");
+        let mut two_names = World::new(2, 2);
+        *two_names.ports(1) = two_names.ports(0).clone();
+        assert_eq!(second_ports(&two_names), "- -");
+    }
+
+    #[test]
+    fn no_port_is_confirmed_behind_a_dead_switch() {
+        for (sizes, doubted) in [([4, 4, 4], 0), ([1, 4, 4], 1)] {
+            let mut world = World::with_leaves(&sizes, 3, 2);
+            world.fabric.faults.insert((1, Part::Switch((2, 0))), Harm::Stops(Stage::Small));
+            let said = second_ports(&world);
+            assert_eq!(
+                (said.matches("blamed").count(), said.matches("doubted").count()),
+                (0, doubted)
+            );
+        }
+    }
+}

@@ -86,12 +86,29 @@ def measure(folder: Path, ranks: int, nofile: int) -> Cost:
     return cost
 
 
+def over_ssh(folder: Path, ranks: int) -> bool:
+    """The same ranks, started by `--hosts` through a stand-in for ssh."""
+    ssh = """sh -c 'while [ "$1" != -- ]; do shift; done; exec sh -c "exec $3"' ssh"""
+    command = [
+        *("prlimit", f"--nofile={NOFILE}", BINARY, "preflight", "--json", "--timeout=5m"),
+        *("--config=config.toml", "--path.sysfs=sys", f"--hosts=n[1-{ranks}]"),
+        *(f"--ssh={ssh}", f"--remote-program={BINARY}"),
+    ]
+    with tempfile.TemporaryFile() as output:
+        cost = watch(subprocess.Popen(command, cwd=folder, stdout=output).pid)
+        output.seek(0)
+        good = json.load(output)["good_hosts"]["count"]
+    print(f"{good} of {ranks} ranks over ssh: {cost.peak_mib:.1f} MiB, {cost.descriptors} descriptors")
+    return bool(good == ranks)
+
+
 def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         make_host(Path(folder))
         # Ranks that find no descriptor connect anew for each call, which is measured apart.
         cases = [(250, 2 * NOFILE), (1000, 2 * NOFILE), (1000, NOFILE)]
         rounds = [[measure(Path(folder), *case) for case in cases] for _ in range(5)]
+        have_all_joined = over_ssh(Path(folder), 1000)
     small, large, tight = (sorted(runs, key=lambda it: it.cpu_seconds)[2] for runs in zip(*rounds))
     met = [
         judge("CPU time for 4 times the ranks", large.cpu_seconds / small.cpu_seconds, at_most=5),
@@ -99,7 +116,7 @@ def main() -> int:
         judge("CPU time under a nofile of 1024", tight.cpu_seconds / large.cpu_seconds, at_most=2),
         judge("descriptors then, as a share of it", tight.descriptors / NOFILE, at_most=0.9),
     ]
-    return 0 if all(met) else 1
+    return 0 if all(met) and have_all_joined else 1
 
 
 if __name__ == "__main__":

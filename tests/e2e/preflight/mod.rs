@@ -3,6 +3,7 @@
 mod agreement;
 mod files;
 mod rendezvous;
+mod ssh;
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
@@ -233,6 +234,9 @@ fn the_command_starts_on_no_rank_after_a_failure() {
     for output in finish([job.start(0, ":", &command), job.start(1, "ulimit -l 16", &command)]) {
         assert_eq!((output.status.code(), output.stdout.len()), (FAIL, 0));
     }
+    let refusing = with_command(&["--fail-status=86", "--requeue"]);
+    let refused = finish(Job::new(1).start_all("ulimit -l 16", &refusing)).remove(0);
+    assert!(refused.status.code() == Some(86) && stderr(&refused).contains("Not requeued"));
     let missing = finish(Job::new(1).start_all(":", &["--", "/no/such/program"]));
     assert_eq!(missing[0].status.code(), Some(127));
 }

@@ -6,6 +6,7 @@ mod history;
 mod lifecycle;
 mod limits;
 mod logging;
+mod notices;
 mod rails;
 mod reload;
 mod routes;

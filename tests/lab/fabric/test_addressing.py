@@ -128,7 +128,13 @@ def test_a_shared_subnet_is_cured_by_the_advice_of_preflight(
     fabric.each(addressing.share_subnet)
     fabric.each(lambda node: node.name in hosts and addressing.set_arp(node, **settings))
     assert any(fails(fabric, "n001", "n003", rail) for rail in (RXE1, RXE0))
-    cure, flush = quoted_commands(assert_named(fabric, "arp_ambiguous", named, bad_hosts))
+    result = preflight.run(fabric)
+    (finding,) = [it for it in result["findings"] if it["code"] == "arp_ambiguous"]
+    assert (finding["hosts"]["list"], result["bad_hosts"]["list"]) == (named, bad_hosts)
+    # With the kernel's defaults, the right answer sometimes wins before a link is tried again.
+    if settings != {"arp_ignore": 0} or finding["severity"] != "warn":
+        assert (result["status"], blamed(result)) == ("fail", {("arp_ambiguous", named, None)})
+    cure, flush = quoted_commands(finding)
     fabric.each(lambda node: node.name in hosts and node.run(f"bash -c {shlex.quote(cure)}"))
     fabric.each(lambda node: node.run(flush))
     assert_healthy(fabric)

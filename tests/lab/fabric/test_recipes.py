@@ -36,7 +36,7 @@ def test_guard_a_training_job(fabric):
 
 def test_accept_new_nodes(fabric):
     at_home(fabric.head, "accept.html")
-    done = fabric.head.login(recipe("Accept new nodes"), check=False)
+    done = fabric.head.login(recipe("Accept new nodes").replace("360", "0.01"), check=False)
     assert re.match(r"4 ranks, 2 rails, 12 links in .*: OK\n", done.stdout), done.stdout
     page = fabric.head.out("cat /home/alice/accept.html")
     assert all(rail.name in page for rail in RAILS)

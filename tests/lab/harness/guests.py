@@ -99,6 +99,12 @@ class Cluster(ABC):
         return lab
 
 
+def running_option() -> str | None:
+    """The OPTION of the shape that was started last."""
+    option: str | None = json.loads(NODES_FILE.read_text())["option"] if NODES_FILE.exists() else None
+    return option
+
+
 @contextlib.contextmanager
 def locked() -> Iterator[None]:
     """Lets one caller at a time use the lab."""

@@ -81,9 +81,9 @@ def archive(files: dict[str, bytes]) -> bytes:
     return buffer.getvalue()
 
 
-def install(lab: Cluster, *, force: bool = False, with_product: bool = True) -> None:
+def install(lab: Cluster, *, force: bool = False) -> None:
     """Brings all guests to the baseline with this checkout's files, unless they have them."""
-    files, script = product() if with_product else ({}, "")
+    files, script = product()
     files = files | lab.SITE_FILES
     compiled = functools.partial(compile_program, lab.release, more_packages=lab.MORE_PACKAGES)
     files["/var/lib/lab/config.toml"] = (LAB / "guest/config.toml").read_bytes()
@@ -100,13 +100,13 @@ def install(lab: Cluster, *, force: bool = False, with_product: bool = True) -> 
             node.restore(check=installed == stamp)
             if installed == stamp:
                 return
-        units = lab.units(node) + (PRODUCT_UNIT if with_product else "")
+        units = lab.units(node) + PRODUCT_UNIT
         node.run(
             f"""
             echo partly >/var/lib/lab/installed
             {REMOVE}
             tar --extract --touch --directory /
-            {script + START if with_product else ""}
+            {script}{START}
             printf %s '{units}' >/var/lib/lab/units
             rsync --archive --delete /etc/ /var/lib/lab/etc/
             echo {stamp} >/var/lib/lab/installed

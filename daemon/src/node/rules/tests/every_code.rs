@@ -8,6 +8,7 @@ use super::*;
 use crate::node::facts::Redirect;
 use crate::node::facts::seen::SeenDevice;
 use crate::report::Code;
+use crate::report::notice::PortBlame;
 
 const STATE: [&str; 2] =
     ["/sys/class/infiniband/mlx5_0/ports/1/state", "/sys/class/infiniband/mlx5_1/ports/1/state"];
@@ -232,6 +233,12 @@ fn case(code: Code) -> (Rig, &'static str) {
         Code::TrialStuck => (interrupted(FaultKind::Timeout), "unknown node"),
         Code::TrialCrashed => (interrupted(FaultKind::Crashed), "unknown node"),
         Code::SourceUnreadable => (Rig::new(&[(STATE[1], "4: ACT")], ""), "unknown node"),
+        _ if Code::of_blame().any(|it| it == code) => {
+            let (code, device) = (code.into(), "mlx5_1".into());
+            let blame =
+                PortBlame { code, device, port: 1, confirmed: true, ..PortBlame::default() };
+            (healthy().with(|rig| rig.observation.facts.marks.blames.push(blame)), "fail node")
+        }
         _ => panic!("{code} has no case"),
     }
 }
@@ -262,12 +269,13 @@ fn a_node_is_resumed_from_each_drain_once_it_is_healthy_and_not_before() {
         assert!(broken.ask(Some("slurm"), Some(&reason)).verdict.drains, "{reason}");
         // The `DeviceGone` case loses a third device. The healthy node has two, so it stays out.
         let expected = if code == Code::DeviceGone { "unknown" } else { "ok" };
-        let an_hour_on = |rig: &mut Rig| rig.observation.facts.hardware.time += 3600;
-        assert_eq!(
-            of_class("").with(an_hour_on).ask(Some("slurm"), Some(&reason)).verdict.status.as_str(),
-            expected,
-            "{reason}"
-        );
+        let mut mended = of_class("").with(|rig| rig.observation.facts.hardware.time += 3600);
+        let status = |rig: &Rig| rig.ask(Some("slurm"), Some(&reason)).verdict.status.as_str();
+        if Code::of_blame().any(|it| it == code) {
+            assert_eq!(status(&mended), "unknown", "{reason}");
+            mended.observation.facts.marks.cleared.insert(code.into());
+        }
+        assert_eq!(status(&mended), expected, "{reason}");
     }
 }
 

@@ -21,6 +21,7 @@ use rdma_health_probes::{Root, Roots};
 use super::evaluate::{Judgement, Question, evaluate};
 use crate::config::Config;
 use crate::node::collect::{CycleOptions, Observer};
+use crate::node::facts::marks::Marks;
 use crate::node::facts::reading::Reading;
 use crate::node::facts::seen::SeenRail;
 use crate::node::facts::trial::{Errno, Failure, Outcome, Trial};
@@ -86,6 +87,20 @@ fn observe(files: Files, config: &Config) -> Observation {
 /// A host with nothing on it.
 pub fn bare_host() -> Observation {
     observe(&[], &Config::default())
+}
+
+/// A node with the rails mlx5_0 and mlx5_1, on which only a blame can be wrong.
+pub struct HealthyNode(Rig);
+
+impl HealthyNode {
+    pub fn new() -> Self {
+        Self(Rig::healthy())
+    }
+
+    pub fn judge(&mut self, marks: &Marks, drained_for: Option<&str>) -> Judgement {
+        self.0.observation.facts.marks.known = marks.clone();
+        self.0.ask(None, drained_for)
+    }
 }
 
 struct Rig {

@@ -9,6 +9,7 @@ use super::ArpFault;
 use crate::node::rules::arp::FLUSH;
 use crate::preflight::campaign::Campaign;
 use crate::preflight::campaign::conclude::{Findings, finding};
+use crate::preflight::link_flows::FirstFailure;
 use crate::preflight::results::Step;
 use crate::report::{Code, Evidence};
 use crate::text::shell_word;
@@ -40,15 +41,23 @@ impl Campaign {
         self.addressing(end)?.arp.get(&self.end(end).port_index).copied()
     }
 
-    /// The ports that do not answer ARP, if at least half of them fail with most of their partners.
-    /// Otherwise something answers in their place, such as a switch or static entries.
+    /// The ports that do not answer ARP, if the links show it. Otherwise something answers in their
+    /// place, such as a switch or static entries.
     fn silent_ends(&self, dead: &BTreeSet<u32>) -> HashSet<u32> {
         let failed = dead.iter().flat_map(|&link| self.ends_of_link(link)).counts();
         let tried = self.run.links.iter().flat_map(|link| [link.from, link.to]).counts();
         let silent = tried.keys().filter(|&&end| self.arp_fault(end) == Some(ArpFault::Silent));
         let silent: HashSet<u32> = silent.copied().collect();
         let fails = |end: &&u32| failed.get(end).is_some_and(|failed| failed * 2 > tried[end]);
-        let is_proved = silent.iter().filter(fails).count() * 2 >= silent.len();
+        // A peer also learns an address from its owner's own requests, so some links may pass.
+        let is_unanswered = |&link: &u32| {
+            let ends = self.ends_of_link(link);
+            self.link(link).step == Some(Step::Connect)
+                && ends.iter().any(|end| silent.contains(end))
+                && ends.iter().all(|end| failed[end] < tried[end])
+        };
+        let is_proved = silent.iter().filter(fails).count() * 2 >= silent.len()
+            || dead.iter().any(is_unanswered);
         if is_proved { silent } else { HashSet::new() }
     }
 
@@ -65,7 +74,7 @@ impl Campaign {
 
     pub(super) fn report_arp(&self, dead: &mut BTreeSet<u32>, findings: &mut Findings) {
         if dead.is_empty() {
-            return;
+            return self.report_late_arp(findings);
         }
         let (silent, misheard) = (self.silent_ends(dead), self.misheard_ends(dead));
         // Which answer comes first is chance, and a peer's entry may have changed since its link
@@ -83,7 +92,7 @@ impl Campaign {
             ends.is_empty()
         });
         if struck.is_empty() {
-            return;
+            return self.report_late_arp(findings);
         }
         let rail = |&end: &u32| &self.run.rails[self.end(end).rail as usize];
         let cause = match struck.iter().any(|end| silent.contains(end)) {
@@ -135,5 +144,32 @@ impl Campaign {
             replaced.insert(rank);
         }
         findings.withdraw_milder(Code::ArpAmbiguous, &replaced);
+    }
+
+    /// A wrong entry can be put right before its link is tried again, and then leaves no trace. So
+    /// where two interfaces answer for a port whose link was dead at first, ARP is a suspect.
+    fn report_late_arp(&self, findings: &mut Findings) {
+        let links = self.run.links.iter();
+        let revived =
+            links.filter(|it| it.retried == Some(FirstFailure::Lost) && !it.packets.is_lossy());
+        let ends = revived.flat_map(|link| [link.from, link.to]);
+        let ends =
+            ends.filter(|&end| self.arp_fault(end) == Some(ArpFault::Contested)).collect_vec();
+        let rails = ends.iter().map(|&end| &self.run.rails[self.end(end).rail as usize]);
+        let summary = format!(
+            "links on {} were dead until they were tried again. Another interface answers ARP for \
+             it too, so peers may have sent to the wrong port.",
+            hostlist::fold(rails)
+        );
+        let contested =
+            self.live_ends().filter(|&end| !ends.is_empty() && self.arp_fault(end).is_some());
+        let advised = contested.filter_map(|end| {
+            Some((self.end(end).rank, self.addressing(end)?.arp_advice.as_ref()?))
+        });
+        let advised: BTreeMap<u32, &String> = advised.collect();
+        findings.withdraw_milder(Code::ArpAmbiguous, &advised.keys().copied().collect());
+        for (rank, advice) in advised {
+            findings.add(finding(Code::ArpAmbiguous, &summary, advice), None, [rank]);
+        }
     }
 }

@@ -28,6 +28,8 @@ struct Fabric {
     misheard: HashMap<Port, Port>,
     /// A port whose links to its two neighbours fail only at their first try.
     wavering: Option<Port>,
+    /// Two ports that do not resolve each other, although each reaches others.
+    unresolved: Option<[Port; 2]>,
     /// How many queries and probes the last run made.
     questions: usize,
 }
@@ -79,8 +81,9 @@ impl Fabric {
             ip(owner).is_some_and(|owned| extra.chain(ip(holder)).contains(&owned))
         };
         let subnets = ends.map(|end| campaign.roce_gid(end).and_then(Gid::subnet));
-        let is_unresolved =
-            !self.are_on_one_network(ports) || (self.is_strict && subnets[0] != subnets[1]);
+        let is_unresolved = !self.are_on_one_network(ports)
+            || (self.is_strict && subnets[0] != subnets[1])
+            || self.unresolved.is_some_and(|pair| ports.iter().all(|it| pair.contains(it)));
         let is_misled = holds(ends[0], ends[1])
             || holds(ends[1], ends[0])
             || ports.iter().any(|it| self.misheard.contains_key(it));
@@ -204,6 +207,23 @@ fn ports_that_do_not_answer_arp_give_one_finding() {
         fabric.broken.extend(ranks.map(|rank| ((rank as u32, 1), Stage::Connect)));
         assert_eq!(fabric.said(), format!("fail arp_ambiguous {expected}"));
     }
+}
+
+#[test]
+fn a_port_that_does_not_answer_arp_is_named_even_if_most_peers_have_overheard_it() {
+    let mut fabric = Fabric { unresolved: Some([(2, 1), (3, 1)]), ..Fabric::new(6, 2) };
+    assert_eq!(fabric.said(), "fail path_dead n[2-3]; without");
+    fabric.set_arp(0..6, ArpFault::Silent);
+    assert_eq!(fabric.said(), "fail arp_ambiguous n[0-5]; without");
+}
+
+#[test]
+fn contested_arp_is_a_suspect_of_links_that_were_dead_at_first() {
+    let mut fabric = Fabric::new(4, 2);
+    fabric.set_arp(0..4, ArpFault::Contested);
+    assert_eq!(fabric.said(), "info arp_ambiguous n[0-3]; without");
+    fabric.wavering = Some((1, 1));
+    assert!(fabric.said().contains("warn arp_ambiguous n[0-3]"), "{}", fabric.said());
 }
 
 #[test]

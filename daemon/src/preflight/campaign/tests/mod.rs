@@ -1,4 +1,4 @@
-mod fabric;
+pub mod fabric;
 mod flows;
 mod speed;
 mod switches;

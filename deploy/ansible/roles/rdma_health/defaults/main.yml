@@ -13,3 +13,5 @@ rdma_health_slurm_conf: /etc/slurm/slurm.conf
 rdma_health_sge_admin_host: "{{ ansible_play_hosts | first }}"
 rdma_health_sge_queues: [all.q]
 rdma_health_scheduler_environment: {}
+rdma_health_retest_host: null
+rdma_health_retest_args: []

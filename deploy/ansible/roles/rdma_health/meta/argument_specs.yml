@@ -47,3 +47,12 @@ argument_specs:
       rdma_health_scheduler_environment:
         description: Environment variables for the scheduler's commands, such as PATH or SGE_ROOT.
         type: dict
+      rdma_health_retest_host:
+        description: >-
+          The host of the inventory on which a timer runs `rdma-health retest`. The timer is turned
+          off on all other hosts. Without this, it is left as it is everywhere.
+        type: str
+      rdma_health_retest_args:
+        description: The arguments of `retest`, such as a hostlist. Without one, it asks Slurm.
+        type: list
+        elements: str

@@ -14,3 +14,7 @@
 
 - name: Add the hooks
   ansible.builtin.import_tasks: hooks.yml
+
+- name: Retest blamed nodes
+  ansible.builtin.import_tasks: retest.yml
+  when: rdma_health_retest_host is not none
