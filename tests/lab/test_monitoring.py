@@ -16,7 +16,13 @@ from harness.paths import CHECKOUT
 from harness.rails import change_rail
 
 sys.path.append(str(CHECKOUT / "tests/monitoring"))
-from prometheus_server import ONLY_IN_TROUBLE, ONLY_WITH_A_BAD_LINK, hurry, panel_queries, prometheus
+from prometheus_server import (
+    ONLY_IN_TROUBLE,
+    ONLY_WITH_A_BAD_LINK,
+    hurry,
+    panel_queries,
+    prometheus,
+)
 
 PANELS = panel_queries(cluster="lab", instance="n001")
 

@@ -182,6 +182,7 @@ def test_prefixes_routes_and_the_mtu_are_those_that_the_standard_tools_show(lab)
         "::ffff:10.0.1.1": 25,
         "::ffff:10.0.7.1": 28,
     }
+    assert all(found[library]["gid"] in found["gids"] for library in ("nccl", "ucx"))
     assert found["routes"] == ["0.0.0.0/0", "10.0.1.0/25", "10.0.7.0/28", "10.8.0.0/16"]
     assert found["mtu"] == int(
         re.search(r"active_mtu:\s+(\d+)", node.out("ibv_devinfo -d rxe1"))[1]

@@ -98,7 +98,9 @@ def over_ssh(folder: Path, ranks: int) -> bool:
         cost = watch(subprocess.Popen(command, cwd=folder, stdout=output).pid)
         output.seek(0)
         good = json.load(output)["good_hosts"]["count"]
-    print(f"{good} of {ranks} ranks over ssh: {cost.peak_mib:.1f} MiB, {cost.descriptors} descriptors")
+    print(
+        f"{good} of {ranks} ranks over ssh: {cost.peak_mib:.1f} MiB, {cost.descriptors} descriptors"
+    )
     return bool(good == ranks)
 
 

@@ -14,10 +14,18 @@ LOSSES = {"sent": flow_faults.lose_sent_packets, "arriving": flow_faults.lose_ar
 
 
 def many_flows_hang(fabric, client, server, rail, size=64):
-    """perftest sets no label, so its QPs' numbers choose the ports, and some runs miss the dead."""
+    """perftest sets no label, so the product of two QPs' numbers chooses a flow's port.
+
+    Which ports come up depends on how far the two hosts' numbers are apart. One more QP between
+    the client and a third host moves that on after each try.
+    """
     options = f"-q 16 -s {size} -n 5"
-    fates = (perftest.transfer(fabric, client, server, rail, options, patience=3) for _ in range(8))
-    return any(it.fate == "hung" for it in fates)
+    third = next(host for host in HOSTS if host not in (client, server))
+    for _ in range(8):
+        if perftest.transfer(fabric, client, server, rail, options, patience=3).fate == "hung":
+            return True
+        perftest.transfer(fabric, client, third, rail, "-s 64 -n 5", patience=3)
+    return False
 
 
 def printed_ports(finding):

@@ -104,10 +104,14 @@ def test_the_job_goes_on_and_the_node_is_drained_retested_and_resumed(site, tmp_
     head.change(":", undo="rm -f /home/alice/job.log")
     follow_the_recipe(site)
     target = {"targets": [f"127.0.0.1:{n003.http_port}"], "labels": {"cluster": "lab"}}
-    with prometheus(tmp_path, {"scrape_interval": "3s", "static_configs": [target]}, hurry) as server:
+    with prometheus(
+        tmp_path, {"scrape_interval": "3s", "static_configs": [target]}, hurry
+    ) as server:
 
         def alerts():
-            firing = [it["labels"] for it in server.api("alerts")["alerts"] if it["state"] == "firing"]
+            firing = [
+                it["labels"] for it in server.api("alerts")["alerts"] if it["state"] == "firing"
+            ]
             return {(it["alertname"], it.get("code")) for it in firing}
 
         def reason():
@@ -116,11 +120,18 @@ def test_the_job_goes_on_and_the_node_is_drained_retested_and_resumed(site, tmp_
         kill_port(site, "n003")
         job = recipe("#SBATCH").encode()
         head.login("sbatch --nodes=3 -o job.log", stdin=job)
-        wait_for(lambda: head.out("grep -c trained /home/alice/job.log || true") == "3", "the job", 240, 3)
+        wait_for(
+            lambda: head.out("grep -c trained /home/alice/job.log || true") == "3",
+            "the job",
+            240,
+            3,
+        )
         log = head.out("cat /home/alice/job.log")
         print(log)
         assert "Requeued without n003; this was try 1 of 3." in log
-        assert re.search(r"^preflight: 3 ranks, 2 rails, .*: OK.*\n(trained\n?){3}", log, re.MULTILINE)
+        assert re.search(
+            r"^preflight: 3 ranks, 2 rails, .*: OK.*\n(trained\n?){3}", log, re.MULTILINE
+        )
 
         assert wait_for(reason, "the drain", 120, 3).startswith("n003 rdma-health: path_dead: rxe1")
         wait_for(lambda: alerts() == {("RdmaNodeFailing", "path_dead")}, "the alert")
@@ -148,7 +159,9 @@ def test_a_suspicion_shows_everywhere_and_drains_nothing(site):
     wait_for(lambda: blames(site["n003"]) == {("path_dead", "rxe1", False)}, "the suspicion")
     assert site["n003"].get("/v1/check?launcher=slurm")[0] == 200
     assert "INFO path_dead (job): rxe1 port 1 is suspected" in site["n003"].out("rdma-health check")
-    assert "INFO path_dead on n003" in site.head.run(f"rdma-health cluster {ALL}", check=False).stdout
+    assert (
+        "INFO path_dead on n003" in site.head.run(f"rdma-health cluster {ALL}", check=False).stdout
+    )
 
     assert retest(site, "n003") == {"n003": "no_peer"}
     assert retest(site, "'n[002-003]'") == {"n003": "undecided"}
@@ -199,7 +212,9 @@ def test_a_dead_uplink_blames_no_node(site):
     switches.tell_slurm(site)
     faults.cut(site, RXE1, list(HOSTS[:2]), list(HOSTS[2:]))
     done = site.head.run(f"rdma-health preflight --json --hosts {ALL}", check=False)
-    assert {it["blame"] for it in json.loads(done.stdout)["findings"] if it["severity"] == "fail"} == {"switch"}
+    assert {
+        it["blame"] for it in json.loads(done.stdout)["findings"] if it["severity"] == "fail"
+    } == {"switch"}
     assert not any(blames(node) for node in site.nodes)
 
 
@@ -238,7 +253,9 @@ def test_a_job_with_a_spare_runs_on_the_good_hosts(site):
     site.each(lambda it: it.write("/home/alice/train", "#!/bin/sh\nhostname", mode=0o755))
     site.head.change(":", undo="cd /home/alice; rm -f job.log good")
     kill_port(site, "n002")
-    site.head.login("sbatch --wait -o job.log", stdin=recipe("srun rdma-health preflight --good").encode())
+    site.head.login(
+        "sbatch --wait -o job.log", stdin=recipe("srun rdma-health preflight --good").encode()
+    )
     log = site.head.out("cat /home/alice/job.log")
     assert sorted(re.findall(r"^n\d+$", log, re.MULTILINE)) == ["n001", "n003", "n004"], log
 

@@ -101,7 +101,9 @@ class Cluster(ABC):
 
 def running_option() -> str | None:
     """The OPTION of the shape that was started last."""
-    option: str | None = json.loads(NODES_FILE.read_text())["option"] if NODES_FILE.exists() else None
+    option: str | None = (
+        json.loads(NODES_FILE.read_text())["option"] if NODES_FILE.exists() else None
+    )
     return option
 
 

@@ -56,7 +56,9 @@ def test_the_pod_without_the_device_is_named(cluster):
     statuses, printed = run_indexed_job(cluster)
     assert statuses == [86, 86]
     # Under the Job's failure policy, neither index is tried again.
-    wait_for(lambda: get("job", "rdma-preflight")["status"].get("failedIndexes") == "0,1", "the Job")
+    wait_for(
+        lambda: get("job", "rdma-preflight")["status"].get("failedIndexes") == "0,1", "the Job"
+    )
     assert len(get("pods", "--selector=batch.kubernetes.io/job-name=rdma-preflight")["items"]) == 2
     (failure,) = (line for line in printed.splitlines() if line.startswith("FAIL"))
     assert failure.startswith("FAIL device_node_missing on n002")

@@ -61,6 +61,11 @@ pub fn add(reader: &mut TimedReader, mut rails: Vec<Rail>) -> (Vec<Rail>, Interf
                 found.local_addresses.insert((netdev.clone(), ip));
             }
         }
+        // Each library's choice holds a copy of its GID, which was made before this was known.
+        for chosen in rail.nccl.iter_mut().chain(&mut rail.ucx).filter_map(|it| it.gid.as_mut()) {
+            let listed = rail.gids.iter().flatten().find(|gid| gid.index == chosen.index);
+            chosen.prefix_length = listed.and_then(|gid| gid.prefix_length);
+        }
     }
     let shared: BTreeSet<_> = interfaces.into_values().flat_map(|it| it.shared).collect();
     if !shared.is_empty() {
