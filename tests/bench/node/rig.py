@@ -112,9 +112,16 @@ class Client:
         self.socket.close()
 
     def get(self, path: str, headers: str = "") -> tuple[int, bytes]:
+        return self.ask(f"GET {path} HTTP/1.1\r\nHost: n\r\n{headers}\r\n")
+
+    def post(self, path: str, body: str) -> tuple[int, bytes]:
+        head = f"POST {path} HTTP/1.1\r\nHost: n\r\nContent-Length: {len(body.encode())}"
+        return self.ask(f"{head}\r\n\r\n{body}")
+
+    def ask(self, request: str) -> tuple[int, bytes]:
         # A refusal can be there to read although the connection is closed already.
         with contextlib.suppress(ConnectionError):
-            self.socket.sendall(f"GET {path} HTTP/1.1\r\nHost: n\r\n{headers}\r\n".encode())
+            self.socket.sendall(request.encode())
         status, length = int(self.stream.readline().split()[1]), None
         while line := self.stream.readline().strip().lower():
             if line.startswith(b"content-length:"):

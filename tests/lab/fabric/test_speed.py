@@ -72,7 +72,7 @@ def test_relaxed_ordering_is_asked_for_unless_the_job_forbids_it(fabric):
         before = dict.fromkeys(PAIR, f"export LD_LIBRARY_PATH={FAULTY_VERBS_DIRECTORY} {settings}")
         return preflight.run(fabric, options=options, hosts=PAIR, before=before)
 
-    assert {code for code, _, _ in blamed(run("--bandwidth"))} == {"trial_crashed"}
+    assert {it["code"] for it in run("--bandwidth")["findings"]} == {"trial_crashed"}
     assert run("")["status"] == "ok"
     nccl = f"NCCL_SOCKET_IFNAME={MANAGEMENT.netdev} NCCL_CROSS_NIC=0 NCCL_IB_PCI_RELAXED_ORDERING=0"
     for settings in (nccl, "UCX_IB_PCI_RELAXED_ORDERING=no"):

@@ -148,6 +148,25 @@ def test_the_sites_repository_gives_the_version_that_is_asked_for(rollout, roll_
     assert "'99.0.0-1' for 'rdma-health' was not found" in run.output
 
 
+@pytest.mark.wide
+def test_the_timer_of_retest_runs_on_the_named_host_alone(rollout, roll_out):
+    def timers():
+        ask = "systemctl is-active rdma-health-retest.timer || :"
+        return [node.out(ask) for node in (rollout.head, rollout.node)]
+
+    for node in rollout.head, rollout.node:
+        node.change(":", undo="systemctl disable --now rdma-health-retest.timer")
+    arguments = ["--dry-run", "--ssh", "ssh -o 'User root'", "n[001]"]
+    roll_out(retest_host="head", retest_args=arguments)
+    assert timers() == ["active", "inactive"]
+    rollout.head.run("systemctl start rdma-health-retest.service")
+    log = "journalctl -q -o cat -u rdma-health-retest"
+    wait_for(lambda: "1 host read: OK" in rollout.head.out(log), "the result of retest")
+    assert roll_out(retest_host="head", retest_args=arguments).changed == set()
+    roll_out(retest_host="n001")
+    assert timers() == ["inactive", "active"]
+
+
 def test_slurm_runs_the_hooks_that_were_added(rollout, roll_out):
     variables = {"hooks": SLURM_HOOKS, "hook_settings": HOOK_SETTINGS}
     rollout.head.change(
