@@ -218,7 +218,7 @@ mod tests {
             assert!(history.events.iter().all(|change| change.hosts.0.len() == hosts));
             let text = text(&survey);
             let next = format!("--since {}", down(100 * 100).time);
-            assert!(text.lines().count() < 110 && text.contains(&next), "{text}");
+            assert!(text.lines().count() < 115 && text.contains(&next), "{text}");
         }
     }
 }

@@ -296,8 +296,10 @@ fn only_what_lies_between_a_card_and_its_gpu_or_processor_on_bare_metal_counts()
 
 #[test]
 fn a_port_that_was_set_down_names_its_interface_and_the_command() {
-    for (flags, commands) in [("0x1002", json!(["ip link set dev eth0 up"])), ("0x1003", json!([]))]
-    {
+    for (flags, commands) in [
+        ("0x1002", serde_json::json!(["ip link set dev eth0 up"])),
+        ("0x1003", serde_json::json!([])),
+    ] {
         let host = Host::with_rails(1);
         host.file("/sys/class/infiniband/mlx5_0/ports/1/state", "1: DOWN\n");
         host.file("/sys/class/net/eth0/flags", &format!("{flags}\n"));
@@ -305,7 +307,7 @@ fn a_port_that_was_set_down_names_its_interface_and_the_command() {
         let mentions_cable = finding["fix"]["summary"].as_str().unwrap().contains("cable");
         assert_eq!(
             (&finding["code"], mentions_cable),
-            (&json!("no_active_port"), flags == "0x1003")
+            (&serde_json::json!("no_active_port"), flags == "0x1003")
         );
         assert_eq!(finding["fix"]["commands"], commands);
     }

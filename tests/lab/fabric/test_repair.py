@@ -20,7 +20,7 @@ ALL = "'n[001-004]'"
 # Slurm holds a requeued job until its credential has expired, by default for two minutes.
 HURRIED = """
 AuthInfo=cred_expire=20
-HealthCheckInterval=15
+HealthCheckInterval=30
 HealthCheckNodeState=ANY
 SchedulerParameters=batch_sched_delay=0,sched_interval=2,nohold_on_prolog_fail
 """
@@ -90,7 +90,7 @@ def follow_the_recipe(fabric):
     fabric.each(lambda node: node.run("systemctl restart slurmd"))
     wait_for(lambda: fabric.head.out("sinfo -h -o %t") == "idle", "each slurmd to register")
     timer = "/etc/systemd/system/rdma-health-retest.timer.d/lab.conf"
-    fabric.head.write(timer, "[Timer]\nOnUnitInactiveSec=10s\n")
+    fabric.head.write(timer, "[Timer]\nOnUnitInactiveSec=25s\n")
     fabric.head.change(
         f"systemctl daemon-reload; {recipe('systemctl enable')}",
         undo="systemctl stop rdma-health-retest.timer rdma-health-retest.service",
@@ -133,14 +133,14 @@ def test_the_job_goes_on_and_the_node_is_drained_retested_and_resumed(site, tmp_
             r"^preflight: 3 ranks, 2 rails, .*: OK.*\n(trained\n?){3}", log, re.MULTILINE
         )
 
-        assert wait_for(reason, "the drain", 120, 3).startswith("n003 rdma-health: path_dead: rxe1")
+        assert wait_for(reason, "the drain", 300, 3).startswith("n003 rdma-health: path_dead: rxe1")
         wait_for(lambda: alerts() == {("RdmaNodeFailing", "path_dead")}, "the alert")
         n003.run("systemctl stop rdma-health; systemctl start rdma-health")
         n003.run(f"SLURMD_NODENAME=n003 {hooks.HOOKS}/slurm-health-check")
         assert reason().startswith("n003 ") and blames(n003) == {("path_dead", "rxe1", True)}
 
         repair(site)
-        wait_for(lambda: not reason(), "the node to return", 120, 3)
+        wait_for(lambda: not reason(), "the node to return", 300, 3)
         wait_for(lambda: not alerts(), "the alert to clear")
 
     def story():

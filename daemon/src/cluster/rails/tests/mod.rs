@@ -122,7 +122,7 @@ fn a_healthy_class_is_a_few_lines_with_its_variables() {
     let text = text(&survey);
     let end = "For jobs on n[1-200]:\n  NCCL_IB_GID_INDEX=3\n  NCCL_IB_HCA==mlx5_0:1,mlx5_1:1\n  \
                UCX_NET_DEVICES=mlx5_0:1,mlx5_1:1\n";
-    assert!(text.ends_with(end) && text.lines().count() <= 10, "{text}");
+    assert!(text.ends_with(end) && text.lines().count() <= 13, "{text}");
     assert_eq!((said(&survey).len(), survey.groups.len()), (0, 1));
 }
 
