@@ -51,9 +51,10 @@ def blamed(result: Json) -> set[tuple[str, str, str | None]]:
 
 
 def leftovers(fabric: Fabric) -> list[str]:
-    """Processes and RDMA objects of jobs. The kernel's own objects have no pid."""
+    """Processes and RDMA objects of jobs, but not those of the daemon's trials."""
     script = """
         pgrep -a -u alice rdma-health || true
-        for kind in pd cq qp mr ctx; do rdma resource show $kind; done | grep ' pid ' || true
+        for kind in pd cq qp mr ctx; do rdma resource show $kind; done |
+            grep -E " pid ($(pgrep -d '|' -u alice || echo none)) " || true
     """
     return [line for lines in fabric.each(lambda it: it.out(script)) for line in lines.splitlines()]
