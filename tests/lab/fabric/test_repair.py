@@ -8,7 +8,7 @@ import pytest
 
 from harness import faults, hooks, preflight, switches
 from harness.changes import FORGET
-from harness.fabric import HOSTS, RAILS
+from harness.fabric import RAILS
 from harness.node import SOCKET, wait_for
 from harness.paths import CHECKOUT, STATE
 
@@ -210,7 +210,7 @@ def test_a_diskless_node_that_reboots_stays_out_and_is_retested(site):
 
 def test_a_dead_uplink_blames_no_node(site):
     switches.tell_slurm(site)
-    faults.cut(site, RXE1, list(HOSTS[:2]), list(HOSTS[2:]))
+    faults.cut(site, RXE1, *switches.LEAVES.values())
     done = site.head.run(f"rdma-health preflight --json --hosts {ALL}", check=False)
     assert {
         it["blame"] for it in json.loads(done.stdout)["findings"] if it["severity"] == "fail"
