@@ -47,7 +47,7 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
                 local_time(SystemTime::now() + length)
             ),
         ),
-        None => (Notice::EndMute, "This node is not muted.\n".into()),
+        None => (Notice::EndMute, "From now on, this node is not muted.\n".into()),
     };
     args.socket.tell(&notice)?;
     print(&done)?;

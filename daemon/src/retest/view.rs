@@ -5,6 +5,7 @@ use serde::Serialize;
 
 use crate::cluster::view::text::describe_unread;
 use crate::cluster::view::{Hosts, Unread};
+use crate::preflight::outcome;
 use crate::preflight::results::{Run, RunFinding};
 use crate::preflight::view::describe_findings;
 use crate::report::notice::PortBlame;
@@ -49,10 +50,12 @@ words! {
 impl Outcome {
     /// The outcome for the run's first host, whose report now has `blames`.
     pub fn of(blames: &[PortBlame], run: &Run, has_obstacle: bool) -> Self {
-        let has_failed = run.ranks.first().is_some_and(|rank| rank.status == Status::Fail);
+        // A blame that was confirmed earlier stays so, also after a run that cannot tell.
+        let ports = outcome::of_hosts(run).remove(&0).unwrap_or_default().ports;
+        let is_proved = ports.iter().any(|it| it.is_conclusive && !it.faults.is_empty());
         match blames {
             [] => Self::Cleared,
-            _ if has_failed && !has_obstacle && blames.iter().any(|it| it.confirmed) => {
+            _ if is_proved && !has_obstacle && blames.iter().any(|it| it.confirmed) => {
                 Self::Confirmed
             }
             _ => Self::Undecided,
@@ -88,7 +91,7 @@ pub fn tested(
         Outcome::Confirmed => format!("CONFIRMED with {peers}: {after}."),
         Outcome::Planned => format!("would be tested with {peers}, for {before}."),
         Outcome::NoPeer => format!(
-            "NOT TESTED, and keeps {after}. No healthy host in the list has rails like its own."
+            "NOT TESTED, and keeps {after}. The list has no healthy host with rails like its own. Add some, to serve as its peers."
         ),
         Outcome::Undecided => format!("UNDECIDED with {peers}, and keeps {after}."),
     };
@@ -117,4 +120,22 @@ pub fn summary(Summary { status, read, tested, unread, .. }: &Summary) -> String
     let mut out: String = unread.iter().map(describe_unread).collect();
     out += &paragraph("", "  ", &format!("{hosts} read: {status} ({counts})"));
     out
+}
+
+#[cfg(test)]
+mod tests {
+    use rdma_health_probes::verbs::traffic::Stage;
+
+    use super::*;
+    use crate::preflight::campaign::tests::world::World;
+
+    #[test]
+    fn one_peer_does_not_confirm_a_blame_again() {
+        let blames = [PortBlame { confirmed: true, ..PortBlame::default() }];
+        for (hosts, expected) in [(2, Outcome::Undecided), (3, Outcome::Confirmed)] {
+            let mut world = World::new(hosts, 2);
+            world.broken.insert((0, 1), Stage::Small);
+            assert_eq!(Outcome::of(&blames, &world.run().0, false), expected);
+        }
+    }
 }

@@ -53,8 +53,9 @@ fn a_port_that_goes_down_shows_everywhere_and_after_a_reboot() {
 
     let daemon = reboot(daemon, |host| set_state(host, "4: ACTIVE"));
     let text = history(&daemon, &[]);
-    let places = ["went down", "rdma-health started", "came up, at some time since", "was cleared"]
-        .map(|words| text.find(words).unwrap_or_else(|| panic!("{text}")));
+    let places =
+        ["went down", "rdma-health started", "came up, at some time since", "no longer reported"]
+            .map(|words| text.find(words).unwrap_or_else(|| panic!("{text}")));
     assert!(places.is_sorted(), "{text}");
 }
 

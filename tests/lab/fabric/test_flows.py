@@ -68,7 +68,7 @@ def test_a_dead_flow_hides_no_fault_of_the_mtu(fabric):
 
 
 def test_one_path_in_eight_has_a_small_mtu(fabric):
-    flow_faults.drop_flows(fabric, RXE0, ["n004"], remainder=3, longer_than=1514)
+    flow_faults.drop_long_packets_of_flows(fabric["n004"], RXE0, remainder=3)
     assert many_flows_hang(fabric, "n001", "n004", RXE0, size=4096)
     result = preflight.run(fabric)
     assert blamed(result) == {("path_mtu", "n004", "rxe0")}

@@ -11,17 +11,19 @@ def _drop(node: Node, rail: Network, match: str) -> None:
     _filter(node, rail, f"protocol ip basic match '{UDP_TO_ROCE} and {match}' action drop")
 
 
-def drop_flows(
-    fabric: Fabric,
-    rail: Network,
-    hosts: list[str],
-    *,
-    remainder: int = 0,
-    longer_than: int = 0,
-) -> None:
+def drop_flows(fabric: Fabric, rail: Network, hosts: list[str], *, remainder: int = 0) -> None:
     """As one dead path of eight does: drops what arrives from every eighth UDP source port."""
-    match = f"cmp(u16 at 20 layer network mask 7 eq {remainder}) and meta(pkt_len gt {longer_than})"
+    match = f"cmp(u16 at 20 layer network mask 7 eq {remainder})"
     fabric.each(lambda node: node.name in hosts and _drop(node, rail, match))
+
+
+def drop_long_packets_of_flows(node: Node, rail: Network, remainder: int) -> None:
+    """As one path of eight with a small MTU does, to packets of 4 KiB.
+
+    It takes u32, since cmp reads only the part of a packet that the driver has copied.
+    """
+    matches = ["ip dport 4791 0xffff", f"ip sport {remainder} 7", "u16 0x1000 0x1000 at 2"]
+    _filter(node, rail, f"protocol ip u32 match {' match '.join(matches)} action drop")
 
 
 def drop_class(fabric: Fabric, rail: Network, traffic_class: int, hosts=HOSTS) -> None:

@@ -203,7 +203,7 @@ impl Describer<'_> {
         };
         let advice = match blame {
             Blame::Port => {
-                "The suspects are its cable, its transceivers and its switch port; `rdma-health check` there shows errors."
+                "The suspects are its cable, its transceivers and its switch port; `rdma-health check` there shows any errors that the card has counted."
             }
             Blame::Undecided => "Run it again with a third host.",
             _ => {

@@ -105,8 +105,13 @@ impl Event {
             (Device, "device", None, Some(_), _) => format!("{place} appeared"),
             (Device, "device", Some(_), None, _) => format!("{place} disappeared"),
             (Finding, code, None, Some(grade), _) => format!("{code} ({grade}) was raised{on}"),
-            (Finding, code, Some(grade), None, _) => format!("{code} ({grade}) was cleared{on}"),
-            (Preflight, "run", _, Some("passed"), _) => "preflight passed".into(),
+            // A silence ends a finding just as a repair does.
+            (Finding, code, Some(grade), None, _) => {
+                format!("{code} ({grade}) is no longer reported{on}")
+            }
+            (Preflight, "run", _, Some("passed"), _) => {
+                "this host's ports passed traffic in a run of preflight".into()
+            }
             (Preflight, "run", _, Some("blamed"), _) => "preflight blamed this host".into(),
             (Preflight, "run", ..) => {
                 "preflight ran, and neither passed nor blamed this host".into()

@@ -156,7 +156,7 @@ fn a_device_or_a_finding_goes_only_when_its_absence_can_be_seen() {
     node.set("/sources", json!([broken, {"name": "sysfs", "state": "timeout"}]));
     assert_eq!(node.set("/findings", json!([])).cycle(), NOTHING);
     let seen = node.set("/sources", json!([broken])).cycle();
-    assert_eq!(seen, ["mlx5_7 disappeared", "port_lost (fail) was cleared"]);
+    assert_eq!(seen, ["mlx5_7 disappeared", "port_lost (fail) is no longer reported"]);
 
     node.json["devices"].as_array_mut().unwrap().push(device("mlx5_7"));
     let seen = node.set("/devices/7/firmware", json!("28.41")).cycle();
