@@ -22,7 +22,6 @@ def assert_blamed(fabric, code, hosts, device, options="", **placement):
     return result["findings"][0]
 
 
-@pytest.mark.slice
 def test_udp_is_dropped_both_ways(fabric):
     faults.cut(fabric, RXE1, ["n003"], faults.others("n003"))
     assert perftest.hangs(fabric, "n003", "n001", RXE1)

@@ -85,7 +85,6 @@ def test_each_gpu_that_the_job_may_use_is_tested_once(fabric):
     assert fewer == ["n003"]
 
 
-@pytest.mark.slice
 def test_memory_that_is_refused_or_not_reached_fails_its_host(fabric):
     mocks.install(fabric, DMA_BUF)
     fabric["n004"].run("echo dma_buf 2 >/run/faulty-verbs")

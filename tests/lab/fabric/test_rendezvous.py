@@ -40,7 +40,7 @@ def test_a_firewalled_rank_0_lets_the_job_start(fabric):
     assert "FAIL" not in said and "--exclude" not in said
 
 
-@pytest.mark.parametrize("launcher", [pytest.param("srun", marks=pytest.mark.slice), "mpirun"])
+@pytest.mark.parametrize("launcher", ["srun", "mpirun"])
 def test_a_firewall_on_every_node_lets_the_job_start(fabric, launcher):
     fabric.each(faults.block_preflight_ports)
     started, said, bad = guard(fabric, launcher, "--timeout 8s")

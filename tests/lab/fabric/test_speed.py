@@ -1,7 +1,5 @@
 """`--min-gbps` and the comparison of rails, on links whose speed perftest has confirmed."""
 
-import pytest
-
 from harness import faults, perftest, preflight
 from harness.fabric import HOSTS, MANAGEMENT, RAILS
 from harness.install import FAULTY_VERBS_DIRECTORY
@@ -53,7 +51,6 @@ def test_a_floor_above_every_link_fails_the_rails_and_no_host(fabric):
     assert (result["status"], result["bad_hosts"]["count"]) == ("fail", 0)
 
 
-@pytest.mark.slice
 def test_a_slow_rail_is_only_noted_until_a_floor_is_stated(fabric):
     throttle(fabric, "n002", RXE1)
     assert perftest_gbps(fabric, RXE1, 10) < 1.1 * THROTTLED_GBPS
