@@ -44,8 +44,9 @@ def test_each_gpu_passes_by_the_first_way_that_it_offers_and_is_free_for_the_job
     )
     done = preflight.launch(fabric, "srun", f"{PREFLIGHT} {OPTIONS} -- {job}", before=before)
     assert done.stdout.split() == ["free"] * 8, done.stderr
-    assert "8 of 8 GPUs passed: 6 by dma-buf, 2 by peer memory." in " ".join(done.stderr.split())
     assert not preflight.leftovers(fabric)
+    report = preflight.launch(fabric, "srun", f"{PREFLIGHT} {OPTIONS}", before=before).stdout
+    assert "8 of 8 GPUs passed: 6 by dma-buf, 2 by peer memory." in " ".join(report.split())
 
 
 def test_no_driver_is_loaded_without_the_option(fabric):

@@ -44,9 +44,9 @@ def recipe(start):
 
 @pytest.fixture
 def site(fabric):
-    """The head's root may log in everywhere, and a case leaves no blame behind."""
+    """The head's root may log in everywhere, and no blame passes from one case to the next."""
     fabric.head.write("/root/.ssh/id_ed25519", STATE / "key", mode=0o600)
-    fabric.each(lambda node: node.change(":", undo=FORGET))
+    fabric.each(lambda node: node.change("rdma-health forget --blame", undo=FORGET))
     return fabric
 
 
