@@ -109,10 +109,12 @@ fn only_the_list_names_a_launcher_to_the_layers_above() {
     let lines = list.rsplit("built_in! {").next().unwrap().split('}').next().unwrap().lines();
     let names: Vec<_> = lines.filter_map(|line| Some(line.trim().split_once("::")?.0)).collect();
     assert!(names.len() >= 10, "{names:?}");
-    // systemd is also the name of a source, and ssh that of the program that starts ranks.
-    for name in names.into_iter().filter(|name| !["systemd", "ssh"].contains(name)) {
+    // systemd is also the name of a source.
+    for name in names.into_iter().filter(|name| *name != "systemd") {
         for (file, text) in sources.iter().filter(|(file, _)| !file.starts_with("node/launchers")) {
-            assert!(!text.contains(&format!("\"{name}\"")), "{file:?} names {name}");
+            // There, ssh is the program that starts ranks.
+            let is_program = name == "ssh" && file == Path::new("cli/remote.rs");
+            assert!(is_program || !text.contains(&format!("\"{name}\"")), "{file:?} names {name}");
         }
     }
 }
