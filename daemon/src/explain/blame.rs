@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 
 use super::conclude::{Conclusion, Reports};
+use super::entry::Match;
 use super::join::Endpoint;
 use super::messages::Cause;
 use super::origin::short_name;
-use super::scan::Match;
 use crate::cluster::view::ClusterFinding;
 use crate::node::launchers;
 use crate::report::{Code, Finding, Resource, Scope, Severity};
@@ -94,7 +94,13 @@ fn fit(entry: &Match, shared: &ClusterFinding) -> Option<Conclusion> {
         let example = shared.example_host.as_ref().map(|it| format!("For example, on {it}: "));
         format!("{} on {hosts}. {}{}", finding.code, example.unwrap_or_default(), finding.summary)
     };
-    Some(Conclusion { cause, certain, summary, finding: Some(shared.clone()) })
+    Some(Conclusion {
+        cause,
+        certain,
+        summary,
+        suspects: Vec::new(),
+        finding: Some(shared.clone()),
+    })
 }
 
 fn cause_of(finding: &Finding) -> Option<Cause> {

@@ -6,13 +6,15 @@ use itertools::Itertools;
 use jiff::tz::TimeZone;
 use serde::Serialize;
 
+use super::entry::Match;
 use super::join::Connection;
-use super::messages::{Cause, Role, Step};
+use super::messages::{Cause, Death, Level, Role, Step};
 use super::origin::short_name;
+use super::ranking::{self, Suspect};
 use super::runtimes::LowRuntimes;
-use super::scan::{Match, Scan};
+use super::scan::Scan;
 use super::timeline::describe_event;
-use super::{advice, blame};
+use super::{blame, first_cause, nccl_setup};
 use crate::cluster::Survey;
 use crate::cluster::view::{ClusterFinding, Gaps};
 use crate::report::event::EventKind;
@@ -30,14 +32,17 @@ pub struct Explanation {
     #[serde(flatten)]
     pub gaps: Gaps,
     pub connections: Vec<Connection>,
+    pub nccl: Vec<nccl_setup::Group>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Conclusion {
     pub cause: Cause,
     /// False if the cause fits the log, but the log does not prove it.
     pub certain: bool,
     pub summary: String,
+    /// The likeliest of the causes that are still open.
+    pub suspects: Vec<Suspect>,
     /// The finding in the cluster's reports that accounts for the log.
     pub finding: Option<ClusterFinding>,
 }
@@ -55,28 +60,50 @@ pub fn conclude(scan: Scan, reports: Option<Reports>) -> Explanation {
     let (status, lines, mut matches) = (scan.status(), scan.lines, scan.matches);
     let hosts = reports.iter().flat_map(|it| &it.survey.groups).flat_map(|it| &it.hosts.0);
     let read: HashSet<_> = hosts.map(|host| short_name(host)).collect();
-    // The leading entries are the gravest ones that are nearest to the root cause, in log order.
-    let leading = matches.iter().min_set_by_key(|entry| (entry.level, distance(entry)));
+    let leading = leading(&matches);
     let conclusion = leading.first().map(|first| {
         let proof = proof(&leading, &matches);
         let subjects = match proof {
             Some((entry, _)) if entry.cause != Cause::Network => vec![entry],
             _ => leading.clone(),
         };
-        let by_log = from_log(proof, first);
+        let by_log = from_log(proof, first, &matches);
         let Some(reports) = &reports else { return by_log };
+        if by_log.cause == Cause::Application {
+            // The rank may have ended because its link did, which only the hosts' events show.
+            let symptoms: Vec<_> = matches.iter().filter(|_| !by_log.certain).collect();
+            return from_events(&symptoms, reports).unwrap_or(by_log);
+        }
         with_reports(by_log, &subjects, reports, &read)
     });
     let settled = conclusion.as_ref().map(|it| it.cause).filter(|it| *it != Cause::Undetermined);
     for entry in matches.iter_mut().filter(|_| reports.is_some()) {
         let was_checked = entry.hosts.iter().all(|host| read.contains(&short_name(host)));
-        let settled = settled.filter(|cause| entry.suspects.contains(cause));
-        let suspects = if settled.is_some() { settled.as_slice() } else { entry.suspects };
-        entry.next = advice::next_step(suspects, was_checked && !read.is_empty());
+        entry.advise(settled, was_checked && !read.is_empty());
     }
     let (gaps, connections) =
         reports.map(|it| (it.survey.gaps, it.connections)).unwrap_or_default();
-    Explanation { schema: SCHEMA_VERSION, status, lines, matches, conclusion, gaps, connections }
+    let (schema, nccl) = (SCHEMA_VERSION, scan.nccl);
+    Explanation { schema, status, lines, matches, conclusion, gaps, connections, nccl }
+}
+
+/// The gravest entries that are nearest to the root cause. The earliest of them comes first.
+fn leading(matches: &[Match]) -> Vec<&Match> {
+    let is_slowdown = |entry: &Match| entry.role == Role::Slowdown;
+    let mut leading = matches.iter().min_set_by_key(|it| (it.level, distance(it), is_slowdown(it)));
+    // If every error only follows from something, a warning of a fault says more than they do.
+    let is_a_fault = |it: &&Match| {
+        (it.level, it.role, distance(it)) == (Level::Warning, Role::Ordinary, Distance::Root)
+    };
+    if leading.first().is_some_and(|it| distance(it) == Distance::Follows)
+        && matches.iter().any(|it| is_a_fault(&it))
+    {
+        leading = matches.iter().filter(is_a_fault).collect();
+    }
+    if let Some(earliest) = leading.iter().position_min_by(|a, b| first_cause::order(a, b)) {
+        leading[..=earliest].rotate_right(1);
+    }
+    leading
 }
 
 /// How far a message may be from the root cause. Its position in the log does not matter.
@@ -92,10 +119,12 @@ pub enum Distance {
 
 pub fn distance(entry: &Match) -> Distance {
     let is_vague = entry.step == Step::Init && entry.errno.is_none() && entry.suspects.len() > 1;
-    match entry.suspects {
-        _ if entry.role == Role::Consequence => Distance::Follows,
+    match entry.suspects[..] {
+        _ if entry.follows_something() => Distance::Follows,
+        _ if entry.death().is_some() => Distance::Root,
         [Cause::Network, ..] => Distance::MayFollow,
-        _ if is_vague => Distance::MayFollow,
+        [_, _, ..] if entry.may_follow_a_death() => Distance::MayFollow,
+        _ if is_vague && entry.role != Role::Slowdown => Distance::MayFollow,
         _ => Distance::Root,
     }
 }
@@ -111,24 +140,42 @@ fn proof<'a>(leading: &[&'a Match], all: &'a [Match]) -> Option<(&'a Match, bool
         let fits = |m: &&Match| {
             m.suspects.contains(&entry.cause) && !(was_unused && m.suspects[0] == Cause::Network)
         };
-        entry.level > leading[0].level && leading.iter().any(fits)
+        entry.role != Role::Slowdown && entry.level > leading[0].level && leading.iter().any(fits)
     };
     let indirect = || all.iter().filter(is_specific).filter(accounts).min_by_key(|m| m.level);
     let unanswered = || (leading[0].cause == Cause::Network).then_some((leading[0], true));
     direct.map(|entry| (entry, true)).or_else(|| Some((indirect()?, false))).or_else(unanswered)
 }
 
-fn from_log(proof: Option<(&Match, bool)>, first: &Match) -> Conclusion {
-    let (entry, certain) = proof.unwrap_or((first, false));
-    let Match { cause, line, proves, suspects, .. } = entry;
-    let open = suspects.iter().filter(|it| ![Cause::Undetermined, *cause].contains(it));
-    let open = open.map(|cause| cause.as_str()).join(", ");
-    let summary = match proof {
-        _ if open.is_empty() => format!("{cause} (line {line}). {proves}"),
-        Some(_) => format!("{cause} (line {line}). {proves} It fits: {open}."),
-        None => format!("undetermined. Line {line} fits: {open}."),
-    };
-    Conclusion { cause: *cause, certain, summary, finding: None }
+fn from_log(proof: Option<(&Match, bool)>, first: &Match, all: &[Match]) -> Conclusion {
+    let (entry, is_the_failure) = proof.unwrap_or((first, false));
+    let Match { cause, line, proves, .. } = entry;
+    let is_gravest = all.iter().all(|other| other.level >= entry.level);
+    let certain = is_the_failure
+        && is_gravest
+        && match entry.death() {
+            Some(death) => death != Death::Exit,
+            // The peer may have died, and have said so in another log.
+            None => *cause == Cause::Application || !entry.may_follow_a_death(),
+        };
+    let mut summary = format!("{cause} (line {line}). {proves}");
+    let suspects = ranking::likeliest(entry);
+    let names = suspects.iter().map(|suspect| suspect.cause).join(", then ");
+    if entry.death().is_some() && all.iter().any(Match::follows_something) {
+        summary += if certain {
+            " RDMA is not to blame: the errors of its peers follow from that."
+        } else {
+            " The errors of its peers may follow from that."
+        };
+    } else if certain && entry.death() == Some(Death::OutOfMemory) {
+        summary += " RDMA is not to blame.";
+    }
+    if !suspects.is_empty() {
+        let is_of_network = entry.suspects[0] == Cause::Network && *cause != Cause::Network;
+        let kind = if is_of_network { " It may be the network." } else { "" };
+        summary += &format!("{kind} Suspect {names}.");
+    }
+    Conclusion { cause: *cause, certain, summary, suspects, finding: None }
 }
 
 fn with_reports(
@@ -184,5 +231,5 @@ fn from_events(subjects: &[&Match], reports: &Reports) -> Option<Conclusion> {
     let ((is_guess, ..), line, cause, endpoint, event) = weighed.min_by_key(|(rank, ..)| *rank)?;
     let summary =
         format!("{cause} (line {line}). {}.", describe_event(endpoint, event, &reports.zone));
-    Some(Conclusion { cause, certain: !is_guess, summary, finding: None })
+    Some(Conclusion { cause, certain: !is_guess, summary, ..Conclusion::default() })
 }

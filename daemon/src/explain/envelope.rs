@@ -4,7 +4,7 @@ use itertools::Itertools;
 use memchr::memmem;
 use serde::Deserialize;
 
-use super::recognise::has_needle;
+use super::needles::has_needle;
 use super::stamp::{self, Stamp};
 
 /// Docker's json-file driver splits a line at this length (`defaultBufSize` in its copier.go).

@@ -70,8 +70,98 @@ pub const PASSED_OVER: Meaning = means(
     &[DeviceSelection, Undetermined],
     "NVSHMEM skips a device whose name does not look like mlx5, even if it is an mlx5 device.",
 );
-pub const NO_INTERFACE: Meaning =
-    means(&[DeviceSelection], "No IP interface fits the job's NCCL_SOCKET_IFNAME.");
+pub const NO_DEVICE_FOR_NCCL: Meaning = means(
+    &[Provider, Access, Link, NoDevice, DeviceSelection],
+    "NCCL found no RDMA device that it could use. It then falls back to TCP sockets.",
+);
+pub const NO_RDMA_CM: Meaning = means(
+    &[Provider, Access, NoDevice],
+    "librdmacm could not open /dev/infiniband/rdma_cm, which the module rdma_ucm provides.",
+)
+.next("Run `modprobe rdma_ucm` on the node. A job in a container needs that device node too.")
+.check("ls -l /dev/infiniband/rdma_cm");
+pub const NIC_NOT_FOR_PSM3: Meaning = means(
+    &[DeviceSelection, Memlock, Provider],
+    "PSM3 takes any RDMA device that it finds, and could not set this one up.",
+)
+.next(
+    "If the job was not meant to use that device, name another in PSM3_NIC, or another provider \
+     in FI_PROVIDER, such as mlx, verbs or tcp.",
+);
+pub const UCX_OVER_TCP: Meaning = means(
+    &[DeviceSelection, Provider, Access, Link, NoDevice],
+    "UCX sends the job's data between hosts over TCP, which is many times slower than RDMA.",
+)
+.with_role(Role::Slowdown);
+pub const OFI_OVER_TCP: Meaning = means(
+    &[Provider, Access, NoDevice, DeviceSelection],
+    "NCCL's plug-in took a TCP provider of libfabric, which is many times slower than RDMA.",
+)
+.with_role(Role::Slowdown)
+.next("`fi_info -p efa` in the job must list the devices. It needs AWS's libfabric and /dev/infiniband.")
+.check("fi_info -p efa");
+pub const NO_MPI_TRANSPORT: Meaning = means(
+    &[DeviceSelection, Provider, Access, Link, NoDevice],
+    "None of the transports that Open MPI may use reaches the peer. Nothing was sent.",
+);
+pub const GPU_CANNOT_RING: Meaning = means(
+    &[GpuMemory, Access],
+    "The GPU's driver would not map the device's doorbell page, which IBGDA needs.",
+)
+.next(
+    "Set `options nvidia NVreg_RegistryDwords=\"PeerMappingOverride=1;\"` in /etc/modprobe.d on \
+     the job's nodes, rebuild the initramfs and reboot. Or let the CPU ring it, with gdrcopy.",
+)
+.check("grep RegistryDwords /proc/driver/nvidia/params");
+pub const EFA_UNREACHED: Meaning = means(
+    &[Network, Path, Application],
+    "The peer never answered over EFA: its packets are dropped, or it had already ended.",
+);
+pub const EFA_WENT_SILENT: Meaning = means(
+    &[Application, Link, Network],
+    "A peer that had answered over EFA no longer does: it has ended, or its instance has failed.",
+);
+pub const EFA_NO_ADDRESS: Meaning = means(
+    &[Path, DeviceSelection],
+    "The device refused the peer's address: it has no way to that peer.",
+);
+pub const RAILS_DIFFER: Meaning = means(
+    &[NoDevice, DeviceSelection, Access],
+    "Two hosts of the job have different numbers of devices.",
+);
+pub const NO_INTERFACE: Meaning = means(
+    &[Socket],
+    "No IP interface of this host fits the one that the job names for its sockets.",
+);
+pub const LOOPBACK: Meaning =
+    means(&[Socket], "The library listens on the loopback interface, which no other host reaches.");
+pub const SHARED_ADDRESS: Meaning = means(
+    &[Socket],
+    "Several hosts listen on the same address, as on docker0, so each connects to itself.",
+);
+pub const SOCKETS_OF_TWO_KINDS: Meaning =
+    means(&[Socket], "Some ranks listen on an IPv6 address, and others on an IPv4 one.");
+pub const NO_MESH: Meaning = means(
+    &[Socket, Application],
+    "The ranks could not connect to each other over TCP. No RDMA is involved in that.",
+);
+pub const NO_RENDEZVOUS: Meaning = means(
+    &[Application, Socket],
+    "Not every rank reached the first over TCP: one never started, or MASTER_ADDR is out of reach.",
+);
+pub const CANNOT_LISTEN: Meaning =
+    means(&[Socket], "A rank could not listen on its TCP address and port.")
+        .next("Give the job a port that is free on that node: `ss -ltnp` shows who holds it.");
+pub const PEER_ENDED: Meaning = means(
+    &[Application, Network],
+    "The peer closed the connection, so it failed first. This rank only noticed.",
+)
+.with_role(Role::PeerEnded);
+pub const COLLECTIVE_TIMED_OUT: Meaning = means(
+    &[Application, Path, Link, Socket, Pcie, Undetermined],
+    "A rank waited in vain for others. One of them was late or had ended, or its data was lost.",
+)
+.with_role(Role::Consequence);
 pub const MIXED_LINK_LAYERS: Meaning = means(
     &[DeviceSelection],
     "The job took both InfiniBand and RoCE ports, which cannot reach each other.",
@@ -109,7 +199,7 @@ pub const NO_COMMON_TRANSPORT: Meaning = means(
     "By their addresses, no device of this process reaches one of its peer's. Nothing was sent.",
 );
 pub const NO_ANSWER: Meaning = means(
-    &[Network, Link, Path, Gid, Mtu, Pkey, DeviceSelection],
+    &[Network, Path, Link, Gid, Application, Mtu, Pkey, DeviceSelection],
     "A peer did not answer: it could not be reached, or had died of something else.",
 );
 pub const NO_ROUTE: Meaning = means(
@@ -121,15 +211,15 @@ pub const UNRESOLVED: Meaning = means(
     "The peer's address could not be resolved through an RDMA device.",
 );
 pub const NO_TCP_PATH: Meaning = means(
-    &[Network, Path, DeviceSelection, Undetermined],
-    "The TCP connection that comes before RDMA found no way to the peer.",
+    &[Socket],
+    "A TCP connection between two ranks found no way to the peer. No RDMA is involved in that.",
 );
 pub const REJECTED: Meaning = means(
-    &[Undetermined],
+    &[Application, Undetermined],
     "The peer was reached, and refused: as a rule, nothing listens on that port.",
 );
 pub const FOLLOWS: Meaning = means(
-    &[Network, Link, Path, Gid, Mtu, Pcie, Undetermined],
+    &[Network, Application, Path, Link, Gid, Mtu, Pcie, Undetermined],
     "This follows from another failure, of this process or of its peer.",
 )
 .with_role(Role::Consequence);

@@ -25,6 +25,13 @@ pub enum Stack {
     Mooncake,
     Nixl,
     Rping,
+    Gloo,
+    Pytorch,
+    /// srun, mpirun, torchrun, a shell or the kernel, which report how a rank ended.
+    Launcher,
+    #[serde(rename = "rdma-health")]
+    #[strum(serialize = "rdma-health")]
+    RdmaHealth,
     /// A program that calls verbs itself.
     Application,
 }
@@ -46,6 +53,12 @@ pub enum Step {
     Transfer,
     /// Start-up failed, and the message does not say in which call.
     Init,
+    /// A TCP connection between ranks.
+    Socket,
+    /// The memory that the ranks of one host share.
+    Shm,
+    /// The program's own work.
+    Run,
 }
 
 /// How grave a message is by itself. The gravest level sorts first.
@@ -73,6 +86,8 @@ pub enum Form {
     Completion,
     /// A phrase that matches only if the line names a harmful asynchronous event.
     Event,
+    /// One of our own codes. It matches only after `FAIL` or `WARN`.
+    Finding,
     /// A line that reports no fault, but helps to interpret other lines.
     Fact(Fact),
 }
@@ -94,6 +109,10 @@ pub struct Meaning {
     pub suspects: &'static [Cause],
     pub text: &'static str,
     pub role: Role,
+    /// Advice that fits the message better than that of its first suspect.
+    pub next: Option<&'static str>,
+    /// The same for the command that confirms its first suspect.
+    pub check: Option<&'static str>,
 }
 
 /// How a message relates to the other messages of the same log.
@@ -104,15 +123,41 @@ pub enum Role {
     Consequence,
     /// A port was down from the start. The job never used it, so it cannot explain a timeout.
     UnusedPort,
+    /// A consequence which shows that the peer had already ended.
+    PeerEnded,
+    /// The fault slows a job, and so explains no error.
+    Slowdown,
+    Death(Death),
+}
+
+/// How a rank ended. The kind that says most about the reason sorts first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Death {
+    OutOfMemory,
+    Crash,
+    /// SIGKILL, which launchers also send to the ranks that outlive a failure.
+    Kill,
+    /// An error of the program or its GPU. It is shown only if it explains other ranks' errors.
+    Exception,
+    /// The launcher says only that a rank has ended.
+    Exit,
 }
 
 pub const fn means(suspects: &'static [Cause], text: &'static str) -> Meaning {
-    Meaning { suspects, text, role: Role::Ordinary }
+    Meaning { suspects, text, role: Role::Ordinary, next: None, check: None }
 }
 
 impl Meaning {
     pub const fn with_role(self, role: Role) -> Self {
         Self { role, ..self }
+    }
+
+    pub const fn next(self, next: &'static str) -> Self {
+        Self { next: Some(next), ..self }
+    }
+
+    pub const fn check(self, check: &'static str) -> Self {
+        Self { check: Some(check), ..self }
     }
 
     /// The cause that the message proves: its only suspect, or a leading `Network`, which includes
@@ -134,6 +179,8 @@ pub struct Message {
     /// More text that the line must contain, if the needle alone is too common. If it ends in a
     /// newline, it must be at the end of the line.
     pub with: &'static str,
+    /// Texts that the line must not contain.
+    pub unless: &'static [&'static str],
     pub form: Form,
     pub stack: Stack,
     pub step: Step,
@@ -145,8 +192,18 @@ pub struct Message {
 }
 
 pub const fn phrase(stack: Stack, step: Step, needle: &'static str) -> Message {
-    let (form, level) = (Form::Phrase, Level::Error);
-    Message { needle, with: "", form, stack, step, meaning: None, level, at_any_log_level: false }
+    let (form, level, meaning) = (Form::Phrase, Level::Error, None);
+    Message {
+        needle,
+        with: "",
+        unless: &[],
+        form,
+        stack,
+        step,
+        meaning,
+        level,
+        at_any_log_level: false,
+    }
 }
 
 pub const fn call(step: Step, name: &'static str) -> Message {
@@ -173,6 +230,10 @@ pub const fn fact(what: Fact, needle: &'static str) -> Message {
 impl Message {
     pub const fn with(self, with: &'static str) -> Self {
         Self { with, ..self }
+    }
+
+    pub const fn unless(self, unless: &'static [&'static str]) -> Self {
+        Self { unless, ..self }
     }
 
     pub const fn says(self, meaning: Meaning) -> Self {

@@ -2,8 +2,10 @@
 //!
 //! `lines` streams the log, while `envelope`, `attachment`, `clean` and `rejoin` undo what loggers,
 //! terminals and mail did to it. `recognise` finds the `known` messages, `reason` says what each
-//! proves, and `scan` folds the repeats. With `--cluster`, `connections` keeps the endpoints and
-//! times of failed connections, and `join` finds them in the reports. `conclude` picks the cause.
+//! proves, and `scan` folds the repeats. `nccl_info` and `nccl_setup` find the faults that have no
+//! message. `first_cause` orders deaths and timeouts, and `ranking` the causes that stay open. With
+//! `--cluster`, `connections` keeps the endpoints and times of failed connections, and `join` finds
+//! them in the reports. `conclude` picks the cause.
 
 mod advice;
 mod attachment;
@@ -12,13 +14,19 @@ mod clean;
 mod conclude;
 mod connections;
 mod endpoint;
+mod entry;
 mod envelope;
+mod first_cause;
 mod join;
 mod known;
 mod lines;
 mod meanings;
 mod messages;
+mod nccl_info;
+mod nccl_setup;
+mod needles;
 mod origin;
+mod ranking;
 mod reason;
 mod recognise;
 mod rejoin;

@@ -88,8 +88,9 @@ pub fn host(before: &str) -> Option<&str> {
     let before = before.strip_prefix("MESSAGE=").unwrap_or(before);
     let (logged_by, message) = syslog(before).unzip();
     // Only the text before the log level is searched, as the rest may name a peer or a device.
-    let prefix =
-        ["NCCL WARN", "NCCL INFO", " UCX "].iter().find_map(|mark| around_last(before, mark));
+    let prefix = ["NCCL WARN", "NCCL ATTN", "NCCL INFO", " UCX "]
+        .iter()
+        .find_map(|mark| around_last(before, mark));
     let prefix = prefix.map_or(before, |(prefix, _)| prefix);
     let mut words = prefix.rsplit([' ', '\t', ']', '>', '"', '\'']);
     let in_word = |word| {
@@ -153,6 +154,13 @@ fn syslog(line: &str) -> Option<(&str, &str)> {
         .iter()
         .any(|level| name.eq_ignore_ascii_case(level));
     (is_number(pid) && has_time && is_host_name(name) && !is_level).then_some((name, message))
+}
+
+/// The host of the rank that ended, in `srun: error: n004: task 3: ` or mpirun's `on node n004 `.
+pub fn launcher_host(text: &str) -> Option<&str> {
+    let of_srun = after(text, "srun: error: ").and_then(|rest| rest.split_once(": task"));
+    let of_mpirun = || after(text, " on node ")?.split_once(" exited on");
+    of_srun.or_else(of_mpirun).map(|(name, _)| name).filter(|name| is_host_name(name))
 }
 
 /// PSM starts a line with `HOST.PID` and no space after it: `n004.3916hfi_userinit: `.

@@ -1,6 +1,8 @@
 //! Decides what a message proves. Memlock is blamed only if the log shows it.
 
-use super::meanings::{NO_DESCRIPTORS, NO_GID, NO_ROUTE};
+use super::meanings::{
+    NO_DESCRIPTORS, NO_GID, NO_MESH, NO_RDMA_CM, NO_ROUTE, NO_TCP_PATH, PEER_ENDED, REJECTED,
+};
 use super::messages::{Cause, Meaning, Step, means};
 use super::recognise::Sighting;
 use crate::report::Limit;
@@ -15,6 +17,12 @@ pub fn about(sighting: &Sighting) -> Meaning {
     let Sighting { message, errno, memlock, length, .. } = *sighting;
     let may_have_needed = length.unwrap_or(0).saturating_add(START_UP_BYTES);
     match memlock {
+        None if errno == Some("EMFILE") => NO_DESCRIPTORS,
+        None if message.needle.contains("RDMA CM event")
+            && errno.is_some_and(|it| it != "EACCES") =>
+        {
+            NO_RDMA_CM
+        }
         None => message.meaning.unwrap_or_else(|| from_errno(message.step, errno)),
         Some(Limit::Unlimited) => means(
             &[DeviceCapacity, AddressSpace],
@@ -41,7 +49,10 @@ pub fn describe(sighting: &Sighting, meaning: Meaning) -> String {
 fn from_errno(step: Step, errno: Option<&str>) -> Meaning {
     use {Cause::*, Step::*};
     match (step, errno.unwrap_or("")) {
-        (_, "EMFILE") => NO_DESCRIPTORS,
+        (Step::Socket, "ETIMEDOUT" | "ENETUNREACH" | "EHOSTUNREACH") => NO_TCP_PATH,
+        (Step::Socket, "ECONNRESET" | "EPIPE") => PEER_ENDED,
+        (Step::Socket | Shm | Run, _) => NO_MESH,
+        (Connect, "ECONNREFUSED") => REJECTED,
         (Open | Pd | Cq | Qp | Mr, "EAGAIN" | "ENOSPC") => means(
             &[DeviceCapacity],
             "The rdma cgroup or the device refused one more object. Memlock gives another error.",
@@ -92,7 +103,7 @@ fn from_errno(step: Step, errno: Option<&str>) -> Meaning {
             "The queues exist but did not connect.",
         ),
         (List, _) => means(
-            &[Provider, Access, NoDevice, Link, DeviceSelection],
+            &[Provider, Access, Link, NoDevice, DeviceSelection],
             "The library found no device that it could use. Memlock plays no part in that.",
         ),
         (Open | Pd, _) => means(
@@ -102,6 +113,11 @@ fn from_errno(step: Step, errno: Option<&str>) -> Meaning {
         (Init, _) => means(
             &[Memlock, DeviceCapacity, Provider, Access, NoDevice, Link, DeviceSelection, Network],
             "The fabric did not start, and the message does not say at which call.",
+        ),
+        (Cq | Qp, "EFAULT") => means(
+            &[Provider, Undetermined],
+            "The driver could not read the provider's request, as when rdma-core is older than the \
+             kernel's driver.",
         ),
         (Cq | Qp | Mr, _) => means(
             &[Provider, GpuMemory, DeviceCapacity],

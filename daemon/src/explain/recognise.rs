@@ -1,16 +1,12 @@
 //! Finds a known message in a line, and reads its details.
 
-use std::sync::LazyLock;
-
-use aho_corasick::{AhoCorasick, AhoCorasickKind};
-
 use super::lines::Line;
 use super::meanings::{EMPTY_GID, GIDS_OF_TWO_KINDS, GPU_BUFFER};
-use super::messages::{Form, Level, Meaning, Message, Stack, Step};
-use super::origin::{device, host, is_host_name, psm_host};
+use super::messages::{Death, Form, Level, Meaning, Message, Role, Stack, Step};
+use super::origin::{device, host, is_host_name, launcher_host, psm_host};
 use super::search::{self, around_last};
 use super::stamp::Stamp;
-use super::{endpoint, known, statuses};
+use super::{endpoint, known, needles, statuses};
 use crate::report::Limit;
 
 /// How far a message's prefix and details can be from its needle, the text that is searched for.
@@ -19,7 +15,7 @@ const REACH_BYTES: usize = 400;
 const NEEDLES_PER_LINE: usize = 8;
 
 /// Each error's name, its number on Linux, and glibc's description.
-const ERRNOS: [(&str, u64, &str); 19] = [
+const ERRNOS: [(&str, u64, &str); 23] = [
     ("EPERM", 1, "Operation not permitted"),
     ("ENOENT", 2, "No such file or directory"),
     ("EIO", 5, "Input/output error"),
@@ -32,12 +28,16 @@ const ERRNOS: [(&str, u64, &str); 19] = [
     ("EINVAL", 22, "Invalid argument"),
     ("EMFILE", 24, "Too many open files"),
     ("ENOSPC", 28, "No space left on device"),
+    ("EPIPE", 32, "Broken pipe"),
     ("ENOSYS", 38, "Function not implemented"),
     ("ENODATA", 61, "No data available"),
     ("EOPNOTSUPP", 95, "Operation not supported"),
     ("EADDRNOTAVAIL", 99, "Cannot assign requested address"),
     ("ENETUNREACH", 101, "Network is unreachable"),
+    ("ECONNABORTED", 103, "Software caused connection abort"),
+    ("ECONNRESET", 104, "Connection reset by peer"),
     ("ETIMEDOUT", 110, "Connection timed out"),
+    ("ECONNREFUSED", 111, "Connection refused"),
     ("EHOSTUNREACH", 113, "No route to host"),
 ];
 
@@ -58,30 +58,24 @@ pub struct Sighting {
     pub logged_at: Option<Stamp>,
 }
 
-static NEEDLES: LazyLock<AhoCorasick> = LazyLock::new(|| {
-    let needles = known::ALL.iter().map(|message| message.needle);
-    let built = AhoCorasick::builder().kind(Some(AhoCorasickKind::DFA)).build(needles);
-    built.expect("the needles are few and short")
-});
-
-pub fn has_needle(bytes: &[u8]) -> bool {
-    NEEDLES.is_match(bytes)
-}
-
 /// If `line` was joined from lines that seemed wrapped, `rejoined_at` is the offset of the line
 /// being examined. Matches that begin before that offset are ignored.
 pub fn recognise(line: &Line, rejoined_at: Option<usize>) -> Option<Sighting> {
     let (start, is_rejoined) = (rejoined_at.unwrap_or(0), rejoined_at.is_some());
-    let hits = NEEDLES.find_overlapping_iter(line.bytes);
-    let hits = hits.filter(|hit| (start..line.own_length).contains(&hit.start()));
-    let mut hits: Vec<_> = hits.take(NEEDLES_PER_LINE).collect();
-    hits.sort_by_key(|hit| (hit.start(), usize::MAX - hit.len()));
-    hits.into_iter().find_map(|hit| {
-        let before = &line.bytes[hit.start().saturating_sub(REACH_BYTES)..hit.start()];
-        let after = &line.bytes[hit.end()..line.bytes.len().min(hit.end() + REACH_BYTES)];
+    let hits = needles::find(line.bytes, start..line.own_length, NEEDLES_PER_LINE);
+    let mut sightings = hits.into_iter().filter_map(|(at, number)| {
+        let message = known::ALL[number];
+        let end = at + message.needle.len();
+        let before = &line.bytes[at.saturating_sub(REACH_BYTES)..at];
+        let after = &line.bytes[end..line.bytes.len().min(end + REACH_BYTES)];
         let [before, after] = [before, after].map(String::from_utf8_lossy);
-        read(line, known::ALL[hit.pattern()], &before, &after, is_rejoined)
-    })
+        read(line, message, &before, &after, is_rejoined)
+    });
+    let first = sightings.next()?;
+    // In `RuntimeError: CUDA out of memory`, the exception only carries the message.
+    let is_carrier =
+        first.message.meaning.is_some_and(|it| it.role == Role::Death(Death::Exception));
+    is_carrier.then(|| sightings.next()).flatten().or(Some(first))
 }
 
 fn read(
@@ -94,6 +88,9 @@ fn read(
     let text = [before, message.needle, after].concat();
     let end = message.with.strip_suffix('\n');
     if !end.map_or_else(|| text.contains(message.with), |end| text.ends_with(end)) {
+        return None;
+    }
+    if message.unless.iter().any(|word| text.contains(word)) {
         return None;
     }
     let mut errno = errno(after);
@@ -109,6 +106,7 @@ fn read(
         Form::Completion | Form::Event if is_source_code() => return None,
         Form::Completion => message = statuses::completion(message, &text, before.len())?,
         Form::Event => message = statuses::event(message, &text[before.len()..])?,
+        Form::Finding => message.level = finding_level(before, after)?,
         Form::Call | Form::Phrase | Form::Help | Form::Fact(_) => {}
     }
     if message.stack == Stack::Application {
@@ -128,7 +126,11 @@ fn read(
         _ => {}
     }
     let is_psm = message.stack == Stack::Psm || message.needle.starts_with("PSM3");
-    let host = is_psm.then(|| psm_host(&text)).flatten().or_else(|| host(before));
+    let host = match message.step {
+        _ if message.form == Form::Finding => None,
+        Step::Run => launcher_host(&text).or_else(|| host(before)),
+        _ => is_psm.then(|| psm_host(&text)).flatten().or_else(|| host(before)),
+    };
     Some(Sighting {
         line: line.number,
         message,
@@ -140,6 +142,13 @@ fn read(
         logged_at: line.time,
         text: text.trim().into(),
     })
+}
+
+/// Reads `FAIL path_dead on n003: ` of `preflight`, and `WARN memlock_limited (node)` of `check`.
+fn finding_level(before: &str, after: &str) -> Option<Level> {
+    [" on ", ": ", " ("].iter().find(|next| after.starts_with(*next))?;
+    let grades = [("FAIL ", Level::Error), ("WARN ", Level::Warning)];
+    grades.into_iter().find(|(grade, _)| before.ends_with(grade)).map(|(_, level)| level)
 }
 
 /// What the local and the peer's GID prove, if the message gives them.
@@ -168,6 +177,7 @@ fn library_and_level(before: &str) -> (Option<Stack>, Option<Level>) {
         let rest = around_last(before, mark).map(|(_, rest)| rest);
         let level = match rest.and_then(|rest| rest.split_whitespace().next()) {
             Some("WARN") if stack == Stack::Ucx => Some(Level::Warning),
+            Some("ATTN") => Some(Level::Warning),
             Some("ERROR" | "FATAL" | "WARN") => Some(Level::Error),
             Some("DIAG") => Some(Level::Context),
             Some("INFO" | "DEBUG" | "TRACE" | "REQ" | "DATA" | "ASYNC" | "FUNC" | "POLL") => None,
@@ -236,6 +246,11 @@ fn stated_memlock(message: &Message, after: &str) -> Option<u64> {
 }
 
 impl Sighting {
+    pub const fn bare(line: u64, text: String, message: Message) -> Self {
+        let (errno, memlock, length, logged_at) = (None, None, None, None);
+        Self { line, text, message, errno, memlock, length, host: None, device: None, logged_at }
+    }
+
     /// Takes in a later line of an Open MPI help text, and says whether the text goes on.
     pub fn read_help_line(&mut self, line: &Line) -> bool {
         const LONGEST_HELP_LINES: u64 = 40;

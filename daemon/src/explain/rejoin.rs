@@ -7,7 +7,8 @@ use std::collections::VecDeque;
 
 use super::lines::Line;
 use super::messages::Stack;
-use super::recognise::{Sighting, has_needle, recognise};
+use super::needles::{Presence, has_needle, may_span, presence};
+use super::recognise::{Sighting, recognise};
 use super::stamp::Stamp;
 
 /// Text is assumed to be wrapped at a width between these two.
@@ -32,6 +33,7 @@ struct BufferedLine {
     host: Option<String>,
     time: Option<Stamp>,
     has_needle: bool,
+    ends_in_a_needle: bool,
 }
 
 impl BufferedLine {
@@ -48,6 +50,8 @@ pub struct Rejoiner {
     behind: Vec<BufferedLine>,
     waiting: VecDeque<BufferedLine>,
     widest_seen: usize,
+    /// The buffers of lines that have been passed on, kept to spare an allocation for each line.
+    spare: Vec<Vec<u8>>,
 }
 
 impl Rejoiner {
@@ -65,9 +69,16 @@ impl Rejoiner {
         if !is_short {
             return visit(&line, recognise(&line, None));
         }
-        let (has_needle, host) = (has_needle(bytes), host.map(String::from));
-        let held = BufferedLine { number, bytes: bytes.into(), host, time, has_needle };
-        self.waiting.push_back(held);
+        let (presence, mut copy) = (presence(bytes), self.spare.pop().unwrap_or_default());
+        bytes.clone_into(&mut copy);
+        self.waiting.push_back(BufferedLine {
+            number,
+            bytes: copy,
+            host: host.map(String::from),
+            time,
+            has_needle: presence == Presence::Whole,
+            ends_in_a_needle: presence == Presence::Cut,
+        });
         if self.waiting.len() > LINES_AHEAD {
             self.pass_on(visit);
         }
@@ -77,23 +88,25 @@ impl Rejoiner {
         while !self.waiting.is_empty() {
             self.pass_on(visit);
         }
-        self.behind.clear();
+        self.keep_behind(0);
+    }
+
+    fn keep_behind(&mut self, lines: usize) {
+        while self.behind.len() > lines {
+            self.spare.push(self.behind.remove(0).bytes);
+        }
     }
 
     fn pass_on(&mut self, visit: &mut impl FnMut(&Line, Option<Sighting>)) {
         let Some(held) = self.waiting.pop_front() else { return };
         if opens_message(first_word(&held.bytes)) {
-            self.behind.clear();
+            self.keep_behind(0);
         }
         let sighting = self.sighting(&held);
         let found = sighting.is_some();
         visit(&held.line(), sighting);
-        if found {
-            self.behind.clear();
-        } else {
-            self.behind.drain(..self.behind.len().saturating_sub(LINES_BEHIND - 1));
-            self.behind.push(held);
-        }
+        self.behind.push(held);
+        self.keep_behind(if found { 0 } else { LINES_BEHIND });
     }
 
     fn sighting(&self, held: &BufferedLine) -> Option<Sighting> {
@@ -127,6 +140,13 @@ impl Rejoiner {
     fn starts_a_needle(&self, held: &BufferedLine) -> bool {
         let next = self.waiting.front().filter(|next| !matches!(next.bytes[0], b'[' | b'#'));
         let Some(next) = next else { return false };
+        let may_fill_a_terminal = held.bytes.len() >= next.bytes.len();
+        if !held.ends_in_a_needle
+            && !may_span(&held.bytes, b" ", unquoted(&next.bytes))
+            && !(may_fill_a_terminal && may_span(&held.bytes, b"", &next.bytes))
+        {
+            return false;
+        }
         let end = &held.bytes[held.bytes.len().saturating_sub(LONGEST_NEEDLE)..];
         let spans = |glue: &[u8], strip: fn(&[u8]) -> &[u8]| {
             let limit = end.len() + LONGEST_NEEDLE;
@@ -138,7 +158,7 @@ impl Rejoiner {
             }
             has_needle(&text)
         };
-        spans(b" ", unquoted) || (held.bytes.len() >= next.bytes.len() && spans(b"", |line| line))
+        spans(b" ", unquoted) || (may_fill_a_terminal && spans(b"", |line| line))
     }
 
     /// Joins `held` with its neighbours. Returns the text and the offset of `held` in it, or `None`

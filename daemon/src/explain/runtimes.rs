@@ -3,9 +3,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::entry::Match;
 use super::messages::Cause;
 use super::origin::short_name;
-use super::scan::Match;
 use crate::node::launchers;
 use crate::report::{Limit, Report, Resource};
 use crate::units;

@@ -1,25 +1,26 @@
 //! Reads a log to its end, and folds the same error from every rank into one entry.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io::{self, BufRead};
 
-use serde::Serialize;
-
 use super::connections::{ConnectionCollector, LoggedConnection};
+use super::entry::Match;
 use super::lines::{self, Line};
 use super::meanings::UNUSED_DEVICE;
-use super::messages::{Cause, Fact, Form, Level, Role, Stack, Step};
+use super::messages::{Cause, Fact, Form, Level, Stack, Step};
+use super::nccl_info::NcclInfo;
 use super::recognise::Sighting;
 use super::rejoin::Rejoiner;
-use super::{advice, reason};
+use super::{first_cause, nccl_setup, ranking, reason};
 use crate::report::{Limit, Status};
-use crate::units::hostlist;
+use crate::units::hostlist::Hostlist;
 
 /// Past this many entries, messages that differ only in their limit share an entry.
 const MAX_DISTINCT_LIMITS: usize = 100;
 /// At most this many host names are kept, over all entries together.
 const MAX_HOSTS: usize = 100_000;
-const MAX_DEVICES: usize = 32;
+/// At most this many of the hosts that one of our own findings names are kept.
+const MAX_BLAMED: usize = 256;
 
 #[derive(Debug, PartialEq)]
 pub struct Scan {
@@ -29,6 +30,7 @@ pub struct Scan {
     /// A note that says from which line on the log could not be searched, and why.
     pub unsearched: Option<String>,
     pub connections: Vec<LoggedConnection>,
+    pub nccl: Vec<nccl_setup::Group>,
 }
 
 impl Scan {
@@ -41,69 +43,43 @@ impl Scan {
     }
 }
 
-#[derive(Debug, PartialEq, Eq, Serialize)]
-pub struct Match {
-    /// The line on which the message first appears. `text` is from that line.
-    pub line: u64,
-    pub text: String,
-    pub count: u64,
-    pub level: Level,
-    pub stack: Stack,
-    pub step: Step,
-    pub errno: Option<&'static str>,
-    /// The limit that the message states.
-    pub memlock: Option<Limit>,
-    pub cause: Cause,
-    /// The causes that the message leaves open.
-    pub suspects: &'static [Cause],
-    #[serde(serialize_with = "as_hosts")]
-    pub hosts: BTreeSet<String>,
-    /// Whether there were more hosts than are kept.
-    pub more_hosts: bool,
-    pub devices: BTreeSet<String>,
-    pub proves: String,
-    pub next: &'static str,
-    #[serde(skip)]
-    pub role: Role,
-}
-
-fn as_hosts<S: serde::Serializer>(hosts: &BTreeSet<String>, to: S) -> Result<S::Ok, S::Error> {
-    crate::cluster::view::Hosts(hosts.iter().cloned().collect()).serialize(to)
-}
-
-impl Match {
-    pub fn folded_hosts(&self) -> String {
-        hostlist::fold(&self.hosts)
-    }
-}
-
 /// `keep_connections` also collects the failed connections, which only `--cluster` needs.
 pub fn scan(log: impl BufRead, keep_connections: bool) -> io::Result<Scan> {
     let connections = keep_connections.then(ConnectionCollector::default);
     let mut folded = Folded { connections, ..Folded::default() };
     let mut help: Option<Sighting> = None;
+    let mut nccl = NcclInfo::default();
     let mut visit = |line: &Line, sighting: Option<Sighting>| {
-        folded.add(match sighting {
-            Some(sighting) if sighting.message.form == Form::Help => help.replace(sighting),
-            Some(sighting) => Some(sighting),
-            None => help.take_if(|help| !help.read_help_line(line)),
-        });
+        nccl.read(line);
+        match sighting {
+            Some(sighting) if sighting.message.form == Form::Help => {
+                folded.add(help.replace(sighting));
+            }
+            None if help.is_none() => {}
+            None => folded.add(help.take_if(|help| !help.read_help_line(line))),
+            sighting => folded.add(sighting),
+        }
     };
     let mut rejoiner = Rejoiner::default();
     let (lines, unsearched) = lines::for_each(log, |line| rejoiner.push(line, &mut visit))?;
     rejoiner.finish(&mut visit);
     folded.add(help);
+    nccl_setup::faults(&nccl).into_iter().for_each(|fault| folded.fold(fault));
     let mut matches = folded.entries;
-    // An Open MPI help text is added only once it ends, so the entries may be out of order.
+    matches.retain(|entry| !nccl_setup::is_of_an_unused_network(entry, &nccl));
+    // Help texts and NCCL's choices are added only once they end, so the entries are out of order.
     matches.sort_by_key(|entry| entry.line);
     if folded.has_device {
         excuse_unused_devices(&mut matches);
     }
+    first_cause::weigh_deaths(&mut matches);
+    ranking::rank(&mut matches, &nccl);
+    matches.iter_mut().for_each(|entry| entry.advise(None, false));
     if matches.iter().all(|entry| entry.level == Level::Context) {
         matches.clear();
     }
     let connections = folded.connections.map(ConnectionCollector::finish).unwrap_or_default();
-    Ok(Scan { lines, matches, unsearched, connections })
+    Ok(Scan { lines, matches, unsearched, connections, nccl: nccl_setup::groups(&nccl) })
 }
 
 /// libibverbs warns of each device that it has no driver for, even one that the job does not use.
@@ -120,9 +96,8 @@ fn excuse_unused_devices(matches: &mut [Match]) {
         return;
     }
     for entry in matches.iter_mut().filter(|entry| is_of_one_device(entry)) {
-        (entry.cause, entry.suspects) = (UNUSED_DEVICE.cause(), UNUSED_DEVICE.suspects);
+        (entry.cause, entry.suspects) = (UNUSED_DEVICE.cause(), UNUSED_DEVICE.suspects.into());
         (entry.level, entry.proves) = (Level::Context, UNUSED_DEVICE.text.into());
-        entry.next = advice::next_step(entry.suspects, false);
     }
 }
 
@@ -154,7 +129,7 @@ impl Folded {
 
     fn fold(&mut self, sighting: Sighting) {
         let meaning = reason::about(&sighting);
-        let Sighting { line, message, errno, memlock, .. } = sighting;
+        let Sighting { message, errno, memlock, .. } = sighting;
         let (stack, step, level) = (message.stack, message.step, message.level);
         let kind = (message.needle, stack, step, level, errno, meaning.suspects);
         let mut key = (kind, memlock);
@@ -162,26 +137,11 @@ impl Folded {
             key.1 = None;
         }
         let position = *self.positions.entry(key).or_insert(self.entries.len());
-        self.entries.extend((position == self.entries.len()).then(|| Match {
-            line,
-            text: sighting.text.clone(),
-            count: 0,
-            level,
-            stack,
-            step,
-            errno,
-            memlock,
-            cause: meaning.cause(),
-            suspects: meaning.suspects,
-            hosts: BTreeSet::new(),
-            more_hosts: false,
-            devices: BTreeSet::new(),
-            next: advice::next_step(meaning.suspects, false),
-            proves: reason::describe(&sighting, meaning),
-            role: meaning.role,
-        }));
+        if position == self.entries.len() {
+            self.entries.push(Match::new(&sighting, meaning));
+        }
         let entry = &mut self.entries[position];
-        entry.count += 1;
+        entry.add(&sighting);
         let events_may_tell = |cause: &Cause| {
             matches!(cause, Cause::Link | Cause::Gid | Cause::Mtu | Cause::Pkey | Cause::NoDevice)
         };
@@ -190,8 +150,11 @@ impl Folded {
         {
             connections.add(entry.line, &sighting);
         }
-        let Sighting { host, device, .. } = sighting;
-        if let Some(host) = host.filter(|host| !entry.hosts.contains(host)) {
+        let blamed = (message.form == Form::Finding).then(|| blamed_hosts(&sighting)).flatten();
+        for host in blamed.iter().flat_map(Hostlist::iter).take(MAX_BLAMED).chain(sighting.host) {
+            if entry.hosts.contains(&host) {
+                continue;
+            }
             if self.hosts < MAX_HOSTS {
                 entry.hosts.insert(host);
                 self.hosts += 1;
@@ -199,8 +162,12 @@ impl Folded {
                 entry.more_hosts = true;
             }
         }
-        if entry.devices.len() < MAX_DEVICES {
-            entry.devices.extend(device);
-        }
     }
+}
+
+/// The hosts in `FAIL path_dead on n[026-027]: `. A switch or a rank in that place is no host list.
+fn blamed_hosts(sighting: &Sighting) -> Option<Hostlist> {
+    let (_, rest) = sighting.text.split_once(sighting.message.needle)?;
+    let (place, _) = rest.strip_prefix(" on ")?.split_once(": ")?;
+    Hostlist::parse(place).ok().filter(|_| !place.contains(' '))
 }

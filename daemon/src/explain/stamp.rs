@@ -35,6 +35,18 @@ impl Stamp {
         let years = (this_year - 4..=this_year + 1).rev();
         years.filter_map(in_year).find(|&seconds| seconds <= now + DAY_SECONDS)
     }
+
+    /// How much later this is than `other`. Times without a zone are taken to share one, and are
+    /// compared by the clock alone, since logs write their dates in many ways.
+    pub fn seconds_after(self, other: Self) -> Option<i64> {
+        match (self, other) {
+            (Self::Exact(own), Self::Exact(other)) => Some(own - other),
+            (Self::Local { day, time, .. }, Self::Local { day: other_day, time: other, .. }) => {
+                (day == other_day).then(|| time.duration_since(other).as_secs())
+            }
+            _ => None,
+        }
+    }
 }
 
 /// Finds a time in a line. A time that is exact is preferred, and otherwise the first is taken.

@@ -3,7 +3,9 @@
 //! Programs print a status or an event as a number, by its name in verbs.h, or in the words of
 //! libibverbs' enum_strs.c. UCX and the EFA provider have words of their own.
 
-use super::meanings::{ADDRESS_CHANGED, FOLLOWS, NO_ANSWER, PORT_WENT_DOWN};
+use super::meanings::{
+    ADDRESS_CHANGED, EFA_UNREACHED, EFA_WENT_SILENT, FOLLOWS, NO_ANSWER, PORT_WENT_DOWN,
+};
 use super::messages::Cause::*;
 use super::messages::{Level, Meaning, Message, Step, means};
 use super::recognise::number_after;
@@ -24,7 +26,7 @@ const REMOTE_MEMORY: Meaning = means(
      had been released, or the ends disagree on the MTU.",
 );
 const NOT_READY: Meaning = means(
-    &[Undetermined],
+    &[Application, Undetermined],
     "The peer answered, but had no buffer ready: its program is stuck or slow. The path works.",
 );
 const BAD_REQUEST: Meaning =
@@ -103,11 +105,17 @@ pub fn completion(message: Message, text: &str, start: usize) -> Option<Message>
         let stated = keys.iter().find_map(|key| number_after(&said, key))?;
         STATUSES.iter().find(|(number, ..)| *number == stated)
     });
-    let meaning = status.map(|(.., meaning)| *meaning).or(message.meaning)?;
+    let meaning = of_efa(&said).or(status.map(|(.., meaning)| *meaning)).or(message.meaning)?;
     // A peer that never answered points to the connection, and not to the transfer.
     let is_unanswered = matches!(status, Some((RETRY_EXCEEDED | RESPONSE_TIMEOUT, ..)));
     let step = if is_unanswered { Step::Connect } else { message.step };
     Some(Message { step, ..message.says(meaning) })
+}
+
+/// EFA tells a peer that never answered from one that has stopped (libfabric, efa_errno.h).
+fn of_efa(said: &str) -> Option<Meaning> {
+    let is_unanswered = said.contains("unresponsive re") || said.contains("unreachable remote");
+    is_unanswered.then(|| if said.contains("previously") { EFA_WENT_SILENT } else { EFA_UNREACHED })
 }
 
 /// Gives `message` the meaning of the event in `text`, which begins with its needle.

@@ -110,6 +110,9 @@ words! {
         Path = "path",
         DeviceSelection = "device_selection",
         Pcie = "pcie",
+        Socket = "socket",
+        SharedMemory = "shared_memory",
+        Application = "application",
         _ => Undetermined = "undetermined"
     }
 }
@@ -241,7 +244,7 @@ codes! {
     PathLossy:                     Traffic,   Fail,    Node,   Retest(Reach),  AskAdmin,       Some(Cause::Path);
     TransferFailed:                Traffic,   Fail,    Node,   Retest(Reach),  AskAdmin,       None;
     LinkSlow:                      Traffic,   Fail,    Node,   Retest(Speed),  AskAdmin,       None;
-    SocketUnreachable:             Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       None;
+    SocketUnreachable:             Traffic,   Fail,    Job,    NotNeeded,      AskAdmin,       Some(Cause::Socket);
     GpuDirectFailed:               Traffic,   Fail,    Node,   Retest(Gpu),    AskAdmin,       Some(Cause::GpuMemory);
     GpuDirectUnused:               Traffic,   Info,    Job,    NotNeeded,      AskAdmin,       None;
     GpuCountDiffers:               Traffic,   Info,    Job,    NotNeeded,      AskAdmin,       None;

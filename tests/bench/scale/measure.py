@@ -1,6 +1,7 @@
 """Runs a command under GNU time, and judges figures against their targets."""
 
 import os
+import resource
 import subprocess
 import tempfile
 import time
@@ -16,15 +17,22 @@ class Run:
     seconds: float
     peak_mib: float
     output: bytes
+    cpu_seconds: float
+
+
+def childrens_cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def run(command: list[str]) -> Run:
     # A child of this process would start with this process's peak memory as its own.
     with tempfile.NamedTemporaryFile("r") as usage:
-        start = time.perf_counter()
+        start, cpu = time.perf_counter(), childrens_cpu_seconds()
         timed = ["/usr/bin/time", "--quiet", "--format=%M", f"--output={usage.name}", *command]
         done = subprocess.run(timed, stdout=subprocess.PIPE, check=False)
-        return Run(time.perf_counter() - start, int(usage.read()) / 1024, done.stdout)
+        seconds, cpu = time.perf_counter() - start, childrens_cpu_seconds() - cpu
+        return Run(seconds, int(usage.read()) / 1024, done.stdout, cpu)
 
 
 def median(runs: list[Run]) -> Run:

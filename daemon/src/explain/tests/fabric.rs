@@ -1,8 +1,9 @@
 //! Faults of the fabric, from the log alone.
 
 use super::{conclusion, matches, samples, verdicts};
-use crate::explain::messages::{Cause, Form, Level};
-use crate::explain::{advice, known};
+use crate::explain::advice::{self, Fabric};
+use crate::explain::known;
+use crate::explain::messages::{Cause, Form, Level, Step};
 
 pub const TIMEOUT: &str = "n1:7:9 [0] net_ib.cc:1 NCCL WARN NET/IB : Got completion from peer \
                            10.0.0.2<4000> with error 12, opcode 0, len 0, vendor err 129";
@@ -12,9 +13,11 @@ const FLUSH: &str = "n3:7:9 [0] net_ib.cc:1 NCCL WARN NET/IB : Got completion fr
 #[test]
 fn no_phrase_is_hidden_by_another() {
     for known in known::ALL.iter().filter(|known| known.form == Form::Phrase) {
+        // A death is shown only if something follows from it.
+        let sequel = if known.step == Step::Run { TIMEOUT } else { "No IB devices found" };
         let with =
             if known.with.ends_with('\n') { known.with.into() } else { format!("{}.", known.with) };
-        let log = format!("{} {}\nNo IB devices found", known.needle, with);
+        let log = format!("{} {with}\n{sequel}", known.needle);
         let found = &matches(&log)[0];
         assert_eq!((found.line, found.stack, found.step), (1, known.stack, known.step), "{log}");
     }
@@ -88,7 +91,7 @@ fn what_follows_a_failure_never_outvotes_it_in_any_order() {
         ("n2:7:9 NCCL WARN NET/IB : Got async event : port error", Cause::Link, false),
         ("cq completion failed status 4", Cause::Undetermined, false),
         ("the libfabric EFA provider is operating in", Cause::Undetermined, false),
-        ("rdma_context.cpp:1] Device mlx5_4 port not active", Cause::Network, true),
+        ("rdma_context.cpp:1] Device mlx5_4 port not active", Cause::Network, false),
     ] {
         for log in [format!("{root}\n{followers}"), format!("{followers}{root}")] {
             let found = conclusion(&log, vec![]);
@@ -155,20 +158,22 @@ fn a_renamed_device_is_known_by_its_place_in_the_message() {
 /// or the past.
 #[test]
 fn advice_never_rests_on_a_command_that_would_say_ok() {
-    let sees_more = ["--since TIME", "ib_write_bw", "rping", "the job", "dmesg"];
+    let sees_more = ["--since TIME", "ib_write_bw", "rping", "he job", "dmesg", "node"];
     for &cause in &[Cause::Gid, Cause::Mtu, Cause::Pkey, Cause::Link, Cause::Path, Cause::Pcie] {
-        let next = advice::next_step(&[cause], false);
+        let next = advice::next_step(&[cause], Fabric::Verbs, false);
         assert!(!next.contains("check") && sees_more.iter().any(|it| next.contains(it)), "{next}");
     }
     let phrases = known::ALL.iter().map(|it| format!("{} {} failed", it.needle, it.with));
     let lines = phrases.chain(samples().into_iter().map(|(_, line)| line.into()));
-    for found in lines.flat_map(matches).filter(|found| found.level != Level::Context) {
-        let once_checked = advice::next_step(found.suspects, true);
-        assert!(found.next.starts_with(once_checked), "{}", found.next);
+    for mut found in lines.flat_map(matches).filter(|found| found.level != Level::Context) {
+        let unchecked = found.next;
+        found.advise(None, true);
+        let once_checked = found.next;
+        assert!(unchecked.starts_with(once_checked), "{unchecked}");
         assert!(sees_more.iter().any(|it| once_checked.contains(it)), "{once_checked}");
         let mut commands = once_checked.split("`rdma-health ").skip(1);
         assert!(commands.all(|it| it.split('`').next().unwrap().contains("--since")));
         let is_limit = [Cause::Memlock, Cause::Nofile].contains(&found.suspects[0]);
-        assert!(is_limit || found.next == once_checked, "{}", found.next);
+        assert!(is_limit || unchecked == once_checked, "{unchecked}");
     }
 }

@@ -1,4 +1,7 @@
 mod fabric;
+mod first_cause;
+mod nccl_setup;
+mod ranking;
 mod reports;
 mod stamps;
 
@@ -9,9 +12,9 @@ use proptest::prelude::*;
 use serde_json::json;
 
 use super::conclude::Conclusion;
-use super::messages::{Cause, Level, Stack, Step};
-use super::scan::Match;
-use super::{Reports, conclude, render, scan};
+use super::entry::Match;
+use super::messages::{Cause, Level, Message, Stack, Step};
+use super::{Reports, conclude, known, needles, render, scan};
 use crate::cluster::fixtures::{KIB_64, head, node, starved, summarize};
 use crate::report::{Code, Finding, Limit, Report, Scope, Severity, Status};
 use crate::units::hostlist::tests::seeded;
@@ -311,6 +314,21 @@ fn neighbouring_lines_are_not_taken_for_one_message() {
 
 proptest! {
     #![proptest_config(seeded(100))]
+
+    #[test]
+    fn the_index_finds_what_a_plain_search_for_each_needle_does(
+        pieces in vec((prop::sample::select(&known::ALL[..]), 0..3usize, "[ -~]{0,3}"), 1..4),
+    ) {
+        let piece = |(it, cut, junk): &(Message, usize, String)| {
+            format!("{}{junk}", &it.needle[..it.needle.len() - cut])
+        };
+        let text: String = pieces.iter().map(piece).collect();
+        let places = (0..text.len()).flat_map(|at| (0..known::ALL.len()).map(move |it| (at, it)));
+        let plain = places.filter(|&(at, it)| text[at..].starts_with(known::ALL[it].needle));
+        let mut found = needles::find(text.as_bytes(), 0..text.len(), usize::MAX);
+        found.sort_unstable();
+        prop_assert_eq!(found, plain.collect::<Vec<_>>());
+    }
 
     #[test]
     fn prefixes_colours_line_ends_and_bad_bytes_change_no_verdict(

@@ -1,9 +1,10 @@
-//! The catalogue of known messages. To add one, add a line here and to tests/samples.txt.
+//! The messages of verbs, and of the libraries that use it.
 
-use super::meanings::*;
-use super::messages::{Fact, Message, Stack, Step, call, completion, event, fact, help, phrase};
+use crate::explain::meanings::*;
+use crate::explain::messages::{
+    Fact, Message, Stack, Step, call, completion, event, fact, help, phrase,
+};
 
-/// If several messages fit a line, the one that starts first wins, and then the longest.
 #[rustfmt::skip]
 pub const ALL: &[Message] = {
     use {Fact::*, Stack::*, Step::*};
@@ -16,7 +17,7 @@ pub const ALL: &[Message] = {
         call(Open, "mlx5dv_open_device"),
         call(Open, "mlx5dv_devx_alloc_uar"),
         call(Open, "ibv_create_comp_channel"),
-        call(Open, "rdma_create_event_channel").context(),
+        call(Open, "rdma_create_event_channel").says(NO_RDMA_CM).context(),
         call(Pd, "ibv_alloc_pd"),
         call(Cq, "ibv_create_cq"),
         call(Cq, "mlx5dv_create_cq"),
@@ -118,6 +119,8 @@ pub const ALL: &[Message] = {
         help(Mr, "OpenFabrics subsystem is configured to only").says(TABLE_TOO_SMALL).warning(),
         help(Connect, "The InfiniBand retry count between two MPI processes").says(NO_ANSWER),
         help(Port, "but there are no active ports detected").says(PORT_DOWN).warning(),
+        help(Connect, "At least one pair of MPI processes are unable").says(NO_MPI_TRANSPORT),
+        help(List, "No components were able to be opened in the pml").says(NO_MPI_TRANSPORT),
         help(Open, "There was an error initializing an OpenFabrics device").context(),
         help(Connect, "No OpenFabrics connection schemes reported").context(),
 
@@ -150,6 +153,7 @@ pub const ALL: &[Message] = {
         phrase(Ucx, Connect, "Destination is unreachable").says(FOLLOWS),
         phrase(Ucx, Connect, "Endpoint timeout").says(FOLLOWS),
         phrase(Ucx, Init, "Failed to create UCP worker"),
+        phrase(Ucx, Init, " tag(tcp/").with("inter-node").unless(&["rc_", "dc_", "ud_", "srd/"]).says(UCX_OVER_TCP).warning().at_any_log_level(),
         completion(Ucx, "Transport retry count exceeded"),
         completion(Ucx, "(synd 0x"),
         completion(Ucx, "send completion with error:"),
@@ -158,11 +162,9 @@ pub const ALL: &[Message] = {
 
         // RCCL and the IB plug-in of HPC-X print NCCL's messages too. When NCCL falls back to TCP,
         // it says so only at the level INFO.
-        phrase(Nccl, List, "NET/IB : No device found").warning().at_any_log_level(),
+        phrase(Nccl, List, "NET/IB : No device found").says(NO_DEVICE_FOR_NCCL).warning().at_any_log_level(),
         phrase(Nccl, List, "Failed to open libibverbs.so").with("NCCL").says(NO_PROVIDER).warning().at_any_log_level(),
         phrase(Nccl, List, "network IB not found"),
-        phrase(Nccl, List, "NET/IB : No IP interface found").says(NO_INTERFACE),
-        phrase(Nccl, List, "no socket interface found").says(NO_INTERFACE),
         phrase(Nccl, Open, "NET/IB : Unable to open device"),
         phrase(Nccl, Open, "NET/IB : Unable to query"),
         phrase(Nccl, Port, "failed in ncclIbRoceGetVersionNum").says(GID_UNREADABLE),
@@ -171,10 +173,6 @@ pub const ALL: &[Message] = {
         phrase(Nccl, Connect, "to merge incompatible devices").says(MIXED_LINK_LAYERS),
         phrase(Nccl, Connect, "Can't merge net devices with different link").says(MIXED_LINK_LAYERS),
         phrase(Nccl, Connect, "remote FLID configured as zero").says(OTHER_SUBNET).warning(),
-        phrase(Nccl, Connect, "socketStartConnect").with("No route to host").says(NO_TCP_PATH),
-        phrase(Nccl, Connect, "socketStartConnect").with("unreachable").says(NO_TCP_PATH),
-        phrase(Nccl, Connect, "socketPollConnect").with("No route to host").says(NO_TCP_PATH),
-        phrase(Nccl, Connect, "socketPollConnect").with("timed out").says(NO_TCP_PATH),
         phrase(Nccl, Mr, "Peermem is not supported").says(NO_PEER_MEMORY),
         phrase(Nccl, Transfer, "communicator encountered a fatal error").says(FOLLOWS),
         phrase(Nccl, Transfer, "NET/IB: Got CQE with error").says(FOLLOWS),
@@ -183,7 +181,9 @@ pub const ALL: &[Message] = {
         event(Nccl, "Got non-fatal async event"),
         event(Nccl, "async fatal event"),
         fact(HasDevice, "NET/IB : Using ["),
-        fact(HasDevice, "NCCL INFO Using network IB"),
+        fact(HasDevice, "Using network IB"),
+        phrase(Nccl, Init, "rovider is tcp").with("NET/OFI").says(OFI_OVER_TCP).warning().at_any_log_level(),
+        phrase(Nccl, Init, "rovider is sockets").with("NET/OFI").says(OFI_OVER_TCP).warning().at_any_log_level(),
         fact(HasDevice, "Selected Provider is efa"),
         fact(HasDevice, "Selected provider is efa"),
         fact(OwnAddress, "Bootstrap : Using "),
@@ -202,13 +202,17 @@ pub const ALL: &[Message] = {
         phrase(Nccl, Cq, "Couldn't open CQ. RC"),
         phrase(Nccl, Qp, "Couldn't allocate endpoint. RC"),
         phrase(Nccl, Qp, "Couldn't enable endpoint. RC"),
-        phrase(Nccl, Connect, "Unable to insert remote address into"),
-        phrase(Nccl, Init, "aws-ofi-nccl initialization failed").warning(),
+        phrase(Nccl, Connect, "Unable to insert remote address into").says(EFA_NO_ADDRESS),
+        phrase(Nccl, List, "EFA provider requires at least libfabric").says(NO_PROVIDER),
+        phrase(Nccl, Init, "FI_OPT_EFA_EMULATED_WRITE is true").says(NO_PROVIDER),
+        phrase(Nccl, Connect, "Unexpected number of remote rails").says(RAILS_DIFFER),
+        phrase(Nccl, List, "aws-ofi-nccl initialization failed").warning(),
         completion(Nccl, "completed with error").with("NET/OFI").says(FOLLOWS),
 
         phrase(Nvshmem, Open, "cannot allocate mlx5dv_devx_uar").says(NO_DOORBELL),
-        phrase(Nvshmem, Open, "with GPU as handler failed").says(NO_DOORBELL).warning(),
-        phrase(Nvshmem, Open, "cudaHostRegister with IoMemory failed").says(NO_DOORBELL).warning(),
+        phrase(Nvshmem, Open, "with GPU as handler failed").says(GPU_CANNOT_RING).warning(),
+        phrase(Nvshmem, Open, "cudaHostRegister with IoMemory failed").says(GPU_CANNOT_RING).warning(),
+        phrase(Nvshmem, Open, "GPU cannot map UAR of device").says(GPU_CANNOT_RING).warning(),
         phrase(Nvshmem, Mr, "neither nv_peer_mem, or nvidia_peermem").says(NO_PEER_MEMORY).warning(),
         phrase(Nvshmem, Mr, "cannot allocate buffer on the specified memory type").says(GPU_BUFFER_DOUBTFUL).warning(),
         phrase(Nvshmem, Mr, "mem registration failed"),
@@ -278,6 +282,8 @@ pub const ALL: &[Message] = {
         completion(Libfabric, "Unresponsive receiver"),
         completion(Libfabric, "Unresponsive remote"),
         completion(Libfabric, "Unreachable remote"),
+        phrase(Libfabric, Transfer, "Bad queue pair (QP) number").says(PEER_ENDED),
+        phrase(Libfabric, Transfer, "Invalid receiver queue pair number").says(PEER_ENDED),
         // These are from libfabric's psm3 provider.
         phrase(Libfabric, Pd, "Unable to alloc PD on"),
         phrase(Libfabric, Cq, "Unable to create send CQ of size"),
@@ -287,6 +293,7 @@ pub const ALL: &[Message] = {
         phrase(Libfabric, Qp, "Unable to create SRQ on"),
         phrase(Libfabric, Mr, "Unable to alloc send buffer MR on"),
         phrase(Libfabric, Mr, "Unable to alloc recv buffer MR on"),
+        phrase(Libfabric, Open, "Unable to initialize verbs NIC").says(NIC_NOT_FOR_PSM3),
         phrase(Libfabric, Init, "PSM3 can't open nic unit").warning(),
         phrase(Libfabric, List, "PSM3 no nic units are available"),
         phrase(Libfabric, List, "Couldn't find any unfiltered units").says(NAMED_DEVICE_UNUSABLE),
@@ -367,8 +374,9 @@ pub const ALL: &[Message] = {
         fact(HasDevice, " iters in ").with("usec/iter"),
 
         phrase(Rping, Mr, "_buf reg_mr failed"),
-        phrase(Rping, List, "rdma_create_event_channel: No such").warning(),
+        phrase(Rping, List, "rdma_create_event_channel: No such").says(NO_RDMA_CM).warning(),
         phrase(Rping, List, "failed to create RDMA CM event channel"),
+        phrase(Rping, List, "No RDMA devices were detected").says(NO_RDMA_CM),
         phrase(Rping, Transfer, "cma detected device removal").says(DEVICE_REMOVED),
         completion(Rping, "cq completion failed status"),
 
@@ -386,6 +394,8 @@ pub const ALL: &[Message] = {
         phrase(Librdmacm, List, "unable to get RDMA device list").warning(),
         phrase(Librdmacm, List, "no RDMA devices found").warning(),
         phrase(Librdmacm, Open, "unable to open /dev/infiniband/rdma_cm").says(NO_ACCESS),
+        phrase(Librdmacm, Open, "librdmacm: couldn't read ABI version").says(NO_RDMA_CM).warning(),
+        phrase(Librdmacm, Open, "librdmacm: Warning: couldn't read ABI").says(NO_RDMA_CM).warning(),
         phrase(Librdmacm, Open, "unable to open RDMA device"),
 
         phrase(Libibverbs, Mr, "Warning: RLIMIT_MEMLOCK is ").says(LIMIT_TOO_LOW).warning(),

@@ -1,0 +1,74 @@
+//! Orders what the ranks said, and decides whether a rank's death came first. Pure.
+//!
+//! A death and a timeout can each cause the other. Peers time out on a rank that has died, and a
+//! rank whose transfer failed may crash, or be killed with the rest of the job.
+
+use std::cmp::Ordering;
+
+use super::entry::Match;
+use super::messages::{Cause, Death, Level, Role, Step};
+
+/// Hosts and containers may log in different time zones, so times that are further apart than
+/// this say nothing about the order.
+const COMPARABLE_SECONDS: u64 = 20 * 60;
+
+/// Orders two messages by their times where those can be compared, since a log may be several
+/// ranks' files put end to end. Otherwise their lines decide.
+pub fn order(a: &Match, b: &Match) -> Ordering {
+    let seconds = a.time.zip(b.time).and_then(|(a, b)| a.seconds_after(b));
+    let by_time = seconds.filter(|it| (2..COMPARABLE_SECONDS).contains(&it.unsigned_abs()));
+    by_time.map_or(a.line.cmp(&b.line), |seconds| seconds.cmp(&0))
+}
+
+/// Drops the deaths that only followed from something else. If one came first, the errors that
+/// wait for a peer become its consequences.
+pub fn weigh_deaths(matches: &mut Vec<Match>) {
+    let came_first: Vec<_> = matches.iter().map(|entry| is_first_death(entry, matches)).collect();
+    let mut came_first = came_first.into_iter();
+    matches.retain(|entry| came_first.next() == Some(true) || entry.death().is_none());
+    // A launcher's "exit code 1" adds nothing to a line that says why the rank ended.
+    let Some(clearest) = matches.iter().filter_map(Match::death).min() else { return };
+    matches.retain(|entry| entry.death().is_none_or(|it| it != Death::Exit || it == clearest));
+    for entry in matches.iter_mut().filter(|entry| waits_for_a_peer(entry)) {
+        entry.role = Role::Consequence;
+        entry.cause = Cause::Undetermined;
+        entry.proves = "This is what the peers of a rank report when it has ended.".into();
+    }
+}
+
+fn waits_for_a_peer(entry: &Match) -> bool {
+    entry.death().is_none() && entry.level == Level::Error && entry.may_follow_a_death()
+}
+
+fn is_first_death(entry: &Match, all: &[Match]) -> bool {
+    let Some(death) = entry.death() else { return false };
+    let earlier = || all.iter().filter(|other| order(other, entry).is_lt());
+    let is_own_failure = |other: &Match| match other.level {
+        _ if other.death().is_some() || other.role == Role::Consequence => false,
+        Level::Error => !other.may_follow_a_death(),
+        // A port that went down, or memory that could not be pinned, can end in a crash too.
+        Level::Warning => {
+            death != Death::OutOfMemory
+                && other.role == Role::Ordinary
+                && matches!(other.step, Step::Port | Step::Mr)
+        }
+        Level::Context => false,
+    };
+    if earlier().any(is_own_failure) {
+        return false;
+    }
+    // A closed connection is seen at once, and often printed before the death that it shows.
+    let mut timeouts = earlier().filter(|it| waits_for_a_peer(it) && it.role != Role::PeerEnded);
+    let is_elsewhere = |other: &Match| {
+        !entry.hosts.is_empty() && !other.hosts.is_empty() && entry.hosts.is_disjoint(&other.hosts)
+    };
+    let has_symptoms = all.iter().any(waits_for_a_peer);
+    match death {
+        // Slurm reports it only when the step ends, and no failed transfer leads to it.
+        Death::OutOfMemory => true,
+        Death::Crash => timeouts.all(is_elsewhere),
+        Death::Exception => has_symptoms && timeouts.all(is_elsewhere),
+        Death::Kill => timeouts.next().is_none() && !earlier().any(|it| it.death().is_some()),
+        Death::Exit => has_symptoms && !earlier().any(waits_for_a_peer),
+    }
+}

@@ -1,0 +1,207 @@
+//! Reads what each host's NCCL chose, from the lines that it prints at the level INFO.
+//!
+//! A job that is slow or hangs has no error, so these lines are all that shows why. They can be most
+//! of a log, so each is read as bytes, and only what is new is copied.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
+
+use super::endpoint::own_address;
+use super::lines::Line;
+use super::origin::is_host_name;
+use super::recognise::number_after;
+
+/// Hosts past this many are not compared.
+const MAX_HOSTS: usize = 20_000;
+/// Only this much of a message, and of what precedes it, is read and kept.
+const LONGEST_TEXT: usize = 400;
+const LONGEST_NAME: usize = 64;
+
+static MARK: LazyLock<Finder> = LazyLock::new(|| Finder::new("NCCL INFO "));
+static VIA_NET: LazyLock<Finder> = LazyLock::new(|| Finder::new(" via NET/"));
+
+/// A choice, and the first line that shows it.
+pub struct Said<T> {
+    pub value: T,
+    pub line: u64,
+    pub text: String,
+}
+
+#[derive(Default)]
+pub struct Choices {
+    /// `IB`, `Socket`, or the name of a plug-in.
+    pub network: Option<Said<String>>,
+    pub has_plugin: Option<Said<bool>>,
+    /// The interface and the address of the sockets by which the ranks meet.
+    pub socket: Option<Said<(String, IpAddr)>>,
+    /// True if any connection or device of the host has it.
+    pub gpu_direct: Option<Said<bool>>,
+}
+
+#[derive(Default)]
+pub struct NcclInfo {
+    /// By the host's name, which is empty if the lines have lost their prefix.
+    pub hosts: BTreeMap<Vec<u8>, Choices>,
+    /// The most nodes that any communicator has.
+    pub most_nodes: Option<u64>,
+    most_ranks: u64,
+    /// A bit for each of the ranks below 64 that has finished its start-up.
+    started_ranks: u64,
+    pub uses_the_network: bool,
+    pub has_infiniband: bool,
+    pub has_roce: bool,
+    pub has_efa: bool,
+    pub names_devices: bool,
+    pub names_a_gid_index: bool,
+    pub asks_for_sockets: bool,
+}
+
+impl NcclInfo {
+    pub fn read(&mut self, line: &Line) {
+        let Some(at) = MARK.find(line.bytes).filter(|&at| at < line.own_length) else { return };
+        let start = at + MARK.needle().len();
+        let end = line.bytes.len().min(start + LONGEST_TEXT);
+        let info = InfoLine {
+            number: line.number,
+            host: host_before(&line.bytes[..at]),
+            whole: &line.bytes[at.saturating_sub(LONGEST_TEXT)..end],
+        };
+        match &line.bytes[start..end] {
+            channel @ [b'C', b'h', ..] => self.read_channel(&info, channel),
+            text @ [b'N' | b'U' | b'B' | b'P' | b'c' | b'n', ..] => {
+                self.read_start_up(&info, &String::from_utf8_lossy(text));
+            }
+            _ => {}
+        }
+    }
+
+    /// Reads `Channel 00/0 : 8[0] -> 0[0] [receive] via NET/IB/0/GDRDMA` (NCCL, transport/net.cc).
+    fn read_channel(&mut self, info: &InfoLine, text: &[u8]) {
+        let Some(at) = VIA_NET.find(text) else { return };
+        let path = &text[at + VIA_NET.needle().len()..];
+        let Some(slash) = memchr::memchr(b'/', path) else { return };
+        self.uses_the_network = true;
+        let Some(host) = self.host(info) else { return };
+        let (network, rest) = path.split_at(slash);
+        if host.network.is_none() {
+            host.network = Some(info.says(name(&String::from_utf8_lossy(network))));
+        }
+        let is_direct = rest.windows(4).any(|word| word == b"/GDR");
+        // Senders go without it on many healthy hosts: see NCCL_NET_GDR_READ.
+        if is_direct || (network != b"Socket" && text[..at].ends_with(b"[receive]")) {
+            info.raise(&mut host.gpu_direct, is_direct);
+        }
+    }
+
+    fn read_start_up(&mut self, info: &InfoLine, text: &str) {
+        if text.starts_with("NCCL_") {
+            return self.read_setting(text);
+        }
+        if text.starts_with(['c', 'n']) {
+            return self.read_communicator(text);
+        }
+        if text.starts_with("NET/IB : Using") {
+            self.has_infiniband |= text.contains("/IB ") && text.matches("/IB").count() > 1;
+            self.has_roce |= text.contains("/RoCE");
+        }
+        self.has_efa |= text.contains("rovider is efa");
+        let Some(host) = self.host(info) else { return };
+        if let Some(network) = text.strip_prefix("Using network ") {
+            host.network.get_or_insert_with(|| info.says(name(network)));
+        } else if text.starts_with("Bootstrap") {
+            let interface = text.split_once("Using ").and_then(|(_, rest)| rest.split(':').next());
+            if let (None, Some((interface, address))) =
+                (&host.socket, interface.zip(own_address(text)))
+            {
+                host.socket = Some(info.says((name(interface.trim_start_matches("[0]")), address)));
+            }
+        } else if text.starts_with("Plugin Path") || text.starts_with("NET/Plugin: Loaded net") {
+            info.raise(&mut host.has_plugin, true);
+        } else if text.starts_with("NET/Plugin") {
+            if text.contains("Could not find") || text.contains("No plugin found") {
+                info.raise(&mut host.has_plugin, false);
+            }
+        } else if let Some((network, state)) = text.split_once(" : GPU Direct RDMA ")
+            && network != "NET/Socket"
+            && state.contains("abled for HCA")
+        {
+            info.raise(&mut host.gpu_direct, state.starts_with("Enabled"));
+        }
+    }
+
+    fn read_setting(&mut self, text: &str) {
+        let Some((variable, rest)) = text.split_once(" set ") else { return };
+        let value = rest.rsplit(' ').next().unwrap_or_default().trim_end_matches('.');
+        match variable {
+            "NCCL_IB_HCA" => self.names_devices = true,
+            "NCCL_IB_GID_INDEX" => self.names_a_gid_index |= value != "-1",
+            "NCCL_IB_DISABLE" => self.asks_for_sockets |= value != "0",
+            "NCCL_NET" => self.asks_for_sockets |= value.eq_ignore_ascii_case("Socket"),
+            _ => {}
+        }
+    }
+
+    fn read_communicator(&mut self, text: &str) {
+        self.most_nodes = self.most_nodes.max(number_after(text, " nNodes "));
+        if let Some(ranks) = number_after(text, " nranks ") {
+            self.most_ranks = self.most_ranks.max(ranks);
+            let rank = number_after(text, " rank ").filter(|&rank| rank < 64);
+            if let Some(rank) = rank.filter(|_| text.ends_with("Init COMPLETE")) {
+                self.started_ranks |= 1 << rank;
+            }
+        }
+    }
+
+    fn host(&mut self, info: &InfoLine) -> Option<&mut Choices> {
+        if !self.hosts.contains_key(info.host) {
+            let is_valid =
+                info.host.is_empty() || str::from_utf8(info.host).is_ok_and(is_host_name);
+            (is_valid && self.hosts.len() < MAX_HOSTS).then_some(())?;
+            self.hosts.insert(info.host.into(), Choices::default());
+        }
+        self.hosts.get_mut(info.host)
+    }
+
+    /// Whether the log proves that no communicator left its host. Before 2.20, NCCL does not print
+    /// the number of nodes, so there every rank must have started on the log's only host.
+    pub fn stays_on_one_host(&self) -> bool {
+        let all_started = u64::from(self.started_ranks.count_ones()) == self.most_ranks;
+        let by_ranks = self.hosts.len() == 1 && self.most_ranks > 0 && all_started;
+        !self.uses_the_network && self.most_nodes.map_or(by_ranks, |nodes| nodes == 1)
+    }
+}
+
+struct InfoLine<'a> {
+    number: u64,
+    host: &'a [u8],
+    whole: &'a [u8],
+}
+
+impl InfoLine<'_> {
+    fn says<T>(&self, value: T) -> Said<T> {
+        Said { value, line: self.number, text: String::from_utf8_lossy(self.whole).trim().into() }
+    }
+
+    /// Records a yes or a no. One yes outweighs any number of noes.
+    fn raise(&self, known: &mut Option<Said<bool>>, value: bool) {
+        if known.as_ref().is_none_or(|known| value && !known.value) {
+            *known = Some(self.says(value));
+        }
+    }
+}
+
+fn name(text: &str) -> String {
+    text.trim().chars().take(LONGEST_NAME).collect()
+}
+
+/// Takes the host from the end of `n004:3916:3920 [0] `.
+fn host_before(prefix: &[u8]) -> &[u8] {
+    let mut fields = prefix.rsplitn(3, |&byte| byte == b':');
+    let is_pid = |field: &[u8]| !field.is_empty() && field.iter().all(u8::is_ascii_digit);
+    let (true, Some(rest)) = (fields.nth(1).is_some_and(is_pid), fields.next()) else { return &[] };
+    let is_in_name = |byte: &u8| byte.is_ascii_alphanumeric() || b"-._".contains(byte);
+    rest.rsplit(|byte| !is_in_name(byte)).next().unwrap_or_default()
+}

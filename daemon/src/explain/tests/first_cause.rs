@@ -1,0 +1,104 @@
+//! Which of a rank's death and its peers' errors came first.
+
+use super::fabric::TIMEOUT;
+use super::{conclusion, matches, verdicts};
+use crate::explain::messages::Cause::{self, *};
+
+const CLOSED: &str =
+    "n1:7:9 [0] socket.cc:1 NCCL WARN socketProgress: Connection closed by remote peer n2<4000>";
+const WATCHDOG: &str = "[rank0]:[E1] Watchdog caught collective operation timeout: WorkNCCL()";
+const OUT_OF_MEMORY: [&str; 4] = [
+    "[rank8]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.",
+    "[rank8]: RuntimeError: CUDA error: out of memory",
+    "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.",
+    "n2:7:9 [3] include/alloc.h:1 NCCL WARN Cuda failure 2 'out of memory'",
+];
+const SEGFAULT: &str = "srun: error: n2: task 1: Segmentation fault (core dumped)";
+const KILLED: &str = "srun: error: n2: task 1: Killed";
+const EXITED: &str = "srun: error: n2: task 1: Exited with exit code 1";
+const RAISED: &str = "[rank8]: KeyError: 'labels'";
+
+fn cause(lines: &[&str]) -> (Cause, bool) {
+    let found = conclusion(&lines.join("\n"), vec![]);
+    (found.cause, found.certain)
+}
+
+#[test]
+fn a_rank_that_died_explains_what_its_peers_say_next() {
+    for death in OUT_OF_MEMORY.into_iter().chain([SEGFAULT, KILLED, RAISED]) {
+        for symptom in [TIMEOUT, CLOSED, WATCHDOG] {
+            let log = [death, EXITED, symptom].join("\n");
+            let found = conclusion(&log, vec![]);
+            assert_eq!((found.cause, found.certain), (Application, true), "{log}");
+            assert!(found.summary.contains("(line 1)") && found.summary.contains("not to blame"));
+            let causes: Vec<_> = matches(&log).iter().map(|entry| entry.cause).collect();
+            assert_eq!(causes, [Application, Undetermined], "{log}");
+        }
+    }
+    assert_eq!(cause(&[EXITED, TIMEOUT]), (Application, false));
+}
+
+#[test]
+fn a_death_that_is_reported_late_still_came_first() {
+    for death in OUT_OF_MEMORY {
+        assert_eq!(cause(&[TIMEOUT, WATCHDOG, EXITED, death]), (Application, true), "{death}");
+    }
+    assert_eq!(cause(&[CLOSED, KILLED]), (Application, true));
+    assert_eq!(cause(&[TIMEOUT, SEGFAULT]), (Application, true));
+}
+
+#[test]
+fn a_death_that_follows_from_the_fabric_takes_no_blame_off_it() {
+    let own_crash = SEGFAULT.replace("n2", "n1");
+    for death in [&own_crash, KILLED, EXITED, RAISED, "srun: error: n2: task 1: Aborted"] {
+        assert_eq!(cause(&[TIMEOUT, death, WATCHDOG]), (Network, false), "{death}");
+    }
+    for (fault, expected) in [
+        ("ibv_reg_mr() failed, errno=11", DeviceCapacity),
+        ("libibverbs: Warning: RLIMIT_MEMLOCK is 32768 bytes.", Memlock),
+        ("n2:7:9 NCCL WARN NET/IB : Got async event : port error", Link),
+    ] {
+        assert_eq!(cause(&[fault, SEGFAULT, CLOSED]).0, expected, "{fault}");
+    }
+    // The kernel resolves a peer's address whether or not its process lives.
+    let no_route = "n1:7:9 NCCL WARN Call to ibv_modify_qp failed with error No route to host";
+    assert_eq!(cause(&[no_route, SEGFAULT]), (Network, true));
+}
+
+#[test]
+fn times_order_the_files_of_several_ranks() {
+    let at = |time: &str, line: &str| format!("[2026-01-31 {time}] {line}");
+    let timeout = at("10:05:00", TIMEOUT);
+    assert_eq!(cause(&[&timeout, &at("10:04:30", KILLED)]).0, Application);
+    assert_eq!(cause(&[&at("10:05:30", KILLED), &timeout]).0, Network);
+    // An hour may be a time zone.
+    assert_eq!(cause(&[&timeout, &at("09:05:30", KILLED)]).0, Network);
+}
+
+#[test]
+fn a_job_without_an_error_of_communication_is_left_alone() {
+    for log in [
+        EXITED,
+        RAISED,
+        "slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-01-31T10:00:00 DUE TO TIME LIMIT ***\n\
+         srun: error: n2: task 1: Killed",
+        "WARNING: skipping a batch after RuntimeError: CUDA out of memory.",
+        "\"OOMKilled\": false,",
+        "memlock_low path_dead: see the manual",
+    ] {
+        assert_eq!(verdicts(log), [""; 0], "{log}");
+    }
+}
+
+#[test]
+fn a_bus_error_points_to_shared_memory() {
+    let found = conclusion(&format!("srun: error: n2: task 1: Bus error\n{TIMEOUT}"), vec![]);
+    assert_eq!(found.suspects[0].cause, SharedMemory);
+}
+
+#[test]
+fn our_own_finding_outranks_what_the_job_said_after_it() {
+    let log = "FAIL path_dead on n[026-027]: nothing passes between them on mlx5_1";
+    assert_eq!(cause(&[log, EXITED, TIMEOUT]), (Path, true));
+    assert_eq!(matches(log)[0].folded_hosts(), "n[026-027]");
+}
