@@ -21,13 +21,29 @@ pub struct Attachment {
     pub was_compressed: bool,
 }
 
+fn is_digit(byte: &u8) -> bool {
+    byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'/')
+}
+
+fn without_padding(line: &[u8]) -> &[u8] {
+    line.strip_suffix(b"==").or(line.strip_suffix(b"=")).unwrap_or(line)
+}
+
+pub fn may_start(line: &[u8]) -> bool {
+    let line = line.trim_ascii();
+    line.len() >= SHORTEST_FIRST_LINE && without_padding(line).iter().all(is_digit)
+}
+
 impl Attachment {
+    pub const fn is_open(&self) -> bool {
+        self.is_open
+    }
+
     /// Decodes the line if it is base64, and returns whether it was. Any other line ends the run.
     pub fn take(&mut self, line: &[u8]) -> bool {
         let line = line.trim_ascii();
-        let digits = line.strip_suffix(b"==").or(line.strip_suffix(b"=")).unwrap_or(line);
+        let digits = without_padding(line);
         let shortest = if self.is_open { 1 } else { SHORTEST_FIRST_LINE };
-        let is_digit = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'/');
         if line.len() < shortest || !digits.iter().all(is_digit) {
             self.close();
             return false;

@@ -39,43 +39,53 @@ const ESCAPES: [(&str, &str); 27] = [
 ];
 
 pub fn clean(line: &mut Vec<u8>) {
-    // Dropping the NUL bytes turns UTF-16 without a byte-order mark into ASCII.
-    if memchr::memchr(0, line).is_some() {
+    if may_have_escapes(line) {
+        // Dropping the NUL bytes turns UTF-16 without a byte-order mark into ASCII.
         line.retain(|&byte| byte != 0);
+        rewrite(
+            line,
+            |rest| rest.iter().position(|&byte| STARTS_ESCAPE[usize::from(byte)]),
+            unescape,
+        );
     }
-    rewrite(line, next_escape, unescape);
+    strip_terminal_codes(line);
+}
+
+pub fn strip_terminal_codes(line: &mut Vec<u8>) {
     rewrite(line, |rest| memchr::memchr(ESCAPE, rest), |rest| Some((terminal_code(rest)?, None)));
 }
 
-/// Finds where one of [`ESCAPES`] may begin, judging by its first two bytes. This looks at every
-/// byte of a log, so it skips eight bytes at a time.
-fn next_escape(text: &[u8]) -> Option<usize> {
-    /// For each first byte, the set of possible second bytes, as bit number `byte % 64`.
-    static SECOND_BYTES: [u64; 256] = {
-        let (mut seconds, mut index) = ([0; 256], 0);
-        while index < ESCAPES.len() {
-            let from = ESCAPES[index].0.as_bytes();
-            seconds[from[0] as usize] |= 1 << (from[1] % 64);
-            index += 1;
-        }
-        seconds[b'\\' as usize] = u64::MAX;
-        seconds
-    };
-    let seconds = |byte: u8| SECOND_BYTES[usize::from(byte)];
-    let mut start = 0;
-    loop {
-        while let Some(&[a, b, c, d, e, f, g, h]) = text[start..].first_chunk()
-            && (seconds(a) | seconds(b) | seconds(c) | seconds(d)) == 0
-            && (seconds(e) | seconds(f) | seconds(g) | seconds(h)) == 0
-        {
-            start += 8;
-        }
-        let at = start + text[start..].iter().position(|&byte| seconds(byte) != 0)?;
-        if seconds(text[at]) >> (text.get(at + 1)? % 64) & 1 == 1 {
-            return Some(at);
-        }
-        start = at + 1;
+static STARTS_ESCAPE: [bool; 256] = {
+    let (mut starts, mut index) = ([false; 256], 0);
+    while index < ESCAPES.len() {
+        starts[ESCAPES[index].0.as_bytes()[0] as usize] = true;
+        index += 1;
     }
+    starts
+};
+
+/// Whether the line may have a NUL byte or one of [`ESCAPES`]. This looks at every byte of a log,
+/// so it has no branch within a block, which lets the compiler use vector instructions.
+pub fn may_have_escapes(line: &[u8]) -> bool {
+    const BLOCK: usize = 32;
+    let is_start = |[a, b, c]: [u8; 3]| {
+        (a == 0)
+            | (a == b'\\')
+            | ((a == b'&') & (b != b' '))
+            | ((a == b'^') & (b == b'['))
+            | (a == 0xc2)
+            | (a == 0xef)
+            | ((a == 0xe2) & (b == 0x80))
+            | ((a == b'#') & (b == b'0'))
+            | ((a == b'=') & ((b & !3 == b'0') | (b == b'E')) & (c.wrapping_sub(b'A') < 6))
+    };
+    let in_block = |it: &[u8; BLOCK + 2]| {
+        (0..BLOCK).fold(0, |found, at| found | u8::from(is_start([it[at], it[at + 1], it[at + 2]])))
+            != 0
+    };
+    let Some(last @ &[.., y, z]) = line.last_chunk::<{ BLOCK + 2 }>() else { return true };
+    let mut blocks = (0..line.len()).step_by(BLOCK).map_while(|at| line[at..].first_chunk());
+    blocks.any(in_block) || in_block(last) || is_start([y, z, 1]) || z == 0
 }
 
 /// Rewrites `line` in place. At each position that `find` gives, `read` may return the number of
@@ -87,7 +97,9 @@ fn rewrite(
 ) {
     let (mut at, mut kept) = (0, 0);
     while let Some(plain) = find(&line[at..]) {
-        line.copy_within(at..at + plain, kept);
+        if kept < at {
+            line.copy_within(at..at + plain, kept);
+        }
         (at, kept) = (at + plain, kept + plain);
         let (length, byte) = read(&line[at..]).unwrap_or((1, Some(line[at])));
         if let Some(byte) = byte {
@@ -96,7 +108,9 @@ fn rewrite(
         }
         at += length;
     }
-    line.drain(kept..at);
+    if kept < at {
+        line.drain(kept..at);
+    }
 }
 
 fn unescape(rest: &[u8]) -> Option<(usize, Option<u8>)> {
@@ -129,8 +143,24 @@ fn terminal_code(code: &[u8]) -> Option<usize> {
         }
         [_, b'(', b'B', ..] => Some(3),
         [_, b']', rest @ ..] => {
-            Some(rest.iter().take(LONGEST_TITLE).position(|&it| it == BELL)? + 3)
+            let mut title = rest.iter().take(LONGEST_TITLE).take_while(|&&it| it != b'\n');
+            Some(title.position(|&it| it == BELL)? + 3)
         }
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_escape_is_skipped_at_any_place_in_a_line() {
+        for escape in ESCAPES.iter().map(|(from, _)| *from).chain(["\0"]) {
+            for (before, after) in itertools::iproduct!(0..40, 0..20) {
+                let line = ["x".repeat(before), escape.into(), "x".repeat(after)].concat();
+                assert!(may_have_escapes(line.as_bytes()), "{line}");
+            }
+        }
     }
 }

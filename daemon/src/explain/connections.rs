@@ -3,10 +3,11 @@
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 
-use super::endpoint::{self, LoggedEndpoint};
+use itertools::Itertools;
+
+use super::endpoint::LoggedEndpoint;
 use super::recognise::Sighting;
 use super::stamp::{self, Stamp};
-use crate::units::hostlist::MAX_HOSTS;
 
 /// Only the first failures are kept, because later ones tend to be their consequences.
 const MAX_FOR_ONE_ENTRY: usize = 256;
@@ -28,8 +29,6 @@ pub struct ConnectionCollector {
     seen: HashMap<u64, HashSet<(LoggedEndpoint, LoggedEndpoint)>>,
     /// The last connection is held back, because UCX names the peer on the line after its message.
     pending: Option<LoggedConnection>,
-    /// The host of each socket address, or `None` if several hosts have it, as with `docker0`.
-    owners: HashMap<IpAddr, Option<String>>,
 }
 
 impl ConnectionCollector {
@@ -59,16 +58,6 @@ impl ConnectionCollector {
         }
     }
 
-    pub fn add_own_address(&mut self, sighting: &Sighting) {
-        if let Some((address, host)) =
-            endpoint::own_address(&sighting.text).zip(sighting.host.as_ref())
-            && (self.owners.len() as u64) < MAX_HOSTS
-        {
-            let owner = self.owners.entry(address).or_insert_with(|| Some(host.clone()));
-            owner.take_if(|owner| owner != host);
-        }
-    }
-
     fn keep_pending(&mut self) {
         let Some(connection) = self.pending.take() else { return };
         let is_named = connection.local.is_named() || connection.peer.is_named();
@@ -78,10 +67,17 @@ impl ConnectionCollector {
         }
     }
 
-    pub fn finish(mut self) -> Vec<LoggedConnection> {
+    /// `addresses` are those of the hosts' sockets. One that several have, as docker0's, names none.
+    pub fn finish(
+        mut self,
+        addresses: impl Iterator<Item = (IpAddr, String)>,
+    ) -> Vec<LoggedConnection> {
+        let owners = addresses.into_group_map();
         self.keep_pending();
         for LoggedConnection { peer, .. } in &mut self.list {
-            let owner = peer.socket.and_then(|address| self.owners.get(&address)?.clone());
+            let owner = peer
+                .socket
+                .and_then(|address| owners.get(&address)?.iter().exactly_one().ok().cloned());
             peer.host = peer.host.take().or(owner);
         }
         self.list

@@ -1,6 +1,5 @@
 //! Takes a program's line out of the record that a logger or a mail program made of it.
 
-use itertools::Itertools;
 use memchr::memmem;
 use serde::Deserialize;
 
@@ -11,6 +10,9 @@ use super::stamp::{self, Stamp};
 const DOCKER_PART_BYTES: usize = 16 << 10;
 /// Quoted-printable breaks a line at 76 columns or a little before (RFC 2045, 6.7).
 const SOFT_BREAK_COLUMNS: std::ops::RangeInclusive<usize> = 60..=77;
+
+/// A record in JSON has one of these.
+pub const MESSAGE_KEYS: [&[u8]; 2] = [b"\"log\"", b"\"MESSAGE\""];
 
 #[derive(Default)]
 pub struct Envelope {
@@ -24,6 +26,12 @@ pub struct Envelope {
 /// Reduces `record` to the program's own text, and returns what the logger had added.
 pub fn open(record: &mut Vec<u8>) -> Envelope {
     json(record).or_else(|| cri(record)).or_else(|| quoted_printable(record)).unwrap_or_default()
+}
+
+/// Whether a line without its end may be a record of the CRI, or of quoted-printable.
+pub fn may_be_framed(line: &[u8]) -> bool {
+    let is_soft_break = line.ends_with(b"=") && !line.ends_with(b"==");
+    is_soft_break || line.ends_with(b"=20") || cri_fields(line).is_some()
 }
 
 /// Reads the records of Docker and of `journalctl -o json`. Other JSON is searched as plain text.
@@ -45,7 +53,7 @@ fn json(record: &mut Vec<u8>) -> Option<Envelope> {
         time: serde_json::Value,
     }
     let object = &record[memchr::memchr(b'{', record)?..];
-    memmem::find(object, b"\"log\"").or_else(|| memmem::find(object, b"\"MESSAGE\""))?;
+    MESSAGE_KEYS.iter().find_map(|key| memmem::find(object, key))?;
     // grep's `FILE:` may precede the object. If words do, the line is a message and not a record.
     if record[..record.len() - object.len()].contains(&b' ') {
         return None;
@@ -66,15 +74,19 @@ fn json(record: &mut Vec<u8>) -> Option<Envelope> {
 
 /// Reads `TIME stderr F message`, or `P` for a partial line: see `parseCRILog` in Kubernetes.
 fn cri(record: &mut Vec<u8>) -> Option<Envelope> {
-    record.first().filter(|byte| byte.is_ascii_digit())?;
-    let (time, stream, tag, message) = record.splitn(4, |&byte| byte == b' ').next_tuple()?;
-    if !matches!((stream, tag), (b"stdout" | b"stderr", b"F" | b"P")) {
-        return None;
-    }
+    let (time, tag, message) = cri_fields(record)?;
     let is_partial = tag == b"P";
     let time = str::from_utf8(time).ok().and_then(stamp::of_record);
     *record = message.strip_suffix(b"\n").unwrap_or(message).to_vec();
     Some(Envelope { host: None, time, is_partial })
+}
+
+fn cri_fields(record: &[u8]) -> Option<(&[u8], &[u8], &[u8])> {
+    record.get("2026-01-31".len()).filter(|&&byte| byte == b'T')?;
+    let (time, rest) = record.split_at(memchr::memchr(b' ', record)?);
+    let rest = rest.strip_prefix(b" stdout ").or(rest.strip_prefix(b" stderr "))?;
+    let (tag, message) = rest.split_at_checked(1)?;
+    matches!(tag, b"F" | b"P").then_some((time, tag, message.strip_prefix(b" ")?))
 }
 
 fn quoted_printable(record: &mut Vec<u8>) -> Option<Envelope> {

@@ -7,6 +7,7 @@ use std::path::Path;
 use super::attachment::Attachment;
 use super::clean::clean;
 use super::envelope::{self, Envelope};
+use super::skim::Skimmer;
 use super::stamp::Stamp;
 use crate::text::file_signature;
 
@@ -24,6 +25,8 @@ pub struct Line<'a> {
     pub host: Option<&'a str>,
     /// The time that the logger's record gives.
     pub time: Option<Stamp>,
+    /// Whether it is known that no message is in the line or near it.
+    pub is_quiet: bool,
 }
 
 /// Opens a file or standard input, and refuses it if it is certainly not text. If it only seems to
@@ -43,7 +46,7 @@ pub fn open(path: Option<&Path>) -> io::Result<(impl BufRead + use<>, Option<&'s
         return Err(io::Error::other(format!("it is {format}")));
     }
     let suspected = file_signature::suspected(&start);
-    Ok((BufReader::with_capacity(64 << 10, Cursor::new(start).chain(source)), suspected))
+    Ok((BufReader::with_capacity(128 << 10, Cursor::new(start).chain(source)), suspected))
 }
 
 /// Visits each line as its program wrote it, with the number that `grep -n` gives it. Returns the
@@ -53,12 +56,21 @@ pub fn for_each(
     mut visit: impl FnMut(Line),
 ) -> io::Result<(u64, Option<String>)> {
     let (mut lines, mut unsearched) = (0, None);
-    let mut attachment = Attachment::default();
+    let (mut attachment, mut skimmer) = (Attachment::default(), Skimmer::default());
     let bare = &Envelope::default();
     let (mut piece, mut text) = (Vec::new(), Vec::new());
     // `text` holds the start of an unfinished line, and `number` is that line's number.
     let (mut number, mut was_cut) = (0, false);
     loop {
+        if !was_cut
+            && text.is_empty()
+            && !attachment.is_open()
+            && let Some((bytes, skimmed)) = skimmer.skim(log.fill_buf()?, lines, &mut visit)
+        {
+            log.consume(bytes);
+            lines += skimmed;
+            continue;
+        }
         piece.clear();
         let read = log.by_ref().take(PIECE_BYTES as u64).read_until(b'\n', &mut piece)?;
         if read == 0 {
@@ -80,7 +92,9 @@ pub fn for_each(
             unsearched = why.map(|why| format!("from line {lines} {why}"));
         }
         let decoded = &mut attachment.decoded;
-        if let Some(end) = memchr::memrchr(b'\n', decoded) {
+        if !decoded.is_empty()
+            && let Some(end) = memchr::memrchr(b'\n', decoded)
+        {
             emit(&mut decoded.drain(..=end).collect(), false, lines, bare, &mut visit);
         }
         if decoded.len() > PIECE_BYTES {
@@ -94,8 +108,10 @@ pub fn for_each(
         let envelope = if is_whole { envelope::open(&mut piece) } else { Envelope::default() };
         if text.is_empty() {
             number = lines;
+            std::mem::swap(&mut text, &mut piece);
+        } else {
+            text.append(&mut piece);
         }
-        text.append(&mut piece);
         let goes_on = is_cut || envelope.is_partial;
         if !goes_on || text.len() >= PIECE_BYTES {
             emit(&mut text, goes_on, number, &envelope, &mut visit);
@@ -103,7 +119,7 @@ pub fn for_each(
     }
 }
 
-fn unsearchable(line: &[u8]) -> Option<&'static str> {
+pub fn unsearchable(line: &[u8]) -> Option<&'static str> {
     match line.strip_prefix(b"begin ") {
         Some([b'0'..=b'7', b'0'..=b'7', b'0'..=b'7', b' ', name @ ..]) if !name.contains(&b' ') => {
             Some("it is uuencoded: decode it with uudecode")
@@ -125,12 +141,18 @@ fn emit(
     let (host, time) = (envelope.host.as_deref(), envelope.time);
     let own_length = text.len().saturating_sub(if goes_on { OVERLAP_BYTES } else { 0 });
     let mut start = 0;
-    for end in memchr::memchr2_iter(b'\r', b'\n', text).chain([text.len()]) {
+    let trimmed = text.trim_ascii_end();
+    for end in memchr::memchr2_iter(b'\r', b'\n', trimmed).chain([trimmed.len()]) {
         let bytes = text[start..end].trim_ascii_end();
         if !bytes.is_empty() {
-            visit(Line { number, bytes, own_length: own_length.saturating_sub(start), host, time });
+            let own_length = own_length.saturating_sub(start);
+            visit(Line { number, bytes, own_length, host, time, is_quiet: false });
         }
         start = end + 1;
     }
-    text.drain(..own_length);
+    if goes_on {
+        text.drain(..own_length);
+    } else {
+        text.clear();
+    }
 }

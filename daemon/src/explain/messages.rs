@@ -96,8 +96,6 @@ pub enum Form {
 pub enum Fact {
     /// The job has found an RDMA device that it can use.
     HasDevice,
-    /// The line gives the address by which other processes will name this host.
-    OwnAddress,
     /// The line names the peer of the message on the line before.
     Peer,
 }

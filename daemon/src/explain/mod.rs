@@ -1,6 +1,6 @@
 //! `rdma-health explain`: names the cause of a failed job from its log.
 //!
-//! `lines` streams the log, while `envelope`, `attachment`, `clean` and `rejoin` undo what loggers,
+//! `lines` streams the log and `skim` passes over its quiet parts, while `envelope`, `attachment`, `clean` and `rejoin` undo what loggers,
 //! terminals and mail did to it. `recognise` finds the `known` messages, `reason` says what each
 //! proves, and `scan` folds the repeats. `nccl_info` and `nccl_setup` find the faults that have no
 //! message. `first_cause` orders deaths and timeouts, and `ranking` the causes that stay open. With
@@ -34,6 +34,7 @@ pub mod render;
 mod runtimes;
 mod scan;
 mod search;
+mod skim;
 mod stamp;
 mod statuses;
 mod timeline;

@@ -3,7 +3,7 @@
 //! A job that is slow or hangs has no error, so these lines are all that shows why. They can be most
 //! of a log, so each is read as bytes, and only what is new is copied.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::LazyLock;
 
@@ -43,8 +43,11 @@ pub struct Choices {
 
 #[derive(Default)]
 pub struct NcclInfo {
-    /// By the host's name, which is empty if the lines have lost their prefix.
-    pub hosts: BTreeMap<Vec<u8>, Choices>,
+    /// With each host's name, which is empty if the lines have lost their prefix.
+    pub hosts: Vec<(Vec<u8>, Choices)>,
+    positions: HashMap<Vec<u8>, usize>,
+    /// The position of the last line's host, which is often the next one's too.
+    last: usize,
     /// The most nodes that any communicator has.
     pub most_nodes: Option<u64>,
     most_ranks: u64,
@@ -66,7 +69,7 @@ impl NcclInfo {
         let end = line.bytes.len().min(start + LONGEST_TEXT);
         let info = InfoLine {
             number: line.number,
-            host: host_before(&line.bytes[..at]),
+            prefix: &line.bytes[at.saturating_sub(LONGEST_TEXT)..at],
             whole: &line.bytes[at.saturating_sub(LONGEST_TEXT)..end],
         };
         match &line.bytes[start..end] {
@@ -89,7 +92,7 @@ impl NcclInfo {
         if host.network.is_none() {
             host.network = Some(info.says(name(&String::from_utf8_lossy(network))));
         }
-        let is_direct = rest.windows(4).any(|word| word == b"/GDR");
+        let is_direct = rest.windows(4).any(|word| matches!(word, b"/GDR"));
         // Senders go without it on many healthy hosts: see NCCL_NET_GDR_READ.
         if is_direct || (network != b"Socket" && text[..at].ends_with(b"[receive]")) {
             info.raise(&mut host.gpu_direct, is_direct);
@@ -103,19 +106,17 @@ impl NcclInfo {
         if text.starts_with(['c', 'n']) {
             return self.read_communicator(text);
         }
-        if text.starts_with("NET/IB : Using") {
-            self.has_infiniband |= text.contains("/IB ") && text.matches("/IB").count() > 1;
+        if text.starts_with("NET/IB : Using [") {
+            self.has_infiniband |= text["NET/IB".len()..].contains("/IB");
             self.has_roce |= text.contains("/RoCE");
         }
         self.has_efa |= text.contains("rovider is efa");
         let Some(host) = self.host(info) else { return };
         if let Some(network) = text.strip_prefix("Using network ") {
             host.network.get_or_insert_with(|| info.says(name(network)));
-        } else if text.starts_with("Bootstrap") {
+        } else if text.starts_with("Bootstrap") && host.socket.is_none() {
             let interface = text.split_once("Using ").and_then(|(_, rest)| rest.split(':').next());
-            if let (None, Some((interface, address))) =
-                (&host.socket, interface.zip(own_address(text)))
-            {
+            if let Some((interface, address)) = interface.zip(own_address(text)) {
                 host.socket = Some(info.says((name(interface.trim_start_matches("[0]")), address)));
             }
         } else if text.starts_with("Plugin Path") || text.starts_with("NET/Plugin: Loaded net") {
@@ -156,13 +157,37 @@ impl NcclInfo {
     }
 
     fn host(&mut self, info: &InfoLine) -> Option<&mut Choices> {
-        if !self.hosts.contains_key(info.host) {
-            let is_valid =
-                info.host.is_empty() || str::from_utf8(info.host).is_ok_and(is_host_name);
-            (is_valid && self.hosts.len() < MAX_HOSTS).then_some(())?;
-            self.hosts.insert(info.host.into(), Choices::default());
+        let name = host_before(info.prefix);
+        if self.hosts.get(self.last).is_none_or(|(last, _)| last != name) {
+            self.last = self.positions.get(name).copied().or_else(|| self.add_host(name))?;
         }
-        self.hosts.get_mut(info.host)
+        Some(&mut self.hosts[self.last].1)
+    }
+
+    fn add_host(&mut self, name: &[u8]) -> Option<usize> {
+        let is_valid = name.is_empty() || str::from_utf8(name).is_ok_and(is_host_name);
+        (is_valid && self.hosts.len() < MAX_HOSTS).then(|| {
+            self.positions.insert(name.into(), self.hosts.len());
+            self.hosts.push((name.into(), Choices::default()));
+            self.hosts.len() - 1
+        })
+    }
+
+    /// Whether some host found an RDMA device that it could use.
+    pub fn has_device(&self) -> bool {
+        let mut networks = self.hosts.iter().filter_map(|(_, host)| host.network.as_ref());
+        self.has_infiniband
+            || self.has_roce
+            || self.has_efa
+            || networks.any(|it| it.value.starts_with("IB"))
+    }
+
+    /// The address by which the other ranks name each host.
+    pub fn addresses(&self) -> impl Iterator<Item = (IpAddr, String)> {
+        let named = self.hosts.iter().filter(|(name, _)| !name.is_empty());
+        named.filter_map(|(name, host)| {
+            Some((host.socket.as_ref()?.value.1, String::from_utf8_lossy(name).into()))
+        })
     }
 
     /// Whether the log proves that no communicator left its host. Before 2.20, NCCL does not print
@@ -176,7 +201,7 @@ impl NcclInfo {
 
 struct InfoLine<'a> {
     number: u64,
-    host: &'a [u8],
+    prefix: &'a [u8],
     whole: &'a [u8],
 }
 
@@ -202,6 +227,6 @@ fn host_before(prefix: &[u8]) -> &[u8] {
     let mut fields = prefix.rsplitn(3, |&byte| byte == b':');
     let is_pid = |field: &[u8]| !field.is_empty() && field.iter().all(u8::is_ascii_digit);
     let (true, Some(rest)) = (fields.nth(1).is_some_and(is_pid), fields.next()) else { return &[] };
-    let is_in_name = |byte: &u8| byte.is_ascii_alphanumeric() || b"-._".contains(byte);
+    let is_in_name = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'.' | b'_');
     rest.rsplit(|byte| !is_in_name(byte)).next().unwrap_or_default()
 }

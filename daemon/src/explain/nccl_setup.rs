@@ -70,7 +70,7 @@ pub fn groups(info: &NcclInfo) -> Vec<Group> {
     groups.remove(&(None, None, None));
     let by_size = groups.into_iter().sorted_by_key(|(_, hosts)| usize::MAX - hosts.len());
     let group = |((network, socket_interface, gpu_direct), hosts)| Group {
-        hosts: Hosts(hosts),
+        hosts: Hosts(Vec::into_iter(hosts).sorted().collect()),
         network,
         socket_interface,
         gpu_direct,
@@ -160,7 +160,7 @@ fn warnings<'a, T: 'a>(
 /// on one host, or every host found another network than TCP.
 pub fn is_of_an_unused_network(entry: &Match, info: &NcclInfo) -> bool {
     let has_rdma = |host: &Choices| host.network.as_ref().is_some_and(|it| it.value != SOCKETS);
-    let all_have_rdma = !info.hosts.is_empty() && info.hosts.values().all(has_rdma);
+    let all_have_rdma = !info.hosts.is_empty() && info.hosts.iter().all(|(_, it)| has_rdma(it));
     entry.level != Level::Error
         && entry.step == Step::List
         && match entry.stack {

@@ -1,120 +1,157 @@
-//! Finds the fixed texts of the known messages in a line.
+//! Finds the fixed texts of the known messages in a log.
 //!
-//! Nearly every line of a log has none, so that case must be fast. An automaton waits for each byte
-//! before it reads the next. Here the first bytes of each needle are hashed into a table of bits,
-//! and the look-ups for neighbouring positions of a line can overlap in the processor.
+//! Nearly every line has none, so that case must be fast. An automaton waits for each byte before it
+//! reads the next. Here the first bytes of each needle are hashed into a table, and the look-ups for
+//! neighbouring positions can overlap in the processor.
 
+use std::iter::zip;
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use super::known;
 
 /// How many of a needle's first bytes are hashed. No needle may be shorter.
-pub const HEAD_BYTES: usize = 6;
-const HASH_BITS: u32 = 18;
+const HEAD_BYTES: usize = 6;
+/// A head without its first or its last byte. Each head covers such a part at an odd position.
+const PART_BYTES: usize = HEAD_BYTES - 1;
+const HASH_BITS: u32 = 17;
 
-/// How much of a needle a line has.
+/// How much of a needle a text has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Presence {
     None,
-    /// The line ends within a needle, after its head.
+    /// A line ends within a needle, after its head.
     Cut,
     Whole,
 }
 
+struct Needle {
+    head: u64,
+    bytes: &'static [u8],
+    /// Its position in `known::ALL`.
+    number: usize,
+}
+
 struct Index {
-    hashed_heads: Box<[u64; 1 << (HASH_BITS - 6)]>,
-    /// Each needle's head and its position in `known::ALL`, sorted by head and then longest first.
-    heads: Vec<(u64, usize)>,
+    /// By hash: whether it is that of some head or part.
+    is_known: Box<[bool; 1 << HASH_BITS]>,
+    /// Sorted by head, and then the longest first.
+    needles: Vec<Needle>,
 }
 
 static INDEX: LazyLock<Index> = LazyLock::new(|| {
-    let needles = known::ALL.iter().map(|message| head(message.needle.as_bytes()));
-    let mut heads: Vec<_> = needles.zip(0..).collect();
-    heads
-        .sort_by_key(|&(head, at): &(u64, usize)| (head, usize::MAX - known::ALL[at].needle.len()));
-    let mut hashed_heads = Box::new([0; 1 << (HASH_BITS - 6)]);
-    for bit in heads.iter().map(|&(head, _)| hash(head)) {
-        hashed_heads[bit / 64] |= 1 << (bit % 64);
+    let texts = known::ALL.iter().map(|message| message.needle.as_bytes()).enumerate();
+    let needle = |(number, bytes)| Needle { head: head(word(bytes)), bytes, number };
+    let mut needles: Vec<_> = texts.map(needle).collect();
+    needles.sort_by_key(|it| (it.head, usize::MAX - it.bytes.len()));
+    let mut is_known = Box::new([false; 1 << HASH_BITS]);
+    for &Needle { head, .. } in &needles {
+        for hash in [hash(head, HEAD_BYTES), hash(head, PART_BYTES), hash(head >> 8, PART_BYTES)] {
+            is_known[hash] = true;
+        }
     }
-    Index { hashed_heads, heads }
+    Index { is_known, needles }
 });
 
-fn head(text: &[u8]) -> u64 {
-    let mut word = [0; 8];
-    word[..HEAD_BYTES].copy_from_slice(&text[..HEAD_BYTES]);
-    u64::from_le_bytes(word)
+/// The first eight bytes, or as many as there are.
+fn word(text: &[u8]) -> u64 {
+    let padded = || text.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
+    text.first_chunk().map_or_else(padded, |&bytes| u64::from_le_bytes(bytes))
 }
 
-/// Multiplies by 2^64 over the golden ratio. The shift drops whatever follows the head.
-const fn hash(word: u64) -> usize {
-    (word.wrapping_mul(0x9e37_79b9_7f4a_7c15 << (64 - 8 * HEAD_BYTES)) >> (64 - HASH_BITS)) as usize
+const fn head(word: u64) -> u64 {
+    word & ((1 << (8 * HEAD_BYTES)) - 1)
+}
+
+/// Multiplies the first `bytes` of the word by 2^64 over the golden ratio.
+const fn hash(word: u64, bytes: usize) -> usize {
+    (word.wrapping_mul(0x9e37_79b9_7f4a_7c15 << (64 - 8 * bytes)) >> (64 - HASH_BITS)) as usize
 }
 
 impl Index {
-    fn may_have(&self, word: u64) -> bool {
-        self.hashed_heads[hash(word) / 64] >> (hash(word) % 64) & 1 == 1
+    /// The needles that begin as the word does.
+    fn with_head(&self, word: u64) -> &[Needle] {
+        if !self.is_known[hash(word, HEAD_BYTES)] {
+            return &[];
+        }
+        let rest = &self.needles[self.needles.partition_point(|it| it.head < head(word))..];
+        &rest[..rest.iter().take_while(|it| it.head == head(word)).count()]
     }
 
-    /// Visits each position at which a needle's head stands, with that needle's number.
-    fn for_each_head(&self, text: &[u8], mut visit: impl FnMut(usize, usize)) {
+    /// Visits each position at which a needle's head stands, with that needle.
+    fn for_each_head(&self, text: &[u8], mut visit: impl FnMut(usize, &Needle)) {
+        const STEP: usize = 8;
         let mut look_up = |at: usize| {
-            let wanted = head(&text[at..]);
-            let first = self.heads.partition_point(|&(head, _)| head < wanted);
-            let alike = self.heads[first..].iter().take_while(|&&(head, _)| head == wanted);
-            alike.for_each(|&(_, number)| visit(at, number));
+            self.with_head(word(&text[at..])).iter().for_each(|needle| visit(at, needle));
         };
-        // Whole words are read where the text has them, since that takes one instruction.
-        for (at, word) in text.windows(8).enumerate() {
-            if self.may_have(u64::from_le_bytes(word.try_into().expect("a window has 8 bytes"))) {
-                look_up(at);
+        let mut at = 0;
+        while let Some(bytes) = text[at..].first_chunk::<{ 2 * STEP }>() {
+            let is_part = |from: usize| self.is_known[hash(word(&bytes[from..]), PART_BYTES)];
+            if is_part(1) | is_part(3) | is_part(5) | is_part(7) {
+                for part in (1..STEP).step_by(2).filter(|&from| is_part(from)) {
+                    look_up(at + part - 1);
+                    look_up(at + part);
+                }
             }
+            at += STEP;
         }
-        for at in text.len().saturating_sub(7)..text.len().saturating_sub(HEAD_BYTES - 1) {
-            if self.may_have(head(&text[at..])) {
-                look_up(at);
-            }
-        }
+        (at..text.len().saturating_sub(HEAD_BYTES - 1)).for_each(look_up);
     }
 }
 
 /// Where each needle starts, and its position in `known::ALL`. The first to start comes first, and
 /// of those that start together, the longest.
-pub fn find(text: &[u8], starts: std::ops::Range<usize>, most: usize) -> Vec<(usize, usize)> {
+pub fn find(text: &[u8], starts: Range<usize>, most: usize) -> Vec<(usize, usize)> {
     let mut found = Vec::new();
-    INDEX.for_each_head(text, |at, number| {
-        let is_wanted = found.len() < most && starts.contains(&at);
-        if is_wanted && text[at..].starts_with(known::ALL[number].needle.as_bytes()) {
-            found.push((at, number));
+    INDEX.for_each_head(text, |at, needle| {
+        if found.len() < most && starts.contains(&at) && text[at..].starts_with(needle.bytes) {
+            found.push((at, needle.number));
         }
     });
     found
 }
 
+/// The text may be several lines.
 pub fn presence(text: &[u8]) -> Presence {
     let mut most = Presence::None;
-    INDEX.for_each_head(text, |at, number| {
-        let (rest, needle) = (&text[at..], known::ALL[number].needle.as_bytes());
-        if rest.starts_with(needle) {
+    INDEX.for_each_head(text, |at, needle| {
+        let rest = zip(&text[at..], needle.bytes).skip(HEAD_BYTES);
+        let common = HEAD_BYTES + rest.take_while(|(have, want)| have == want).count();
+        if common == needle.bytes.len() {
             most = Presence::Whole;
-        } else if needle.starts_with(rest) {
+        } else if may_go_on(&text[at + common..], &needle.bytes[common..]) {
             most = most.max(Presence::Cut);
         }
     });
     most
 }
 
+/// Whether `text` begins with the end of a line, and its next line may begin with the `missing` part.
+fn may_go_on(text: &[u8], missing: &[u8]) -> bool {
+    let next = text.iter().find(|byte| !matches!(byte, b' ' | b'\t'));
+    let is_layout = |byte: &&u8| byte.is_ascii_whitespace() || **byte == b'>';
+    let [have, want] = [text, missing].map(|it| it.iter().filter(move |byte| !is_layout(byte)));
+    matches!(next, None | Some(b'\r' | b'\n')) && zip(want, have).all(|(want, have)| have == want)
+}
+
 pub fn has_needle(text: &[u8]) -> bool {
     presence(text) == Presence::Whole
 }
 
-/// Whether the head of a needle may begin in `left` or in `glue`, and end in `right`.
-pub fn may_span(left: &[u8], glue: &[u8], right: &[u8]) -> bool {
-    let mut joint = left[left.len().saturating_sub(HEAD_BYTES - 1)..].iter().chain(glue);
-    let shift_in = |word: u64, &byte: &u8| word >> 8 | u64::from(byte) << (8 * (HEAD_BYTES - 1));
-    let (index, mut word) = (&*INDEX, 0);
-    let mut completes_a_head = |byte| {
-        word = shift_in(word, byte);
-        index.may_have(word)
-    };
-    joint.any(&mut completes_a_head) || right.iter().take(HEAD_BYTES - 1).any(completes_a_head)
+/// Whether a needle may have its head broken between two lines, which join directly or by a space.
+#[inline(always)]
+pub fn may_span(left: &[u8], has_space: bool, right: &[u8]) -> bool {
+    let padded = || left.iter().fold(0, |word, &byte| word >> 8 | u64::from(byte) << 56);
+    let before = u128::from(left.last_chunk().map_or_else(padded, |&it| u64::from_le_bytes(it)));
+    let after = if has_space { word(right) << 8 | u64::from(b' ') } else { word(right) };
+    let (index, joined) = (&*INDEX, u128::from(after) << 64 | before);
+    let head_with = |in_left: usize| (joined >> (64 - 8 * in_left)) as u64;
+    let is_known = |in_left| index.is_known[hash(head_with(in_left), HEAD_BYTES)];
+    let mut cuts = usize::from(!has_space)..HEAD_BYTES;
+    cuts.clone().fold(false, |any, in_left| any | is_known(in_left))
+        && cuts.any(|in_left| {
+            let needles = index.with_head(head_with(in_left));
+            let before_right = in_left + usize::from(has_space);
+            needles.iter().any(|it| zip(right, &it.bytes[before_right..]).all(|(a, b)| a == b))
+        })
 }

@@ -15,7 +15,7 @@ use super::stamp::Stamp;
 const NARROWEST: usize = 40;
 const WIDEST: usize = 300;
 /// How many lines a wrapped message can have before and after the phrase that identifies it.
-const LINES_BEHIND: usize = 3;
+pub const LINES_BEHIND: usize = 3;
 const LINES_AHEAD: usize = 6;
 const LONGEST_NEEDLE: usize = 64;
 
@@ -39,7 +39,14 @@ struct BufferedLine {
 impl BufferedLine {
     fn line(&self) -> Line<'_> {
         let (number, host) = (self.number, self.host.as_deref());
-        Line { number, bytes: &self.bytes, own_length: self.bytes.len(), host, time: self.time }
+        Line {
+            number,
+            bytes: &self.bytes,
+            own_length: self.bytes.len(),
+            host,
+            time: self.time,
+            is_quiet: false,
+        }
     }
 }
 
@@ -50,15 +57,16 @@ pub struct Rejoiner {
     behind: Vec<BufferedLine>,
     waiting: VecDeque<BufferedLine>,
     widest_seen: usize,
-    /// The buffers of lines that have been passed on, kept to spare an allocation for each line.
-    spare: Vec<Vec<u8>>,
 }
 
 impl Rejoiner {
-    /// `visit` gets every line in order, with the message that begins in it.
+    /// `visit` gets every line that is not quiet, in order, with the message that begins in it.
     pub fn push(&mut self, line: Line, visit: &mut impl FnMut(&Line, Option<Sighting>)) {
-        let Line { number, bytes, own_length, host, time } = line;
+        let Line { number, bytes, own_length, host, time, is_quiet } = line;
         self.widest_seen = self.widest_seen.max(bytes.len());
+        if is_quiet {
+            return;
+        }
         let is_short = bytes.len() <= WIDEST.min(own_length);
         let runs_on = |last: &BufferedLine| {
             number <= last.number + 1 && is_full(&last.bytes, bytes, NARROWEST.max(bytes.len()))
@@ -69,11 +77,10 @@ impl Rejoiner {
         if !is_short {
             return visit(&line, recognise(&line, None));
         }
-        let (presence, mut copy) = (presence(bytes), self.spare.pop().unwrap_or_default());
-        bytes.clone_into(&mut copy);
+        let presence = presence(bytes);
         self.waiting.push_back(BufferedLine {
             number,
-            bytes: copy,
+            bytes: bytes.into(),
             host: host.map(String::from),
             time,
             has_needle: presence == Presence::Whole,
@@ -88,31 +95,26 @@ impl Rejoiner {
         while !self.waiting.is_empty() {
             self.pass_on(visit);
         }
-        self.keep_behind(0);
-    }
-
-    fn keep_behind(&mut self, lines: usize) {
-        while self.behind.len() > lines {
-            self.spare.push(self.behind.remove(0).bytes);
-        }
+        self.behind.clear();
     }
 
     fn pass_on(&mut self, visit: &mut impl FnMut(&Line, Option<Sighting>)) {
         let Some(held) = self.waiting.pop_front() else { return };
-        if opens_message(first_word(&held.bytes)) {
-            self.keep_behind(0);
-        }
         let sighting = self.sighting(&held);
         let found = sighting.is_some();
         visit(&held.line(), sighting);
         self.behind.push(held);
-        self.keep_behind(if found { 0 } else { LINES_BEHIND });
+        let kept = if found { 0 } else { LINES_BEHIND };
+        self.behind.drain(..self.behind.len().saturating_sub(kept));
     }
 
     fn sighting(&self, held: &BufferedLine) -> Option<Sighting> {
         if !held.has_needle && !self.starts_a_needle(held) {
             return None;
         }
+        let opens = |it: &BufferedLine| opens_message(first_word(&it.bytes));
+        let prefix = &self.behind[self.behind.iter().rposition(opens).unwrap_or(0)..];
+        let prefix = if opens(held) { &[] } else { prefix };
         let mut best = held.has_needle.then(|| recognise(&held.line(), None)).flatten();
         // A line that already matches alone is taken as wrapped only if it fills the widest width.
         let width = if best.is_some() { self.widest_seen } else { 0 };
@@ -121,7 +123,7 @@ impl Rejoiner {
             u8::from(errno.is_some()) + u8::from(memlock.is_some()) + u8::from(host.is_some())
         };
         for how in [Break::BetweenWords, Break::AtColumn] {
-            for behind in [&[][..], &self.behind].into_iter().take(1 + usize::from(lacks_host)) {
+            for behind in [&[][..], prefix].into_iter().take(1 + usize::from(lacks_host)) {
                 let Some((text, start)) = self.joined(behind, held, how, width) else { continue };
                 // The `+ 1` covers the space after `held`, because a needle may begin with a space.
                 let line =
@@ -142,8 +144,8 @@ impl Rejoiner {
         let Some(next) = next else { return false };
         let may_fill_a_terminal = held.bytes.len() >= next.bytes.len();
         if !held.ends_in_a_needle
-            && !may_span(&held.bytes, b" ", unquoted(&next.bytes))
-            && !(may_fill_a_terminal && may_span(&held.bytes, b"", &next.bytes))
+            && !may_span(&held.bytes, true, unquoted(&next.bytes))
+            && !(may_fill_a_terminal && may_span(&held.bytes, false, &next.bytes))
         {
             return false;
         }
@@ -207,11 +209,11 @@ impl Rejoiner {
 
 /// Whether the next line's first word would not have fitted on this one.
 fn is_full(line: &[u8], next: &[u8], width: usize) -> bool {
-    line.len() + 1 + first_word(next).len() >= width
+    line.len() + 1 >= width || line.len() + 1 + first_word(next).len() >= width
 }
 
-fn unquoted(line: &[u8]) -> &[u8] {
-    &line[line.iter().take_while(|byte| b"> \t".contains(byte)).count()..]
+pub fn unquoted(line: &[u8]) -> &[u8] {
+    &line[line.iter().take_while(|byte| matches!(byte, b'>' | b' ' | b'\t')).count()..]
 }
 
 fn first_word(line: &[u8]) -> &[u8] {

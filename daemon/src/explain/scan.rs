@@ -49,19 +49,19 @@ pub fn scan(log: impl BufRead, keep_connections: bool) -> io::Result<Scan> {
     let mut folded = Folded { connections, ..Folded::default() };
     let mut help: Option<Sighting> = None;
     let mut nccl = NcclInfo::default();
-    let mut visit = |line: &Line, sighting: Option<Sighting>| {
-        nccl.read(line);
-        match sighting {
-            Some(sighting) if sighting.message.form == Form::Help => {
-                folded.add(help.replace(sighting));
-            }
-            None if help.is_none() => {}
-            None => folded.add(help.take_if(|help| !help.read_help_line(line))),
-            sighting => folded.add(sighting),
+    let mut visit = |line: &Line, sighting: Option<Sighting>| match sighting {
+        Some(sighting) if sighting.message.form == Form::Help => {
+            folded.add(help.replace(sighting));
         }
+        None if help.is_none() => {}
+        None => folded.add(help.take_if(|help| !help.read_help_line(line))),
+        sighting => folded.add(sighting),
     };
     let mut rejoiner = Rejoiner::default();
-    let (lines, unsearched) = lines::for_each(log, |line| rejoiner.push(line, &mut visit))?;
+    let (lines, unsearched) = lines::for_each(log, |line| {
+        nccl.read(&line);
+        rejoiner.push(line, &mut visit);
+    })?;
     rejoiner.finish(&mut visit);
     folded.add(help);
     nccl_setup::faults(&nccl).into_iter().for_each(|fault| folded.fold(fault));
@@ -69,7 +69,7 @@ pub fn scan(log: impl BufRead, keep_connections: bool) -> io::Result<Scan> {
     matches.retain(|entry| !nccl_setup::is_of_an_unused_network(entry, &nccl));
     // Help texts and NCCL's choices are added only once they end, so the entries are out of order.
     matches.sort_by_key(|entry| entry.line);
-    if folded.has_device {
+    if folded.has_device || nccl.has_device() {
         excuse_unused_devices(&mut matches);
     }
     first_cause::weigh_deaths(&mut matches);
@@ -78,7 +78,7 @@ pub fn scan(log: impl BufRead, keep_connections: bool) -> io::Result<Scan> {
     if matches.iter().all(|entry| entry.level == Level::Context) {
         matches.clear();
     }
-    let connections = folded.connections.map(ConnectionCollector::finish).unwrap_or_default();
+    let connections = folded.connections.map(|it| it.finish(nccl.addresses())).unwrap_or_default();
     Ok(Scan { lines, matches, unsearched, connections, nccl: nccl_setup::groups(&nccl) })
 }
 
@@ -120,7 +120,6 @@ impl Folded {
         let Some(sighting) = sighting else { return };
         match (sighting.message.form, &mut self.connections) {
             (Form::Fact(Fact::HasDevice), _) => self.has_device = true,
-            (Form::Fact(Fact::OwnAddress), Some(all)) => all.add_own_address(&sighting),
             (Form::Fact(Fact::Peer), Some(all)) => all.add_peer(&sighting),
             (Form::Fact(_), None) => {}
             _ => self.fold(sighting),

@@ -180,14 +180,8 @@ pub const ALL: &[Message] = {
         event(Nccl, "Got async e"),
         event(Nccl, "Got non-fatal async event"),
         event(Nccl, "async fatal event"),
-        fact(HasDevice, "NET/IB : Using ["),
-        fact(HasDevice, "Using network IB"),
         phrase(Nccl, Init, "rovider is tcp").with("NET/OFI").says(OFI_OVER_TCP).warning().at_any_log_level(),
         phrase(Nccl, Init, "rovider is sockets").with("NET/OFI").says(OFI_OVER_TCP).warning().at_any_log_level(),
-        fact(HasDevice, "Selected Provider is efa"),
-        fact(HasDevice, "Selected provider is efa"),
-        fact(OwnAddress, "Bootstrap : Using "),
-        fact(OwnAddress, "Bootstrap: Using "),
 
         // These are from aws-ofi-nccl. Memory type 2 is NCCL_PTR_CUDA, and 4 is a Neuron device's.
         phrase(Nccl, Mr, "Unable to register memory (type = 2)").says(GPU_BUFFER),

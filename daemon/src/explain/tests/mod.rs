@@ -316,6 +316,28 @@ proptest! {
     #![proptest_config(seeded(100))]
 
     #[test]
+    fn skimming_changes_no_result(
+        pieces in vec((prop::sample::select(samples()), 40..132usize, 0..6usize, 0..400usize), 1..4),
+    ) {
+        let mut log = String::new();
+        for ((_, line), width, form, quiet_lines) in pieces {
+            log += &"\x1b[32mstep 4200\x1b[0m loss=0.6931 at 18250 tokens a second\r\n".repeat(quiet_lines);
+            log += &match form {
+                0 => folded(line, width, "\n"),
+                1 => textwrap::fill(line, width),
+                2 => folded(line, 75, "=\n"),
+                3 => BASE64_STANDARD.encode(line),
+                4 => open_mpi("n1", "65536"),
+                _ => nccl_setup::log(&["n1 Using network IB", "n2 Using network IBext"]),
+            };
+            log += "\n";
+        }
+        // A buffer that holds no whole line is never skimmed.
+        let in_full = scan(std::io::BufReader::with_capacity(7, log.as_bytes()), true).unwrap();
+        prop_assert_eq!(scan(log.as_bytes(), true).unwrap(), in_full);
+    }
+
+    #[test]
     fn the_index_finds_what_a_plain_search_for_each_needle_does(
         pieces in vec((prop::sample::select(&known::ALL[..]), 0..3usize, "[ -~]{0,3}"), 1..4),
     ) {
