@@ -86,7 +86,7 @@ pub enum Form {
     Completion,
     /// A phrase that matches only if the line names a harmful asynchronous event.
     Event,
-    /// One of our own codes. It matches only after `FAIL` or `WARN`.
+    /// One of our own codes. It matches only where it is reported as a fault.
     Finding,
     /// A line that reports no fault, but helps to interpret other lines.
     Fact(Fact),

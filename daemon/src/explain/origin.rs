@@ -163,6 +163,13 @@ pub fn launcher_host(text: &str) -> Option<&str> {
     of_srun.or_else(of_mpirun).map(|(name, _)| name).filter(|name| is_host_name(name))
 }
 
+/// The host in what our hooks print into a job's output, before a finding's code.
+pub fn hook_host(before: &str) -> Option<&str> {
+    after(before, "RDMA will fail in this job on ")?
+        .strip_suffix(": ")
+        .filter(|it| is_host_name(it))
+}
+
 /// PSM starts a line with `HOST.PID` and no space after it: `n004.3916hfi_userinit: `.
 pub fn psm_host(text: &str) -> Option<&str> {
     // The whole line is tried too, because `n004.3916a.out:` looks like grep's `FILE:`.

@@ -3,7 +3,7 @@
 use super::lines::Line;
 use super::meanings::{EMPTY_GID, GIDS_OF_TWO_KINDS, GPU_BUFFER};
 use super::messages::{Death, Form, Level, Meaning, Message, Role, Stack, Step};
-use super::origin::{device, host, is_host_name, launcher_host, psm_host};
+use super::origin::{device, hook_host, host, is_host_name, launcher_host, psm_host};
 use super::search::{self, around_last};
 use super::stamp::Stamp;
 use super::{endpoint, known, needles, statuses};
@@ -127,7 +127,7 @@ fn read(
     }
     let is_psm = message.stack == Stack::Psm || message.needle.starts_with("PSM3");
     let host = match message.step {
-        _ if message.form == Form::Finding => None,
+        _ if message.form == Form::Finding => hook_host(before),
         Step::Run => launcher_host(&text).or_else(|| host(before)),
         _ => is_psm.then(|| psm_host(&text)).flatten().or_else(|| host(before)),
     };
@@ -147,6 +147,9 @@ fn read(
 /// Reads `FAIL path_dead on n003: ` of `preflight`, and `WARN memlock_limited (node)` of `check`.
 fn finding_level(before: &str, after: &str) -> Option<Level> {
     [" on ", ": ", " ("].iter().find(|next| after.starts_with(*next))?;
+    if hook_host(before).is_some() {
+        return Some(Level::Error);
+    }
     let grades = [("FAIL ", Level::Error), ("WARN ", Level::Warning)];
     grades.into_iter().find(|(grade, _)| before.ends_with(grade)).map(|(_, level)| level)
 }

@@ -172,7 +172,10 @@ impl Rejoiner {
         how: Break,
         width: usize,
     ) -> Option<(Vec<u8>, usize)> {
-        let ahead = self.waiting.iter().take_while(|next| !next.has_needle);
+        // The rest of a broken needle may be a needle itself, as in `signal 9 (Killed)`.
+        let is_rest = |at| at == 0 && !held.has_needle;
+        let ahead = self.waiting.iter().enumerate();
+        let ahead = ahead.take_while(|&(at, next)| !next.has_needle || is_rest(at)).map(|it| it.1);
         let mut lines = behind.iter().chain([held]).chain(ahead).map(|it| &it.bytes[..]);
         let column = lines.clone().take(behind.len() + 2).map(<[u8]>::len).fold(width, usize::max);
         let mut last = lines.next()?;

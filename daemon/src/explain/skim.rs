@@ -62,7 +62,8 @@ impl Skimmer {
 }
 
 fn is_quiet(text: &[u8], lines: &mut Vec<(u64, Range<usize>)>) -> bool {
-    let is_record = envelope::MESSAGE_KEYS.iter().any(|key| memmem::find(text, key).is_some());
+    let is_record = memchr::memchr(b'{', text).is_some()
+        && envelope::MESSAGE_KEYS.iter().any(|key| memmem::find(text, key).is_some());
     if is_record || presence(text) != Presence::None {
         return false;
     }

@@ -27,7 +27,7 @@ pub const ALL: &[Message] = {
         phrase(Nccl, Socket, "remote process exited or there was a").says(FOLLOWS),
 
         phrase(Gloo, Socket, "connectFullMesh failed").says(NO_MESH),
-        phrase(Gloo, Socket, "Unable to find address for").with("gloo").says(NO_INTERFACE),
+        phrase(Gloo, Socket, "Unable to find address").with("gloo").says(NO_INTERFACE),
         phrase(Gloo, Socket, "Unable to find interface for: ").says(NO_INTERFACE),
         phrase(Gloo, Socket, "ss1.ss_family == ss2.ss_family").says(SOCKETS_OF_TWO_KINDS),
         phrase(Gloo, Socket, "Using the loopback address as fallback").says(LOOPBACK).context(),
@@ -41,7 +41,8 @@ pub const ALL: &[Message] = {
         phrase(Pytorch, Socket, "client socket has timed out after").says(NO_RENDEZVOUS),
         phrase(Pytorch, Socket, "failed to connect to any network address").says(NO_RENDEZVOUS),
         phrase(Pytorch, Socket, "seconds waiting for clients").says(NO_RENDEZVOUS),
-        phrase(Pytorch, Socket, "failed to listen on any local network").says(CANNOT_LISTEN),
+        // torchrun logs the same words without an exception, when another agent already listens.
+        phrase(Pytorch, Socket, "failed to listen on any local network").with("Error: ").says(CANNOT_LISTEN),
         phrase(Pytorch, Socket, "retrieving ncclUniqueId from").says(COLLECTIVE_TIMED_OUT),
         phrase(Pytorch, Transfer, "Watchdog caught collective operation timeout").says(COLLECTIVE_TIMED_OUT),
         phrase(Nvshmem, Transfer, "DeepEP timeout check failed").says(COLLECTIVE_TIMED_OUT),

@@ -102,3 +102,9 @@ fn our_own_finding_outranks_what_the_job_said_after_it() {
     assert_eq!(cause(&[log, EXITED, TIMEOUT]), (Path, true));
     assert_eq!(matches(log)[0].folded_hosts(), "n[026-027]");
 }
+
+#[test]
+fn the_warning_of_our_hook_is_known() {
+    let log = "rdma-health: RDMA will fail in this job on n001: memlock_low: Jobs can pin 64 KiB.";
+    assert_eq!(verdicts(log), ["rdma-health init memlock n001"]);
+}

@@ -77,3 +77,11 @@ fn a_message_brings_its_own_fix() {
         assert!(matches(line)[0].next.contains(fix), "{line}");
     }
 }
+
+#[test]
+fn ucx_warns_only_if_tcp_is_all_that_it_has_between_hosts() {
+    let chose = |lanes| matches(format!("[1.0] [n1:7:0] ucp_worker.c:1 UCX  INFO  {lanes}")).len();
+    assert_eq!(chose("inter-node cfg#1 tag(tcp/eth0)"), 1);
+    assert_eq!(chose("inter-node cfg#1 tag(tcp/eth0 rc_mlx5/mlx5_0:1)"), 0);
+    assert_eq!(chose("intra-node cfg#1 tag(tcp/lo)"), 0);
+}

@@ -151,7 +151,7 @@ fn an_event_of_another_time_rail_or_host_is_not_blamed() {
         ("03:02:45", host(2)),
     ] {
         let found = explain(&at(time, BY_GID), vec![host(1), peer, bystander.clone()]);
-        assert_eq!(found.cause(), (Cause::Network, true), "{}", found.text);
+        assert_eq!(found.cause(), (Cause::Network, false), "{}", found.text);
     }
     let own_fault = at("03:02:45", "n2:7:9 NCCL WARN Call to ibv_reg_mr failed, errno 11\n");
     let found = explain(&(own_fault + &at("03:02:50", BY_GID)), vec![flapped("mlx5_1")]);
