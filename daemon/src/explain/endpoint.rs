@@ -57,11 +57,11 @@ pub fn peer_gid(text: &str) -> Option<IpAddr> {
     labels.iter().find_map(|label| address(word_after(text, label)?))
 }
 
-/// The address in NCCL's `Bootstrap : Using eth0:192.0.2.1<0>`.
-pub fn own_address(text: &str) -> Option<IpAddr> {
-    let (word, _) = text.rsplit_once("Using ")?.1.split_once('<')?;
+/// The interface and address in NCCL's `Bootstrap : Using eth0:192.0.2.1<0>`, or after its `OOB`.
+pub fn own_socket(text: &str) -> Option<(&str, IpAddr)> {
+    let word = text.split_once('<')?.0.rsplit([' ', ']']).next()?;
     // The interface may have a colon of its own, as in `eth0:1`.
-    word.match_indices(':').find_map(|(at, _)| address(&word[at + 1..]))
+    word.match_indices(':').find_map(|(at, _)| Some((&word[..at], address(&word[at + 1..])?)))
 }
 
 fn word_after<'a>(text: &'a str, label: &str) -> Option<&'a str> {

@@ -62,6 +62,10 @@ pub const NAMED_DEVICE_UNUSABLE: Meaning = means(
     &[DeviceSelection, Link, Provider, Access, NoDevice],
     "A device that the job names is not among those that it can use.",
 );
+pub const UCX_WITHOUT_RDMA: Meaning = means(
+    &[Access, Provider, Gid, Link, NoDevice, DeviceSelection],
+    "UCX can use no RDMA device at all, and so not the one that the job names.",
+);
 pub const NAMED_TRANSPORT_UNUSABLE: Meaning = means(
     &[Provider, Access, NoDevice, DeviceSelection, Link, GpuMemory],
     "UCX_TLS names a transport that UCX was built without, or has no device for.",
@@ -103,7 +107,8 @@ pub const OFI_OVER_TCP: Meaning = means(
 pub const NO_MPI_TRANSPORT: Meaning = means(
     &[DeviceSelection, Provider, Access, Link, NoDevice],
     "None of the transports that Open MPI may use reaches the peer. Nothing was sent.",
-);
+)
+.with_role(Role::Consequence);
 pub const GPU_CANNOT_RING: Meaning = means(
     &[GpuMemory, Access],
     "The GPU's driver would not map the device's doorbell page, which IBGDA needs.",
@@ -195,7 +200,7 @@ pub const BAD_MTU: Meaning =
 pub const OTHER_SUBNET: Meaning =
     means(&[Path, DeviceSelection, Gid], "The two ends' ports are in different subnets.");
 pub const NO_COMMON_TRANSPORT: Meaning = means(
-    &[DeviceSelection, Path, Gid, Pkey, Link, Provider, Network],
+    &[DeviceSelection, Path, Gid, Pkey, Link, Provider, Access, Network],
     "By their addresses, no device of this process reaches one of its peer's. Nothing was sent.",
 );
 pub const NO_ANSWER: Meaning = means(

@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
-use super::endpoint::own_address;
+use super::endpoint::own_socket;
 use super::lines::Line;
 use super::origin::is_host_name;
 use super::recognise::number_after;
@@ -114,10 +114,10 @@ impl NcclInfo {
         let Some(host) = self.host(info) else { return };
         if let Some(network) = text.strip_prefix("Using network ") {
             host.network.get_or_insert_with(|| info.says(name(network)));
-        } else if text.starts_with("Bootstrap") && host.socket.is_none() {
-            let interface = text.split_once("Using ").and_then(|(_, rest)| rest.split(':').next());
-            if let Some((interface, address)) = interface.zip(own_address(text)) {
-                host.socket = Some(info.says((name(interface.trim_start_matches("[0]")), address)));
+        } else if text.starts_with("Bootstrap") || text.starts_with("NET/IB : Using") {
+            let socket = host.socket.is_none().then(|| own_socket(text)).flatten();
+            if let Some((interface, address)) = socket {
+                host.socket = Some(info.says((name(interface), address)));
             }
         } else if text.starts_with("Plugin Path") || text.starts_with("NET/Plugin: Loaded net") {
             info.raise(&mut host.has_plugin, true);

@@ -22,7 +22,7 @@ pub fn rank(matches: &mut [Match], nccl: &NcclInfo) {
     use Cause::*;
     let warned_of =
         matches.iter().filter(|it| it.level != Level::Error && it.role == Role::Ordinary);
-    let warned_of: Vec<_> = warned_of.filter_map(|it| open_causes(it).next()).collect();
+    let warned_of: Vec<_> = warned_of.flat_map(open_causes).collect();
     for entry in matches.iter_mut().filter(|entry| entry.suspects.len() > 1) {
         if nccl.has_efa {
             entry.fabric = Fabric::Efa;
@@ -38,11 +38,15 @@ pub fn rank(matches: &mut [Match], nccl: &NcclInfo) {
         suspects.retain(|cause| !is_impossible(cause));
         let is_listing = entry.step == Step::List;
         let is_of_one_port = entry.is_of_one_local_port() || entry.is_of_one_peer();
-        suspects.sort_by_key(|&cause| match cause {
+        // An error at a later step says less about its cause than the warnings before it.
+        let is_late = entry.level == Level::Error
+            && (entry.follows_something() || matches!(entry.step, Step::Connect | Step::Init));
+        let warning = |cause| warned_of.iter().position(|&it| is_late && it == cause);
+        let class = |cause| match cause {
             Network if cause == entry.suspects[0] => 0,
             Undetermined => 5,
-            _ if entry.level == Level::Error && warned_of.contains(&cause) => 1,
-            Link if is_of_one_port => 1,
+            _ if warning(cause).is_some() => 1,
+            Link if is_of_one_port => 2,
             Application if entry.is_of_one_peer() => 2,
             Gid if nccl.names_a_gid_index || entry.has_link_local_gid => 2,
             DeviceSelection if is_listing && (nccl.names_devices || nccl.asks_for_sockets) => 2,
@@ -50,7 +54,8 @@ pub fn rank(matches: &mut [Match], nccl: &NcclInfo) {
             // Within one subnet of InfiniBand, packets carry no GID.
             Gid if nccl.has_infiniband && !nccl.has_roce => 4,
             _ => 3,
-        });
+        };
+        suspects.sort_by_key(|&cause| (class(cause), warning(cause)));
         entry.suspects = suspects;
     }
 }

@@ -32,6 +32,7 @@ pub const ALL: &[Message] = {
         phrase(Nccl, Shm, "Error while creating shared memory segment").says(REFUSED),
         phrase(Nccl, Shm, "Error while attaching to shared memory").says(MISSING),
         phrase(Ucx, Shm, "Not enough memory to write total of").says(FULL),
+        phrase(Ucx, Shm, "mm_iface failed to allocate receive FIFO").says(REFUSED),
         phrase(Ucx, Shm, "shmget(size=").with("failed").says(REFUSED),
         phrase(Ucx, Shm, "shm_open(file_name=").with("failed").says(MISSING),
         phrase(Ucx, Shm, "mm ep failed to connect to remote FIFO").says(MISSING),

@@ -85,3 +85,15 @@ fn ucx_warns_only_if_tcp_is_all_that_it_has_between_hosts() {
     assert_eq!(chose("inter-node cfg#1 tag(tcp/eth0 rc_mlx5/mlx5_0:1)"), 0);
     assert_eq!(chose("intra-node cfg#1 tag(tcp/lo)"), 0);
 }
+
+#[test]
+fn a_warning_ranks_the_error_that_comes_of_it() {
+    let unusable =
+        "UCX  WARN  network device 'mlx5_9:1' is not available, please use one or more of:";
+    let failure = "UCX  ERROR no active messages transport to n2:9";
+    assert_eq!(suspects(&format!("{unusable} 'lo'(tcp)\n{failure}")), [Access, Provider, Gid]);
+    assert_eq!(suspects(&format!("{unusable} 'mlx5_0:1'(ib)\n{failure}"))[0], DeviceSelection);
+    let closed =
+        log(&["n1 NET/IB : No device found."]) + "NCCL WARN Call to ibv_open_device failed";
+    assert_eq!(suspects(&closed)[0], Access);
+}
