@@ -29,8 +29,10 @@ const NOT_READY: Meaning = means(
     &[Application, Undetermined],
     "The peer answered, but had no buffer ready: its program is stuck or slow. The path works.",
 );
-const BAD_REQUEST: Meaning =
-    means(&[Provider, Pcie, Undetermined], "The device refused the work request or its queue.");
+const BAD_REQUEST: Meaning = means(
+    &[Provider, Pcie, Link, Undetermined],
+    "The device refused the work request or its queue.",
+);
 const DEVICE_FAILED: Meaning = means(
     &[Pcie, NoDevice, Undetermined],
     "The device failed or was reset. The kernel's log says why.",

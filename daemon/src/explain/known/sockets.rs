@@ -49,7 +49,7 @@ pub const ALL: &[Message] = {
         phrase(Nvshmem, Transfer, "DeepEP error: CPU recv timeout").says(COLLECTIVE_TIMED_OUT),
 
         phrase(OpenMpi, Socket, "connect() to ").with("btl_tcp"),
-        phrase(OpenMpi, Socket, "Unable to connect to the peer ").with(" on port "),
+        phrase(OpenMpi, Socket, "Unable to connect to the peer "),
         phrase(OpenMpi, Socket, "failed to TCP connect to a peer MPI").says(NO_MESH),
         phrase(OpenMpi, Socket, "unable to complete a TCP connection").says(NO_MESH),
         phrase(OpenMpi, Socket, "detected an inbound MPI TCP connection").says(SHARED_ADDRESS),

@@ -97,3 +97,10 @@ fn a_warning_ranks_the_error_that_comes_of_it() {
         log(&["n1 NET/IB : No device found."]) + "NCCL WARN Call to ibv_open_device failed";
     assert_eq!(suspects(&closed)[0], Access);
 }
+
+#[test]
+fn a_port_that_went_down_accounts_for_the_request_that_it_then_refused() {
+    let log = "NCCL WARN NET/IB : rxe0:1 Got async error event: port error\n\
+               NCCL WARN NET/IB: Got completion from peer 10.0.0.1<4000> with status=2 opcode=0";
+    assert_eq!(conclusion(log, vec![]).cause, Link);
+}
