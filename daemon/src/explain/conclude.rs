@@ -89,8 +89,8 @@ pub fn conclude(scan: Scan, reports: Option<Reports>) -> Explanation {
 
 /// The gravest entries that are nearest to the root cause. The earliest of them comes first.
 fn leading(matches: &[Match]) -> Vec<&Match> {
-    let is_slowdown = |entry: &Match| entry.role == Role::Slowdown;
-    let mut leading = matches.iter().min_set_by_key(|it| (it.level, distance(it), is_slowdown(it)));
+    let says_little = |entry: &Match| entry.role == Role::Slowdown || !entry.is_listed;
+    let mut leading = matches.iter().min_set_by_key(|it| (it.level, distance(it), says_little(it)));
     // If every error only follows from something, a warning of a fault says more than they do.
     let is_a_fault = |it: &&Match| {
         (it.level, it.role, distance(it)) == (Level::Warning, Role::Ordinary, Distance::Root)

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::advice::{self, Fabric};
 use super::endpoint::{self, LoggedEndpoint};
-use super::messages::{Cause, Death, Level, Meaning, Role, Stack, Step};
+use super::messages::{Cause, Death, Form, Level, Meaning, Role, Stack, Step};
 use super::reason;
 use super::recognise::Sighting;
 use super::stamp::{self, Stamp};
@@ -41,6 +41,8 @@ pub struct Match {
     pub next: &'static str,
     #[serde(skip)]
     pub role: Role,
+    #[serde(skip)]
+    pub is_listed: bool,
     #[serde(skip)]
     pub time: Option<Stamp>,
     #[serde(skip)]
@@ -86,6 +88,7 @@ impl Match {
             proves: reason::describe(sighting, meaning),
             next: "",
             role: meaning.role,
+            is_listed: message.form != Form::Unlisted,
             time: sighting.logged_at.or_else(|| stamp::of_line(text)),
             fabric: Fabric::of_line(text),
             has_link_local_gid: gids.iter().flatten().any(is_link_local),

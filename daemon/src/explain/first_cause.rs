@@ -20,6 +20,20 @@ pub fn order(a: &Match, b: &Match) -> Ordering {
     by_time.map_or(a.line.cmp(&b.line), |seconds| seconds.cmp(&0))
 }
 
+/// Drops the unlisted errors if a known one says more. Otherwise, those that are only notes count
+/// as the failure that the job has reported.
+pub fn weigh_unlisted(matches: &mut Vec<Match>) {
+    let is_error = |entry: &&Match| entry.level == Level::Error && entry.death().is_none();
+    if matches.iter().filter(is_error).any(|entry| entry.is_listed && !entry.follows_something()) {
+        matches.retain(|entry| entry.is_listed || entry.cause != Cause::Undetermined);
+    } else if matches.iter().filter(is_error).any(|entry| !entry.is_listed) {
+        let unlisted = matches.iter_mut().filter(|entry| !entry.is_listed);
+        unlisted.for_each(|entry| entry.level = Level::Error);
+    } else {
+        matches.retain(|entry| entry.is_listed);
+    }
+}
+
 /// Drops the deaths that only followed from something else. If one came first, the errors that
 /// wait for a peer become its consequences.
 pub fn weigh_deaths(matches: &mut Vec<Match>) {

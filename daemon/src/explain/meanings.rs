@@ -78,6 +78,14 @@ pub const NO_DEVICE_FOR_NCCL: Meaning = means(
     &[Provider, Access, Link, NoDevice, DeviceSelection],
     "NCCL found no RDMA device that it could use. It then falls back to TCP sockets.",
 );
+pub const NETWORK_MISSING: Meaning = means(
+    &[Access, Provider, DeviceSelection, NoDevice, Link],
+    "The network that NCCL_NET names did not start: it found no device, or its plug-in is missing.",
+);
+pub const DRIVER_REFUSED: Meaning = means(
+    &[Provider, NoDevice, Undetermined],
+    "The device is open, and did not answer the simplest question.",
+);
 pub const NO_RDMA_CM: Meaning = means(
     &[Provider, Access, NoDevice],
     "librdmacm could not open /dev/infiniband/rdma_cm, which the module rdma_ucm provides.",

@@ -88,6 +88,8 @@ pub enum Form {
     Event,
     /// One of our own codes. It matches only where it is reported as a fault.
     Finding,
+    /// A library's mark of any error. It matches only if no other message is in the line.
+    Unlisted,
     /// A line that reports no fault, but helps to interpret other lines.
     Fact(Fact),
 }

@@ -53,6 +53,8 @@ pub struct NcclInfo {
     most_ranks: u64,
     /// A bit for each of the ranks below 64 that has finished its start-up.
     started_ranks: u64,
+    first_test_host: Option<String>,
+    test_spans_hosts: bool,
     pub uses_the_network: bool,
     pub has_infiniband: bool,
     pub has_roce: bool,
@@ -64,6 +66,9 @@ pub struct NcclInfo {
 
 impl NcclInfo {
     pub fn read(&mut self, line: &Line) {
+        if line.bytes.starts_with(b"#  ") {
+            return self.read_test_header(&String::from_utf8_lossy(line.bytes));
+        }
         let Some(at) = MARK.find(line.bytes).filter(|&at| at < line.own_length) else { return };
         let start = at + MARK.needle().len();
         let end = line.bytes.len().min(start + LONGEST_TEXT);
@@ -78,6 +83,15 @@ impl NcclInfo {
                 self.read_start_up(&info, &String::from_utf8_lossy(text));
             }
             _ => {}
+        }
+    }
+
+    /// Reads `#  Rank  0 Group  0 Pid  12877 on n004 device  0`, which nccl-tests prints for each.
+    fn read_test_header(&mut self, text: &str) {
+        let place = text.split_once(" Pid ").and_then(|(_, rest)| rest.split_once(" on "));
+        if let Some(host) = place.and_then(|(_, rest)| rest.split_whitespace().next()) {
+            let is_first = *self.first_test_host.get_or_insert_with(|| name(host)) == name(host);
+            self.test_spans_hosts |= !is_first;
         }
     }
 
@@ -191,11 +205,14 @@ impl NcclInfo {
     }
 
     /// Whether the log proves that no communicator left its host. Before 2.20, NCCL does not print
-    /// the number of nodes, so there every rank must have started on the log's only host.
+    /// the number of nodes, so there every rank must have started on the log's only host, or be
+    /// listed there by nccl-tests.
     pub fn stays_on_one_host(&self) -> bool {
         let all_started = u64::from(self.started_ranks.count_ones()) == self.most_ranks;
         let by_ranks = self.hosts.len() == 1 && self.most_ranks > 0 && all_started;
-        !self.uses_the_network && self.most_nodes.map_or(by_ranks, |nodes| nodes == 1)
+        let by_test =
+            self.first_test_host.is_some() && !self.test_spans_hosts && self.hosts.len() < 2;
+        !self.uses_the_network && self.most_nodes.map_or(by_ranks || by_test, |nodes| nodes == 1)
     }
 }
 

@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use super::known;
+use super::messages::{Form, Message};
 
 /// How many of a needle's first bytes are hashed. No needle may be shorter.
 const HEAD_BYTES: usize = 6;
@@ -20,6 +21,8 @@ const HASH_BITS: u32 = 17;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Presence {
     None,
+    /// There is only the needle of an unlisted error.
+    Unlisted,
     /// A line ends within a needle, after its head.
     Cut,
     Whole,
@@ -30,6 +33,7 @@ struct Needle {
     bytes: &'static [u8],
     /// Its position in `known::ALL`.
     number: usize,
+    is_listed: bool,
 }
 
 struct Index {
@@ -40,9 +44,11 @@ struct Index {
 }
 
 static INDEX: LazyLock<Index> = LazyLock::new(|| {
-    let texts = known::ALL.iter().map(|message| message.needle.as_bytes()).enumerate();
-    let needle = |(number, bytes)| Needle { head: head(word(bytes)), bytes, number };
-    let mut needles: Vec<_> = texts.map(needle).collect();
+    let needle = |(number, message): (usize, &Message)| {
+        let (bytes, is_listed) = (message.needle.as_bytes(), message.form != Form::Unlisted);
+        Needle { head: head(word(bytes)), bytes, number, is_listed }
+    };
+    let mut needles: Vec<_> = known::ALL.iter().enumerate().map(needle).collect();
     needles.sort_by_key(|it| (it.head, usize::MAX - it.bytes.len()));
     let mut is_known = Box::new([false; 1 << HASH_BITS]);
     for &Needle { head, .. } in &needles {
@@ -118,8 +124,8 @@ pub fn presence(text: &[u8]) -> Presence {
         let rest = zip(&text[at..], needle.bytes).skip(HEAD_BYTES);
         let common = HEAD_BYTES + rest.take_while(|(have, want)| have == want).count();
         if common == needle.bytes.len() {
-            most = Presence::Whole;
-        } else if may_go_on(&text[at + common..], &needle.bytes[common..]) {
+            most = most.max(if needle.is_listed { Presence::Whole } else { Presence::Unlisted });
+        } else if needle.is_listed && may_go_on(&text[at + common..], &needle.bytes[common..]) {
             most = most.max(Presence::Cut);
         }
     });

@@ -99,7 +99,7 @@ fn from_errno(step: Step, errno: Option<&str>) -> Meaning {
             "No interface of this device has the address, or leads to the peer's.",
         ),
         (Connect | Port | Transfer, _) => means(
-            &[Gid, Mtu, Pkey, Path, DeviceSelection, Link, Network, Undetermined],
+            &[Gid, DeviceSelection, Mtu, Pkey, Path, Link, Network, Undetermined],
             "The queues exist but did not connect.",
         ),
         (List, _) => means(

@@ -63,14 +63,9 @@ pub struct Sighting {
 pub fn recognise(line: &Line, rejoined_at: Option<usize>) -> Option<Sighting> {
     let (start, is_rejoined) = (rejoined_at.unwrap_or(0), rejoined_at.is_some());
     let hits = needles::find(line.bytes, start..line.own_length, NEEDLES_PER_LINE);
-    let mut sightings = hits.into_iter().filter_map(|(at, number)| {
-        let message = known::ALL[number];
-        let end = at + message.needle.len();
-        let before = &line.bytes[at.saturating_sub(REACH_BYTES)..at];
-        let after = &line.bytes[end..line.bytes.len().min(end + REACH_BYTES)];
-        let [before, after] = [before, after].map(String::from_utf8_lossy);
-        read(line, message, &before, &after, is_rejoined)
-    });
+    let listed = hits.into_iter().filter(|&(_, number)| known::ALL[number].form != Form::Unlisted);
+    let mut sightings =
+        listed.filter_map(|(at, number)| read(line, known::ALL[number], at, is_rejoined));
     let first = sightings.next()?;
     // In `RuntimeError: CUDA out of memory`, the exception only carries the message.
     let is_carrier =
@@ -78,13 +73,31 @@ pub fn recognise(line: &Line, rejoined_at: Option<usize>) -> Option<Sighting> {
     is_carrier.then(|| sightings.next()).flatten().or(Some(first))
 }
 
-fn read(
-    line: &Line,
-    mut message: Message,
-    before: &str,
-    after: &str,
-    is_rejoined: bool,
-) -> Option<Sighting> {
+/// Finds an error in a line for which [`recognise`] has found no message.
+pub fn unlisted(line: &Line) -> Option<Sighting> {
+    const FAILURES: [&str; 7] =
+        ["fail", "error", "unable", "invalid", "mismatch", "cannot", "duplicate"];
+    let hits = needles::find(line.bytes, 0..line.own_length, NEEDLES_PER_LINE).into_iter();
+    let mut hits = hits.map(|(at, number)| (at, known::ALL[number]));
+    let (at, message) = hits.find(|(_, message)| message.form == Form::Unlisted)?;
+    let mut sighting = read(line, message, at, false)?;
+    let rest = String::from_utf8_lossy(&line.bytes[at..line.bytes.len().min(at + REACH_BYTES)]);
+    let rest = rest.to_ascii_lowercase();
+    FAILURES.iter().find(|word| rest.contains(*word))?;
+    sighting.message.meaning =
+        sighting.errno.and_then(known::unlisted::by_errno).or(message.meaning);
+    if sighting.errno == Some("EMFILE") {
+        sighting.message.level = Level::Error;
+    }
+    Some(sighting)
+}
+
+fn read(line: &Line, mut message: Message, at: usize, is_rejoined: bool) -> Option<Sighting> {
+    let end = at + message.needle.len();
+    let before = &line.bytes[at.saturating_sub(REACH_BYTES)..at];
+    let after = &line.bytes[end..line.bytes.len().min(end + REACH_BYTES)];
+    let [before, after] = &[before, after].map(String::from_utf8_lossy);
+    let (before, after): (&str, &str) = (before, after);
     let text = [before, message.needle, after].concat();
     let end = message.with.strip_suffix('\n');
     if !end.map_or_else(|| text.contains(message.with), |end| text.ends_with(end)) {
@@ -107,7 +120,7 @@ fn read(
         Form::Completion => message = statuses::completion(message, &text, before.len())?,
         Form::Event => message = statuses::event(message, &text[before.len()..])?,
         Form::Finding => message.level = finding_level(before, after)?,
-        Form::Call | Form::Phrase | Form::Help | Form::Fact(_) => {}
+        Form::Call | Form::Phrase | Form::Unlisted | Form::Help | Form::Fact(_) => {}
     }
     if message.stack == Stack::Application {
         message.stack = library.unwrap_or(message.stack);

@@ -9,7 +9,7 @@ use super::lines::{self, Line};
 use super::meanings::UNUSED_DEVICE;
 use super::messages::{Cause, Fact, Form, Level, Stack, Step};
 use super::nccl_info::NcclInfo;
-use super::recognise::Sighting;
+use super::recognise::{self, Sighting};
 use super::rejoin::Rejoiner;
 use super::{first_cause, nccl_setup, ranking, reason};
 use crate::report::{Limit, Status};
@@ -53,7 +53,7 @@ pub fn scan(log: impl BufRead, keep_connections: bool) -> io::Result<Scan> {
         Some(sighting) if sighting.message.form == Form::Help => {
             folded.add(help.replace(sighting));
         }
-        None if help.is_none() => {}
+        None if help.is_none() => folded.add(recognise::unlisted(line)),
         None => folded.add(help.take_if(|help| !help.read_help_line(line))),
         sighting => folded.add(sighting),
     };
@@ -72,6 +72,7 @@ pub fn scan(log: impl BufRead, keep_connections: bool) -> io::Result<Scan> {
     if folded.has_device || nccl.has_device() {
         excuse_unused_devices(&mut matches);
     }
+    first_cause::weigh_unlisted(&mut matches);
     first_cause::weigh_deaths(&mut matches);
     ranking::rank(&mut matches, &nccl);
     matches.iter_mut().for_each(|entry| entry.advise(None, false));

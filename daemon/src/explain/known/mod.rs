@@ -6,6 +6,7 @@ mod nccl_diagnostics;
 mod rdma;
 mod shared_memory;
 mod sockets;
+pub mod unlisted;
 
 use std::sync::LazyLock;
 
@@ -13,6 +14,13 @@ use super::messages::Message;
 
 /// If several messages fit a line, the one that starts first wins, and then the longest.
 pub static ALL: LazyLock<Vec<Message>> = LazyLock::new(|| {
-    let tables = [rdma::ALL, sockets::ALL, shared_memory::ALL, nccl_diagnostics::ALL, deaths::ALL];
+    let tables = [
+        rdma::ALL,
+        sockets::ALL,
+        shared_memory::ALL,
+        nccl_diagnostics::ALL,
+        deaths::ALL,
+        unlisted::ALL,
+    ];
     tables.into_iter().flatten().copied().chain(findings::all()).collect()
 });

@@ -4,6 +4,7 @@ mod nccl_setup;
 mod ranking;
 mod reports;
 mod stamps;
+mod unlisted;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::tz::TimeZone;

@@ -39,6 +39,16 @@ fn healthy_jobs_get_nothing() {
 }
 
 #[test]
+fn the_header_of_nccl_tests_shows_whether_a_device_was_needed() {
+    let on = |hosts: [&str; 2]| {
+        let ranks =
+            hosts.map(|host| format!("#   Rank  0 Pid  7 on   {host} device  0 [0x0e] GPU\n"));
+        verdicts(ranks.concat() + &log(&[NO_DEVICE])).len()
+    };
+    assert_eq!((on(["n1", "n1"]), on(["n1", "n2"])), (0, 1));
+}
+
+#[test]
 fn each_fault_is_found_on_its_hosts() {
     for (lines, expected) in [
         (&[TCP, ONE_NODE, TWO_NODES][..], "list undetermined n1"),
