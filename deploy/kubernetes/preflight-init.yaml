@@ -7,6 +7,10 @@ metadata:
 spec:
   restartPolicy: Never
   hostNetwork: true
+  # NCCL needs more shared memory than a container's default of 64 MiB.
+  volumes:
+    - name: shm
+      emptyDir: {medium: Memory}
   initContainers:
     # Give this container the same user, capabilities, devices and NCCL or UCX settings as the job,
     # or its result says nothing about the job. It checks only its own pod, even in an indexed Job.
@@ -17,6 +21,8 @@ spec:
       terminationMessagePolicy: FallbackToLogsOnError
       resources: &resources
         limits: {rdma/hca: 1}
+      volumeMounts: &mounts
+        - {name: shm, mountPath: /dev/shm}
       securityContext: &user
         runAsUser: 1000
         allowPrivilegeEscalation: false
@@ -26,4 +32,5 @@ spec:
       image: registry.example.org/train:1
       command: [./train]
       resources: *resources
+      volumeMounts: *mounts
       securityContext: *user

@@ -40,6 +40,10 @@ spec:
             - topologyKey: kubernetes.io/hostname
               labelSelector:
                 matchLabels: {batch.kubernetes.io/job-name: rdma-preflight}
+      # On a GPU node, preflight warns of a container's default of 64 MiB of shared memory.
+      volumes:
+        - name: shm
+          emptyDir: {medium: Memory}
       containers:
         - name: preflight
           image: registry.example.org/rdma-health:0.2.0
@@ -58,6 +62,8 @@ spec:
                 secretKeyRef: {name: rdma-preflight, key: key, optional: true}
           resources:
             limits: {rdma/hca: 1}
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}
           securityContext:
             runAsUser: 1000
             allowPrivilegeEscalation: false

@@ -1,7 +1,7 @@
 //! Facts about the host as a whole. Each has its own function, so one failed read spoils no other.
 
 use crate::root::list;
-use crate::{Fault, Optional, Reading, Roots, attribute};
+use crate::{Fault, FaultKind, Optional, Reading, Roots, attribute};
 
 /// The host's name without its domain. A saved copy of a host may have only `/etc/hostname`.
 pub fn short_name(roots: &Roots) -> Reading<String> {
@@ -22,12 +22,58 @@ pub fn boot_id(roots: &Roots) -> Reading<String> {
 
 pub fn memory_bytes(roots: &Roots) -> Reading<u64> {
     let file = roots.procfs.join("meminfo");
-    let total = |line: &str| {
-        let kib = line.strip_prefix("MemTotal:")?.strip_suffix("kB")?.trim();
-        kib.parse::<u64>().ok()?.checked_mul(1024)
-    };
-    let bytes = attribute::text(&file)?.lines().find_map(total);
+    let bytes = meminfo_bytes(&attribute::text(&file)?, "MemTotal:");
     bytes.ok_or_else(|| Fault::malformed(file.display(), "no MemTotal"))
+}
+
+fn meminfo_bytes(meminfo: &str, label: &str) -> Option<u64> {
+    let kib = meminfo.lines().find_map(|line| line.strip_prefix(label)?.strip_suffix("kB"))?;
+    kib.trim().parse::<u64>().ok()?.checked_mul(1024)
+}
+
+/// The memory of the contiguous memory allocator, whose pages cannot be pinned for long.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Cma {
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+}
+
+/// The result is absent if the kernel was built without CMA.
+pub fn cma(roots: &Roots) -> Reading<Cma> {
+    let meminfo = attribute::lines(&roots.procfs.join("meminfo"))?;
+    let both = meminfo_bytes(&meminfo, "CmaTotal:").zip(meminfo_bytes(&meminfo, "CmaFree:"));
+    both.map(|(total_bytes, free_bytes)| Cma { total_bytes, free_bytes })
+        .ok_or_else(|| FaultKind::Absent.because("the kernel has no CMA"))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Space {
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+    pub has_free_inodes: bool,
+}
+
+/// The room in /dev/shm. The result is absent if there is no limit, or if the root is a saved copy.
+pub fn shared_memory(roots: &Roots) -> Reading<Space> {
+    const PATH: &str = "/dev/shm";
+    if !roots.rootfs.is_live() {
+        return Err(FaultKind::Absent.because("this process does not use that root's /dev/shm"));
+    }
+    let found = rustix::fs::statvfs(PATH).map_err(|errno| Fault::io(PATH, &errno.into()))?;
+    // A tmpfs without a limit reports no blocks, or no inodes: shmem_statfs in mm/shmem.c.
+    if found.f_blocks == 0 {
+        return Err(FaultKind::Absent.because("/dev/shm has no limit"));
+    }
+    Ok(Space {
+        total_bytes: found.f_blocks.saturating_mul(found.f_frsize),
+        free_bytes: found.f_bavail.saturating_mul(found.f_frsize),
+        has_free_inodes: found.f_files == 0 || found.f_ffree > 0,
+    })
+}
+
+/// The result is absent if the kernel has no Yama.
+pub fn ptrace_scope(roots: &Roots) -> Reading<u32> {
+    attribute::number(&roots.procfs.join("sys/kernel/yama/ptrace_scope"))
 }
 
 /// The sysctl `fs.nr_open`, which is the highest that any limit on open files can be set.
@@ -68,4 +114,32 @@ pub fn has_peer_memory(roots: &Roots) -> Reading<bool> {
     }
     let peers = list(&roots.sysfs.join("kernel/mm/memory_peers")).optional()?;
     Ok(peers.is_some_and(|peers| !peers.is_empty()))
+}
+
+/// The model of each NVIDIA GPU, such as `NVIDIA H100 80GB HBM3`.
+pub fn nvidia_models(roots: &Roots) -> Reading<Vec<String>> {
+    let (directory, mut models) = (roots.procfs.join("driver/nvidia/gpus"), Vec::new());
+    for address in list(&directory)? {
+        let text = attribute::text(&directory.join(address).join("information")).optional()?;
+        let model = text.iter().flat_map(|it| it.lines()).find_map(|it| it.strip_prefix("Model:"));
+        // The driver cannot name a GPU that it has not yet started.
+        models.extend(model.map(str::trim).filter(|it| *it != "Unknown").map(String::from));
+    }
+    Ok(models)
+}
+
+/// Whether NVIDIA's driver was loaded with `PeerMappingOverride=1`, for all GPUs or for some.
+pub fn has_peer_mapping(roots: &Roots) -> Reading<bool> {
+    let parameters = attribute::lines(&roots.procfs.join("driver/nvidia/params"))?;
+    let lines = parameters.lines().filter(|line| line.starts_with("RegistryDwords"));
+    let mut keys =
+        lines.flat_map(|line| line.split(['"', ';', ','])).filter_map(|it| it.split_once('='));
+    Ok(keys.any(|(key, value)| {
+        key.trim().eq_ignore_ascii_case("PeerMappingOverride")
+            && !value.trim().trim_start_matches(['0', 'x']).is_empty()
+    }))
+}
+
+pub fn has_gdrcopy(roots: &Roots) -> Reading<bool> {
+    is_loaded(roots, "gdrdrv")
 }

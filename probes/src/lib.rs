@@ -19,6 +19,7 @@ pub mod kernel_log;
 pub mod library_conf;
 pub mod limit;
 pub mod limits_conf;
+pub mod modules;
 pub mod munge;
 pub mod namespaces;
 pub mod netdev;
@@ -27,6 +28,7 @@ mod netlink_wire;
 pub mod network;
 pub mod packages;
 pub mod pam;
+pub mod pci;
 pub mod pcie;
 #[allow(unsafe_code)]
 pub mod pmix;

@@ -16,6 +16,13 @@ fn bundle(host: &Host) {
     assert!(unpacked.unwrap().success());
 }
 
+/// Replaces the host's sysfs by what its bundle holds of it.
+pub fn replay(host: &Host) {
+    bundle(host);
+    fs::remove_dir_all(host.path("root/sys")).unwrap();
+    fs::rename(host.path("rdma-health-bundle/sys"), host.path("root/sys")).unwrap();
+}
+
 fn hardware(report: &Value) -> Value {
     let findings = report["findings"].as_array().unwrap().iter();
     let findings: Vec<_> =
@@ -58,9 +65,7 @@ fn a_replay_finds_what_the_host_had() {
         change(&host);
         let live = host.report(&[]);
         assert_eq!(live["status"], status, "{:#}", live["findings"]);
-        bundle(&host);
-        fs::remove_dir_all(host.path("root/sys")).unwrap();
-        fs::rename(host.path("rdma-health-bundle/sys"), host.path("root/sys")).unwrap();
+        replay(&host);
         assert_eq!(hardware(&host.report(&[])), hardware(&live));
     }
 }

@@ -9,7 +9,7 @@ use itertools::Itertools;
 
 use super::rails::short_name;
 use crate::node::launchers::{self, Kind};
-use crate::report::rail::Transport;
+use crate::report::rail::{Rail, Transport};
 use crate::report::{Bounds, Device, Launcher, Limit, Report, Resource, Role};
 use crate::units;
 
@@ -46,6 +46,7 @@ pub fn of(report: &Report) -> Settings {
         let named = report.rails().iter().filter(|rail| rail.transport != Transport::Efa);
         let names: BTreeSet<_> = named.map(|rail| short_name(&rail.device, rail.port)).collect();
         settings.extend((!names.is_empty()).then(|| ("rail names".into(), listed(names))));
+        add_lossless_roce(&mut settings, report);
     }
     add_models(&mut settings, &devices, report.class_min_firmware.is_none());
     settings
@@ -158,6 +159,31 @@ fn add_inventory(settings: &mut Settings, devices: &[&Device], rails: Option<&Ra
     let rates = ports.filter(|port| port.state.starts_with("active")).map(|port| port.rate_gbps);
     let rates: Option<Vec<_>> = rates.map(|rate| Some(format!("{} Gb/s", rate?))).collect();
     settings.extend(rates.map(|rates| (active_ports, counted(rates))));
+}
+
+/// Adds the settings that decide whether RoCE is lossless. Each has the values of all active rails.
+fn add_lossless_roce(settings: &mut Settings, report: &Report) {
+    let mut add = |name: &str, value: fn(&Rail) -> Option<String>| {
+        let rails = report.rails().iter().filter(|it| it.active && it.transport == Transport::Roce);
+        let values: Option<BTreeSet<_>> = rails.map(value).collect();
+        let values = values.filter(|all| !all.is_empty());
+        settings.extend(values.map(|all| (name.into(), all.iter().join(" or "))));
+    };
+    add("PFC priorities", |rail| Some(listed(&rail.pfc.as_ref()?.priorities)));
+    add("lossless DSCP", |rail| {
+        let pfc = rail.pfc.as_ref().filter(|pfc| !pfc.priorities.is_empty())?;
+        Some(pfc.dscp.as_ref().map_or("DSCP is not trusted".into(), listed))
+    });
+    // A report without a version is from a release that did not know of a class that is forced.
+    if report.version.is_some() {
+        add("NCCL traffic class", |rail| Some(rail.nccl.as_ref()?.traffic_class?.to_string()));
+        add("UCX traffic class", |rail| {
+            let choice = rail.ucx.as_ref()?;
+            // RoCE v1 has no class, and a rail that is left with it is reported for that.
+            choice.gid.as_ref().filter(|gid| gid.roce_version == Some(2))?;
+            Some(choice.traffic_class?.to_string())
+        });
+    }
 }
 
 /// Adds each model's caps and firmware. If the class sets a minimum firmware, the hosts check

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use rdma_health_probes::pci::AER_COUNTERS;
 use serde::Deserialize;
 use strum::{EnumString, IntoStaticStr, VariantNames};
 
@@ -99,13 +100,16 @@ impl Default for Links {
     }
 }
 
-const WARN_ERRORS: [(&str, u64); 7] = [
+const WARN_ERRORS: [(&str, u64); 10] = [
     ("symbol_error", 120),
     ("link_error_recovery", 10),
     ("port_rcv_errors", 1000),
     ("local_link_integrity_errors", 1),
     ("excessive_buffer_overrun_errors", 1),
     ("rx_crc_errors", 120),
+    (AER_COUNTERS[0], 120),
+    (AER_COUNTERS[1], 1),
+    (AER_COUNTERS[2], 1),
     // This threshold is high because scripts that tune an interface drop the carrier a few times.
     ("carrier_down_count", 30),
 ];

@@ -87,6 +87,8 @@ pub enum Advice {
     /// Make the `edit` of the finding's fix. If the fix has none, ask an admin.
     EditSetting,
     FewerRanks,
+    /// Free or enlarge /dev/shm.
+    FreeShm,
     Retry,
 }
 
@@ -222,6 +224,18 @@ codes! {
     TooFewActivePorts:             Host,      Fail,    Node,   Class,          AskAdmin,       Some(Cause::Link);
     PortRateLow:                   Host,      Fail,    Node,   Class,          AskAdmin,       None;
     ClassMismatch:                 Host,      Fail,    Node,   Class,          AskAdmin,       None;
+    // A host's set-up
+    CardWithoutDevice:             Host,      Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::NoDevice);
+    CardDown:                      Host,      Warn,    Node,   NotNeeded,      AskAdmin,       None;
+    GuidMissing:                   Host,      Warn,    Node,   NotNeeded,      AskAdmin,       None;
+    PcieErrors:                    Host,      Warn,    Node,   NotNeeded,      AskAdmin,       None;
+    IommuTranslates:               Host,      Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Pcie);
+    IbgdaUnavailable:              Host,      Info,    Node,   NotNeeded,      AskAdmin,       None;
+    ClassNotLossless:              Host,      Warn,    Node,   NotNeeded,      EditSetting,    Some(Cause::Path);
+    ForcedClassEscaped:            Host,      Info,    Node,   NotNeeded,      EditSetting,    None;
+    RdmaCmMissing:                 Host,      Warn,    Node,   NotNeeded,      AskAdmin,       None;
+    MemoryUnpinnable:              Host,      Warn,    Node,   NotNeeded,      AskAdmin,       None;
+    PtraceRestricted:              Host,      Info,    Node,   NotNeeded,      AskAdmin,       None;
     // Trials and reads
     TrialFailed:                   Host,      Fail,    Node,   Trial,          AskAdmin,       None;
     TrialStuck:                    Host,      Unknown, Node,   NotNeeded,      Retry,          None;
@@ -236,6 +250,7 @@ codes! {
     RailsSwapped:                  Peers,     Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Path);
     // Traffic between the ranks of a job
     SettingRefused:                Traffic,   Fail,    Job,    NotNeeded,      EditSetting,    None;
+    SharedMemoryLow:               Traffic,   Warn,    Job,    NotNeeded,      FreeShm,        None;
     PathDead:                      Traffic,   Fail,    Node,   Retest(Reach),  AskAdmin,       Some(Cause::Path);
     PathMtu:                       Traffic,   Fail,    Node,   Retest(Reach),  AskAdmin,       Some(Cause::Mtu);
     PathLossy:                     Traffic,   Fail,    Node,   Retest(Reach),  AskAdmin,       Some(Cause::Path);

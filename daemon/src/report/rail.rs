@@ -65,6 +65,9 @@ pub struct Rail {
     /// out if there is none.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub other_addresses: Vec<OtherAddress>,
+    /// On RoCE, the port's priority flow control. Left out if the driver does not tell.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pfc: Option<Pfc>,
     pub nccl: Option<Choice>,
     pub ucx: Option<Choice>,
     /// The kernel's totals for the counters that are watched. `link_downed` counts link flaps.
@@ -83,6 +86,15 @@ pub struct OtherAddress {
     pub address: IpAddr,
     pub prefix_length: Option<u8>,
     pub netdev: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Pfc {
+    /// The priorities that have flow control. A lossy port has none.
+    pub priorities: Vec<u8>,
+    /// The DSCP values that are mapped to those priorities. `null` if the port maps no DSCP at all.
+    pub dscp: Option<Vec<u8>>,
 }
 
 impl Rail {

@@ -2,6 +2,7 @@
 
 pub mod announcements;
 pub mod arp;
+pub mod dcb;
 pub mod message;
 #[allow(unsafe_code)]
 pub mod neighbours;

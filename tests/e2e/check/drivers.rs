@@ -9,7 +9,7 @@ const RCCL: &str = "/etc/rccl.conf";
 const NO_ROCE: &str = "fail, fail roce_gid_missing node";
 const MAYBE_NO_ROCE: &str = "warn, warn roce_gid_missing node";
 
-fn of_card(number: u32, file: &str) -> String {
+pub fn of_card(number: u32, file: &str) -> String {
     format!("/sys/class/infiniband/mlx5_{number}/{file}")
 }
 
@@ -18,7 +18,7 @@ fn rails(report: &Value) -> String {
     Vec::from_iter(names).join(" ")
 }
 
-fn configure(host: &Host, text: &str) {
+pub fn configure(host: &Host, text: &str) {
     host.write("config.toml", &format!("roles = ['compute']\njob_launchers = ['ssh']\n{text}"));
 }
 
@@ -35,7 +35,7 @@ fn with_amd(rails: u32) -> Host {
 }
 
 /// The severity and code of `preflight`'s findings, without notes and the test runner's own limits.
-fn preflight(host: &Host, variables: &[(&str, &str)]) -> String {
+pub fn preflight(host: &Host, variables: &[(&str, &str)]) -> String {
     let mut command = host.looking(&["preflight", "--json"]);
     let output = command.envs(variables.iter().copied()).output().unwrap();
     let result: Value = serde_json::from_slice(&output.stdout).unwrap();
@@ -281,7 +281,7 @@ fn the_class_that_the_driver_forces_replaces_nccls() {
 }
 
 /// An AMD GPU and the card `mlx5_1` under one PCIe switch, whose ports have ACS redirect on.
-fn amd_behind_a_switch() -> Host {
+pub fn amd_behind_a_switch() -> Host {
     const SWITCH: &str = "0000:00:01.0/0000:01:00.0";
     let host = Host::with_rails(0);
     host.device("mlx5_1", "0000:03:00.0", ACTIVE);

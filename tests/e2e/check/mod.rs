@@ -12,6 +12,7 @@ mod rails;
 mod rails_text;
 mod runtimes;
 mod schedulers;
+mod setup;
 mod silences;
 
 use serde_json::Value;

@@ -125,3 +125,32 @@ fn a_rail_that_comes_back_without_roce_drains_until_it_is_forgotten() {
     daemon.host.run(&["forget", "mlx5_1", "--directory=state", "--directory=run"]);
     until(&daemon, "", "warn roce_gid_missing");
 }
+
+#[test]
+fn pcie_errors_warn_while_they_rise_on_the_card_or_a_bridge_above_it() {
+    let host = Host::with_rails(2);
+    host.write("config.toml", "interval = '50ms'\nlinks.window = '3s'");
+    let count = |host: &Host, function: &str, correctable: u32, fatal: u32| {
+        for (file, line) in [
+            ("correctable", format!("COR {correctable}")),
+            ("nonfatal", "NONFATAL 0".into()),
+            ("fatal", format!("FATAL {fatal}")),
+        ] {
+            let file = format!("/sys/devices/pci0001:01/0001:01:01.0/{function}/aer_dev_{file}");
+            host.file(&file, &format!("BadTLP 7\nTOTAL_ERR_{line}\n"));
+        }
+    };
+    let (bridge, card) = (".", "0000:02:00.0");
+    count(&host, bridge, 5000, 0);
+    count(&host, card, 0, 0);
+    let once = host.report(&[]);
+    assert_eq!([&once["status"], &once["findings"][0]["code"]], ["ok", "pcie_errors"]);
+
+    let daemon = host.serve();
+    until(&daemon, "", "ok");
+    count(&daemon.host, bridge, 5120, 0);
+    until(&daemon, "", "warn pcie_errors: The PCIe function 0001:01:01.0, on the way from mlx5_1");
+    until(&daemon, "", "ok");
+    count(&daemon.host, card, 0, 1);
+    until(&daemon, "", "warn pcie_errors: The PCIe function 0000:02:00.0");
+}

@@ -14,7 +14,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use itertools::Itertools;
 use rdma_health_probes::Roots;
-use rdma_health_probes::network::arp;
+use rdma_health_probes::network::{arp, dcb};
 use rdma_health_probes::recorder::{self, Node};
 use tar::{EntryType, Header};
 
@@ -29,9 +29,9 @@ use crate::text::shell_word;
 use crate::text::wrap::paragraph;
 
 const FOLDER: &str = "rdma-health-bundle";
-pub const CONTENTS: &str = "It holds the host's name, its IP and MAC addresses, routes, ARP settings \
-    and interface names, GUIDs, LIDs and P_Keys, the cards' serial numbers and firmware, the \
-    machine's make, and the times of events. It holds nothing from /etc, and no user's \
+pub const CONTENTS: &str = "It holds the host's name, its IP and MAC addresses, routes, ARP and PFC \
+    settings and interface names, GUIDs, LIDs and P_Keys, the cards' serial numbers and firmware, the \
+    machine's make and PCI devices, and the times of events. It holds nothing from /etc, and no user's \
     or process's name.";
 
 pub struct Packed {
@@ -56,6 +56,13 @@ pub fn create(file: &Path, roots: Roots, config: Config) -> Result<Packed, Failu
     if !shared.addresses.is_empty() {
         let json = serde_json::to_vec_pretty(&shared.known).map_err(io::Error::from)?;
         tree.insert(arp::SAVED_FILE.into(), Node::File(json));
+    }
+    let flow_control = observation.facts.setup.dcb.iter();
+    let flow_control: BTreeMap<_, _> =
+        flow_control.filter_map(|(name, it)| Some((name, it.for_display()?))).collect();
+    if !flow_control.is_empty() {
+        let json = serde_json::to_vec_pretty(&flow_control).map_err(io::Error::from)?;
+        tree.insert(dcb::SAVED_FILE.into(), Node::File(json));
     }
     let Judgement { mut report, .. } = rules::evaluate(&observation, &config, &question);
     if is_live && let Some(events) = Journal::of_service(config.source_timeout) {

@@ -36,6 +36,7 @@ pub fn report(report: Report) -> Report {
         pkeys: it.pkeys,
         routes: it.routes,
         other_addresses: it.other_addresses,
+        pfc: it.pfc,
         counters: it.counters,
         recent: it.recent,
         ..Rail::default()

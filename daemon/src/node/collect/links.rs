@@ -1,10 +1,11 @@
 //! Counts the flaps and errors of each rail's link.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
 use rdma_health_probes::counters::{self, CARRIER_DROPS, CRC_ERRORS, FLAPS, INFINIBAND_ERRORS};
 
 use super::TimedReader;
+use super::rises::Rises;
 use crate::node::facts::Devices;
 use crate::node::facts::reading::Reading;
 use crate::node::state::seen::CycleContext;
@@ -16,9 +17,6 @@ const SEEN_DOWN: &str = "seen down";
 /// An Ethernet port also reads as down for a moment while its driver changes the interface's
 /// queues. A link that has really dropped needs at least this long to come back.
 const RETRAINING_SECONDS: u64 = 3;
-/// `links.window` is cut into this many slots. A counter's rises within one slot are added up, which
-/// bounds the memory that they take.
-const SLOTS: u64 = 60;
 
 #[derive(Default)]
 pub struct LinkCounters(BTreeMap<(String, u32), Link>);
@@ -37,8 +35,7 @@ struct Link {
     /// By counter: the flaps since the first sample. Each counter sees the same flaps, but not
     /// always in the same cycle.
     flaps: BTreeMap<&'static str, u64>,
-    /// By counter: the time of each rise, and its size.
-    errors: BTreeMap<&'static str, VecDeque<(u64, u64)>>,
+    errors: BTreeMap<&'static str, Rises>,
 }
 
 struct Sample {
@@ -141,19 +138,12 @@ impl Link {
         let is_steady = self.was_active && is_active && rail.new_flaps == 0;
         let counts = |&(name, rise): &(&str, u64)| rise > 0 && (is_steady || name == CARRIER_DROPS);
         for (name, rise) in errors.into_iter().filter(|it| counts(it)) {
-            let rises = self.errors.entry(name).or_default();
-            match rises.back_mut().filter(|(time, _)| now.abs_diff(*time) < window.div_ceil(SLOTS))
-            {
-                Some((_, size)) => *size = size.saturating_add(rise),
-                None => rises.push_back((now, rise)),
-            }
+            self.errors.entry(name).or_default().add(rise, now, window);
         }
         for (name, &value) in values.iter().filter(|(name, _)| !counts_flaps(name)) {
             let rises = self.errors.entry(name).or_default();
-            rises.retain(|(time, _)| now.abs_diff(*time) < window);
             rail.counters.insert((*name).into(), value);
-            rail.recent
-                .insert((*name).into(), rises.iter().fold(0, |sum, it| it.1.saturating_add(sum)));
+            rail.recent.insert((*name).into(), rises.within(now, window));
         }
         rail.counters
             .insert(Rail::FLAPS.into(), self.earlier_flaps.saturating_add(self.total_flaps()));

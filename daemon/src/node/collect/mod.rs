@@ -16,11 +16,14 @@ pub mod job_sockets;
 mod links;
 mod network;
 mod pcie;
+mod pcie_errors;
 mod presence;
 pub mod process_env;
 mod processes;
 mod rails;
 mod resource_usage;
+mod rises;
+mod setup;
 mod site_settings;
 mod user_cache;
 mod wiring;
@@ -84,6 +87,7 @@ pub struct Observer {
     may_submit: bool,
     processes: processes::Finder,
     hardware: HardwareReader,
+    pcie_errors: pcie_errors::PcieCounters,
 }
 
 impl Observer {
@@ -94,6 +98,7 @@ impl Observer {
             may_submit: true,
             processes: processes::Finder { is_daemon, memory: Default::default() },
             hardware: HardwareReader::new(SeenStore::new(is_daemon, roots.sysfs_is_live())),
+            pcie_errors: Default::default(),
             reader: TimedReader::new(roots, config.source_timeout, heartbeat.unwrap_or_default()),
         }
     }
@@ -134,7 +139,9 @@ impl Observer {
         } else {
             (Processes::skipped(), Systemd::skipped(), Reading::skipped(), Vec::new())
         };
-        let (hardware, jobs) = self.hardware.read(reader, viewpoint, options, &host, &launchers);
+        let (mut hardware, jobs) =
+            self.hardware.read(reader, viewpoint, options, &host, &launchers);
+        let setup = setup::read(reader, &mut self.pcie_errors, options, &host, &mut hardware);
         let mut proof = Proof::default();
         if is_host && hardware.usable().next().is_some() {
             for found in launchers.iter_mut().filter(|found| found.is_there()) {
@@ -145,8 +152,18 @@ impl Observer {
             }
         }
         let (user_names, marks) = Default::default();
-        let facts =
-            Facts { host, processes, systemd, profiles, hardware, jobs, user_names, proof, marks };
+        let facts = Facts {
+            host,
+            processes,
+            systemd,
+            profiles,
+            hardware,
+            setup,
+            jobs,
+            user_names,
+            proof,
+            marks,
+        };
         let collected_at = SystemTime::now();
         let mut observation = Observation { collected_at, facts, launchers, sources: Vec::new() };
 

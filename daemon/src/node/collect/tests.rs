@@ -62,7 +62,7 @@ fn a_job_sees_the_hosts_devices_and_reads_no_launcher() {
     assert_eq!(seen(&job), seen(&host));
     assert_eq!(job.facts.hardware.usable().count(), 1);
     assert!(host.launchers.iter().any(Found::is_there) && job.launchers.is_empty());
-    assert_eq!(sources, ["host", "sysfs", "nccl_conf", "ucx_conf", "wiring"]);
+    assert_eq!(sources, ["host", "sysfs", "nccl_conf", "ucx_conf", "wiring", "setup"]);
 }
 
 #[test]

@@ -7,6 +7,7 @@ pub mod marks;
 pub mod process_env;
 pub mod reading;
 pub mod seen;
+pub mod setup;
 pub mod trial;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,6 +20,7 @@ use rdma_health_probes::library_conf::{Flavour, Line};
 use rdma_health_probes::netlink::Counts;
 use rdma_health_probes::network::arp::Subnets;
 use rdma_health_probes::packages::{PamBuild, Version};
+use rdma_health_probes::pci::Function;
 use rdma_health_probes::processes::Process;
 use rdma_health_probes::reader::Usage;
 use rdma_health_probes::shell::Script;
@@ -49,6 +51,7 @@ pub struct Facts {
     /// What the system's profiles do in a login shell.
     pub profiles: Reading<Script>,
     pub hardware: Hardware,
+    pub setup: setup::Setup,
     /// The processes that hold RDMA objects. If incomplete, the per-device counts are unknown too.
     pub jobs: Partial<Vec<Job>>,
     pub user_names: BTreeMap<u32, String>,
@@ -232,6 +235,12 @@ impl Hardware {
         self.rails.iter().filter(|rail| rail.active)
     }
 
+    /// Whether a card with an active rail has the same PCI ids as `function`, which is one of `all`.
+    pub fn has_rail_like(&self, function: &Function, all: &[Function]) -> bool {
+        let mut like = all.iter().filter(|it| (it.vendor, it.id) == (function.vendor, function.id));
+        like.any(|it| self.usable().any(|device| device.pci_address() == Some(&it.address)))
+    }
+
     /// What `seen.json` remembers of a rail.
     pub fn record(&self, rail: &Rail) -> Option<&SeenRail> {
         self.seen.get(&rail.device)?.rails.get(&rail.port)
@@ -371,6 +380,10 @@ impl Device {
 
     /// mlx5 lets programs make objects through DEVX, which the kernel does not count.
     pub fn counts_are_lower_bounds(&self) -> bool {
+        self.is_mlx5()
+    }
+
+    pub fn is_mlx5(&self) -> bool {
         self.sysfs.driver.as_deref().is_some_and(|driver| driver.starts_with("mlx5"))
     }
 }

@@ -55,6 +55,9 @@ impl<'a> Nccl<'a> {
     pub const FAMILY: &'static str = FAMILY;
     pub const PKEY: &'static str = PKEY_INDEX.name;
     pub const PKEY_VALUE: &'static str = "NCCL_IB_PKEY_VALUE";
+    pub const TRAFFIC_CLASS: &'static str = TRAFFIC_CLASS.name;
+    pub const GIN_CLASS: &'static str = GIN_CLASS;
+    pub const SERVICE_LEVEL: &'static str = SERVICE_LEVEL;
     pub const BY_SUBNET: &'static str = "NCCL_IB_SUBNET_AWARE_ROUTING";
     pub const PREFIX_LENGTH: &'static str = "NCCL_IB_SUBNET_PREFIX_LEN";
 
@@ -114,6 +117,12 @@ impl<'a> Nccl<'a> {
         let gin = self.number(GIN_CLASS).and_then(|class| class.try_into().ok());
         let classes = [(CONTROL_CLASS, self.index(&numbers::CONTROL_CLASS)), (GIN_CLASS, gin)];
         classes.into_iter().filter_map(|(name, class)| Some((name, class?)))
+    }
+
+    /// The class of GPU-initiated traffic, and the setting that changes it.
+    pub fn gpu_initiated_class(&self) -> (&'static str, u32) {
+        let own = self.other_classes().find(|&(name, _)| name == GIN_CLASS);
+        own.unwrap_or_else(|| (TRAFFIC_CLASS.name, self.index(&TRAFFIC_CLASS).unwrap_or(0)))
     }
 
     /// Whether a setting of this name affects which ports NCCL opens, or how it connects.

@@ -39,6 +39,8 @@ impl<'a> Ucx<'a> {
     pub const GID_INDEX: &'static str = "UCX_IB_GID_INDEX";
     pub const PKEY: &'static str = "UCX_IB_PKEY";
     pub const PATH_MTU: &'static str = "UCX_IB_PATH_MTU";
+    pub const TRAFFIC_CLASS: &'static str = TRAFFIC_CLASS;
+    pub const SERVICE_LEVEL: &'static str = SERVICE_LEVEL;
     pub const TRANSPORTS: &'static str = "UCX_TLS";
 
     pub fn new(lines: &'a [Line], version: Option<Version>) -> Self {

@@ -61,6 +61,7 @@ impl MeasuredJob<'_> {
             Advice::FewerRanks => format!(
                 "Run fewer ranks on each node, or ask for nodes of your own. Otherwise: {ADMIN}"
             ),
+            Advice::FreeShm => self.shared_memory().into(),
             Advice::Retry => format!("Try again. If it stays so, {TELL_ADMIN} shows more."),
         };
         finding.with_advice(advice).no_wider_than(Scope::Job)
@@ -118,6 +119,21 @@ impl MeasuredJob<'_> {
             (_, Resource::Memlock) => "Start the container with `--ulimit memlock=-1:-1`.".into(),
             (_, Resource::Nofile) => format!("Start the container with `--ulimit nofile={nofile}:{nofile}`."),
             _ => "Look for `ulimit -v` in the container's entry point and in what starts it.".into(),
+        }
+    }
+
+    const fn shared_memory(&self) -> &'static str {
+        match self.process.container {
+            Some(Container::Pod) => {
+                "Mount an emptyDir with `medium: Memory` at /dev/shm, in each container of the pod."
+            }
+            Some(Container::Other) => {
+                "Start the container with `--shm-size=1g` or more, or with `--ipc=host`."
+            }
+            None => {
+                "Remove what your earlier jobs left there: `ls -l /dev/shm` shows the owners. An admin \
+                 can remove the rest, or run `mount -o remount,size=50% /dev/shm`."
+            }
         }
     }
 

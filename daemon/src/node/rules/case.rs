@@ -121,8 +121,13 @@ impl<'a> Case<'a> {
     /// Makes a failure unknown shortly after a boot, when links, modules and device nodes are still
     /// coming up. A job that already runs cannot wait for them.
     pub fn unless_booting(&self, finding: Finding) -> Finding {
+        finding.unless_in_doubt(self.boot_doubt())
+    }
+
+    /// A sentence that says so, if the host may still be coming up.
+    pub fn boot_doubt(&self) -> Option<String> {
         let grace = self.config.boot_grace.as_secs_f64();
-        finding.unless_in_doubt(match &self.facts.host.uptime_seconds {
+        match &self.facts.host.uptime_seconds {
             _ if self.inside_job => None,
             Reading::Value(uptime) if *uptime < grace => {
                 Some("The node has only just booted.".into())
@@ -131,7 +136,7 @@ impl<'a> Case<'a> {
                 Some(format!("It may have only just booted: {fault}."))
             }
             _ => None,
-        })
+        }
     }
 
     /// Makes a hardware failure a warning on a host from which jobs are only submitted.

@@ -1,11 +1,15 @@
 //! Hosts without rails, and cards or drivers that lack a capability which jobs need.
 
 use rdma_health_probes::devices::TranslationTable;
+use rdma_health_probes::gpu::Vendor;
 use rdma_health_probes::library_conf::Flavour;
 
-use super::{Case, fix, unknown};
+use super::{Case, fix, setup, unknown};
 use crate::node::facts::Device;
 use crate::node::facts::reading::Partial;
+use crate::node::libraries::Library;
+use crate::node::libraries::gpu_direct::{Distance, GpuDirectSettings};
+use crate::report::rail::{Basis, Transport};
 use crate::report::{Code, Evidence, Finding, Fix, Severity};
 use crate::units;
 
@@ -107,9 +111,13 @@ fn peer_memory(case: &Case) -> Option<Finding> {
         return unknown(&format!("no peer memory shows, and {why}"));
     }
     let refuses = case.hardware.usable().find(|device| takes_dma_buf(device) == Some(false));
+    let settings = GpuDirectSettings::of(&case.hardware.library_files);
     let obstacle = match (facts.host.open_gpu_driver.optional(), refuses) {
         (Ok(None | Some(false)), _) => "NVIDIA's open kernel driver is not loaded".into(),
         (_, Some(device)) => format!("{} does not take one", device.name()),
+        _ if required.is_none() && !settings.prefers_dma_buf(Vendor::Nvidia) => {
+            "NCCL_DMABUF_ENABLE turns it off".into()
+        }
         (Err(fault), None) => return unknown(fault),
         (Ok(Some(true)), None) => {
             let silent = case.hardware.usable().find(|device| takes_dma_buf(device).is_none())?;
@@ -121,10 +129,36 @@ fn peer_memory(case: &Case) -> Option<Finding> {
     }
     let (severity, harm) = match required {
         Some(class) => (Severity::Fail, format!("The class {} needs one of them", class.name)),
-        None => (Severity::Info, "Jobs must copy GPU memory through the host".into()),
+        None => {
+            let harm = "Jobs must copy GPU memory through the host, at a fraction of the speed";
+            (Severity::warn_if(could_use_gpu_direct(case, &settings)), harm.into())
+        }
     };
     let summary =
         format!("No peer-memory module is loaded, and there is no dma-buf: {obstacle}. {harm}.");
     let finding = Finding::new(Code::GpuPeerMemoryMissing, summary).at_most(severity);
-    Some(case.unless_booting(finding.with_fix(fix::load_module("nvidia_peermem"))))
+    let fix = fix::load_module("nvidia_peermem").and(Fix::advice(
+        "It loads only beside NVIDIA's own RDMA drivers. With the kernel's, install NVIDIA's open \
+         GPU driver instead, which has dma-buf.",
+    ));
+    Some(match case.boot_doubt() {
+        Some(why) if severity != Severity::Info => finding.with_fix(fix).adding(why).undecided(),
+        _ => finding.with_fix(fix),
+    })
+}
+
+/// Whether jobs here are known to lose speed without GPUDirect RDMA. EFA is left out, since its
+/// driver can reach GPU memory without either way.
+fn could_use_gpu_direct(case: &Case, settings: &GpuDirectSettings) -> bool {
+    let hardware = case.hardware;
+    let has_fabric = hardware.active_rails().any(|rail| {
+        matches!(rail.transport, Transport::Infiniband | Transport::Roce)
+            && rail.basis != Basis::Guessed
+            && Library::Nccl.choice(rail).is_some_and(|it| it.used)
+            && hardware.device(&rail.device).is_some_and(|it| !it.sysfs.is_software())
+    });
+    has_fabric
+        && !setup::is_only_for_submitting(case)
+        && !settings.is_too_far(Some(Distance::Pix))
+        && case.facts.setup.has_gpu_direct_model() == Ok(true)
 }

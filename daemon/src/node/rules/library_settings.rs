@@ -10,6 +10,7 @@ use crate::node::libraries::{
 use crate::report::rail::{Choice, Rail, Transport};
 use crate::report::{Code, Evidence, Finding, Fix, SettingEdit, Severity};
 use crate::text::shell_word;
+use crate::units::hostlist;
 
 /// Caps the findings per library, so that a file full of errors does not swamp the report.
 const MAX_FINDINGS: usize = 16;
@@ -226,6 +227,34 @@ fn of_nccl(case: &Case, libraries: &Libraries, list_is_valid: bool) -> Vec<Findi
         findings.push(finding.with_evidence(layers).with_fix(fix));
     }
     findings
+}
+
+/// UCX opens every active port unless told otherwise. It prefers the fastest, so most jobs run well.
+pub fn non_rails_of_ucx(case: &Case) -> Option<Finding> {
+    let (hardware, libraries) = (case.hardware, Libraries::new(&case.hardware.library_files));
+    let ucx = &libraries.ucx;
+    Library::Ucx.rails(case).next().filter(|_| ucx.without_rdma(true).is_none())?;
+    let taken = hardware.other_ports.iter().filter(|other| {
+        let port = hardware.devices.port(&other.device, other.port);
+        // UCX has no transport for iWARP or usNIC, whose node types are not that of a CA.
+        let is_open = port.is_some_and(|(device, port)| {
+            port.is_active()
+                && (port.is_infiniband() || port.is_ethernet())
+                && device.wiring.node_type.is_none_or(|it| it == 1)
+        });
+        other.is_fit && is_open && ucx.takes(&other.device, other.port)
+    });
+    let taken = taken.map(|other| &other.device).dedup().collect_vec();
+    let first = *taken.first()?;
+    let with = ucx.selection.as_ref().map(|it| format!("With {}", setting(it.line)));
+    let summary = format!(
+        "{}, UCX takes {} beside the rails. A job that it sends that way is slow, or hangs if its \
+         peers cannot be reached there.",
+        with.unwrap_or_else(|| format!("Without {}", Ucx::DEVICES)),
+        hostlist::fold(taken)
+    );
+    let finding = Finding::new(Code::NonRailSelected, summary).for_device(first);
+    Some(finding.with_fix(Library::Ucx.select_rails(case, &libraries)))
 }
 
 fn of_ucx(case: &Case, libraries: &Libraries) -> Vec<Finding> {

@@ -32,6 +32,7 @@ mod ports;
 mod profiles;
 mod resume;
 mod settings;
+mod setup;
 mod submit;
 mod trials;
 mod unknown;
@@ -87,6 +88,7 @@ const RULES: &[Rule] = &[
     Host(pcie::redirects, IfRdma, Applies),
     Host(hardware::translation_tables, IfRdma, Applies),
     Host(hardware::gpu_memory, IfRdma, Applies),
+    Host(setup::findings, Always, Applies),
     Host(jobs::running, IfRdma, Skipped),
     Host(unknown::sources, IfRdma, Vital),
     Host(job_ports::none_usable, Never, Vital),

@@ -2,7 +2,7 @@
 
 use rdma_health_probes::pcie::{ACS_REDIRECT, Link};
 
-use super::Case;
+use super::{Case, unknown};
 use crate::node::facts::Device;
 use crate::report::{Code, Evidence, Finding, Fix};
 use crate::text::shell_word;
@@ -11,8 +11,16 @@ pub fn links(case: &Case) -> Vec<Finding> {
     case.each_device(|device| own_link(device).or_else(|| upper_link(device)))
 }
 
+/// Data Direct needs ACS partly on, exactly as rdma-core's rdma_topo sets it.
 pub fn redirects(case: &Case) -> Vec<Finding> {
-    case.each_device(acs)
+    let findings = case.each_device(acs);
+    match case.facts.setup.has_data_direct() {
+        Ok(true) => Vec::new(),
+        Err(why) if !findings.is_empty() => {
+            vec![unknown::unreadable("Whether Data Direct needs the ACS redirect that is on", why)]
+        }
+        _ => findings,
+    }
 }
 
 /// Evidence for a width or speed below the maximum. Each pair is the current value and the maximum.

@@ -19,19 +19,19 @@ pub fn forget_hint(key: &str) -> String {
     format!("If it is meant, run `rdma-health forget {}`.", shell_word(key))
 }
 
-fn state(device: &Device, port: &Port) -> Evidence {
+pub fn state(device: &Device, port: &Port) -> Evidence {
     let words = [&port.state, &port.physical_state].into_iter().flatten().join(", ");
     Evidence::new(format!("{} port {}", device.name(), port.number), words).expecting("active")
 }
 
 /// The port's interface, if that has been set down.
-fn set_down<'a>(device: &'a Device, port: &Port) -> Option<&'a str> {
+pub fn set_down<'a>(device: &'a Device, port: &Port) -> Option<&'a str> {
     let wiring = device.port_wiring(port.number).filter(|wiring| wiring.is_set_down)?;
     Some(&wiring.netdev.as_ref()?.name)
 }
 
 /// Gives a finding about inactive ports its fix. `otherwise` is a further sentence of advice.
-fn with_link_fix<'a>(
+pub fn with_link_fix<'a>(
     finding: Finding,
     ports: impl IntoIterator<Item = (&'a Device, &'a Port)>,
     otherwise: &str,

@@ -7,6 +7,7 @@ use rdma_health_probes::kernel_log::Refusal;
 use super::*;
 use crate::node::facts::Redirect;
 use crate::node::facts::seen::SeenDevice;
+use crate::node::facts::setup::PcieErrors;
 use crate::report::Code;
 use crate::report::notice::PortBlame;
 
@@ -227,6 +228,65 @@ fn case(code: Code) -> (Rig, &'static str) {
         Code::TooFewActivePorts => (of_class("active_ports = 3"), "fail node"),
         Code::PortRateLow => (of_class("active_ports = 2\nrate_gbps = 400"), "fail node"),
         Code::GpuPeerMemoryMissing => (of_class("gpu_peer_memory = true"), "fail node"),
+        Code::CardWithoutDevice => {
+            let file = |name| format!("/sys/bus/pci/devices/0000:10:00.0/{name}");
+            let (class, vendor, id) = (file("class"), file("vendor"), file("device"));
+            let files = [(&*class, "0x020700\n"), (&vendor, "0x15b3\n"), (&id, "0x1021\n")];
+            (Rig::new(&files, "devices.exclude = ['mlx5_1']"), "warn node")
+        }
+        Code::CardDown => {
+            let port = |file| format!("/sys/class/infiniband/mlx5_2/ports/1/{file}");
+            let files = [(&*port("state"), "1: DOWN\n"), (&port("link_layer"), "InfiniBand\n")];
+            (Rig::new(&files, ""), "warn node")
+        }
+        Code::GuidMissing => {
+            let guid = ("/sys/class/infiniband/mlx5_1/node_guid", "0000:0000:0000:0000\n");
+            (Rig::new(&[guid, (STATE[1], "1: DOWN")], ""), "info node")
+        }
+        Code::PcieErrors => {
+            let (address, devices) = ("0000:10:00.0".into(), vec!["mlx5_1".into()]);
+            let errors = PcieErrors {
+                address,
+                counter: "aer_dev_fatal",
+                devices,
+                total: 1,
+                recent: Some(1),
+            };
+            (
+                healthy().with(|rig| rig.observation.facts.setup.pcie_errors.push(errors)),
+                "warn node",
+            )
+        }
+        Code::IommuTranslates => {
+            let domains = Reading::Value([("0000:10:00.0".into(), "DMA".into())].into());
+            let translate = |rig: &mut Rig| rig.observation.facts.setup.iommu_domains = domains;
+            (Rig::new(&[GPU], "").with(translate), "warn node")
+        }
+        Code::IbgdaUnavailable => {
+            let model = ("/proc/driver/nvidia/gpus/0000:04:00.0/information", "Model: H100\n");
+            let parameters = ("/proc/driver/nvidia/params", "RegistryDwords: \"\"\n");
+            (Rig::new(&[model, parameters], ""), "info node")
+        }
+        Code::ClassNotLossless => {
+            let dcb = ("/sys/rdma-health-dcb.json", r#"{"eth1": {"pfc": 8, "dscp": {}}}"#);
+            (roce(&["10.0.0.4"], &[dcb, (UCX_CONF, "UCX_IB_SL=2")]), "warn node")
+        }
+        Code::ForcedClassEscaped => {
+            let forced = ("/sys/class/infiniband/mlx5_1/tc/1/traffic_class", "Global tclass=106\n");
+            (roce(&["10.0.0.4"], &[GPU, forced]), "info node")
+        }
+        Code::RdmaCmMissing => (Rig::new(&[("/proc/misc", "235 autofs\n")], ""), "warn node"),
+        Code::MemoryUnpinnable => {
+            let memory = "MemTotal: 268435456 kB\nCmaTotal: 0 kB\nCmaFree: 940000 kB\n";
+            (Rig::new(&[GPU, ("/proc/meminfo", memory)], ""), "warn node")
+        }
+        Code::PtraceRestricted => {
+            let restrict = |rig: &mut Rig| {
+                rig.rail().transport = crate::report::rail::Transport::Efa;
+                rig.observation.facts.setup.ptrace_scope = Reading::Value(1);
+            };
+            (healthy().with(restrict), "info node")
+        }
         Code::TrialFailed => {
             (healthy().with(|rig| rig.refuse(Step::Cq, Errno::Other("EIO".into()))), "fail node")
         }

@@ -16,7 +16,7 @@ pub fn unlimited_process() -> ProcessEnv {
     }
 }
 
-fn inside(rig: &Rig, process: &ProcessEnv) -> Vec<Finding> {
+pub fn inside(rig: &Rig, process: &ProcessEnv) -> Vec<Finding> {
     let job = MeasuredJob::new(&rig.observation, &rig.config, process, None);
     job.findings(true).into_iter().map(|finding| job.advise(finding)).collect()
 }

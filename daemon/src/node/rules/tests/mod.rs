@@ -8,6 +8,7 @@ mod every_code;
 mod faults;
 mod measured_job;
 mod resume;
+mod setup;
 mod trials;
 
 use std::time::Duration;
