@@ -114,6 +114,47 @@ pub fn is_saved(sysfs: &Path) -> bool {
     attribute::has_entry(&sysfs.join(SAVED_FILE)) != Ok(false)
 }
 
+/// Like [`read`], from a saved copy of procfs. `addresses` has the name of each one's interface.
+///
+/// The copy has only the main routing table, which gives the prefixes. So the result is absent if a
+/// filter is on, since rules by source then decide who answers.
+pub fn from_procfs(procfs: &Path, addresses: &BTreeSet<(String, Ipv4Addr)>) -> Reading<Subnets> {
+    let routes = attribute::lines(&procfs.join("net/route"))?;
+    let (mut subnets, mut indexes) = (Subnets::default(), BTreeMap::new());
+    for (name, ip) in addresses {
+        let lengths = routes.lines().filter_map(|line| prefix_on_link(line, name, *ip));
+        let Some(prefix_length) = lengths.max() else { continue };
+        let next = indexes.len() as u32;
+        let interface = *indexes.entry(name).or_insert(next);
+        let (name, settings) = (name.clone(), settings(procfs, name)?);
+        let found = Interface { name, does_arp: true, settings, ..Interface::default() };
+        subnets.interfaces.insert(interface, found);
+        subnets.addresses.push(SharedAddress {
+            interface,
+            ip: *ip,
+            prefix_length,
+            route_back: None,
+        });
+    }
+    if !subnets.addresses.is_empty() {
+        subnets.all = settings(procfs, "all")?;
+    }
+    if subnets.interfaces.values().any(|it| subnets.effective(it).checks_route()) {
+        return Err(FaultKind::Absent.because("a copy of procfs has no routing rules"));
+    }
+    Ok(subnets)
+}
+
+/// The prefix length of a line of /proc/net/route, if that reaches `ip` on the interface without a
+/// gateway. fib_route_seq_show in net/ipv4/fib_trie.c prints each address as a native number.
+fn prefix_on_link(line: &str, interface: &str, ip: Ipv4Addr) -> Option<u8> {
+    let fields = Vec::from_iter(line.split_whitespace());
+    let number = |at: usize| u32::from_str_radix(fields.get(at)?, 16).ok().map(u32::from_be);
+    let (network, gateway, mask) = (number(1)?, number(2)?, number(7)?);
+    (fields[0] == interface && gateway == 0 && mask != 0 && ip.to_bits() & mask == network)
+        .then_some(mask.count_ones() as u8)
+}
+
 /// The interface with this index, without its settings.
 fn link(index: u32) -> io::Result<Option<Interface>> {
     ask(message::GET_LINK, &message::link_request(index), message::arp_interface)

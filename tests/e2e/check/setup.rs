@@ -499,3 +499,29 @@ fn a_management_nic_that_ucx_would_take_is_mentioned() {
         ],
     );
 }
+
+#[test]
+fn rails_of_a_gpu_node_that_answer_arp_for_each_other_warn() {
+    // The rails have 10.0.0.4 and 10.1.0.4.
+    for (host, prefix_length, arp_ignore, arp_filter, expected) in [
+        (gpu_node(), 8, 0, 0, "warn"),
+        (with_cards(2), 8, 0, 0, "info"),
+        (gpu_node(), 16, 0, 0, ""),
+        (gpu_node(), 8, 1, 0, ""),
+        (gpu_node(), 8, 0, 1, ""),
+    ] {
+        let mask = u32::MAX << (32 - prefix_length);
+        let route = |card: u32| {
+            let (network, mask) = (((0x0a00_0000 | card << 16) & mask).to_be(), mask.to_be());
+            format!("eth{card}\t{network:08X}\t00000000\t0001\t0\t0\t0\t{mask:08X}\t0\t0\t0\n")
+        };
+        host.file("/proc/net/route", &format!("Iface\tDestination\n{}{}", route(0), route(1)));
+        for name in ["all", "eth0", "eth1"] {
+            let files = ["arp_ignore", "arp_filter", "arp_announce", "rp_filter"];
+            for (file, value) in files.into_iter().zip([arp_ignore, arp_filter, 0, 2]) {
+                host.file(&format!("/proc/sys/net/ipv4/conf/{name}/{file}"), &format!("{value}\n"));
+            }
+        }
+        assert_eq!(grades(&host, "arp_ambiguous"), expected, "/{prefix_length} {arp_ignore}");
+    }
+}

@@ -8,7 +8,7 @@ use rdma_health_probes::network::{self, Interface, MAX_ROUTES};
 
 use super::TimedReader;
 use crate::node::facts::Interfaces;
-use crate::node::facts::reading::Reading;
+use crate::node::facts::reading::{Partial, Reading};
 use crate::report::rail::{OtherAddress, Rail, Transport};
 
 const SOURCE: &str = "rtnetlink";
@@ -29,6 +29,8 @@ pub fn add(reader: &mut TimedReader, mut rails: Vec<Rail>) -> (Vec<Rail>, Interf
     if !reader.roots.sysfs_is_live() {
         if arp::is_saved(&reader.roots.sysfs) {
             found.shared = reader.sources().read(ARP, |it| arp::saved(&it.sysfs)).into();
+        } else if reader.roots_agree() {
+            found.shared = from_saved_procfs(reader, &rails);
         }
         return (rails, found);
     }
@@ -75,6 +77,16 @@ pub fn add(reader: &mut TimedReader, mut rails: Vec<Rail>) -> (Vec<Rail>, Interf
         }
     }
     (rails, found)
+}
+
+fn from_saved_procfs(reader: &mut TimedReader, rails: &[Rail]) -> Partial<Subnets> {
+    let gids = rails.iter().filter(|rail| rail.active).filter_map(Rail::routable_gid);
+    let addresses: BTreeSet<_> =
+        gids.filter_map(|gid| gid.netdev.clone().zip(gid.address.to_ipv4_mapped())).collect();
+    if addresses.len() < 2 {
+        return Partial::default();
+    }
+    reader.sources().read(ARP, move |it| arp::from_procfs(&it.procfs, &addresses)).into()
 }
 
 /// The addresses in the rail's subnets that are on none of the rails' interfaces, and in its VRF.

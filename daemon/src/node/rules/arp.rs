@@ -77,7 +77,7 @@ fn of_address<'a>(
     // With 1 or 2 an interface answers only for its own addresses, and with 8 for none.
     let answers_for_any = |it: &Interface| ![1, 2, 8].contains(&subnets.effective(it).arp_ignore);
     let rivals = others.iter().copied().filter(|it| answers_for_any(it) && !is_filtered(it));
-    let rivals = rivals.filter(|it| it.mac != own.mac).collect_vec();
+    let rivals = rivals.filter(|it| it.mac.is_none() || it.mac != own.mac).collect_vec();
     let is_silent = is_filtered(own) && !others.is_empty();
     let subnet = Ipv4Net::new(address.ip, address.prefix_length).ok()?.trunc();
     (is_silent || !rivals.is_empty()).then_some(Ambiguity {
@@ -133,9 +133,10 @@ pub fn cure<'a>(
     cure
 }
 
-/// Warns of a rail that does not answer, and only informs of one that may lose the race to answer,
-/// as the kernel's defaults allow. Neither fails a node, since its jobs may use other rails, or its
-/// switches may answer in its place.
+/// Warns of a rail that does not answer. One that may lose the race to answer, as the kernel's
+/// defaults allow, is only information, unless it races another rail of a GPU host, whose jobs use
+/// all rails at once. Neither fails a node, since its jobs may use other rails, or its switches may
+/// answer in its place.
 pub fn shared_subnets(case: &Case) -> Vec<Finding> {
     let hardware = case.hardware;
     if let Some(fault) = &hardware.interfaces.shared.gap {
@@ -156,8 +157,16 @@ pub fn shared_subnets(case: &Case) -> Vec<Finding> {
              subnet. A peer that hears one of them first sends to the wrong port."
         ),
     };
+    let is_for_nccl = |rail: &Rail| rail.nccl.as_ref().is_some_and(|it| it.used);
+    let races_a_rail = |it: &Ambiguity| {
+        let others = all.iter().filter(|other| is_for_nccl(other.rail));
+        is_for_nccl(it.rail) && others.map(|other| other.own).any(|own| it.rivals.contains(&own))
+    };
+    // In `preflight`, the run's own traffic shows whether the race is lost.
+    let harms_gpu_jobs =
+        !case.inside_job && case.facts.host.gpu().is_true() && all.iter().any(races_a_rail);
     let finding = Finding::new(Code::ArpAmbiguous, summary)
-        .at_most(Severity::warn_if(first.is_silent))
+        .at_most(Severity::warn_if(first.is_silent || harms_gpu_jobs))
         .with_evidence(evidence(&hardware.interfaces.shared, first))
         .with_fix(fix(&cure(hardware, &all)));
     vec![if worst.len() == 1 { finding.for_rail(first.rail) } else { finding }]
