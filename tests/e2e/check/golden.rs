@@ -9,6 +9,8 @@ use crate::host::Host;
 fn host() -> Host {
     let host = debian();
     host.device("mlx5_1", "0000:20:00.0", ACTIVE);
+    host.file("/proc/misc", " 58 rdma_cm\n");
+    std::fs::create_dir_all(host.path("root/sys/bus/pci/devices")).unwrap();
     host.service(911, "sge_execd", "8388608", "gridengine-exec.service", "");
     host.write("config.toml", "cluster = 'alpha'\n[sge]\nexecd_params = 'none'\n");
     host
