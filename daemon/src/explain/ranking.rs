@@ -46,6 +46,7 @@ pub fn rank(matches: &mut [Match], nccl: &NcclInfo) {
             Network if cause == entry.suspects[0] => 0,
             Undetermined => 5,
             _ if warning(cause).is_some() => 1,
+            Path if entry.fabric == Fabric::Efa => 2,
             Link if is_of_one_port => 2,
             Application if entry.is_of_one_peer() => 2,
             Gid if nccl.names_a_gid_index || entry.has_link_local_gid => 2,

@@ -253,7 +253,7 @@ codes! {
     RailsSwapped:                  Peers,     Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Path);
     // Traffic between the ranks of a job
     SettingRefused:                Traffic,   Fail,    Job,    NotNeeded,      EditSetting,    None;
-    SharedMemoryLow:               Traffic,   Warn,    Job,    NotNeeded,      FreeShm,        None;
+    SharedMemoryLow:               Traffic,   Warn,    Job,    NotNeeded,      FreeShm,        Some(Cause::SharedMemory);
     PathDead:                      Traffic,   Fail,    Node,   Retest(Reach),  AskAdmin,       Some(Cause::Path);
     PathMtu:                       Traffic,   Fail,    Node,   Retest(Reach),  AskAdmin,       Some(Cause::Mtu);
     PathLossy:                     Traffic,   Fail,    Node,   Retest(Reach),  AskAdmin,       Some(Cause::Path);

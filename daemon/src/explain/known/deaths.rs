@@ -47,6 +47,11 @@ const GPU_FAULTED: Meaning = death(
     "A rank's GPU, or its code on the GPU, failed.",
     "Look in that node's dmesg for an Xid. Without one, run the job with CUDA_LAUNCH_BLOCKING=1.",
 );
+const GPU_SHARED: Meaning = death(
+    Death::Crash,
+    "Two ranks of one communicator took the same GPU.",
+    "Make each rank of the job select the GPU of its local rank, and check CUDA_VISIBLE_DEVICES.",
+);
 const EXITED: Meaning = death(
     Death::Exit,
     "A rank ended before its peers reported anything.",
@@ -117,6 +122,8 @@ pub const ALL: &[Message] = {
         said(Launcher, "Killed", KILLED).with("Killed\n"),
         said(Launcher, " Killed  ", KILLED),
 
+        said(Nccl, "Duplicate GPU detected", GPU_SHARED),
+        said(Nccl, "Multiple Ranks are using the same GPU", GPU_SHARED),
         said(Application, "an illegal memory access was", GPU_FAULTED),
         said(Application, "device-side assert triggered", GPU_FAULTED),
         said(Application, "unspecified launch failure", GPU_FAULTED),

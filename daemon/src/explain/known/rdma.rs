@@ -19,7 +19,6 @@ pub const ALL: &[Message] = {
         call(Open, "ibv_create_comp_channel"),
         call(Open, "rdma_create_event_channel").says(NO_RDMA_CM).context(),
         call(Open, "ibv_query_device").says(DRIVER_REFUSED),
-        call(Open, "ibv_exp_query_device").says(NO_PROVIDER),
         call(Pd, "ibv_alloc_pd"),
         call(Cq, "ibv_create_cq"),
         call(Cq, "mlx5dv_create_cq"),
@@ -126,6 +125,7 @@ pub const ALL: &[Message] = {
         help(Open, "There was an error initializing an OpenFabrics device").context(),
         help(Connect, "No OpenFabrics connection schemes reported").context(),
 
+        phrase(Ucx, Open, "ibv_exp_query_device(mlx").says(NO_PROVIDER),
         phrase(Ucx, Qp, " QP TX wr:").with("failed to create"),
         phrase(Ucx, Qp, "failed to create UMR QP").with("UCX"),
         phrase(Ucx, Qp, "failed to create DC target").with("UCX"),
@@ -222,6 +222,7 @@ pub const ALL: &[Message] = {
         phrase(Nvshmem, List, "no active IB device found").warning().at_any_log_level(),
         phrase(Nvshmem, List, " get_device_list failed"),
         phrase(Nvshmem, List, "Unable to dlopen libibverbs").says(NO_PROVIDER).warning(),
+        phrase(Nvshmem, List, "Unable to dlopen libmlx5").says(NO_PROVIDER).warning(),
         phrase(Nvshmem, Port, " query_gid failed").says(GID_UNREADABLE),
         phrase(Nvshmem, Connect, "Unable to create ah"),
         phrase(Nvshmem, Connect, "INIT2RTR_QP").with("syndrome"),

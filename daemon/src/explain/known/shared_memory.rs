@@ -13,6 +13,11 @@ const MISSING: Meaning = means(
     "Ranks in separate containers need one /dev/shm, or different host names. RemoveIPC=yes in \
      logind.conf deletes the job's segments when its user logs out of the node.",
 );
+const NO_GPU_HANDLE: Meaning = means(
+    &[SharedMemory, Application],
+    "The ranks of one host could not share their GPUs' memory. No RDMA is involved in that.",
+)
+.next("Give the job's containers one IPC and PID namespace. NCCL_P2P_DISABLE=1 avoids the call.");
 const NO_ATTACH: Meaning = means(
     &[SharedMemory],
     "A rank was not allowed to read the memory of another on its host.",
@@ -31,6 +36,8 @@ pub const ALL: &[Message] = {
         phrase(Nccl, Shm, "failed to create shared memory file").says(REFUSED),
         phrase(Nccl, Shm, "Error while creating shared memory segment").says(REFUSED),
         phrase(Nccl, Shm, "Error while attaching to shared memory").says(MISSING),
+        phrase(Nccl, Shm, "IpcGetMemHandle failed").says(NO_GPU_HANDLE),
+        phrase(Nccl, Shm, "IpcOpenMemHandle failed").says(NO_GPU_HANDLE),
         phrase(Ucx, Shm, "Not enough memory to write total of").says(FULL),
         phrase(Ucx, Shm, "mm_iface failed to allocate receive FIFO").says(REFUSED),
         phrase(Ucx, Shm, "shmget(size=").with("failed").says(REFUSED),

@@ -18,6 +18,12 @@ const NCCL_GAVE_UP: Meaning = means(
 )
 .with_role(Role::Consequence)
 .next("Run the job with NCCL_DEBUG=INFO. NCCL gives the reason in its first WARN line.");
+const GPU_REFUSED: Meaning = means(
+    &[Application, Undetermined],
+    "A call to the GPU's driver failed. No RDMA is involved in that.",
+)
+.with_role(Role::Consequence)
+.next("Check that the job's CUDA or ROCm fits the node's driver, and look in dmesg for an Xid.");
 const MPI_GAVE_UP: Meaning = means(
     &[Provider, DeviceSelection, Memlock, Application, Undetermined],
     "MPI did not start, and this line does not say why.",
@@ -57,6 +63,9 @@ const fn marked(stack: Stack, needle: &'static str, meaning: Meaning) -> Message
 pub const ALL: &[Message] = &[
     // Healthy jobs have NCCL's warnings too, so they count only beside a failure.
     marked(Stack::Nccl, "NCCL WARN ", UNLISTED).context(),
+    marked(Stack::Nccl, "NCCL WARN Cuda failure", GPU_REFUSED),
+    marked(Stack::Nccl, "NCCL WARN HIP failure", GPU_REFUSED),
+    marked(Stack::Nccl, "unhandled cuda error", GPU_REFUSED),
     marked(Stack::Nccl, "unhandled system error", NCCL_GAVE_UP),
     marked(Stack::Nccl, "ncclSystemError: ", NCCL_GAVE_UP),
     marked(Stack::Nccl, "ncclInternalError: ", NCCL_GAVE_UP),
