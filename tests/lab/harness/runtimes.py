@@ -1,10 +1,15 @@
 """A shape of the lab: one node with Docker, containerd, Podman and HTCondor, all stopped."""
 
 from pathlib import Path
+from typing import ClassVar
 
 from .debian import RUNTIME_PACKAGES
 from .guests import SSHD_UNIT, Cluster, await_boot, boot
 from .node import Node
+from .paths import LAB
+
+# dockerd ends if it cannot connect to containerd in time, which happens on a starved guest.
+START_DOCKER = "systemctl start docker || systemctl restart docker || systemctl restart docker"
 
 
 class Runtimes(Cluster):
@@ -12,6 +17,7 @@ class Runtimes(Cluster):
     OPTION = "with --runtimes"
     ONLY_RELEASE = 13
     MORE_PACKAGES = RUNTIME_PACKAGES
+    SITE_FILES: ClassVar = {"/usr/local/bin/docker": (LAB / "guest/docker").read_bytes()}
 
     @property
     def node(self) -> Node:

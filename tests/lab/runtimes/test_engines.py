@@ -14,6 +14,7 @@ from harness.predictions import (
     assert_verdict_is_the_jobs_fate,
 )
 from harness.reports import UNLIMITED, bounds, finding, named
+from harness.runtimes import START_DOCKER
 
 RUN = "run --rm --network host --device /dev/infiniband"
 DAEMON_JSON = "/etc/docker/daemon.json"
@@ -64,7 +65,7 @@ def start_docker(node, units=(), daemon_json=None):
         # Only root can read it, as hardening guides ask.
         node.write(DAEMON_JSON, daemon_json, mode=0o600)
     node.change(":", undo=STOP_DOCKER)
-    node.run(f"{STOP_DOCKER}; systemctl start docker", timeout=400)
+    node.run(f"{STOP_DOCKER}; {START_DOCKER}", timeout=400)
     job_image.load(node, "docker")
 
 

@@ -15,6 +15,7 @@ from harness.job_image import IMAGE, ROOT
 from harness.jobs import MIB, VERBS_JOB, Job
 from harness.node import wait_for
 from harness.reports import alarms, bounds, finding, findings, named, node_failures
+from harness.runtimes import START_DOCKER
 
 LOW = f"--ulimit memlock={8 * MIB}:{8 * MIB}"
 DEVICES = "--network host --device /dev/infiniband/uverbs0"
@@ -36,7 +37,7 @@ def node(runtimes):
 def dockerd(runtimes_as_it_is):
     """It takes long to start, so the cases share it."""
     node = runtimes_as_it_is.node
-    node.run("systemctl start docker", timeout=SLOW)
+    node.run(START_DOCKER, timeout=SLOW)
     job_image.load(node, "docker")
     yield
     node.run("systemctl stop docker.socket docker containerd", timeout=SLOW)
