@@ -6,6 +6,7 @@ import pytest
 
 from harness import faults, nccl, preflight
 from harness.fabric import HOSTS, NETWORKS, RAILS
+from harness.faults import blackhole, filter_ports
 from harness.preflight import PREFLIGHT, blamed
 
 CODE = "socket_unreachable"
@@ -26,20 +27,6 @@ def add_ib0(node, kind, script):
     """An interface that NCCL prefers by its name. In the script, $n is the host's number."""
     number = HOSTS.index(node.name) + 1
     node.change(f"n={number}; ip link add ib0 up {kind}; {script}", undo="ip link delete ib0")
-
-
-def blackhole(node, network):
-    node.change(f"ip route add blackhole {network}", undo=f"ip route delete blackhole {network}")
-
-
-def filter_ports(node, networks, ports="32768-60999"):
-    """Drops new connections to these ports, and lets the host's own connections pass."""
-    rule = f"protocol ip flower ip_proto tcp tcp_flags 0x2/0x12 dst_port {ports} action drop"
-    for netdev in (network.netdev for network in networks):
-        node.change(
-            f"tc qdisc add dev {netdev} ingress; tc filter add dev {netdev} ingress {rule}",
-            undo=f"tc qdisc delete dev {netdev} ingress 2>/dev/null || true",
-        )
 
 
 def the_finding(result):

@@ -3,6 +3,8 @@
 Frames are dropped where they arrive, so that the sender hears as little of it as from a switch.
 """
 
+from collections.abc import Sequence
+
 from .changes import FORGET
 from .fabric import HOSTS, NETWORKS, Fabric, Network
 from .node import Node
@@ -25,6 +27,11 @@ def drop_roce(fabric: Fabric, rail: Network, *, senders: list[str], receivers: l
 def cut(fabric: Fabric, rail: Network, side: list[str], other_side: list[str]) -> None:
     drop_roce(fabric, rail, senders=side, receivers=other_side)
     drop_roce(fabric, rail, senders=other_side, receivers=side)
+
+
+def drop_all_frames(node: Node, rail: Network) -> None:
+    """As a switch port in the wrong VLAN does."""
+    _filter(node, rail, "protocol all basic action drop")
 
 
 def others(*hosts: str) -> list[str]:
@@ -84,3 +91,14 @@ def block_preflight_ports(node: Node) -> None:
     """
     for net in NETWORKS:
         _filter(node, net, "protocol ip flower ip_proto tcp dst_port 10792-10823 action drop")
+
+
+def blackhole(node: Node, network: str) -> None:
+    node.change(f"ip route add blackhole {network}", undo=f"ip route delete blackhole {network}")
+
+
+def filter_ports(node: Node, networks: Sequence[Network], ports: str = "32768-60999") -> None:
+    """Drops new connections to these ports, and lets the host's own connections pass."""
+    rule = f"protocol ip flower ip_proto tcp tcp_flags 0x2/0x12 dst_port {ports} action drop"
+    for network in networks:
+        _filter(node, network, rule)

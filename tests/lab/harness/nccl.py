@@ -45,6 +45,12 @@ def _cut(library: Path) -> None:
         subprocess.run(["fallocate", "--punch-hole", *hole, library], check=True)
 
 
+def _offset(library: Path, symbol: str) -> str:
+    symbols = subprocess.check_output(["nm", library], text=True)
+    (offset,) = re.findall(rf"^(\w+) . {symbol}$", symbols, re.MULTILINE)
+    return offset
+
+
 def fetch(version: str) -> Path:
     """A sparse tar of the library and the offset of its RDMA transport, from the cache or pip."""
     archive = CACHE / f"nccl-{version}.tar"
@@ -60,9 +66,7 @@ def fetch(version: str) -> Path:
             with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
                 library = Path(wheel.extract("nvidia/nccl/lib/libnccl.so.2", scratch))
             _cut(library)
-            symbols = subprocess.check_output(["nm", library], text=True)
-            (offset,) = re.findall(r"^(\w+) . ncclNetIb$", symbols, re.MULTILINE)
-            library.with_name("offset").write_text(offset)
+            library.with_name("offset").write_text(_offset(library, "ncclNetIb"))
             partial = Path(scratch, "partial.tar")
             tar = ["tar", "--create", "--sparse", "--mode=a+rX", "--file", partial]
             subprocess.run([*tar, "--directory", library.parent, "."], check=True)
@@ -71,11 +75,25 @@ def fetch(version: str) -> Path:
 
 
 @functools.cache
+def socket_offset(version: str) -> str:
+    """The offset of the library's TCP transport."""
+    with tempfile.TemporaryDirectory() as scratch:
+        subprocess.run(["tar", "-xf", fetch(version), "-C", scratch], check=True)
+        return _offset(Path(scratch, "libnccl.so.2"), "ncclNetSocket")
+
+
+@functools.cache
 def _program() -> bytes:
     return install.compile_program(Fabric.ONLY_RELEASE, "nccl-job.c", "-ldl -pthread")
 
 
-def _install(node: Node) -> None:
+def rank_command(version: str, patience: int) -> str:
+    """A script that becomes a rank. More of the program's arguments may follow it."""
+    program, files = f"{DIRECTORY}/{debian.digest([_program()])}", f"{DIRECTORY}/{version}"
+    return f"read -r offset <{files}/offset; exec {program} {files}/libnccl.so.2 $offset {patience}"
+
+
+def install_on(node: Node) -> None:
     """Sends a guest what it lacks. The files stay from case to case."""
     stamp = debian.digest([_program()])
     present = node.out(f"mkdir -p {DIRECTORY}; ls {DIRECTORY}").split()
@@ -197,16 +215,14 @@ def run(
     to the one with its own number. A rank that waits `patience` seconds on one device has failed.
     """
     scripts = dict.fromkeys(hosts, before) if isinstance(before, str) else before
-    program = f"{DIRECTORY}/{debian.digest([_program()])}"
-    fabric.each(lambda node: node.name in hosts and _install(node))
+    fabric.each(lambda node: node.name in hosts and install_on(node))
 
     def script(version: str, host: str, side: int) -> str:
         numbers = " ".join(str(pair[side]) for pair in devices)
         rank = f"""
             cd; export {DEFAULTS}
             {{ :\n{scripts.get(host, "")}\n}} </dev/null >&2
-            read -r offset <{DIRECTORY}/{version}/offset
-            exec {program} {DIRECTORY}/{version}/libnccl.so.2 $offset {patience} {numbers}
+            {rank_command(version, patience)} {numbers}
         """
         bound = f"timeout -s KILL {60 + 4 * patience}"
         return f"ulimit -l unlimited; exec {bound} {AS_ALICE} bash -c {shlex.quote(rank)}"

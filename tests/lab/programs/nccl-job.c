@@ -11,6 +11,9 @@
  *
  * OFFSET is the address of the hidden symbol `ncclNetIb` in LIBNCCL, in hex. That is a table in the
  * form of NCCL's API for network plug-ins.
+ *
+ * JOB_SOCKET_OFFSET, which is that of `ncclNetSocket`, makes a rank behave more like that of a real
+ * job: without an RDMA device it chooses the TCP transport, and it outlives the other rank.
  */
 #include <dlfcn.h>
 #include <poll.h>
@@ -21,6 +24,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "midway.h"
+
 /* Places in the table, which are the same in versions 10 to 12 of the API. */
 enum { INIT = 1, DEVICES, PROPERTIES, LISTEN, CONNECT, ACCEPT, REGISTER, SEND = 10, RECEIVE, TEST = 13 };
 enum { HOST_MEMORY = 1, HANDLE_BYTES = 128, PAUSE_MICROSECONDS = 10000 };
@@ -29,7 +34,7 @@ enum { MESSAGE_BYTES = 16384, PATTERN = 7 };
 /* From NCCL 2.28, some calls take a context. */
 enum { FIRST_WITH_CONTEXT = 22800 };
 
-static int (**table)();
+static int (**table)(), (**fallback)();
 static int has_context;
 static void *context;
 /* The communicator's configuration starts with its traffic class, and -1 sets none. */
@@ -89,6 +94,8 @@ static void load(const char *path, const char *offset)
 	has_context = version >= FIRST_WITH_CONTEXT;
 	dladdr(get_version, &mapping);
 	table = (void *)((char *)mapping.dli_fbase + strtoul(offset, NULL, 16));
+	if ((offset = getenv("JOB_SOCKET_OFFSET")))
+		fallback = (void *)((char *)mapping.dli_fbase + strtoul(offset, NULL, 16));
 	/* This reads nccl.conf and chooses the interface for sockets, as at the start of a job. */
 	if (get_unique_id(id))
 		fail("ncclGetUniqueId");
@@ -96,13 +103,18 @@ static void load(const char *path, const char *offset)
 
 static int list_devices(void)
 {
-	int count;
+	int count = 0;
+	int error = has_context ? table[INIT](&context, 0UL, configuration, NULL, NULL)
+				: table[INIT](NULL, NULL);
 
-	if (has_context)
-		CALL(INIT, &context, 0UL, configuration, NULL, NULL);
-	else
-		CALL(INIT, NULL, NULL);
-	CALL(DEVICES, &count);
+	if (!error)
+		CALL(DEVICES, &count);
+	if (!count && fallback && table != fallback) {
+		table = fallback;
+		return list_devices();
+	}
+	if (error)
+		fail("INIT");
 	for (int device = 0; device < count; device++) {
 		/* The properties start with the name, and their size differs between versions. */
 		char *properties[64] = { 0 };
@@ -146,6 +158,7 @@ static void pass_messages(int device)
 	connect_both_ways(device, &sender, &receiver);
 	CALL(REGISTER, sender, outgoing, size, HOST_MEMORY, &outgoing_region);
 	CALL(REGISTER, receiver, incoming, size, HOST_MEMORY, &incoming_region);
+	midway();
 	for (; !sent || !received; usleep(PAUSE_MICROSECONDS)) {
 		if (!receiving)
 			CALL(RECEIVE, receiver, 1, &buffer, &size, &tag, &incoming_region, &profile, &receiving);
@@ -180,7 +193,11 @@ int main(int argc, char **argv)
 	if (!count)
 		fail("no device");
 	exchange(&peer_count, sizeof peer_count);
-	pthread_create(&watcher, NULL, watch_peer, NULL);
+	/* The TCP transport cannot connect without CUDA, so a job that has chosen it ends here. */
+	if (table == fallback)
+		_exit(0);
+	if (!fallback)
+		pthread_create(&watcher, NULL, watch_peer, NULL);
 	for (int turn = 0; named ? turn < named : turn < count && turn < peer_count; turn++) {
 		alarm(atoi(argv[3]));
 		pass_messages(named ? atoi(argv[4 + turn]) : turn);
