@@ -205,7 +205,9 @@ impl Describer<'_> {
             Blame::Port => {
                 "The suspects are its cable, its transceivers and its switch port; `rdma-health check` there shows any errors that the card has counted."
             }
-            Blame::Undecided => "Run it again with a third host.",
+            Blame::Undecided => {
+                "The suspects are the two cables, their transceivers and the switches between them. Run it again with a third host."
+            }
             _ => {
                 "The suspects are the links between switches, and congestion in a class without flow control."
             }

@@ -207,7 +207,9 @@ impl Describer<'_> {
             (Blame::Undecided, Code::PathMtu) => {
                 "Compare the MTU of the switches with the hosts', or run it again with a third host."
             }
-            (Blame::Undecided, _) => "Run it again with a third host.",
+            (Blame::Undecided, _) => {
+                &format!("{} Run it again with a third host.", suspects(code, port))
+            }
             (Blame::Path, _) => {
                 "The suspect is a link between switches, or a filter for that pair. Leaving out either host avoids it."
             }
@@ -228,25 +230,28 @@ impl Describer<'_> {
             (Blame::Port, Code::LinkSlow) => {
                 "The suspects are its cable, its PCIe link and a rate limit; `rdma-health check` there shows errors and PCIe."
             }
-            (_, Code::LinkSlow) => {
-                "The suspects are other jobs' traffic, the hosts' PCIe slots and flow control."
-            }
-            (_, Code::TransferFailed) => {
-                "The suspects are the card, its firmware and the IOMMU: see the kernel's log."
-            }
-            _ => match port.transport {
-                Transport::Roce => {
-                    "The suspects are the address and routes, the switch's VLAN, and a filter on UDP port 4791."
-                }
-                Transport::Efa => {
-                    "The suspects are the security group, which must admit itself, and the subnet."
-                }
-                _ => {
-                    "The suspects are the cabling, the partition, and the subnet manager's routes."
-                }
-            },
+            _ => suspects(code, port),
         };
         advice.to_owned()
+    }
+}
+
+/// What may cause a fault that has not been located.
+const fn suspects(code: Code, port: &JobPort) -> &'static str {
+    match (code, port.transport) {
+        (Code::LinkSlow, _) => {
+            "The suspects are other jobs' traffic, the hosts' PCIe slots and flow control."
+        }
+        (Code::TransferFailed, _) => {
+            "The suspects are the card, its firmware and the IOMMU: see the kernel's log."
+        }
+        (_, Transport::Roce) => {
+            "The suspects are the address and routes, the switch's VLAN, and a filter on UDP port 4791."
+        }
+        (_, Transport::Efa) => {
+            "The suspects are the security group, which must admit itself, and the subnet."
+        }
+        _ => "The suspects are the cabling, the partition, and the subnet manager's routes.",
     }
 }
 

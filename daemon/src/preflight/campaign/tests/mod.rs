@@ -126,6 +126,7 @@ fn where_it_cannot_be_told_no_host_is_to_be_left_out() {
         world.broken.extend((0..dead).map(|rank| ((rank, 0), Stage::Small)));
         assert_blamed(&world, (0..hosts).map(|rank| blamed("path_dead", (rank, 0), blame)), "");
         let (run, _) = world.run();
+        assert!(run.findings[0].finding.fix.summary.starts_with("The suspects are"));
         assert_eq!((run.status, run.bad_hosts), (Status::Fail, vec![]));
     }
 }
