@@ -212,7 +212,7 @@ impl Campaign {
             && !self.port_errors.contains_key(&end)
     }
 
-    fn live_ends(&self) -> impl Iterator<Item = u32> {
+    pub fn live_ends(&self) -> impl Iterator<Item = u32> {
         (0..self.run.ends.len() as u32).filter(|&end| self.is_live(end))
     }
 

@@ -158,6 +158,7 @@ impl Leader<'_> {
         let error = self.port.as_ref().and_then(|port| port.error(coordinator, self.hosts));
         let mut interruption = None;
         let mut test = async || {
+            traffic::start_workers(coordinator, &campaign).await;
             sockets::run(coordinator, &mut survey).await;
             traffic::run(coordinator, &mut campaign).await;
             if self.options.gpu {

@@ -95,6 +95,8 @@ pub struct Decision {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Command {
     Examine,
+    /// Starts the workers of these ports, and does not wait for them to open their devices.
+    StartWorkers(Vec<u8>),
     Sockets(sockets::Task),
     /// At most one task for each port, by the port's index in the rank's examination.
     Work(Vec<(u8, Task)>),

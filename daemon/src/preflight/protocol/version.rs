@@ -10,7 +10,7 @@ use super::{CommandResult, Request};
 use crate::preflight::results::Examination;
 
 /// Must change whenever a message changes.
-pub const VERSION: u16 = 4;
+pub const VERSION: u16 = 5;
 /// The version of release 0.1.0, which has no MUNGE credential and does not mark its nonce.
 pub const FIRST_VERSION: u16 = 1;
 /// Begins a nonce that holds a version. Release 0.1.0 hangs up on any other change to a greeting.

@@ -104,6 +104,10 @@ impl RankWork {
                 self.listeners.open(&mut self.examination.sockets);
                 CommandResult::Examined(self.examination.clone())
             }
+            Command::StartWorkers(ports) => {
+                self.workers.start(&self.examination.ports, &ports);
+                CommandResult::Done(Vec::new())
+            }
             Command::Sockets(task) => {
                 CommandResult::Sockets(self.listeners.run(&self.examination.sockets, task).await)
             }

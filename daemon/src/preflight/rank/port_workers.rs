@@ -15,7 +15,7 @@ use crate::preflight::campaign::PortError;
 use crate::preflight::results::JobPort;
 
 pub struct PortWorkers {
-    /// The workers by the index of their port. A port's first task starts its worker.
+    /// The workers by the index of their port.
     running: BTreeMap<u8, Worker>,
     driver_timeout: Duration,
     /// False for a saved copy of sysfs, whose ports are not this host's even if their names match.
@@ -47,11 +47,16 @@ impl PortWorkers {
         Self { running: BTreeMap::new(), driver_timeout, is_sysfs_live }
     }
 
+    /// A worker that cannot be started now is tried again for its first task, which tells why.
+    pub fn start(&mut self, ports: &[JobPort], indexes: &[u8]) {
+        indexes.iter().for_each(|&index| drop(self.worker(ports, index)));
+    }
+
     /// Runs the tasks on their ports at the same time.
     pub async fn run(&mut self, ports: &[JobPort], tasks: &[(u8, Task)]) -> Vec<TaskResult> {
         let mut sent = Vec::new();
         for (index, task) in tasks {
-            sent.push(self.send(ports.get(usize::from(*index)), *index, task).await);
+            sent.push(async { self.worker(ports, *index)?.send(task).await }.await);
         }
         let (started, mut results) = (Instant::now(), Vec::new());
         for ((index, task), sent) in tasks.iter().zip(sent) {
@@ -65,11 +70,12 @@ impl PortWorkers {
         results
     }
 
-    async fn send(&mut self, port: Option<&JobPort>, index: u8, task: &Task) -> io::Result<()> {
+    fn worker(&mut self, ports: &[JobPort], index: u8) -> io::Result<&mut Worker> {
         if !self.is_sysfs_live {
             return Err(io::Error::other("sysfs is a saved copy"));
         }
-        let worker = match self.running.entry(index) {
+        let port = ports.get(usize::from(index));
+        Ok(match self.running.entry(index) {
             Entry::Occupied(running) => running.into_mut(),
             Entry::Vacant(free) => {
                 let setup = port.and_then(setup).ok_or(io::Error::other("it has no usable GID"))?;
@@ -77,8 +83,7 @@ impl PortWorkers {
                 command.arg(serde_json::to_string(&setup)?);
                 free.insert(Worker::start(command)?)
             }
-        };
-        worker.send(task).await
+        })
     }
 
     async fn receive(&mut self, index: u8, task: &Task, started: Instant) -> TaskResult {
@@ -92,7 +97,7 @@ impl PortWorkers {
                 Duration::ZERO
             }
         };
-        let worker = self.running.get_mut(&index).expect("`send` has started the worker");
+        let worker = self.running.get_mut(&index).expect("the worker has been sent its task");
         match timeout_at(started + expected + self.driver_timeout, worker.outcome()).await {
             Ok(Ok(Outcome::Broken(why))) => Err(PortError::Refused(why)),
             Ok(outcome) => outcome.map_err(PortError::Crashed),

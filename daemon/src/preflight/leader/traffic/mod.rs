@@ -5,6 +5,7 @@ mod links;
 
 use std::collections::{BTreeMap, HashMap};
 
+use itertools::Itertools;
 use rdma_health_probes::verbs::traffic::{Address, Outcome, Task};
 
 use super::show_progress;
@@ -37,6 +38,15 @@ impl LinkEnd {
     fn answer<T: Clone>(self, answers: &HashMap<u32, Vec<T>>) -> Option<T> {
         answers.get(&self.end)?.get(self.index).cloned()
     }
+}
+
+/// Lets the ports' workers load their libraries and open their devices while other tests run.
+pub async fn start_workers(coordinator: &Coordinator, campaign: &Campaign) {
+    let ends = campaign.live_ends().map(|end| campaign.end(end));
+    for (rank, ports) in ends.map(|end| (end.rank, end.port_index)).into_group_map() {
+        coordinator.send(rank, Command::StartWorkers(ports));
+    }
+    coordinator.wait_for_results().await;
 }
 
 /// Tests every wave of the campaign.
