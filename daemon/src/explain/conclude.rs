@@ -89,7 +89,7 @@ pub fn conclude(scan: Scan, reports: Option<Reports>) -> Explanation {
 
 /// The gravest entries that are nearest to the root cause. The earliest of them comes first.
 fn leading(matches: &[Match]) -> Vec<&Match> {
-    let says_little = |entry: &Match| entry.role == Role::Slowdown || !entry.is_listed;
+    let says_little = |entry: &Match| entry.explains_no_error() || !entry.is_listed;
     let mut leading = matches.iter().min_set_by_key(|it| (it.level, distance(it), says_little(it)));
     // If every error only follows from something, a warning of a fault says more than they do.
     let is_a_fault = |it: &&Match| {
@@ -140,7 +140,7 @@ fn proof<'a>(leading: &[&'a Match], all: &'a [Match]) -> Option<(&'a Match, bool
         let fits = |m: &&Match| {
             m.suspects.contains(&entry.cause) && !(was_unused && m.suspects[0] == Cause::Network)
         };
-        entry.role != Role::Slowdown && entry.level > leading[0].level && leading.iter().any(fits)
+        !entry.explains_no_error() && entry.level > leading[0].level && leading.iter().any(fits)
     };
     let indirect = || all.iter().filter(is_specific).filter(accounts).min_by_key(|m| m.level);
     let unanswered = || (leading[0].cause == Cause::Network).then_some((leading[0], true));

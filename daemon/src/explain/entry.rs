@@ -41,8 +41,14 @@ pub struct Match {
     pub next: &'static str,
     #[serde(skip)]
     pub role: Role,
+    /// How many entries came before it. Carriage returns can put many messages on one line.
+    #[serde(skip)]
+    pub arrival: usize,
     #[serde(skip)]
     pub is_listed: bool,
+    #[serde(skip)]
+    pub last_line: u64,
+    /// The time of the first line. For a port's events, which come and go, it is that of the last.
     #[serde(skip)]
     pub time: Option<Stamp>,
     #[serde(skip)]
@@ -64,9 +70,13 @@ fn as_hosts<S: serde::Serializer>(hosts: &BTreeSet<String>, to: S) -> Result<S::
     Hosts(hosts.iter().cloned().collect()).serialize(to)
 }
 
+fn time_of(sighting: &Sighting) -> Option<Stamp> {
+    sighting.logged_at.or_else(|| stamp::of_line(&sighting.text))
+}
+
 impl Match {
     /// An entry that has counted nothing yet.
-    pub fn new(sighting: &Sighting, meaning: Meaning) -> Self {
+    pub fn new(sighting: &Sighting, meaning: Meaning, arrival: usize) -> Self {
         let Sighting { line, message, errno, memlock, ref text, .. } = *sighting;
         let gids = [endpoint::local_gid(text), endpoint::peer_gid(text)];
         let is_link_local =
@@ -88,8 +98,10 @@ impl Match {
             proves: reason::describe(sighting, meaning),
             next: "",
             role: meaning.role,
+            arrival,
+            last_line: line,
             is_listed: message.form != Form::Unlisted,
-            time: sighting.logged_at.or_else(|| stamp::of_line(text)),
+            time: time_of(sighting),
             fabric: Fabric::of_line(text),
             has_link_local_gid: gids.iter().flatten().any(is_link_local),
             own_next: meaning.next.map(|next| (meaning.suspects[0], next)),
@@ -101,6 +113,10 @@ impl Match {
     /// Counts a repeat. Its host is added by the caller, who bounds the hosts of all entries.
     pub fn add(&mut self, sighting: &Sighting) {
         self.count += 1;
+        self.last_line = sighting.line;
+        if self.is_port_event() {
+            self.time = time_of(sighting);
+        }
         if self.devices.len() < MAX_DEVICES {
             self.devices.extend(sighting.device.clone());
         }
@@ -128,6 +144,15 @@ impl Match {
 
     pub const fn follows_something(&self) -> bool {
         matches!(self.role, Role::Consequence | Role::PeerEnded)
+    }
+
+    pub const fn explains_no_error(&self) -> bool {
+        matches!(self.role, Role::Slowdown | Role::Outlived)
+    }
+
+    /// Whether a port changed while the job ran.
+    pub fn is_port_event(&self) -> bool {
+        (self.level, self.step, self.role) == (Level::Warning, Step::Port, Role::Ordinary)
     }
 
     pub fn may_follow_a_death(&self) -> bool {

@@ -7,17 +7,42 @@ use std::cmp::Ordering;
 
 use super::entry::Match;
 use super::messages::{Cause, Death, Level, Role, Step};
+use super::nccl_info::NcclInfo;
 
 /// Hosts and containers may log in different time zones, so times that are further apart than
 /// this say nothing about the order.
 const COMPARABLE_SECONDS: u64 = 20 * 60;
+
+/// A job that has lost a port fails within this time. PyTorch waits half an hour at the most.
+const LONGEST_WAIT_SECONDS: i64 = 40 * 60;
 
 /// Orders two messages by their times where those can be compared, since a log may be several
 /// ranks' files put end to end. Otherwise their lines decide.
 pub fn order(a: &Match, b: &Match) -> Ordering {
     let seconds = a.time.zip(b.time).and_then(|(a, b)| a.seconds_after(b));
     let by_time = seconds.filter(|it| (2..COMPARABLE_SECONDS).contains(&it.unsigned_abs()));
-    by_time.map_or(a.line.cmp(&b.line), |seconds| seconds.cmp(&0))
+    by_time.map_or((a.line, a.arrival).cmp(&(b.line, b.arrival)), |seconds| seconds.cmp(&0))
+}
+
+/// Turns into notes the errors of an earlier attempt, a port's event that lies far back, and the
+/// connections that closed as the job shut down.
+pub fn set_aside_what_was_outlived(matches: &mut Vec<Match>, nccl: &NcclInfo) {
+    let errors = || matches.iter().filter(|entry| entry.level == Level::Error);
+    let restart = nccl.started_again_at.filter(|&at| errors().any(|it| it.last_line > at));
+    let first_time = errors().filter(|it| restart < Some(it.last_line)).find_map(|it| it.time);
+    let is_orderly_end = nccl.has_shut_down && errors().all(|it| it.role == Role::PeerEnded);
+    for entry in matches.iter_mut() {
+        let is_error = entry.level == Level::Error;
+        let is_earlier_attempt = restart > Some(entry.last_line);
+        let age = first_time.zip(entry.time).and_then(|(error, event)| error.seconds_after(event));
+        if (is_error && (is_earlier_attempt || is_orderly_end))
+            || (entry.is_port_event() && (is_earlier_attempt || age > Some(LONGEST_WAIT_SECONDS)))
+        {
+            (entry.level, entry.role) = (Level::Context, Role::Outlived);
+            entry.proves += " The job went on after that.";
+        }
+    }
+    matches.retain(|entry| entry.role != Role::Outlived || entry.is_listed);
 }
 
 /// Drops the unlisted errors if a known one says more. Otherwise, those that are only notes count
@@ -77,11 +102,19 @@ fn is_first_death(entry: &Match, all: &[Match]) -> bool {
         !entry.hosts.is_empty() && !other.hosts.is_empty() && entry.hosts.is_disjoint(&other.hosts)
     };
     let has_symptoms = all.iter().any(waits_for_a_peer);
+    // No death takes a port down, so the timeouts after that have a cause of their own.
+    let mut lost_ports = all.iter().filter(|it| it.is_port_event() && it.cause == Cause::Link);
+    let first_symptom = all.iter().find(|it| waits_for_a_peer(it) && it.role != Role::PeerEnded);
+    if first_symptom.is_some_and(|symptom| lost_ports.any(|port| order(port, symptom).is_lt())) {
+        return false;
+    }
+    // Without the exception, a fault that the job survived would pass for the cause of its end.
+    let would_mislead = all.iter().any(|it| it.level == Level::Warning && it.explains_no_error());
     match death {
         // Slurm reports it only when the step ends, and no failed transfer leads to it.
         Death::OutOfMemory => true,
         Death::Crash => timeouts.all(is_elsewhere),
-        Death::Exception => has_symptoms && timeouts.all(is_elsewhere),
+        Death::Exception => (has_symptoms || would_mislead) && timeouts.all(is_elsewhere),
         Death::Kill => timeouts.next().is_none() && !earlier().any(|it| it.death().is_some()),
         Death::Exit => has_symptoms && !earlier().any(waits_for_a_peer),
     }

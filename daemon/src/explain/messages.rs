@@ -127,6 +127,8 @@ pub enum Role {
     PeerEnded,
     /// The fault slows a job, and so explains no error.
     Slowdown,
+    /// The job went on for long after it, or started again.
+    Outlived,
     Death(Death),
 }
 

@@ -53,6 +53,12 @@ pub struct NcclInfo {
     most_ranks: u64,
     /// A bit for each of the ranks below 64 that has finished its start-up.
     started_ranks: u64,
+    /// The size of the largest communicator whose first rank has finished its start-up.
+    last_start: Option<u64>,
+    /// The last line on which one of that size did so again. Every rank was alive then.
+    pub started_again_at: Option<u64>,
+    /// Whether some rank closed a communicator in good order.
+    pub has_shut_down: bool,
     first_test_host: Option<String>,
     test_spans_hosts: bool,
     pub uses_the_network: bool,
@@ -118,7 +124,7 @@ impl NcclInfo {
             return self.read_setting(text);
         }
         if text.starts_with(['c', 'n']) {
-            return self.read_communicator(text);
+            return self.read_communicator(info.number, text);
         }
         if text.starts_with("NET/IB : Using [") {
             self.has_infiniband |= text["NET/IB".len()..].contains("/IB");
@@ -159,13 +165,18 @@ impl NcclInfo {
         }
     }
 
-    fn read_communicator(&mut self, text: &str) {
+    fn read_communicator(&mut self, line: u64, text: &str) {
+        self.has_shut_down |= text.ends_with("Destroy COMPLETE");
         self.most_nodes = self.most_nodes.max(number_after(text, " nNodes "));
         if let Some(ranks) = number_after(text, " nranks ") {
             self.most_ranks = self.most_ranks.max(ranks);
             let rank = number_after(text, " rank ").filter(|&rank| rank < 64);
             if let Some(rank) = rank.filter(|_| text.ends_with("Init COMPLETE")) {
                 self.started_ranks |= 1 << rank;
+                if rank == 0 && ranks == self.most_ranks {
+                    let is_again = self.last_start.replace(ranks) == Some(ranks);
+                    self.started_again_at = is_again.then_some(line);
+                }
             }
         }
     }

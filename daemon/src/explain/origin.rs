@@ -158,9 +158,11 @@ fn syslog(line: &str) -> Option<(&str, &str)> {
 
 /// The host of the rank that ended, in `srun: error: n004: task 3: ` or mpirun's `on node n004 `.
 pub fn launcher_host(text: &str) -> Option<&str> {
-    let of_srun = after(text, "srun: error: ").and_then(|rest| rest.split_once(": task"));
-    let of_mpirun = || after(text, " on node ")?.split_once(" exited on");
-    of_srun.or_else(of_mpirun).map(|(name, _)| name).filter(|name| is_host_name(name))
+    const AROUND: [(&str, &str); 3] =
+        [("srun: error: ", ": task"), ("slurmstepd-", ": "), (" on node ", " exited on")];
+    let between = |(start, end): &(&str, &str)| Some(after(text, start)?.split_once(end)?.0);
+    let of_failure = || after(text, "Node failure on ");
+    AROUND.iter().find_map(between).or_else(of_failure).filter(|name| is_host_name(name))
 }
 
 /// The host in what our hooks print into a job's output, before a finding's code.

@@ -72,6 +72,7 @@ pub fn scan(log: impl BufRead, keep_connections: bool) -> io::Result<Scan> {
     if folded.has_device || nccl.has_device() {
         excuse_unused_devices(&mut matches);
     }
+    first_cause::set_aside_what_was_outlived(&mut matches, &nccl);
     first_cause::weigh_unlisted(&mut matches);
     first_cause::weigh_deaths(&mut matches);
     ranking::rank(&mut matches, &nccl);
@@ -138,7 +139,7 @@ impl Folded {
         }
         let position = *self.positions.entry(key).or_insert(self.entries.len());
         if position == self.entries.len() {
-            self.entries.push(Match::new(&sighting, meaning));
+            self.entries.push(Match::new(&sighting, meaning, position));
         }
         let entry = &mut self.entries[position];
         entry.add(&sighting);

@@ -37,12 +37,17 @@ impl Stamp {
     }
 
     /// How much later this is than `other`. Times without a zone are taken to share one, and are
-    /// compared by the clock alone, since logs write their dates in many ways.
+    /// compared only within a month, since many logs leave out the year.
     pub fn seconds_after(self, other: Self) -> Option<i64> {
         match (self, other) {
             (Self::Exact(own), Self::Exact(other)) => Some(own - other),
-            (Self::Local { day, time, .. }, Self::Local { day: other_day, time: other, .. }) => {
-                (day == other_day).then(|| time.duration_since(other).as_secs())
+            (
+                Self::Local { month, day, time, .. },
+                Self::Local { month: other_month, day: other_day, time: other, .. },
+            ) => {
+                let days = i64::from(day - other_day);
+                (month == other_month)
+                    .then(|| days * DAY_SECONDS + time.duration_since(other).as_secs())
             }
             _ => None,
         }

@@ -261,4 +261,5 @@ def test_a_fault_is_named_or_suspected_first(fabric, tool, name):
     assert conclusion, f"nothing was recognised:\n{job.stdout}"
     is_open = conclusion["cause"] == "undetermined"
     first = conclusion["suspects"][0] if is_open else conclusion
-    assert first["cause"] == fault.cause, job.stdout
+    # A dead path is one of the faults for which `network` stands.
+    assert first["cause"] in {fault.cause, "path" if fault.cause == "network" else None}, job.stdout

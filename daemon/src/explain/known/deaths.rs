@@ -3,7 +3,7 @@
 //! SIGABRT and SIGTERM are left out: libraries abort after a failed transfer, and launchers end
 //! the ranks that are left.
 
-use crate::explain::messages::Cause::{Application, SharedMemory};
+use crate::explain::messages::Cause::{Application, Link, SharedMemory, Undetermined};
 use crate::explain::messages::{Death, Meaning, Message, Role, Stack, Step, means, phrase};
 
 const fn death(how: Death, text: &'static str, next: &'static str) -> Meaning {
@@ -46,6 +46,23 @@ const GPU_FAULTED: Meaning = death(
     Death::Exception,
     "A rank's GPU, or its code on the GPU, failed.",
     "Look in that node's dmesg for an Xid. Without one, run the job with CUDA_LAUNCH_BLOCKING=1.",
+);
+const GPU_BROKEN: Meaning = death(
+    Death::Exception,
+    "A GPU's hardware failed. That is a fault of the node, and not of the program.",
+    "Take that node out of service, and look in its dmesg for the Xid.",
+);
+const NODE_FAILED: Meaning = means(
+    &[Application, Link, Undetermined],
+    "Slurm lost contact with that node, so its ranks are gone. It crashed, or lost its network.",
+)
+.with_role(Role::Death(Death::Crash))
+.next("Read that node's console, and the log of its last boot.")
+.check("journalctl -k -b -1");
+const ABORTED: Meaning = death(
+    Death::Exception,
+    "The program called MPI_Abort.",
+    "Read what that rank printed before, in the job's log.",
 );
 const GPU_SHARED: Meaning = death(
     Death::Crash,
@@ -127,9 +144,12 @@ pub const ALL: &[Message] = {
         said(Application, "an illegal memory access was", GPU_FAULTED),
         said(Application, "device-side assert triggered", GPU_FAULTED),
         said(Application, "unspecified launch failure", GPU_FAULTED),
-        said(Application, "uncorrectable ECC error", GPU_FAULTED),
-        said(Application, "uncorrectable NVLink error", GPU_FAULTED),
+        said(Application, "uncorrectable ECC error", GPU_BROKEN),
+        said(Application, "uncorrectable NVLink error", GPU_BROKEN),
         said(Application, "Memory access fault by GPU", GPU_FAULTED),
+        said(Launcher, "MPI_ABORT was invoked on rank", ABORTED),
+        said(Launcher, "application called MPI_Abort", ABORTED),
+        said(Launcher, "Node failure on ", NODE_FAILED),
         uncaught("AssertionError"),
         uncaught("AttributeError: "),
         uncaught("FileNotFoundError: "),

@@ -40,6 +40,12 @@ const DATA_DIRECT_MISSET: Meaning =
     );
 const NO_PEER_ACCESS: Meaning =
     means(&[Pcie, Undetermined], "Some GPUs of one host cannot reach each other's memory.");
+const FABRIC_MANAGER_MISSING: Meaning = means(
+    &[Application, Undetermined],
+    "CUDA is waiting for NVIDIA's Fabric Manager, which sets up NVSwitch. No RDMA is involved.",
+)
+.next("Start nvidia-fabricmanager on that node. Its version must equal that of the driver.")
+.check("systemctl status nvidia-fabricmanager");
 const BAD_GPU: Meaning = means(&[Application], "A GPU of the job has reported a fault of its own.")
     .next("Look in that node's dmesg for the Xid, and run `nvidia-smi -q` there.");
 
@@ -54,6 +60,7 @@ pub const ALL: &[Message] = &[
     phrase(Stack::Nccl, Step::Socket, "PEER_DEAD: Process ").says(RANK_GONE),
     phrase(Stack::Nccl, Step::Init, "Mismatched NCCL version detected").says(VERSIONS_DIFFER),
     phrase(Stack::Nccl, Step::Init, "NCCL version mismatch with remote peer").says(VERSIONS_DIFFER),
+    phrase(Stack::Nccl, Step::Init, "system not yet initialized").says(FABRIC_MANAGER_MISSING),
     remark("Missing communicator data from ", RANK_GONE),
     // Healthy jobs have these too: ranks end at different times, and RAS asks while they work.
     remark("RAS declaring peer ", RANK_GONE).context(),

@@ -19,13 +19,20 @@ const EXITED: &str = "srun: error: n2: task 1: Exited with exit code 1";
 const RAISED: &str = "[rank8]: KeyError: 'labels'";
 
 fn cause(lines: &[&str]) -> (Cause, bool) {
-    let found = conclusion(&lines.join("\n"), vec![]);
-    (found.cause, found.certain)
+    let found = ["\n", "\r"].map(|end| conclusion(&lines.join(end), vec![]));
+    let [by_lines, on_one_line] = found.map(|found| (found.cause, found.certain));
+    assert_eq!(by_lines, on_one_line, "{lines:?}");
+    by_lines
 }
 
 #[test]
 fn a_rank_that_died_explains_what_its_peers_say_next() {
-    for death in OUT_OF_MEMORY.into_iter().chain([SEGFAULT, KILLED, RAISED]) {
+    for death in OUT_OF_MEMORY.into_iter().chain([
+        SEGFAULT,
+        KILLED,
+        RAISED,
+        "MPI_ABORT was invoked on rank 8",
+    ]) {
         for symptom in [TIMEOUT, CLOSED, WATCHDOG] {
             let log = [death, EXITED, symptom].join("\n");
             let found = conclusion(&log, vec![]);
@@ -107,4 +114,45 @@ fn our_own_finding_outranks_what_the_job_said_after_it() {
 fn the_warning_of_our_hook_is_known() {
     let log = "rdma-health: RDMA will fail in this job on n001: memlock_low: Jobs can pin 64 KiB.";
     assert_eq!(verdicts(log), ["rdma-health init memlock n001"]);
+}
+
+const PORT_LOST: &str = "n1:7:9 [0] NCCL WARN NET/IB : mlx5_0:1 Got async error event: port error";
+
+#[test]
+fn a_flap_explains_only_what_follows_soon() {
+    let at = |time: &str, line: &str| format!("[2026-01-{time}] {line}");
+    let (flap, timeout) = (at("30 23:50:00", PORT_LOST), at("31 05:00:20", TIMEOUT));
+    assert_eq!(cause(&[&flap, RAISED, &timeout]), (Application, true));
+    assert_eq!(cause(&[&flap, &timeout]).0, Network);
+    assert_eq!(cause(&[&flap, &at("31 05:00:00", PORT_LOST), &timeout]).0, Link);
+}
+
+#[test]
+fn no_death_explains_the_timeouts_after_a_lost_port() {
+    assert_eq!(cause(&[OUT_OF_MEMORY[0], PORT_LOST, TIMEOUT]).0, Link);
+    assert_eq!(cause(&[PORT_LOST, TIMEOUT, OUT_OF_MEMORY[2]]).0, Link);
+}
+
+#[test]
+fn a_job_that_started_again_is_explained_by_its_last_attempt() {
+    let started = "n1:7:9 [0] NCCL INFO comm 0x1 rank 0 nranks 16 cudaDev 0 - Init COMPLETE";
+    let cause = |lines: &[&str]| conclusion(&lines.join("\n"), vec![]).cause;
+    assert_eq!(cause(&[started, OUT_OF_MEMORY[0], started, TIMEOUT]), Network);
+    assert_eq!(cause(&[started, PORT_LOST, TIMEOUT, started, SEGFAULT]), Application);
+    // This is the file of one rank, and then that of another.
+    assert_eq!(cause(&[OUT_OF_MEMORY[0], started, TIMEOUT]), Application);
+}
+
+#[test]
+fn connections_that_close_at_an_orderly_end_are_no_failure() {
+    let ended = "n1:7:9 [0] NCCL INFO comm 0x1 rank 0 nranks 16 cudaDev 0 - Destroy COMPLETE";
+    assert_eq!(verdicts([CLOSED, ended].join("\n")), [""; 0]);
+    assert_eq!(cause(&[RAISED, CLOSED, ended]).0, Application);
+}
+
+#[test]
+fn a_node_that_slurm_lost_is_named() {
+    let log = [TIMEOUT, "srun: error: Node failure on n2"].join("\n");
+    assert!(conclusion(&log, vec![]).summary.contains("(line 2)"));
+    assert_eq!(matches(log)[1].folded_hosts(), "n2");
 }
