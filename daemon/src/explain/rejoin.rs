@@ -143,10 +143,10 @@ impl Rejoiner {
         let next = self.waiting.front().filter(|next| !matches!(next.bytes[0], b'[' | b'#'));
         let Some(next) = next else { return false };
         let may_fill_a_terminal = held.bytes.len() >= next.bytes.len();
-        if !held.ends_in_a_needle
-            && !may_span(&held.bytes, true, unquoted(&next.bytes))
-            && !(may_fill_a_terminal && may_span(&held.bytes, false, &next.bytes))
-        {
+        let has_its_head = held.ends_in_a_needle
+            || may_span(&held.bytes, true, unquoted(&next.bytes))
+            || (may_fill_a_terminal && may_span(&held.bytes, false, &next.bytes));
+        if !has_its_head {
             return false;
         }
         let end = &held.bytes[held.bytes.len().saturating_sub(LONGEST_NEEDLE)..];
