@@ -1,5 +1,6 @@
 """`preflight` must fail exactly where a job of the real UCX does, and its advice must cure that."""
 
+import itertools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,6 +45,9 @@ def add_isolated_rail(lab):
         )
 
     lab.each(add)
+    # Both rails are on one wire, where they would reach each other.
+    for subnets in itertools.permutations(["10.0.0.0/24", "10.0.7.0/24"]):
+        drop_roce("src_ip {} dst_ip {}".format(*subnets))(lab)
 
 
 @dataclass
@@ -77,7 +81,7 @@ SET_UPS = {
         {"head": BOTH_RAILS, "n001": "UCX_NET_DEVICES=rxe1:1,eth1"},
         add_isolated_rail,
         "rails_isolated",
-        "the same rails on every host with UCX_NET_DEVICES",
+        "export UCX_NET_DEVICES=rxe1:1 on all. Add any TCP interfaces that it lists now",
         "UCX_NET_DEVICES=rxe1:1,eth1",
     ),
     "a-device-without-its-port": SetUp("UCX_NET_DEVICES=rxe0,eth1", code="no_active_port"),

@@ -50,12 +50,13 @@ impl Campaign {
         let end = self.end(end);
         let ports = self.examinations[end.rank as usize].iter().flat_map(|it| &it.ports);
         let list = ports.map(|it| format!("{}:{}", it.device, it.port)).join(",");
-        let (name, value) = match end.port.library {
-            Library::Nccl => (Nccl::HCA, format!("={list}")),
-            Library::Ucx => (Ucx::DEVICES, list),
+        let (name, value, more) = match end.port.library {
+            Library::Nccl => (Nccl::HCA, format!("={list}"), ""),
+            // Without UD, UCX can set up its connections only over such an interface.
+            Library::Ucx => (Ucx::DEVICES, list, " Add any TCP interfaces that it lists now."),
         };
         format!(
-            "If the hosts name their devices alike, export {name}={} on all.",
+            "If the hosts name their devices alike, export {name}={} on all.{more}",
             shell_word(&value)
         )
     }
