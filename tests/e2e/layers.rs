@@ -97,7 +97,9 @@ fn outside_its_own_files_slurm_is_named_in_few() {
     // What starts ranks is often started by srun, and has to tell.
     let starts_ranks = |file: &PathBuf| file.starts_with("preflight/rendezvous");
     let is_own = |file: &PathBuf| file.to_string_lossy().contains("slurm") || starts_ranks(file);
-    let foreign: Vec<_> = naming.filter(|file| !is_own(file)).collect();
+    // This one only lists the tables of messages, of which Slurm has its own.
+    let is_a_list = |file: &PathBuf| file.ends_with("explain/known/mod.rs");
+    let foreign: Vec<_> = naming.filter(|file| !is_own(file) && !is_a_list(file)).collect();
     assert!(foreign.len() <= 8, "{foreign:#?}");
 }
 

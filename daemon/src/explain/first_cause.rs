@@ -111,7 +111,7 @@ fn is_first_death(entry: &Match, all: &[Match]) -> bool {
     // Without the exception, a fault that the job survived would pass for the cause of its end.
     let would_mislead = all.iter().any(|it| it.level == Level::Warning && it.explains_no_error());
     match death {
-        // Slurm reports it only when the step ends, and no failed transfer leads to it.
+        // A scheduler reports it only when the step ends, and no failed transfer leads to it.
         Death::OutOfMemory => true,
         Death::Crash => timeouts.all(is_elsewhere),
         Death::Exception => (has_symptoms || would_mislead) && timeouts.all(is_elsewhere),

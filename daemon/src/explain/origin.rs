@@ -1,5 +1,6 @@
 //! Finds the host and the device that a line names.
 
+use super::known::host_by_scheduler;
 use super::search::{after, after_any, around_last};
 
 const SOURCE_SUFFIXES: [&str; 15] =
@@ -156,13 +157,10 @@ fn syslog(line: &str) -> Option<(&str, &str)> {
     (is_number(pid) && has_time && is_host_name(name) && !is_level).then_some((name, message))
 }
 
-/// The host of the rank that ended, in `srun: error: n004: task 3: ` or mpirun's `on node n004 `.
+/// The host of the rank that ended, as the scheduler or mpirun names it.
 pub fn launcher_host(text: &str) -> Option<&str> {
-    const AROUND: [(&str, &str); 3] =
-        [("srun: error: ", ": task"), ("slurmstepd-", ": "), (" on node ", " exited on")];
-    let between = |(start, end): &(&str, &str)| Some(after(text, start)?.split_once(end)?.0);
-    let of_failure = || after(text, "Node failure on ");
-    AROUND.iter().find_map(between).or_else(of_failure).filter(|name| is_host_name(name))
+    let of_mpirun = || Some(after(text, " on node ")?.split_once(" exited on")?.0);
+    host_by_scheduler(text).or_else(of_mpirun).filter(|name| is_host_name(name))
 }
 
 /// The host in what our hooks print into a job's output, before a finding's code.

@@ -3,10 +3,10 @@
 //! SIGABRT and SIGTERM are left out: libraries abort after a failed transfer, and launchers end
 //! the ranks that are left.
 
-use crate::explain::messages::Cause::{Application, Link, SharedMemory, Undetermined};
+use crate::explain::messages::Cause::{Application, SharedMemory};
 use crate::explain::messages::{Death, Meaning, Message, Role, Stack, Step, means, phrase};
 
-const fn death(how: Death, text: &'static str, next: &'static str) -> Meaning {
+pub const fn death(how: Death, text: &'static str, next: &'static str) -> Meaning {
     means(&[Application], text).with_role(Role::Death(how)).next(next)
 }
 
@@ -16,7 +16,7 @@ const GPU_FULL: Meaning = death(
     "Make the job use less GPU memory, and look in `nvidia-smi` or `amd-smi` for another process \
      on that GPU.",
 );
-const HOST_FULL: Meaning = death(
+pub const HOST_FULL: Meaning = death(
     Death::OutOfMemory,
     "A rank ran out of the host's memory, or passed the job's limit.",
     "Give the job more memory, or run fewer ranks or data loaders on each node.",
@@ -33,7 +33,7 @@ const BUS_ERROR: Meaning = means(
 .with_role(Role::Death(Death::Crash));
 const KILLED_NEXT: &str = "Look in that node's dmesg for \"Out of memory\", and in the scheduler's \
                            record of the job for a limit that it passed.";
-const KILLED: Meaning =
+pub const KILLED: Meaning =
     death(Death::Kill, "A rank was killed, most often for memory.", KILLED_NEXT);
 /// mpirun names only the first rank to end, and never one that it has killed itself.
 const KILLED_FIRST: Meaning = KILLED.with_role(Role::Death(Death::Crash));
@@ -52,13 +52,6 @@ const GPU_BROKEN: Meaning = death(
     "A GPU's hardware failed. That is a fault of the node, and not of the program.",
     "Take that node out of service, and look in its dmesg for the Xid.",
 );
-const NODE_FAILED: Meaning = means(
-    &[Application, Link, Undetermined],
-    "Slurm lost contact with that node, so its ranks are gone. It crashed, or lost its network.",
-)
-.with_role(Role::Death(Death::Crash))
-.next("Read that node's console, and the log of its last boot.")
-.check("journalctl -k -b -1");
 const ABORTED: Meaning = death(
     Death::Exception,
     "The program called MPI_Abort.",
@@ -69,18 +62,13 @@ const GPU_SHARED: Meaning = death(
     "Two ranks of one communicator took the same GPU.",
     "Make each rank of the job select the GPU of its local rank, and check CUDA_VISIBLE_DEVICES.",
 );
-const EXITED: Meaning = death(
+pub const EXITED: Meaning = death(
     Death::Exit,
     "A rank ended before its peers reported anything.",
     "Read the last lines that this rank wrote, in the job's log or in its own.",
 );
-const CANCELLED: Meaning = death(
-    Death::Exit,
-    "The scheduler ended the job before any rank reported an error.",
-    "The line gives the reason. If the job hung until its time limit, run it with NCCL_DEBUG=INFO.",
-);
 
-const fn said(stack: Stack, needle: &'static str, meaning: Meaning) -> Message {
+pub const fn said(stack: Stack, needle: &'static str, meaning: Meaning) -> Message {
     phrase(stack, Step::Run, needle).says(meaning)
 }
 
@@ -110,11 +98,6 @@ pub const ALL: &[Message] = {
         said(Application, "instance of 'std::bad_alloc'", HOST_FULL),
         said(Application, "MemoryError: Unable to allocate", HOST_FULL),
         said(Application, "insufficient virtual memory", HOST_FULL),
-        said(Launcher, "oom_kill event", HOST_FULL),
-        said(Launcher, "oom-kill event", HOST_FULL),
-        said(Launcher, ": Out Of Memory", HOST_FULL).with("srun"),
-        said(Launcher, "Exceeded job memory limit", HOST_FULL),
-        said(Launcher, "exceeded memory limit", HOST_FULL).with("being killed"),
         said(Launcher, "ut of memory: Killed process", HOST_FULL),
         said(Launcher, "OOMKilled", HOST_FULL).unless(&["false"]),
         said(Launcher, "TERM_MEMLIMIT", HOST_FULL),
@@ -134,7 +117,6 @@ pub const ALL: &[Message] = {
         said(Launcher, "failed (exitcode: -9)", KILLED),
         said(Launcher, "(SIGKILL) received", KILLED),
         said(Launcher, "KILLED BY SIGNAL: 9", KILLED),
-        said(Launcher, "Exited with exit code 137", KILLED),
         // srun and dash end the line with the word, and bash goes on with the command.
         said(Launcher, "Killed", KILLED).with("Killed\n"),
         said(Launcher, " Killed  ", KILLED),
@@ -149,7 +131,6 @@ pub const ALL: &[Message] = {
         said(Application, "Memory access fault by GPU", GPU_FAULTED),
         said(Launcher, "MPI_ABORT was invoked on rank", ABORTED),
         said(Launcher, "application called MPI_Abort", ABORTED),
-        said(Launcher, "Node failure on ", NODE_FAILED),
         uncaught("AssertionError"),
         uncaught("AttributeError: "),
         uncaught("FileNotFoundError: "),
@@ -165,8 +146,6 @@ pub const ALL: &[Message] = {
         uncaught("ValueError: "),
         uncaught("ZeroDivisionError: "),
 
-        said(Launcher, "Exited with exit code ", EXITED).with("srun"),
         said(Launcher, "failed (exitcode: ", EXITED),
-        said(Launcher, " CANCELLED AT ", CANCELLED),
     ]
 };

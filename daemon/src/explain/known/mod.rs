@@ -5,10 +5,13 @@ mod findings;
 mod nccl_diagnostics;
 mod rdma;
 mod shared_memory;
+mod slurm;
 mod sockets;
 pub mod unlisted;
 
 use std::sync::LazyLock;
+
+pub use slurm::host as host_by_scheduler;
 
 use super::messages::Message;
 
@@ -20,6 +23,7 @@ pub static ALL: LazyLock<Vec<Message>> = LazyLock::new(|| {
         shared_memory::ALL,
         nccl_diagnostics::ALL,
         deaths::ALL,
+        slurm::ALL,
         unlisted::ALL,
     ];
     tables.into_iter().flatten().copied().chain(findings::all()).collect()
