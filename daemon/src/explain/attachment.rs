@@ -29,6 +29,7 @@ fn without_padding(line: &[u8]) -> &[u8] {
     line.strip_suffix(b"==").or(line.strip_suffix(b"=")).unwrap_or(line)
 }
 
+#[inline]
 pub fn may_start(line: &[u8]) -> bool {
     let line = line.trim_ascii();
     line.len() >= SHORTEST_FIRST_LINE && without_padding(line).iter().all(is_digit)

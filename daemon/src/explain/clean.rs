@@ -67,7 +67,7 @@ static STARTS_ESCAPE: [bool; 256] = {
 /// Whether the line may have a NUL byte or one of [`ESCAPES`]. This looks at every byte of a log,
 /// so it has no branch within a block, which lets the compiler use vector instructions.
 pub fn may_have_escapes(line: &[u8]) -> bool {
-    const BLOCK: usize = 32;
+    const BLOCK: usize = 64;
     let is_start = |[a, b, c]: [u8; 3]| {
         (a == 0)
             | (a == b'\\')
@@ -79,10 +79,19 @@ pub fn may_have_escapes(line: &[u8]) -> bool {
             | ((a == b'#') & (b == b'0'))
             | ((a == b'=') & ((b & !3 == b'0') | (b == b'E')) & (c.wrapping_sub(b'A') < 6))
     };
-    let in_block = |it: &[u8; BLOCK + 2]| {
-        (0..BLOCK).fold(0, |found, at| found | u8::from(is_start([it[at], it[at + 1], it[at + 2]])))
-            != 0
+    // This is true of every start, of little else, and takes a third of the time.
+    let is_rare = |[a, _, c]: [u8; 3]| {
+        (a.cast_signed() <= 0)
+            | (a | 2 == b'^')
+            | (a == b'&')
+            | (a == b'#')
+            | ((a == b'=') & (c.wrapping_sub(b'A') < 6))
     };
+    fn any(block: &[u8; BLOCK + 2], test: impl Fn([u8; 3]) -> bool) -> bool {
+        let three = |at: usize| [block[at], block[at + 1], block[at + 2]];
+        (0..BLOCK).fold(0, |found, at| found | u8::from(test(three(at)))) != 0
+    }
+    let in_block = |block: &[u8; BLOCK + 2]| any(block, is_rare) && any(block, is_start);
     let Some(last @ &[.., y, z]) = line.last_chunk::<{ BLOCK + 2 }>() else { return true };
     let mut blocks = (0..line.len()).step_by(BLOCK).map_while(|at| line[at..].first_chunk());
     blocks.any(in_block) || in_block(last) || is_start([y, z, 1]) || z == 0
@@ -157,7 +166,7 @@ mod tests {
     #[test]
     fn no_escape_is_skipped_at_any_place_in_a_line() {
         for escape in ESCAPES.iter().map(|(from, _)| *from).chain(["\0"]) {
-            for (before, after) in itertools::iproduct!(0..40, 0..20) {
+            for (before, after) in itertools::iproduct!(0..140, 0..70) {
                 let line = ["x".repeat(before), escape.into(), "x".repeat(after)].concat();
                 assert!(may_have_escapes(line.as_bytes()), "{line}");
             }

@@ -119,6 +119,7 @@ pub fn for_each(
     }
 }
 
+#[inline]
 pub fn unsearchable(line: &[u8]) -> Option<&'static str> {
     match line.strip_prefix(b"begin ") {
         Some([b'0'..=b'7', b'0'..=b'7', b'0'..=b'7', b' ', name @ ..]) if !name.contains(&b' ') => {

@@ -39,8 +39,12 @@ struct Needle {
 struct Index {
     /// By hash: whether it is that of some head or part.
     is_known: Box<[bool; 1 << HASH_BITS]>,
-    /// Sorted by head, and then the longest first.
+    /// By the hash of a head: where the needles with that hash begin in `needles`.
+    first: Vec<u16>,
+    /// Sorted by the hash of the head, and then the longest first.
     needles: Vec<Needle>,
+    /// Whether some head has one byte right after another.
+    has_pair: Vec<[bool; 256]>,
 }
 
 static INDEX: LazyLock<Index> = LazyLock::new(|| {
@@ -49,14 +53,19 @@ static INDEX: LazyLock<Index> = LazyLock::new(|| {
         Needle { head: head(word(bytes)), bytes, number, is_listed }
     };
     let mut needles: Vec<_> = known::ALL.iter().enumerate().map(needle).collect();
-    needles.sort_by_key(|it| (it.head, usize::MAX - it.bytes.len()));
+    needles.sort_by_key(|it| (hash(it.head, HEAD_BYTES), usize::MAX - it.bytes.len()));
     let mut is_known = Box::new([false; 1 << HASH_BITS]);
-    for &Needle { head, .. } in &needles {
+    let (mut first, mut has_pair) = (vec![u16::MAX; 1 << HASH_BITS], vec![[false; 256]; 256]);
+    for (place, &Needle { head, bytes, .. }) in needles.iter().enumerate().rev() {
+        first[hash(head, HEAD_BYTES)] = place as u16;
+        for pair in bytes[..HEAD_BYTES].windows(2) {
+            has_pair[usize::from(pair[0])][usize::from(pair[1])] = true;
+        }
         for hash in [hash(head, HEAD_BYTES), hash(head, PART_BYTES), hash(head >> 8, PART_BYTES)] {
             is_known[hash] = true;
         }
     }
-    Index { is_known, needles }
+    Index { is_known, first, needles, has_pair }
 });
 
 /// The first eight bytes, or as many as there are.
@@ -76,19 +85,20 @@ const fn hash(word: u64, bytes: usize) -> usize {
 
 impl Index {
     /// The needles that begin as the word does.
-    fn with_head(&self, word: u64) -> &[Needle] {
-        if !self.is_known[hash(word, HEAD_BYTES)] {
-            return &[];
-        }
-        let rest = &self.needles[self.needles.partition_point(|it| it.head < head(word))..];
-        &rest[..rest.iter().take_while(|it| it.head == head(word)).count()]
+    fn with_head(&self, word: u64) -> impl Iterator<Item = &Needle> {
+        let wanted = hash(word, HEAD_BYTES);
+        let rest =
+            self.is_known[wanted].then(|| self.needles.get(usize::from(self.first[wanted])..));
+        let alike = rest.flatten().unwrap_or_default().iter();
+        let alike = alike.take_while(move |it| hash(it.head, HEAD_BYTES) == wanted);
+        alike.filter(move |it| it.head == head(word))
     }
 
     /// Visits each position at which a needle's head stands, with that needle.
     fn for_each_head(&self, text: &[u8], mut visit: impl FnMut(usize, &Needle)) {
         const STEP: usize = 8;
         let mut look_up = |at: usize| {
-            self.with_head(word(&text[at..])).iter().for_each(|needle| visit(at, needle));
+            self.with_head(word(&text[at..])).for_each(|needle| visit(at, needle));
         };
         let mut at = 0;
         while let Some(bytes) = text[at..].first_chunk::<{ 2 * STEP }>() {
@@ -121,7 +131,7 @@ pub fn find(text: &[u8], starts: Range<usize>, most: usize) -> Vec<(usize, usize
 pub fn presence(text: &[u8]) -> Presence {
     let mut most = Presence::None;
     INDEX.for_each_head(text, |at, needle| {
-        let rest = zip(&text[at..], needle.bytes).skip(HEAD_BYTES);
+        let rest = zip(&text[at + HEAD_BYTES..], &needle.bytes[HEAD_BYTES..]);
         let common = HEAD_BYTES + rest.take_while(|(have, want)| have == want).count();
         if common == needle.bytes.len() {
             most = most.max(if needle.is_listed { Presence::Whole } else { Presence::Unlisted });
@@ -147,17 +157,23 @@ pub fn has_needle(text: &[u8]) -> bool {
 /// Whether a needle may have its head broken between two lines, which join directly or by a space.
 #[inline(always)]
 pub fn may_span(left: &[u8], has_space: bool, right: &[u8]) -> bool {
+    let (Some(&last), Some(&next)) = (left.last(), right.first()) else { return false };
+    let index = &*INDEX;
+    let joint = if has_space { b' ' } else { next };
+    let is_in_a_head = index.has_pair[usize::from(last)][usize::from(joint)];
     let padded = || left.iter().fold(0, |word, &byte| word >> 8 | u64::from(byte) << 56);
-    let before = u128::from(left.last_chunk().map_or_else(padded, |&it| u64::from_le_bytes(it)));
+    let before = left.last_chunk().map_or_else(padded, |&it| u64::from_le_bytes(it));
     let after = if has_space { word(right) << 8 | u64::from(b' ') } else { word(right) };
-    let (index, joined) = (&*INDEX, u128::from(after) << 64 | before);
+    let joined = u128::from(after) << 64 | u128::from(before);
     let head_with = |in_left: usize| (joined >> (64 - 8 * in_left)) as u64;
     let is_known = |in_left| index.is_known[hash(head_with(in_left), HEAD_BYTES)];
-    let mut cuts = usize::from(!has_space)..HEAD_BYTES;
-    cuts.clone().fold(false, |any, in_left| any | is_known(in_left))
-        && cuts.any(|in_left| {
-            let needles = index.with_head(head_with(in_left));
+    // A needle may also begin with the space.
+    let is_likely = (has_space && is_known(0))
+        || (is_in_a_head && (1..HEAD_BYTES).fold(false, |any, in_left| any | is_known(in_left)));
+    is_likely
+        && (usize::from(!has_space)..HEAD_BYTES).any(|in_left| {
             let before_right = in_left + usize::from(has_space);
-            needles.iter().any(|it| zip(right, &it.bytes[before_right..]).all(|(a, b)| a == b))
+            let mut needles = index.with_head(head_with(in_left));
+            needles.any(|it| zip(right, &it.bytes[before_right..]).all(|(a, b)| a == b))
         })
 }

@@ -24,18 +24,29 @@ const SIGNATURES: [(&[u8], &str); 17] = [
     (b"\xfe\xff", UTF_16),
 ];
 
+static IS_FIRST_BYTE: [bool; 256] = {
+    let (mut is_first, mut index) = ([false; 256], 0);
+    while index < SIGNATURES.len() {
+        is_first[SIGNATURES[index].0[0] as usize] = true;
+        index += 1;
+    }
+    is_first
+};
+
 /// Returns the advice for a file that starts with these bytes, worded to follow "it is".
+#[inline]
 pub fn of(start: &[u8]) -> Option<&'static str> {
     if let [b'B', b'Z', b'h', b'1'..=b'9', b'1', b'A', b'Y', ..] = start {
         return Some("compressed: pipe it through bzcat");
     }
-    // Compare the first byte first, for speed: `explain` calls this for every line of a log.
-    let fits = |magic: &[u8]| magic.first() == start.first() && start.starts_with(magic);
-    SIGNATURES.iter().find(|(magic, _)| fits(magic)).map(|(_, advice)| *advice)
+    // `explain` calls this for every line of a log, and a first byte rules out nearly all.
+    start.first().filter(|&&byte| IS_FIRST_BYTE[usize::from(byte)])?;
+    SIGNATURES.iter().find(|(magic, _)| start.starts_with(magic)).map(|(_, advice)| *advice)
 }
 
 /// Detects compressed data in the middle of a log. Short signatures are ignored, because a long log
 /// would contain them by chance.
+#[inline]
 pub fn is_compressed(start: &[u8]) -> bool {
     !matches!(start, [0xfe | 0xff | 0, ..] | [0x1f, 0x9d, ..] | [0x5d, 0, 0, ..])
         && of(start).is_some()
