@@ -28,12 +28,15 @@ pub fn order(a: &Match, b: &Match) -> Ordering {
 /// connections that closed as the job shut down.
 pub fn set_aside_what_was_outlived(matches: &mut Vec<Match>, nccl: &NcclInfo) {
     let errors = || matches.iter().filter(|entry| entry.level == Level::Error);
-    let restart = nccl.started_again_at.filter(|&at| errors().any(|it| it.last_line > at));
-    let first_time = errors().filter(|it| restart < Some(it.last_line)).find_map(|it| it.time);
+    // What precedes the first start-up may be another rank's file, and so says nothing.
+    let earlier = nccl.starts.as_ref().filter(|at| errors().any(|it| it.last_line > at.end));
+    let was_earlier =
+        |it: &Match| earlier.is_some_and(|at| at.contains(&it.line) && at.contains(&it.last_line));
+    let first_time = errors().filter(|it| !was_earlier(it)).find_map(|it| it.time);
     let is_orderly_end = nccl.has_shut_down && errors().all(|it| it.role == Role::PeerEnded);
     for entry in matches.iter_mut() {
         let is_error = entry.level == Level::Error;
-        let is_earlier_attempt = restart > Some(entry.last_line);
+        let is_earlier_attempt = was_earlier(entry);
         let age = first_time.zip(entry.time).and_then(|(error, event)| error.seconds_after(event));
         if (is_error && (is_earlier_attempt || is_orderly_end))
             || (entry.is_port_event() && (is_earlier_attempt || age > Some(LONGEST_WAIT_SECONDS)))

@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::net::IpAddr;
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
@@ -53,10 +54,9 @@ pub struct NcclInfo {
     most_ranks: u64,
     /// A bit for each of the ranks below 64 that has finished its start-up.
     started_ranks: u64,
-    /// The size of the largest communicator whose first rank has finished its start-up.
-    last_start: Option<u64>,
-    /// The last line on which one of that size did so again. Every rank was alive then.
-    pub started_again_at: Option<u64>,
+    /// The lines on which rank 0 of a communicator of all ranks first and last finished its start-up.
+    /// Every rank was alive at the last.
+    pub starts: Option<Range<u64>>,
     /// Whether some rank closed a communicator in good order.
     pub has_shut_down: bool,
     first_test_host: Option<String>,
@@ -169,13 +169,14 @@ impl NcclInfo {
         self.has_shut_down |= text.ends_with("Destroy COMPLETE");
         self.most_nodes = self.most_nodes.max(number_after(text, " nNodes "));
         if let Some(ranks) = number_after(text, " nranks ") {
-            self.most_ranks = self.most_ranks.max(ranks);
+            if ranks > self.most_ranks {
+                (self.most_ranks, self.starts) = (ranks, None);
+            }
             let rank = number_after(text, " rank ").filter(|&rank| rank < 64);
             if let Some(rank) = rank.filter(|_| text.ends_with("Init COMPLETE")) {
                 self.started_ranks |= 1 << rank;
                 if rank == 0 && ranks == self.most_ranks {
-                    let is_again = self.last_start.replace(ranks) == Some(ranks);
-                    self.started_again_at = is_again.then_some(line);
+                    self.starts.get_or_insert(line..line).end = line;
                 }
             }
         }

@@ -140,7 +140,7 @@ fn a_job_that_started_again_is_explained_by_its_last_attempt() {
     assert_eq!(cause(&[started, OUT_OF_MEMORY[0], started, TIMEOUT]), Network);
     assert_eq!(cause(&[started, PORT_LOST, TIMEOUT, started, SEGFAULT]), Application);
     // This is the file of one rank, and then that of another.
-    assert_eq!(cause(&[OUT_OF_MEMORY[0], started, TIMEOUT]), Application);
+    assert_eq!(cause(&[OUT_OF_MEMORY[0], started, started, TIMEOUT]), Application);
 }
 
 #[test]
