@@ -57,9 +57,11 @@ const ABORTED: Meaning = death(
     "The program called MPI_Abort.",
     "Read what that rank printed before, in the job's log.",
 );
-const GPU_SHARED: Meaning = death(
-    Death::Crash,
+const GPU_SHARED: Meaning = means(
+    &[Application],
     "Two ranks of one communicator took the same GPU.",
+)
+.next(
     "Make each rank of the job select the GPU of its local rank, and check CUDA_VISIBLE_DEVICES.",
 );
 pub const EXITED: Meaning = death(

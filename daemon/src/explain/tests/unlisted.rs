@@ -33,3 +33,9 @@ fn the_error_number_of_any_call_counts() {
     assert_eq!(first(format!("{WARNED}: No space left on device\n{GAVE_UP}")), Cause::SharedMemory);
     assert_eq!(first("Libfabric error: (-12) Cannot allocate memory".into()), Cause::Memlock);
 }
+
+#[test]
+fn the_reason_that_pytorch_prints_after_the_result_counts() {
+    let log = format!("{GAVE_UP}\nLast error:\nDuplicate GPU detected : rank 0 and rank 1");
+    assert_eq!(conclusion(&log, vec![]).cause, Cause::Application);
+}
