@@ -39,6 +39,7 @@ def test_a_blacklisted_rdma_ucm_stops_rping_until_the_fix_is_applied(lab):
     assert "ping data" in rping(lab, 64).stdout
 
 
+@pytest.mark.wide
 def test_an_rdma_ucm_that_the_kernel_loads_on_demand_raises_no_alarm(lab):
     node = lab.node
     unload_rdma_ucm(node)
@@ -64,6 +65,7 @@ def test_preflight_warns_of_a_dev_shm_without_room(lab, script):
     assert result["status"] == "warn"
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("size", ["64M", "0"], ids=["a container's default", "no limit"])
 def test_a_dev_shm_with_room_is_enough_without_a_gpu(lab, size):
     result = preflight(lab.node, f"mount -t tmpfs -o size={size} none {SHM}")
