@@ -87,10 +87,12 @@ fn a_host_that_hangs_or_refuses_is_unknown_and_leaves_no_process() {
 fn an_interrupted_run_leaves_no_process() {
     for signal in [Signal::TERM, Signal::HUP] {
         let host = head();
-        let run = start(&host, ":", &["--hosts=n[1-2],hung"]);
+        // Two hosts that are examined in time would warn, as the stand-ins have one address.
+        let run = start(&host, ":", &["--hosts=n1,hung"]);
         wait_for("the hosts", || host.path("hanging").exists() && host.path("command").exists());
         kill_process(Pid::from_child(&run), signal).unwrap();
-        assert_eq!(run.wait_with_output().unwrap().status.code(), UNKNOWN);
+        let output = run.wait_with_output().unwrap();
+        assert_eq!(output.status.code(), UNKNOWN, "{:#}", result(&output)["findings"]);
         assert_nothing_runs(&host);
     }
 }
