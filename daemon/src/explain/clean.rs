@@ -1,6 +1,8 @@
 //! Undoes what terminals, loggers and mail do to the characters of a line.
 
-const ESCAPE: u8 = 0x1b;
+use super::search;
+
+pub const ESCAPE: u8 = 0x1b;
 const BELL: u8 = 0x07;
 
 /// Each escape sequence, and the character that it stands for.
@@ -39,62 +41,42 @@ const ESCAPES: [(&str, &str); 27] = [
 ];
 
 pub fn clean(line: &mut Vec<u8>) {
-    if may_have_escapes(line) {
+    if search::positions(line, is_special).any(|at| is_escape(&line[at..])) {
         // Dropping the NUL bytes turns UTF-16 without a byte-order mark into ASCII.
         line.retain(|&byte| byte != 0);
-        rewrite(
-            line,
-            |rest| rest.iter().position(|&byte| STARTS_ESCAPE[usize::from(byte)]),
-            unescape,
-        );
+        rewrite(line, |rest| search::positions(rest, is_special).next(), unescape);
     }
-    strip_terminal_codes(line);
-}
-
-pub fn strip_terminal_codes(line: &mut Vec<u8>) {
     rewrite(line, |rest| memchr::memchr(ESCAPE, rest), |rest| Some((terminal_code(rest)?, None)));
 }
 
-static STARTS_ESCAPE: [bool; 256] = {
-    let (mut starts, mut index) = ([false; 256], 0);
-    while index < ESCAPES.len() {
-        starts[ESCAPES[index].0.as_bytes()[0] as usize] = true;
-        index += 1;
+/// True at every control character that matters and at every one of [`ESCAPES`], and at little
+/// else. It is asked at each byte of a log, so it has no branch and passes over `loss=0.69`.
+#[inline(always)]
+pub const fn is_special([byte, _, third]: [u8; 3]) -> bool {
+    const FIRST_OF_UTF_8: u8 = 0xc2;
+    (byte.wrapping_sub(FIRST_OF_UTF_8) <= ESCAPE.wrapping_sub(FIRST_OF_UTF_8))
+        | (byte == b'\\')
+        | (byte == b'^')
+        | (byte == b'&')
+        | (byte == b'#')
+        | ((byte == b'=') & (third.wrapping_sub(b'A') < 6))
+}
+
+/// For a first and for a second byte, a bit for each of [`ESCAPES`] that has it there.
+static ESCAPES_WITH: [[u32; 256]; 2] = {
+    let (mut rows, mut row) = ([[0; 256]; 2], 0);
+    while row < ESCAPES.len() {
+        let from = ESCAPES[row].0.as_bytes();
+        rows[0][from[0] as usize] |= 1 << row;
+        rows[1][from[1] as usize] |= 1 << row;
+        row += 1;
     }
-    starts
+    rows
 };
 
-/// Whether the line may have a NUL byte or one of [`ESCAPES`]. This looks at every byte of a log,
-/// so it has no branch within a block, which lets the compiler use vector instructions.
-pub fn may_have_escapes(line: &[u8]) -> bool {
-    const BLOCK: usize = 64;
-    let is_start = |[a, b, c]: [u8; 3]| {
-        (a == 0)
-            | (a == b'\\')
-            | ((a == b'&') & (b != b' '))
-            | ((a == b'^') & (b == b'['))
-            | (a == 0xc2)
-            | (a == 0xef)
-            | ((a == 0xe2) & (b == 0x80))
-            | ((a == b'#') & (b == b'0'))
-            | ((a == b'=') & ((b & !3 == b'0') | (b == b'E')) & (c.wrapping_sub(b'A') < 6))
-    };
-    // This is true of every start, of little else, and takes a third of the time.
-    let is_rare = |[a, _, c]: [u8; 3]| {
-        (a.cast_signed() <= 0)
-            | (a | 2 == b'^')
-            | (a == b'&')
-            | (a == b'#')
-            | ((a == b'=') & (c.wrapping_sub(b'A') < 6))
-    };
-    fn any(block: &[u8; BLOCK + 2], test: impl Fn([u8; 3]) -> bool) -> bool {
-        let three = |at: usize| [block[at], block[at + 1], block[at + 2]];
-        (0..BLOCK).fold(0, |found, at| found | u8::from(test(three(at)))) != 0
-    }
-    let in_block = |block: &[u8; BLOCK + 2]| any(block, is_rare) && any(block, is_start);
-    let Some(last @ &[.., y, z]) = line.last_chunk::<{ BLOCK + 2 }>() else { return true };
-    let mut blocks = (0..line.len()).step_by(BLOCK).map_while(|at| line[at..].first_chunk());
-    blocks.any(in_block) || in_block(last) || is_start([y, z, 1]) || z == 0
+#[inline(always)]
+pub fn is_escape(rest: &[u8]) -> bool {
+    rest.starts_with(b"\0") || unescape(rest).is_some()
 }
 
 /// Rewrites `line` in place. At each position that `find` gives, `read` may return the number of
@@ -122,6 +104,7 @@ fn rewrite(
     }
 }
 
+#[inline(always)]
 fn unescape(rest: &[u8]) -> Option<(usize, Option<u8>)> {
     let hex = |length: usize| {
         let code = u16::from_str_radix(str::from_utf8(rest.get(2..length)?).ok()?, 16).ok()?;
@@ -132,9 +115,9 @@ fn unescape(rest: &[u8]) -> Option<(usize, Option<u8>)> {
         [b'\\', b'u', ..] => hex(6),
         [b'\\', b'x', ..] => hex(4),
         [first, second, ..] => {
-            let fits =
-                |from: &[u8]| from[1] == second && from[0] == first && rest.starts_with(from);
-            let (from, to) = ESCAPES.iter().find(|(from, _)| fits(from.as_bytes()))?;
+            let rows = ESCAPES_WITH[0][usize::from(first)] & ESCAPES_WITH[1][usize::from(second)];
+            let alike = ESCAPES.get(rows.trailing_zeros() as usize..)?;
+            let (from, to) = alike.iter().find(|(from, _)| rest.starts_with(from.as_bytes()))?;
             // A string within a string doubles each backslash. Only the last one starts the escape.
             Some((if *from == "\\\\" { 1 } else { from.len() }, to.bytes().next()))
         }
@@ -143,7 +126,8 @@ fn unescape(rest: &[u8]) -> Option<(usize, Option<u8>)> {
 }
 
 /// The length of a colour, a change of character set or a window title (ECMA-48, 5.4 and 5.6).
-fn terminal_code(code: &[u8]) -> Option<usize> {
+#[inline]
+pub fn terminal_code(code: &[u8]) -> Option<usize> {
     const LONGEST_TITLE: usize = 200;
     match code {
         [_, b'[', rest @ ..] => {
@@ -168,7 +152,8 @@ mod tests {
         for escape in ESCAPES.iter().map(|(from, _)| *from).chain(["\0"]) {
             for (before, after) in itertools::iproduct!(0..140, 0..70) {
                 let line = ["x".repeat(before), escape.into(), "x".repeat(after)].concat();
-                assert!(may_have_escapes(line.as_bytes()), "{line}");
+                let first = search::positions(line.as_bytes(), is_special).next();
+                assert_eq!(first, Some(before), "{line}");
             }
         }
     }

@@ -29,6 +29,7 @@ pub fn open(record: &mut Vec<u8>) -> Envelope {
 }
 
 /// Whether a line without its end may be a record of the CRI, or of quoted-printable.
+#[inline]
 pub fn may_be_framed(line: &[u8]) -> bool {
     let is_soft_break = line.ends_with(b"=") && !line.ends_with(b"==");
     is_soft_break || line.ends_with(b"=20") || cri_fields(line).is_some()

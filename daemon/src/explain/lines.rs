@@ -1,13 +1,14 @@
 //! Reads a log as plain lines, in constant memory.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Cursor, IsTerminal, Read};
+use std::io::{self, BufRead, IsTerminal, Read};
 use std::path::Path;
 
 use super::attachment::Attachment;
 use super::clean::clean;
 use super::envelope::{self, Envelope};
-use super::skim::Skimmer;
+use super::read_ahead::ReadAhead;
+use super::skim::{QuietLines, Skimmer};
 use super::stamp::Stamp;
 use crate::text::file_signature;
 
@@ -25,8 +26,11 @@ pub struct Line<'a> {
     pub host: Option<&'a str>,
     /// The time that the logger's record gives.
     pub time: Option<Stamp>,
-    /// Whether it is known that no message is in the line or near it.
-    pub is_quiet: bool,
+}
+
+pub enum Part<'a> {
+    Line(Line<'a>),
+    Quiet(QuietLines<'a>),
 }
 
 /// Opens a file or standard input, and refuses it if it is certainly not text. If it only seems to
@@ -46,14 +50,14 @@ pub fn open(path: Option<&Path>) -> io::Result<(impl BufRead + use<>, Option<&'s
         return Err(io::Error::other(format!("it is {format}")));
     }
     let suspected = file_signature::suspected(&start);
-    Ok((BufReader::with_capacity(128 << 10, Cursor::new(start).chain(source)), suspected))
+    Ok((ReadAhead::new(start, source), suspected))
 }
 
 /// Visits each line as its program wrote it, with the number that `grep -n` gives it. Returns the
 /// number of lines, and a note on the first line that could not be searched.
 pub fn for_each(
     mut log: impl BufRead,
-    mut visit: impl FnMut(Line),
+    mut visit: impl FnMut(Part),
 ) -> io::Result<(u64, Option<String>)> {
     let (mut lines, mut unsearched) = (0, None);
     let (mut attachment, mut skimmer) = (Attachment::default(), Skimmer::default());
@@ -65,7 +69,8 @@ pub fn for_each(
         if !was_cut
             && text.is_empty()
             && !attachment.is_open()
-            && let Some((bytes, skimmed)) = skimmer.skim(log.fill_buf()?, lines, &mut visit)
+            && let Some((bytes, skimmed)) =
+                skimmer.skim(log.fill_buf()?, lines, |quiet| visit(Part::Quiet(quiet)))
         {
             log.consume(bytes);
             lines += skimmed;
@@ -119,7 +124,7 @@ pub fn for_each(
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn unsearchable(line: &[u8]) -> Option<&'static str> {
     match line.strip_prefix(b"begin ") {
         Some([b'0'..=b'7', b'0'..=b'7', b'0'..=b'7', b' ', name @ ..]) if !name.contains(&b' ') => {
@@ -136,7 +141,7 @@ fn emit(
     goes_on: bool,
     number: u64,
     envelope: &Envelope,
-    visit: &mut impl FnMut(Line),
+    visit: &mut impl FnMut(Part),
 ) {
     clean(text);
     let (host, time) = (envelope.host.as_deref(), envelope.time);
@@ -147,7 +152,7 @@ fn emit(
         let bytes = text[start..end].trim_ascii_end();
         if !bytes.is_empty() {
             let own_length = own_length.saturating_sub(start);
-            visit(Line { number, bytes, own_length, host, time, is_quiet: false });
+            visit(Part::Line(Line { number, bytes, own_length, host, time }));
         }
         start = end + 1;
     }

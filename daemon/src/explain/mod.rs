@@ -1,11 +1,14 @@
 //! `rdma-health explain`: names the cause of a failed job from its log.
 //!
-//! `lines` streams the log and `skim` passes over its quiet parts, while `envelope`, `attachment`, `clean` and `rejoin` undo what loggers,
-//! terminals and mail did to it. `recognise` finds the `known` messages, `reason` says what each
-//! proves, and `scan` folds the repeats. `nccl_info` and `nccl_setup` find the faults that have no
-//! message. `first_cause` orders deaths and timeouts, and `ranking` the causes that stay open. With
-//! `--cluster`, `connections` keeps the endpoints and times of failed connections, and `join` finds
-//! them in the reports. `conclude` picks the cause.
+//! `lines` streams the log, and `skim` passes over its quiet parts. `envelope`, `attachment`, `clean`
+//! and `rejoin` undo what loggers, terminals and mail did to it.
+//!
+//! `recognise` finds the `known` messages, `reason` says what each proves, and `scan` folds the
+//! repeats. `nccl_info` and `nccl_setup` find the faults that have no message. `first_cause` orders
+//! deaths and timeouts, and `ranking` the causes that stay open.
+//!
+//! With `--cluster`, `connections` keeps the endpoints and times of failed connections, and `join`
+//! finds them in the reports. `conclude` picks the cause.
 
 mod advice;
 mod attachment;
@@ -27,6 +30,7 @@ mod nccl_setup;
 mod needles;
 mod origin;
 mod ranking;
+mod read_ahead;
 mod reason;
 mod recognise;
 mod rejoin;

@@ -14,6 +14,7 @@ use super::endpoint::own_socket;
 use super::lines::Line;
 use super::origin::is_host_name;
 use super::recognise::number_after;
+use super::skim::QuietLines;
 
 /// Hosts past this many are not compared.
 const MAX_HOSTS: usize = 20_000;
@@ -21,6 +22,7 @@ const MAX_HOSTS: usize = 20_000;
 const LONGEST_TEXT: usize = 400;
 const LONGEST_NAME: usize = 64;
 
+const TEST_HEADER: &[u8] = b"#  ";
 static MARK: LazyLock<Finder> = LazyLock::new(|| Finder::new("NCCL INFO "));
 static VIA_NET: LazyLock<Finder> = LazyLock::new(|| Finder::new(" via NET/"));
 
@@ -71,8 +73,14 @@ pub struct NcclInfo {
 }
 
 impl NcclInfo {
+    pub fn read_all(&mut self, quiet: &QuietLines) {
+        let has_mark = MARK.find(quiet.text).is_some();
+        let lines = quiet.iter().filter(|line| has_mark || line.bytes.starts_with(TEST_HEADER));
+        lines.for_each(|line| self.read(&line));
+    }
+
     pub fn read(&mut self, line: &Line) {
-        if line.bytes.starts_with(b"#  ") {
+        if line.bytes.starts_with(TEST_HEADER) {
             return self.read_test_header(&String::from_utf8_lossy(line.bytes));
         }
         let Some(at) = MARK.find(line.bytes).filter(|&at| at < line.own_length) else { return };

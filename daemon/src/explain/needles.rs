@@ -1,20 +1,24 @@
 //! Finds the fixed texts of the known messages in a log.
 //!
 //! Nearly every line has none, so that case must be fast. An automaton waits for each byte before it
-//! reads the next. Here the first bytes of each needle are hashed into a table, and the look-ups for
-//! neighbouring positions can overlap in the processor.
+//! reads the next. Here only every fourth position is hashed and looked up, and neighbouring look-ups
+//! can overlap in the processor.
 
 use std::iter::zip;
 use std::ops::Range;
 use std::sync::LazyLock;
 
+use memchr::memmem::Finder;
+
 use super::known;
 use super::messages::{Form, Message};
+use super::search::{self, LANES, Window};
 
-/// How many of a needle's first bytes are hashed. No needle may be shorter.
-const HEAD_BYTES: usize = 6;
-/// A head without its first or its last byte. Each head covers such a part at an odd position.
-const PART_BYTES: usize = HEAD_BYTES - 1;
+/// A needle's head is this many of its first bytes.
+const HEAD_BYTES: usize = 8;
+const STRIDE: usize = 4;
+/// Wherever a head stands, a part of this length lies within it at a position that is looked up.
+const PART_BYTES: usize = HEAD_BYTES - STRIDE + 1;
 const HASH_BITS: u32 = 17;
 
 /// How much of a needle a text has.
@@ -37,35 +41,40 @@ struct Needle {
 }
 
 struct Index {
-    /// By hash: whether it is that of some head or part.
-    is_known: Box<[bool; 1 << HASH_BITS]>,
+    /// By the hash of a part: a bit for each of the `STRIDE` positions up to the part's own at which
+    /// a head with that part would start.
+    head_starts: Box<[u8; 1 << HASH_BITS]>,
     /// By the hash of a head: where the needles with that hash begin in `needles`.
     first: Vec<u16>,
     /// Sorted by the hash of the head, and then the longest first.
     needles: Vec<Needle>,
-    /// Whether some head has one byte right after another.
-    has_pair: Vec<[bool; 256]>,
+    /// By two bytes: a bit for each place at which some head has them.
+    pair_places: Box<[[u8; 256]; 256]>,
+    /// Each needle that is shorter than a head costs a search of its own, and cannot be wrapped.
+    short: Vec<(Finder<'static>, Needle)>,
 }
 
 static INDEX: LazyLock<Index> = LazyLock::new(|| {
     let needle = |(number, message): (usize, &Message)| {
         let (bytes, is_listed) = (message.needle.as_bytes(), message.form != Form::Unlisted);
-        Needle { head: head(word(bytes)), bytes, number, is_listed }
+        Needle { head: word(bytes), bytes, number, is_listed }
     };
-    let mut needles: Vec<_> = known::ALL.iter().enumerate().map(needle).collect();
+    let all = known::ALL.iter().enumerate().map(needle);
+    let (short, mut needles): (Vec<_>, Vec<_>) = all.partition(|it| it.bytes.len() < HEAD_BYTES);
     needles.sort_by_key(|it| (hash(it.head, HEAD_BYTES), usize::MAX - it.bytes.len()));
-    let mut is_known = Box::new([false; 1 << HASH_BITS]);
-    let (mut first, mut has_pair) = (vec![u16::MAX; 1 << HASH_BITS], vec![[false; 256]; 256]);
-    for (place, &Needle { head, bytes, .. }) in needles.iter().enumerate().rev() {
-        first[hash(head, HEAD_BYTES)] = place as u16;
-        for pair in bytes[..HEAD_BYTES].windows(2) {
-            has_pair[usize::from(pair[0])][usize::from(pair[1])] = true;
+    let mut head_starts = Box::new([0; 1 << HASH_BITS]);
+    let (mut first, mut pair_places) = (vec![u16::MAX; 1 << HASH_BITS], Box::new([[0; 256]; 256]));
+    for (position, &Needle { head, bytes, .. }) in needles.iter().enumerate().rev() {
+        first[hash(head, HEAD_BYTES)] = position as u16;
+        for (place, pair) in bytes[..HEAD_BYTES].windows(2).enumerate() {
+            pair_places[usize::from(pair[0])][usize::from(pair[1])] |= 1 << place;
         }
-        for hash in [hash(head, HEAD_BYTES), hash(head, PART_BYTES), hash(head >> 8, PART_BYTES)] {
-            is_known[hash] = true;
+        for offset in 0..STRIDE {
+            head_starts[hash(head >> (8 * offset), PART_BYTES)] |= 1 << (STRIDE - 1 - offset);
         }
     }
-    Index { is_known, first, needles, has_pair }
+    let short = short.into_iter().map(|it| (Finder::new(it.bytes), it)).collect();
+    Index { head_starts, first, needles, pair_places, short }
 });
 
 /// The first eight bytes, or as many as there are.
@@ -74,44 +83,39 @@ fn word(text: &[u8]) -> u64 {
     text.first_chunk().map_or_else(padded, |&bytes| u64::from_le_bytes(bytes))
 }
 
-const fn head(word: u64) -> u64 {
-    word & ((1 << (8 * HEAD_BYTES)) - 1)
-}
-
 /// Multiplies the first `bytes` of the word by 2^64 over the golden ratio.
 const fn hash(word: u64, bytes: usize) -> usize {
     (word.wrapping_mul(0x9e37_79b9_7f4a_7c15 << (64 - 8 * bytes)) >> (64 - HASH_BITS)) as usize
 }
 
 impl Index {
-    /// The needles that begin as the word does.
-    fn with_head(&self, word: u64) -> impl Iterator<Item = &Needle> {
-        let wanted = hash(word, HEAD_BYTES);
-        let rest =
-            self.is_known[wanted].then(|| self.needles.get(usize::from(self.first[wanted])..));
-        let alike = rest.flatten().unwrap_or_default().iter();
-        let alike = alike.take_while(move |it| hash(it.head, HEAD_BYTES) == wanted);
-        alike.filter(move |it| it.head == head(word))
+    fn with_head(&self, head: u64) -> impl Iterator<Item = &Needle> {
+        let wanted = hash(head, HEAD_BYTES);
+        let rest = self.needles.get(usize::from(self.first[wanted])..).unwrap_or_default();
+        let alike = rest.iter().take_while(move |it| hash(it.head, HEAD_BYTES) == wanted);
+        alike.filter(move |it| it.head == head)
     }
 
-    /// Visits each position at which a needle's head stands, with that needle.
-    fn for_each_head(&self, text: &[u8], mut visit: impl FnMut(usize, &Needle)) {
-        const STEP: usize = 8;
-        let mut look_up = |at: usize| {
-            self.with_head(word(&text[at..])).for_each(|needle| visit(at, needle));
-        };
-        let mut at = 0;
-        while let Some(bytes) = text[at..].first_chunk::<{ 2 * STEP }>() {
-            let is_part = |from: usize| self.is_known[hash(word(&bytes[from..]), PART_BYTES)];
-            if is_part(1) | is_part(3) | is_part(5) | is_part(7) {
-                for part in (1..STEP).step_by(2).filter(|&from| is_part(from)) {
-                    look_up(at + part - 1);
-                    look_up(at + part);
-                }
+    /// A bit for each position of the window at which a head may start.
+    fn likely_starts(&self, window: &Window) -> u64 {
+        (0..LANES / STRIDE).fold(0, |starts, step| {
+            let part = word(&window[step * STRIDE + STRIDE - 1..]);
+            starts | u64::from(self.head_starts[hash(part, PART_BYTES)]) << (step * STRIDE)
+        })
+    }
+
+    /// Visits each needle whose head is in the text, with its position and how much of it is there.
+    fn for_each_head(&self, text: &[u8], mut visit: impl FnMut(usize, &Needle, usize)) {
+        for at in search::flagged(text, |window| self.likely_starts(window)) {
+            let Some((&head, rest)) = text[at..].split_first_chunk() else { break };
+            for needle in self.with_head(u64::from_le_bytes(head)) {
+                let pairs = zip(rest, &needle.bytes[HEAD_BYTES..]);
+                visit(at, needle, HEAD_BYTES + pairs.take_while(|(a, b)| a == b).count());
             }
-            at += STEP;
         }
-        (at..text.len().saturating_sub(HEAD_BYTES - 1)).for_each(look_up);
+        for (finder, needle) in &self.short {
+            finder.find_iter(text).for_each(|at| visit(at, needle, needle.bytes.len()));
+        }
     }
 }
 
@@ -119,20 +123,20 @@ impl Index {
 /// of those that start together, the longest.
 pub fn find(text: &[u8], starts: Range<usize>, most: usize) -> Vec<(usize, usize)> {
     let mut found = Vec::new();
-    INDEX.for_each_head(text, |at, needle| {
-        if found.len() < most && starts.contains(&at) && text[at..].starts_with(needle.bytes) {
+    INDEX.for_each_head(text, |at, needle, common| {
+        if common == needle.bytes.len() && starts.contains(&at) {
             found.push((at, needle.number));
         }
     });
+    found.sort_by_key(|&(at, _)| at);
+    found.truncate(most);
     found
 }
 
 /// The text may be several lines.
 pub fn presence(text: &[u8]) -> Presence {
     let mut most = Presence::None;
-    INDEX.for_each_head(text, |at, needle| {
-        let rest = zip(&text[at + HEAD_BYTES..], &needle.bytes[HEAD_BYTES..]);
-        let common = HEAD_BYTES + rest.take_while(|(have, want)| have == want).count();
+    INDEX.for_each_head(text, |at, needle, common| {
         if common == needle.bytes.len() {
             most = most.max(if needle.is_listed { Presence::Whole } else { Presence::Unlisted });
         } else if needle.is_listed && may_go_on(&text[at + common..], &needle.bytes[common..]) {
@@ -157,23 +161,28 @@ pub fn has_needle(text: &[u8]) -> bool {
 /// Whether a needle may have its head broken between two lines, which join directly or by a space.
 #[inline(always)]
 pub fn may_span(left: &[u8], has_space: bool, right: &[u8]) -> bool {
-    let (Some(&last), Some(&next)) = (left.last(), right.first()) else { return false };
+    let (&[.., second_last, last], &[next, ..]) = (left, right) else { return false };
     let index = &*INDEX;
-    let joint = if has_space { b' ' } else { next };
-    let is_in_a_head = index.has_pair[usize::from(last)][usize::from(joint)];
+    let places = |a: u8, b: u8| index.pair_places[usize::from(a)][usize::from(b)];
+    let (joint, after_joint) =
+        if has_space { (b' ', next) } else { (next, right.get(1).copied().unwrap_or(0)) };
+    // A bit for each number of a head's bytes that may be in `left`. A needle may begin with a space.
+    let splits = (places(last, joint) << 1 | u8::from(has_space))
+        & (places(second_last, last) << 2 | 0b11)
+        & (places(joint, after_joint) | 1 << (HEAD_BYTES - 1));
+    splits != 0 && spans_at(splits, left, has_space, right)
+}
+
+fn spans_at(splits: u8, left: &[u8], has_space: bool, right: &[u8]) -> bool {
+    let after = if has_space { word(right) << 8 | u64::from(b' ') } else { word(right) };
     let padded = || left.iter().fold(0, |word, &byte| word >> 8 | u64::from(byte) << 56);
     let before = left.last_chunk().map_or_else(padded, |&it| u64::from_le_bytes(it));
-    let after = if has_space { word(right) << 8 | u64::from(b' ') } else { word(right) };
     let joined = u128::from(after) << 64 | u128::from(before);
-    let head_with = |in_left: usize| (joined >> (64 - 8 * in_left)) as u64;
-    let is_known = |in_left| index.is_known[hash(head_with(in_left), HEAD_BYTES)];
-    // A needle may also begin with the space.
-    let is_likely = (has_space && is_known(0))
-        || (is_in_a_head && (1..HEAD_BYTES).fold(false, |any, in_left| any | is_known(in_left)));
-    is_likely
-        && (usize::from(!has_space)..HEAD_BYTES).any(|in_left| {
-            let before_right = in_left + usize::from(has_space);
-            let mut needles = index.with_head(head_with(in_left));
-            needles.any(|it| zip(right, &it.bytes[before_right..]).all(|(a, b)| a == b))
-        })
+    let mut splits = (0..HEAD_BYTES).filter(|split| splits & 1 << split != 0);
+    splits.any(|in_left| {
+        let head = (joined >> (64 - 8 * in_left)) as u64;
+        let before_right = in_left + usize::from(has_space);
+        let mut needles = INDEX.with_head(head);
+        needles.any(|it| zip(right, &it.bytes[before_right..]).all(|(a, b)| a == b))
+    })
 }

@@ -1,7 +1,7 @@
 //! Decides what a message proves. Memlock is blamed only if the log shows it.
 
 use super::meanings::{
-    NO_DESCRIPTORS, NO_GID, NO_MESH, NO_RDMA_CM, NO_ROUTE, NO_TCP_PATH, PEER_ENDED, REJECTED,
+    NO_DESCRIPTORS, NO_GID, NO_MESH, NO_ROUTE, NO_TCP_PATH, PEER_ENDED, REJECTED,
 };
 use super::messages::{Cause, Meaning, Step, means};
 use super::recognise::Sighting;
@@ -18,11 +18,6 @@ pub fn about(sighting: &Sighting) -> Meaning {
     let may_have_needed = length.unwrap_or(0).saturating_add(START_UP_BYTES);
     match memlock {
         None if errno == Some("EMFILE") => NO_DESCRIPTORS,
-        None if message.needle.contains("RDMA CM event")
-            && errno.is_some_and(|it| it != "EACCES") =>
-        {
-            NO_RDMA_CM
-        }
         None => message.meaning.unwrap_or_else(|| from_errno(message.step, errno)),
         Some(Limit::Unlimited) => means(
             &[DeviceCapacity, AddressSpace],

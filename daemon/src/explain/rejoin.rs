@@ -8,7 +8,8 @@ use std::collections::VecDeque;
 use super::lines::Line;
 use super::messages::Stack;
 use super::needles::{Presence, has_needle, may_span, presence};
-use super::recognise::{Sighting, recognise};
+use super::recognise::{Sighting, recognise, unlisted};
+use super::skim::QuietLines;
 use super::stamp::Stamp;
 
 /// Text is assumed to be wrapped at a width between these two.
@@ -32,21 +33,17 @@ struct BufferedLine {
     bytes: Vec<u8>,
     host: Option<String>,
     time: Option<Stamp>,
-    has_needle: bool,
-    ends_in_a_needle: bool,
+    presence: Presence,
 }
 
 impl BufferedLine {
+    fn has_needle(&self) -> bool {
+        self.presence == Presence::Whole
+    }
+
     fn line(&self) -> Line<'_> {
         let (number, host) = (self.number, self.host.as_deref());
-        Line {
-            number,
-            bytes: &self.bytes,
-            own_length: self.bytes.len(),
-            host,
-            time: self.time,
-            is_quiet: false,
-        }
+        Line { number, bytes: &self.bytes, own_length: self.bytes.len(), host, time: self.time }
     }
 }
 
@@ -60,31 +57,29 @@ pub struct Rejoiner {
 }
 
 impl Rejoiner {
-    /// `visit` gets every line that is not quiet, in order, with the message that begins in it.
+    pub fn pass_over(&mut self, quiet: &QuietLines) {
+        self.widest_seen = self.widest_seen.max(quiet.widest());
+    }
+
+    /// `visit` gets every line, in order, with the message that begins in it.
     pub fn push(&mut self, line: Line, visit: &mut impl FnMut(&Line, Option<Sighting>)) {
-        let Line { number, bytes, own_length, host, time, is_quiet } = line;
+        let Line { number, bytes, own_length, host, time } = line;
         self.widest_seen = self.widest_seen.max(bytes.len());
-        if is_quiet {
-            return;
-        }
         let is_short = bytes.len() <= WIDEST.min(own_length);
-        let runs_on = |last: &BufferedLine| {
-            number <= last.number + 1 && is_full(&last.bytes, bytes, NARROWEST.max(bytes.len()))
-        };
-        if !is_short || !self.waiting.back().is_some_and(runs_on) {
+        let goes_on =
+            |last: &BufferedLine| number <= last.number + 1 && runs_on(&last.bytes, bytes);
+        if !is_short || !self.waiting.back().is_some_and(goes_on) {
             self.finish(visit);
         }
         if !is_short {
-            return visit(&line, recognise(&line, None));
+            return visit(&line, recognise(&line, None).or_else(|| unlisted(&line)));
         }
-        let presence = presence(bytes);
         self.waiting.push_back(BufferedLine {
             number,
             bytes: bytes.into(),
             host: host.map(String::from),
             time,
-            has_needle: presence == Presence::Whole,
-            ends_in_a_needle: presence == Presence::Cut,
+            presence: presence(bytes),
         });
         if self.waiting.len() > LINES_AHEAD {
             self.pass_on(visit);
@@ -102,20 +97,22 @@ impl Rejoiner {
         let Some(held) = self.waiting.pop_front() else { return };
         let sighting = self.sighting(&held);
         let found = sighting.is_some();
-        visit(&held.line(), sighting);
+        let line = held.line();
+        let has_any_needle = held.presence != Presence::None;
+        visit(&line, sighting.or_else(|| has_any_needle.then(|| unlisted(&line))?));
         self.behind.push(held);
         let kept = if found { 0 } else { LINES_BEHIND };
         self.behind.drain(..self.behind.len().saturating_sub(kept));
     }
 
     fn sighting(&self, held: &BufferedLine) -> Option<Sighting> {
-        if !held.has_needle && !self.starts_a_needle(held) {
+        if !held.has_needle() && !self.starts_a_needle(held) {
             return None;
         }
         let opens = |it: &BufferedLine| opens_message(first_word(&it.bytes));
         let prefix = &self.behind[self.behind.iter().rposition(opens).unwrap_or(0)..];
         let prefix = if opens(held) { &[] } else { prefix };
-        let mut best = held.has_needle.then(|| recognise(&held.line(), None)).flatten();
+        let mut best = held.has_needle().then(|| recognise(&held.line(), None)).flatten();
         // A line that already matches alone is taken as wrapped only if it fills the widest width.
         let width = if best.is_some() { self.widest_seen } else { 0 };
         let lacks_host = best.as_ref().is_none_or(|alone| alone.host.is_none());
@@ -143,7 +140,7 @@ impl Rejoiner {
         let next = self.waiting.front().filter(|next| !matches!(next.bytes[0], b'[' | b'#'));
         let Some(next) = next else { return false };
         let may_fill_a_terminal = held.bytes.len() >= next.bytes.len();
-        let has_its_head = held.ends_in_a_needle
+        let has_its_head = held.presence == Presence::Cut
             || may_span(&held.bytes, true, unquoted(&next.bytes))
             || (may_fill_a_terminal && may_span(&held.bytes, false, &next.bytes));
         if !has_its_head {
@@ -173,9 +170,10 @@ impl Rejoiner {
         width: usize,
     ) -> Option<(Vec<u8>, usize)> {
         // The rest of a broken needle may be a needle itself, as in `signal 9 (Killed)`.
-        let is_rest = |at| at == 0 && !held.has_needle;
+        let is_rest = |at| at == 0 && !held.has_needle();
         let ahead = self.waiting.iter().enumerate();
-        let ahead = ahead.take_while(|&(at, next)| !next.has_needle || is_rest(at)).map(|it| it.1);
+        let ahead =
+            ahead.take_while(|&(at, next)| !next.has_needle() || is_rest(at)).map(|it| it.1);
         let mut lines = behind.iter().chain([held]).chain(ahead).map(|it| &it.bytes[..]);
         let column = lines.clone().take(behind.len() + 2).map(<[u8]>::len).fold(width, usize::max);
         let mut last = lines.next()?;
@@ -191,7 +189,8 @@ impl Rejoiner {
             };
             let word_start = last.rsplit(|&byte| byte == b' ').next().filter(|_| glue == 0);
             let word = [word_start.unwrap_or_default(), first_word(rest)].concat();
-            let is_within_needle = has_needle(&word) || (joins == behind.len() && !held.has_needle);
+            let is_within_needle =
+                has_needle(&word) || (joins == behind.len() && !held.has_needle());
             if joins >= behind.len() && opens_message(&word) && !is_within_needle {
                 break;
             }
@@ -210,7 +209,14 @@ impl Rejoiner {
     }
 }
 
+/// Whether `line` is long enough to have been wrapped before `next`.
+#[inline]
+pub fn runs_on(line: &[u8], next: &[u8]) -> bool {
+    is_full(line, next, NARROWEST.max(next.len()))
+}
+
 /// Whether the next line's first word would not have fitted on this one.
+#[inline]
 fn is_full(line: &[u8], next: &[u8], width: usize) -> bool {
     line.len() + 1 >= width || line.len() + 1 + first_word(next).len() >= width
 }

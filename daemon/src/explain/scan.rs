@@ -5,11 +5,11 @@ use std::io::{self, BufRead};
 
 use super::connections::{ConnectionCollector, LoggedConnection};
 use super::entry::Match;
-use super::lines::{self, Line};
+use super::lines::{self, Line, Part};
 use super::meanings::UNUSED_DEVICE;
 use super::messages::{Cause, Fact, Form, Level, Stack, Step};
 use super::nccl_info::NcclInfo;
-use super::recognise::{self, Sighting};
+use super::recognise::Sighting;
 use super::rejoin::Rejoiner;
 use super::{first_cause, nccl_setup, ranking, reason};
 use crate::report::{Limit, Status};
@@ -49,18 +49,25 @@ pub fn scan(log: impl BufRead, keep_connections: bool) -> io::Result<Scan> {
     let mut folded = Folded { connections, ..Folded::default() };
     let mut help: Option<Sighting> = None;
     let mut nccl = NcclInfo::default();
-    let mut visit = |line: &Line, sighting: Option<Sighting>| match sighting {
-        Some(sighting) if sighting.message.form == Form::Help => {
-            folded.add(help.replace(sighting));
-        }
-        None if help.is_none() => folded.add(recognise::unlisted(line)),
-        None => folded.add(help.take_if(|help| !help.read_help_line(line))),
-        sighting => folded.add(sighting),
-    };
+    let mut visit =
+        |line: &Line, sighting: Option<Sighting>| match sighting.as_ref().map(|it| it.message.form)
+        {
+            Some(Form::Help) => folded.add(std::mem::replace(&mut help, sighting)),
+            None | Some(Form::Unlisted) if help.is_some() => {
+                folded.add(help.take_if(|help| !help.read_help_line(line)));
+            }
+            _ => folded.add(sighting),
+        };
     let mut rejoiner = Rejoiner::default();
-    let (lines, unsearched) = lines::for_each(log, |line| {
-        nccl.read(&line);
-        rejoiner.push(line, &mut visit);
+    let (lines, unsearched) = lines::for_each(log, |part| match part {
+        Part::Line(line) => {
+            nccl.read(&line);
+            rejoiner.push(line, &mut visit);
+        }
+        Part::Quiet(quiet) => {
+            nccl.read_all(&quiet);
+            rejoiner.pass_over(&quiet);
+        }
     })?;
     rejoiner.finish(&mut visit);
     folded.add(help);

@@ -34,7 +34,7 @@ static IS_FIRST_BYTE: [bool; 256] = {
 };
 
 /// Returns the advice for a file that starts with these bytes, worded to follow "it is".
-#[inline]
+#[inline(always)]
 pub fn of(start: &[u8]) -> Option<&'static str> {
     if let [b'B', b'Z', b'h', b'1'..=b'9', b'1', b'A', b'Y', ..] = start {
         return Some("compressed: pipe it through bzcat");
@@ -46,7 +46,7 @@ pub fn of(start: &[u8]) -> Option<&'static str> {
 
 /// Detects compressed data in the middle of a log. Short signatures are ignored, because a long log
 /// would contain them by chance.
-#[inline]
+#[inline(always)]
 pub fn is_compressed(start: &[u8]) -> bool {
     !matches!(start, [0xfe | 0xff | 0, ..] | [0x1f, 0x9d, ..] | [0x5d, 0, 0, ..])
         && of(start).is_some()

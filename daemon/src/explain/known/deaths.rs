@@ -48,7 +48,7 @@ const GPU_FAULTED: Meaning = death(
     "Look in that node's dmesg for an Xid. Without one, run the job with CUDA_LAUNCH_BLOCKING=1.",
 );
 const GPU_BROKEN: Meaning = death(
-    Death::Exception,
+    Death::Crash,
     "A GPU's hardware failed. That is a fault of the node, and not of the program.",
     "Take that node out of service, and look in its dmesg for the Xid.",
 );

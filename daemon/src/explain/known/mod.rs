@@ -7,6 +7,7 @@ mod rdma;
 mod shared_memory;
 mod slurm;
 mod sockets;
+mod start_up;
 pub mod unlisted;
 
 use std::sync::LazyLock;
@@ -22,6 +23,7 @@ pub static ALL: LazyLock<Vec<Message>> = LazyLock::new(|| {
         sockets::ALL,
         shared_memory::ALL,
         nccl_diagnostics::ALL,
+        start_up::ALL,
         deaths::ALL,
         slurm::ALL,
         unlisted::ALL,

@@ -43,6 +43,8 @@ pub const ALL: &[Message] = {
         call(Port, "ibv_query_gid").says(GID_UNREADABLE),
         call(Port, "ibv_query_pkey").says(PKEY_UNREADABLE),
 
+        phrase(Application, Run, "Too many open files").unless(&["in system", "etrying"]).says(NO_DESCRIPTORS),
+
         // These are libibverbs' own words for statuses and events, which any program may print.
         completion(Application, "local length error"),
         completion(Application, "local QP operation error"),
@@ -375,7 +377,8 @@ pub const ALL: &[Message] = {
 
         phrase(Rping, Mr, "_buf reg_mr failed"),
         phrase(Rping, List, "rdma_create_event_channel: No such").says(NO_RDMA_CM).warning(),
-        phrase(Rping, List, "failed to create RDMA CM event channel"),
+        phrase(Rping, List, "failed to create RDMA CM event channel").with("Permission denied"),
+        phrase(Rping, List, "failed to create RDMA CM event channel").says(NO_RDMA_CM),
         phrase(Rping, List, "No RDMA devices were detected").says(NO_RDMA_CM),
         phrase(Rping, Transfer, "cma detected device removal").says(DEVICE_REMOVED),
         completion(Rping, "cq completion failed status"),

@@ -34,7 +34,6 @@ const MPI_GAVE_UP: Meaning = means(
 /// What an error number proves of any call.
 pub fn by_errno(errno: &str) -> Option<Meaning> {
     Some(match errno {
-        "EMFILE" => crate::explain::meanings::NO_DESCRIPTORS,
         "ENOMEM" => {
             means(&[Memlock, AddressSpace, DeviceCapacity, Undetermined], "Memory was refused.")
         }
@@ -75,6 +74,7 @@ pub const ALL: &[Message] = &[
     marked(Stack::Ucx, "UCX  ERROR ", UNLISTED),
     marked(Stack::Ucx, "UCX ERROR ", UNLISTED),
     marked(Stack::Libfabric, "Libfabric error: (", UNLISTED),
+    marked(Stack::OpenMpi, "*** An error occurred in MPI_Init", MPI_GAVE_UP),
     marked(Stack::Mpich, "Fatal error in PMPI_Init", MPI_GAVE_UP),
     marked(Stack::Mpich, "Fatal error in MPI_Init", MPI_GAVE_UP),
     marked(Stack::Mpich, "Fatal error in internal_Init", MPI_GAVE_UP),

@@ -15,6 +15,7 @@ use serde_json::json;
 use super::conclude::Conclusion;
 use super::entry::Match;
 use super::messages::{Cause, Level, Message, Stack, Step};
+use super::read_ahead::ReadAhead;
 use super::{Reports, conclude, known, needles, render, scan};
 use crate::cluster::fixtures::{KIB_64, head, node, starved, summarize};
 use crate::report::{Code, Finding, Limit, Report, Scope, Severity, Status};
@@ -313,16 +314,40 @@ fn neighbouring_lines_are_not_taken_for_one_message() {
     assert_eq!((found[0].errno, found[0].hosts.len()), (None, 0));
 }
 
+const QUIET_LINES: [&str; 5] = [
+    "\x1b[32mstep 4200\x1b[0m loss=0.6931 at 18250 tokens a second\r\n",
+    " 42%|████████▍           | 25200/60000 [01:20<12:00,  4.80it/s]\r",
+    "step 7\n\n \t\n",
+    "\x1b]0;a title\x07\x1b[2K\r### ^^^ R&D\x1b\n",
+    "n3:7:7 [0] NCCL INFO Channel 00/0 : 8[0] -> 0[0] [receive] via NET/IB/0/GDRDMA\n",
+];
+
+#[test]
+fn a_message_is_found_wherever_a_block_or_the_buffer_ends() {
+    let wrapped = textwrap::fill(&ucx("n1", 64), 60);
+    for (quiet, end) in itertools::iproduct!(QUIET_LINES, [16 << 10, 128 << 10]) {
+        for repeats in end / quiet.len() - 8..end / quiet.len() + 2 {
+            let before = quiet.repeat(repeats) + "\n";
+            let log = before.clone() + &wrapped + &quiet.repeat(500);
+            let found = scan(ReadAhead::new(Vec::new(), log.as_bytes()), false).unwrap();
+            let seen = Vec::from_iter(found.matches.iter().map(|it| (it.line, it.count)));
+            assert_eq!(seen, [(before.lines().count() as u64 + 2, 1)], "{quiet:?} {repeats}");
+            assert_eq!(found.lines, log.lines().count() as u64);
+        }
+    }
+}
+
 proptest! {
     #![proptest_config(seeded(100))]
 
     #[test]
     fn skimming_changes_no_result(
         pieces in vec((prop::sample::select(samples()), 40..132usize, 0..6usize, 0..400usize), 1..4),
+        quiet in prop::sample::select(&QUIET_LINES[..]),
     ) {
         let mut log = String::new();
         for ((_, line), width, form, quiet_lines) in pieces {
-            log += &"\x1b[32mstep 4200\x1b[0m loss=0.6931 at 18250 tokens a second\r\n".repeat(quiet_lines);
+            log += &(quiet.repeat(quiet_lines) + "\n");
             log += &match form {
                 0 => folded(line, width, "\n"),
                 1 => textwrap::fill(line, width),
@@ -335,7 +360,8 @@ proptest! {
         }
         // A buffer that holds no whole line is never skimmed.
         let in_full = scan(std::io::BufReader::with_capacity(7, log.as_bytes()), true).unwrap();
-        prop_assert_eq!(scan(log.as_bytes(), true).unwrap(), in_full);
+        prop_assert_eq!(&scan(log.as_bytes(), true).unwrap(), &in_full);
+        prop_assert_eq!(scan(ReadAhead::new(Vec::new(), log.as_bytes()), true).unwrap(), in_full);
     }
 
     #[test]
