@@ -1,7 +1,7 @@
 //! Facts about the host as a whole. Each has its own function, so one failed read spoils no other.
 
 use crate::root::list;
-use crate::{Fault, FaultKind, Optional, Reading, Roots, attribute};
+use crate::{Fault, FaultKind, Optional, Reading, Roots, attribute, devices};
 
 /// The host's name without its domain. A saved copy of a host may have only `/etc/hostname`.
 pub fn short_name(roots: &Roots) -> Reading<String> {
@@ -142,4 +142,27 @@ pub fn has_peer_mapping(roots: &Roots) -> Reading<bool> {
 
 pub fn has_gdrcopy(roots: &Roots) -> Reading<bool> {
     is_loaded(roots, "gdrdrv")
+}
+
+/// How AWS's own build of the EFA driver reaches an accelerator's memory, such as `NVIDIA peermem`.
+/// It is empty if there is no way. The kernel's build lacks the file: efa_sysfs.c in amzn-drivers.
+pub fn efa_peer(roots: &Roots, device: &str) -> Reading<String> {
+    let file = devices::directory(&roots.sysfs, device).join("device/p2p");
+    Ok(attribute::lines(&file)?.trim().into())
+}
+
+/// Whether procfs has only a container's processes. The kernel numbers the first pid namespace with
+/// PROC_PID_INIT_INO. A saved copy, and a host's procfs that is mounted in a container, have no `self`.
+pub fn hides_host_processes(roots: &Roots) -> Reading<bool> {
+    let namespace = attribute::link_name(&roots.procfs.join("self/ns/pid"))?;
+    Ok(namespace.is_some_and(|it| it != "pid:[4026531836]"))
+}
+
+/// The names of the network interfaces. The result is absent for a saved copy that has only some,
+/// which shows in that it lacks the loopback interface.
+pub fn interfaces(roots: &Roots) -> Reading<Vec<String>> {
+    let mut names = list(&roots.sysfs.join("class/net"))?;
+    names.retain(|name| name != "bonding_masters");
+    let is_whole = names.iter().any(|name| name == "lo");
+    is_whole.then_some(names).ok_or_else(|| FaultKind::Absent.because("not all interfaces show"))
 }

@@ -26,6 +26,7 @@ pub mod netdev;
 pub mod netlink;
 mod netlink_wire;
 pub mod network;
+pub mod nvswitch;
 pub mod packages;
 pub mod pam;
 pub mod pci;

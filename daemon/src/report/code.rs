@@ -234,11 +234,13 @@ codes! {
     PcieErrors:                    Host,      Warn,    Node,   NotNeeded,      AskAdmin,       None;
     IommuTranslates:               Host,      Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Pcie);
     IbgdaUnavailable:              Host,      Info,    Node,   NotNeeded,      AskAdmin,       None;
+    FabricManagerStopped:          Host,      Warn,    Node,   NotNeeded,      AskAdmin,       None;
     ClassNotLossless:              Host,      Warn,    Node,   NotNeeded,      EditSetting,    Some(Cause::Path);
     ForcedClassEscaped:            Host,      Info,    Node,   NotNeeded,      EditSetting,    None;
     RdmaCmMissing:                 Host,      Warn,    Node,   NotNeeded,      AskAdmin,       None;
     MemoryUnpinnable:              Host,      Warn,    Node,   NotNeeded,      AskAdmin,       None;
     PtraceRestricted:              Host,      Info,    Node,   NotNeeded,      AskAdmin,       None;
+    SocketInterfaceMissing:        Host,      Warn,    Node,   NotNeeded,      AskAdmin,       Some(Cause::Socket);
     // Trials and reads
     TrialFailed:                   Host,      Fail,    Node,   Trial,          AskAdmin,       None;
     TrialStuck:                    Host,      Unknown, Node,   NotNeeded,      Retry,          None;

@@ -8,6 +8,7 @@ from harness import faults, nccl, preflight
 from harness.fabric import HOSTS, NETWORKS, RAILS
 from harness.faults import blackhole, filter_ports
 from harness.preflight import PREFLIGHT, blamed
+from harness.reports import findings
 
 CODE = "socket_unreachable"
 ALL = "n[001-004]"
@@ -102,6 +103,16 @@ def test_the_first_interface_has_one_address_on_all_hosts(fabric):
 def test_no_interface_has_the_name(fabric):
     before = exporting("NCCL_SOCKET_IFNAME=bond0")
     assert_cured(fabric, before, assert_fails(fabric, before, ALL, "no usable interface"), ETH1)
+
+
+def test_check_agrees_with_nccl_on_an_interface_in_the_sites_file(fabric):
+    for name, works in [("bond0", False), ("=eth", False), ("bond0,eth1", True)]:
+        settings = f"printf '%s\\n' NCCL_IB_HCA=rxe NCCL_SOCKET_IFNAME={name} >/etc/nccl.conf"
+        fabric.each(lambda node, settings=settings: node.run(settings))
+        jobs = nccl.run(fabric, exporting(""), **({"devices": [(0, 0)]} if works else BRIEF))
+        assert [job.passed for job in jobs] == [works, works]
+        report = fabric.head.report()
+        assert bool(findings(report, code="socket_interface_missing")) != works
 
 
 def test_one_host_listens_on_loopback(fabric):

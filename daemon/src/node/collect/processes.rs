@@ -1,4 +1,4 @@
-//! Looks among the processes for the launchers' daemons and for users' shells.
+//! Looks among the processes for the launchers' daemons, users' shells and Fabric Manager.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rdma_health_probes::processes::{self, Process, Watcher, starter};
 use rdma_health_probes::reader::{Request, or_ask};
-use rdma_health_probes::{Fault, FaultKind, Roots, process};
+use rdma_health_probes::{Fault, FaultKind, Roots, nvswitch, process};
 
 use super::{CycleOptions, TimedReader, containers, process_env};
 use crate::node::facts::Processes;
@@ -30,7 +30,8 @@ impl Finder {
     ) -> Processes {
         let shells = Processes::SHELLS.into_iter().filter(|_| with_shells);
         let daemons = launchers::all(options.config).flat_map(|listed| listed.profile.processes);
-        let names: Vec<String> = daemons.chain(shells).map(Into::into).collect();
+        let names = daemons.chain(shells).chain([nvswitch::MANAGER_PROCESS]);
+        let names: Vec<String> = names.map(Into::into).collect();
         let (memory, fresh) = (self.memory.clone(), options.fresh);
         let init =
             reader.sources().read_part("procfs", "1", |roots| processes::inspect(&roots.procfs, 1));

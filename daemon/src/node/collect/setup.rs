@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 
 use rdma_health_probes::network::dcb::{self, Dcb};
 use rdma_health_probes::pci::{self, Binding, Function, Kind};
-use rdma_health_probes::{Fault, Optional, Roots, host, modules, pcie};
+use rdma_health_probes::{Fault, FaultKind, Optional, Roots, host, modules, nvswitch, pcie};
 
 use super::pcie_errors::PcieCounters;
 use super::{CycleOptions, TimedReader};
 use crate::node::facts::reading::{Partial, Reading};
-use crate::node::facts::setup::Setup;
+use crate::node::facts::setup::{NvSwitch, Setup};
 use crate::node::facts::{Hardware, Host};
 use crate::node::launchers::Sources;
-use crate::node::libraries::Library;
+use crate::node::libraries::sockets::IFNAME;
+use crate::node::libraries::{Libraries, Library};
 use crate::node::state::seen::Time;
 use crate::report::rail::{Pfc, Transport};
 
@@ -51,7 +52,10 @@ pub fn read(
     };
     let sources = reader.sources();
     let has_rail = hardware.active_rails().next().is_some();
-    let has_efa = hardware.active_rails().any(|rail| rail.transport == Transport::Efa);
+    let efa = hardware.active_rails().find(|rail| rail.transport == Transport::Efa);
+    let (has_efa, efa) = (efa.is_some(), efa.map(|it| it.device.clone()).unwrap_or_default());
+    let manages_switches = hardware.devices.iter().any(|device| device.management);
+    let names_interface = Libraries::new(&hardware.library_files).nccl.conf.get(IFNAME).is_some();
     let uses_gpus = host.gpu().is_true() && library != Some(Library::Ucx);
     let uses_nvidia = uses_gpus && has_rail && host.nvidia_gpu.is_true();
 
@@ -82,6 +86,13 @@ pub fn read(
         nvidia_models: cached(sources, uses_nvidia, "gpu_models", host::nvidia_models),
         peer_mapping: part(sources, uses_nvidia && is_host, "nvidia", host::has_peer_mapping),
         gdrcopy: part(sources, uses_nvidia && is_host, "gdrcopy", host::has_gdrcopy),
+        nvswitch: part(sources, uses_nvidia, "nvswitch", move |roots| {
+            read_nvswitch(roots, manages_switches)
+        }),
+        efa_peer: part(sources, uses_nvidia && has_efa, "efa_peer", move |roots| {
+            host::efa_peer(roots, &efa)
+        }),
+        interfaces: part(sources, names_interface && is_host, "interfaces", host::interfaces),
         rdma_cm: part(sources, has_rail && is_host, "rdma_cm", modules::rdma_cm),
         cma: part(sources, has_rail, "cma", host::cma),
         ptrace_scope: part(sources, has_efa && is_host, "ptrace", host::ptrace_scope),
@@ -106,6 +117,20 @@ fn cached<T: Clone + Send + Sync + 'static>(
         return not_needed();
     }
     sources.read_cached("setup", name, (), move |roots, _| read(roots))
+}
+
+/// An HCA that could manage switches is weaker evidence than a switch that the driver has taken, so
+/// beside it the manager is expected only where it is installed.
+fn read_nvswitch(roots: &Roots, has_managing_hca: bool) -> Result<NvSwitch, Fault> {
+    let is_driven = nvswitch::has_driven_switch(roots)?;
+    if !is_driven && !has_managing_hca {
+        return Err(FaultKind::Absent.because("the host has no NVSwitch"));
+    }
+    let needs_manager = is_driven || nvswitch::is_manager_installed(roots)?;
+    Ok(NvSwitch {
+        expects_manager: needs_manager && !host::hides_host_processes(roots)?,
+        lacks_umad: has_managing_hca && !nvswitch::has_umad(roots)?,
+    })
 }
 
 fn iommu_domains(roots: &Roots, addresses: Vec<String>) -> Result<BTreeMap<String, String>, Fault> {

@@ -117,7 +117,7 @@ impl Host {
 
 #[derive(Clone, Debug)]
 pub struct Processes {
-    /// The processes that have the name of a launcher's daemon or of a shell, in order of pid.
+    /// The processes named like a launcher's daemon, a shell or Fabric Manager, in order of pid.
     pub named: Vec<Process>,
     /// By pid: the container of each process in `named` that runs in one.
     pub containers: BTreeMap<u32, Contained>,

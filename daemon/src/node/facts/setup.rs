@@ -26,6 +26,11 @@ pub struct Setup {
     /// Whether a GPU may map another device's registers, such as a NIC's doorbell.
     pub peer_mapping: Reading<bool>,
     pub gdrcopy: Reading<bool>,
+    pub nvswitch: Reading<NvSwitch>,
+    /// How the driver of the first EFA rail reaches GPU memory by itself. It is empty if it cannot.
+    pub efa_peer: Reading<String>,
+    /// The names of the network interfaces, if NCCL's files name one.
+    pub interfaces: Reading<Vec<String>>,
     /// The flow control of each active RoCE rail, by the name of its interface.
     pub dcb: BTreeMap<String, Reading<Dcb>>,
     pub rdma_cm: Reading<RdmaCm>,
@@ -50,6 +55,15 @@ impl Setup {
         };
         Ok(self.nvidia_models.optional()?.into_iter().flatten().any(|model| !lacks_it(model)))
     }
+}
+
+/// What is known of a host whose GPUs are joined by NVSwitches.
+#[derive(Clone, Debug, PartialEq)]
+pub struct NvSwitch {
+    /// Whether Fabric Manager must be among the processes that can be seen.
+    pub expects_manager: bool,
+    /// Whether an HCA manages the switches, and no program can send it management datagrams.
+    pub lacks_umad: bool,
 }
 
 /// One error counter of a rail's PCI function, or of a bridge above it.

@@ -95,7 +95,10 @@ fn translation_table(case: &Case, table: &TranslationTable) -> Option<Finding> {
 fn peer_memory(case: &Case) -> Option<Finding> {
     let facts = case.facts;
     let required = case.node.class.filter(|class| class.gpu_peer_memory);
-    if facts.host.peer_memory.is_true() || (required.is_none() && !facts.host.nvidia_gpu.is_true())
+    let efa_has_peer = facts.setup.efa_peer.is_known_to(|peer| peer.starts_with("NVIDIA"));
+    if facts.host.peer_memory.is_true()
+        || efa_has_peer
+        || (required.is_none() && !facts.host.nvidia_gpu.is_true())
     {
         return None;
     }
@@ -124,7 +127,7 @@ fn peer_memory(case: &Case) -> Option<Finding> {
             return unknown(&format!("no trial has asked {} about dma-buf", silent.name()));
         }
     };
-    if let Some(fault) = facts.host.peer_memory.fault() {
+    if let Some(fault) = facts.host.peer_memory.fault().or(facts.setup.efa_peer.fault()) {
         return unknown(fault);
     }
     let (severity, harm) = match required {
@@ -137,28 +140,35 @@ fn peer_memory(case: &Case) -> Option<Finding> {
     let summary =
         format!("No peer-memory module is loaded, and there is no dma-buf: {obstacle}. {harm}.");
     let finding = Finding::new(Code::GpuPeerMemoryMissing, summary).at_most(severity);
-    let fix = fix::load_module("nvidia_peermem").and(Fix::advice(
-        "It loads only beside NVIDIA's own RDMA drivers. With the kernel's, install NVIDIA's open \
-         GPU driver instead, which has dma-buf.",
-    ));
+    let fix = if case.hardware.active_rails().any(|rail| rail.transport == Transport::Efa) {
+        Fix::advice("Install NVIDIA's open GPU driver and AWS's current EFA driver, and reboot.")
+    } else {
+        fix::load_module("nvidia_peermem").and(Fix::advice(
+            "It loads only beside NVIDIA's own RDMA drivers. With the kernel's, install NVIDIA's \
+             open GPU driver instead, which has dma-buf.",
+        ))
+    };
     Some(match case.boot_doubt() {
         Some(why) if severity != Severity::Info => finding.with_fix(fix).adding(why).undecided(),
         _ => finding.with_fix(fix),
     })
 }
 
-/// Whether jobs here are known to lose speed without GPUDirect RDMA. EFA is left out, since its
-/// driver can reach GPU memory without either way.
+/// Whether jobs here are known to lose speed without GPUDirect RDMA.
 fn could_use_gpu_direct(case: &Case, settings: &GpuDirectSettings) -> bool {
-    let hardware = case.hardware;
+    let (hardware, setup) = (case.hardware, &case.facts.setup);
     let has_fabric = hardware.active_rails().any(|rail| {
         matches!(rail.transport, Transport::Infiniband | Transport::Roce)
             && rail.basis != Basis::Guessed
             && Library::Nccl.choice(rail).is_some_and(|it| it.used)
             && hardware.device(&rail.device).is_some_and(|it| !it.sysfs.is_software())
     });
-    has_fabric
+    // EFA's driver needs no module, so only its own word counts. Some of AWS's smaller GPU instances
+    // have no GPUDirect RDMA at all, and none of those has an NVSwitch.
+    let efa_lacks_it =
+        setup.efa_peer.is_known_to(String::is_empty) && setup.nvswitch.is_known_to(|_| true);
+    (has_fabric || efa_lacks_it)
         && !setup::is_only_for_submitting(case)
         && !settings.is_too_far(Some(Distance::Pix))
-        && case.facts.setup.has_gpu_direct_model() == Ok(true)
+        && setup.has_gpu_direct_model() == Ok(true)
 }

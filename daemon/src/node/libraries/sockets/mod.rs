@@ -81,10 +81,10 @@ impl NcclSockets {
         Self { ifname: value(IFNAME), family: value(FAMILY), root, release }
     }
 
-    /// As in ncclFindInterfaces in src/misc/socket.cc, which ignores a value of one character.
+    /// As in ncclFindInterfaces in src/misc/socket.cc.
     pub fn choose<'a>(&self, addresses: &'a [Address]) -> Option<&'a Address> {
         let first = |list: &str| self.first_in(list, addresses);
-        if let Some(list) = self.ifname.as_deref().filter(|it| it.len() > 1) {
+        if let Some(list) = self.ifname.as_deref().filter(|it| is_obeyed(it)) {
             return first(list);
         }
         // NCCL tries these lists in turn.
@@ -99,25 +99,38 @@ impl NcclSockets {
     /// As in ncclOsFindInterfaces in src/os/linux.cc. The order of the host's addresses decides,
     /// and the order of the list does not.
     fn first_in<'a>(&self, list: &str, addresses: &'a [Address]) -> Option<&'a Address> {
-        let excluded = list.strip_prefix('^');
-        let list = excluded.unwrap_or(list);
-        let exact = list.strip_prefix('=');
-        let listed = names(exact.unwrap_or(list)).take(MAX_NAMES).collect_vec();
+        let is_listed = filter(list);
         addresses.iter().find(|it| {
-            let matches = |name: &&str| match exact {
-                Some(_) => it.interface == *name,
-                None => it.interface.starts_with(name),
-            };
             let has_family = match self.family.as_deref() {
                 Some("AF_INET") => it.ip.is_ipv4(),
                 Some("AF_INET6") => it.ip.is_ipv6(),
                 _ => true,
             };
-            (listed.is_empty() || listed.iter().any(matches)) != excluded.is_some()
+            is_listed(&it.interface)
                 && has_family
                 && it.ip != Ipv6Addr::LOCALHOST
                 && (it.is_running || self.release == Release::Older)
         })
+    }
+}
+
+/// NCCL ignores a list of interfaces that has only one character.
+pub const fn is_obeyed(list: &str) -> bool {
+    list.len() > 1
+}
+
+/// Tells whether NCCL's list of interfaces takes one by its name.
+pub fn filter(list: &str) -> impl Fn(&String) -> bool {
+    let excluded = list.strip_prefix('^');
+    let list = excluded.unwrap_or(list);
+    let exact = list.strip_prefix('=');
+    let listed = names(exact.unwrap_or(list)).take(MAX_NAMES).collect_vec();
+    move |interface| {
+        let matches = |name: &&str| match exact {
+            Some(_) => interface == name,
+            None => interface.starts_with(name),
+        };
+        (listed.is_empty() || listed.iter().any(matches)) != excluded.is_some()
     }
 }
 

@@ -1,4 +1,6 @@
-//! Settings of the kernel and of NVIDIA's driver that stand between a GPU and a card.
+//! What the kernel and NVIDIA's software must provide before a GPU reaches a card or another GPU.
+
+use rdma_health_probes::nvswitch::{MANAGER_PROCESS, MANAGER_UNIT};
 
 use super::Outcome;
 use crate::node::rules::{Case, fix};
@@ -51,4 +53,28 @@ pub fn ibgda<'a>(case: &Case<'a>) -> Outcome<'a> {
         fix::MODULE_OPTIONS
     ));
     Ok(vec![Finding::new(Code::IbgdaUnavailable, summary).with_evidence([evidence]).with_fix(fix)])
+}
+
+/// CUDA refuses to start, with error 802, on GPUs that the manager has not joined to their switches.
+pub fn fabric_manager<'a>(case: &Case<'a>) -> Outcome<'a> {
+    let (processes, nvswitch) = (&case.facts.processes, case.facts.setup.nvswitch.optional()?);
+    let Some(nvswitch) = nvswitch.filter(|it| it.expects_manager) else { return Ok(Vec::new()) };
+    if processes.named.iter().any(|process| process.is_named(MANAGER_PROCESS)) {
+        return Ok(Vec::new());
+    }
+    if let Some(fault) = &processes.unread {
+        return Err(fault);
+    }
+    let summary = "The GPUs are joined by NVSwitches, and Fabric Manager does not run. CUDA then fails \
+                   with \"system not yet initialized\", at once or after the next reset of a GPU.";
+    let mut evidence = vec![Evidence::new(MANAGER_PROCESS, "no such process")];
+    let mut fix = Fix::default();
+    if nvswitch.lacks_umad {
+        evidence.push(Evidence::new("ib_umad", "not loaded"));
+        fix = fix::load_module("ib_umad");
+    }
+    let start = Fix::advice("Start Fabric Manager, whose version must equal that of the driver.")
+        .run(format!("systemctl enable --now {MANAGER_UNIT}"));
+    let finding = Finding::new(Code::FabricManagerStopped, summary);
+    Ok(vec![finding.with_evidence(evidence).with_fix(fix.and(start))])
 }

@@ -9,6 +9,7 @@ mod gpus;
 mod kernel;
 mod lossless;
 mod pcie_errors;
+mod sockets;
 
 use rdma_health_probes::Fault;
 
@@ -76,6 +77,8 @@ const CHECKS: &[Check] = checks! {
                           "the IOMMU hinders GPUDirect";
     IbgdaUnavailable:     Host, AtOnce,    with_gpu,    gpus::ibgda,
                           "GPUs can ring a card's doorbell";
+    FabricManagerStopped: Host, AfterBoot, with_gpu,    gpus::fabric_manager,
+                          "Fabric Manager runs";
     ClassNotLossless:     Both, AfterBoot, with_rail,   lossless::classes,
                           "jobs send in a lossless class";
     ForcedClassEscaped:   Both, AtOnce,    with_gpu,    lossless::escapes,
@@ -88,6 +91,8 @@ const CHECKS: &[Check] = checks! {
                           "ranks may read each other's memory";
     SharedMemoryLow:      Job,  AtOnce,    with_rail,   kernel::shared_memory,
                           "/dev/shm has room";
+    SocketInterfaceMissing: Host, AfterBoot, with_rail, sockets::interface,
+                          "NCCL's socket interface exists";
     NonRailSelected:      Host, AtOnce,    with_rail,   ucx_takes_others,
                           "UCX takes only rails";
 };

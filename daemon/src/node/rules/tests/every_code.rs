@@ -267,6 +267,14 @@ fn case(code: Code) -> (Rig, &'static str) {
             let parameters = ("/proc/driver/nvidia/params", "RegistryDwords: \"\"\n");
             (Rig::new(&[model, parameters], ""), "info node")
         }
+        Code::FabricManagerStopped => {
+            let switch = ("/proc/driver/nvidia-nvswitch/devices/0000:05:00.0/information", "");
+            (Rig::new(&[GPU, switch], ""), "warn node")
+        }
+        Code::SocketInterfaceMissing => {
+            let conf = ("/etc/nccl.conf", "NCCL_SOCKET_IFNAME=bond0\n");
+            (Rig::new(&[GPU, conf, ("/sys/class/net/lo/mtu", "65536\n")], ""), "warn node")
+        }
         Code::ClassNotLossless => {
             let dcb = ("/sys/rdma-health-dcb.json", r#"{"eth1": {"pfc": 8, "dscp": {}}}"#);
             (roce(&["10.0.0.4"], &[dcb, (UCX_CONF, "UCX_IB_SL=2")]), "warn node")
