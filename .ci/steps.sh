@@ -56,9 +56,10 @@ step_linters() {
     # cargo fmt would miss the launchers, whose modules a macro declares.
     git ls-files '*.rs' | xargs rustfmt --edition 2024 --check
     cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
-    # The fuzzers have no lock file of their own, and start from the product's.
+    # With the product's lock file and profile, the fuzzers reuse the crates that were just checked.
     cp Cargo.lock fuzz/
-    cargo clippy --manifest-path fuzz/Cargo.toml --target-dir target --all-targets -- -D warnings
+    CARGO_PROFILE_DEV_DEBUG=false \
+        cargo clippy --manifest-path fuzz/Cargo.toml --target-dir target --all-targets -- -D warnings
     git grep -lE '^#!/bin/(ba)?sh|^# shellcheck shell=' ':!*.md' | xargs shellcheck --external-sources
     mapfile -t python < <(git ls-files '*.py' tests/lab/run)
     ruff check "${python[@]}"

@@ -27,7 +27,6 @@ def trials_within(node, cycles):
     return next_pd_number(node) - before - 1
 
 
-@pytest.mark.slice
 def test_a_slurm_job_is_seen_and_postpones_trials_for_as_long_as_it_runs(lab):
     """Linux before 5.14, as in Debian 11, cannot list a device's contexts."""
     node = lab.node
@@ -46,6 +45,7 @@ def test_a_slurm_job_is_seen_and_postpones_trials_for_as_long_as_it_runs(lab):
     assert trials_within(node, 4) > 0
 
 
+@pytest.mark.wide
 def test_holders_outside_any_service_or_job_postpone_trials_only_for_a_while(lab):
     node = lab.node
     node.configure(EACH_SECOND)

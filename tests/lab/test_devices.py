@@ -250,6 +250,7 @@ def peak_private_kib(node):
     return int(peak) - int(code)
 
 
+@pytest.mark.wide
 def test_a_process_that_leaks_qps_is_named_and_does_not_swell_the_service(lab):
     count = 30_000  # Two mappings each: about what one process can hold.
     lab.node.run("systemctl restart rdma-health")

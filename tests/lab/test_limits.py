@@ -340,6 +340,7 @@ def test_C4_a_users_old_launcher_keeps_its_limit(lab):
     assert node.report(launcher="mpd")["status"] == "ok"
 
 
+@pytest.mark.wide
 def test_C5a_a_buffer_is_charged_once_per_device(lab):
     add_devices(lab.node, 3)
     lab.node.drop_in("slurmd", "LimitMEMLOCK=64M")
@@ -357,6 +358,7 @@ def test_C5a_a_buffer_is_charged_once_per_device(lab):
     assert job.devices == 4
 
 
+@pytest.mark.wide
 def test_grid_engine_does_not_know_the_word_unlimited(lab):
     execd("H_MEMORYLOCKED=unlimited")(lab.node)
     assert run_job(lab, "sge").limits["memlock"]["hard"] not in (

@@ -1,5 +1,7 @@
 """A node that lost a device stays out until the device is back, or the admin says to forget it."""
 
+import pytest
+
 from harness.changes import FORGET, add_devices
 from harness.hooks import HOOKS, drain_reason, install_hooks, settings
 from harness.jobs import run_job
@@ -51,6 +53,7 @@ def test_a_node_without_its_device_stays_drained_until_the_device_is_back(lab):
     assert run_job(lab, "slurm").passed
 
 
+@pytest.mark.wide
 def test_forget_clears_a_device_that_was_removed_on_purpose(lab):
     node = lab.node
     add_devices(node, 3)

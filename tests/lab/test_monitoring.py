@@ -181,6 +181,7 @@ def test_an_unreadable_slurm_conf_and_a_stopped_service(lab, monitor):
     assert monitor.values("cluster: Silent", None) == {None: 1}
 
 
+@pytest.mark.wide
 def test_warnings_and_a_peer_that_differs_and_is_stale(lab, monitor):
     monitor.scrape("head", "n001", "recording")
     lab.head.write("/etc/security/limits.d/lab.conf", "* - memlock 1048576\n")

@@ -84,6 +84,7 @@ def test_mtus_that_differ_between_nodes(lab):
     assert differences() == []
 
 
+@pytest.mark.wide
 def test_three_flaps_of_4_seconds_are_named_and_outlast_a_restart(lab):
     node = lab.node
     assert not alarms(node.report())

@@ -160,6 +160,7 @@ def test_where_qconf_refuses_this_host_the_configuration_supplies_execd_params(l
     assert job_memlock(lab.node.report(), "sge") == (64 * MIB, 64 * MIB)
 
 
+@pytest.mark.wide
 def test_a_restarted_slurmd_is_seen_in_the_next_cycle(lab):
     node = lab.node
     node.drop_in("slurmd", "LimitMEMLOCK=64K", restart=False)

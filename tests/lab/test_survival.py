@@ -114,6 +114,7 @@ def test_prometheus_and_cluster_get_in_over_tls_and_wrong_credentials_do_not(lab
     assert node.get(PROLOG)[0] == 200
 
 
+@pytest.mark.wide
 def test_the_watchdog_restarts_a_stuck_cycle(lab):
     node = lab.node
     node.drop_in("rdma-health", "WatchdogSec=12", "RestartSec=0", restart=False)
@@ -160,6 +161,7 @@ def hang_and_recover(node, source, hang, release):
 PATIENT = 'interval = "1h"\nsource_timeout = "6s"\n'
 
 
+@pytest.mark.wide
 def test_a_qmaster_that_never_answers(lab):
     lab.node.configure(PATIENT)
     release = "kill -CONT $(pidof sge_qmaster)"
@@ -183,6 +185,7 @@ def test_a_systemd_that_never_answers(lab):
     )
 
 
+@pytest.mark.wide
 def test_a_name_lookup_that_never_answers(lab):
     node = lab.node
     node.configure(PATIENT)

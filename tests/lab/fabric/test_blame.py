@@ -2,8 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 from harness import faults, perftest, preflight
 from harness.fabric import HOSTS, RAILS
 from harness.jobs import VERBS_JOB
@@ -86,7 +84,6 @@ def test_a_port_is_throttled_to_a_tenth(fabric):
         assert blamed(result) == {("link_slow", "n002", "rxe0")}, launcher
 
 
-@pytest.mark.slice
 def test_one_rank_lowers_its_memlock(fabric):
     lowered = {"n004": "ulimit -l 64"}
     job = preflight.launch(fabric, "srun", VERBS_JOB, before=lowered)

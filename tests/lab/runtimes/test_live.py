@@ -68,7 +68,7 @@ def the_container(report):
 @pytest.mark.parametrize(
     ("engine", "options", "why"),
     [
-        pytest.param("docker", "--user 1000", "only for root", marks=pytest.mark.slice),
+        ("docker", "--user 1000", "only for root"),
         ("docker", "", None),
         ("podman", "", None),
         ("rootless", "", "in a user namespace"),
