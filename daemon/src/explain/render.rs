@@ -13,6 +13,9 @@ use crate::cluster::view::text::{describe_fault, describe_gaps};
 use crate::text::count;
 use crate::text::wrap::paragraph;
 
+const IF_IT_HUNG: &str =
+    "If the job hung or was slow, `srun rdma-health preflight` tests its nodes.";
+
 pub fn text(explanation: &Explanation, zone: &TimeZone) -> String {
     let Explanation { lines, matches, conclusion, gaps, connections, nccl, .. } = explanation;
     let finding = conclusion.as_ref().and_then(|conclusion| conclusion.finding.as_ref());
@@ -39,7 +42,9 @@ pub fn text(explanation: &Explanation, zone: &TimeZone) -> String {
             paragraph("Cause: ", "  ", &conclusion.summary)
         }
         Some(conclusion) => paragraph("Likely cause: ", "  ", &conclusion.summary),
-        None => format!("No known RDMA failure in {}.\n", count(*lines as usize, "line")),
+        None => {
+            format!("No known RDMA failure in {}.\n{IF_IT_HUNG}\n", count(*lines as usize, "line"))
+        }
     });
     let suspects = conclusion.iter().flat_map(|conclusion| &conclusion.suspects);
     let checks = suspects.map(|Suspect { cause, check }| format!("  {cause}: {check}\n")).join("");

@@ -32,22 +32,29 @@ def nccl_info(rank: int) -> str:
     return "".join(f"n{rank // 8:03}:41233:41390 [0] NCCL INFO {line}\n" for line in lines)
 
 
+def progress_bar(step: int) -> str:
+    bar = ("█" * (step // 30)).ljust(34)
+    return f"\r{step // 10:3}%|{bar}| {step}/1000 [01:20<12:00,  4.80it/s]"
+
+
 def healthy_logs() -> dict[str, str]:
     step = "2026-01-31 10:00:00 | epoch 3 | iteration {}/500000 | lm loss: 2.{} | grad norm: 0.8\n"
     return {
         "a job's output in colour": CHATTER,
         "a job's plain output": "".join(step.format(it, it * 7919) for it in range(1000)),
+        "short lines": "".join(f"step {it} loss 0.{it * 7919 % 9973}\n" for it in range(60000)),
+        "a progress bar": "".join(map(progress_bar, range(1000))),
         "NCCL's INFO lines": "".join(map(nccl_info, range(4096))),
     }
 
 
 def beside_ripgrep(kind: str, text: str) -> bool:
-    with tempfile.NamedTemporaryFile("w", newline="") as file:
-        file.write(text * (30 * BLOCK_BYTES // len(text)))
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", newline="") as file:
+        file.write(text * (30 * BLOCK_BYTES // len(text.encode())))
         file.flush()
         pairs = [
             (run([BINARY, "explain", "--json", file.name]), run([*RIPGREP, file.name]))
-            for _ in range(5)
+            for _ in range(9)
         ]
     if json.loads(pairs[0][0].output)["matches"]:
         sys.exit(f"a fault was found in {kind}")

@@ -36,6 +36,7 @@ pub const ALL: &[Message] = {
         phrase(Nccl, Shm, "failed to create shared memory file").says(REFUSED),
         phrase(Nccl, Shm, "Error while creating shared memory segment").says(REFUSED),
         phrase(Nccl, Shm, "Error while attaching to shared memory").says(MISSING),
+        phrase(Nccl, Shm, "unlink shared memory ").with("No such file").says(MISSING).context(),
         phrase(Nccl, Shm, "IpcGetMemHandle failed").says(NO_GPU_HANDLE),
         phrase(Nccl, Shm, "IpcOpenMemHandle failed").says(NO_GPU_HANDLE),
         phrase(Ucx, Shm, "Not enough memory to write total of").says(FULL),
