@@ -140,7 +140,8 @@ fn proof<'a>(leading: &[&'a Match], all: &'a [Match]) -> Option<(&'a Match, bool
         let fits = |m: &&Match| {
             m.suspects.contains(&entry.cause) && !(was_unused && m.suspects[0] == Cause::Network)
         };
-        !entry.explains_no_error() && entry.level > leading[0].level && leading.iter().any(fits)
+        let is_a_warning = entry.level > leading[0].level && entry.death().is_none();
+        is_a_warning && !entry.explains_no_error() && leading.iter().any(fits)
     };
     let indirect = || all.iter().filter(is_specific).filter(accounts).min_by_key(|m| m.level);
     let unanswered = || (leading[0].cause == Cause::Network).then_some((leading[0], true));
@@ -167,7 +168,7 @@ fn from_log(proof: Option<(&Match, bool)>, first: &Match, all: &[Match]) -> Conc
         } else {
             " The errors of its peers may follow from that."
         };
-    } else if certain && entry.death() == Some(Death::OutOfMemory) {
+    } else if certain && matches!(entry.death(), Some(Death::Hardware | Death::OutOfMemory)) {
         summary += " RDMA is not to blame.";
     }
     if !suspects.is_empty() {

@@ -68,9 +68,17 @@ pub fn weigh_deaths(matches: &mut Vec<Match>) {
     let came_first: Vec<_> = matches.iter().map(|entry| is_first_death(entry, matches)).collect();
     let mut came_first = came_first.into_iter();
     matches.retain(|entry| came_first.next() == Some(true) || entry.death().is_none());
-    // A launcher's "exit code 1" adds nothing to a line that says why the rank ended.
+    // A launcher's "exit code 1" adds nothing to a line that says why the rank ended, except
+    // perhaps the host.
     let Some(clearest) = matches.iter().filter_map(Match::death).min() else { return };
-    matches.retain(|entry| entry.death().is_none_or(|it| it != Death::Exit || it == clearest));
+    let is_placed = matches.iter().any(|it| it.death() == Some(clearest) && !it.hosts.is_empty());
+    matches.retain_mut(|entry| {
+        if entry.death() != Some(Death::Exit) || clearest == Death::Exit {
+            return true;
+        }
+        entry.level = Level::Context;
+        !is_placed && !entry.hosts.is_empty()
+    });
     for entry in matches.iter_mut().filter(|entry| waits_for_a_peer(entry)) {
         entry.role = Role::Consequence;
         entry.cause = Cause::Undetermined;
@@ -96,7 +104,7 @@ fn is_first_death(entry: &Match, all: &[Match]) -> bool {
         }
         Level::Context => false,
     };
-    if earlier().any(is_own_failure) {
+    if death != Death::Hardware && earlier().any(is_own_failure) {
         return false;
     }
     // A closed connection is seen at once, and often printed before the death that it shows.
@@ -114,11 +122,15 @@ fn is_first_death(entry: &Match, all: &[Match]) -> bool {
     // Without the exception, a fault that the job survived would pass for the cause of its end.
     let would_mislead = all.iter().any(|it| it.level == Level::Warning && it.explains_no_error());
     match death {
-        // A scheduler reports it only when the step ends, and no failed transfer leads to it.
-        Death::OutOfMemory => true,
+        // These may be reported only when the step ends, and no failed transfer leads to them.
+        Death::Hardware | Death::OutOfMemory => true,
         Death::Crash => timeouts.all(is_elsewhere),
         Death::Exception => (has_symptoms || would_mislead) && timeouts.all(is_elsewhere),
         Death::Kill => timeouts.next().is_none() && !earlier().any(|it| it.death().is_some()),
+        Death::ListedKill => {
+            let says_more = |other| other != Death::ListedKill && other != Death::Exit;
+            timeouts.next().is_none() && !all.iter().filter_map(Match::death).any(says_more)
+        }
         Death::Exit => has_symptoms && !earlier().any(waits_for_a_peer),
     }
 }

@@ -135,10 +135,14 @@ pub enum Role {
 /// How a rank ended. The kind that says most about the reason sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Death {
+    /// The hardware of its GPU failed.
+    Hardware,
     OutOfMemory,
     Crash,
     /// SIGKILL, which launchers also send to the ranks that outlive a failure.
     Kill,
+    /// SIGKILL in a list of all ranks, whose order does not say which ended first.
+    ListedKill,
     /// An error of the program or its GPU. It is shown only if it explains other ranks' errors.
     Exception,
     /// The launcher says only that a rank has ended.

@@ -137,8 +137,15 @@ fn host_before_process(word: &str, is_bracketed: bool) -> Option<&str> {
         let is_numbered = ["gpu", "node", "worker"].iter().any(|it| name.eq_ignore_ascii_case(it));
         let is_pid = is_number(pid) && (more || (is_bracketed && !is_numbered));
         let is_process = is_pid || PROCESS_MARKS.iter().any(|mark| rest.starts_with(mark));
-        (is_process && is_host_name(name)).then_some(name)
+        (is_process && is_host_name(name)).then(|| without_fraction(name))
     })
+}
+
+/// A progress bar ends without a newline, so a message may follow its number: `loss: 0.1234n004`.
+fn without_fraction(name: &str) -> &str {
+    let fraction = name.split_once('.').filter(|(whole, _)| is_number(whole)).map(|it| it.1);
+    let rest = fraction.map(|it| it.trim_start_matches(|c: char| c.is_ascii_digit()));
+    rest.filter(|it| it.starts_with(char::is_alphabetic)).unwrap_or(name)
 }
 
 /// The host and the message of `Jan 31 10:00:00 n004 python[77]: message`, with any form of time.

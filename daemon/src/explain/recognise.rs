@@ -103,7 +103,7 @@ fn read(line: &Line, mut message: Message, at: usize, is_rejoined: bool) -> Opti
     if !end.map_or_else(|| text.contains(message.with), |end| text.ends_with(end)) {
         return None;
     }
-    if message.unless.iter().any(|word| text.contains(word)) {
+    if message.unless.iter().any(|word| text.contains(word)) || is_traced_command(before) {
         return None;
     }
     let mut errno = errno(after);
@@ -155,6 +155,11 @@ fn read(line: &Line, mut message: Message, at: usize, is_rejoined: bool) -> Opti
         logged_at: line.time,
         text: text.trim().into(),
     })
+}
+
+/// With `set -x`, a job's script prints the very words that it searches for.
+fn is_traced_command(before: &str) -> bool {
+    before.starts_with("+ ") || before.starts_with("++ ") || before.contains("+ grep ")
 }
 
 /// Reads `FAIL path_dead on n003: ` of `preflight`, and `WARN memlock_limited (node)` of `check`.

@@ -1,6 +1,6 @@
 //! How a rank ends for reasons of its own, in its words or its launcher's.
 //!
-//! SIGABRT and SIGTERM are left out: libraries abort after a failed transfer, and launchers end
+//! SIGABRT and SIGTERM are mostly left out: libraries abort after a failed transfer, and launchers end
 //! the ranks that are left.
 
 use crate::explain::messages::Cause::{Application, SharedMemory};
@@ -48,7 +48,7 @@ const GPU_FAULTED: Meaning = death(
     "Look in that node's dmesg for an Xid. Without one, run the job with CUDA_LAUNCH_BLOCKING=1.",
 );
 const GPU_BROKEN: Meaning = death(
-    Death::Crash,
+    Death::Hardware,
     "A GPU's hardware failed. That is a fault of the node, and not of the program.",
     "Take that node out of service, and look in its dmesg for the Xid.",
 );
@@ -118,7 +118,9 @@ pub const ALL: &[Message] = {
         said(Launcher, "exited on signal 9 ", KILLED_FIRST),
         said(Launcher, "failed (exitcode: -9)", KILLED),
         said(Launcher, "(SIGKILL) received", KILLED),
-        said(Launcher, "KILLED BY SIGNAL: 9", KILLED),
+        // Intel MPI lists every rank, and has itself killed all but the first to end.
+        said(Launcher, "KILLED BY SIGNAL: 9", KILLED.with_role(Role::Death(Death::ListedKill))),
+        said(Launcher, "KILLED BY SIGNAL: 6 ", CRASHED),
         // srun and dash end the line with the word, and bash goes on with the command.
         said(Launcher, "Killed", KILLED).with("Killed\n"),
         said(Launcher, " Killed  ", KILLED),
@@ -128,8 +130,8 @@ pub const ALL: &[Message] = {
         said(Application, "an illegal memory access was", GPU_FAULTED),
         said(Application, "device-side assert triggered", GPU_FAULTED),
         said(Application, "unspecified launch failure", GPU_FAULTED),
-        said(Application, "uncorrectable ECC error", GPU_BROKEN),
-        said(Application, "uncorrectable NVLink error", GPU_BROKEN),
+        said(Application, "uncorrectable ECC error encountered", GPU_BROKEN),
+        said(Application, "uncorrectable NVLink error detected", GPU_BROKEN),
         said(Application, "Memory access fault by GPU", GPU_FAULTED),
         said(Launcher, "MPI_ABORT was invoked on rank", ABORTED),
         said(Launcher, "application called MPI_Abort", ABORTED),

@@ -43,7 +43,9 @@ pub const ALL: &[Message] = {
         call(Port, "ibv_query_gid").says(GID_UNREADABLE),
         call(Port, "ibv_query_pkey").says(PKEY_UNREADABLE),
 
-        phrase(Application, Run, "Too many open files").unless(&["in system", "etrying"]).says(NO_DESCRIPTORS),
+        // inotify's own limit gives the same error, to programs that then go on.
+        phrase(Application, Run, "[Errno 24] Too many open files").unless(&["arning", "etrying"]).says(NO_DESCRIPTORS),
+        phrase(Pytorch, Run, "RuntimeError: Too many open files").says(NO_DESCRIPTORS),
 
         // These are libibverbs' own words for statuses and events, which any program may print.
         completion(Application, "local length error"),

@@ -1,6 +1,7 @@
-//! What Slurm says about a rank that has ended.
+//! What Slurm says about a rank that has ended, or that it could not start.
 
 use super::deaths::{EXITED, HOST_FULL, KILLED, death, said};
+use super::start_up::NOT_LAUNCHED;
 use crate::explain::messages::Cause::{Application, Link, Undetermined};
 use crate::explain::messages::Stack::Launcher;
 use crate::explain::messages::{Death, Meaning, Message, Role, means};
@@ -29,6 +30,8 @@ pub const ALL: &[Message] = &[
     said(Launcher, "Exited with exit code 137", KILLED),
     said(Launcher, "Node failure on ", NODE_FAILED),
     said(Launcher, "Exited with exit code ", EXITED).with("srun"),
+    said(Launcher, "error: execve(): ", NOT_LAUNCHED),
+    said(Launcher, "error: Task launch for ", NOT_LAUNCHED),
     said(Launcher, " CANCELLED AT ", CANCELLED),
 ];
 
@@ -37,5 +40,6 @@ pub fn host(text: &str) -> Option<&str> {
     let between = |start, end| Some(after(text, start)?.split_once(end)?.0);
     between("srun: error: ", ": task")
         .or_else(|| between("slurmstepd-", ": "))
+        .or_else(|| between(" failed on node ", ": "))
         .or_else(|| after(text, "Node failure on "))
 }

@@ -1,6 +1,7 @@
-//! How the launch of an MPI job fails, before any rank opens a device.
+//! How the launch of a job fails, before any rank opens a device.
 
-use crate::explain::messages::Cause::{Application, Socket, Undetermined};
+use crate::explain::meanings::NO_DESCRIPTORS;
+use crate::explain::messages::Cause::{Application, Provider, Socket, Undetermined};
 use crate::explain::messages::{Meaning, Message, Stack, Step, means, phrase};
 
 const NO_PMI: Meaning = means(
@@ -20,6 +21,17 @@ const NO_DAEMONS: Meaning = means(
 )
 .next("Check that the job's user can log in to that host, and finds the same MPI there.");
 
+pub const NOT_LAUNCHED: Meaning =
+    means(&[Application], "The launcher could not start a rank. No RDMA is involved in that.")
+        .next(
+            "The line gives the reason. Check that the job's program and user exist on that node.",
+        );
+const LIBRARY_MISSING: Meaning = means(
+    &[Provider],
+    "The program did not start, because its library for communication is missing.",
+)
+.next("Give the job's ranks the same modules and LD_LIBRARY_PATH on every node.");
+
 const fn says(stack: Stack, needle: &'static str, meaning: Meaning) -> Message {
     phrase(stack, Step::Init, needle).says(meaning)
 }
@@ -34,6 +46,12 @@ pub const ALL: &[Message] = {
         says(Mpich, "PMI_Init returned", NO_PMI).with("MPIR_pmi_init"),
         says(OpenMpi, "There are not enough slots available", NO_SLOTS),
         says(OpenMpi, "unable to reliably start one or more daemons", NO_DAEMONS),
+        says(OpenMpi, "unable to launch the specified application", NOT_LAUNCHED),
+        says(OpenMpi, "limit on number of pipes a process can open", NO_DESCRIPTORS),
+        says(Stack::Application, "loading shared libraries: libmpi", LIBRARY_MISSING),
+        says(Stack::Application, "loading shared libraries: libnccl", LIBRARY_MISSING),
+        says(Stack::Application, "loading shared libraries: libfabric.so", LIBRARY_MISSING),
+        says(Stack::Application, "loading shared libraries: libucp", LIBRARY_MISSING),
         says(Mpich, "unable to run bstrap_proxy", NO_DAEMONS),
     ]
 };

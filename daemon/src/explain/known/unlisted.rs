@@ -62,6 +62,8 @@ const fn marked(stack: Stack, needle: &'static str, meaning: Meaning) -> Message
 pub const ALL: &[Message] = &[
     // Healthy jobs have NCCL's warnings too, so they count only beside a failure.
     marked(Stack::Nccl, "NCCL WARN ", UNLISTED).context(),
+    // This is AWS Neuron's name for it.
+    marked(Stack::Nccl, "CCOM WARN ", UNLISTED).context(),
     marked(Stack::Nccl, "NCCL WARN Cuda failure", GPU_REFUSED),
     marked(Stack::Nccl, "NCCL WARN HIP failure", GPU_REFUSED),
     marked(Stack::Nccl, "unhandled cuda error", GPU_REFUSED),

@@ -3,6 +3,7 @@
 use super::fabric::TIMEOUT;
 use super::{conclusion, matches, verdicts};
 use crate::explain::messages::Cause::{self, *};
+use crate::explain::messages::Level;
 
 const CLOSED: &str =
     "n1:7:9 [0] socket.cc:1 NCCL WARN socketProgress: Connection closed by remote peer n2<4000>";
@@ -16,6 +17,7 @@ const OUT_OF_MEMORY: [&str; 4] = [
 const SEGFAULT: &str = "srun: error: n2: task 1: Segmentation fault (core dumped)";
 const KILLED: &str = "srun: error: n2: task 1: Killed";
 const EXITED: &str = "srun: error: n2: task 1: Exited with exit code 1";
+const GPU_BROKEN: &str = "[rank8]: RuntimeError: CUDA error: uncorrectable ECC error encountered";
 const RAISED: &str = "[rank8]: KeyError: 'labels'";
 
 fn cause(lines: &[&str]) -> (Cause, bool) {
@@ -38,8 +40,10 @@ fn a_rank_that_died_explains_what_its_peers_say_next() {
             let found = conclusion(&log, vec![]);
             assert_eq!((found.cause, found.certain), (Application, true), "{log}");
             assert!(found.summary.contains("(line 1)") && found.summary.contains("not to blame"));
-            let causes: Vec<_> = matches(&log).iter().map(|entry| entry.cause).collect();
+            let errors = matches(&log).into_iter().filter(|entry| entry.level == Level::Error);
+            let causes: Vec<_> = errors.map(|entry| entry.cause).collect();
             assert_eq!(causes, [Application, Undetermined], "{log}");
+            assert!(matches(&log).iter().any(|entry| entry.hosts.contains("n2")), "{log}");
         }
     }
     assert_eq!(cause(&[EXITED, TIMEOUT]), (Application, false));
@@ -47,7 +51,7 @@ fn a_rank_that_died_explains_what_its_peers_say_next() {
 
 #[test]
 fn a_death_that_is_reported_late_still_came_first() {
-    for death in OUT_OF_MEMORY {
+    for death in OUT_OF_MEMORY.into_iter().chain([GPU_BROKEN]) {
         assert_eq!(cause(&[TIMEOUT, WATCHDOG, EXITED, death]), (Application, true), "{death}");
     }
     assert_eq!(cause(&[CLOSED, KILLED]), (Application, true));
@@ -92,6 +96,11 @@ fn a_job_without_an_error_of_communication_is_left_alone() {
         "WARNING: skipping a batch after RuntimeError: CUDA out of memory.",
         "\"OOMKilled\": false,",
         "memlock_low path_dead: see the manual",
+        "health: no uncorrectable ECC error found",
+        "+ grep -q 'uncorrectable ECC error encountered' last.log",
+        "3: + grep -c 'Segmentation fault' last.log",
+        "tail: inotify cannot be used, reverting to polling: Too many open files",
+        "sensors: error while loading shared libraries: libsensors.so.5: cannot open",
     ] {
         assert_eq!(verdicts(log), [""; 0], "{log}");
     }
@@ -99,8 +108,10 @@ fn a_job_without_an_error_of_communication_is_left_alone() {
 
 #[test]
 fn a_bus_error_points_to_shared_memory() {
-    let found = conclusion(&format!("srun: error: n2: task 1: Bus error\n{TIMEOUT}"), vec![]);
-    assert_eq!(found.suspects[0].cause, SharedMemory);
+    for death in ["srun: error: n2: task 1: Bus error", "Bus error (core dumped)"] {
+        let found = conclusion(&[death, EXITED, TIMEOUT].join("\n"), vec![]);
+        assert_eq!(found.suspects[0].cause, SharedMemory, "{death}");
+    }
 }
 
 #[test]
@@ -155,4 +166,14 @@ fn a_node_that_slurm_lost_is_named() {
     let log = [TIMEOUT, "srun: error: Node failure on n2"].join("\n");
     assert!(conclusion(&log, vec![]).summary.contains("(line 2)"));
     assert_eq!(matches(log)[1].folded_hosts(), "n2");
+}
+
+#[test]
+fn intel_mpis_own_kills_do_not_hide_the_rank_that_crashed() {
+    let killed = "=   KILLED BY SIGNAL: 9 (Killed)";
+    for crash in ["11 (Segmentation fault)", "6 (Aborted)"] {
+        let log = format!("{killed}\n\n=   KILLED BY SIGNAL: {crash}\n\n{killed}");
+        assert!(conclusion(&log, vec![]).summary.contains("(line 3). A rank crashed"), "{log}");
+    }
+    assert_eq!(cause(&[killed, killed]), (Application, true));
 }

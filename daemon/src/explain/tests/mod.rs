@@ -258,6 +258,7 @@ fn the_journal_names_the_host_where_the_message_does_not() {
         ("joblog:n7:1:1 NCCL WARN Call to ibv_reg_mr failed", "n7"),
         ("joblog:12:n7:1:1 NCCL WARN Call to ibv_reg_mr failed", "n7"),
         ("joblog:12:Couldn't allocate MR", ""),
+        ("12/100 - loss: 0.1234n7:1:1 NCCL WARN Call to ibv_reg_mr failed", "n7"),
         ("10:00:00 ERROR main[12]: Couldn't allocate MR", ""),
     ] {
         assert_eq!(matches(log)[0].folded_hosts(), host, "{log}");

@@ -30,6 +30,10 @@ fn the_error_number_of_any_call_counts() {
         found.suspects.first().map_or(found.cause, |suspect| suspect.cause)
     };
     assert_eq!(first(format!("{WARNED}: Too many open files")), Cause::Nofile);
+    assert_eq!(
+        first("CCOM WARN Call to accept failed : Too many open files".into()),
+        Cause::Nofile
+    );
     assert_eq!(first(format!("{WARNED}: No space left on device\n{GAVE_UP}")), Cause::SharedMemory);
     assert_eq!(first("Libfabric error: (-12) Cannot allocate memory".into()), Cause::Memlock);
 }
