@@ -1,7 +1,7 @@
 //! Facts about the host as a whole. Each has its own function, so one failed read spoils no other.
 
 use crate::root::list;
-use crate::{Fault, FaultKind, Optional, Reading, Roots, attribute, devices};
+use crate::{Fault, FaultKind, Optional, Reading, Roots, attribute, devices, netdev};
 
 /// The host's name without its domain. A saved copy of a host may have only `/etc/hostname`.
 pub fn short_name(roots: &Roots) -> Reading<String> {
@@ -158,11 +158,11 @@ pub fn hides_host_processes(roots: &Roots) -> Reading<bool> {
     Ok(namespace.is_some_and(|it| it != "pid:[4026531836]"))
 }
 
-/// The names of the network interfaces. The result is absent for a saved copy that has only some,
-/// which shows in that it lacks the loopback interface.
+/// The names of the network interfaces that are not set down. The result is absent for a saved copy
+/// that has only some, which shows in that it lacks the loopback interface.
 pub fn interfaces(roots: &Roots) -> Reading<Vec<String>> {
     let mut names = list(&roots.sysfs.join("class/net"))?;
-    names.retain(|name| name != "bonding_masters");
     let is_whole = names.iter().any(|name| name == "lo");
+    names.retain(|name| name != "bonding_masters" && !netdev::is_set_down(&roots.sysfs, name));
     is_whole.then_some(names).ok_or_else(|| FaultKind::Absent.because("not all interfaces show"))
 }

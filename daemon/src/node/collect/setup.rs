@@ -126,9 +126,10 @@ fn read_nvswitch(roots: &Roots, has_managing_hca: bool) -> Result<NvSwitch, Faul
     if !is_driven && !has_managing_hca {
         return Err(FaultKind::Absent.because("the host has no NVSwitch"));
     }
-    let needs_manager = is_driven || nvswitch::is_manager_installed(roots)?;
+    let is_manager_installed = nvswitch::is_manager_installed(roots)?;
     Ok(NvSwitch {
-        expects_manager: needs_manager && !host::hides_host_processes(roots)?,
+        expects_manager: (is_driven || is_manager_installed) && !host::hides_host_processes(roots)?,
+        is_manager_installed,
         lacks_umad: has_managing_hca && !nvswitch::has_umad(roots)?,
     })
 }

@@ -29,7 +29,7 @@ pub struct Setup {
     pub nvswitch: Reading<NvSwitch>,
     /// How the driver of the first EFA rail reaches GPU memory by itself. It is empty if it cannot.
     pub efa_peer: Reading<String>,
-    /// The names of the network interfaces, if NCCL's files name one.
+    /// The names of the network interfaces that are up, if NCCL's files name one.
     pub interfaces: Reading<Vec<String>>,
     /// The flow control of each active RoCE rail, by the name of its interface.
     pub dcb: BTreeMap<String, Reading<Dcb>>,
@@ -62,6 +62,7 @@ impl Setup {
 pub struct NvSwitch {
     /// Whether Fabric Manager must be among the processes that can be seen.
     pub expects_manager: bool,
+    pub is_manager_installed: bool,
     /// Whether an HCA manages the switches, and no program can send it management datagrams.
     pub lacks_umad: bool,
 }

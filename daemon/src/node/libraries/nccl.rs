@@ -267,8 +267,9 @@ impl<'a> Nccl<'a> {
     /// The lines that NCCL misreads in the versions that do not strip a carriage return.
     pub fn with_carriage_return(&self) -> impl Iterator<Item = &'a Line> + use<'a> {
         let conf = self.conf;
-        let of_text =
-            [Self::NET, Self::HCA, FAMILY].into_iter().filter_map(move |name| conf.get(name));
+        let of_text = [Self::NET, Self::HCA, FAMILY, super::sockets::IFNAME]
+            .into_iter()
+            .filter_map(move |name| conf.get(name));
         let matters = |line: &Line| {
             line.name != Self::HCA || selects_otherwise(line, format!("{}\r", line.value))
         };

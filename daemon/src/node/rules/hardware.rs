@@ -6,7 +6,7 @@ use rdma_health_probes::library_conf::Flavour;
 
 use super::{Case, fix, setup, unknown};
 use crate::node::facts::Device;
-use crate::node::facts::reading::Partial;
+use crate::node::facts::reading::{Partial, Reading};
 use crate::node::libraries::Library;
 use crate::node::libraries::gpu_direct::{Distance, GpuDirectSettings};
 use crate::report::rail::{Basis, Transport};
@@ -95,11 +95,12 @@ fn translation_table(case: &Case, table: &TranslationTable) -> Option<Finding> {
 fn peer_memory(case: &Case) -> Option<Finding> {
     let facts = case.facts;
     let required = case.node.class.filter(|class| class.gpu_peer_memory);
-    let efa_has_peer = facts.setup.efa_peer.is_known_to(|peer| peer.starts_with("NVIDIA"));
-    if facts.host.peer_memory.is_true()
-        || efa_has_peer
-        || (required.is_none() && !facts.host.nvidia_gpu.is_true())
-    {
+    // EFA's driver does not use the module that serves other cards, so its own word comes first.
+    let has_peer_memory = match &facts.setup.efa_peer {
+        Reading::Value(peer) => peer.starts_with("NVIDIA"),
+        _ => facts.host.peer_memory.is_true(),
+    };
+    if has_peer_memory || (required.is_none() && !facts.host.nvidia_gpu.is_true()) {
         return None;
     }
     let unknown = |why: &dyn std::fmt::Display| {
@@ -137,8 +138,11 @@ fn peer_memory(case: &Case) -> Option<Finding> {
             (Severity::warn_if(could_use_gpu_direct(case, &settings)), harm.into())
         }
     };
-    let summary =
-        format!("No peer-memory module is loaded, and there is no dma-buf: {obstacle}. {harm}.");
+    let lack = match facts.setup.efa_peer {
+        Reading::Value(_) => "EFA's driver finds no peer for GPU memory",
+        _ => "No peer-memory module is loaded",
+    };
+    let summary = format!("{lack}, and there is no dma-buf: {obstacle}. {harm}.");
     let finding = Finding::new(Code::GpuPeerMemoryMissing, summary).at_most(severity);
     let fix = if case.hardware.active_rails().any(|rail| rail.transport == Transport::Efa) {
         Fix::advice("Install NVIDIA's open GPU driver and AWS's current EFA driver, and reboot.")
@@ -163,8 +167,7 @@ fn could_use_gpu_direct(case: &Case, settings: &GpuDirectSettings) -> bool {
             && Library::Nccl.choice(rail).is_some_and(|it| it.used)
             && hardware.device(&rail.device).is_some_and(|it| !it.sysfs.is_software())
     });
-    // EFA's driver needs no module, so only its own word counts. Some of AWS's smaller GPU instances
-    // have no GPUDirect RDMA at all, and none of those has an NVSwitch.
+    // Some of AWS's smaller GPU instances have no GPUDirect RDMA at all. None of those has an NVSwitch.
     let efa_lacks_it =
         setup.efa_peer.is_known_to(String::is_empty) && setup.nvswitch.is_known_to(|_| true);
     (has_fabric || efa_lacks_it)

@@ -5,7 +5,7 @@ use rdma_health_probes::library_conf::{Line, Quirk};
 
 use super::{Case, fix};
 use crate::node::libraries::{
-    self, Conf, Entry, Libraries, Library, Mistake, Nccl, Selection, Ucx,
+    self, Conf, Entry, Libraries, Library, Mistake, Nccl, Selection, Ucx, sockets,
 };
 use crate::report::rail::{Choice, Rail, Transport};
 use crate::report::{Code, Evidence, Finding, Fix, SettingEdit, Severity};
@@ -175,7 +175,9 @@ fn of_nccl(case: &Case, libraries: &Libraries, list_is_valid: bool) -> Vec<Findi
         let severity = Severity::warn_if(case.inside_job);
         Finding::new(Code::SettingMisread, summary).at_most(severity).with_fix(fix)
     };
-    let mut findings: Vec<Finding> = nccl.with_carriage_return().map(older).collect();
+    // `preflight` tests the sockets as each release would choose them.
+    let is_untested = |line: &&Line| !case.inside_job || line.name != sockets::IFNAME;
+    let mut findings = nccl.with_carriage_return().filter(is_untested).map(older).collect_vec();
     if let Some(line) = nccl.disabled_by() {
         let fix = Fix::advice(match line.name.as_str() {
             Nccl::NET => "Take it out, unless jobs are meant to run over TCP.",

@@ -111,6 +111,10 @@ fn efas_own_driver_says_whether_it_reaches_gpu_memory() {
         }
         assert_eq!(grades(&host, "gpu_peer_memory_missing"), expected, "{peer:?} {has_switch}");
         assert!(!host.report(&[]).to_string().contains("modprobe nvidia_peermem"));
+        if peer.is_some() {
+            host.file("/sys/module/nvidia_peermem/initstate", "live\n");
+            assert_eq!(grades(&host, "gpu_peer_memory_missing"), expected, "{peer:?} and a module");
+        }
     }
 }
 
@@ -126,6 +130,7 @@ fn nvswitches_need_fabric_manager() {
         host
     };
     assert_eq!(grades(&gpu_node(), "fabric_manager_stopped"), "");
+    assert!(commands(&start().report(&[]), "fabric_manager_stopped").is_empty());
     assert_grades(
         "fabric_manager_stopped",
         start,

@@ -69,7 +69,18 @@ fn nccls_file_must_name_an_interface_that_exists() {
     }
     assert_eq!(with_list(with_cards(2), "bond0"), "info");
 
+    let host = gpu_node();
+    host.file("/sys/class/net/ib0/flags", "0x1002\n");
+    assert_eq!(with_list(host, "ib0"), "warn");
+
     let saved_in_part = gpu_node();
     saved_in_part.file(NCCL, "NCCL_SOCKET_IFNAME=bond0\n");
     assert_eq!(grades(&saved_in_part, "socket_interface_missing"), "");
+}
+
+#[test]
+fn a_carriage_return_after_the_interface_is_mentioned() {
+    let host = gpu_node();
+    host.file(NCCL, "NCCL_SOCKET_IFNAME=eth0\r\n");
+    assert_eq!(grades(&host, "setting_misread"), "info");
 }

@@ -73,8 +73,15 @@ pub fn fabric_manager<'a>(case: &Case<'a>) -> Outcome<'a> {
         evidence.push(Evidence::new("ib_umad", "not loaded"));
         fix = fix::load_module("ib_umad");
     }
-    let start = Fix::advice("Start Fabric Manager, whose version must equal that of the driver.")
-        .run(format!("systemctl enable --now {MANAGER_UNIT}"));
+    let start = if nvswitch.is_manager_installed {
+        Fix::advice("Start Fabric Manager, whose version must equal that of the driver.")
+            .run(format!("systemctl enable --now {MANAGER_UNIT}"))
+    } else {
+        Fix::advice(
+            "Install Fabric Manager in the driver's version, and start it. If a container brings \
+             the driver, read that container's log.",
+        )
+    };
     let finding = Finding::new(Code::FabricManagerStopped, summary);
     Ok(vec![finding.with_evidence(evidence).with_fix(fix.and(start))])
 }

@@ -22,10 +22,11 @@ pub fn interface<'a>(case: &Case<'a>) -> Outcome<'a> {
         return Ok(Vec::new());
     }
     let summary = format!(
-        "{} fits no interface of this host, so NCCL cannot start unless the job overrides it.",
+        "{} fits no interface that is up, so NCCL cannot start unless the job overrides it.",
         setting(line)
     );
-    let evidence = Evidence::new("interfaces", interfaces.iter().take(MOST_SHOWN).join(" "));
+    let evidence =
+        Evidence::new("interfaces that are up", interfaces.iter().take(MOST_SHOWN).join(" "));
     let advice = format!(
         "Bring that interface back, or set {IFNAME} to one on which the job's hosts reach each \
          other. `preflight` on two hosts names one."
