@@ -4,6 +4,7 @@ use base64::Engine;
 use base64::alphabet::STANDARD;
 use base64::engine::general_purpose::{GeneralPurpose, NO_PAD};
 
+use super::lanes;
 use crate::text::file_signature;
 
 /// A shorter line is probably an ordinary word, and so cannot start a run of base64.
@@ -31,8 +32,9 @@ fn without_padding(line: &[u8]) -> &[u8] {
 
 #[inline]
 pub fn may_start(line: &[u8]) -> bool {
-    let line = line.trim_ascii();
-    line.len() >= SHORTEST_FIRST_LINE && without_padding(line).iter().all(is_digit)
+    let start = line.trim_ascii_start().first_chunk::<SHORTEST_FIRST_LINE>();
+    start.is_some_and(|start| lanes::first_space(start).is_none())
+        && without_padding(line.trim_ascii()).iter().all(is_digit)
 }
 
 impl Attachment {

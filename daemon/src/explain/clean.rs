@@ -1,6 +1,6 @@
 //! Undoes what terminals, loggers and mail do to the characters of a line.
 
-use super::search;
+use super::lanes;
 
 pub const ESCAPE: u8 = 0x1b;
 const BELL: u8 = 0x07;
@@ -41,10 +41,10 @@ const ESCAPES: [(&str, &str); 27] = [
 ];
 
 pub fn clean(line: &mut Vec<u8>) {
-    if search::positions(line, is_special).any(|at| is_escape(&line[at..])) {
+    if lanes::positions(line, is_special).any(|at| is_escape(&line[at..])) {
         // Dropping the NUL bytes turns UTF-16 without a byte-order mark into ASCII.
         line.retain(|&byte| byte != 0);
-        rewrite(line, |rest| search::positions(rest, is_special).next(), unescape);
+        rewrite(line, |rest| lanes::positions(rest, is_special).next(), unescape);
     }
     rewrite(line, |rest| memchr::memchr(ESCAPE, rest), |rest| Some((terminal_code(rest)?, None)));
 }
@@ -52,9 +52,10 @@ pub fn clean(line: &mut Vec<u8>) {
 /// True at every control character that matters and at every one of [`ESCAPES`], and at little
 /// else. It is asked at each byte of a log, so it has no branch and passes over `loss=0.69`.
 #[inline(always)]
-pub const fn is_special([byte, _, third]: [u8; 3]) -> bool {
-    const FIRST_OF_UTF_8: u8 = 0xc2;
-    (byte.wrapping_sub(FIRST_OF_UTF_8) <= ESCAPE.wrapping_sub(FIRST_OF_UTF_8))
+pub const fn is_special([byte, second, third]: [u8; 3]) -> bool {
+    // In UTF-8, the boxes and blocks of a progress bar have a second byte from 0x94 to 0x97.
+    (byte <= ESCAPE)
+        | ((byte >= 0xc2) & (second & !3 != 0x94))
         | (byte == b'\\')
         | (byte == b'^')
         | (byte == b'&')
@@ -152,7 +153,7 @@ mod tests {
         for escape in ESCAPES.iter().map(|(from, _)| *from).chain(["\0"]) {
             for (before, after) in itertools::iproduct!(0..140, 0..70) {
                 let line = ["x".repeat(before), escape.into(), "x".repeat(after)].concat();
-                let first = search::positions(line.as_bytes(), is_special).next();
+                let first = lanes::positions(line.as_bytes(), is_special).next();
                 assert_eq!(first, Some(before), "{line}");
             }
         }

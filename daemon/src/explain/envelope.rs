@@ -82,6 +82,7 @@ fn cri(record: &mut Vec<u8>) -> Option<Envelope> {
     Some(Envelope { host: None, time, is_partial })
 }
 
+#[inline(always)]
 fn cri_fields(record: &[u8]) -> Option<(&[u8], &[u8], &[u8])> {
     record.get("2026-01-31".len()).filter(|&&byte| byte == b'T')?;
     let (time, rest) = record.split_at(memchr::memchr(b' ', record)?);

@@ -22,6 +22,7 @@ mod envelope;
 mod first_cause;
 mod join;
 mod known;
+mod lanes;
 mod lines;
 mod meanings;
 mod messages;

@@ -74,9 +74,9 @@ pub struct NcclInfo {
 
 impl NcclInfo {
     pub fn read_all(&mut self, quiet: &QuietLines) {
-        let has_mark = MARK.find(quiet.text).is_some();
-        let lines = quiet.iter().filter(|line| has_mark || line.bytes.starts_with(TEST_HEADER));
-        lines.for_each(|line| self.read(&line));
+        if MARK.find(quiet.text).is_some() || memchr::memchr(TEST_HEADER[0], quiet.text).is_some() {
+            quiet.iter().for_each(|line| self.read(&line));
+        }
     }
 
     pub fn read(&mut self, line: &Line) {

@@ -11,8 +11,8 @@ use std::sync::LazyLock;
 use memchr::memmem::Finder;
 
 use super::known;
+use super::lanes::{self, LANES, Window};
 use super::messages::{Form, Message};
-use super::search::{self, LANES, Window};
 
 /// A needle's head is this many of its first bytes.
 const HEAD_BYTES: usize = 8;
@@ -106,7 +106,7 @@ impl Index {
 
     /// Visits each needle whose head is in the text, with its position and how much of it is there.
     fn for_each_head(&self, text: &[u8], mut visit: impl FnMut(usize, &Needle, usize)) {
-        for at in search::flagged(text, |window| self.likely_starts(window)) {
+        for at in lanes::flagged(text, |window| self.likely_starts(window)) {
             let Some((&head, rest)) = text[at..].split_first_chunk() else { break };
             for needle in self.with_head(u64::from_le_bytes(head)) {
                 let pairs = zip(rest, &needle.bytes[HEAD_BYTES..]);

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 
+use super::lanes;
 use super::lines::Line;
 use super::messages::Stack;
 use super::needles::{Presence, has_needle, may_span, presence};
@@ -225,8 +226,11 @@ pub fn unquoted(line: &[u8]) -> &[u8] {
     &line[line.iter().take_while(|byte| matches!(byte, b'>' | b' ' | b'\t')).count()..]
 }
 
+#[inline]
 fn first_word(line: &[u8]) -> &[u8] {
-    unquoted(line).split(|&byte| byte == b' ').next().unwrap_or_default()
+    let line = unquoted(line);
+    let end = line.first_chunk().and_then(lanes::first_space);
+    &line[..end.or_else(|| memchr::memchr(b' ', line)).unwrap_or(line.len())]
 }
 
 /// Whether a word looks like the start of a new message: `[rank3]`, `#4`, `malloc:`, `n1:77:78`.

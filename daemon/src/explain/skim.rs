@@ -11,7 +11,7 @@ use super::clean::{ESCAPE, is_escape, is_special, terminal_code};
 use super::lines::{Line, unsearchable};
 use super::needles::{Presence, may_span, presence};
 use super::rejoin::{LINES_BEHIND, runs_on, unquoted};
-use super::{attachment, envelope, search};
+use super::{attachment, envelope, lanes};
 
 pub const BLOCK_BYTES: usize = 16 << 10;
 /// This many lines after a block with a message are read in full too, for Open MPI's help texts.
@@ -82,7 +82,7 @@ impl Skimmer {
         self.without_colours.clear();
         // `copied` is a place in the block, and `start` one in the text without colours.
         let (mut copied, mut start, mut before_boundary) = (0, 0, 0);
-        for at in search::positions(block, is_special) {
+        for at in lanes::positions(block, is_special) {
             match block[at] {
                 // Only a window's title has these within it.
                 b'\n' | b'\r' | ESCAPE if at < copied => {}
