@@ -32,9 +32,10 @@ fn without_padding(line: &[u8]) -> &[u8] {
 
 #[inline]
 pub fn may_start(line: &[u8]) -> bool {
-    let start = line.trim_ascii_start().first_chunk::<SHORTEST_FIRST_LINE>();
-    start.is_some_and(|start| lanes::first_space(start).is_none())
-        && without_padding(line.trim_ascii()).iter().all(is_digit)
+    let line = line.trim_ascii_start();
+    line.len() >= SHORTEST_FIRST_LINE
+        && line.first_chunk().and_then(lanes::first_space).is_none()
+        && without_padding(line.trim_ascii_end()).iter().all(is_digit)
 }
 
 impl Attachment {

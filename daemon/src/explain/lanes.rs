@@ -49,9 +49,9 @@ fn test_each(window: &Window, test: impl Fn([u8; 3]) -> bool) -> u64 {
 
 /// This has no loop, whose end the processor would have to guess for each line.
 #[inline(always)]
-pub const fn first_space(bytes: &[u8; 16]) -> Option<usize> {
-    const ONES: u128 = u128::MAX / 0xff;
-    let zero_at_spaces = u128::from_le_bytes(*bytes) ^ (ONES * b' ' as u128);
+pub const fn first_space(bytes: &[u8; 8]) -> Option<usize> {
+    const ONES: u64 = u64::MAX / 0xff;
+    let zero_at_spaces = u64::from_le_bytes(*bytes) ^ (ONES * b' ' as u64);
     // The first byte that is zero borrows, and so gains a top bit that it did not have.
     match zero_at_spaces.wrapping_sub(ONES) & !zero_at_spaces & (ONES << 7) {
         0 => None,
@@ -61,10 +61,10 @@ pub const fn first_space(bytes: &[u8; 16]) -> Option<usize> {
 
 #[test]
 fn the_first_space_is_found_among_any_other_bytes() {
-    for (filler, at) in itertools::iproduct!((0..=u8::MAX).filter(|&it| it != b' '), 0..16) {
-        let mut bytes = [filler; 16];
+    for (filler, at) in itertools::iproduct!((0..=u8::MAX).filter(|&it| it != b' '), 0..8) {
+        let mut bytes = [filler; 8];
         assert_eq!(first_space(&bytes), None);
-        (bytes[at], bytes[15]) = (b' ', b' ');
+        (bytes[at], bytes[7]) = (b' ', b' ');
         assert_eq!(first_space(&bytes), Some(at), "{filler}");
     }
 }

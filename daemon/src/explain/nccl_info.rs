@@ -49,8 +49,10 @@ pub struct NcclInfo {
     /// With each host's name, which is empty if the lines have lost their prefix.
     pub hosts: Vec<(Vec<u8>, Choices)>,
     positions: HashMap<Vec<u8>, usize>,
-    /// The position of the last line's host, which is often the next one's too.
-    last: usize,
+    /// The prefix of the last line that named a host, which is often the next one's too.
+    last_prefix: Vec<u8>,
+    /// The position of that host.
+    last_host: Option<usize>,
     /// The most nodes that any communicator has.
     pub most_nodes: Option<u64>,
     most_ranks: u64,
@@ -191,11 +193,14 @@ impl NcclInfo {
     }
 
     fn host(&mut self, info: &InfoLine) -> Option<&mut Choices> {
-        let name = host_before(info.prefix);
-        if self.hosts.get(self.last).is_none_or(|(last, _)| last != name) {
-            self.last = self.positions.get(name).copied().or_else(|| self.add_host(name))?;
+        if self.last_host.is_none() || self.last_prefix != info.prefix {
+            let name = host_before(info.prefix);
+            let same = self.last_host.filter(|&last| self.hosts[last].0 == name);
+            let known = same.or_else(|| self.positions.get(name).copied());
+            self.last_host = known.or_else(|| self.add_host(name));
+            info.prefix.clone_into(&mut self.last_prefix);
         }
-        Some(&mut self.hosts[self.last].1)
+        Some(&mut self.hosts[self.last_host?].1)
     }
 
     fn add_host(&mut self, name: &[u8]) -> Option<usize> {

@@ -164,12 +164,15 @@ pub fn may_span(left: &[u8], has_space: bool, right: &[u8]) -> bool {
     let (&[.., second_last, last], &[next, ..]) = (left, right) else { return false };
     let index = &*INDEX;
     let places = |a: u8, b: u8| index.pair_places[usize::from(a)][usize::from(b)];
-    let (joint, after_joint) =
-        if has_space { (b' ', next) } else { (next, right.get(1).copied().unwrap_or(0)) };
-    // A bit for each number of a head's bytes that may be in `left`. A needle may begin with a space.
+    let of_right = |at: usize| right.get(at).copied().unwrap_or(0);
+    let [joint, second, third] =
+        if has_space { [b' ', next, of_right(1)] } else { [next, of_right(1), of_right(2)] };
+    // A bit for each number of a head's bytes that may be in `left`. A pair that would lie
+    // outside the head rules nothing out, and a needle may begin with the space.
     let splits = (places(last, joint) << 1 | u8::from(has_space))
         & (places(second_last, last) << 2 | 0b11)
-        & (places(joint, after_joint) | 1 << (HEAD_BYTES - 1));
+        & (places(joint, second) | 0b1000_0000)
+        & (places(second, third) >> 1 | 0b1100_0000);
     splits != 0 && spans_at(splits, left, has_space, right)
 }
 

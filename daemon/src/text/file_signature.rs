@@ -48,8 +48,8 @@ pub fn of(start: &[u8]) -> Option<&'static str> {
 /// would contain them by chance.
 #[inline(always)]
 pub fn is_compressed(start: &[u8]) -> bool {
-    !matches!(start, [0xfe | 0xff | 0, ..] | [0x1f, 0x9d, ..] | [0x5d, 0, 0, ..])
-        && of(start).is_some()
+    of(start).is_some()
+        && !matches!(start, [0xfe | 0xff | 0, ..] | [0x1f, 0x9d, ..] | [0x5d, 0, 0, ..])
 }
 
 /// Returns advice for a tar archive or binary data. Those have no signature at their start, and may
