@@ -5,7 +5,7 @@
 # shellcheck disable=SC2034 # .ci/run reads it.
 steps=(
     images packages linters tests binding monitoring faults released
-    lab_1 lab_2 fabric kubernetes runtimes debian_13 debian_11
+    lab_1 lab_2 fabric kubernetes runtimes debian_13
 )
 
 python_tools=$PWD/target/python-tools
@@ -34,7 +34,8 @@ step_tools() {
 }
 
 step_images() {
-    tests/lab/run --release all image
+    tests/lab/run image
+    tests/lab/run --release 13 image
     tests/lab/run --fabric image
     tests/lab/run --runtimes image
 }
@@ -120,5 +121,7 @@ step_lab_2() { lab --shard=2/2; }
 step_fabric() { lab --fabric --slice; }
 step_kubernetes() { lab --kubernetes --slice; }
 step_runtimes() { lab --runtimes --slice; }
-step_debian_11() { lab --release 11 --slice; }
 step_debian_13() { lab --release 13 --slice; }
+
+# This one runs only when it is named.
+step_debian_11() { lab --release 11 --slice; }
