@@ -52,8 +52,9 @@ fn a_timeout_is_traced_to_the_peers_flap_in_saved_reports() {
 
 #[test]
 fn a_log_that_cannot_be_read_is_not_pronounced_clean() {
-    let (status, text) = explain(&["-"], b"done\n");
-    assert_eq!((status, text.lines().next()), (0, Some("No known RDMA failure in 1 line.")));
+    let clean = "No known RDMA failure in 1 line.\n\
+                 If the job hung or was slow, `srun rdma-health preflight` tests its nodes.\n";
+    assert_eq!(explain(&["-"], b"done\n"), (0, clean.into()));
     for (args, input, cause) in [
         (&[][..], &b"\x1f\x8b\x08\0"[..], "zcat"),
         (&[], b"\xff\xfeC\0o\0", "UTF-16"),

@@ -40,9 +40,13 @@ fn a_rank_that_died_explains_what_its_peers_say_next() {
             let found = conclusion(&log, vec![]);
             assert_eq!((found.cause, found.certain), (Application, true), "{log}");
             assert!(found.summary.contains("(line 1)") && found.summary.contains("not to blame"));
-            let errors = matches(&log).into_iter().filter(|entry| entry.level == Level::Error);
-            let causes: Vec<_> = errors.map(|entry| entry.cause).collect();
-            assert_eq!(causes, [Application, Undetermined], "{log}");
+            let seen = Vec::from_iter(matches(&log).iter().map(|it| (it.level, it.cause)));
+            let mut expected = vec![(Level::Error, Application), (Level::Error, Undetermined)];
+            // The launcher's line stays as a note if it alone names the host.
+            if !death.contains("n2") {
+                expected.insert(1, (Level::Context, Application));
+            }
+            assert_eq!(seen, expected, "{log}");
             assert!(matches(&log).iter().any(|entry| entry.hosts.contains("n2")), "{log}");
         }
     }
